@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 import socket
 from collections.abc import Iterable
@@ -33,13 +32,8 @@ def write_identity(name: str, key: Path, certificate: Path) -> None:
     private, public = new_identity(Host(name).name)
     if key.exists():
         raise CospanError(f"{key} exists already: remove it first, if a new key is meant")
-    with replacing(key) as temporary, open(temporary, "xb", opener=_owner_only) as file:
-        file.write(private)
+    write_atomically(key, private, 0o600)
     write_atomically(certificate, public)
-
-
-def _owner_only(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _free_ports(count: int) -> list[int]:

@@ -45,14 +45,10 @@ def _store_tensors(document: Document, path: Path) -> None:
     constants: dict[str, NDArray[Any]] = {}
     text = write(Document(document.graph, document.name), constants)
     with replacing(path) as temporary:
-        # The library makes a file that only its owner can read, so this one shows the usual mode.
-        temporary.touch()
-        mode = temporary.stat().st_mode
         try:
             save_file(document.params | constants, temporary, {_TEXT_KEY: text})
         except (SafetensorError, UnicodeError) as error:
             raise FormatError(located(f"cannot save to {path}: {error}")) from None
-        temporary.chmod(mode)
 
 
 def _fetch_text(path: Path) -> Document:

@@ -1,7 +1,8 @@
 """Importing an optional dependency, or saying how to install it."""
 
 import importlib
-from typing import Any
+import re
+from types import ModuleType
 
 from cospan.errors import CospanError
 
@@ -10,10 +11,20 @@ class MissingExtra(CospanError, ImportError):
     """A feature needs a package that is not installed."""
 
 
-def require(module: str, *, extra: str) -> Any:
+def require(module: str, *, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise MissingExtra(
-            f'this needs {error.name}; install it with: pip install "cospan[{extra}]"'
-        ) from None
+        raise MissingExtra(f"this needs {error.name}; install it with: {install_command(extra)}") from None
+
+
+def install_command(extra: str) -> str:
+    """Names the packages themselves, since cospan is on no index."""
+    from importlib import metadata
+
+    try:
+        lines = metadata.requires("cospan") or []
+    except metadata.PackageNotFoundError:
+        return f'pip install ".[{extra}]", in the clone of cospan'
+    wanted = [line.partition(";")[0].strip() for line in lines if re.search(f"extra == .{extra}.$", line)]
+    return "pip install " + " ".join(f'"{package}"' for package in wanted)

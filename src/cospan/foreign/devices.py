@@ -11,7 +11,7 @@ from cospan.foreign.library import Library
 from cospan.interpret.program import Program
 
 _NAME = re.compile(r"(?:(?P<framework>jax|torch):(?P<any>[a-z]+)|cuda)(?::(?P<index>\d{1,4}))?")
-_INSTALL = {"jax": 'pip install "jax[cuda12]"', "torch": 'pip install "cospan[torch]"'}
+_INSTALL = {"jax": 'pip install "jax[cuda12]"', "torch": "pip install torch array-api-compat"}
 
 
 class Compiler(Protocol):

@@ -270,7 +270,7 @@ def test_the_commands_take_onnx_files(tmp_path, monkeypatch):
 def test_without_onnx_the_error_names_the_extra():
     code = "import sys; sys.modules['onnx'] = None; import cospan as cs; load = cs.from_onnx; load('a.onnx')"
     assert (
-        'pip install "cospan[onnx]"'
+        'pip install "onnx'
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
 

@@ -227,7 +227,8 @@ def test_it_is_saved_with_its_places_and_without_its_parameters(tmp_path):
     cs.save(private(), tmp_path / "private.cospan")
     loaded, params = cs.load(tmp_path / "private.cospan")
     assert (loaded, params) == (private(), {})
-    np.testing.assert_allclose(loaded(X, params=PARAMS), pickle.loads(pickle.dumps(private()))(X), atol=1e-6)
+    unpickled = pickle.loads(pickle.dumps(private()))
+    np.testing.assert_allclose(loaded(X, params=PARAMS), unpickled(X, params=PARAMS), atol=1e-6)
 
 
 def test_a_picture_has_a_region_for_each_party():

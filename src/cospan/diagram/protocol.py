@@ -78,6 +78,10 @@ class Protocol:
         results, cost = run_together(plan, own, sizes, self._native, watch)
         return self._entry.results(list(_gathered(plan, results)), sizes), cost
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle may reach any party, so it has no parameters."""
+        return vars(self) | {"_params": {}}
+
     def __repr__(self) -> str:
         return f"<protocol {self.signature}>"
 
@@ -107,9 +111,9 @@ def _gathered(plan: Plan, results: Mapping[str, list[Array]]) -> Iterator[Any]:
         yield Shares(type, port.format, port.slots, arrays) if port.is_shared else arrays[0]
 
 
-def _type_of(value: Any) -> Type:
+def argument_type(value: Any) -> Type:
     if isinstance(value, Mapping):
-        return RecordType({name: _type_of(part) for name, part in value.items()})
+        return RecordType({name: argument_type(part) for name, part in value.items()})
     return value.type if isinstance(value, Shares) else type_of(value)
 
 
@@ -147,7 +151,7 @@ def private_as_arrays(diagram: Diagram, args: Sequence[Any]) -> list[Any]:
 
 def run(diagram: Diagram, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
     args = private_as_arrays(diagram, args)
-    types = tuple(map(_type_of, args))
+    types = tuple(map(argument_type, args))
     shared = (shares for value in (*args, params) for shares in _shares_in(value))
     floats = next((shares.format for shares in shared if shares.type.dtype.kind == "f"), None)
     arrays = {path: value for path, value in params.items() if isinstance(value, np.ndarray | Shares)}

@@ -18,7 +18,7 @@ from cospan.interpret.entry import Entry, type_of
 from cospan.interpret.lower import lower
 from cospan.interpret.program import Node, Program, live_steps
 from cospan.interpret.secrets import places_named
-from cospan.mpc.protecting import Params, bound_params, protect
+from cospan.mpc.protecting import Params, bound_params, protect, waiting_types
 from cospan.ops.op import Op, make_op
 from cospan.secure.homes import placed_program
 from cospan.secure.lowering.control import programs_in
@@ -72,7 +72,6 @@ def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None
     A diagram that is not placed runs in the clear, or with `dtype` on shares, as `protect` would run it.
     """
     subject = as_diagram(diagram, "compare")
-    values = bound_params(subject, params) or {}
     if dtype is not None:
         if places_named(subject.graph):
             raise CheckError(located("this diagram is placed, so it has its dtype already: leave out dtype="))
@@ -80,6 +79,7 @@ def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None
         subject = protect(
             subject, inputs=[trio] * subject.inputs, output=trio, on=trio, dtype=dtype, owner="a"
         )
+    values = bound_params(subject, params, waiting_types(subject, args)) or {}
     args = (*private_as_arrays(subject, args[: subject.inputs]), *args[subject.inputs :])
     types, is_placed = list(map(type_of, args)), bool(places_named(subject.graph))
     program = (

@@ -3,51 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from cospan.diagram.core import Diagram, declared_types
-from cospan.diagram.protocol import Protocol, plan_of
+from cospan.diagram.protocol import Protocol, argument_type, plan_of, private_as_arrays
 from cospan.diagram.secure import moves, owned_by
 from cospan.diagram.tracing import as_diagram
 from cospan.errors import CheckError, located
 from cospan.front.building import has_wires
+from cospan.interpret.check import has_deferred
+from cospan.interpret.naming import name_layers
 from cospan.interpret.parameters import flatten, loads
+from cospan.mpc.captured import Captured
 from cospan.ops.op import make_op
 from cospan.types.fixed import DEFAULT_FORMAT, Fixed
 from cospan.types.placements import Mirrored, Placement, Replicated, as_placement
+from cospan.types.tensors import Type
 
 Params = Mapping[str, Any] | None
 
 
 class Protected(Diagram):
-    """A diagram that remembers its owner's parameters. They are not part of it, and are not saved with it."""
+    """A diagram that remembers its owner's parameters. They are no part of it, nor of a file or a pickle."""
 
-    def __init__(self, diagram: Diagram, name: str | None, params: Params) -> None:
+    def __init__(self, diagram: Diagram, name: str | None, params: Params, captured: Captured) -> None:
         super().__init__(diagram.graph, name)
-        self._params = None if params is None else flatten(params)
+        self._params, self._captured = None if params is None else flatten(params), captured
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """What the owner brings to a run: the parameters, and the arrays that the model captured."""
+        return self._captured.values(self.graph) | (self._params or {})
 
     def __call__(self, *args: Any, params: Params = None) -> Any:
-        return super().__call__(*args, params=params if has_wires(args) else bound_params(self, params))
+        if has_wires(args):
+            return super().__call__(*args, params=params)
+        return super().__call__(*args, params=bound_params(self, params, waiting_types(self, args)))
 
     def check(self, *types: Any, params: Params = None) -> Any:
-        return super().check(*types, params=bound_params(self, params))
+        return super().check(*types, params=bound_params(self, params, types))
 
     def compile(self, *types: Any, params: Params = None, **options: Any) -> Any:
-        return super().compile(*types, params=bound_params(self, params), **options)
+        return super().compile(*types, params=bound_params(self, params, types), **options)
 
     def typed(self, *types: Any, results: Any = None) -> Diagram:
-        return Protected(super().typed(*types, results=results), self.name, self._params)
+        return Protected(super().typed(*types, results=results), self.name, self._params, self._captured)
 
     def explore(self, *inputs: Any, params: Params = None, **options: Any) -> Any:
-        return super().explore(*inputs, params=bound_params(self, params), **options)
+        return super().explore(
+            *inputs, params=bound_params(self, params, waiting_types(self, inputs)), **options
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Protected, (Diagram(self.graph), self.name, self._params)
+        return Protected, (Diagram(self.graph), self.name, None, self._captured)
+
+    def __copy__(self) -> Diagram:
+        return self
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Diagram:
+        return Protected(super().__deepcopy__(memo), self.name, deepcopy(self._params, memo), self._captured)
 
 
-def bound_params(diagram: Diagram, params: Params) -> Params:
-    """The given parameters, or else those that `protect` was given."""
-    return diagram._params if params is None and isinstance(diagram, Protected) else params
+def waiting_types(diagram: Diagram, args: Sequence[Any]) -> list[Type]:
+    """The types of the arguments, if a function in the diagram waits for them."""
+    if not has_deferred(diagram.graph) or len(args) != diagram.inputs:
+        return []
+    return [arg if isinstance(arg, Type) else argument_type(arg) for arg in private_as_arrays(diagram, args)]
+
+
+def bound_params(diagram: Diagram, params: Params, types: Sequence[Any] = ()) -> Params:
+    """The given parameters, or else those that `protect` was given, with the arrays that it hoisted."""
+    if not isinstance(diagram, Protected):
+        return params
+    params = diagram._params if params is None else params
+    captured = diagram._captured.values(diagram.graph, declared_types(diagram, types) if types else ())
+    if not captured or (params is None and loads(name_layers(diagram.graph)).keys() - captured.keys()):
+        return params
+    return captured | flatten(params or {})
 
 
 def checked_format(dtype: Any) -> Fixed:
@@ -76,8 +109,9 @@ def protect(
 ) -> Diagram:
     """The diagram computed on shares, with its floats in the fixed-point `dtype`.
 
-    `inputs` says who has each input, and `owner` who has the parameters. Results are revealed to `output`,
-    which is one placement, or one for each. A `Mirrored` is public, and what is on `on` stays in shares.
+    `inputs` says who has each input, and `owner` who has the parameters and the arrays that it captured.
+    Results are revealed to `output`, which is one placement, or one for each.
+    A `Mirrored` is public, and what is on `on` stays in shares.
     """
     body = as_diagram(diagram, "protect")
     if not isinstance(on, Replicated):
@@ -85,17 +119,20 @@ def protect(
     sources, targets = _places("inputs", inputs, body.inputs), _places("output", output, body.outputs)
     if owner is None and (params or loads(body.graph)):
         raise CheckError(located("the diagram has parameters: say who has them, with owner="))
+    captured = Captured()
+    if owner is not None:
+        body = owned_by(Diagram(captured.hoisted(body.graph), body.name), as_placement(owner))
     share = make_op("move", to=str(on), dtype=checked_format(dtype))
     protected = (
         moves(
             [make_op("move", to=str(source), dtype=dtype if source.is_shared else None) for source in sources]
         )
         >> moves([None if isinstance(source, Mirrored) or source == on else share for source in sources])
-        >> (body if owner is None else owned_by(body, as_placement(owner)))
+        >> body
         >> moves([share if all(isinstance(source, Mirrored) for source in sources) else None] * len(targets))
         >> moves([make_op("move" if target.is_shared else "reveal", to=str(target)) for target in targets])
     )
-    return Protected(protected, body.name, params)
+    return Protected(protected, body.name, params, captured)
 
 
 def _places(option: str, given: Any, count: int) -> list[Placement]:
@@ -108,5 +145,5 @@ def _places(option: str, given: Any, count: int) -> list[Placement]:
 def lower(diagram: Diagram, *types: Any, params: Params = None) -> Protocol:
     """The protocol of a placed diagram: its cost, each party's own diagram, and runs that can be watched."""
     placed = as_diagram(diagram, "lower")
-    params = bound_params(placed, params)
+    params = bound_params(placed, params, types)
     return Protocol(plan_of(placed, declared_types(placed, types) if types else (), params), params)

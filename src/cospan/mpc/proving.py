@@ -86,7 +86,7 @@ def precision(
         raise CheckError(located(f"fractional= is a count of bits from 1 to 60, not {fractional!r:.80}"))
     if not isinstance(inputs, list | tuple):
         raise CheckError(located(f"inputs= takes a list with a range for each input, not {inputs!r:.80}"))
-    given = flatten(bound_params(subject, params) or {})
+    given = flatten(bound_params(subject, params, types) or {})
     arrays = {path: value for path, value in given.items() if isinstance(value, np.ndarray)}
     known = {**subject.check(*types).params, **arrays} if arrays else None
     whole = lower(check(subject.graph, declared_types(subject, types) if types else (), known), keeps)

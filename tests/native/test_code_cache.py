@@ -26,6 +26,14 @@ def test_an_entry_comes_back():
     assert read_entry(key) == CODE
 
 
+def test_a_folder_that_cannot_be_resolved_is_ignored(monkeypatch):
+    monkeypatch.setenv("COSPAN_CACHE", "~no-such-user/code")
+    monkeypatch.delenv("USERPROFILE", raising=False)
+    monkeypatch.delenv("HOMEPATH", raising=False)
+    write_entry("a", CODE)
+    assert read_entry("a") is None
+
+
 def test_keys_tell_programs_and_targets_apart(monkeypatch):
     monkeypatch.setenv("COSPAN_TARGET", "host")
     key = cache_key("ab", "c")

@@ -72,11 +72,28 @@ def test_parameters_are_bound_when_compiling():
     assert_same(fast(x), wanted)
 
 
-def test_programs_on_the_same_read_only_weights_share_one_packed_copy():
+@pytest.mark.parametrize("memory", ["writable", "locked", "mapped"])
+def test_each_program_keeps_the_weights_that_it_was_compiled_with(memory, tmp_path):
+    """The matrix is both packed for the product and read as it lies by the gather."""
+    diagram = cs.trace(lambda x, at: x @ (w := cs.Load("w", f32[5, 3])()) + w[at])
+    x, at, programs = normal(2, 5), np.array([4, 0]), []
+    written = weights = np.zeros((5, 3), "f4")
+    if memory == "mapped":
+        written = np.memmap(tmp_path / "w", "f4", "w+", shape=(5, 3))
+        weights = np.memmap(tmp_path / "w", "f4", "r", shape=(5, 3))
+    for values in normal(3, 5, 3):
+        written.flags.writeable = True
+        written[...] = values
+        written.flags.writeable = memory != "locked"
+        programs.append((diagram.compile(x, at, params={"w": weights}), values))
+    for fast, values in programs:
+        assert_same(fast(x, at), x @ values + values[at])
+
+
+def test_programs_on_the_same_weights_share_one_packed_copy():
     layer = cs.nn.Linear(1024, 1024, bias=False)
     params = {path: np.array(array) for path, array in layer.init(seed=0).items()}
     (weights,) = params.values()
-    weights.flags.writeable = False
     programs = [layer.compile(f32[1, 1024], params=params)]
     tracemalloc.start()
     try:

@@ -48,7 +48,7 @@ def torch_tensors(program):
     return _on_arrays(program, torch.zeros(()), program.diagram)
 
 
-@joins(every=150, needs=["jax"], inexact=("divide", "added zeros"))
+@joins(every=150, needs=["jax"], inexact=("multiply", "divide", "added zeros"))
 def jax_compiled(program):
     return program.diagram.compile(*program.types, params=program.params, device="jax:cpu")
 

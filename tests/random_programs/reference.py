@@ -1,6 +1,6 @@
 """What a random program means, in NumPy and Python loops alone. Nothing here imports cospan.
 
-A back end may reorder sums, fuse multiply-adds and miss an elementary function by a few last places, and a
+A back end may reorder sums, fuse products into them and miss an elementary function by a few last places. A
 later `floor` or `argmax` can make much of that. So a `Reference` that has a random generator makes such
 errors on purpose, and the spread of its results says how far a correct back end may stray.
 """
@@ -199,7 +199,7 @@ class Reference:
             places = 4 + math.sqrt(args[0].size)
         elif name in ELEMENTARY:
             places = 4
-        elif name == "multiply" or name in self.inexact:
+        elif name in self.inexact:
             places = 1
         if _is_half(result) and name != "scatter":  # Only the last rounding is coarse.
             places = min(places, 1)

@@ -101,7 +101,7 @@ def test_every_rule_has_a_case():
 @pytest.mark.parametrize(("rule", "function", "types", "left"), EXACT)
 def test_exact_rules_keep_every_bit(rule, function, types, left):
     before = cs.trace(function, *types)
-    after, report = cs.optimize(before, reorder=False, report=True)
+    after, report = cs.optimize(before, report=True)
     assert report.rules[rule].fired and kinds(after) == left.split()
     assert after.check() == before.check()
     for old, new in outcomes([before, after], types, range(16)):
@@ -111,9 +111,10 @@ def test_exact_rules_keep_every_bit(rule, function, types, left):
 @pytest.mark.parametrize(("rule", "function", "types", "left"), REORDERING + FAST_MATH)
 def test_rules_that_change_rounding_can_be_left_out(rule, function, types, left):
     before, fast = cs.trace(function, *types), rule in [case[0] for case in FAST_MATH]
-    after, report = cs.optimize(before, fast_math=fast, report=True)
+    after, report = cs.optimize(before, reorder=not fast, fast_math=fast, report=True)
     assert report.rules[rule].fired and kinds(after) == left.split()
     assert all(agree(*pair, strict=False) for pair in outcomes([before, after], types, [0, 1, 2, 8, 9, 10]))
+    assert rule not in cs.optimize(before, report=True)[1].rules
     assert rule not in cs.optimize(before, reorder=fast, report=True)[1].rules
     assert rule not in cs.optimize(before, fast_math=True, skip=rule, report=True)[1].rules
 
@@ -135,7 +136,7 @@ def test_rules_that_change_rounding_can_be_left_out(rule, function, types, left)
 )
 def test_what_is_false_in_numpy_is_not_used(function, type):
     program = cs.trace(function, type)
-    assert cs.optimize(program) == program
+    assert cs.optimize(program, reorder=True) == program
 
 
 def test_an_error_is_not_optimised_away():
@@ -148,8 +149,10 @@ def test_an_error_is_not_optimised_away():
 
 def test_a_chain_is_reordered_only_if_that_is_cheaper_at_every_size():
     chain = cs.trace(lambda a, b, c: a @ b @ c)
-    assert not cs.optimize(chain, f32["n", "k"], f32["k", "m"], f32["m", "p"], report=True)[1].rules
-    _, report = cs.optimize(chain, f32["n", 64], f32[64, 64], f32[64], report=True)
+    assert not cs.optimize(chain, f32["n", "k"], f32["k", "m"], f32["m", "p"], reorder=True, report=True)[
+        1
+    ].rules
+    _, report = cs.optimize(chain, f32["n", 64], f32[64, 64], f32[64], reorder=True, report=True)
     assert report.before.flops - report.after.flops == report.rules["order matrix chains"].flops
     assert report.after.flops == 128 * cs.Dim("n") + 8192
 
@@ -181,9 +184,9 @@ def test_large_weights_are_never_copied():
     weights = np.ones((2, 300, 300), np.float16)
     program = lowered(cs.trace(lambda x: (x @ weights[0], x @ (2 * weights[1])), f32["n", 300]), (), None)
     constants = lambda p: {id(n.op["value"]) for n in p.steps if n.op.kind == "constant"}  # noqa: E731
-    assert constants(optimize_program(program)) == constants(program)
+    assert constants(optimize_program(program, reorder=True)) == constants(program)
     heads = cs.Copy() >> nn.Linear(300, 300) @ nn.Linear(300, 300)
-    assert "merge products" not in cs.optimize(heads, f32["n", 300], report=True)[1].rules
+    assert "merge products" not in cs.optimize(heads, f32["n", 300], reorder=True, report=True)[1].rules
 
 
 def test_layers_keep_their_names_and_parameters():
@@ -191,7 +194,7 @@ def test_layers_keep_their_names_and_parameters():
     tied = cs.Id() @ cs.Load("/block.query.bias", f32[4]) >> cs.add
     model = (project >> cs.relu).named("block") >> nn.Linear(4, 4) >> tied.named("head")
     params, x = model.init(seed=0), np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
-    better, report = cs.optimize(model, f32["b", 4], report=True)
+    better, report = cs.optimize(model, f32["b", 4], reorder=True, report=True)
     assert [box.name for box in better.boxes] == ["block", "linear_0", "head"]
     assert Counter(kinds(better, params))["matmul"] == 2 and "merge products" in str(report)
     assert all(np.array_equal(value, params[path]) for path, value in better.init(seed=0).items())
@@ -269,7 +272,7 @@ def test_bad_arguments_are_named():
 @pytest.mark.parametrize("seed", range(40))
 def test_random_programs_keep_every_bit(seed):
     program = random_program(1000 + seed)
-    better = cs.optimize(program.diagram, reorder=False)
+    better = cs.optimize(program.diagram)
     for args in program.calls:
         old, new = (d(*args, params=program.params) for d in (program.diagram, better))
         old, new = (result if isinstance(result, tuple) else (result,) for result in (old, new))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from cospan.diagram.running import has_ragged_types, lowered_unless_placed
 from cospan.diagram.sources import remember
+from cospan.interpret.program import Program
 from cospan.native.compiled import Compiled
 from cospan.native.runtime.threads import set_thread_count, thread_count
 from cospan.transform.optimize import optimize_program
@@ -27,25 +28,31 @@ def compile_diagram(
     threads: int | None,
     device: str | None,
     optimize: bool,
+    reorder: bool,
+    fast_math: bool,
 ) -> Any:
+    ledger = Ledger()
+
+    def optimized(program: Program) -> Program:
+        if not optimize:
+            return program
+        return optimize_program(program, reorder=reorder, fast_math=fast_math, ledger=ledger)
+
     if device is not None and str(device) != "cpu":
         from cospan.diagram import foreign
 
-        return foreign.compile_for_device(diagram, types, params, state, threads, device, optimize)
+        return foreign.compile_for_device(diagram, types, params, state, threads, device, optimized)
     program = lowered_unless_placed(diagram, types, params)
     if program is None:
         from cospan.diagram import protocol
 
         return protocol.compile_placed(diagram, types, params, state, threads)
-    ledger = Ledger()
-    if optimize:
-        program = optimize_program(program, ledger=ledger)
+    kind: type[Compiled] = Compiled
     if has_ragged_types(program.signature.inputs):
-        from cospan.diagram import ragged
+        from cospan.diagram.ragged_compiled import RaggedCompiled
 
-        compiled = ragged.compile_ragged(program, params, state, threads)
-    else:
-        compiled = Compiled(program, params, state, threads)
+        kind = RaggedCompiled
+    compiled = kind(optimized(program), params, state, threads, fast_math)
     compiled._note_rules(ledger.fired)
     if not state:
         remember(compiled, diagram, types, params)

@@ -192,15 +192,18 @@ class Diagram:
         threads: int | None = None,
         device: str | None = None,
         optimize: bool = True,
+        reorder: bool = False,
+        fast_math: bool = False,
     ) -> Any:
         """One native program for all the sizes that the types allow, with the parameters bound.
 
-        `state={input: output}` feeds an output back to an input, in buffers that the result owns.
+        `state={input: output}` feeds an output back to an input, in buffers that the result owns. `reorder`
+        and `fast_math` are those of `optimize`, and `fast_math` also fuses multiply-adds anywhere.
         """
         from cospan.diagram.compiling import compile_diagram
 
         declared = declared_types(self, of_examples(types)) if types else ()
-        return compile_diagram(self, declared, params, state, threads, device, optimize)
+        return compile_diagram(self, declared, params, state, threads, device, optimize, reorder, fast_math)
 
     def draw(self, path: Any = None, *types: Any, **options: Any) -> Any:
         """The picture, also written to `path` if given: .svg, .png, .pdf, .dot, .tex or .html."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cospan.diagram.running import has_ragged_types, lowered_unless_placed
@@ -17,7 +17,6 @@ from cospan.interpret.entry import Entry, as_array, type_of
 from cospan.interpret.parameters import flatten
 from cospan.interpret.program import Program
 from cospan.ops.use import EmptyReshape
-from cospan.transform.optimize import optimize_program
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype
@@ -68,7 +67,7 @@ def compile_for_device(
     state: Mapping[int, int] | None,
     threads: int | None,
     device: Any,
-    optimize: bool,
+    optimized: Callable[[Program], Program],
 ) -> Any:
     from cospan.foreign.compiled import DeviceCompiled
 
@@ -81,7 +80,7 @@ def compile_for_device(
         kind = "placed" if program is None else "ragged"
         raise CheckError(located(f'a {kind} diagram compiles for the device "cpu" alone, not {device!r:.80}'))
     compiler = compiler_for(device)
-    return DeviceCompiled(optimize_program(program) if optimize else program, params, state, compiler)
+    return DeviceCompiled(optimized(program), params, state, compiler)
 
 
 class _Typer:

@@ -62,16 +62,16 @@ def optimize(  # type: ignore[misc]
     diagram: Diagram,
     *types: Any,
     params: Mapping[str, Any] | None = None,
-    reorder: bool = True,
+    reorder: bool = False,
     fast_math: bool = False,
     skip: Iterable[str] = (),
     report: bool = False,
 ) -> Any:
     """An equal diagram that does less. With `report`, also a table of the rules that fired.
 
-    Most rules need every rank and dtype, from `types` or from the diagram's own declarations. `reorder=False`
-    keeps every bit of every result; `fast_math` adds the rules that hold only of real numbers; `skip` names
-    rules to leave out.
+    Most rules need every rank and dtype, from `types` or from the diagram's own declarations. Every bit of
+    every result is kept, unless `reorder` lets matrix products be regrouped, or `fast_math` allows that and
+    the rules that hold only of real numbers. `skip` names rules to leave out.
     """
     graph, skipped = require_diagram(diagram, "optimize").graph, skipped_rules(skip)
     given = core.declared_types(diagram, types) if types else ()

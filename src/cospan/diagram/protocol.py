@@ -88,7 +88,7 @@ class Protocol:
 
 def _kept(value: Any) -> Any:
     """A parameter is bound as it is now."""
-    return np.array(value) if isinstance(value, np.ndarray) and value.flags.writeable else value
+    return np.array(value) if isinstance(value, np.ndarray) else value
 
 
 def _stand_ins(value: Any, shares: dict[int, Shares]) -> Any:

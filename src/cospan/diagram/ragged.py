@@ -24,7 +24,6 @@ from cospan.types.tensors import Type, leaf_types
 
 if TYPE_CHECKING:
     from cospan.diagram.core import Diagram
-    from cospan.native.compiled import Compiled
 
 _MAX_PLANS = 32
 
@@ -88,11 +87,3 @@ def _argument_types(args: Sequence[Any]) -> tuple[Type, ...]:
         # With no rows, `b * j0` would be plain 0, and no longer say that it merges a batch.
         return tuple(with_zero_as(Dim("empty"), type_) for type_ in types)
     return types
-
-
-def compile_ragged(
-    program: Program, params: Mapping[str, Any] | None, state: Mapping[int, int] | None, threads: int | None
-) -> Compiled:
-    from cospan.diagram.ragged_compiled import RaggedCompiled
-
-    return RaggedCompiled(program, params, state, threads)

@@ -20,13 +20,14 @@ class RaggedCompiled(Compiled):
         params: Mapping[str, Any] | None,
         state: Mapping[int, int] | None,
         threads: int | None,
+        fast_math: bool,
     ) -> None:
         feedback = checked_feedback(program.signature, state)
         for port in feedback:
             if is_ragged_type(type_ := program.signature.inputs[port]):
                 raise CheckError(located(f"state cannot be ragged, but input {port} is {type_}"))
         packed = pack(program)
-        super().__init__(packed.program, params, feedback, threads)
+        super().__init__(packed.program, params, feedback, threads, fast_math)
         self.signature = program.signature
         self._boundary = Boundary(packed, feedback)
 

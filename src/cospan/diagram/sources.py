@@ -11,7 +11,7 @@ import numpy as np
 
 from cospan.errors import CheckError, located
 from cospan.interpret.entry import Array, Entry
-from cospan.native.lowering.weights import is_immutable
+from cospan.native.lowering.weights import release_pages
 from cospan.types.tensors import Type
 
 if TYPE_CHECKING:
@@ -23,7 +23,9 @@ _SOURCES: WeakKeyDictionary[Any, tuple[Diagram, Sequence[Type], dict[str, Array]
 
 
 def _checksum(array: Array) -> int:
-    return zlib.crc32(np.ravel(array, "K").view(np.uint8).data)
+    checksum = zlib.crc32(np.ravel(array, "K").view(np.uint8).data)
+    release_pages(array)
+    return checksum
 
 
 def remember(
@@ -31,7 +33,7 @@ def remember(
 ) -> None:
     """The parameters are not copied a second time: a checksum tells if they have changed since."""
     arrays = Entry(compiled.signature).bind_params(params)
-    checksums = {path: _checksum(array) for path, array in arrays.items() if not is_immutable(array)}
+    checksums = {path: _checksum(array) for path, array in arrays.items()}
     _SOURCES[compiled] = diagram, types, arrays, checksums
 
 

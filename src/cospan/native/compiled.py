@@ -44,6 +44,7 @@ class Compiled:
         params: Mapping[str, Any] | None = None,
         state: Mapping[int, int] | None = None,
         threads: int | None = None,
+        fast_math: bool = False,
     ) -> None:
         self.signature = signature = program.signature
         """The types of all the inputs and outputs, those of the state among them."""
@@ -56,7 +57,7 @@ class Compiled:
         threads = _checked_threads(threads)
         with paused_collector(len(program.steps) + _BOXES_OF_LLVM):
             lowered = lower_to_stages(
-                program, self._entry.bind_params(params), leaf_feedback(signature, feedback)
+                program, self._entry.bind_params(params), leaf_feedback(signature, feedback), fast_math
             )
             plan = make_plan(lowered, sorted(symbols_of(signature.inputs)), share_memory=not guards_pages())
             self._machine = Machine(plan, threads)

@@ -26,7 +26,7 @@ _MAX_PASSES = 12
 def optimize_program(
     program: Program,
     *,
-    reorder: bool = True,
+    reorder: bool = False,
     fast_math: bool = False,
     join_matrices: bool = False,
     skip: Iterable[str] = (),
@@ -34,11 +34,11 @@ def optimize_program(
 ) -> Program:
     """An equal program that does less, with the same signature and no dead node. It takes linear time.
 
-    With `reorder=False` no sum of floats is regrouped, so every bit of every result stays as it was.
-    `fast_math` adds the laws that change rounding by more than that. `join_matrices` merges products even
-    where that copies their operands at each call. A `ledger` is told what each rule did.
+    Every bit of every result stays as it was, unless `reorder` lets products of floats be regrouped, or
+    `fast_math` allows that and the laws of real numbers. `join_matrices` merges products even where that
+    copies their operands at each call. A `ledger` is told what each rule did.
     """
-    skipped = skipped_rules(skip)
+    skipped, reorder = skipped_rules(skip), reorder or fast_math
     with paused_collector(len(program.steps)):
         return _Optimiser(reorder, fast_math, join_matrices, skipped, ledger or Ledger()).run(program)
 

@@ -28,7 +28,7 @@ class Rule(NamedTuple):
 
 
 def _fusable(instruction: str) -> Emitter:
-    """Lets LLVM fuse a multiply-add. Never a subtraction, so `x * s - max(x * s)` stays at most 0."""
+    """LLVM contracts a product and a sum into a multiply-add only if both of them allow it."""
     return lambda x, y: x.apply(f"{instruction} contract", y)
 
 
@@ -59,7 +59,7 @@ def _division(part: int) -> Rule:
 
 
 ELEMENTWISE: dict[str, Rule] = {
-    "add": Rule(_fusable("fadd"), operator.add, operator.or_),
+    "add": Rule(operator.add, operator.add, operator.or_),
     "subtract": Rule(operator.sub, operator.sub),
     "multiply": Rule(_fusable("fmul"), operator.mul, operator.and_),
     "divide": Rule(operator.truediv),
@@ -101,10 +101,15 @@ ELEMENTWISE: dict[str, Rule] = {
     "where": Rule(Lanes.choose, Lanes.choose, Lanes.choose, exact=True),
 }
 
+FUSED_ADD = "fused_add"
+"""An addition that may take a product before that is rounded: in sums, and with `fast_math`."""
+
+_RULES = ELEMENTWISE | {FUSED_ADD: ELEMENTWISE["add"]._replace(floats=_fusable("fadd"))}
+
 
 def emit_elementwise(b: Builder, kind: str, dtype: DType, operands: Sequence[ir.Value]) -> ir.Value:
     """The primitive `kind` on operands of one shape and of `dtype`, apart from the mask of `where`."""
-    rule = ELEMENTWISE[kind]
+    rule = _RULES[kind]
     emit = rule.floats if dtype.kind == "f" else rule.bools if dtype.kind == "b" else rule.integers
     if emit is None:
         raise CospanError(f"{kind} is not defined on {dtype.name}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cospan.native.elementwise import emit_cast, emit_elementwise
+from cospan.native.elementwise import FUSED_ADD, emit_cast, emit_elementwise
 from cospan.native.emitting.points import Nest, Point, varying_axes
 from cospan.native.formulas import CUMULATIVE, REDUCTIONS, SCATTERS, Instruction, cost
 from cospan.native.runtime import ir, memory
@@ -19,7 +19,7 @@ from cospan.native.views import element_count, quotient
 from cospan.types.dtypes import DType, f32, f64
 
 _COMBINE = {
-    "sum": "add",
+    "sum": FUSED_ADD,
     "cumsum": "add",
     "prod": "multiply",
     "cumprod": "multiply",

@@ -54,10 +54,10 @@ class Lowered(NamedTuple):
 
 
 def lower_to_stages(
-    program: Program, params: Mapping[str, NDArray[Any]], feedback: Mapping[int, int]
+    program: Program, params: Mapping[str, NDArray[Any]], feedback: Mapping[int, int], fast_math: bool = False
 ) -> Lowered:
     """`feedback` maps the position of an output tensor to that of the input which it replaces."""
-    lowering = Lowering(RULES, params, Slabs(sum(array.nbytes for array in params.values())))
+    lowering = Lowering(RULES, params, Slabs(sum(array.nbytes for array in params.values())), fast_math)
     scope = Scope(lowering)
     state = set(feedback.values())
     inputs = [

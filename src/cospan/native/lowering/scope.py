@@ -38,6 +38,7 @@ class Lowering:
     rules: Mapping[str, Rule]
     params: Mapping[str, NDArray[Any]]
     slabs: Slabs
+    fast_math: bool
     boxes: list[Node] = field(default_factory=list)
     aliases: Aliases = field(default_factory=Aliases)
     constants: dict[object, Buffer] = field(default_factory=dict)

@@ -4,8 +4,10 @@ import numpy as np
 
 from cospan.interpret.program import Node
 from cospan.native import formulas
+from cospan.native.elementwise import FUSED_ADD
 from cospan.native.formulas import Formula, Instruction, apply, literal, load
 from cospan.native.lowering.scope import Scope
+from cospan.native.lowering.weights import Owned
 from cospan.native.steps import Failure
 from cospan.native.views import Shape, element_count, quotient, replaced
 from cospan.types.dims import Size
@@ -16,7 +18,7 @@ _SHARED_REDUCTION = 1 << 18
 
 def constant(scope: Scope, node: Node) -> list[Formula]:
     value = node.op["value"]
-    return [scope.constant(value, node.types[0].dtype, value.array)]
+    return [scope.constant(value, node.types[0].dtype, value.array.view(Owned))]
 
 
 def parameter(scope: Scope, node: Node) -> list[Formula]:
@@ -38,11 +40,20 @@ def elementwise(scope: Scope, node: Node) -> list[Formula]:
     operands = [scope.spread(wire, result.shape) for wire in node.inputs]
     if kind in ("cast", "bitcast") and operands[0].dtype == result.dtype:
         return operands
-    if kind == "power":
+    if kind == "add" and scope.lowering.fast_math:
+        kind = FUSED_ADD  # Never a subtraction, so that `x * s - max(x * s)` stays at most 0.
+    elif kind == "power":
         base, exponent = operands
         known = exponent.code[0].number if exponent.code[-1].kind == "literal" else None
         if known == 2:
             kind, operands = "multiply", [base, base]
+        elif known == 0.5 and result.dtype in (f32, f64):
+            kind, operands = "sqrt", [base]
+        elif known is None and result.dtype in (f32, f64) and not scope.wires[node.inputs[1]].shape:
+            # In these dtypes NumPy takes the root for a scalar 0.5. The power differs at -inf and -0.0.
+            is_half = apply("equal", bool_, exponent, literal(0.5, result.dtype, result.shape))
+            root, power = apply("sqrt", result.dtype, base), apply(kind, result.dtype, *operands)
+            kind, operands = "where", [is_half, root, power]
         elif result.dtype.kind == "i" and (known is None or known < 0):
             least, _, early = scope.extremes(exponent.cast(i64))
             message = "Integers to negative integer powers are not allowed."

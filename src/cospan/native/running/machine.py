@@ -11,7 +11,7 @@ import numpy as np
 from cospan.errors import located
 from cospan.native import frame
 from cospan.native.emitting.driver import DRIVER, kernel_name
-from cospan.native.lowering.weights import is_immutable
+from cospan.native.lowering.weights import snapshot
 from cospan.native.running import memory
 from cospan.native.running.layout import Layout, Layouts, value_of
 from cospan.native.running.loading import Gateway, gateway_for, load_plan
@@ -66,12 +66,7 @@ class Machine:
     def _snapshot(self, buffer: Buffer) -> Array:
         """A constant that nobody can change behind our back, as they cannot change the packed weights."""
         assert buffer.array is not None
-        array = buffer.array
-        if self.guards:
-            buffer.array = memory.guarded_copy(array)
-        elif not (is_immutable(array) and array.flags.c_contiguous and array.dtype.isnative):
-            buffer.array = memory.aligned(array.shape, array.dtype.newbyteorder("="))
-            buffer.array[...] = array
+        buffer.array = (memory.guarded_copy if self.guards else snapshot)(buffer.array)
         return buffer.array
 
     def _table_of_launches(self) -> Array:

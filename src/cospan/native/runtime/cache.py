@@ -27,11 +27,12 @@ def cache_folder() -> Path | None:
     setting = os.environ.get("COSPAN_CACHE")
     if setting == "off":
         return None
-    if setting:
-        return Path(setting).expanduser()
     import platformdirs
 
-    return platformdirs.user_cache_path("cospan") / "code"
+    try:
+        return Path(setting).expanduser() if setting else platformdirs.user_cache_path("cospan") / "code"
+    except RuntimeError:  # There is no such user, or no home folder.
+        return None
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from cospan.ops.op import ENVIRONMENT, Constant, Op
 from cospan.ops.placing import MOVES
 from cospan.ops.structure import is_scope, joined_path
 from cospan.types.dims import same, same_shape
-from cospan.types.dtypes import DType, bool_, f64, i64, u64
+from cospan.types.dtypes import DType, bf16, bool_, f16, f32, f64, i64, u64
 from cospan.types.patterns import is_generic, symbols_of
 from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type, leaf_types
 
@@ -240,6 +240,8 @@ class _Lowering:
             return operands
         if kind == "matmul":
             return [self.matmul(op, operands[0], operands[1], types[0])]
+        if kind == "scatter" and op["mode"] == "add" and types[0].dtype in (f16, bf16):
+            return [self.add_halves_at(op, operands, types[0])]
         if kind in COMPARISONS and typing.operands[0] != typing.operands[1]:
             return [self.compare_signed_with_unsigned(op, operands, types[0])]
         return self.emit(op, operands, types)
@@ -258,6 +260,14 @@ class _Lowering:
             a, shape = self.reshape(a, (1, *left.shape)), (*shape[:-1], 1, shape[-1])
         (wire,) = self.emit(op, (a, b), [result.with_shape(shape)])
         return wire if len(shape) == len(result.shape) else self.reshape(wire, result.shape)
+
+    def add_halves_at(self, op: Op, operands: list[int], result: TensorType) -> int:
+        """Where an index may repeat, halves add up in f32 and are rounded once."""
+        x, indices, updates = operands
+        if all(same(size, 1) for size in self.types[indices].shape[op["batch"] :]):
+            return self.emit(op, operands, [result])[0]
+        wide = self.tensor(x, f32), indices, self.tensor(updates, f32)
+        return self.tensor(self.emit(op, wide, [result.with_dtype(f32)])[0], result.dtype)
 
     def with_ones(self, wire: int, ones: Sequence[Any], result: TensorType, kept: int) -> int:
         """Back ends broadcast only a plain 1. The last `kept` axes are not broadcast."""

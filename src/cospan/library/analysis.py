@@ -23,6 +23,7 @@ from cospan.library.basics import (
     power,
     ranked,
     reshape,
+    rounded_once,
     shape_of,
     sliced,
     sqrt,
@@ -104,14 +105,18 @@ def gradient(x: Any, *spacings: Any, axis: Axes = None) -> Any:
 @defined("y x?; dx axis")
 def trapezoid(y: Wire, x: Wire | None = None, *, dx: float = 1.0, axis: int = -1) -> Wire:
     axis = back_axis(y, axis)
-    heights = python_slice(y, axis, 1, None, 1) + python_slice(y, axis, None, -1, 1)
-    widths: Any = dx
-    if x is not None and len(ranked(x)) == 1:
-        widths = diff(x)
-        widths = reshape(widths, (*ranked(widths), *[1] * (-axis - 1)))
-    elif x is not None:
-        widths = diff(x, axis=axis)
-    return total(widths * heights / 2.0, axis)
+
+    def formula(y: Wire, x: Wire | None = None) -> Wire:
+        heights = python_slice(y, axis, 1, None, 1) + python_slice(y, axis, None, -1, 1)
+        widths: Any = dx
+        if x is not None and len(ranked(x)) == 1:
+            widths = diff(x)
+            widths = reshape(widths, (*ranked(widths), *[1] * (-axis - 1)))
+        elif x is not None:
+            widths = diff(x, axis=axis)
+        return total(widths * heights / 2.0, axis)
+
+    return rounded_once(formula, y, *([] if x is None else [x]))
 
 
 @defined("p x")

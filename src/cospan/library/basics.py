@@ -188,6 +188,18 @@ def in_floats(formula: Callable[..., Wire], *wires: Wire) -> Wire:
     return cast(formula(*(cast(x, working(dtype)) for x in wires)), dtype)
 
 
+def widened(x: Wire) -> Wire:
+    """Halves as f32, and anything else as it is."""
+    dtype = working(dtype_of(x))
+    return x if dtype == dtype_of(x) else cast(x, dtype)
+
+
+def rounded_once(formula: Callable[..., Wire], *wires: Wire) -> Wire:
+    """The formula with f32 in place of any halves, in the dtype of its operands if that is a half."""
+    result, dtype = formula(*map(widened, wires)), result_dtype(*wires)
+    return result if working(dtype) == dtype else cast(result, dtype)
+
+
 def extreme(dtype: DType, sign: int) -> float | bool:
     """The greatest value of a dtype for a sign of 1, and the least for -1."""
     if need_dtype(dtype).kind == "b":

@@ -35,6 +35,7 @@ from cospan.library.basics import (
     ranked,
     reshape,
     result_dtype,
+    rounded_once,
     shape_of,
     sqrt,
     total,
@@ -176,13 +177,19 @@ def group_norm(x: Wire, weight: Wire, bias: Wire, *, groups: int, eps: float = 1
     cause = f"cannot split {channels} channels into {groups} groups"
     require(Condition.divides(count("groups", groups, 1), channels), cause)
     grouped = reshape(x, (batch, groups, channels // groups * product(rest)))
-    return reshape(layer_norm(grouped, eps=eps), ranked(x)) * weight + bias
+
+    def formula(rows: Wire, weight: Wire, bias: Wire) -> Wire:
+        return reshape(layer_norm(rows, eps=eps), ranked(x)) * weight + bias
+
+    return rounded_once(formula, grouped, weight, bias)
 
 
 @defined("x mean variance weight bias; eps")
 def batch_norm(x: Wire, mean: Wire, variance: Wire, weight: Wire, bias: Wire, *, eps: float = 1e-5) -> Wire:
-    mean, variance, weight, bias = _by_channel(x, mean, variance, weight, bias)
-    return (x - mean) * (weight / sqrt(variance + number("eps", eps))) + bias
+    def formula(x: Wire, mean: Wire, variance: Wire, weight: Wire, bias: Wire) -> Wire:
+        return (x - mean) * (weight / sqrt(variance + number("eps", eps))) + bias
+
+    return rounded_once(formula, x, *_by_channel(x, mean, variance, weight, bias))
 
 
 @defined("x weight bias?")

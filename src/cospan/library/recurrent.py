@@ -16,6 +16,8 @@ from cospan.library.basics import (
     result_dtype,
     sliced,
     tanh,
+    widened,
+    working,
 )
 from cospan.library.neural import linear, sigmoid
 
@@ -28,19 +30,22 @@ def _gates(x: Wire, count: int) -> list[Wire]:
 
 
 def _unrolled(step: Step, states: int, x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
-    """The inputs of all steps go through one product before the loop."""
+    """The inputs of all steps go through one product before the loop. The state of halves is kept in f32."""
     last_axes(x, 2)
-    inputs = linear(cast(x, result_dtype(x, w_hh, b_hh)), w_ih, b_ih)
+    dtype = result_dtype(x, w_ih, w_hh, b_ih, b_hh)
+    inputs = linear(cast(x, working(dtype)), w_ih, b_ih)
     zeros = broadcast(cast(0, dtype_of(inputs)), (*ranked(x)[:-2], ranked(w_hh)[-1]))
     _, outputs = scan(step, (zeros,) * states, moved(inputs, [-2], [0]))
-    return moved(outputs, [0], [-2])
+    return cast(moved(outputs, [0], [-2]), dtype)
 
 
 @definition
 def gru(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
+    recurrent = widened(w_hh), widened(b_hh)
+
     def step(state: tuple[Wire], given: Wire) -> tuple[Any, Wire]:
         (hidden,) = state
-        (x_r, x_z, x_n), (h_r, h_z, h_n) = _gates(given, 3), _gates(linear(hidden, w_hh, b_hh), 3)
+        (x_r, x_z, x_n), (h_r, h_z, h_n) = _gates(given, 3), _gates(linear(hidden, *recurrent), 3)
         candidate = tanh(x_n + sigmoid(x_r + h_r) * h_n)
         hidden = candidate + sigmoid(x_z + h_z) * (hidden - candidate)
         return (hidden,), hidden
@@ -50,9 +55,11 @@ def gru(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
 
 @definition
 def lstm(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
+    recurrent = widened(w_hh), widened(b_hh)
+
     def step(state: tuple[Wire, Wire], given: Wire) -> tuple[Any, Wire]:
         hidden, cell = state
-        admit, retain, candidate, show = _gates(given + linear(hidden, w_hh, b_hh), 4)
+        admit, retain, candidate, show = _gates(given + linear(hidden, *recurrent), 4)
         cell = sigmoid(retain) * cell + sigmoid(admit) * tanh(candidate)
         hidden = sigmoid(show) * tanh(cell)
         return (hidden, cell), hidden

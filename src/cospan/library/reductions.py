@@ -344,7 +344,8 @@ def nanvar(
 def nanstd(
     x: Wire, *, axis: Axes = None, dtype: DType | None = None, ddof: float = 0, keepdims: bool = False
 ) -> Wire:
-    return root_of_sum(nanvar(x, axis=axis, dtype=dtype, ddof=ddof, keepdims=keepdims))
+    _, dtype = _as_floats(x, dtype)
+    return cast(root_of_sum(nanvar(x, axis=axis, dtype=working(dtype), ddof=ddof, keepdims=keepdims)), dtype)
 
 
 @defined("x; axis keepdims ord", "linalg.vector_norm")

@@ -185,7 +185,11 @@ def interp(
     passed = searchsorted(knots, x, side="right")
     before, after = greatest(passed - 1, 0), least(passed, length - 1)
     (x0, x1), (y0, y1) = ((gather(each, before, 0), gather(each, after, 0)) for each in (knots, values))
-    y = where(equals(before, after), y0, (y1 - y0) / (x1 - x0) * (x - x0) + y0)
+    slope = (y1 - y0) / (x1 - x0)
+    y = slope * (x - x0) + y0
+    # An infinity spoils neither the knot beside it, nor what can be reached from the other end.
+    y = where(isnan(y), where(equals(x, x0) | equals(y0, y1), y0, slope * (x - x1) + y1), y)
+    y = where(equals(before, after), y0, y)
     y = y if left is None else where(x < x0, number("left", left), y)
     y = y if right is None else where(x > x1, number("right", right), y)
     return where(isnan(x), x, y)

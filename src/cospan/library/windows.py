@@ -30,6 +30,7 @@ from cospan.library.basics import (
     ranked,
     reshape,
     reversed_along,
+    rounded_once,
     shape_of,
     sized,
     sliced,
@@ -257,7 +258,8 @@ def _correlated(signal: Wire, taps: Wire, mode: str) -> Wire:
         return taps @ windows
     # An infinite tap must not meet the padding, or it would give NaN.
     place = column(size) + positions(shape_of(windows)[1]) - widths[0]
-    return total(where((place >= 0) & (place < length), reshape(taps, (size, 1)) * windows, 0), 0)
+    inside = (place >= 0) & (place < length)
+    return rounded_once(lambda a, b: total(where(inside, a * b, 0), 0), reshape(taps, (size, 1)), windows)
 
 
 def _vectors(a: Wire, v: Wire, mode: str) -> tuple[Wire, Wire, bool]:

@@ -19,12 +19,13 @@ from cospan.transform.derivatives.nodes import (
     graph_of,
     is_transparent,
     no_rule,
+    primitive_site,
     sources_of,
     stamp,
     tensor_ports,
     types_of,
 )
-from cospan.transform.derivatives.rules import RULES, Flags, Site, Tangents, chosen, conformed, filled, spread
+from cospan.transform.derivatives.rules import RULES, Flags, Tangents, chosen, conformed, filled, spread
 
 Pushed = tuple[Sequence[Wire], Tangents]
 
@@ -44,7 +45,7 @@ def push(program: Program, inputs: Sequence[Wire], seeds: dict[int, Wire], activ
             results, pushed = rule(node, args, given, varied, flags_of(node.outputs, active))
         elif node.op.kind in RULES:
             results = emit_again(node, args)
-            site = Site(node.op, args, results[0], varied, [*map(makers.get, node.inputs)])
+            site = primitive_site(node, args, results[0], varied, makers)
             pushed = [RULES[node.op.kind].push(site, given)]
         else:
             raise no_rule(node)

@@ -8,7 +8,7 @@ from cospan.front.wire import Wire
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ops.op import Op
-from cospan.transform.derivatives.rules import Flags, Scattered, Tangents
+from cospan.transform.derivatives.rules import Flags, Scattered, Tangents, working_type
 from cospan.types.dims import Size
 from cospan.types.tensors import Type
 
@@ -98,15 +98,18 @@ def split(
     types: Sequence[Type],
     active: Flags,
     invariant: Collection[int] = (),
+    unrounded: bool = False,
 ) -> Halves:
     """The halves of a function whose `active` outputs get cotangents.
 
     What follows from constants and from the `invariant` inputs alone is computed again, and not saved.
+    With `unrounded`, the cotangents of f16 and bf16 outputs come in f32.
     """
     with Builder(types, definition=True).open() as builder:
         results, pullback = linearise(builder.inputs)
         cut = len(builder.steps)
-        cotangents = [builder.wire(y.type) if flag else None for y, flag in zip(results, active)]
+        arriving = [working_type(y.type) if unrounded else y.type for y in results]
+        cotangents = [builder.wire(type) if flag else None for type, flag in zip(arriving, active)]
         gradients = pullback(cotangents)
     inputs, outputs, steps = _numbers(builder.inputs), _numbers(results), builder.steps
 

@@ -13,7 +13,8 @@ from cospan.interpret.checked import Checked
 from cospan.interpret.lower import lower
 from cospan.interpret.naming import contains
 from cospan.interpret.program import Node, Program, live_steps
-from cospan.library.basics import cast, dtype_of, working
+from cospan.library.basics import cast, dtype_of, widened, working
+from cospan.ops.elementwise import FLOATING
 from cospan.ops.op import Op
 from cospan.ops.placing import MOVES
 from cospan.ops.structure import BODIES, call_op
@@ -30,6 +31,8 @@ _OPENED = frozenset(
     )
 )
 """Definitions that are plumbing. Every other stays one box, and so does its derivative."""
+
+_WITH_SLOPES = frozenset((*FLOATING, "multiply", "divide", "remainder", "power", "prod", "cumprod"))
 
 
 def program_of(body: Graph[Op], types: Sequence[Type]) -> Program:
@@ -78,7 +81,16 @@ def definition_site(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags) ->
     labels = node.op.kind == "softmax_cross_entropy"
     inputs = [x if labels and not is_real(x.type) else cast(x, dtype) for x in inputs]
     wanted = tuple(is_tensor and next(flags) for is_tensor in tensor_ports(node))
-    return Site(node.op, inputs, cast(y, dtype), wanted, [None] * len(inputs))
+    y = y if dtype == dtype_of(y) else emit(node.op.kind, *inputs, **node.op.attrs)
+    return Site(node.op, inputs, y, wanted, [None] * len(inputs))
+
+
+def primitive_site(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags, makers: dict[int, Op]) -> Site:
+    """Where the rule of a primitive applies. The slopes of halves are in f32, from a result in f32."""
+    if node.op.kind in _WITH_SLOPES and working(dtype_of(y)) != dtype_of(y):
+        args = list(map(widened, args))
+        y = emit(node.op.kind, *args, **node.op.attrs)
+    return Site(node.op, args, y, wanted, [*map(makers.get, node.inputs)])
 
 
 def emit_again(node: Node, args: Sequence[Wire]) -> list[Wire]:

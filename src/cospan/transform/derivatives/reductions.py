@@ -20,6 +20,7 @@ from cospan.library.basics import (
     sliced,
     total,
     where,
+    widened,
     working,
 )
 from cospan.transform.derivatives.elementwise import times
@@ -68,7 +69,7 @@ def _pull_extreme(site: Site, d: Wire) -> list[Wire]:
 
 def _push_extreme(site: Site, tangents: Tangents) -> Wire:
     won, ties = _winners(site)
-    return reduced(site, where(won, tangent(site, tangents), 0)) / ties
+    return reduced(site, where(won, widened(tangent(site, tangents)), 0)) / ties
 
 
 RULES["max"] = RULES["min"] = Rule(_pull_extreme, _push_extreme)
@@ -113,7 +114,7 @@ def _recurrence(factors: Wire, terms: Wire, axis: int, reverse: bool) -> Wire:
 
 def _pull_cumprod(site: Site, d: Wire) -> list[Wire]:
     axis = site.op["axis"]
-    onward = _recurrence(_shifted(site.x, axis, backwards=True), d, axis, reverse=True)
+    onward = _recurrence(_shifted(site.x, axis, backwards=True), widened(d), axis, reverse=True)
     return [times(onward, _shifted(site.y, axis))]
 
 

@@ -8,7 +8,7 @@ from cospan.front import control
 from cospan.front.building import current, inline
 from cospan.front.wire import Wire
 from cospan.interpret.program import Node, Program, live_steps
-from cospan.library.basics import cast, dtype_of, moved, positions, shape_of
+from cospan.library.basics import cast, dtype_of, moved, positions, shape_of, widened
 from cospan.ops.op import Op
 from cospan.ops.structure import call_op
 from cospan.transform.derivatives.activity import active_in_body, flags_of, loop_activity
@@ -19,6 +19,7 @@ from cospan.transform.derivatives.nodes import (
     emit_again,
     is_transparent,
     no_rule,
+    primitive_site,
     refusal,
     sources_of,
     stamp,
@@ -28,13 +29,13 @@ from cospan.transform.derivatives.nodes import (
 from cospan.transform.derivatives.rules import (
     RULES,
     Flags,
-    Site,
     Tangents,
     Term,
     chosen,
     conformed,
     filled,
     spread,
+    working_type,
     zeros,
 )
 from cospan.transform.derivatives.sums import Sums
@@ -44,6 +45,9 @@ Linearised = tuple[Sequence[Wire], Pullback]
 Terms = Iterable[tuple[int, Term]]
 """Cotangents, each with the port of the input that it is for. A port may have several."""
 Recorded = tuple[Sequence[Wire], Callable[[Tangents], Terms]]
+
+_PASSING_ON = ("add", "subtract", "negative", "where", "cast", "reshape", "transpose", "broadcast_to")
+"""A cotangent goes through these unrounded, since a chain of them is one running total."""
 
 
 class Tape:
@@ -90,7 +94,8 @@ class Tape:
             since = len(current().steps)
             if node.op.kind == "reshape" and node.inputs[0] in self.tables:
                 sums.add([(node.inputs[0], term) for term in sums.take_scattered(node.outputs[0])])
-            arriving = [sums.take(wire) for wire in node.outputs]
+            take = sums.take_unrounded if node.op.kind in _PASSING_ON else sums.take
+            arriving = [take(wire) for wire in node.outputs]
             if any(d is not None for d in arriving):
                 terms = (
                     pullback(arriving) if pullback else enumerate(self._primitive(node, arriving[0], makers))
@@ -102,8 +107,8 @@ class Tape:
     def _primitive(self, node: Node, d: Any, makers: dict[int, Op]) -> Sequence[Term]:
         if node.op.kind not in RULES:
             raise no_rule(node)
-        args, sources = [self.values[wire] for wire in node.inputs], [*map(makers.get, node.inputs)]
-        site = Site(node.op, args, self.values[node.outputs[0]], flags_of(node.inputs, self.active), sources)
+        args, y = [self.values[wire] for wire in node.inputs], self.values[node.outputs[0]]
+        site = primitive_site(node, args, y, flags_of(node.inputs, self.active), makers)
         return RULES[node.op.kind].pull(site, d)
 
 
@@ -113,8 +118,12 @@ def halves_of(
     outputs: Flags,
     invariant: Collection[int] = (),
     tables: Collection[int] = (),
+    unrounded: bool = False,
 ) -> Halves:
-    """Equal layers share one program, so each is differentiated once. `tables` are positions of inputs."""
+    """Equal layers share one program, so each is differentiated once. `tables` are positions of inputs.
+
+    With `unrounded`, the cotangents of f16 and bf16 come and go in f32.
+    """
     scatters: list[tuple[int, tuple[Size, ...], int]] = []
 
     def linearise(args: Sequence[Wire]) -> Linearised:
@@ -127,12 +136,15 @@ def halves_of(
                 for shape, axis, indices, values in sums.take_scattered(program.inputs[port]):
                     scatters.append((port, shape, axis))
                     apart += [indices, values]
-            return [*map(sums.take, program.inputs), *apart]
+            if not unrounded:
+                return [*map(sums.take, program.inputs), *apart]
+            wholes = map(sums.take_unrounded, program.inputs)
+            return [*(None if d is None else widened(d) for d in wholes), *apart]
 
         return tape.outputs, pullback
 
-    if (key := ("halves", inputs, outputs, invariant, tables)) not in program.memo:
-        both = split(linearise, types_of(program, program.inputs), outputs, invariant)
+    if (key := ("halves", inputs, outputs, invariant, tables, unrounded)) not in program.memo:
+        both = split(linearise, types_of(program, program.inputs), outputs, invariant, unrounded)
         program.memo[key] = replace(both, gives=both.gives[: len(inputs)], scatters=tuple(scatters))
     halves: Halves = program.memo[key]
     return halves
@@ -206,7 +218,9 @@ def _scan(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Re
     carries, reverse = node.op["carries"], node.op["reverse"]
     stop, count = carries + node.op["sequences"], len(args)
     inputs, outputs = loop_activity(node, inputs, outputs)
-    halves = halves_of(node.bodies[0], inputs, outputs, range(stop, count), range(stop, count))
+    halves = halves_of(
+        node.bodies[0], inputs, outputs, range(stop, count), range(stop, count), unrounded=True
+    )
     # The sequences and the stacked results are in memory already, and constants are the same in each round.
     rows_of_results = range(count + carries, count + len(node.outputs))
     extra = [
@@ -222,19 +236,22 @@ def _scan(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Re
     stacked = dict(zip((*range(carries, stop), *rows_of_results, *extra), (*args[carries:stop], *stacks)))
     read = [place for place in halves.needs if place in stacked]
     types = types_of(node.bodies[0], node.bodies[0].inputs)
+    wide = list(map(working_type, types))
 
     def backward(carry: list[list[Wire]], rows: list[list[Wire]]) -> tuple[list[list[Wire]], list[Any]]:
         (carried, totals), (residuals, arriving, _) = carry, rows
         known = dict(enumerate(args)) | dict(zip(read, residuals))
+        arriving = list(map(widened, arriving))
         results = inline(halves.backward, [*(known[place] for place in halves.needs), *carried, *arriving])
         pulled = spread(results, halves.gives)
         totals = [total + d for total, d in zip(totals, chosen(pulled[stop:], halves.gives[stop:]))]
         by_row = filled(pulled[carries:], types[carries:], halves.gives[carries:stop])
-        return [filled(pulled, types, inputs[:carries]), totals], [by_row, results[sum(halves.gives) :]]
+        by_row = list(map(conformed, by_row, chosen(types[carries:], halves.gives[carries:stop])))
+        return [filled(pulled, wide, inputs[:carries]), totals], [by_row, results[sum(halves.gives) :]]
 
     def pullback(cotangents: Tangents) -> Terms:
-        carried = filled(cotangents, node.types, outputs[:carries])
-        totals = [zeros(type) for type in chosen(types[stop:], halves.gives[stop:])]
+        carried = list(map(widened, filled(cotangents, node.types, outputs[:carries])))
+        totals = [zeros(type) for type in chosen(wide[stop:], halves.gives[stop:])]
         arriving = filled(cotangents[carries:], node.types[carries:], outputs[carries:])
         counter = [] if read or arriving else [positions(shape_of(args[carries])[0])]
         rows = [[stacked[place] for place in read], arriving, counter]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cospan.front.building import emit
 from cospan.front.wire import Wire
-from cospan.library.basics import broadcast, cast, dtype_of, reshape, shape_of, total
+from cospan.library.basics import broadcast, cast, dtype_of, reshape, shape_of, total, widened, working
 from cospan.ops.op import Op
 from cospan.types.dims import Size, same
 from cospan.types.tensors import TensorType
@@ -128,8 +128,15 @@ def summed(terms: Iterable[Wire | None]) -> Wire | None:
     return result
 
 
-def conformed(d: Wire, type: TensorType) -> Wire:
-    """A derivative in the type of its value: summed over axes that were broadcast, or broadcast itself."""
+def working_type(type: TensorType) -> TensorType:
+    return type.with_dtype(working(type.dtype))
+
+
+def conformed(d: Wire, type: TensorType, rounded: bool = True) -> Wire:
+    """A derivative in the type of its value: summed over axes that were broadcast, or broadcast itself.
+
+    Unless it is to be `rounded`, that of a half stays in f32 if it was computed so.
+    """
     if d.type == type:
         return d
     shape, wanted = shape_of(d), type.shape
@@ -138,11 +145,13 @@ def conformed(d: Wire, type: TensorType) -> Wire:
         k for k in range(max(extra, 0), len(shape)) if same(wanted[k - extra], 1) and not same(shape[k], 1)
     ]
     if stretched:
-        d = total(d, (*range(extra), *stretched), keepdims=True)
+        d = total(widened(d), (*range(extra), *stretched), keepdims=True)
         d = reshape(d, shape_of(d)[max(extra, 0) :])
     elif extra > 0:
-        d = total(d, tuple(range(extra)))
-    return broadcast(d if dtype_of(d) == type.dtype else cast(d, type.dtype), wanted)
+        d = total(widened(d), tuple(range(extra)))
+    if dtype_of(d) != type.dtype:
+        d = cast(d, type.dtype if rounded else working(type.dtype))
+    return broadcast(d, wanted)
 
 
 def chosen(values: Iterable[T], flags: Iterable[bool]) -> list[T]:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from cospan.front.building import emit
 from cospan.front.wire import Wire
 from cospan.interpret.program import Program
-from cospan.library.basics import reshape, shape_of
+from cospan.library.basics import cast, reshape, shape_of, widened
 from cospan.transform.derivatives.layout import pieced_together
-from cospan.transform.derivatives.rules import Piece, Scattered, Term, conformed, summed, zeros
+from cospan.transform.derivatives.rules import Piece, Scattered, Term, conformed, summed, working_type, zeros
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size, same_shape
 
@@ -24,7 +24,7 @@ def _in_shape(x: Wire, shape: tuple[Size, ...]) -> Wire:
 
 
 class Sums:
-    """The cotangents that have reached each wire so far."""
+    """The cotangents that have reached each wire so far. Those of halves add up in f32."""
 
     def __init__(self, program: Program, active: set[int]) -> None:
         self.types, self.active = program.types, active
@@ -41,8 +41,8 @@ class Sums:
             elif isinstance(term, Scattered):
                 self.scattered.setdefault(wire, []).append(term)
             else:
-                term = conformed(term, self.types[wire])
-                self.whole[wire] = self.whole[wire] + term if wire in self.whole else term
+                term = conformed(term, self.types[wire], rounded=False)
+                self.whole[wire] = widened(self.whole[wire]) + term if wire in self.whole else term
 
     def take_scattered(self, wire: int) -> list[Scattered]:
         """Takes out the terms that are worth keeping apart."""
@@ -51,10 +51,15 @@ class Sums:
         return [term for term in terms if not _has_few_rows(term)]
 
     def take(self, wire: int) -> Wire | None:
-        total, type = self.whole.pop(wire, None), self.types[wire]
-        if wire in self.pieces:
-            total = summed((total, pieced_together(self.pieces.pop(wire), type)))
+        total = self.take_unrounded(wire)
+        return None if total is None else cast(total, self.types[wire].dtype)
+
+    def take_unrounded(self, wire: int) -> Wire | None:
+        """The sum, which for a half may be in f32."""
+        total, type = self.whole.pop(wire, None), working_type(self.types[wire])
+        if pieces := [piece._replace(values=widened(piece.values)) for piece in self.pieces.pop(wire, ())]:
+            total = summed((total, pieced_together(pieces, type)))
         for shape, axis, indices, values in self.scattered.pop(wire, ()):
-            table = zeros(type.with_shape(shape)) if total is None else _in_shape(total, shape)
+            table = zeros(type.with_shape(shape)) if total is None else _in_shape(widened(total), shape)
             total = _in_shape(emit("scatter", table, indices, values, axis=axis), type.shape)
         return total

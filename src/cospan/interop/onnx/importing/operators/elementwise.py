@@ -24,6 +24,7 @@ from cospan.library.basics import (
     is_integer,
     least,
     power,
+    rounded_once,
     shape_of,
     where,
 )
@@ -50,8 +51,13 @@ def _folded(kind: str, *operands: Wire) -> Wire:
 
 for _operator, _kind in _ALIKE.items():
     rule(_operator)(functools.partial(emit, _kind))
-for _operator, _kind in {"Sum": "add", "Max": "maximum", "Min": "minimum"}.items():
+for _operator, _kind in {"Max": "maximum", "Min": "minimum"}.items():
     rule(_operator)(functools.partial(_folded, _kind))
+
+
+@rule("Sum")
+def _sum(*operands: Wire) -> Wire:
+    return rounded_once(functools.partial(_folded, "add"), *operands)
 
 
 @rule("Mean")

@@ -28,10 +28,12 @@ from cospan.library.basics import (
     sqrt,
     total,
     where,
+    widened,
     working,
 )
 from cospan.library.joining import padded
 from cospan.ops.use import axis_of
+from cospan.types.claims import decide_at_most
 from cospan.types.dims import product, same
 from cospan.types.dtypes import DType, f16
 
@@ -44,6 +46,7 @@ def _gemm(
 ) -> Wire:
     exact_axes(b, 2, "a matrix", 1)
     a = moved(a, [-1], [-2]) if transA and a.ndim > 1 else a
+    a = a if alpha == 1 else widened(a)  # The product may be too large for a half until it is scaled.
     bias = [] if c is None or not beta else [c if beta == 1 else c * beta]
     if transB and alpha == 1:
         return emit("linear", a, b, *bias)
@@ -71,8 +74,9 @@ def _over_rows(formula: Callable[..., Wire], x: Wire, *, axis: int, version: int
 
 @rule("Softmax")
 def _softmax(x: Wire, *, axis: int, version: int) -> Any:
-    if dtype_of(x) is f16 and version >= 13:  # ONNX's definition rounds each step, and the library once.
-        return NotImplemented
+    length = shape_of(x)[axis_of(shape_of(x), axis)]
+    if dtype_of(x) is f16 and version >= 13 and decide_at_most(length, int(np.finfo(np.float16).max)):
+        return NotImplemented  # ONNX's definition rounds each step, which only a longer row can overflow.
     return _over_rows(partial(emit, "softmax"), x, axis=axis, version=version)
 
 

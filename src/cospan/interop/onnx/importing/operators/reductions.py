@@ -17,7 +17,6 @@ from cospan.library.basics import (
     exp,
     front_axes,
     in_floats,
-    is_integer,
     log,
     log1p,
     mean_dtype,
@@ -28,6 +27,7 @@ from cospan.library.basics import (
     sqrt,
     total,
     where,
+    widened,
     working,
 )
 from cospan.library.joining import padded
@@ -36,10 +36,6 @@ from cospan.types.dtypes import i64
 
 def _floats(x: Wire) -> Wire:
     return cast(x, working(mean_dtype(x)))
-
-
-def _wide(x: Wire) -> Wire:
-    return x if is_integer(x) else _floats(x)
 
 
 def log_of_shifted_sum(shifted: Wire, axis: Axes, keepdims: bool) -> Wire:
@@ -75,7 +71,7 @@ _REDUCTIONS: dict[str, Callable[..., Wire]] = {
     "ReduceMean": partial(emit, "mean"),
     "ReduceL1": lambda x, **over: total(abs(x), **over),
     "ReduceL2": lambda x, **over: sqrt(total(emit("square", _floats(x)), **over)),
-    "ReduceSumSquare": lambda x, **over: total(emit("square", _wide(x)), **over),
+    "ReduceSumSquare": lambda x, **over: total(emit("square", widened(x)), **over),
     "ReduceLogSum": lambda x, **over: log(total(_floats(x), **over)),
     "ReduceLogSumExp": lambda x, **over: _log_sum_exp(_floats(x), **over),
 }

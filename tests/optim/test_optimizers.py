@@ -97,6 +97,39 @@ def test_halves_keep_their_state_in_f32():
     assert updated["w"].tolist() == [0.74609375] * 2
 
 
+def halving(params, state, grads, rate):
+    return {"other": params["other"], "w": params["w"] - rate * grads["w"] / 2}, {"step": state["step"] + 1}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, cs.bf16.numpy])
+@pytest.mark.parametrize("optimizer", [optim.SGD(1e-4), optim.AdamW(1e-4), optim.Optimizer(halving, 2e-4)])
+def test_steps_below_the_rounding_of_halves_add_up(optimizer, dtype):
+    params, gradients = {"w": np.ones(2, dtype), "other": np.ones(2, dtype)}, [{"w": np.ones(2, dtype)}] * 100
+    wide = descend(optimizer, {name: x.astype("f4") for name, x in params.items()}, gradients)["w"]
+    got = descend(optimizer, params, gradients)["w"]
+    assert got.dtype == dtype and got.tolist() == wide.astype(dtype).tolist() != [1, 1]
+
+
+def test_a_half_parameter_that_is_set_between_steps_wins_over_its_copy():
+    optimizer, ones = optim.SGD(0.5), {"w": np.ones(1, "f2")}
+    assert optimizer.update({"w": np.float16([8])}, optimizer.init(ones), ones)[0]["w"] == 7.5
+    assert "f32_params" not in optimizer.init(ones, frozen="w")
+
+
+def test_adam_on_shares_follows_the_clear_for_gradients_of_any_size():
+    optimizer, sizes = optim.AdamW(1e-3), np.array([0, *10.0 ** np.arange(-10, 7)])
+    trio = cs.Replicated("a", "b", "c")
+    private = cs.mpc.protect(optimizer.update, inputs=["a", "a", "b"], output="a", on=trio)
+    start = {"w": np.zeros(len(sizes))}
+    clear = mixed = start, optimizer.init(start)
+    for step in range(24):
+        gradient = {"w": sizes * rng.uniform(-1, 2, len(sizes))}
+        clear = optimizer.update(*clear, gradient)
+        mixed = (private if step < 20 else optimizer.update)(*mixed, gradient)
+        np.testing.assert_allclose(mixed[0]["w"], clear[0]["w"], atol=2e-5)
+    np.testing.assert_allclose(mixed[1]["square"]["w"][5:], clear[1]["square"]["w"][5:], rtol=1e-3)
+
+
 def test_a_step_is_one_diagram_that_is_saved_and_compiled():
     loss = (nn.Linear(3, 4, name="body") >> cs.tanh >> nn.Linear(4, 1, name="head")) @ cs.Id() >> nn.mse_loss
     optimizer = optim.AdamW(optim.cosine_decay(0.1, 9, warmup=2), clip_norm=0.1)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cospan.diagram import operations as ops
 from cospan.diagram.core import Diagram, boxed
@@ -13,10 +14,10 @@ from cospan.diagram.wiring import Copy, Id, Swap
 from cospan.errors import CheckError, caller, located
 from cospan.interpret.entry import as_array
 from cospan.library.basics import working
-from cospan.library.updates import is_under
+from cospan.library.updates import COPIES, is_under
 from cospan.ops.op import make_op
 from cospan.optim.settings import amount
-from cospan.types.dtypes import as_dtype
+from cospan.types.dtypes import as_dtype, f32
 
 Rate = float | Diagram | Callable[[Any], Any]
 
@@ -39,7 +40,8 @@ class Optimizer:
     """An update rule with its learning rate, which is a number or a schedule.
 
     `rule` maps the parameters, the state, the gradients and the rate to the new parameters and state. The
-    state is a dict: "step" counts from 0, and each of `slots` has an array for each parameter.
+    state is a dict: "step" counts from 0, and each of `slots` has an array for each parameter. The rule
+    sees f16 and bf16 parameters as their f32 copies, which are kept in the state for it.
     """
 
     def __init__(
@@ -54,6 +56,9 @@ class Optimizer:
         rule = trace(rule, outputs=2) if callable(rule) else as_diagram(rule, "an optimiser")
         if (rule.inputs, rule.outputs) != (4, 2):
             raise CheckError(located("an update rule maps (params, state, grads, rate) to (params, state)"))
+        if not _is_built_in(rule):
+            widened = _box("widen_halves") @ Id() >> rule
+            rule = Copy(2) @ Id(2) >> Id(2) @ widened >> _box("round_halves")
         clip = Id() if clip_value is None else clip_by_value(clip_value)
         clip = clip if clip_norm is None else clip >> clip_by_norm(clip_norm)
         self.slots = tuple(slots)
@@ -63,7 +68,23 @@ class Optimizer:
     def init(self, params: Any, frozen: Paths = ()) -> dict[str, Any]:
         """The state before the first step. It keeps nothing for `frozen` parameters, nor for integers."""
         patterns = checked_paths("frozen", frozen)
-        return {"step": np.zeros((), np.int64), **{slot: _zeros(params, patterns) for slot in self.slots}}
+        slots = {slot: _for_trained(_zeros, params, patterns) for slot in self.slots}
+        return {"step": np.zeros((), np.int64), **slots, **f32_copies(params, patterns)}
+
+
+def _is_built_in(rule: Diagram) -> bool:
+    return [op.kind for op in rule.graph.labels] in (["sgd"], ["adamw"])
+
+
+def f32_copies(params: Any, frozen: Sequence[str] = ()) -> dict[str, Any]:
+    """The part of the state that f16 and bf16 parameters need, since most steps are below their rounding."""
+
+    def copy(array: NDArray[Any]) -> NDArray[np.float32] | None:
+        dtype = as_dtype(array.dtype)
+        return None if working(dtype) == dtype else array.astype(f32.numpy)
+
+    copies = _for_trained(copy, params, frozen)
+    return {} if copies is None or (isinstance(copies, dict) and not copies) else {COPIES: copies}
 
 
 def _with_rate(lr: Rate) -> Diagram:
@@ -77,15 +98,21 @@ def _with_rate(lr: Rate) -> Diagram:
     return with_rate
 
 
-def _zeros(params: Any, frozen: Sequence[str], path: str = "") -> Any:
+def _zeros(array: NDArray[Any]) -> NDArray[Any]:
+    return np.zeros(array.shape, working(as_dtype(array.dtype)).numpy)
+
+
+def _for_trained(
+    make: Callable[[NDArray[Any]], NDArray[Any] | None], params: Any, frozen: Sequence[str], path: str = ""
+) -> Any:
+    """What `make` gives for each float parameter that is not frozen, nested as they are."""
     if isinstance(params, Mapping):
-        parts = {name: _zeros(part, frozen, f"{path}{name}.") for name, part in params.items()}
-        return {name: part for name, part in parts.items() if part is not None}
+        parts = {name: _for_trained(make, part, frozen, f"{path}{name}.") for name, part in params.items()}
+        kept = {name: part for name, part in parts.items() if part is not None}
+        return None if path and not kept else kept
     array = as_array(params)
-    dtype = as_dtype(array.dtype)
-    if dtype.kind != "f" or any(is_under(path.removesuffix("."), pattern) for pattern in frozen):
-        return None
-    return np.zeros(array.shape, working(dtype).numpy)
+    is_frozen = any(is_under(path.removesuffix("."), pattern) for pattern in frozen)
+    return None if is_frozen or as_dtype(array.dtype).kind != "f" else make(array)
 
 
 def _decay(weight_decay: float, no_decay: Paths) -> dict[str, Any]:

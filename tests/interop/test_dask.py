@@ -2,6 +2,8 @@
 
 import logging
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -199,7 +201,7 @@ def test_a_run_goes_on_from_its_checkpoint(here, tmp_path):
 
     def failing(block):
         reads.append(len(block))
-        if reads.count(1) == 2:
+        if reads.count(1) == 4:  # In the second epoch: two reads tell the data and the loss.
             raise OSError("the disk is gone")
         return block
 
@@ -211,6 +213,28 @@ def test_a_run_goes_on_from_its_checkpoint(here, tmp_path):
     np.testing.assert_equal((resumed.params, resumed.losses), (whole.params, whole.losses))
     with pytest.raises(cs.CheckError, match="another run: its seed"):
         fit(epochs=3, checkpoint=path, seed=1)
+    with pytest.raises(cs.CheckError, match="trained on other data"):
+        fit(lambda block: block + (len(block) == 1), epochs=3, checkpoint=path)
+    with pytest.raises(cs.CheckError, match="past the 3 of this run"):
+        fit(epochs=1, checkpoint=path)
+
+
+def test_an_infinite_slope_does_not_replace_a_good_checkpoint(here, tmp_path):
+    loss, path = cs.trace(lambda x: np.sqrt((x * cs.Load("w", cs.f64[()])()).sum())), tmp_path / "run"
+    with pytest.raises(cs.CospanError, match="'w' is no longer finite after step 1"):
+        on_dask.fit(loss, da.ones(4, chunks=2), optim.SGD(1), params={"w": 0.0}, checkpoint=path)
+    assert optim.Run.load(path).params["w"] == 0
+
+
+def test_training_can_be_the_first_that_a_process_asks_of_dask():
+    code = """
+import dask.array as da, cospan as cs
+from cospan.interop import dask
+x = da.arange(6.0, chunks=3)
+dask.fit(lambda x: x.sum() * cs.Load("w", cs.f64[()])(), x, cs.optim.SGD(1), progress=False)
+print(x.sum().compute())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "15.0"
 
 
 MEMORY_LIMIT = 400 * 2**20

@@ -1,13 +1,15 @@
 """The training loop: its sources of batches, its progress, and resuming from its checkpoints."""
 
+import json
 import signal
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import cospan as cs
 from cospan import f32, nn, optim
-from cospan.optim import fitting
+from cospan.optim import fitting, runs
 
 rng = np.random.default_rng(0)
 X = rng.random((50, 3), np.float32)
@@ -141,6 +143,65 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(cs.FormatError, match="not a checkpoint"):
             fit((X, Y), checkpoint=path)
+
+
+def changed(x):
+    return np.where(np.arange(len(x))[:, None] == len(x) - 1, x + 1, x)
+
+
+@pytest.mark.parametrize(
+    ("data", "other"),
+    [
+        ((X, Y), (X, changed(Y))),
+        (BATCHES, [BATCHES[0], (BATCHES[1][0], changed(BATCHES[1][1])), *BATCHES[2:]]),
+        (BATCHES.__getitem__, lambda step: BATCHES[3 - step]),
+    ],
+)
+def test_a_checkpoint_of_other_data_goes_on_only_when_asked(tmp_path, data, other):
+    path = tmp_path / "run"
+    fit(data, steps=2, checkpoint=path)
+    with pytest.raises(cs.CheckError, match="trained on other data"):
+        fit(other, steps=3, checkpoint=path)
+    assert fit(other, steps=3, checkpoint=path, strict=False).steps == 3
+    assert fit(other, steps=4, checkpoint=path).steps == 4
+
+
+def test_a_loss_is_known_by_what_it_computes(tmp_path):
+    def loss(activation=cs.relu, error=nn.mse_loss):
+        return (nn.Linear(3, 1, name="fc") >> activation) @ cs.Id() >> error
+
+    options = {"steps": 2, "checkpoint": tmp_path / "run"}
+    fit((X, Y), loss(), **options)
+    for other in (loss(cs.Id()), loss(cs.gelu), loss(error=nn.l1_loss)):
+        with pytest.raises(cs.CheckError, match="trained on another loss"):
+            fit((X, Y), other, **options)
+    rewritten = loss(error=cs.trace(lambda p, y: ((y - p) ** 2).mean()))
+    assert fit((X, Y), rewritten, **options).steps == 2
+
+
+def test_a_run_that_failed_at_once_leaves_nothing_in_the_way(tmp_path):
+    with pytest.raises(cs.CospanError, match="nan at step 1"):
+        fit((X * np.nan, Y), checkpoint=tmp_path / "run")
+    assert_same(
+        fit((X, Y), params=LOSS.init(5), checkpoint=tmp_path / "run"), fit((X, Y), params=LOSS.init(5))
+    )
+
+
+def test_half_parameters_resume_from_a_checkpoint_without_their_copies(tmp_path):
+    path, params = str(tmp_path / "run"), {name: x.astype("f2") for name, x in LOSS.init(0).items()}
+    run = fit((X, Y), params=params, steps=2)
+    tensors = {"losses": run.losses, "step": run.state["step"]}
+    for group, arrays in {
+        "params": run.params,
+        "mean": run.state["mean"],
+        "square": run.state["square"],
+    }.items():
+        tensors |= {f"{group}/{name}": x for name, x in arrays.items()}
+    metadata = {"format": "cospan checkpoint 1", "settings": json.dumps(run.settings)}
+    save_file(tensors, path, metadata | {"crc32": runs._checksum(tensors)})
+    np.testing.assert_equal(optim.Run.load(path).state["f32_params"], run.params)
+    resumed = fit((X, Y), params=params, steps=4, checkpoint=path)
+    np.testing.assert_allclose(resumed.losses, fit((X, Y), params=params, steps=4).losses, rtol=1e-2)
 
 
 def test_a_loss_that_needs_its_batch_size_and_batches_of_other_shapes():

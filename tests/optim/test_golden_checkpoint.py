@@ -1,14 +1,13 @@
-"""A checkpoint in version 1 of the format, which every later release must resume. It is never made again."""
+"""Checkpoints in version 1 of the format, which every later release must resume. None is made again."""
 
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import cospan as cs
 from cospan import nn, optim
-
-GOLDEN = Path(__file__).with_name("checkpoint-1.safetensors")
 
 
 def fit(steps, checkpoint=None):
@@ -18,7 +17,9 @@ def fit(steps, checkpoint=None):
     return optim.fit(loss, (x, x * x), optim.AdamW(0.1), **options)
 
 
-def test_version_1_loads_and_resumes(tmp_path):
-    assert optim.Run.load(GOLDEN).steps == 4
-    resumed = fit(8, shutil.copy(GOLDEN, tmp_path / "run.safetensors"))
+@pytest.mark.parametrize("name", ["checkpoint-1", "checkpoint-1-with-checksums"])
+def test_version_1_loads_and_resumes(tmp_path, name):
+    golden = Path(__file__).with_name(f"{name}.safetensors")
+    assert optim.Run.load(golden).steps == 4
+    resumed = fit(8, shutil.copy(golden, tmp_path / "run.safetensors"))
     np.testing.assert_allclose(resumed.losses, fit(8).losses, rtol=1e-4)

@@ -1,12 +1,16 @@
 """The batches of a run, from arrays, an iterable or a function, starting at any step."""
 
+import copy
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cospan.errors import CheckError, located
 from cospan.interpret.entry import as_array
@@ -16,6 +20,7 @@ from cospan.types.ragged import Ragged
 Batch = tuple[Any, ...]
 
 _USUAL_BATCH_SIZE = 32
+_BYTES_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,47 @@ class Feed:
     batches: Iterator[Batch]
     steps: int | None
     settings: dict[str, Any]
+    sample: Callable[[], Batch | None]
+    """One batch, which is the same whatever step the run starts at."""
+    checksum: Callable[[int], int]
+    """Of the data, for a run that has taken so many steps."""
+
+
+def arrays_of(value: object) -> list[NDArray[np.generic]]:
+    if isinstance(value, Mapping):
+        value = [value[name] for name in sorted(value)]
+    elif isinstance(value, Ragged):
+        value = [value.values, *value.row_shape]
+    return (
+        [x for part in value for x in arrays_of(part)]
+        if isinstance(value, tuple | list)
+        else [as_array(value)]
+    )
+
+
+def checksum_of(value: object, total: int = 0) -> int:
+    for array in arrays_of(value):
+        total = zlib.crc32(f"{array.dtype.name}{array.shape}".encode(), total)
+        rows = np.atleast_1d(array)
+        count = max(_BYTES_AT_ONCE // max(rows[:1].nbytes, 1), 1)
+        for start in range(0, len(rows), count):  # A strided array is never copied whole.
+            total = zlib.crc32(rows[start : start + count].ravel().view(np.uint8).data, total)
+    return total
+
+
+class _Tally:
+    """Notes the first batch that passes, and the checksum of all so far. A run reads one batch ahead."""
+
+    def __init__(self) -> None:
+        self.first: Batch | None = None
+        self.totals = {0: 0}
+
+    def __call__(self, batch: Batch) -> Batch:
+        count = max(self.totals)
+        if not count:
+            self.first = copy.deepcopy(batch)  # A loader may fill the same arrays again.
+        self.totals = {count: self.totals[count], count + 1: checksum_of(batch, self.totals[count])}
+        return batch
 
 
 def _as_value(value: Any) -> Any:
@@ -45,6 +91,7 @@ def feed(
     epochs: int | None,
     batch_size: int | None,
     seed: int,
+    is_saved: bool,
 ) -> Feed:
     if steps is not None and epochs is not None:
         raise CheckError(located("fit takes steps= or epochs=, not both"))
@@ -64,17 +111,19 @@ def feed(
                 located("an iterator can be read only once: for epochs=, give a list of batches")
             )
         rounds = 1 if epochs is None and (steps is None or isinstance(data, Iterator)) else epochs
-        batches: Iterator[Any] = _between(_repeated(data, rounds), start, steps)
+        tally, every = _Tally(), (_batch(batch, inputs) for batch in _repeated(data, rounds))
+        batches = _between(map(tally, every) if is_saved else every, start, steps)
         if steps is None and isinstance(data, Sized):
             steps = len(data) * (rounds or 0)
-    elif callable(data):
+        return Feed(batches, steps, {}, lambda: tally.first, lambda done: tally.totals[done])
+    if callable(data):
         if steps is None:
             raise CheckError(located("fit needs steps= when a function gives the batches"))
-        batches = map(data, range(start, steps))
-    else:
-        kinds = "a tuple of arrays, an iterable of batches, or a function from the step to its batch"
-        raise CheckError(located(f"the data are {kinds}, not {data!r:.80}"))
-    return Feed((_batch(batch, inputs) for batch in batches), steps, {})
+        first = cache(lambda: copy.deepcopy(_batch(data(0), inputs)))
+        batches = (_batch(data(step), inputs) if step else first() for step in range(start, steps))
+        return Feed(batches, steps, {}, first, lambda _: checksum_of(first()))
+    kinds = "a tuple of arrays, an iterable of batches, or a function from the step to its batch"
+    raise CheckError(located(f"the data are {kinds}, not {data!r:.80}"))
 
 
 def _batch(given: Any, inputs: int) -> Batch:
@@ -137,4 +186,8 @@ def _shuffled(
             chosen = order[place * size : (place + 1) * size]
             yield tuple(_rows(value, chosen) for value in arrays)
 
-    return Feed(batches(), total, {"examples": examples, "batch_size": size})
+    def sample() -> Batch:
+        return tuple(_rows(value, np.arange(min(size, examples))) for value in arrays)
+
+    whole_data = cache(lambda: checksum_of(arrays))
+    return Feed(batches(), total, {"examples": examples, "batch_size": size}, sample, lambda _: whole_data())

@@ -18,10 +18,13 @@ from safetensors.numpy import save_file
 
 from cospan.errors import CospanError, FormatError, located
 from cospan.files import replacing, write_atomically
+from cospan.library.updates import COPIES
+from cospan.optim.optimizers import f32_copies
 
 FilePath = str | os.PathLike[str]
 
 _FORMAT = "cospan checkpoint 1"
+_KEPT = "kept"
 _CURVE_POINTS = 200
 
 
@@ -47,7 +50,7 @@ class Run:
     state: dict[str, Any]
     losses: NDArray[np.float64]
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """What decides the order of the batches, which a resumed run must share."""
+    """What a resumed run must share: what orders the batches, and what stands for the data and the loss."""
 
     @property
     def steps(self) -> int:
@@ -66,6 +69,7 @@ class Run:
         metadata = {
             "format": _FORMAT,
             "settings": json.dumps(dict(self.settings)),
+            COPIES: _KEPT,
             "crc32": _checksum(tensors),
         }
         with replacing(path) as temporary:
@@ -97,6 +101,8 @@ class Run:
             params, losses = dict(groups.pop("params")), groups.pop("losses")
             if losses.shape != (int(groups["step"]),):
                 raise ValueError("it does not have one loss for each step")
+            if COPIES not in groups and metadata.get(COPIES) != _KEPT:  # The first release kept none.
+                groups |= f32_copies(params)
             return Run(params, groups, losses, dict(json.loads(metadata["settings"])))
         except (SafetensorError, ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
             raise FormatError(located(f"{path} is not a checkpoint that can be read: {error}")) from None

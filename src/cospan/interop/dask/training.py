@@ -1,5 +1,6 @@
 """Data-parallel training: workers sum over their blocks of a batch, and the caller makes the update."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -92,7 +93,8 @@ class _Plan:
         # A loop over rows may also give what is the same for all of them. Any one row serves for that.
         samples = {wire: x[:1] for wire, x in batch.split.items() if wire in self.finish.inputs}
         # The parameters go with the graph on purpose: the scheduler then outlives any worker with a copy.
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
             values = batch.shared | {w: x for part in dask.compute(samples, *totals) for w, x in part.items()}
         return self.entry.results(self.finish(*map(values.get, self.finish.inputs), count), batch.sizes)
 

@@ -1,0 +1,88 @@
+"""Telling whether a checkpoint is of the run that is asked for."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from cospan.diagram.core import Diagram
+from cospan.errors import CheckError, CospanError, located
+from cospan.interpret.entry import type_of
+from cospan.interpret.parameters import flatten
+from cospan.library.updates import COPIES
+from cospan.optim.batches import arrays_of
+from cospan.optim.runs import FilePath, Run
+from cospan.types.dtypes import as_dtype
+
+DATA, LOSS = "checksum of data", "probes of loss"
+"""The settings that stand for the data and the loss. The first release's checkpoints have neither."""
+
+_ROUNDING = 3e-5
+
+
+def probes(loss: Diagram, batch: Sequence[object], params: Mapping[str, NDArray[np.generic]]) -> list[float]:
+    """The loss of one batch at two made-up sets of parameters, and then the relative error to allow.
+
+    Unlike a digest of the diagram, these stay the same when another release traces the loss to other boxes.
+    """
+    found = []
+    for sign in (1, -1):
+        try:
+            with np.errstate(all="ignore"):
+                found.append(loss(*batch, params={p: _made_up(p, x, sign) for p, x in params.items()}))
+        except (CospanError, IndexError):
+            found.append(np.nan)  # If the made-up values are not the cause, the first step says what is.
+    dtypes = {x.dtype for x in (*params.values(), *arrays_of(batch), np.asarray(found[0]))}
+    errors = [4 * float(ml_dtypes.finfo(dtype).eps) for dtype in dtypes if as_dtype(dtype).kind == "f"]
+    return [*map(float, found), max(_ROUNDING, *errors)]
+
+
+def _made_up(path: str, like: NDArray[np.generic], sign: int) -> NDArray[np.generic]:
+    """At a sign of 1 vectors are positive, as variances must be. `RandomState` never changes its stream."""
+    if as_dtype(like.dtype).kind != "f":
+        return like
+    draws = np.random.RandomState(zlib.crc32(path.encode())).random_sample(like.shape)
+    if like.ndim < 2:
+        return np.asarray(sign * (0.25 + draws), like.dtype)
+    return np.asarray((draws - 0.5) * (3 * sign / max(like[:1].size, 1) ** 0.5), like.dtype)
+
+
+def resumed(saved: Run, fresh: Run, steps: int | None, strict: bool, path: FilePath) -> Run:
+    """The run to go on from. A checkpoint that is not an earlier point of `fresh` is refused."""
+    there, here = _facts(saved), _facts(fresh)
+    another = f"the checkpoint {path} is of another run"
+    for name in here | there:
+        if there.get(name) != here.get(name):
+            values = f"{there.get(name, 'absent')} there, and {here.get(name, 'absent')} here"
+            raise CheckError(located(f"{another}: its {name} is {values}"))
+    if steps is not None and saved.steps > steps:
+        cause = f"the checkpoint {path} is at step {saved.steps}, past the {steps} of this run"
+        raise CheckError(located(f"{cause}: ask for more, or name another file"))
+    old, new = saved.settings, fresh.settings
+    if strict and saved.steps:
+        hint = "name another file, or pass strict=False to go on from it all the same"
+        if DATA in old and DATA in new and old[DATA] != new[DATA]:
+            raise CheckError(located(f"{another}: it was trained on other data; {hint}"))
+        if LOSS in old and LOSS in new and not _agree(old[LOSS], new[LOSS]):
+            raise CheckError(located(f"{another}: it was trained on another loss; {hint}"))
+    state = {name: part for name, part in saved.state.items() if name != COPIES}
+    if COPIES in fresh.state:
+        copies = saved.state.get(COPIES, {})
+        state[COPIES] = {name: copies.get(name, x) for name, x in fresh.state[COPIES].items()}
+    return replace(saved, state=fresh.state | state, settings=new)
+
+
+def _facts(run: Run) -> dict[str, object]:
+    slots = {name: part for name, part in run.state.items() if name != COPIES}
+    tensors = flatten({"parameter": run.params, "optimiser's": slots})
+    settings = {name: value for name, value in run.settings.items() if name not in (DATA, LOSS)}
+    return settings | {name.replace(".", " ", 1): type_of(x) for name, x in tensors.items()}
+
+
+def _agree(old: Sequence[float], new: Sequence[float]) -> bool:
+    *values, error = new
+    scale = max((abs(value) for value in values if np.isfinite(value)), default=0)
+    return len(old) == len(new) and np.allclose(old[:-1], values, 0, error * scale, equal_nan=True)

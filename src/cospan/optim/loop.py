@@ -1,0 +1,122 @@
+"""The loop that every kind of `fit` runs, with its guards, progress and checkpoints."""
+
+import itertools
+import math
+import os
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+
+from cospan.diagram.core import Diagram
+from cospan.diagram.derivatives import Paths
+from cospan.errors import CheckError, CospanError, located
+from cospan.interpret.entry import as_array, type_of
+from cospan.interpret.parameters import flatten
+from cospan.optim.batches import Batch, Feed
+from cospan.optim.checkpoints import DATA, LOSS, probes, resumed
+from cospan.optim.interrupts import WholeSteps
+from cospan.optim.optimizers import Optimizer
+from cospan.optim.progress import Progress
+from cospan.optim.runs import FilePath, Run
+from cospan.optim.settings import whole
+
+_DIVERGED = "look for NaN in the data, lower the learning rate, or pass clip_norm="
+
+
+class Trainer(Protocol):
+    """What takes the steps, and owns the parameters and the optimiser's state meanwhile."""
+
+    def __call__(self, batch: Batch) -> float:
+        """Takes one step, and gives the loss before it."""
+
+    def values(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The parameters and the state."""
+
+
+def train(
+    loss: Diagram,
+    optimizer: Optimizer,
+    feed_from: Callable[[int], Feed],
+    trainer_from: Callable[[Run], Trainer],
+    *,
+    params: Mapping[str, Any] | None,
+    types: Sequence[object],
+    seed: int,
+    frozen: Paths,
+    checkpoint: FilePath | None,
+    checkpoint_every: int,
+    strict: bool,
+    progress: bool,
+) -> Run:
+    """`feed_from` gives the batches from a step on, and `trainer_from` what goes on from a run."""
+    checkpoint_every = whole("checkpoint_every", checkpoint_every)
+    if loss.outputs != 1:
+        raise CheckError(located(f"fit needs a loss with one result, but this has {loss.outputs}"))
+    saved = Run.load(checkpoint) if checkpoint is not None and os.path.exists(checkpoint) else None
+    losses = array("d", saved.losses if saved else ())
+    feed = feed_from(len(losses))
+    first = list(itertools.islice(feed.batches, 1))
+    if params is None and saved and not first:
+        params = saved.params
+    elif params is None:
+        params = loss.init(seed, *(types or [type_of(part) for batch in first for part in batch]))
+    elif saved and not saved.steps:
+        saved = None  # It holds no work, only first parameters, and these are given.
+    arrays = {path: as_array(value) for path, value in flatten(params).items()}
+    fixed: dict[str, object] = {"seed": seed, **feed.settings}
+    if checkpoint is not None and (first or losses) and (sample := feed.sample()) is not None:
+        fixed[LOSS] = probes(loss, sample, arrays)
+
+    def settings() -> dict[str, object]:
+        return fixed | {DATA: feed.checksum(len(losses))} if LOSS in fixed else fixed
+
+    start = Run(arrays, optimizer.init(arrays, frozen), np.zeros(0), settings())
+    if checkpoint is not None and saved:
+        start = resumed(saved, start, feed.steps, strict, checkpoint)
+    elif checkpoint is not None:
+        start.save(checkpoint)  # A path that cannot be written is found before any work is lost.
+    trainer = trainer_from(start)
+
+    def snapshot() -> Run:
+        run = Run(*trainer.values(), np.array(losses), settings())
+        _require_finite(run, start)
+        if checkpoint is not None:
+            run.save(checkpoint)
+        return run
+
+    line = Progress(losses, feed.steps) if progress else None
+    guard = WholeSteps()
+    try:
+        with nullcontext() if checkpoint is None else guard:
+            for batch in itertools.chain(first, feed.batches):
+                guard.begin()
+                if not math.isfinite(value := trainer(batch)):
+                    raise CospanError(located(f"the loss is {value} at step {len(losses) + 1}: {_DIVERGED}"))
+                losses.append(value)
+                guard.end()
+                if checkpoint is not None and len(losses) % checkpoint_every == 0:
+                    snapshot()
+                if line:
+                    line.tick()
+    except KeyboardInterrupt:
+        if checkpoint is not None and not guard.is_inside:
+            snapshot()
+        raise
+    finally:
+        if line:
+            line.finish()
+    return snapshot()
+
+
+def _require_finite(run: Run, start: Run) -> None:
+    """A finite loss can have a gradient that is not, and its update must not replace a good checkpoint."""
+    for what, after, before in (("parameter", run.params, start.params), ("state", run.state, start.state)):
+        earlier = flatten(before)
+        for path, values in flatten(after).items():
+            if not np.isfinite(values).all() and np.isfinite(earlier[path]).all():
+                cause = f"the {what} {path!r} is no longer finite after step {run.steps}"
+                hint = f"look for an infinite slope, as of sqrt at 0; {_DIVERGED}"
+                raise CospanError(located(f"{cause}: {hint}"))

@@ -7,14 +7,20 @@ import pytest
 import cospan as cs
 from cospan.models.chat import chat_prompt
 from cospan.models.checkpoint import Checkpoint
+from cospan.models.tokenizer import Tokenizer
 
 TURNS = "{% for m in messages %}{{ m.role + ': ' + m.content }}{% endfor %}"
 
 
 def prompt(folder, files, content="hi"):
     for name, text in {"config.json": {}, **files}.items():
-        (folder / name).write_bytes((text if isinstance(text, str) else json.dumps(text)).encode())
-    return chat_prompt(Checkpoint(folder), [{"role": "user", "content": content}])
+        (folder / name).write_bytes(
+            text
+            if isinstance(text, bytes)
+            else (text if isinstance(text, str) else json.dumps(text)).encode()
+        )
+    checkpoint = Checkpoint(folder)
+    return chat_prompt(checkpoint, Tokenizer(checkpoint), [{"role": "user", "content": content}])
 
 
 @pytest.mark.parametrize(
@@ -43,3 +49,14 @@ def test_what_a_template_cannot_use_is_refused(tmp_path):
         prompt(tmp_path, {"chat_template.jinja": TURNS}, content=None)
     with pytest.raises(cs.CospanError, match="must hold an object"):
         prompt(tmp_path, {"tokenizer_config.json": []})
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_template_that_is_not_utf8_is_refused(tmp_path, encoding):
+    with pytest.raises(cs.FormatError, match=r"chat_template\.jinja .* not UTF-8"):
+        prompt(tmp_path, {"chat_template.jinja": "café".encode(encoding)})
+
+
+@pytest.mark.parametrize("templates", [{"default": "a"}, [{"name": "default", "template": "a"}]])
+def test_the_default_of_several_templates(tmp_path, templates):
+    assert prompt(tmp_path, {"tokenizer_config.json": {"chat_template": templates}}) == "a"

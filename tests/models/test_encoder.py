@@ -1,8 +1,7 @@
-"""Encoders against transformers' published embeddings, and against BERT written out in NumPy."""
+"""Encoders against BERT written out in NumPy."""
 
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,35 +10,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import cospan as cs
 from cospan.models import bert, encoder
-from cospan.models.checkpoint import Checkpoint
-
-REFERENCE = json.loads(Path(__file__).with_name("embeddings.json").read_text())["cases"]
-
-
-@pytest.fixture(scope="module")
-def minilm():
-    return cs.models.load("sentence-transformers/all-MiniLM-L6-v2")
-
-
-def test_minilm_matches_transformers(minilm):
-    texts, expected = [case["text"] for case in REFERENCE], [case["embedding"] for case in REFERENCE]
-    ids = minilm.encode(texts)
-    assert [row.tolist() for row in ids] == [case["ids"] for case in REFERENCE]
-    embeddings = minilm.embed(texts)
-    assert embeddings.dtype == np.float32
-    np.testing.assert_allclose(embeddings, expected, atol=1e-4)
-    np.testing.assert_allclose(minilm.diagram(ids, params=minilm.params), expected, atol=1e-4)
-    np.testing.assert_allclose(minilm.diagram(ids[0][None], params=minilm.params), expected[:1], atol=1e-4)
-    assert str(minilm.signature) == "i64[b, j0] -> f32[b, 384]"
-
-
-def test_minilm_cuts_texts_at_its_own_limit(minilm):
-    (ids,) = minilm.encode(["wire " * 1000])
-    assert (len(ids), ids[0], ids[-1]) == (256, 101, 102)
-    long, cut, shorter = minilm.embed(["wire " * 1000, "wire " * 254, "wire " * 200])
-    np.testing.assert_allclose(long, cut, atol=1e-6)
-    assert np.abs(long - shorter).max() > 1e-3
-
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "a", "b", "c", "A"]
 SIZES = bert.Sizes(len(WORDS), context=12, width=8, hidden=16, heads=2, layers=2)
@@ -202,14 +172,14 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, files, config, cau
     ("texts", "cause"),
     [("a b", r"pass \[text\]"), (None, "list of texts"), (["a", 3], "text 1"), (["\ud800"], "text 0")],
 )
-def test_wrong_texts_are_refused(minilm, texts, cause):
+def test_wrong_texts_are_refused(tmp_path, texts, cause):
     with pytest.raises(cs.CospanError, match=cause):
-        minilm.embed(texts)
+        load(tmp_path).embed(texts)
 
 
-def test_an_encoder_does_not_write(minilm):
+def test_an_encoder_does_not_write(tmp_path):
     with pytest.raises(cs.CospanError, match="is an encoder"):
-        minilm.generate("Once")
+        load(tmp_path).generate("Once")
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -228,8 +198,10 @@ def test_an_option_left_empty_is_not_set(tmp_path):
     assert model.max_tokens == 5
 
 
-def test_a_file_that_cannot_be_asked_for_is_not_silently_absent(minilm, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    checkpoint = Checkpoint("sentence-transformers/all-MiniLM-L6-v2")
-    with pytest.warns(UserWarning, match="cannot be reached.*no recipe.json"):
-        assert checkpoint.find("recipe.json") is None
+def test_embeddings_follow_the_weights_and_the_diagram_is_read_only(tmp_path):
+    model, path = load(tmp_path), "encoder.layer.1.output.LayerNorm.bias"
+    before = model.embed(TEXTS)
+    model.params[path] = model.params[path] + 1
+    np.testing.assert_allclose(model.embed(TEXTS), before + 1, atol=1e-5)
+    with pytest.raises(AttributeError):
+        model.diagram = model.diagram >> cs.negative

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tokenizers
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import cospan as cs
 from cospan.models import gpt2, llama
@@ -123,6 +123,12 @@ def test_bad_requests(tiny, prompt, options, message):
         tiny.generate(prompt, **options)
 
 
+@pytest.mark.parametrize("ids", [[-1], [256], [1.5], [[1]]])
+def test_ids_outside_the_vocabulary_are_refused(tiny, ids):
+    with pytest.raises(cs.CospanError, match="integers from 0 to 255"):
+        tiny.tokens(ids)
+
+
 def test_sampling_filters():
     logits = np.log(np.float32([0.1, 0.4, 0.3, 0.2]))
 
@@ -197,3 +203,88 @@ def test_llama_options_against_transformers(tmp_path, options):
 def test_a_language_model_does_not_embed(tiny):
     with pytest.raises(cs.CospanError, match="load an encoder"):
         tiny.embed(["a"])
+
+
+def with_weights(folder, change):
+    weights = change(load_file(folder / "model.safetensors"))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return cs.models.load(folder)
+
+
+def test_a_stored_head_is_used_whatever_the_config_says(tiny, tmp_path):
+    def logits(model):
+        return model.diagram(np.array([[1, 2]]), params=model.params)
+
+    write_model(tmp_path, GPT2)
+    same = with_weights(tmp_path, lambda w: w | {"lm_head.weight": w["wte.weight"]})
+    assert list(same.params) == list(tiny.params)
+    other = with_weights(tmp_path, lambda w: w | {"lm_head.weight": -w["wte.weight"]})
+    np.testing.assert_allclose(logits(other), -logits(tiny), atol=1e-5)
+    write_model(tmp_path, GPT2)
+    alone = with_weights(tmp_path, lambda w: {k.replace("wte", "lm_head"): v for k, v in w.items()})
+    np.testing.assert_allclose(logits(alone), logits(tiny), atol=1e-5)
+
+
+def test_generation_follows_the_weights_and_the_diagram_is_read_only(tmp_path):
+    model = cs.models.load(write_model(tmp_path, GPT2))
+    assert_greedy(model, [1, 2], 3)
+    with pytest.raises(ValueError, match="read-only"):
+        model.params["ln_f.weight"] *= -1
+    model.params["ln_f.weight"] = -model.params["ln_f.weight"]
+    assert_greedy(model, [1, 2], 3)
+    model.params["ln_f.weight"] *= -1
+    assert_greedy(model, [1, 2], 3)
+    with pytest.raises(AttributeError):
+        model.diagram = model.diagram >> cs.negative
+
+
+@pytest.mark.parametrize(("count", "expected"), [(3, "語"), (4, "語\ufffd"), (6, "語だ")])
+def test_text_that_goes_on_from_byte_tokens(tmp_path, count, expected):
+    write_model(tmp_path, GPT2)
+    pieces = tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(pieces)
+    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    model = cs.models.load(tmp_path)
+    model.tokens = lambda *args, **options: iter("語だ".encode()[:count])
+    assert model.generate("日本") == expected
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        ({"num_beams": 4}, "num_beams=4 .* temperature=0"),
+        ({"stop_strings": ["a"]}, "stop_strings"),
+        ({"eos_token_id": "2"}, "needs token ids"),
+        ({"bad_words_ids": [[256]]}, "needs token ids"),
+        ([], "must hold an object"),
+    ],
+)
+def test_generation_settings_that_cannot_be_followed_are_refused(tmp_path, rules, message):
+    (write_model(tmp_path, GPT2) / "generation_config.json").write_text(json.dumps(rules))
+    with pytest.raises(cs.CospanError, match=message):
+        cs.models.load(tmp_path).generate("a")
+
+
+@pytest.mark.frameworks
+def test_generation_settings_against_transformers(tiny, tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    plain = list(tiny.tokens([1], 30))
+    write_model(tmp_path, GPT2 | {"eos_token_id": plain[2]})
+    for rules in [
+        {},
+        {"repetition_penalty": 3.0},
+        {"no_repeat_ngram_size": 1},
+        {"no_repeat_ngram_size": 2},
+        {"eos_token_id": plain[:2], "min_length": 6},
+        {"eos_token_id": plain[:2], "min_length": 20, "min_new_tokens": 4},
+        {"suppress_tokens": plain[1:3], "begin_suppress_tokens": plain[:1]},
+        {"bad_words_ids": [plain[1:3], plain[-1:]]},
+        {"sequence_bias": [[plain[:2], -50.0], [[7], 2.0]]},
+        {"forced_bos_token_id": 9, "forced_eos_token_id": 8, "begin_suppress_tokens": [*range(128)]},
+    ]:
+        (tmp_path / "generation_config.json").write_text(json.dumps(rules))
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        expected = theirs.generate(torch.tensor([[1]]), max_new_tokens=30)[0, 1:].tolist()
+        expected = [id for id in expected if id not in rules.get("eos_token_id", ())]
+        assert list(cs.models.load(tmp_path).tokens([1], 30)) == expected, rules

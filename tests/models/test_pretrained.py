@@ -14,7 +14,35 @@ import cospan as cs
 CASES = json.loads(Path(__file__).with_name("greedy.json").read_text())["cases"]
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+REFERENCE = json.loads(Path(__file__).with_name("embeddings.json").read_text())["cases"]
+
+pytestmark = pytest.mark.models
 load = functools.lru_cache(maxsize=1)(cs.models.load)
+
+
+@pytest.fixture
+def minilm():
+    return load("sentence-transformers/all-MiniLM-L6-v2")
+
+
+def test_minilm_matches_transformers(minilm):
+    texts, expected = [case["text"] for case in REFERENCE], [case["embedding"] for case in REFERENCE]
+    ids = minilm.encode(texts)
+    assert [row.tolist() for row in ids] == [case["ids"] for case in REFERENCE]
+    embeddings = minilm.embed(texts)
+    assert embeddings.dtype == np.float32
+    np.testing.assert_allclose(embeddings, expected, atol=1e-4)
+    np.testing.assert_allclose(minilm.diagram(ids, params=minilm.params), expected, atol=1e-4)
+    np.testing.assert_allclose(minilm.diagram(ids[0][None], params=minilm.params), expected[:1], atol=1e-4)
+    assert str(minilm.signature) == "i64[b, j0] -> f32[b, 384]"
+
+
+def test_minilm_cuts_texts_at_its_own_limit(minilm):
+    (ids,) = minilm.encode(["wire " * 1000])
+    assert (len(ids), ids[0], ids[-1]) == (256, 101, 102)
+    long, cut, shorter = minilm.embed(["wire " * 1000, "wire " * 254, "wire " * 200])
+    np.testing.assert_allclose(long, cut, atol=1e-6)
+    assert np.abs(long - shorter).max() > 1e-3
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['model']}: {case['prompt'][:8]}")

@@ -4,12 +4,13 @@ import datetime
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from cospan.errors import CospanError, located
 from cospan.extras import require
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
+from cospan.models.tokenizer import Tokenizer
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 """It marks the assistant's words for training, and changes no text."""
@@ -23,42 +24,46 @@ def _refuse(message: str) -> NoReturn:
     raise CospanError(located(f"the chat template refuses these messages: {message}"))
 
 
-def _options(checkpoint: Checkpoint, filename: str) -> dict[str, Any]:
-    return dict(Config(checkpoint.json(filename, {}), f"the {filename} of {checkpoint.name}").options)
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
-def _template(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str:
-    template = settings.get("chat_template")
+def _template(checkpoint: Checkpoint, settings: Config) -> str:
+    """The file wins over the settings."""
+    template: object = checkpoint.text("chat_template.jinja")
+    template = settings.options.get("chat_template") if template is None else template
     if isinstance(template, list):
-        template = {entry.get("name"): entry.get("template") for entry in template}.get("default")
-    # The file wins, as in transformers, but the hub is not asked for a second template.
-    if (template is None or checkpoint.is_local) and (path := checkpoint.find("chat_template.jinja")):
-        template = path.read_text("utf-8-sig")
+        entries = (Config(entry, settings.source) for entry in template)
+        template = {entry.get("name", str): entry.get("template", str) for entry in entries}
+    if isinstance(template, dict):
+        template = template.get("default")
     if not isinstance(template, str):
         raise CospanError(located(f"{checkpoint.name} has no chat template"))
     return template
 
 
-def chat_prompt(checkpoint: Checkpoint, messages: Sequence[Mapping[str, str]]) -> str:
+def chat_prompt(checkpoint: Checkpoint, tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:
     """The template comes with the model, so it runs in Jinja's sandbox."""
     jinja, sandbox = require("jinja2", extra="models"), require("jinja2.sandbox", extra="models")
-    settings = _options(checkpoint, "tokenizer_config.json")
-    older = _options(checkpoint, "special_tokens_map.json") if checkpoint.is_local else {}
+    tokenizer.settings.choose("sanitize_control_tokens", False)
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
+    environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=datetime.datetime.now().strftime)
-    specials = {
-        name: token.get("content") if isinstance(token, dict) else token
-        for name, token in (older | settings).items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
-    source = _GENERATION_TAG.sub(_as_plain_block, _template(checkpoint, settings))
+    source = _GENERATION_TAG.sub(_as_plain_block, _template(checkpoint, tokenizer.settings))
+    messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
     given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
     try:
-        return str(environment.from_string(source).render(specials | given))
+        return str(environment.from_string(source).render(tokenizer.special_tokens | given))
     except (jinja.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
         raise CospanError(located(f"the chat template of {checkpoint.name} fails: {error}")) from None

@@ -1,9 +1,10 @@
 """The files of a pretrained model, in a folder or on the hub."""
 
+import contextlib
 import json
 import mmap
 import os
-import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,10 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint:
-    """Files are fetched when they are first asked for, and weights are mapped, not read."""
+    """Files are fetched when they are first asked for, and weights are mapped, not read.
+
+    All the files of a model on the hub come from one commit: that of its `config.json`.
+    """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
@@ -31,32 +35,75 @@ class Checkpoint:
         self.is_local = self.folder.is_dir()
         if not self.is_local and (not isinstance(name, str) or name.startswith((".", "/", "~"))):
             raise CospanError(located(f"there is no folder {self.name}"))
-        self.config = Config(self.json("config.json"), f"the config.json of {self.name}")
+        self._revision: str | None = None
+        if not self.is_local:
+            self.folder = self.path("config.json").parent
+            self._revision = self.folder.name
+        self.config = self.options("config.json")
 
     def find(self, filename: str) -> Path | None:
         """Where a file of the model is on this machine, if the model has it."""
         if Path(filename).is_absolute() or ".." in Path(filename).parts:
             raise FormatError(located(f"{self.name} refers to {filename!r}, which is outside its folder"))
-        if self.is_local:
-            return self.folder / filename if (self.folder / filename).is_file() else None
+        if not self.is_local:
+            return self._from_hub(filename)
+        return self.folder / filename if os.path.lexists(self.folder / filename) else None
+
+    def _from_hub(self, filename: str) -> Path | None:
         hub = require("huggingface_hub", extra="models")
         try:
-            cached = hub.try_to_load_from_cache(self.name, filename)
+            cached = hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
             if cached is not None:
                 return Path(cached) if isinstance(cached, str) else None
-            return Path(hub.hf_hub_download(self.name, filename))
-        except (OSError, ValueError) as error:
-            if filename != "config.json" and isinstance(error, hub.errors.EntryNotFoundError):
-                if isinstance(error, hub.errors.LocalEntryNotFoundError) and not _is_not_found(
-                    error.__cause__
-                ):
-                    cause = f"the hub cannot be reached, so {self.name} is taken to have no {filename}"
-                    warnings.warn(located(cause), stacklevel=1)
+            if self._revision and self._is_unlisted(filename):
                 return None
-            cause = str(error).strip().splitlines()[0]
-            raise CospanError(
-                located(f"{self.name} is not a folder, and the hub gives no {filename} for it: {cause}")
-            ) from None
+            return Path(hub.hf_hub_download(self.name, filename, revision=self._revision))
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            if self._revision is None:
+                cause = f"{self.name} is not a folder, and the hub gives no {filename} for it: {cause}"
+            elif isinstance(error, hub.errors.LocalEntryNotFoundError) and not self._is_absent(error):
+                cause = (
+                    f"the hub cannot be reached, and its cache does not say whether {self.name} has a "
+                    f"{filename}: use the model once online, or if no file is missing load {self.folder}"
+                )
+            elif isinstance(error, hub.errors.EntryNotFoundError):
+                self._note_absent(filename)
+                return None
+            else:
+                cause = f"the hub gives no {filename} for {self.name}: {cause}"
+            raise CospanError(located(cause)) from None
+
+    def _is_unlisted(self, filename: str) -> bool:
+        """Newer clients keep the list of a commit's files when they download all of it."""
+        hub = require("huggingface_hub", extra="models")
+        with contextlib.suppress(AttributeError, getattr(hub.errors, "CachedRepoTreeNotFoundError", OSError)):
+            return all(
+                file.path != filename for file in hub.get_cached_repo_tree(self.name, revision=self._revision)
+            )
+        return False
+
+    def _is_absent(self, error: Exception) -> bool:
+        """A mirror's plain 404 reaches us as the cause of a failure to connect."""
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        return status == 404 and self._is_served
+
+    @cached_property
+    def _is_served(self) -> bool:
+        """A mirror gives a 404 for every file of a commit that it does not have."""
+        hub = require("huggingface_hub", extra="models")
+        with contextlib.suppress(OSError):
+            return bool(
+                hub.get_hf_file_metadata(hub.hf_hub_url(self.name, "config.json", revision=self._revision))
+            )
+        return False
+
+    def _note_absent(self, filename: str) -> None:
+        """As the client does for the hub's own answer, but not for a mirror's. Offline use depends on it."""
+        mark = self.folder.parents[1] / ".no_exist" / self.folder.name / filename
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
     def path(self, filename: str) -> Path:
         found = self.find(filename)
@@ -64,49 +111,60 @@ class Checkpoint:
             raise FormatError(located(f"{self.name} has no {filename}"))
         return found
 
+    def text(self, filename: str) -> str | None:
+        """The content of a text file, if the model has it."""
+        path = self.find(filename)
+        try:
+            return None if path is None else path.read_text("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise FormatError(located(f"the {filename} of {self.name} is not UTF-8: {error}")) from None
+        except OSError as error:
+            raise self._unreadable(filename, error) from None
+
     def json(self, filename: str, default: Any = None) -> Any:
         """The content of a JSON file. With a `default`, the file may be absent."""
         path = self.path(filename) if default is None else self.find(filename)
         try:
             return default if path is None else json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise FormatError(located(f"the {filename} of {self.name} is not JSON: {error}")) from None
+        except OSError as error:
+            raise self._unreadable(filename, error) from None
 
-    @cached_property
-    def tokenizer(self) -> Any:
-        """With no padding and no truncation, whatever the file asks for."""
-        tokenizers = require("tokenizers", extra="models")
-        text = json.dumps(self.json("tokenizer.json"))
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # The library raises nothing more specific.
-            raise FormatError(located(f"the tokenizer.json of {self.name} cannot be read: {error}")) from None
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+    def options(self, filename: str, default: Mapping[str, object] | None = None) -> Config:
+        return Config(self.json(filename, default), f"the {filename} of {self.name}")
+
+    def _unreadable(self, filename: str, error: OSError) -> CospanError:
+        return CospanError(
+            located(f"the {filename} of {self.name} cannot be read: {error.strerror or error}")
+        )
 
     @cached_property
     def weights(self) -> dict[str, NDArray[Any]]:
         """Read-only views of the files by name. Making them reads the headers alone."""
-        if (single := self.find(_WEIGHTS)) is not None:
-            return _mapped(single)
+        if self.find(_WEIGHTS) is not None:
+            return self._tensors(_WEIGHTS)
         if self.find(_SHARD_INDEX) is None:
             raise FormatError(located(f"{self.name} has no {_WEIGHTS}; pickled weights are never loaded"))
-        shards = Config(self.json(_SHARD_INDEX), _SHARD_INDEX).get("weight_map", dict).values()
-        return {
-            name: array
-            for shard in sorted({*map(str, shards)})
-            for name, array in _mapped(self.path(shard)).items()
-        }
+        homes = self.options(_SHARD_INDEX).get("weight_map", dict)
+        arrays: dict[str, NDArray[Any]] = {}
+        for shard in sorted({*map(str, homes.values())}):
+            tensors = self._tensors(shard)
+            for name in arrays.keys() & tensors.keys():
+                if not np.array_equal(arrays[name], tensors[name]):
+                    raise FormatError(located(f"{self.name} has two different {name}, one in {shard}"))
+            arrays |= tensors
+        return arrays
+
+    def _tensors(self, filename: str) -> dict[str, NDArray[Any]]:
+        try:
+            return _mapped(self.path(filename))
+        except OSError as error:
+            raise self._unreadable(filename, error) from None
 
     @property
     def types(self) -> dict[str, TensorType]:
         return {name: TensorType(as_dtype(array.dtype), array.shape) for name, array in self.weights.items()}
-
-
-def _is_not_found(error: BaseException | None) -> bool:
-    """A mirror's plain 404 reaches us as the cause of a failure to connect."""
-    return getattr(getattr(error, "response", None), "status_code", None) == 404
 
 
 def _mapped(path: Path) -> dict[str, NDArray[Any]]:

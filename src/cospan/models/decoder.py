@@ -25,12 +25,14 @@ ACTIVATIONS: dict[str, Any] = {
 class Decoder:
     """A language model in two parts, since generation needs the `head` at the last position alone.
 
-    A checkpoint may put `stored_prefix` before the paths, and hold `spare` tensors that are no parameters.
+    `table` is the path of the token embeddings. A checkpoint may put `stored_prefix` before the paths,
+    and hold `spare` tensors that are no parameters.
     """
 
     trunk: Diagram
     head: Diagram
     context: int
+    table: str
     stored_prefix: str = ""
     spare: tuple[str, ...] = ()
 

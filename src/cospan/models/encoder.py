@@ -15,6 +15,7 @@ from cospan.extras import require
 from cospan.models import bert
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.pooling import read_recipe
+from cospan.models.pretrained import Pretrained
 
 _BATCH_TOKENS = 2048
 """Enough for the products to run at full speed. It bounds the memory for any number of texts."""
@@ -28,29 +29,21 @@ _OUTSIDE_THE_ENCODER = ("pooler.", "cls.", "embeddings.position_ids", "embedding
 _OLDER_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
-class Encoder:
+class Encoder(Pretrained):
     """`diagram` maps ragged token ids to one embedding a row, given `params`. Made by `cs.models.load`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         sizes = bert.from_config(checkpoint.config)
-        self._checkpoint, self._recipe = checkpoint, read_recipe(checkpoint, sizes.context)
-        self.max_tokens = self._recipe.max_tokens
-        """Longer texts are cut to this, their special tokens included."""
+        self._recipe = read_recipe(checkpoint, sizes.context)
         ids = cs.i64["b", cs.RaggedDim("j0", max=sizes.context)]
-        self.diagram: cs.Diagram = (bert.bert(sizes) >> self._recipe.pooling).typed(ids)
+        diagram = (bert.bert(sizes) >> self._recipe.pooling).typed(ids)
         stored = {_path_of(name): array for name, array in checkpoint.weights.items()}
-        self.signature = self.diagram.check(params=stored)
-        unused = [
-            p for p in stored if p not in self.signature.params and not p.startswith(_OUTSIDE_THE_ENCODER)
-        ]
-        if unused:
-            raise FormatError(
-                located(f"{checkpoint.name} has weights that its config has no place for: {unused[:5]}")
-            )
-        self.params = {path: stored[path] for path in self.signature.params}
+        super().__init__(checkpoint, diagram, stored, lambda path: path.startswith(_OUTSIDE_THE_ENCODER))
 
-    def __repr__(self) -> str:
-        return f"<Encoder {self._checkpoint.name}: {self.signature}>"
+    @property
+    def max_tokens(self) -> int:
+        """Longer texts are cut to this, their special tokens included."""
+        return self._recipe.max_tokens
 
     def encode(self, texts: Iterable[str]) -> cs.Ragged:
         """The token ids of each text, which is what `diagram` takes."""
@@ -61,7 +54,8 @@ class Encoder:
 
         `progress` draws a bar; by default it does so on a terminal, when there is more than one batch.
         """
-        batches: Iterator[NDArray[Any]] = map(self._compiled, _batches(self._rows(_checked(texts))))
+        compiled = self._compiled if self._is_as_loaded() else self.diagram.compile(params=self.params)
+        batches: Iterator[NDArray[Any]] = map(compiled, _batches(self._rows(_checked(texts))))
         parts = list(itertools.islice(batches, 2 if progress is None else 0))
         if progress or (len(parts) == 2 and sys.stderr is not None and sys.stderr.isatty()):
             batches = _with_bar(
@@ -79,15 +73,15 @@ class Encoder:
 
     @cached_property
     def _compiled(self) -> Any:
-        return self.diagram.compile(params=self.params)
+        return self.diagram.compile(params=self._loaded)
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        tokenizer = self._checkpoint.tokenizer
+    def _cutter(self) -> Any:
+        tokenizer = self._tokenizer.backend
         if self.max_tokens <= tokenizer.num_special_tokens_to_add(False):
             limit = f"the limit of {self._checkpoint.name}, {self.max_tokens},"
             raise FormatError(located(f"{limit} leaves room for special tokens at most"))
-        tokenizer.enable_truncation(self.max_tokens, direction=self._recipe.cut_side)
+        tokenizer.enable_truncation(self.max_tokens, direction=self._tokenizer.truncation_side)
         if self._recipe.lower_case:
             # In the normaliser, lowering leaves special tokens such as [SEP] alone.
             normalizers = require("tokenizers", extra="models").normalizers
@@ -98,16 +92,16 @@ class Encoder:
     def _rows(self, texts: Iterator[str]) -> Iterator[list[int]]:
         while group := [self._recipe.prompt + text for text in itertools.islice(texts, _TOKENIZED_AT_ONCE)]:
             parts = [self._likely_kept(text) for text in group]
-            for text, part, encoding in zip(group, parts, self._tokenizer.encode_batch_fast(parts)):
+            for text, part, encoding in zip(group, parts, self._cutter.encode_batch_fast(parts)):
                 is_enough = len(part) == len(text) or len(encoding) == self.max_tokens
-                yield (encoding if is_enough else self._tokenizer.encode(text)).ids
+                yield (encoding if is_enough else self._cutter.encode(text)).ids
 
     def _likely_kept(self, text: str) -> str:
         """A tokenizer reads a whole book before it cuts it. No token spans a space, so cut at one first."""
         count = _CHARACTERS_A_TOKEN * self.max_tokens
         if len(text) <= count:
             return text
-        if self._recipe.cut_side == "right":
+        if self._tokenizer.truncation_side == "right":
             return text[:count].rpartition(" ")[0].rstrip(" ")
         return "".join(text[-count:].partition(" ")[1:])
 
@@ -152,7 +146,3 @@ def _with_bar(parts: Iterator[NDArray[Any]], done: int, total: int | None) -> It
         for part in parts:
             bar.advance(task, len(part))
             yield part
-
-
-def load_encoder(checkpoint: Checkpoint) -> Encoder:
-    return Encoder(checkpoint)

@@ -58,7 +58,12 @@ def _decoder(
         "/wte.weight" if tied else "weight", vocabulary, width
     )
     return Decoder(
-        trunk, head, context, "transformer.", (".attn.bias", ".attn.masked_bias", "lm_head.weight")
+        trunk,
+        head,
+        context,
+        "wte.weight",
+        "transformer.",
+        (".attn.bias", ".attn.masked_bias", "lm_head.weight"),
     )
 
 

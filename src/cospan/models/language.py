@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from cospan.diagram.core import Diagram
-from cospan.errors import CospanError, FormatError, located
+from cospan.errors import CospanError, located
 from cospan.models.chat import chat_prompt
 from cospan.models.checkpoint import Checkpoint
+from cospan.models.config import Config
 from cospan.models.decoder import Decoder
+from cospan.models.generation import GenerationRules
 from cospan.models.incremental import step_diagram
+from cospan.models.pretrained import Pretrained, Weights
 from cospan.models.sampling import Sampler, require_number
-from cospan.types.tensors import RecordType
 
 Prompt = str | Sequence[Mapping[str, str]]
 
@@ -31,36 +32,63 @@ _DEVICE_WINDOW = 256
 
 _FIRST_ROOM = 256
 
+_HEAD = "lm_head.weight"
 
-class LanguageModel:
+
+def _fitted(checkpoint: Checkpoint, build: Callable[[Config], Decoder]) -> tuple[Decoder, Weights]:
+    """A tied matrix may be stored under either name. Two that differ are never tied."""
+    config = checkpoint.config
+    decoder = build(config)
+    stored = {name.removeprefix(decoder.stored_prefix): array for name, array in checkpoint.weights.items()}
+    if _HEAD in stored and _HEAD not in decoder.diagram.check().params:
+        table = stored.setdefault(decoder.table, stored[_HEAD])
+        if not np.array_equal(table, stored[_HEAD]):
+            decoder = build(Config({**config.options, "tie_word_embeddings": False}, config.source))
+    return decoder, stored
+
+
+class _Stepper:
+    """The step at one set of weights. A compiled step owns its cache, so each text takes its own."""
+
+    def __init__(self, decoder: Decoder, params: Weights, device: str | None) -> None:
+        self.diagram, self.cache = step_diagram(decoder, params)
+        self.params, self.device = params, device
+        self.idle: list[Any] = []
+
+    def take(self) -> Any:
+        with contextlib.suppress(IndexError):
+            return self.idle.pop()
+        return self.diagram.compile(params=self.params, state={0: 0}, device=self.device)
+
+    def make_room(self, step: Any, filled: int, capacity: int) -> None:
+        old, cache = step.state[0] if filled else {}, {}
+        for name, type in self.cache.fields.items():
+            shape: Any = getattr(type, "shape", ())
+            cache[name] = np.zeros((*shape[:-2], capacity, shape[-1]), getattr(type, "dtype", None))
+            if filled:
+                cache[name][..., :filled, :] = old[name][..., :filled, :]
+        step.set_state({0: cache})
+
+
+class LanguageModel(Pretrained):
     """`diagram` maps token ids to logits, given `params`. Made by `cs.models.load`."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, device: str | None = None) -> None:
-        self._checkpoint, self._decoder, self._device = checkpoint, decoder, device
-        self.context = decoder.context
-        """The most tokens that the model can see at once."""
-        self.diagram: Diagram = decoder.diagram
-        stored = {
-            name.removeprefix(decoder.stored_prefix): array for name, array in checkpoint.weights.items()
-        }
-        self.signature = self.diagram.check(params=stored)
-        unused = [
-            name for name in stored if name not in self.signature.params and not name.endswith(decoder.spare)
-        ]
-        if unused:
-            raise FormatError(
-                located(f"{checkpoint.name} has weights that its config has no place for: {unused[:5]}")
-            )
-        self.params = {path: stored[path] for path in self.signature.params}
-        self._idle_steps: list[Any] = []
+    def __init__(
+        self, checkpoint: Checkpoint, build: Callable[[Config], Decoder], device: str | None = None
+    ) -> None:
+        decoder, stored = _fitted(checkpoint, build)
+        super().__init__(checkpoint, decoder.diagram, stored, lambda path: path.endswith(decoder.spare))
+        self._decoder, self._device = decoder, device
 
-    def __repr__(self) -> str:
-        return f"<LanguageModel {self._checkpoint.name}: {self.signature}>"
+    @property
+    def context(self) -> int:
+        """The most tokens that the model can see at once."""
+        return self._decoder.context
 
     def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]:
         """The token ids of a text. With `chat`, or given a list of messages, the chat template applies."""
         if isinstance(prompt, str) and not chat:
-            return self._ids(prompt, add_special_tokens=True)
+            return self._tokenizer.encode(prompt, add_special_tokens=True)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not isinstance(messages, Sequence) or not all(
             isinstance(m, Mapping) and "content" in m for m in messages
@@ -68,17 +96,12 @@ class LanguageModel:
             raise CospanError(
                 located(f'a prompt is text, or a list of {{"role": ..., "content": ...}}, not {prompt!r:.80}')
             )
-        return self._ids(chat_prompt(self._checkpoint, messages), add_special_tokens=False)
-
-    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise CospanError(located(f"the prompt is not valid text: {error}")) from None
-        return list(self._checkpoint.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return self._tokenizer.encode(
+            chat_prompt(self._checkpoint, self._tokenizer, messages), add_special_tokens=False
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
-        return str(self._checkpoint.tokenizer.decode(list(map(int, ids)), skip_special_tokens=True))
+        return self._tokenizer.decode(ids)
 
     def generate(
         self, prompt: Prompt, max_new_tokens: int = 32, ignore_eos: bool = False, **options: Any
@@ -104,7 +127,7 @@ class LanguageModel:
         """The continuation in pieces, as it is written. It is greedy unless a way to sample is given."""
         ids = self.encode(prompt, chat=chat) if prompt else []
         sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        return self._pieces(ids[-1:], self.tokens(ids, max_new_tokens, ignore_eos, **sampling))
+        return self._pieces(ids, self.tokens(ids, max_new_tokens, ignore_eos, **sampling))
 
     def tokens(
         self,
@@ -130,60 +153,60 @@ class LanguageModel:
         if len(ids) + max_new_tokens - 1 > self.context:
             cause = f"{len(ids)} tokens and {max_new_tokens} new ones are past the context of {self.context}"
             raise CospanError(located(f"{cause}: at most {self.context + 1 - len(ids)} new ones fit"))
+        given, size = np.asarray(ids), self._vocabulary
+        if given.ndim != 1 or given.dtype.kind not in "iu" or not 0 <= given.min() <= given.max() < size:
+            raise CospanError(
+                located(f"token ids are a list of integers from 0 to {size - 1}, not {ids!r:.80}")
+            )
         sampler = Sampler(temperature, top_k, top_p, seed)
-        return self._tokens(np.asarray(ids), max_new_tokens, set() if ignore_eos else self._stops, sampler)
+        if temperature is None and top_k is None and top_p is None:
+            self._rules.require_no_beams()
+        stops = [] if ignore_eos else self._rules.stops
+        return self._tokens(given.astype(np.int64), max_new_tokens, stops, sampler)
+
+    @property
+    def _vocabulary(self) -> int:
+        return len(self._loaded[self._decoder.table])
 
     @cached_property
-    def _stops(self) -> set[Any]:
-        stops = self._checkpoint.json("generation_config.json", {}).get("eos_token_id")
-        stops = self._checkpoint.config.options.get("eos_token_id") if stops is None else stops
-        return set(stops if isinstance(stops, list) else [stops])
+    def _rules(self) -> GenerationRules:
+        return GenerationRules(self._checkpoint, self._vocabulary)
 
     @cached_property
-    def _step(self) -> tuple[Diagram, RecordType]:
-        return step_diagram(self._decoder, self.params)
+    def _stepper(self) -> _Stepper:
+        return _Stepper(self._decoder, self._loaded, self._device)
 
-    def _tokens(self, pending: Any, count: int, stops: set[int], sampler: Sampler) -> Iterator[int]:
-        # A compiled step owns its cache, so texts that are written at the same time each take their own.
-        step = None
-        with contextlib.suppress(IndexError):
-            step = self._idle_steps.pop()
-        if step is None:
-            step = self._step[0].compile(params=self.params, state={0: 0}, device=self._device)
+    def _tokens(self, pending: Any, count: int, stops: Sequence[int], sampler: Sampler) -> Iterator[int]:
+        stepper = (
+            self._stepper if self._is_as_loaded() else _Stepper(self._decoder, self.params, self._device)
+        )
+        step, ids = stepper.take(), pending.tolist()
         try:
             start, capacity, limit = 0, 0, self._rounded(len(pending) + count)
-            for _ in range(count):
+            for written in range(count):
                 for first in range(0, len(pending), _PREFILL):
                     chunk = pending[first : first + _PREFILL]
                     window = self._rounded(start + len(chunk))
                     if window > capacity:
                         capacity = min(limit, max(2 * window, self._rounded(len(pending) + _FIRST_ROOM)))
-                        self._make_room(step, start, capacity)
+                        stepper.make_room(step, start, capacity)
                     logits = step(chunk[None], np.asarray(start), np.arange(window))
                     start += len(chunk)
-                token = sampler(np.asarray(logits))
+                token = sampler(self._rules.applied(np.asarray(logits), ids, written, written == count - 1))
                 if token in stops:
                     return
                 yield token
+                ids.append(token)
                 pending = np.array([token])
         finally:
-            self._idle_steps.append(step)
-
-    def _make_room(self, step: Any, filled: int, capacity: int) -> None:
-        old, cache = step.state[0] if filled else {}, {}
-        for name, type in self._step[1].fields.items():
-            shape: Any = getattr(type, "shape", ())
-            cache[name] = np.zeros((*shape[:-2], capacity, shape[-1]), getattr(type, "dtype", None))
-            if filled:
-                cache[name][..., :filled, :] = old[name][..., :filled, :]
-        step.set_state({0: cache})
+            stepper.idle.append(step)
 
     def _pieces(self, before: list[int], tokens: Iterator[int]) -> Iterator[str]:
-        """A token's text depends on the one before it, and a character may take several tokens."""
+        """A token's text depends on those before it, and a character may take several tokens."""
         waiting: list[int] = []
         for token in tokens:
             waiting.append(token)
-            text = self._added(before, waiting)
+            text = "" if self._tokenizer.tidies_spaces else self._added(before, waiting)
             if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield text
                 before, waiting = waiting, []
@@ -191,7 +214,9 @@ class LanguageModel:
             yield text
 
     def _added(self, before: list[int], ids: list[int]) -> str:
-        return self.decode(before + ids)[len(self.decode(before)) :]
+        """One broken character spoils a whole run of byte tokens, those before it too."""
+        start, whole = self.decode(before), self.decode(before + ids)
+        return whole[len(start) :] if whole.startswith(start) else self.decode(ids)
 
     def _rounded(self, count: int) -> int:
         window = _WINDOW if self._device in (None, "cpu") else _DEVICE_WINDOW

@@ -42,7 +42,8 @@ def gated_mlp(width: int, hidden: int, activation: Diagram, bias: bool) -> Diagr
 
 def rotary_frequencies(config: Config, size: int) -> NDArray[Any]:
     """In f32, step by step as the models were trained, since positions multiply any difference."""
-    options = config.get("rope_parameters", dict, {}) | config.get("rope_scaling", dict, {})
+    options = config.get("rope_parameters", dict, {})
+    options = config.get("rope_scaling", dict, {}) or options
     rope = Config(options, f"the rope options in {config.source}")
     theta = rope.get("rope_theta", float, config.get("rope_theta", float, 10000.0))
     frequencies: NDArray[Any] = 1 / np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / size)
@@ -93,4 +94,6 @@ def from_config(config: Config) -> Decoder:
         trunk = trunk >> block.named(f"model.layers.{index}")
     table = "/model.embed_tokens.weight" if tied else "weight"
     head = RMSNorm(width, eps, name="model.norm") >> unembedding(table, vocabulary, width)
-    return Decoder(trunk, head, context, spare=(".rotary_emb.inv_freq", "lm_head.weight"))
+    return Decoder(
+        trunk, head, context, "model.embed_tokens.weight", spare=(".rotary_emb.inv_freq", "lm_head.weight")
+    )

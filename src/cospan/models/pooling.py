@@ -52,7 +52,6 @@ class Recipe:
     """What happens around the encoder. The defaults are for a checkpoint that does not say."""
 
     max_tokens: int
-    cut_side: str = "right"
     modes: Sequence[str] = ("mean",)
     normalise: bool = False
     lower_case: bool = False
@@ -76,17 +75,13 @@ class Recipe:
 
 def read_recipe(checkpoint: Checkpoint, context: int) -> Recipe:
     """`context` is the most tokens that the encoder has positions for."""
-
-    def options(filename: str, default: Any = None) -> Config:
-        return Config(checkpoint.json(filename, default), f"the {filename} of {checkpoint.name}")
-
+    options = checkpoint.options
+    modules = _modules(checkpoint)
     tokenizer = options("tokenizer_config.json", {})
     # Tokenizers with no limit write a huge one, sometimes as a float.
-    max_tokens = int(tokenizer.get("model_max_length", float, context))
-    side = tokenizer.choose("truncation_side", "right", "left")
-    modules = _modules(checkpoint)
+    max_tokens = int(tokenizer.get("model_max_length", float, tokenizer.get("max_len", float, context)))
     if not modules:
-        return Recipe(min(max_tokens, context), side)
+        return Recipe(min(max_tokens, context))
 
     transformer = options("sentence_bert_config.json", {})
     max_tokens = transformer.get("max_seq_length", int, max_tokens)
@@ -108,9 +103,7 @@ def read_recipe(checkpoint: Checkpoint, context: int) -> Recipe:
     modes = _modes(pooling)
     pooling.choose("include_prompt", True, *([] if text else [False]))
     pooling.refuse_the_rest("word_embedding_dimension embedding_dimension")
-    return Recipe(
-        min(max_tokens, context), side, modes, "Normalize" in modules, lower_case, text, kept_features
-    )
+    return Recipe(min(max_tokens, context), modes, "Normalize" in modules, lower_case, text, kept_features)
 
 
 def _modules(checkpoint: Checkpoint) -> dict[str, str]:

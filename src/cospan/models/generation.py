@@ -1,0 +1,105 @@
+"""A model's own rules for its text, from `generation_config.json`: where it ends, and what it avoids."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cospan.errors import CospanError, FormatError, located
+from cospan.models.checkpoint import Checkpoint
+
+_NEUTRAL = {
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "penalty_alpha": 0,
+    "token_healing": False,
+    "exponential_decay_length_penalty": [],
+    "stop_strings": [],
+    "force_words_ids": [],
+    "constraints": [],
+    "dola_layers": [],
+    "watermarking_config": {},
+}
+"""The options that are not implemented, each with the value at which it changes nothing."""
+
+
+class GenerationRules:
+    """They change the logits in transformers' order, before a token is chosen."""
+
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
+        has_own = checkpoint.find("generation_config.json") is not None
+        config = checkpoint.options("generation_config.json") if has_own else checkpoint.config
+        self._config, self._vocabulary = config, vocabulary
+        for name, neutral in _NEUTRAL.items():
+            config.choose(name, neutral)
+        self.stops = self._ids("eos_token_id")
+        self._penalty = config.get("repetition_penalty", float, 1.0)
+        self._ngram, self._min_length, self._min_new = (
+            0 if config.options.get(name) == 0 else config.get(name, int, None)
+            for name in ("no_repeat_ngram_size", "min_length", "min_new_tokens")
+        )
+        self._never, self._not_first = self._ids("suppress_tokens"), self._ids("begin_suppress_tokens")
+        self._first, self._last = self._ids("forced_bos_token_id"), self._ids("forced_eos_token_id")
+        self._biases = [self._bias(entry) for entry in config.get("sequence_bias", list, [])]
+        words = (self._words("bad_words_ids", entry) for entry in config.get("bad_words_ids", list, []))
+        self._banned = [ids for ids in words if len(ids) > 1 or ids[0] not in self.stops]
+
+    def require_no_beams(self) -> None:
+        """For a caller who does not say how to choose a token."""
+        if (beams := self._config.get("num_beams", int, 1)) > 1:
+            cause = f"num_beams={beams} in {self._config.source} is not implemented"
+            raise CospanError(located(f"{cause}; for the likeliest token at each step, pass temperature=0"))
+
+    def applied(
+        self, logits: NDArray[np.float32], ids: Sequence[int], written: int, is_last: bool
+    ) -> NDArray[np.float32]:
+        """The logits of the token after `ids`, of which the model has `written` the last few."""
+        logits = np.array(logits)
+        for words, bias in self._biases:
+            logits[words[-1]] += bias if _ends_in(ids, words[:-1]) else 0
+        if self._penalty != 1:
+            seen = logits[list(ids)]
+            logits[list(ids)] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
+        repeats = (
+            [ids[end - self._ngram : end] for end in range(self._ngram, len(ids) + 1)] if self._ngram else []
+        )
+        logits[[words[-1] for words in (*repeats, *self._banned) if _ends_in(ids, words[:-1])]] = -np.inf
+        if len(ids) < (self._min_length or 0) if self._min_new is None else written < self._min_new:
+            logits[self.stops] = -np.inf
+        if forced := (is_last and self._last) or (len(ids) == 1 and self._first):
+            logits[:] = -np.inf
+            logits[forced] = 0
+        logits[self._never] = -np.inf
+        if written == (1 if self._first and len(ids) - written == 1 else 0):
+            logits[self._not_first] = -np.inf
+        return logits
+
+    def _ids(self, name: str) -> list[int]:
+        """Configs keep ids that the vocabulary lacks, which the model never writes."""
+        value = self._config.options.get(name)
+        ids = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(type(id) is int for id in ids):
+            raise self._invalid(name, value)
+        return [id for id in ids if 0 <= id < self._vocabulary]
+
+    def _words(self, name: str, ids: object) -> list[int]:
+        if not (
+            ids
+            and isinstance(ids, list)
+            and all(type(id) is int and 0 <= id < self._vocabulary for id in ids)
+        ):
+            raise self._invalid(name, ids)
+        return ids
+
+    def _bias(self, entry: object) -> tuple[list[int], float]:
+        if not (isinstance(entry, list) and len(entry) == 2 and type(entry[1]) in (int, float)):
+            raise self._invalid("sequence_bias", entry)
+        return self._words("sequence_bias", entry[0]), entry[1]
+
+    def _invalid(self, name: str, value: object) -> FormatError:
+        return FormatError(located(f"{name} in {self._config.source} needs token ids, not {value!r:.80}"))
+
+
+def _ends_in(ids: Sequence[int], words: Sequence[int]) -> bool:
+    return not words or ids[-len(words) :] == words

@@ -1,0 +1,40 @@
+"""What language models and encoders share: a diagram, and the weights of a checkpoint that fit it."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cospan.diagram.core import Diagram
+from cospan.errors import FormatError, located
+from cospan.models.checkpoint import Checkpoint
+from cospan.models.tokenizer import Tokenizer
+
+Weights = Mapping[str, NDArray[np.generic]]
+
+
+class Pretrained:
+    def __init__(
+        self, checkpoint: Checkpoint, diagram: Diagram, stored: Weights, is_spare: Callable[[str], bool]
+    ) -> None:
+        self._checkpoint, self._diagram, self._tokenizer = checkpoint, diagram, Tokenizer(checkpoint)
+        self.signature = diagram.check(params=stored)
+        if unused := [path for path in stored if path not in self.signature.params and not is_spare(path)]:
+            raise FormatError(
+                located(f"{checkpoint.name} has weights that its config has no place for: {unused[:5]}")
+            )
+        self._loaded = {path: stored[path] for path in self.signature.params}
+        self.params = dict(self._loaded)
+        """The weights by path. Each call of the model reads them as they are then."""
+
+    @property
+    def diagram(self) -> Diagram:
+        """From token ids, given `params`."""
+        return self._diagram
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._checkpoint.name}: {self.signature}>"
+
+    def _is_as_loaded(self) -> bool:
+        """The loaded arrays are read-only, so only code that was compiled with them can be used again."""
+        return all(self.params.get(path) is array for path, array in self._loaded.items())

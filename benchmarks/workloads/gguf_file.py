@@ -1,9 +1,22 @@
-"""A Llama checkpoint as an f32 GGUF file with no vocabulary, which is all that `llama-bench` needs."""
+"""A Llama checkpoint as a GGUF file with no vocabulary, for a peer that is given token ids."""
+
+import ctypes
 
 import numpy as np
 
 
-def write_gguf(name, path):
+def write_gguf(name, path, format):
+    """llama.cpp's own quantiser writes the `format`, such as F16 or Q4_0, from a file in f32."""
+    import llama_cpp as llama
+
+    _write_f32(name, whole := path.with_suffix(".f32"))
+    options = llama.llama_model_quantize_default_params()
+    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{format}")
+    assert llama.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(options)) == 0
+    whole.unlink()
+
+
+def _write_f32(name, path):
     import gguf
 
     from cospan.models.checkpoint import Checkpoint
@@ -23,6 +36,9 @@ def write_gguf(name, path):
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for key, array in checkpoint.weights.items():
+        heads = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}.get(key.split(".")[-2])
+        if heads:  # llama.cpp rotates neighbouring features, where transformers pairs the halves of a head.
+            array = array.reshape(config[heads], 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
         writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), array.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

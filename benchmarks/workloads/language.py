@@ -1,10 +1,9 @@
-"""Greedy generation with a key-value cache, a long prefill, and the time to the first token, all in f32.
+"""Greedy generation with a key-value cache, a long prefill, and the time to the first token.
 
-llama.cpp is a peer when its `llama-bench` is on the PATH; conda-forge has it.
+llama.cpp is the build that `pip install llama-cpp-python` compiles for this CPU.
 """
 
 import json
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -41,8 +40,8 @@ def _transformers(name):
 
 def decode(name, peer):
     case = _reference(name)
-    if peer == "llama.cpp":
-        return _llama_cpp(name, len(case["prompt_ids"]))
+    if peer.startswith("llama.cpp"):
+        return _llama_cpp(name, case, peer.split()[1])
     if peer == "transformers":
         import torch
 
@@ -78,17 +77,39 @@ def _streaming(name):
     return NEW_TOKENS * size / streaming_bandwidth(size), "to stream the weights once a token"
 
 
-def _llama_cpp(name, prompt_tokens):
-    """Its own benchmark, which feeds random tokens, on the same weights written as f32."""
+def _llama_cpp(name, case, format):
+    """The same prompt and the same greedy loop, on the weights in one of its formats."""
+    import llama_cpp as llama
+
     import cospan as cs
     from benchmarks.workloads.gguf_file import write_gguf
 
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(name, path := Path(folder, "model.gguf"))
-        work = ["-p", "0", "-n", "0", "-pg", f"{prompt_tokens},{NEW_TOKENS - 1}", "-r", "5"]
-        command = ["llama-bench", "-m", path, "-t", str(cs.thread_count()), *work, "-o", "json"]
-        (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    return {"first": result["samples_ns"][0] / 1e9, "steady": float(np.median(result["samples_ns"])) / 1e9}
+        write_gguf(name, path := Path(folder, "model.gguf"), format)
+        llama.llama_backend_init()
+        model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+        options = llama.llama_context_default_params()
+        options.n_threads = options.n_threads_batch = cs.thread_count()
+        context = llama.llama_init_from_model(model, options)
+        vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+
+        def write():
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
+            pending, written = case["prompt_ids"], []
+            while len(written) < NEW_TOKENS:
+                ids = (llama.llama_token * len(pending))(*pending)
+                assert llama.llama_decode(context, llama.llama_batch_get_one(ids, len(pending))) == 0
+                logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocabulary,))
+                pending = [int(logits.argmax())]
+                written += pending
+            return written
+
+        def check(written):
+            """It rounds its cache and its activations, so its text parts from the reference in time."""
+            assert written[0] in case["first_top5"]["ids"]
+            assert format.startswith("Q") or written[:8] == case["greedy_ids"][:8]
+
+        return measure(write, seconds=5, check=check) | {"megabytes of weights": path.stat().st_size / 1e6}
 
 
 def prefill(peer):
@@ -180,13 +201,14 @@ def first_token(peer):
     return measure(run)
 
 
-_LLAMA_CPP = ["llama.cpp"] if shutil.which("llama-bench") else []
-
 WORKLOADS = {
     "gpt2": Workload(partial(decode, GPT2), ["transformers"], limit=partial(_streaming, GPT2)),
     "smollm2": Workload(
-        partial(decode, SMOLLM2), ["transformers", *_LLAMA_CPP], limit=partial(_streaming, SMOLLM2)
+        partial(decode, SMOLLM2),
+        ["transformers", "llama.cpp F16", "llama.cpp BF16"],
+        limit=partial(_streaming, SMOLLM2),
     ),
+    "smollm2_quantised": Workload(partial(decode, SMOLLM2), ["llama.cpp Q8_0", "llama.cpp Q4_0"]),
     "prefill": Workload(prefill, ["torch", "jax.jit", "onnxruntime"], limit=_prefill_limit),
     "first_token": Workload(first_token, ["transformers"]),
 }

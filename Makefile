@@ -3,16 +3,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOAK_SECONDS ?= 600
 
-.PHONY: demo test test-frameworks lint soak benchmarks diagrams
+.PHONY: demo test test-frameworks test-models lint soak benchmarks diagrams
 
 demo: .venv/.library
 	$(BIN)/cospan demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n auto --dist loadfile -m "not frameworks"
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n auto --dist loadfile -m "not frameworks and not models"
 
 test-frameworks: .venv/.frameworks
-	$(BIN)/pytest -q -n auto --dist loadfile -m frameworks
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n auto --dist loadfile -m "frameworks and not models"
+
+test-models: .venv/.frameworks
+	$(BIN)/pytest -q -n auto --dist loadfile -m models
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

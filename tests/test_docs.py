@@ -10,14 +10,15 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+NEEDS = {r"^\s*(import|from) (torch|jax)\b": pytest.mark.frameworks, r"\bmodels\.load\(": pytest.mark.models}
 
 
 def _cases():
     for page in PAGES:
         code = "\n".join(EXAMPLE.findall(page.read_text("utf-8")))
-        needs_frameworks = re.search(r"^\s*(import|from) (torch|jax)\b", code, re.MULTILINE)
+        marks = [mark for pattern, mark in NEEDS.items() if re.search(pattern, code, re.MULTILINE)]
         if code:
-            yield pytest.param(code, id=page.name, marks=[pytest.mark.frameworks] if needs_frameworks else [])
+            yield pytest.param(code, id=page.name, marks=marks)
 
 
 @pytest.mark.parametrize("code", list(_cases()))

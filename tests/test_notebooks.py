@@ -24,7 +24,12 @@ def kinds_of_output(notebook):
     ]
 
 
-@each_notebook
+def marked(path):
+    downloads = "models.load(" in path.read_text("utf-8")
+    return pytest.param(path, id=path.stem, marks=[pytest.mark.models] if downloads else [])
+
+
+@pytest.mark.parametrize("path", list(map(marked, NOTEBOOKS)))
 def test_runs_and_shows_what_is_stored(path):
     assert kinds_of_output(execute(path)) == kinds_of_output(nbformat.read(path, as_version=4))
 

@@ -275,6 +275,7 @@ def test_without_onnx_the_error_names_the_extra():
     )
 
 
+@pytest.mark.models
 def test_minilm_matches_onnxruntime():
     from benchmarks.workloads.onnx_import import MODEL, sentences
 

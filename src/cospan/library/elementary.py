@@ -28,7 +28,9 @@ from cospan.library.basics import (
     working,
 )
 from cospan.library.signatures import Function, defined
+from cospan.ops.use import as_tensor
 from cospan.types.dtypes import float_limits
+from cospan.types.placements import is_secret
 
 UNARY = "x; out where casting order dtype! subok"
 BINARY = "x1 x2; out where casting order dtype! subok"
@@ -50,6 +52,11 @@ def _of_floats(also: str = "") -> Callable[[Callable[..., Wire]], Function[Wire]
         return defined(UNARY if body is unary else BINARY, also)(body)
 
     return register
+
+
+def has_infinities(x: Wire) -> bool:
+    """Fixed point has none, nor has a secret float, which runs in it. There a guard would only cost."""
+    return dtype_of(x).kind == "f" and not is_secret(as_tensor(x.type).placement)
 
 
 def _odd(x: Wire, positive_half: Callable[[Wire], Wire]) -> Wire:

@@ -1,5 +1,7 @@
 """Losses, with PyTorch's conventions, except that classes lie along the last axis."""
 
+import math
+
 from cospan.front.building import emit, is_number
 from cospan.front.definitions import definition
 from cospan.front.wire import Wire
@@ -14,7 +16,6 @@ from cospan.library.basics import (
     equals,
     exp,
     float_dtype,
-    gather,
     in_floats,
     is_integer,
     last_axes,
@@ -29,6 +30,7 @@ from cospan.library.basics import (
     where,
     working,
 )
+from cospan.library.elementary import has_infinities
 from cospan.library.reductions import average_of
 from cospan.library.signatures import defined
 from cospan.ops.use import Mismatch, NeedsRank
@@ -45,13 +47,18 @@ def refusing_negatives(labels: Wire, classes: Size) -> Wire:
     return where(labels < 0, labels - classes, labels)
 
 
+def by_label(x: Wire, labels: Wire, batch: int = 0) -> Wire:
+    """The entries of the last axis at the labels. One that is no class raises, and is named as given."""
+    indices = refusing_negatives(labels, shape_of(x)[-1])
+    return emit("gather", x, indices, axis=len(ranked(x)) - 1, batch=batch)
+
+
 @definition
 def softmax_cross_entropy(logits: Wire, labels: Wire) -> Wire:
     """For each row, minus the log of the probability of its label."""
 
     def formula(x: Wire) -> Wire:
-        axis, top = len(ranked(x)) - 1, peak(x, -1, keepdims=True)
-        picked = gather(x, refusing_negatives(labels, shape_of(x)[-1]), axis, axis)
+        top, picked = peak(x, -1, keepdims=True), by_label(x, labels, len(ranked(x)) - 1)
         return log(total(exp(x - top), -1)) + (reshape(top, shape_of(labels)) - picked)
 
     return in_floats(formula, logits)
@@ -62,6 +69,13 @@ def _reduced(losses: Wire, reduction: str) -> Wire:
     if reduction == "none":
         return losses
     return total(losses, None) if reduction == "sum" else average_of(losses, None)
+
+
+def _weighted(probability: Wire, surprise: Wire) -> Wire:
+    """An impossible outcome costs nothing when its probability is 0."""
+    if has_infinities(surprise):
+        surprise = where(equals(probability, 0) & equals(surprise, math.inf), 0, surprise)
+    return probability * surprise
 
 
 def _require_shape(targets: Wire, shape: tuple[Size, ...], what: str) -> None:
@@ -102,10 +116,7 @@ def cross_entropy(
         raise Mismatch(f"needs integer labels with an ignore_index, but gets {labels.type}", 1)
     else:
         _require_shape(labels, shape, "integer labels, or a probability for each logit")
-        logs = emit("log_softmax", logits)
-        # An impossible class costs nothing when its probability is 0.
-        logs = where(equals(labels, 0) & equals(logs, -float("inf")), 0, logs)
-        losses = -total(cast(labels, working(dtype)) * logs, -1)
+        losses = total(_weighted(cast(labels, working(dtype)), -emit("log_softmax", logits)), -1)
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * average_of(emit("log_softmax", logits), -1)
     if counted is None:
@@ -125,7 +136,7 @@ def _paired(predictions: Wire, targets: Wire) -> tuple[Wire, Wire]:
 @defined("logits targets; reduction")
 def binary_cross_entropy_with_logits(logits: Wire, targets: Wire, *, reduction: str = "mean") -> Wire:
     def formula(x: Wire, y: Wire) -> Wire:
-        return _reduced(y * emit("softplus", -x) + (1 - y) * emit("softplus", x), reduction)
+        return _reduced(_weighted(y, emit("softplus", -x)) + _weighted(1 - y, emit("softplus", x)), reduction)
 
     logits, targets = _paired(logits, targets)
     return in_floats(formula, logits, cast(targets, float_dtype(logits)) if is_integer(targets) else targets)

@@ -42,12 +42,18 @@ from cospan.library.basics import (
     where,
     working,
 )
+from cospan.library.elementary import has_infinities
 from cospan.library.reductions import average_of
 from cospan.library.signatures import box, defined, offered
 from cospan.ops.use import Mismatch
 from cospan.types.claims import Condition
 from cospan.types.dims import product, same
 from cospan.types.dtypes import bool_, f64
+
+SATURATED = 1000
+"""From here on the exponential of minus this is 0, even in f64."""
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 @defined("x")
@@ -81,18 +87,23 @@ def sigmoid(x: Wire) -> Wire:
     return _unbounded(lambda x: 1 / (1 + exp(-x)), x)
 
 
+def _gated(x: Wire) -> Wire:
+    """What a gate multiplies. Every gate is 0 long before this bound, and 0 times -inf would be NaN."""
+    return greatest(x, -SATURATED) if has_infinities(x) else x
+
+
 @defined("x")
 def silu(x: Wire) -> Wire:
-    return _unbounded(lambda x: x / (1 + exp(-x)), x)
+    return _unbounded(lambda x: _gated(x) / (1 + exp(-x)), x)
 
 
 @defined("x; approximate")
 def gelu(x: Wire, *, approximate: str = "none") -> Wire:
     choice("approximate", approximate, ("none", "tanh"))
     if approximate == "none":
-        return in_floats(lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))), x)
+        return in_floats(lambda x: 0.5 * _gated(x) * (1 + erf(x * math.sqrt(0.5))), x)
     # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel where u is negative.
-    return in_floats(lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x))), x)
+    return in_floats(lambda x: _gated(x) * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * (x * x))), x)
 
 
 @defined("x; axis")

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import cospan as cs
-from tests.interop.onnx.models import assert_same, floats, runtime
+from tests.interop.onnx.models import assert_same, floats, parsed, runtime
 
 DRAWS = {}
 
@@ -238,3 +238,32 @@ def test_an_index_tuple_out_of_bounds_is_not_taken_for_another():
     model, x = node("GatherND", 13, X, [[0, 3]])
     with pytest.raises(IndexError):
         cs.from_onnx(model)[0](x)
+
+
+@pytest.mark.parametrize("scale", [0.7, 1 / 3, 0.6, 0.9, 1.1, 1.3, 2 / 3, 4 / 3, 2**0.5])
+def test_resize_reads_a_scale_as_the_fraction_that_it_stands_for(scale):
+    """onnxruntime and PyTorch each round in their own way. Where they agree, so do we."""
+    options = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+    model, _ = node("Resize", 18, X, None, np.float32([1, 1, scale]), dims=(0, 1, 2), **options)
+    (diagram, params), theirs, compared = cs.from_onnx(model), runtime(model), 0
+    for length in range(3, 41):
+        x = np.arange(length, dtype="f4")[None, None]
+        pytorch = np.floor(np.arange(int(length * scale), dtype="f4") * np.float32(1 / scale))
+        if np.array_equal(np.ravel(theirs(x)), pytorch):
+            np.testing.assert_array_equal(diagram(x, params=params)[0, 0], pytorch)
+            compared += 1
+    assert compared >= 10
+
+
+def test_a_float_range_is_as_long_as_the_runtime_makes_it():
+    for start, limit, step in (
+        (0.1, 0.4, 0.1),
+        (0, 0.7, 0.1),
+        (0.3, 0.9, 0.2),
+        (1, 0.1, -0.3),
+        (0.1, 1.1, 0.5),
+    ):
+        model = parsed(f"""g (float x) => (float[?] y) <float a = {{{start}}}, float b = {{{limit}}},
+            float c = {{{step}}}> {{ r = Range(a, b, c) y = Add(r, x) }}""")
+        x = np.zeros((), "f4")
+        assert_same(cs.from_onnx(model)[0](x), runtime(model)(x))

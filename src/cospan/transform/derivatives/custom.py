@@ -10,12 +10,14 @@ from cospan.front.wire import Wire
 from cospan.graph.hypergraph import Graph
 from cospan.interpret.check import check_body, has_deferred
 from cospan.interpret.checked import Checked
+from cospan.interpret.lower import lower
 from cospan.interpret.parameters import loads
 from cospan.interpret.program import Node
 from cospan.library.basics import broadcast_shape, shape_of
 from cospan.library.signatures import defined
 from cospan.ops.op import REQUIRED, Macro, Op, declare
 from cospan.ops.use import Mismatch, NeedsRank
+from cospan.transform.derivatives.linearity import Degree, degrees, is_linear
 from cospan.transform.derivatives.rules import (
     Flags,
     Tangents,
@@ -30,6 +32,10 @@ from cospan.types.patterns import is_generic
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
 CUSTOM = ("custom_vjp", "custom_jvp")
+_REFUSED = {
+    "custom_vjp": ("cotangents", "forward", "cs.grad or cs.vjp"),
+    "custom_jvp": ("tangents", "reverse", "cs.jvp"),
+}
 
 
 @defined("x")
@@ -114,6 +120,24 @@ def rule_graph(node: Node) -> Graph[Op]:
     return graph
 
 
+def _require_linear(node: Node, values: int, given: Tangents, wanted: Flags) -> None:
+    """Only a linear rule has a transpose. Its first inputs are `values`, and the rest are derivatives."""
+    body: Checked = node.bodies[0].memo["checked"]
+    takes, _ = _sides(node.op.kind, body.inputs, body.outputs)
+    checked = check_body(rule_graph(node), [leaf for type in takes for leaf in leaf_types(type)])
+    program = lower(checked, keep=lambda op: op.kind == "stop_gradient", nested=True)
+    inputs = [*[Degree.CONSTANT] * values, *(Degree.LINEAR if flag else Degree.ZERO for flag in wanted)]
+    if any(d is not None and not is_linear(degree) for d, degree in zip(given, degrees(program, inputs))):
+        what, mode, other = _REFUSED[node.op.kind]
+        error = Mismatch(
+            f"cannot use a {node.op.kind} rule in {mode} mode unless it is linear in its {what}: "
+            f"use {other}, or write the rule for this mode",
+            None,
+        )
+        error.origin = node.origin
+        raise error
+
+
 def apply_rule(
     node: Node, kind: str, values: Sequence[Wire], given: Tangents, wanted: Flags
 ) -> list[Wire | None]:
@@ -126,6 +150,7 @@ def apply_rule(
     derivatives = filled(given, arriving, (True,) * len(arriving))
     if kind == node.op.kind:
         return spread(chosen(inline(rule_graph(node), [*values, *derivatives]), wanted), wanted)
+    _require_linear(node, len(values), given, wanted)
     wrt = tuple(chosen(range(len(values), len(values) + len(leaving)), wanted))
     results = emit_many("vjp", *values, *map(zeros, leaving), *derivatives, body=rule_graph(node), wrt=wrt)
     return spread(results[len(arriving) :], wanted)

@@ -1,6 +1,5 @@
 """The derivatives of elementwise primitives. Their Jacobians are diagonal, so one rule serves both modes."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -8,8 +7,10 @@ import numpy as np
 from cospan.front.building import emit
 from cospan.front.definitions import definition
 from cospan.front.wire import Wire
-from cospan.library.basics import cos, differs, dtype_of, equals, exp, log, power, sin, where
+from cospan.library.basics import cos, differs, dtype_of, equals, exp, greatest, least, log, power, sin, where
+from cospan.library.elementary import has_infinities
 from cospan.transform.derivatives.rules import RULES, Rule, Site, Tangents, summed
+from cospan.types.dtypes import float_limits
 
 Partial = Callable[[Site, Wire], Wire | None]
 """A tangent or a cotangent, times the slope with respect to one operand."""
@@ -38,6 +39,15 @@ def times(d: Wire, slope: Wire) -> Wire:
 def over(d: Wire, divisor: Wire) -> Wire:
     """`d / divisor`, in which a zero `d` wins over a zero or NaN divisor."""
     return tamed(d / divisor, d)
+
+
+def within(x: Wire, bound: float) -> Wire:
+    """Keeps an infinity from meeting a factor that has vanished."""
+    return least(greatest(x, -bound), bound) if has_infinities(x) else x
+
+
+def finite(x: Wire) -> Wire:
+    return within(x, float(float_limits(dtype_of(x)).max)) if has_infinities(x) else x
 
 
 def pointwise(kind: str, *partials: Partial | None) -> None:
@@ -107,7 +117,7 @@ def _by_coordinate(port: int) -> Partial:
         rise, run = site.inputs
         length = emit("hypot", rise, run)  # Its square could overflow or vanish.
         length = where(equals(length, 0), 1, length)
-        return times(d, (-rise if port else run) / length / length)
+        return times(d, finite(-rise if port else run) / length / length)
 
     return partial
 
@@ -131,7 +141,5 @@ pointwise("log1p", lambda site, d: over(d, 1 + site.x))
 slope("absolute", lambda x, y: emit("sign", x))
 slope("exp", lambda x, y: y)
 slope("expm1", lambda x, y: exp(x))
-slope("tanh", lambda x, y: 1 - y * y)
-slope("erf", lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)))
 slope("sin", lambda x, y: cos(x))
 slope("cos", lambda x, y: -sin(x))

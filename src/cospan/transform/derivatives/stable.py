@@ -3,26 +3,25 @@
 import math
 
 from cospan.front.building import emit
+from cospan.front.definitions import definition
 from cospan.front.wire import Wire
 from cospan.library.basics import (
     absolute,
     cast,
     dtype_of,
     equals,
-    erf,
     exp,
-    gather,
     positions,
     ranked,
     reshape,
     shape_of,
     sqrt,
-    tanh,
     total,
     trunc,
     where,
 )
-from cospan.library.losses import refusing_negatives
+from cospan.library.elementary import has_infinities
+from cospan.library.losses import by_label
 from cospan.library.reductions import average_of
 from cospan.transform.derivatives.elementwise import Partial, over, pointwise, slope, tamed, times
 from cospan.transform.derivatives.reductions import reduced, tangent, unreduced
@@ -31,22 +30,6 @@ from cospan.transform.derivatives.rules import RULES, Rule, Site, Tangents, summ
 
 def _sigmoid(x: Wire) -> Wire:
     return emit("sigmoid", x)
-
-
-def _silu(x: Wire, y: Wire) -> Wire:
-    gate = _sigmoid(x)
-    return gate * (1 + x * (1 - gate))
-
-
-def _gelu(site: Site, d: Wire) -> Wire:
-    x = site.x
-    if site.op["approximate"] == "none":
-        bell = exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
-        return times(d, 0.5 * (1 + erf(x * math.sqrt(0.5))) + x * bell)
-    scale = math.sqrt(2 / math.pi)
-    square = emit("minimum", x * x, 100)  # The gate is 0 or 1 long before, and 0 * inf would be NaN.
-    gate = tanh(x * (scale + scale * 0.044715 * square))
-    return times(d, 0.5 * (1 + gate) * (1 + x * (1 - gate) * (scale + 3 * scale * 0.044715 * square)))
 
 
 def _share_of_sum(port: int, log_of_base: float) -> Partial:
@@ -58,9 +41,24 @@ def _share_of_sum(port: int, log_of_base: float) -> Partial:
     return partial
 
 
-def _direction(x: Wire, length: Wire) -> Wire:
-    """The unit vector, and 0 at the origin."""
-    return x / where(equals(length, 0), 1, length)
+def _length(x: Wire, other: Wire) -> Wire:
+    length = emit("hypot", x, other)
+    return where(equals(length, 0), 1, length)
+
+
+@definition
+def direction_cosine(x: Wire, other: Wire) -> Wire:
+    """One coordinate of the unit vector, and 0 at the origin."""
+    unit = x / _length(x, other)
+    return where(equals(absolute(x), math.inf), emit("sign", x), unit) if has_infinities(x) else unit
+
+
+def _turning(port: int) -> Partial:
+    def partial(site: Site, d: Wire) -> Wire:
+        sine = direction_cosine(*site.inputs[::-1])
+        return times(d, (-site.y if port else sine) * sine / _length(*site.inputs))
+
+    return partial
 
 
 def _root_of_sum(site: Site, d: Wire) -> Wire:
@@ -73,21 +71,22 @@ def _root_of_sum(site: Site, d: Wire) -> Wire:
 pointwise("root_of_sum", _root_of_sum)
 pointwise("fmod", lambda site, d: d, lambda site, d: times(d, -trunc(site.x / site.inputs[1])))
 pointwise("relu", lambda site, d: where(site.y <= 0, 0, d))
-pointwise("gelu", _gelu)
 pointwise("logaddexp", _share_of_sum(0, 1), _share_of_sum(1, 1))
 pointwise("logaddexp2", _share_of_sum(0, math.log(2)), _share_of_sum(1, math.log(2)))
 pointwise(
     "hypot",
-    lambda site, d: times(d, _direction(site.x, site.y)),
-    lambda site, d: times(d, _direction(site.inputs[1], site.y)),
+    lambda site, d: times(d, direction_cosine(*site.inputs)),
+    lambda site, d: times(d, direction_cosine(*site.inputs[::-1])),
 )
+pointwise("direction_cosine", _turning(0), _turning(1))
 pointwise("cbrt", lambda site, d: over(d, 3 * site.y * site.y))
 pointwise("log2", lambda site, d: over(d, site.x * math.log(2)))
 pointwise("log10", lambda site, d: over(d, site.x * math.log(10)))
 slope("square", lambda x, y: 2 * x)
-slope("sigmoid", lambda x, y: y * (1 - y))
 slope("softplus", lambda x, y: _sigmoid(x))
-slope("silu", _silu)
+slope("sinh", lambda x, y: emit("cosh", x))
+slope("cosh", lambda x, y: emit("sinh", x))
+slope("tan", lambda x, y: 1 + y * y)
 
 
 def _softmax(site: Site, d: Wire) -> Wire:
@@ -130,7 +129,7 @@ def _surprise(site: Site) -> Wire:
     logits, labels = site.inputs
     classes = positions(shape_of(logits)[-1])
     # The gather refuses a label that is no class, even when nobody asks for the loss itself.
-    known = gather(classes, refusing_negatives(labels, shape_of(logits)[-1]), 0)
+    known = by_label(classes, labels)
     return emit("softmax", logits) - cast(equals(_column(known), classes), dtype_of(logits))
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from cospan.front.building import emit
 from cospan.front.wire import Wire
 from cospan.interop.onnx.importing.facts import numbers
@@ -80,14 +82,16 @@ class _Axis:
 
     length: Size
     target: Size
-    scale: float | None
+    scale: Fraction | None
 
     def coordinates(self, transformation: str, crop: Sequence[Wire]) -> Wire:
         """Where in the input each entry of the output lies."""
         at, length, target = (cast(each, f64) for each in (positions(self.target), self.length, self.target))
 
         def shrunk(value: Wire) -> Wire:
-            return value * length / target if self.scale is None else value / self.scale
+            if self.scale is None:
+                return value * length / target
+            return value * float(self.scale.denominator) / float(self.scale.numerator)
 
         if transformation == "align_corners":
             return at * (length - 1) / greatest(target - 1, 1)
@@ -104,25 +108,35 @@ class _Axis:
     @property
     def stretch(self) -> float:
         """How many entries of the input one of the output covers, if more than one."""
-        return max(int(self.length) / int(self.target) if self.scale is None else 1 / self.scale, 1)
+        return max(int(self.length) / int(self.target) if self.scale is None else float(1 / self.scale), 1)
 
 
 def _is_given(value: Any) -> bool:
     return value is not None and not (isinstance(value, Wire) and same(product(shape_of(value)), 0))
 
 
+def _meant(scale: float) -> Fraction:
+    """A simple fraction that rounds to an f32 scale. As stored, 0.7 would leave 6 of 10 entries."""
+    if not 0 < scale < math.inf:
+        raise Refusal(f"needs scales above 0, not {scale}")
+    stored = Fraction(float(scale))
+    nearby = (stored.limit_denominator(2**bits) for bits in range(stored.denominator.bit_length()))
+    return next((each for each in nearby if np.float32(float(each)) == scale), stored)
+
+
 def _resized_axes(lengths: Sequence[Size], scales: Any, sizes: Wire | None, policy: str) -> list[_Axis]:
     if _is_given(scales) == _is_given(sizes):
         raise Refusal("needs either scales or sizes")
     if _is_given(scales):
-        factors = [Fraction(float(each)) for each in numbers(scales, "its scales").flat]
+        factors = [_meant(each) for each in numbers(scales, "its scales").flat]
         pairs = zip(lengths, factors, strict=True)
-        return [_Axis(n, n * factor.numerator // factor.denominator, float(factor)) for n, factor in pairs]
+        return [_Axis(n, n * factor.numerator // factor.denominator, factor) for n, factor in pairs]
     targets = list(zip(lengths, sizes_of(sizes, "its sizes"), strict=True))
     if policy == "stretch":
         return [_Axis(length, target, None) for length, target in targets]
-    scale = (min if policy == "not_larger" else max)(int(target) / int(length) for length, target in targets)
-    return [_Axis(length, int(scale * int(length) + 0.5), scale) for length in lengths]
+    ratios = [Fraction(int(target), int(length)) for length, target in targets]
+    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    return [_Axis(length, int(scale * int(length) + Fraction(1, 2)), scale) for length in lengths]
 
 
 @rule(

@@ -1,9 +1,12 @@
-"""A progress bar on standard error, which shows only on a terminal."""
+"""Progress on standard error: a bar on a terminal, and elsewhere a plain line for work that has a status."""
 
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+_SECONDS_LIVE, _SECONDS_LOGGED = 0.2, 10.0
 
 
 class Bar:
@@ -13,9 +16,9 @@ class Bar:
         self._stack, self._due = stack, time.monotonic() + delay
         self._progress: Any = None
 
-    def begin(self, stage: str, total: object = None) -> None:
+    def begin(self, stage: str, total: object = None, done: int = 0) -> None:
         """A total that is not a number is one that the run itself decides."""
-        self._stage, self._total, self._done = stage, total if isinstance(total, int) else None, 0
+        self._stage, self._total, self._done = stage, total if isinstance(total, int) else None, done
         self.advance(0)
 
     def advance(self, amount: int = 1) -> None:
@@ -27,7 +30,7 @@ class Bar:
             console = Console(stderr=True)
             bar = Progress(console=console, transient=True, disable=not console.is_terminal)
             self._progress = self._stack.enter_context(bar)
-            self._task = bar.add_task(self._stage, total=self._total)
+            self._task = bar.add_task(self._stage, total=self._total, completed=self._done)
         if self._progress is not None:
             self._progress.update(
                 self._task, description=self._stage, total=self._total, completed=self._done
@@ -40,3 +43,38 @@ def progress_bar(stage: str, total: object = None, delay: float = 2.0) -> Iterat
         bar = Bar(stack, delay)
         bar.begin(stage, total)
         yield bar
+
+
+@contextmanager
+def status_bar(status: Callable[[], str], total: int | None, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Gives what to call after each unit of work. The last status stays, with the time taken.
+
+    A terminal has a bar beside the status, a notebook has one line rewritten, and a log gets one at times.
+    """
+    is_terminal, is_notebook = sys.stderr.isatty(), "ipykernel" in sys.modules
+    pause = _SECONDS_LIVE if is_terminal or is_notebook else _SECONDS_LOGGED
+    started, width = time.monotonic(), 0
+    due = started + pause
+
+    def show(end: str) -> None:
+        nonlocal width
+        line = f"{status()}  {time.monotonic() - started:.1f} s".ljust(width)
+        width = len(line) if is_notebook else 0
+        print("\r" if is_notebook else "", line, sep="", end=end, file=sys.stderr, flush=True)
+
+    def advance() -> None:
+        nonlocal done, due
+        done += 1
+        if time.monotonic() >= due:
+            due = time.monotonic() + pause
+            if is_terminal:
+                bar.begin(status(), total, done)
+            else:
+                show("" if is_notebook else "\n")
+
+    try:
+        with ExitStack() as stack:
+            bar = Bar(stack, 0)
+            yield advance
+    finally:
+        show("\n")

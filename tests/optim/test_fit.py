@@ -38,6 +38,17 @@ def test_it_finds_the_line_and_shows_its_progress(capsys, tmp_path):
     assert (tmp_path / "loss.svg").read_text() == run._repr_svg_()
 
 
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, "%"), (False, "step 2/3  loss")])
+def test_progress_shows_while_it_runs(monkeypatch, capsys, is_terminal, shown):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    for name in ("_SECONDS_LIVE", "_SECONDS_LOGGED"):
+        monkeypatch.setattr(f"cospan.progress.{name}", 0)
+    fit(BATCHES, steps=3, progress=True)
+    *during, last = capsys.readouterr().err.splitlines()
+    assert shown in "".join(during) and "step 3/3  loss" in last
+
+
 def test_each_epoch_sees_each_example_once_in_a_new_order():
     loss = cs.trace(lambda x: (2.0**x).sum() + 0 * cs.Load("w", f32[()])())
     seen = fit(np.arange(10), loss, epochs=2, batch_size=4).losses.reshape(2, 3)
@@ -177,6 +188,14 @@ def test_a_loss_is_known_by_what_it_computes(tmp_path):
             fit((X, Y), other, **options)
     rewritten = loss(error=cs.trace(lambda p, y: ((y - p) ** 2).mean()))
     assert fit((X, Y), rewritten, **options).steps == 2
+
+
+def test_a_checkpoint_does_not_replace_the_frozen_parameters_that_are_given(tmp_path):
+    options = {"frozen": "fc.bias", "checkpoint": tmp_path / "run"}
+    run = fit((X, Y), params=LOSS.init(0), **options)
+    assert fit((X, Y), params=run.params, epochs=2, **options).steps == 4
+    with pytest.raises(cs.CheckError, match=r"its frozen 'fc\.bias' is not the one given"):
+        fit((X, Y), params=LOSS.init(1), epochs=3, **options)
 
 
 def test_a_run_that_failed_at_once_leaves_nothing_in_the_way(tmp_path):

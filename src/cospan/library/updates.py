@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from cospan.errors import suggestion
 from cospan.front.building import lift
 from cospan.front.definitions import definition
 from cospan.front.wire import Wire
+from cospan.interpret.paths import is_under
 from cospan.library.basics import (
     absolute,
     cast,
@@ -35,12 +35,6 @@ Update = Callable[..., Sequence[Wire]]
 
 COPIES = "f32_params"
 """The field of an optimiser's state with master weights: f32 copies of f16 and bf16 parameters."""
-
-
-def is_under(path: str, pattern: str) -> bool:
-    """A pattern is a path or a prefix of whole parts, in which `*` stands for any text."""
-    pattern = pattern.removeprefix("/").replace("[", "[[]").replace("?", "[?]")
-    return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
 
 
 def _by_path(wire: Wire, prefix: str = "") -> dict[str, Wire]:

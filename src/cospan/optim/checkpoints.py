@@ -12,8 +12,9 @@ from cospan.diagram.core import Diagram
 from cospan.errors import CheckError, CospanError, located
 from cospan.interpret.entry import type_of
 from cospan.interpret.parameters import flatten
+from cospan.interpret.paths import is_under
 from cospan.library.updates import COPIES
-from cospan.optim.batches import arrays_of
+from cospan.optim.batches import arrays_of, checksum_of
 from cospan.optim.runs import FilePath, Run
 from cospan.types.dtypes import as_dtype
 
@@ -50,8 +51,13 @@ def _made_up(path: str, like: NDArray[np.generic], sign: int) -> NDArray[np.gene
     return np.asarray((draws - 0.5) * (3 * sign / max(like[:1].size, 1) ** 0.5), like.dtype)
 
 
-def resumed(saved: Run, fresh: Run, steps: int | None, strict: bool, path: FilePath) -> Run:
-    """The run to go on from. A checkpoint that is not an earlier point of `fresh` is refused."""
+def resumed(
+    saved: Run, fresh: Run, steps: int | None, frozen: Sequence[str], strict: bool, path: FilePath
+) -> Run:
+    """The run to go on from. A checkpoint that is not an earlier point of `fresh` is refused.
+
+    `frozen` are the patterns of the parameters that the user has given, and that no step changes.
+    """
     there, here = _facts(saved), _facts(fresh)
     another = f"the checkpoint {path} is of another run"
     for name in here | there:
@@ -68,6 +74,10 @@ def resumed(saved: Run, fresh: Run, steps: int | None, strict: bool, path: FileP
             raise CheckError(located(f"{another}: it was trained on other data; {hint}"))
         if LOSS in old and LOSS in new and not _agree(old[LOSS], new[LOSS]):
             raise CheckError(located(f"{another}: it was trained on another loss; {hint}"))
+        for name, values in fresh.params.items():
+            is_frozen = any(is_under(name, pattern) for pattern in frozen)
+            if is_frozen and checksum_of(values) != checksum_of(saved.params[name]):
+                raise CheckError(located(f"{another}: its frozen {name!r} is not the one given; {hint}"))
     state = {name: part for name, part in saved.state.items() if name != COPIES}
     if COPIES in fresh.state:
         copies = saved.state.get(COPIES, {})

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from cospan.diagram.core import Diagram
-from cospan.diagram.derivatives import Paths
+from cospan.diagram.derivatives import Paths, checked_paths
 from cospan.errors import CheckError, CospanError, located
 from cospan.interpret.entry import as_array, type_of
 from cospan.interpret.parameters import flatten
@@ -19,11 +19,13 @@ from cospan.optim.batches import Batch, Feed
 from cospan.optim.checkpoints import DATA, LOSS, probes, resumed
 from cospan.optim.interrupts import WholeSteps
 from cospan.optim.optimizers import Optimizer
-from cospan.optim.progress import Progress
-from cospan.optim.runs import FilePath, Run
+from cospan.optim.runs import FilePath, Run, smoothed
 from cospan.optim.settings import whole
+from cospan.progress import status_bar
 
 _DIVERGED = "look for NaN in the data, lower the learning rate, or pass clip_norm="
+_BARS = "▁▂▃▄▅▆▇█"
+_CURVE_WIDTH = 24
 
 
 class Trainer(Protocol):
@@ -59,6 +61,7 @@ def train(
     losses = array("d", saved.losses if saved else ())
     feed = feed_from(len(losses))
     first = list(itertools.islice(feed.batches, 1))
+    given = () if params is None else checked_paths("frozen", frozen)
     if params is None and saved and not first:
         params = saved.params
     elif params is None:
@@ -75,7 +78,7 @@ def train(
 
     start = Run(arrays, optimizer.init(arrays, frozen), np.zeros(0), settings())
     if checkpoint is not None and saved:
-        start = resumed(saved, start, feed.steps, strict, checkpoint)
+        start = resumed(saved, start, feed.steps, given, strict, checkpoint)
     elif checkpoint is not None:
         start.save(checkpoint)  # A path that cannot be written is found before any work is lost.
     trainer = trainer_from(start)
@@ -87,10 +90,10 @@ def train(
             run.save(checkpoint)
         return run
 
-    line = Progress(losses, feed.steps) if progress else None
+    bar = status_bar(lambda: _status(losses, feed.steps), feed.steps, len(losses))
     guard = WholeSteps()
     try:
-        with nullcontext() if checkpoint is None else guard:
+        with bar if progress else nullcontext() as advance, nullcontext() if checkpoint is None else guard:
             for batch in itertools.chain(first, feed.batches):
                 guard.begin()
                 if not math.isfinite(value := trainer(batch)):
@@ -99,16 +102,23 @@ def train(
                 guard.end()
                 if checkpoint is not None and len(losses) % checkpoint_every == 0:
                     snapshot()
-                if line:
-                    line.tick()
+                if advance:
+                    advance()
     except KeyboardInterrupt:
         if checkpoint is not None and not guard.is_inside:
             snapshot()
         raise
-    finally:
-        if line:
-            line.finish()
     return snapshot()
+
+
+def _status(losses: Sequence[float], steps: int | None) -> str:
+    """The step, the recent loss, and the curve so far."""
+    text = f"step {len(losses)}" + ("" if steps is None else f"/{steps}")
+    if not losses:
+        return text
+    _, means = smoothed(np.array(losses), _CURVE_WIDTH)
+    heights = np.interp(means, (means.min(), means.max()), (0, len(_BARS) - 1))
+    return f"{text}  loss {means[-1]:.4g}  {''.join(_BARS[round(height)] for height in heights)}"
 
 
 def _require_finite(run: Run, start: Run) -> None:

@@ -13,8 +13,9 @@ from cospan.diagram.tracing import as_diagram, trace
 from cospan.diagram.wiring import Copy, Id, Swap
 from cospan.errors import CheckError, caller, located
 from cospan.interpret.entry import as_array
+from cospan.interpret.paths import is_under
 from cospan.library.basics import working
-from cospan.library.updates import COPIES, is_under
+from cospan.library.updates import COPIES
 from cospan.ops.op import make_op
 from cospan.optim.settings import amount
 from cospan.types.dtypes import as_dtype, f32

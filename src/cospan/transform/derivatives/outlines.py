@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cospan.interpret.check import check_body, has_deferred
 from cospan.interpret.checked import Checked, Typing
-from cospan.library.updates import is_under
+from cospan.interpret.paths import is_under
 from cospan.ops.op import Op
 from cospan.ops.use import Mismatch, NeedsRank
 from cospan.transform.derivatives.rules import is_real

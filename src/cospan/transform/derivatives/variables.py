@@ -8,9 +8,9 @@ from cospan.front.building import lift
 from cospan.front.wire import Wire
 from cospan.graph.hypergraph import Graph
 from cospan.interpret.checker import active
+from cospan.interpret.paths import is_under
 from cospan.interpret.program import Program
 from cospan.library.basics import agree, cast, shape_of
-from cospan.library.updates import is_under
 from cospan.ops.op import Op
 from cospan.ops.use import Mismatch, NeedsRank
 from cospan.transform.derivatives.nodes import program_of

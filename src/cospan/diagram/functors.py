@@ -1,5 +1,6 @@
 """Functors: a diagram for each box and a bundle for each wire, applied to a whole diagram at once."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,19 +11,24 @@ from cospan.errors import CheckError, located
 from cospan.graph.functor import substitute, widen
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import single
-from cospan.ops.op import Op, distinct_ops
+from cospan.interpret.check import has_deferred
+from cospan.interpret.paths import looks_like_path
+from cospan.ops.op import Op, distinct_ops, make_op
 from cospan.ops.structure import call_op, is_scope
-from cospan.transform.nested import keep_names
-from cospan.transform.waiting import change_all
+from cospan.transform.nested import keep_names, replace_at
+from cospan.transform.waiting import change_all, traced
 from cospan.types.tensors import UNKNOWN, OpaqueType, Type
 
 Sorts = Sequence[Type]
+
+_NUMBERED = re.compile(r"\w+_\d+")
+"""What a layer with no name is shown as."""
 
 
 class Functor:
     """Replaces boxes by diagrams, in linear time, inside layers and loops too. What it is not told of stays.
 
-    `boxes` maps a box, or the name of one, to a diagram or a function to trace. It may also be a function
+    `boxes` maps a box, or its name or path, to a diagram or a function to trace. It may also be a function
     from a box to a diagram or None. `wires` makes every wire that many, or maps the names and types that
     free boxes give their wires to a count or to new ones.
 
@@ -52,7 +58,7 @@ class Functor:
         self._width = 1 if isinstance(wires, Mapping) else require_count(wires, "wires")
 
     def __call__(self, diagram: Diagram) -> Diagram:
-        graph = require_diagram(diagram, "a functor").graph
+        graph = self._with_paths_as_names(require_diagram(diagram, "a functor").graph)
         if self._bundles or self._width != 1:
             result = keep_names(graph, _Application(self).widened(graph, [UNKNOWN] * len(graph.inputs)))
         else:
@@ -60,6 +66,24 @@ class Functor:
         if result is graph:
             self._warn_of_near_misses(graph)
         return changed(diagram, result)
+
+    def _with_paths_as_names(self, graph: Graph[Op]) -> Graph[Op]:
+        """Each box that a key finds by its path becomes a free box, with that key as its name."""
+        keys = [key for key in self._images if isinstance(key, str)]
+        if not any(looks_like_path(key) or _NUMBERED.fullmatch(key) for key in keys):
+            return graph
+        whole = traced(graph)
+        ops, waits = list(_all_ops(whole)), has_deferred(whole)
+        may_number = waits or any(op.attrs.get("prefix") or op.attrs.get("layer") for op in ops)
+        paths = [key for key in keys if looks_like_path(key) or (may_number and _NUMBERED.fullmatch(key))]
+        if waits:  # A key that is some box's own name still finds it, whenever that is traced.
+            paths = [key for key in paths if all(op.name != key for op in ops)]
+        if not paths:
+            return graph
+        if waits:
+            cause = f"cannot look for {paths[0]!r} while a function waits for its argument types"
+            raise CheckError(located(f"{cause}: declare the types first, with .typed(...)"))
+        return replace_at(whole, paths, lambda op, key: make_op("box", op.inputs, op.outputs, name=key))
 
     def _warn_of_near_misses(self, graph: Graph[Op]) -> None:
         """`cs.gelu` as a key leaves `gelu[approximate='tanh']` alone, which is easy to miss."""

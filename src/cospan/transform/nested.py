@@ -1,22 +1,28 @@
 """What rules and functors need to know of boxes inside boxes: scopes, the types in them, and layer names."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from cospan.errors import CheckError, located, suggestion
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import single
 from cospan.interpret.attributes import free_dims, relabelled
+from cospan.interpret.blame import title
 from cospan.interpret.check import check
 from cospan.interpret.checked import Checked
 from cospan.interpret.checker import Checker
 from cospan.interpret.inference import Guess, declared_inputs
 from cospan.interpret.naming import contains, name_layers
+from cospan.interpret.paths import Match
 from cospan.ops.op import Op, distinct_ops
-from cospan.ops.structure import BODIES, call_op, is_scope
+from cospan.ops.structure import BODIES, call_op, is_scope, joined_path
 from cospan.types.tensors import UNKNOWN, NatType, ScalarType, Type
 
 Types = tuple[Type, ...]
+
+_MAX_SUGGESTED = 5000
 
 
 def declares_types(graph: Graph[Op]) -> bool:
@@ -96,6 +102,49 @@ def keep_names(before: Graph[Op], after: Graph[Op]) -> Graph[Op]:
     if all(old.get(key, new) == new for key, new in _numbered(after, name_layers(after), (), set())):
         return after
     return _pinned(after, old, ())
+
+
+def replace_at(graph: Graph[Op], patterns: Sequence[str], change: Callable[[Op, str], Op]) -> Graph[Op]:
+    """Changes each outermost box whose path matches a pattern. A pattern that matches none is refused."""
+    done: dict[tuple[int, int, tuple[Match, ...]], Graph[Op]] = {}
+    found: set[str] = set()
+
+    def visit(level: Graph[Op], named: Graph[Op], matches: tuple[Match, ...]) -> Graph[Op]:
+        shown = {id(op): given for op, given in zip(level.labels, named.labels)}
+
+        def changed(op: Op) -> Op:
+            given = shown[id(op)]
+            names = [] if is_scope(op) else [title(given), op.name]
+            # The paths of parameters leave out loops, and definitions that have no prefix.
+            inner = tuple(
+                match.inside(names if given.attrs.get("prefix") else [*names, None]) for match in matches
+            )
+            bodies = {name: visit(body, given[name], inner) for name, body in op.graphs.items()}
+            here = [text for text, m in zip(patterns, matches) if text in names or m.inside(names).is_whole]
+            if here:
+                found.update(here)
+                return change(op, here[0])
+            return op if all(bodies[name] is op[name] for name in bodies) else op.replace(**bodies)
+
+        if (key := (id(level), id(named), matches)) not in done:
+            done[key] = relabelled(level, changed)
+        return done[key]
+
+    result = visit(graph, name_layers(graph), tuple(map(Match.start, patterns)))
+    for text in patterns:
+        if text not in found:
+            known = itertools.islice(_box_paths(name_layers(graph), ""), _MAX_SUGGESTED)
+            raise CheckError(located(f"no box has the path {text!r}{suggestion(text, known)}"))
+    return keep_names(graph, result)
+
+
+def _box_paths(named: Graph[Op], prefix: str) -> Iterator[str]:
+    for op in distinct_ops(named):
+        path = joined_path(prefix, title(op))
+        if not is_scope(op):
+            yield path
+        for body in op.graphs.values():
+            yield from _box_paths(body, path if op.attrs.get("prefix") else prefix)
 
 
 def _numbered(graph: Graph[Op], named: Graph[Op], path: tuple[Any, ...], seen: set[Any]) -> Iterator[Any]:

@@ -149,3 +149,18 @@ def test_mistakes_get_a_message(cospan, line, message):
     np.save("objects.npy", np.array([{}]))
     np.savez("wrong.npz", a=X, b=X)
     assert message in cospan(line)
+
+
+def test_a_checkpoint_gives_its_parameters(cospan):
+    run = cs.optim.fit(MODEL >> cs.sum, X, cs.optim.AdamW(0.1), checkpoint="run.safetensors", progress=False)
+    cospan("run model.safetensors x.npy --params run.safetensors -o y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), MODEL(X, params=run.params), 1e-5)
+
+
+@pytest.mark.parametrize("command", ["run model.safetensors x.npy", "check model.safetensors"])
+def test_parameters_of_other_names_are_refused(cospan, command):
+    np.savez("typo.npz", **{"fc.weight": PARAMS["fc.weight"], "fc.bais": PARAMS["fc.bias"]})
+    np.savez("more.npz", **PARAMS, count=3)
+    np.savez("some.npz", **{"fc.bias": PARAMS["fc.bias"]})
+    assert "does not use; did you mean 'fc.bias'" in cospan(f"{command} --params typo.npz")
+    assert cospan(f"{command} --params more.npz") == cospan(f"{command} --params some.npz") == cospan(command)

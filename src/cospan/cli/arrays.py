@@ -3,29 +3,60 @@
 import contextlib
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cospan.diagram.core import Diagram
-from cospan.errors import CospanError, FormatError
+from cospan.diagram.core import Diagram, declared_types
+from cospan.errors import CospanError, FormatError, suggestion
 from cospan.files import replacing
 from cospan.front.text.document import Definition
 from cospan.front.text.storage import TENSORS, read_tensors
+from cospan.front.text.value_writer import CONSTANT_KEYS
+from cospan.interpret.check import check, has_deferred
 from cospan.interpret.entry import type_of
-from cospan.interpret.parameters import flatten
+from cospan.interpret.parameters import flatten, loads
+from cospan.optim.runs import Run, is_checkpoint
 from cospan.types.dtypes import bf16
 from cospan.types.ragged import Ragged
-from cospan.types.tensors import RecordType
+from cospan.types.tensors import RecordType, Type
 
 
 def read_named(path: Path) -> dict[str, Any]:
-    """The arrays of a .safetensors or .npz file."""
-    found = read_tensors(path)[0] if path.suffix.lower() == TENSORS else read_file(path)
-    if not isinstance(found, dict):
+    """The parameters in a .npz or .safetensors file, which may be a saved program or a checkpoint."""
+    if path.suffix.lower() == TENSORS:
+        tensors, metadata = read_tensors(path)
+        if is_checkpoint(metadata):
+            return Run.load(path).params
+        return {key: array for key, array in tensors.items() if not key.startswith(CONSTANT_KEYS)}
+    if not isinstance(found := read_file(path), dict):
         raise FormatError(f"{path} is one array; parameters come by name, in a .npz or {TENSORS} file")
+    return found
+
+
+def read_params(
+    path: Path | None, diagram: Diagram, types: Sequence[Type], own: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The file after `--params`. A name that is not the program's would leave other values in use."""
+    if path is None:
+        return {}
+    found = read_named(path)
+    graph = check(
+        diagram.graph, declared_types(diagram, types) if types else (), own | found, tolerant=True
+    ).graph
+    used = {name.removeprefix("/") for name in loads(graph)}
+    if not found:
+        raise CospanError(f"{path} has no parameters")
+    # A file that has every parameter may hold more, as PyTorch's do.
+    unknown = [name for name in found if name not in used and name not in own]
+    if unknown and not has_deferred(graph) and not (used and used <= found.keys()):
+        more = f" and {len(unknown) - 1} more" if unknown[1:] else ""
+        hint = suggestion(unknown[0], used - found.keys())
+        raise CospanError(
+            f"{path} has the parameter {unknown[0]!r}{more}, which the program does not use{hint}"
+        )
     return found
 
 

@@ -16,20 +16,21 @@ Types = Annotated[
 ]
 Params = Annotated[
     Path | None,
-    typer.Option(help="A .safetensors or .npz file of parameters, to use over the program's own."),
+    typer.Option(
+        help="A .safetensors or .npz file of parameters, or a checkpoint, to use over the program's own."
+    ),
 ]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", help="A module that declares primitives which the file uses.")
 ]
 
 
-def _opened(program: str, params: Path | None, imports: list[str] | None) -> tuple[Any, dict[str, Any]]:
-    from cospan.cli import arrays, targets
+def _opened(program: str, imports: list[str] | None) -> tuple[Any, dict[str, Any]]:
+    from cospan.cli import targets
 
     for module in imports or ():
         targets.imported(module)
-    diagram, own = targets.find(program)
-    return diagram, own if params is None else own | arrays.read_named(params)
+    return targets.find(program)
 
 
 def _types(texts: list[str] | None) -> list[Any]:
@@ -40,7 +41,10 @@ def _types(texts: list[str] | None) -> list[Any]:
 
 def check(program: Program, types: Types = None, params: Params = None, imports: Imports = None) -> None:
     """Prove a program well typed, and print its signature and its parameters."""
-    diagram, values = _opened(program, params, imports)
+    from cospan.cli import arrays
+
+    diagram, values = _opened(program, imports)
+    values |= arrays.read_params(params, diagram, _types(types), values)
     signature = diagram.check(*_types(types), params=values or None)
     print(signature)
     for path, type in signature.params.items():
@@ -61,10 +65,13 @@ def draw(
     imports: Imports = None,
 ) -> None:
     """Draw a program, and print the name of the picture."""
+    from cospan.cli import arrays
+
     for text in types or ():
         if Path(text).suffix[1:].isalpha():
             raise CospanError(f"{text} is not a type; to write the picture there, say -o {text}")
-    diagram, values = _opened(program, params, imports)
+    diagram, values = _opened(program, imports)
+    values |= arrays.read_params(params, diagram, _types(types), values)
     path = output or Path(f"{Path(program.rpartition(':')[2]).stem}.svg")
     options = {} if depth is None else {"depth": depth}
     diagram.draw(path, *_types(types), params=values or None, **options)
@@ -93,8 +100,9 @@ def run(
     from cospan.interpret.entry import type_of
     from cospan.interpret.parameters import loads
 
-    diagram, values = _opened(program, params, imports)
+    diagram, values = _opened(program, imports)
     args = arrays.read_arguments(diagram, inputs or [])
+    values |= arrays.read_params(params, diagram, list(map(type_of, args)), values)
     if output is not None:
         arrays.require_room(output, diagram)
     if seed is not None:

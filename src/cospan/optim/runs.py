@@ -34,6 +34,10 @@ def smoothed(losses: NDArray[np.float64], points: int) -> tuple[NDArray[Any], ND
     return (starts[:-1] + starts[1:] + 1) / 2, np.add.reduceat(losses, starts[:-1]) / np.diff(starts)
 
 
+def is_checkpoint(metadata: Mapping[str, str]) -> bool:
+    return metadata.get("format") == _FORMAT
+
+
 def _checksum(tensors: Mapping[str, NDArray[Any]]) -> str:
     """Safetensors notices a file of the wrong length, but not one with wrong bytes."""
     total = 0
@@ -87,7 +91,7 @@ class Run:
         try:
             with safe_open(path, "np") as file:
                 metadata = file.metadata() or {}
-                if metadata.get("format") != _FORMAT:
+                if not is_checkpoint(metadata):
                     raise ValueError(f"its format is not {_FORMAT!r}")
                 tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
             if metadata.get("crc32") != _checksum(tensors):

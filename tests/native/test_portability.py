@@ -1,6 +1,7 @@
 """Other processors and systems, and the code cache as whole processes meet it."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,7 @@ from cospan.native.runtime import pool
 from cospan.native.runtime.builder import Unit
 from cospan.native.runtime.target import ARM64, Target
 from tests.native.compiled_tools import compiled, normal, run_python, softmax
-from tests.native.kernel_tools import assembly, name_of
+from tests.native.kernel_tools import FOREIGN_TARGETS, assembly, build, name_of
 
 MACOS = Target("macos", "arm64-apple-darwin", "apple-m1", "+neon")
 WINDOWS = Target("windows", "x86_64-pc-windows-msvc", "x86-64", "+sse2")
@@ -74,3 +75,65 @@ def test_processes_share_the_cache_and_mend_it(tmp_path):
         entry.write_bytes(entry.read_bytes()[:-9] + os.urandom(9))
     run()
     run("\n    from cospan.native.runtime import jit; jit.Translation = None")
+
+
+@pytest.mark.parametrize("target", [*FOREIGN_TARGETS, MACOS, WINDOWS], ids=name_of)
+def test_a_large_frame_is_probed_before_an_early_exit(target):
+    def body(b, function, count):
+        with b.if_then(count > 0):
+            b.call_with(function, b.stack(1 << 20))
+
+    before_the_exit, _ = re.split(
+        r"\b(?:test|cmp)q?\s+(?:%rsi|%rdx|x1|\$0),", assembly(build(body, 1, 1, target)), maxsplit=1
+    )
+    assert re.search("__chkstk" if target.is_windows else r"\$4096, %rsp|sp, #1, lsl #12", before_the_exit)
+
+
+def test_other_users_of_llvm_keep_their_settings():
+    done = run_python(f"""
+    import llvmlite.binding as llvm
+    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+
+    def theirs():
+        module = llvm.parse_assembly('''
+            define void @f(ptr %call, i1 %needed) nounwind {{
+              %room = alloca [64 x i8]
+              br i1 %needed, label %work, label %done
+            work:
+              call void %call(ptr %room)
+              br label %done
+            done:
+              ret void
+            }}''')
+        return llvm.Target.from_triple("x86_64-linux").create_target_machine().emit_assembly(module)
+
+    before = theirs()
+    assert before.index("testb") < before.index("%rsp")  # It is shrink-wrapped.
+    {PROGRAM}
+    assert theirs() == before
+    """)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("order", ["ours, theirs", "theirs, ours"])
+def test_numba_in_the_same_process(order):
+    pytest.importorskip("numba")
+    source = f"""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def ours(n):
+        x = np.ones((n, 300), "f4")
+        assert (cs.trace(lambda x: x @ x.T).compile(f32[n, 300])(x) == 300).all()
+
+    def theirs(n):
+        import numba
+        assert numba.njit(lambda x: (x * n).sum())(np.ones(300)) == 300 * n
+
+    for each in [{order}]:
+        each(70)
+    with ThreadPoolExecutor(2) as together:
+        list(together.map(lambda each, n: each(n), [{order}] * 4, range(62, 70)))
+    """
+    done = run_python(source, COSPAN_CACHE="off")
+    assert done.returncode == 0, done.stderr

@@ -24,8 +24,6 @@ _idle_machines: dict[Target, list[Any]] = defaultdict(list)
 
 @functools.cache
 def initialise() -> None:
-    # A prologue that is moved past an early exit probes a large frame with r11, even where r11 is in use.
-    llvm.set_option("cospan", "--enable-shrink-wrap=false")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
 

@@ -18,6 +18,10 @@ Condition = Value | bool
 
 _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _WEIGHTS = {None: "", True: ", !prof !0", False: ", !prof !1"}
+# Probes make large frames touch the stack's guard page. Windows has them unasked, and no inline kind.
+# A prologue that shrink-wrapping moves past an early exit probes with r11, even where r11 is in use. LLVM
+# does not shrink-wrap a function that is marked for a sanitizer, and the mark alone adds no code.
+_STACK_PROBES = '"probe-stack"="inline-asm" sanitize_type'
 
 
 class Module:
@@ -77,14 +81,14 @@ class Module:
     def text(self, data_layout: str) -> str:
         width = f'"min-legal-vector-width"="{8 * self.target.vector_bytes}"'
         haste = "" if self.is_optimised else "optnone noinline"
+        probes = "" if self.target.is_windows else _STACK_PROBES
         return "\n".join(
             [
                 f'target triple = "{self.target.triple}"',
                 f'target datalayout = "{data_layout}"',
                 *self._data,
                 *map(str, self._functions.values()),
-                # Probes make large frames touch the stack's guard page.
-                f'attributes #0 = {{ nounwind {haste} "probe-stack"="inline-asm" {width} }}',
+                f'attributes #0 = {{ nounwind {haste} {probes} {width} }}',
                 '!0 = !{!"branch_weights", i32 99, i32 1}',
                 '!1 = !{!"branch_weights", i32 1, i32 99}',
             ]

@@ -99,7 +99,7 @@ def _pause(state: _State, me: Index) -> None:
 
 
 def _offer_core(b: Builder) -> None:
-    b.call(b.unit.declare("SwitchToThread" if "windows" in b.target.triple else "sched_yield", I32, []), [])
+    b.call(b.unit.declare("SwitchToThread" if b.target.is_windows else "sched_yield", I32, []), [])
 
 
 def _current_cpu(b: Builder) -> Int:

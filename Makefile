@@ -1,9 +1,9 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs in .venv, or with a script in COSPAN_ENVIRONMENTS.
 PYTHON ?= python3
 BIN := .venv/bin
 SOAK_SECONDS ?= 600
 
-.PHONY: demo test test-frameworks test-models lint soak benchmarks diagrams
+.PHONY: demo test test-frameworks test-models test-windows test-arm test-oldest lint soak benchmarks diagrams
 
 demo: .venv/.library
 	$(BIN)/cospan demo
@@ -16,6 +16,12 @@ test-frameworks: .venv/.frameworks
 
 test-models: .venv/.frameworks
 	$(BIN)/pytest -q -n auto --dist loadfile -m models
+
+test-windows test-arm:
+	nice scripts/$@ -q $(PYTEST_ARGS)
+
+test-oldest:
+	nice scripts/$@ -q -n auto --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -44,7 +50,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.frameworks: .venv/.dev
-	$(BIN)/pip install -q torch==2.13.0 jax transformers
+	$(BIN)/pip install -q torch==2.13.0 jax transformers numba
 	touch $@
 
 .venv/.peers: .venv/.frameworks benchmarks/requirements.txt

@@ -4,8 +4,11 @@ import re
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 
 from cospan import datasets, demo
+
+pytestmark = pytest.mark.emulated
 
 
 def test_the_digits():

@@ -10,6 +10,8 @@ import pytest
 import cospan as cs
 from cospan.files import replacing, write_atomically
 
+pytestmark = pytest.mark.emulated
+
 posix = pytest.mark.skipif(os.name != "posix", reason="modes are POSIX's")
 
 
@@ -56,6 +58,14 @@ def test_saves_side_by_side_leave_each_other_alone(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda k: write_atomically(tmp_path / str(k), b"x" * k), range(200)))
     assert {path.name: path.stat().st_size for path in tmp_path.iterdir()} == {str(k): k for k in range(200)}
+
+
+def test_a_reader_that_soon_leaves_does_not_stop_a_save(tmp_path, monkeypatch):
+    (tmp_path / "a").write_text("old")
+    with (tmp_path / "a").open() as reader:
+        monkeypatch.setattr("time.sleep", lambda _: reader.close())
+        write_atomically(tmp_path / "a", b"new")
+    assert os.listdir(tmp_path) == ["a"] and (tmp_path / "a").read_text() == "new"
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path):

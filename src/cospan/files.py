@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,12 +34,21 @@ def replacing(path: str | os.PathLike[str], mode: int | None = None) -> Iterator
             shutil.copymode(folder / _LOCK, temporary)
         if mode is not None:
             temporary.chmod(mode)
-        os.replace(temporary, target)
+        _replace(temporary, target)
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int | None = None) -> None:
     with replacing(path, mode) as temporary:
         temporary.write_bytes(data)
+
+
+def _replace(new: Path, old: Path) -> None:
+    """Windows refuses while anyone has the file open, as a virus scanner does for a moment after a save."""
+    for pause in (0.01, 0.03, 0.1, 0.3, 1) if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            return os.replace(new, old)
+        time.sleep(pause)
+    return os.replace(new, old)
 
 
 def _copy_permissions(old: Path, new: Path) -> None:

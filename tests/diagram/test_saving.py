@@ -14,6 +14,8 @@ import cospan as cs
 from cospan import nn
 from cospan.types.dtypes import DTYPES
 
+pytestmark = pytest.mark.emulated
+
 MODEL = nn.Linear(3, 4, name="fc") >> cs.relu >> nn.Linear(4, 2)
 X = np.float32([[1, -2, 3]])
 
@@ -173,6 +175,7 @@ def _declares(source):
     return not imported.isdisjoint({"declare", "definition", "primitive"})
 
 
+@pytest.mark.heavy
 def test_a_chain_of_100_000_boxes(tmp_path):
     chain = cs.Id()
     for _ in range(50_000):

@@ -10,6 +10,8 @@ from cospan.native.runtime.cache import cache_key, read_entry, write_entry
 from cospan.native.runtime.code import ObjectCode
 from cospan.native.runtime.target import named_target
 
+pytestmark = pytest.mark.emulated
+
 CODE = ObjectCode((b"\x7fELF\n", bytes(range(256))), ("main",), ("pool/host",))
 
 
@@ -90,4 +92,6 @@ def test_racing_writers_leave_a_whole_entry():
         return read_entry("a")
 
     with ThreadPoolExecutor(4) as executor:
-        assert set(executor.map(race, range(40))) == {CODE}
+        found = set(executor.map(race, range(40)))
+    # Windows cannot open a file in the moment that it is replaced, which is a miss.
+    assert found - ({None} if os.name == "nt" else set()) == {CODE}

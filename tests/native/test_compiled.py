@@ -13,6 +13,8 @@ import cospan as cs
 from cospan import f32, i64
 from tests.native.compiled_tools import assert_same, compiled, loops_of, normal, run_python, softmax
 
+pytestmark = pytest.mark.emulated
+
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or guard pages")
 
 
@@ -182,6 +184,7 @@ def test_calls_from_several_threads(rows):
     assert (counter.state[0] == 40).all()
 
 
+@pytest.mark.heavy
 def test_sizes_past_two_to_the_31():
     def function(x, i):
         return np.take(x, i), x.argmax(), x[-3:] + 1
@@ -234,6 +237,7 @@ def test_a_forked_child_has_its_own_state():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux's stacks are measured")
+@pytest.mark.heavy
 def test_small_thread_stacks_do_not_crash():
     source = """
         import threading

@@ -14,7 +14,7 @@ from cospan.native.runtime.memory import address, constant, load, store
 from cospan.types.dtypes import bool_, f32, f64, i32, u64
 from tests.native.kernel_tools import DTYPES, FOREIGN_TARGETS, TARGETS, build, kernel, name_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.emulated, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 # The largest errors in units in the last place, as docs/runtime.md states them.
 ULPS = {
@@ -187,6 +187,7 @@ def largest_error(got, wanted):
 
 @pytest.mark.parametrize("dtype", [f32, f64], ids=name_of)
 @pytest.mark.parametrize("kind", ULPS)
+@pytest.mark.heavy
 def test_error_bounds(kind, dtype):
     if dtype == f64 and np.finfo(np.longdouble).nmant <= 52:
         pytest.skip("needs a long double that is wider than f64")
@@ -217,6 +218,7 @@ def test_small_whole_powers_are_exact():
 
 
 @pytest.mark.parametrize("target", FOREIGN_TARGETS, ids=name_of)
+@pytest.mark.heavy
 def test_code_for_other_machines_is_emitted(target):
     for dtype in (DTYPES[0], f64, i32):
         functions = [primitive(kind, dtype) for kind in kinds_on(dtype)]

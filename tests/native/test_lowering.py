@@ -14,6 +14,8 @@ from cospan import f32, i64
 from tests.native.compiled_tools import assert_same, check, compiled, normal, rng, softmax, type_of
 from tests.native.kernel_tools import TARGETS, name_of
 
+pytestmark = pytest.mark.emulated
+
 DTYPES = [*["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"], ml_dtypes.bfloat16]
 SHAPES = [(1, 1), (3, 7), (9, 32), (5, 77), (300, 1031)]
 

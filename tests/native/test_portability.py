@@ -17,6 +17,8 @@ from cospan.native.runtime.target import ARM64, Target
 from tests.native.compiled_tools import compiled, normal, run_python, softmax
 from tests.native.kernel_tools import FOREIGN_TARGETS, assembly, build, name_of
 
+pytestmark = pytest.mark.emulated
+
 MACOS = Target("macos", "arm64-apple-darwin", "apple-m1", "+neon")
 WINDOWS = Target("windows", "x86_64-pc-windows-msvc", "x86-64", "+sse2")
 
@@ -37,6 +39,7 @@ def plan():
 
 
 @pytest.mark.parametrize("target", [ARM64, MACOS, WINDOWS], ids=name_of)
+@pytest.mark.heavy
 def test_whole_programs_are_emitted_and_verified_for_other_systems(plan, target):
     runtime = Unit(target)
     pool.build_library(runtime)

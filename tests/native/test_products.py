@@ -16,6 +16,8 @@ from cospan.native.runtime.target import Target
 from cospan.types.dtypes import bf16, f16, f32, f64, u64
 from tests.native.kernel_tools import DTYPES, FOREIGN_TARGETS, TARGETS, build, guarded, kernel, name_of
 
+pytestmark = pytest.mark.emulated
+
 SMALL = [
     (1, 1, 1),
     (1, 37, 19),
@@ -96,6 +98,7 @@ def check(dtype, stored, left_layout, right_layout, shapes, target=None):
 @pytest.mark.parametrize("target", TARGETS, ids=name_of)
 @pytest.mark.parametrize("right", ["rows", "columns", "strided", "packed"])
 @pytest.mark.parametrize("left", ["rows", "columns", "strided"])
+@pytest.mark.heavy
 def test_layouts(left, right, target):
     check(f32, f32, left, right, SMALL + LARGE, target)
 
@@ -104,6 +107,7 @@ def test_layouts(left, right, target):
 @pytest.mark.parametrize(
     "dtype", [d for d in DTYPES if d.name not in ("f32", "u16", "u32", "i64")], ids=name_of
 )
+@pytest.mark.heavy
 def test_dtypes(dtype, right):
     check(dtype, dtype, "columns" if right == "rows" else "rows", right, SMALL + LARGE[:4])
 
@@ -158,6 +162,7 @@ def test_products_inside_a_parallel_loop(threads):
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 64])
+@pytest.mark.heavy
 def test_the_tiles_of_machines_with_32_registers(vector_bytes, monkeypatch):
     """LLVM splits vectors that this CPU lacks, so the shapes used on Arm and AVX-512 can run here."""
     monkeypatch.setenv("COSPAN_CACHE", "off")
@@ -169,6 +174,7 @@ def test_the_tiles_of_machines_with_32_registers(vector_bytes, monkeypatch):
 
 
 @pytest.mark.parametrize("target", FOREIGN_TARGETS, ids=name_of)
+@pytest.mark.heavy
 def test_libraries_for_other_machines_are_emitted(target):
     for dtype, stored, right in [(f32, bf16, "packed"), (u64, u64, "columns")]:
         code = compile_unit(build(*product(dtype, stored, "rows", right), target))

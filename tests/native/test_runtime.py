@@ -1,7 +1,7 @@
 """Targets, IR helpers, loads and stores, and the JIT."""
 
 import gc
-import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +13,8 @@ from cospan.native.runtime.memory import address, load, store
 from cospan.native.runtime.target import host_target, named_target
 from cospan.types.dtypes import bf16, f16, f32, i64
 from tests.native.kernel_tools import DTYPES, TARGETS, assembly, build, guarded, kernel, name_of
+
+pytestmark = pytest.mark.emulated
 
 
 def copier(source, result, lanes=8, strided=False):
@@ -118,7 +120,7 @@ def test_threads_compile_at_once():
         assert list(executor.map(run, range(16))) == list(range(16))
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="reads Linux's map of the process")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's map of the process")
 def test_dropped_code_is_unmapped():
     def is_executable(place):
         with open("/proc/self/maps") as maps:

@@ -16,6 +16,8 @@ from cospan.native.runtime.memory import address, load, store
 from cospan.types.dtypes import i64
 from tests.native.kernel_tools import kernel
 
+pytestmark = pytest.mark.emulated
+
 
 @pytest.fixture(params=[1, 2, 7])
 def count(request):
@@ -67,7 +69,7 @@ def test_python_threads_call_at_once(count):
         list(executor.map(lambda i: check_tally(run, 50 + i, 2 + i % 6), range(40)))
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="forks, and reads Linux's thread states")
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads Linux's thread states")
 def test_workers_sleep_survive_a_fork_and_do_not_block_exit():
     script = """
 import os, threading, time

@@ -18,7 +18,10 @@ SLICE = 80
 
 def _case(name):
     is_framework = not {"torch", "jax"}.isdisjoint(PASSES[name].needs)
-    return pytest.param(name, marks=[pytest.mark.frameworks] * is_framework)
+    is_emulated = name in ("native", "native_large", "saved")
+    return pytest.param(
+        name, marks=[pytest.mark.frameworks] * is_framework + [pytest.mark.emulated] * is_emulated
+    )
 
 
 @pytest.mark.parametrize("name", list(map(_case, PASSES)))

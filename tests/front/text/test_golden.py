@@ -15,6 +15,8 @@ import cospan as cs
 from cospan import f64
 from tests.front.text.catalogue import CATALOGUE, entry
 
+pytestmark = pytest.mark.emulated
+
 GOLDEN = Path(__file__).parent / "golden"
 X = np.array([[1.0, -2.0], [3.0, 4.0]])
 

@@ -9,6 +9,10 @@ onnxruntime.set_default_logger_severity(4)
 
 def parsed(text, opset=21, **weights):
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]> {text}')
+    for value in model.graph.input:  # The parser of the oldest onnx that we take reads only plain names.
+        for dim in value.type.tensor_type.shape.dim:
+            if "_plus_" in dim.dim_param:
+                dim.dim_param = dim.dim_param.replace("_plus_", " + ")
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(array, name) for name, array in weights.items()
     )

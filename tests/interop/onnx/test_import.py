@@ -13,7 +13,7 @@ from cospan import f32, nn
 from cospan.cli import app
 from tests.interop.onnx.models import assert_same, floats, parsed, runtime
 
-HEADS = """g (float[batch, "n + 1", 8] x) => (float[?, ?, ?] y) {
+HEADS = """g (float[batch, n_plus_1, 8] x) => (float[?, ?, ?] y) {
     shape = Shape<end = 2>(x)
     tail = Constant<value_ints = [2, -1]>()
     target = Concat<axis = 0>(shape, tail)
@@ -68,7 +68,7 @@ def test_an_import_is_an_ordinary_diagram(heads, tmp_path):
 
 
 def test_dims_that_a_node_needs_equal_become_one():
-    model = parsed("""g (float[b, past] kept, float[?, new] x, float[b, "past + 1"] mask) => (float[?,?] y) {
+    model = parsed("""g (float[b, past] kept, float[?, new] x, float[b, past_plus_1] mask) => (float[?,?] y) {
         keys = Concat<axis = 1>(kept, x)
         y = Add(keys, mask)
     }""")

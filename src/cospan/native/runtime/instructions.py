@@ -88,7 +88,7 @@ class Module:
                 f'target datalayout = "{data_layout}"',
                 *self._data,
                 *map(str, self._functions.values()),
-                f'attributes #0 = {{ nounwind {haste} {probes} {width} }}',
+                f"attributes #0 = {{ nounwind {haste} {probes} {width} }}",
                 '!0 = !{!"branch_weights", i32 99, i32 1}',
                 '!1 = !{!"branch_weights", i32 1, i32 99}',
             ]

@@ -1,5 +1,8 @@
 """Branches and loops against Python's own, interpreted and compiled."""
 
+import itertools
+import random
+
 import numpy as np
 import pytest
 
@@ -83,3 +86,42 @@ def test_control_as_diagrams():
 def test_refusals(function, message):
     with pytest.raises(cs.CheckError, match=message):
         cs.trace(function, f32[3])
+
+
+LOOPS = {
+    "scan": lambda f: cs.scan(lambda c, x: (c, f(x)), 0.0, XS),
+    "scan as a diagram": lambda f: cs.scan(lambda c, x: (c, f(x)))(XS[0], XS),
+    "while_loop": lambda f: cs.while_loop(lambda x: x < 9, lambda x: abs(f(x)) + 9, XS[0, 0]),
+    "its test": lambda f: cs.while_loop(lambda x: f(x) < 9, lambda x: x + 9, XS[0, 0]),
+    "vmap": lambda f: cs.vmap(f)(XS),
+    "vmap that waits": lambda f: cs.vmap(lambda x: f(x) * x.ndim)(XS),
+    "vmap of a closure": lambda f: cs.trace(lambda w: cs.vmap(lambda x: f(x) + w)(w))(XS),
+    "cond in a scan": lambda f: cs.scan(lambda c, x: (c, cs.cond(c > 0, f, f, x)), 0.0, XS),
+}
+GENERATOR, OWN = np.random.default_rng(0), random.Random(0)
+
+
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+def test_a_body_that_draws_or_counts_is_refused(loop):
+    for draws in (
+        lambda x: x + np.random.normal(),
+        lambda x: x + random.random(),
+        lambda x: x if np.random.random() < 0.999 else -x,
+        lambda x: x if GENERATOR.random() < 0.999 else -x,
+        lambda x: x if OWN.random() < 0.999 else -x,
+    ):
+        with pytest.raises(cs.TraceError, match=r"same draw.*cs.fold_seed"):
+            loop(draws)
+    counter = itertools.count()
+    for varies in (lambda x: x + next(counter), lambda x: x + np.random.default_rng().normal()):
+        with pytest.raises(cs.TraceError, match="Python state that changes"):
+            loop(varies)
+    loop(lambda x: x + np.random.default_rng(0).normal())
+
+
+def test_a_body_may_make_its_layers_and_draw_from_a_seed():
+    def step(seed, x):
+        return seed + 1, nn.Linear(2, 2)(x) * 0 + cs.normal(seed, 2)
+
+    noise = cs.trace(lambda xs: cs.scan(step, np.int64(0), xs)[1], XS)
+    assert len(np.unique(noise(XS, params=noise.init()))) == XS.size

@@ -207,4 +207,5 @@ def test_column_order_and_a_constant_table(function, types):
 
 def test_the_square_of_bools_has_the_dtype_of_numpys():
     for function in (lambda x: x**2, lambda x: x**3, lambda x: np.power(x, 2), lambda x: x[0, 0] ** 2):
-        np.testing.assert_array_equal(cs.trace(function, X > 1)(X > 1), function(X > 1), strict=True)
+        for types in (), (X > 1,):
+            np.testing.assert_array_equal(cs.trace(function, *types)(X > 1), function(X > 1), strict=True)

@@ -1,15 +1,13 @@
 """Transforming a function that uses wires of the trace around it, as in `cs.vmap(lambda x: w @ x)(xs)`."""
 
-import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from cospan.diagram.core import Diagram
 from cospan.errors import TraceError, located
 from cospan.front.building import is_tracing, lift
 from cospan.front.control import with_captures
+from cospan.front.repeating import held_by
 from cospan.front.tracing import name_of, require_inputs
 from cospan.front.wire import Wire
 from cospan.graph.terms import Term
@@ -30,9 +28,10 @@ class Closure(Diagram):
         own_types: Callable[[Sequence[Type]], Sequence[Type]],
         transform: Callable[[Diagram, int], Diagram],
         has_more_inputs: bool = False,
+        is_body: bool = False,
     ) -> None:
         self._function, self._own_types, self._transform = function, own_types, transform
-        self.__name__ = name_of(function)
+        self.__name__, self._is_body = name_of(function), is_body
         if not has_more_inputs:
             self.__wrapped__ = function  # So that it has the function's signature.
 
@@ -48,7 +47,7 @@ class Closure(Diagram):
         wires = list(map(lift, args))
         types = self._own_types([wire.type for wire in wires])
         require_inputs(self._function, len(types), is_declared=False)
-        graph, captured = with_captures(self._function, types)
+        graph, captured = with_captures(self._function, types, self._is_body)
         diagram = self._transform(Diagram(graph, self.__name__), len(types))
         return diagram(*wires[: len(types)], *captured, *wires[len(types) :], params=params)
 
@@ -62,19 +61,5 @@ def holds_wires(function: Any) -> bool:
             return True
         if id(value) not in seen:
             seen.add(id(value))
-            waiting += _held_by(value)
+            waiting += held_by(value)
     return False
-
-
-def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, dict | list | tuple):
-        return list(value.values() if isinstance(value, dict) else value)
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if not inspect.isfunction(value):
-        return []
-    held = [value.__defaults__, value.__kwdefaults__]
-    for cell in value.__closure__ or ():
-        with suppress(ValueError):  # A variable that has no value yet.
-            held.append(cell.cell_contents)
-    return held

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cospan.diagram.core import Diagram, boxed
-from cospan.diagram.tracing import as_diagram, require_function
+from cospan.diagram.tracing import as_body, as_diagram, require_function
 from cospan.errors import CheckError, caller, located
 from cospan.front import building, control
 from cospan.front.control import flat, like
@@ -63,7 +63,7 @@ def scan(
     first `carries` inputs and outputs are carried, and whose others are sequences.
     """
     if init is _ABSENT:
-        body = as_diagram(step, "scan")
+        body = as_body(step, "scan")
         counts = {"carries": carries, "sequences": body.inputs - carries}
         return boxed(
             make_op("scan", body.inputs, body=body.graph, reverse=bool(reverse), **counts), origin=caller()
@@ -88,7 +88,7 @@ def while_loop(test: Any, step: Any, init: Any = _ABSENT) -> Any:
     `while_loop(test, step)` is the diagram whose inputs and outputs are the carry.
     """
     if init is _ABSENT:
-        condition, body = as_diagram(test, "while_loop"), as_diagram(step, "while_loop")
+        condition, body = as_body(test, "while_loop"), as_body(step, "while_loop")
         op = make_op("while_loop", body.inputs, test=condition.graph, body=body.graph, carries=body.inputs)
         return boxed(op, origin=caller())
     functions = _spread(test, "while_loop"), _spread(step, "while_loop")

@@ -6,7 +6,7 @@ from typing import Any
 from cospan.diagram.closures import Closure, holds_wires
 from cospan.diagram.core import Diagram, boxed
 from cospan.diagram.operation import Operation
-from cospan.diagram.tracing import as_diagram, trace
+from cospan.diagram.tracing import as_body, as_diagram, trace
 from cospan.errors import CheckError, caller, located
 from cospan.front.building import attribute
 from cospan.front.tracing import parameter_names
@@ -182,10 +182,11 @@ def vmap(
             f,
             lambda types: _rows(types, _for_each(in_axes, len(types))),
             lambda body, own: vmap(body, (*_for_each(in_axes, own), *[None] * (body.inputs - own)), out_axes),
+            is_body=True,
         )
-    body = as_diagram(f, "vmap")
+    body = as_body(f, "vmap")
     if isinstance(out_axes, Sequence) and len(out_axes) != body.outputs and not isinstance(f, Diagram):
-        body = trace(f, outputs=len(out_axes))  # It may be waiting for its types, with one output assumed.
+        body = as_body(f, "vmap", len(out_axes))  # It may be waiting for its types, with one output assumed.
     attrs = {
         "rows": body.graph,
         "in_axes": _for_each(in_axes, body.inputs),

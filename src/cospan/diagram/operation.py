@@ -12,6 +12,7 @@ from cospan.diagram.core import Diagram
 from cospan.errors import CheckError, located
 from cospan.front.building import has_wires, is_tracing
 from cospan.front.dispatch import FUNCTIONS
+from cospan.front.numpy_calls import created
 from cospan.front.tracing import trace_graph
 from cospan.front.wire import Wire
 from cospan.graph import terms
@@ -60,11 +61,11 @@ class Operation(Diagram):
         if function.takes_list and len(args) > 1 and all(isinstance(x, Wire) or _is_array(x) for x in args):
             args = (args,)
         if has_wires(args) or has_wires(keywords):
-            return function(*args, **self._with_dims(keywords))
+            return created(function.name, function(*args, **self._with_dims(keywords)))
         if not args and not (function.operands and function.operands[0] in named):
             return Diagram(self._graph_with(keywords, inputs), self._name)
         if is_tracing() and (not function.operands or _has_dims(args) or _has_dims(tuple(keywords.values()))):
-            return function(*args, **self._with_dims(keywords))
+            return created(function.name, function(*args, **self._with_dims(keywords)))
         if self._name in ("constant", "nat"):  # These have nothing to run.
             return Diagram(self._graph_with(dict(zip(function.parameters, args), **keywords), 0), self._name)
         return _run(function, args, keywords)

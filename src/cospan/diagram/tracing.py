@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from cospan.diagram.core import Diagram
@@ -96,20 +96,31 @@ def trace(*given: Any, outputs: int = 1, results: Any = None, promotion: Any = N
     function, *declared = given
     if isinstance(function, Diagram):
         return function.typed(*declared, results=results) if declared else function
+    result = _traced(function, declared, outputs, results, _promotion(promotion))
+    result._again = lambda variant: traced(variant, *declared)
+    return result
+
+
+def _traced(
+    function: Function,
+    declared: Sequence[Any] = (),
+    outputs: int = 1,
+    results: Any = None,
+    rule: Promotion | None = None,
+    is_body: bool = False,
+) -> _Traced:
     name, count = name_of(function), len(parameter_names(function))
     require_inputs(function, len(declared) or count, is_declared=bool(declared))
     types = share_bounds(list(map(as_type, declared))) or (UNKNOWN,) * count
-    rule = _promotion(promotion)
     try:
-        graph = trace_graph(function, types, promotion=rule)
+        graph = trace_graph(function, types, promotion=rule, examples=declared, is_body=is_body)
     except NeedsRank:
-        op = make_op(DEFERRED, len(types), outputs, function=Deferred(function, rule), name=name)
+        op = make_op(DEFERRED, len(types), outputs, function=Deferred(function, rule, is_body), name=name)
         graph = single(op, op.inputs, op.outputs, caller())
     diagram = Diagram(graph, name)
     if declared or results is not None:
         diagram = diagram.typed(*types, results=results)
     result = _Traced(diagram.graph, name)
-    result._again = lambda variant: traced(variant, *declared)
     functools.update_wrapper(result, function, updated=())
     return result
 
@@ -126,6 +137,13 @@ def require_function(function: Any, what: str) -> Any:
     if not callable(function):
         raise TraceError(located(f"{what} needs a diagram or a function, not {function!r:.80}"))
     return function
+
+
+def as_body(function: Any, what: str, outputs: int = 1) -> Diagram:
+    """Like `as_diagram`, for what a loop or `vmap` repeats."""
+    if isinstance(require_function(function, what), Diagram):
+        return as_diagram(function)
+    return _traced(function, outputs=outputs, is_body=True)
 
 
 def as_diagram(function: Any, what: str = "this") -> Diagram:

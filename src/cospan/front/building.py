@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cospan.errors import CheckError, Origin, TraceError, caller, located, place
+from cospan.errors import CheckError, Origin, TraceError, Undecidable, caller, located, place
 from cospan.front import memory
 from cospan.front import wire as wires
 from cospan.graph.hypergraph import Graph
@@ -29,7 +31,8 @@ if TYPE_CHECKING:
 
 _COMMUTATIVE = ("add", "multiply", "equal", "not_equal", "bitwise_and", "bitwise_or", "bitwise_xor")
 _LITERALS = ("nat", "scalar", "constant", "dtype")
-_DESCRIPTIONS = ("size_of", "shape_of", "dtype_of", "pack", "unpack")
+_ABOUT_TYPES = ("size_of", "shape_of", "dtype_of")
+_DESCRIPTIONS = (*_ABOUT_TYPES, "pack", "unpack")
 _DROPPED_IF_UNUSED = (*_LITERALS, *_DESCRIPTIONS, "field")
 _ON_NUMBERS = ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "divide", "power")
 
@@ -74,6 +77,13 @@ class Builder:
         self.inputs = [self.wire(type) for type in types]
         self.captured: dict[int, tuple[Wire, Wire]] = {}
         """For each wire of the parent that is used here: that wire, and the input that stands for it."""
+        self.updates: list[tuple[int, Origin | None]] = []
+        """The wires that the function has written into its inputs, and where."""
+        self.unanswered: CheckError | None = None
+        """A question that had no answer, which counts even if the function went on without one."""
+        self.call_site: FrameType | None = None
+        self.frame: FrameType | None = None
+        """The frame of the function that `call_site` calls, found when that adds its first box."""
 
     def wire(self, type: Type, static: bool = False) -> Wire:
         self.wire_count += 1
@@ -104,6 +114,10 @@ class Builder:
         inputs = tuple([arg.index for arg in args])
         if origin is None and not self.definition:
             origin = caller()
+        if self.frame is None and self.call_site is not None:
+            self.frame = sys._getframe()
+            while self.frame is not None and self.frame.f_back is not self.call_site:
+                self.frame = self.frame.f_back
         try:
             results = self.checker.typing(op, types).outputs
         except Mismatch as error:
@@ -120,7 +134,11 @@ class Builder:
 
     def finish(self, outputs: Sequence[Wire], inputs: Sequence[Wire] | None = None) -> Graph[Op]:
         """The graph so far, without the constants and sizes that were asked for and not used."""
+        if self.unanswered is not None:
+            raise self.unanswered
         results = [self.own(wire).index for wire in outputs]
+        if self.updates:
+            self._refuse_lost_updates(results)
         if inputs is None:
             inputs = [*self.inputs, *(inner for _, inner in self.captured.values())]
         used, kept = set(results), []
@@ -139,6 +157,27 @@ class Builder:
         return Graph(
             len(order), boxes, tuple(range(len(inputs))), tuple(map(move, results)), None, names, True
         )
+
+    def _refuse_lost_updates(self, results: Sequence[int]) -> None:
+        needed = set(results)
+        for step in reversed(self.steps):
+            if step.label.kind not in _ABOUT_TYPES and not needed.isdisjoint(step.outputs):
+                needed.update(step.inputs)
+        for wire, origin in self.updates:
+            if wire not in needed:
+                cause = f"the update of an input{f' at {place(origin)}' if origin else ''} reaches no result"
+                raise TraceError(located(f"{cause}, and a diagram never writes into its inputs: return it"))
+
+
+@contextmanager
+def insisting() -> Iterator[None]:
+    """For questions such as `len(x)`, whose `TypeError` code catches and takes for the answer "no"."""
+    try:
+        yield
+    except (NeedsRank, Undecidable) as error:
+        if (builder := _current.get()) is not None and not builder.definition:
+            builder.unanswered = builder.unanswered or error
+        raise
 
 
 def _escaped(wire: Wire) -> TraceError:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cospan.errors import CheckError, located
 from cospan.front.building import Builder, current, emit_many, lift
+from cospan.front.repeating import require_repeatable
 from cospan.front.tracing import unpacked
 from cospan.front.wire import Wire
 from cospan.graph.hypergraph import Graph
@@ -49,6 +50,17 @@ class _Body:
             inputs = self.builder.inputs if self.builder.definition else map(unpacked, self.builder.inputs)
             self.value = function(*like(tuple(pattern), iter(inputs)))
             self.outputs = [lift(leaf) for leaf in flat(self.value)]
+        self._again: Callable[[], _Body] = lambda: _Body(function, pattern, types)
+
+    def repeated(self, function: Function) -> _Body:
+        """This body, once it is known that it may stand for every step. `function` is the user's."""
+
+        def graph(body: _Body) -> Graph[Op]:
+            return body.builder.finish(body.outputs)
+
+        if not self.builder.definition:
+            require_repeatable(function, graph(self), lambda: graph(self._again()))
+        return self
 
 
 def _closed(*bodies: _Body) -> tuple[list[Graph[Op]], list[Wire]]:
@@ -61,9 +73,10 @@ def _closed(*bodies: _Body) -> tuple[list[Graph[Op]], list[Wire]]:
     return graphs, list(shared.values())
 
 
-def with_captures(function: Function, types: Sequence[Type]) -> tuple[Graph[Op], list[Wire]]:
+def with_captures(function: Function, types: Sequence[Type], is_body: bool) -> tuple[Graph[Op], list[Wire]]:
     """The graph of a function, and the wires of this trace that it uses, which are its further inputs."""
-    (graph,), captured = _closed(_Body(function, types, types))
+    body = _Body(function, types, types)
+    (graph,), captured = _closed(body.repeated(function) if is_body else body)
     return graph, captured
 
 
@@ -108,7 +121,7 @@ def scan(step: Function, init: Any, xs: Any, reverse: bool = False) -> tuple[Any
         return value
 
     rows = [UNKNOWN if wire.type is UNKNOWN else row_type(wire.type) for wire in sequences]
-    body = _settled(checked, (init, xs), carries, rows)
+    body = _settled(checked, (init, xs), carries, rows).repeated(step)
     (graph,), captured = _closed(body)
     counts = {"carries": len(carries), "sequences": len(sequences)}
     results = iter(
@@ -119,12 +132,12 @@ def scan(step: Function, init: Any, xs: Any, reverse: bool = False) -> tuple[Any
 
 def while_loop(test: Function, step: Function, init: Any) -> Any:
     carries = [lift(leaf) for leaf in flat(init)]
-    body = _settled(step, (init,), carries, ())
+    body = _settled(step, (init,), carries, ()).repeated(step)
     if len(body.outputs) != len(carries):
         raise CheckError(
             located(f"the step of a while_loop gets {len(carries)} values, but returns {len(body.outputs)}")
         )
-    condition = _Body(test, (init,), [wire.type for wire in body.builder.inputs])
+    condition = _Body(test, (init,), [wire.type for wire in body.builder.inputs]).repeated(test)
     (first, second), captured = _closed(condition, body)
     return like(
         init,

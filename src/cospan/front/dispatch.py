@@ -1,11 +1,9 @@
 """The NumPy functions that wires understand, by name. The library fills the table."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from cospan.errors import TraceError, located
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
@@ -35,13 +33,3 @@ def forward(name: str, /, *args: Any, **options: Any) -> Any:
         advice = _INSTEAD.get(name, "write it with other NumPy functions, or declare it with cs.primitive")
         raise TraceError(located(f"np.{name} cannot be traced: {advice}"))
     return FUNCTIONS[name](*args, **options)
-
-
-def implements(*names: str) -> Callable[[F], F]:
-    """Makes a function the meaning of `np.<name>`, and of the method of that name, on wires."""
-
-    def register(function: F) -> F:
-        FUNCTIONS.update(dict.fromkeys(names, function))
-        return function
-
-    return register

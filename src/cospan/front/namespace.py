@@ -1,9 +1,11 @@
 """What `wire.__array_namespace__()` gives, so that code written for the Array API traces."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from cospan.front import numpy_calls
 from cospan.front.dispatch import FUNCTIONS
 
 _FROM_NUMPY = frozenset(
@@ -32,7 +34,7 @@ class _Namespace:
             return _Namespace("linalg.")
         if name.startswith("_") or self._prefix + name not in FUNCTIONS:
             raise AttributeError(f"the namespace of wires has no {name!r}: see the reference of operations")
-        return FUNCTIONS[self._prefix + name]
+        return partial(numpy_calls.call, self._prefix + name)
 
 
 NAMESPACE = _Namespace("")

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from itertools import chain, repeat
 from typing import Any
+
+import numpy as np
 
 from cospan.errors import TraceError, counted, located
 from cospan.front.building import Builder, Promotion, has_wires, lift
-from cospan.front.memory import as_argument
+from cospan.front.memory import ZeroD, as_argument
+from cospan.front.repeating import require_repeatable
 from cospan.front.wire import Wire
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
@@ -38,51 +41,78 @@ def _parts(values: Sequence[Any]) -> Iterator[Any]:
             yield value
 
 
-def unpacked(wire: Wire) -> Any:
-    """A record as a dict of wires, which is how users' functions get it."""
-    if not isinstance(wire.type, RecordType):
-        return as_argument(wire)
-    return {name: unpacked(part) for name, part in wire.items()}
+def unpacked(wire: Wire, example: Any = None, zero_d: ZeroD = "scalar") -> Any:
+    """A record as a dict of wires, which is how users' functions get it.
+
+    A value with no axes is a 0-d array or a scalar as its example is, and without one as `zero_d` says.
+    """
+    if isinstance(wire.type, RecordType):
+        examples = example if isinstance(example, Mapping) else {}
+        return {name: unpacked(part, examples.get(name), zero_d) for name, part in wire.items()}
+    if isinstance(example, np.ndarray | np.generic):
+        zero_d = "array" if isinstance(example, np.ndarray) else "scalar"
+    return as_argument(wire, zero_d)
 
 
 def trace_graph(
-    function: Function, types: Sequence[Type], *, definition: bool = False, promotion: Promotion | None = None
+    function: Function,
+    types: Sequence[Type],
+    *,
+    definition: bool = False,
+    promotion: Promotion | None = None,
+    examples: Sequence[Any] = (),
+    is_body: bool = False,
 ) -> Graph[Op]:
     """The graph of a function with one input for each type.
 
     A `definition` is the library's own: its records stay wires, and its sizes are plain Dims.
+    A function that `is_body` stands for every step of a loop.
     """
-    with Builder(types, definition=definition, promotion=promotion).open() as builder:
-        if definition:
-            with paused_collector(sys.maxsize):
-                return builder.finish(results_of(function(*builder.inputs)))
-        value, variables = _with_variables(function, list(map(unpacked, builder.inputs)))
-        outputs = results_of(value, name_of(function))
-        for wire, name in zip(builder.inputs, parameter_names(function)):
-            builder.names[wire.index] = name
-        for name, wire in variables.items():
-            if isinstance(wire, Wire) and wire.builder is builder and not name.startswith("_"):
-                builder.names.setdefault(wire.index, name)
-        return builder.finish(outputs)
+    if definition:
+        builder = Builder(types, definition=True, promotion=promotion)
+        with builder.open(), paused_collector(sys.maxsize):
+            return builder.finish(results_of(function(*builder.inputs)))
+
+    def trace() -> Graph[Op]:
+        with Builder(types, promotion=promotion).open() as builder:
+            zero_d: ZeroD = "scalar" if is_body else "either"
+            args = list(map(unpacked, builder.inputs, chain(examples, repeat(None)), repeat(zero_d)))
+            value, variables = _with_variables(builder, function, args)
+            outputs = results_of(value, name_of(function))
+            for wire, name in zip(builder.inputs, parameter_names(function)):
+                builder.names[wire.index] = name
+            for name, wire in variables.items():
+                if isinstance(wire, Wire) and wire.builder is builder and not name.startswith("_"):
+                    builder.names.setdefault(wire.index, name)
+            return builder.finish(outputs)
+
+    graph = trace()
+    if is_body:
+        require_repeatable(function, graph, trace)
+    return graph
 
 
-def _with_variables(function: Function, args: list[Any]) -> tuple[Any, dict[str, Any]]:
+def _with_variables(builder: Builder, function: Function, args: list[Any]) -> tuple[Any, dict[str, Any]]:
     """The function's result, and its local variables as it left them, which give wires the user's names."""
-    frames: list[FrameType] = []
-
-    def catch(frame: FrameType, event: str, arg: object) -> None:
-        if event == "call":
-            frames.append(frame)
-            sys.setprofile(None)
-
-    if sys.getprofile() is not None or not inspect.isfunction(function):
-        return function(*args), {}
-    sys.setprofile(catch)
+    given = {id(wire): wire for wire in _fields(args)}
+    builder.call_site = sys._getframe() if inspect.isfunction(function) else None
     try:
         value = function(*args)
+        variables = dict(builder.frame.f_locals) if builder.frame else {}
     finally:
-        sys.setprofile(None)
-    return value, dict(frames[0].f_locals) if frames else {}
+        builder.call_site = builder.frame = None
+    for wire in _fields(args):  # Setting a field of the caller's dict updates an input too.
+        if wire.builder is builder and id(wire) not in given:
+            builder.updates.append((wire.index, None))
+    return value, variables
+
+
+def _fields(values: Iterable[Any]) -> list[Wire]:
+    found = []
+    for value in values:
+        if isinstance(value, Wire | dict):
+            found += [value] if isinstance(value, Wire) else _fields(value.values())
+    return found
 
 
 def name_of(function: Function) -> str:
@@ -135,17 +165,19 @@ class Deferred:
 
     function: Function
     promotion: Promotion | None = None
+    is_body: bool = False
     graphs: dict[tuple[Type, ...], Graph[Op]] = field(default_factory=dict)
 
     def graph(self, types: tuple[Type, ...]) -> Graph[Op]:
         if types not in self.graphs:
-            self.graphs[types] = trace_graph(self.function, types, promotion=self.promotion)
+            self.graphs[types] = trace_graph(
+                self.function, types, promotion=self.promotion, is_body=self.is_body
+            )
         return self.graphs[types]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Deferred) and (self.function, self.promotion) == (
-            other.function,
-            other.promotion,
+        return isinstance(other, Deferred) and all(
+            getattr(self, name) == getattr(other, name) for name in ("function", "promotion", "is_body")
         )
 
     def __hash__(self) -> int:
@@ -156,16 +188,16 @@ class Deferred:
         module, name = getattr(self.function, "__module__", ""), getattr(self.function, "__qualname__", "")
         holder = getattr(sys.modules.get(module), name, None)
         if getattr(holder, "__wrapped__", None) is self.function:
-            return _rebound, (module, name, self.promotion)
+            return _rebound, (module, name, self.promotion, self.is_body)
         if holder is self.function:
-            return Deferred, (self.function, self.promotion)
+            return Deferred, (self.function, self.promotion, self.is_body)
         cause = f"{name_of(self.function)} waits for its argument types, and pickle cannot find it by name"
         raise TraceError(located(f"{cause}: declare the types first, with .typed(...)"))
 
 
-def _rebound(module: str, name: str, promotion: Promotion | None) -> Deferred:
+def _rebound(module: str, name: str, promotion: Promotion | None, is_body: bool = False) -> Deferred:
     __import__(module)
-    return Deferred(getattr(sys.modules[module], name).__wrapped__, promotion)
+    return Deferred(getattr(sys.modules[module], name).__wrapped__, promotion, is_body)
 
 
 DEFERRED = declare(

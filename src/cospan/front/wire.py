@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from cospan.errors import TraceError, Undecidable, located
-from cospan.front import building, memory
+from cospan.errors import CheckError, TraceError, Undecidable, located
+from cospan.front import building, classes, memory, numpy_calls
 from cospan.front.dispatch import FUNCTIONS
 from cospan.front.dispatch import forward as forward
 from cospan.front.namespace import NAMESPACE
@@ -25,7 +27,6 @@ from cospan.types.tensors import (
     RecordType,
     ScalarType,
     ShapeType,
-    TensorType,
     Type,
     has_rank,
 )
@@ -47,7 +48,6 @@ _NO_ARRAY = (
     "np.take(cs.constant(table), wire, axis=0) or cs.take(table, wire, axis=0): np.take itself dispatches "
     "only on its table. For np.array([x, y]) write np.stack([x, y]), and for np.asarray(x), x or like=x"
 )
-_UFUNCS = frozenset(name for name, value in vars(np).items() if isinstance(value, np.ufunc))
 _IN_PLACE = {"sort": "np.sort(x)", "partition": "np.partition(x, kth)", "fill": "np.full_like(x, value)"}
 
 
@@ -58,24 +58,11 @@ def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
         raise TraceError(
             located(f"a wire cannot be changed in place by {name}(): write x = {_IN_PLACE[name]}")
         )
-    return _numpy(name, wire, *args, **options)
+    return numpy_calls.method(name, wire, *args, **options)
 
 
 def _numpy(name: str, /, *args: Any, **options: Any) -> Any:
-    """Calls a NumPy function, and notes which arrays share memory afterwards."""
-    out, source = options.get("out"), args[0] if args else None
-    if isinstance(out := out[0] if isinstance(out, tuple) and len(out) == 1 else out, Wire):
-        memory.refuse_argument(out)
-        mask = options.pop("where", True) if name in _UFUNCS else True
-        value = building.emit("assigned", forward(name, *args, **options | {"out": None}), out)
-        value = value if mask is True else building.emit("where", mask, value, out)
-        memory.overwrite(out, value, building.current())
-        return out
-    result = forward(name, *args, **options)
-    if isinstance(source, Wire) and name in memory.VIEWS and not source.builder.definition:
-        for view in result if isinstance(result, list | tuple) else [result]:
-            memory.share(view, source)
-    return result
+    return numpy_calls.call(name, *args, **options)
 
 
 def _operator(kind: str, reflected: bool = False) -> Callable[[Wire, Any], Wire]:
@@ -89,10 +76,29 @@ def _operator(kind: str, reflected: bool = False) -> Callable[[Wire, Any], Wire]
 
 def _power(base: Wire, exponent: Any) -> Wire:
     """On an array, NumPy's `** 2` is `square`, which makes bools i8 where `power` makes them i64."""
-    is_mask = isinstance(base.type, TensorType) and base.type.dtype is bool_ and base.type.shape != ()
-    if is_mask and type(exponent) is int and exponent == 2:
+    builder = building.current(base)
+    is_square = type(exponent) is int and exponent == 2 and not building.is_number(base)
+    if not is_square or builder.definition:
+        return _operator("power")(base, exponent)
+    if builder.promotion is None and (base.zero_d != "array" or base.type != bool_[()]):
+        return building.emit("squared", base)
+    if base.dtype == np.bool_ and not memory.is_scalar(base):
         base = building.emit("cast", base, dtype=np.int8)
     return _operator("power")(base, exponent)
+
+
+def _multiplication(reflected: bool = False) -> Callable[[Wire, Any], Wire]:
+    """An integer repeats a list or a tuple, which Python does once this has declined."""
+    multiply = _operator("multiply", reflected)
+
+    def method(self: Wire, other: Any) -> Wire:
+        if isinstance(other, list | tuple) and self.static and self.type is UNKNOWN:
+            raise NeedsRank("a size of its input")
+        if isinstance(other, list | tuple) and memory.is_scalar(self):
+            return NotImplemented  # type: ignore[no-any-return]
+        return multiply(self, other)
+
+    return method
 
 
 def _in_place(kind: str) -> Callable[[Wire, Any], Wire]:
@@ -104,12 +110,9 @@ def _in_place(kind: str) -> Callable[[Wire, Any], Wire]:
         if result is NotImplemented or result.builder.definition or memory.is_scalar(self):
             return result
         if result.type != self.type or (self.type is UNKNOWN and type(other) not in (int, float)):
-            result = building.emit("assigned", result, self)
-        if memory.may_be_scalar(self):
-            memory.put_in_doubt(self)
-            return result
-        memory.overwrite(self, result, result.builder)
-        return self
+            has_axes = self.type is not UNKNOWN and not memory.may_be_scalar(self) and self.type.shape
+            result = building.emit("assigned", result, self, zero_d="scalar" if has_axes else self.zero_d)
+        return memory.update(self, result)
 
     return method
 
@@ -118,7 +121,7 @@ def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Ca
     """Sizes compare to a Python bool when their bounds decide it."""
 
     def method(self: Wire, other: Any) -> Any:
-        if not building.can_lift(other):
+        if not building.can_lift(other) and not isinstance(other, numbers.Number):
             return NotImplemented
         left, right = building.lift(self), building.lift(other)
         claim = "a comparison of sizes holds"
@@ -143,7 +146,7 @@ def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Ca
 class Wire:
     """Stands for an array, a number or a record while a function is traced. Using it adds boxes."""
 
-    __slots__ = ("alias", "builder", "claim", "index", "static", "type")
+    __slots__ = ("alias", "builder", "claim", "index", "static", "type", "zero_d")
 
     def __init__(self, builder: Builder, index: int, type: Type, static: bool = False) -> None:
         self.builder = builder
@@ -154,15 +157,25 @@ class Wire:
         self.claim: str | None = None
         """For an undecided comparison of sizes: what was asked."""
         self.alias: memory.Alias | None = None
+        self.zero_d: memory.ZeroD = "scalar"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self) if self.builder.definition else classes.seen_class(self, sys._getframe(1))
 
     def detached(self) -> Wire:
         """Another object for this wire, which no write in place reaches."""
         return Wire(self.builder, self.index, self.type, self.static)
 
     def __copy__(self, *_: Any) -> Wire:
-        return building.lift(self).detached()
+        copy = +self
+        copy.zero_d = self.zero_d
+        return copy
 
-    __deepcopy__ = __pos__ = __copy__
+    __deepcopy__ = __copy__
+
+    def __pos__(self) -> Wire:
+        return building.lift(self).detached()
 
     def _axes(self) -> tuple[Any, ...]:
         if self.type is UNKNOWN:
@@ -181,6 +194,10 @@ class Wire:
         dtype = need_dtype(as_tensor(self.type).dtype)
         return dtype if dtype.kind == "x" else dtype.numpy
 
+    @dtype.setter
+    def dtype(self, _: object) -> None:
+        raise TraceError(located("the dtype of a wire cannot be assigned: write x = x.view(dtype)"))
+
     @property
     def shape(self) -> Any:
         """A tuple of ints and Nat wires, or a Shape wire while the rank is not known."""
@@ -193,15 +210,32 @@ class Wire:
             for k, size in enumerate(axes)
         )
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        memory.reshape_in_place(self, shape)
+
+    @property
+    def flat(self) -> Wire:
+        def read(base: Wire) -> Wire:
+            return building.emit("reshape", base, shape=(-1,))
+
+        flat = read(self)
+        flat = _FlatWire(flat.builder, flat.index, flat.type)
+        memory.share(flat, self, read)
+        return flat
+
+    @flat.setter
+    def flat(self, _: object) -> None:
+        raise TraceError(located("flat cannot be assigned: write x[...] = value, or x.flat[:] = values"))
+
     size = property(lambda self: forward("size", self.detached()))
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.size * self.itemsize)
-    flat = property(lambda self: _numpy("ravel", self))
     T = property(lambda self: _numpy("transpose", self))
     mT = property(lambda self: _numpy("matrix_transpose", self))
 
     real = property(lambda self: self)
-    imag = property(lambda self: forward("imag", self))
+    imag = property(lambda self: _numpy("imag", self))
     device = "cpu"
 
     def reshape(self, *shape: Any, **options: Any) -> Wire:
@@ -237,7 +271,8 @@ class Wire:
         if isinstance(key, str):
             field = building.emit("field", self, name=key)
             if self.type is UNKNOWN:  # A write to the field then waits until the record is a dict.
-                memory.share(field, self)
+                field.zero_d = self.zero_d
+                memory.may_share(field, self)
             return field
         if isinstance(self.type, ShapeType):
             return tuple(self)[key] if isinstance(key, slice) else building.emit("size_of", self, axis=key)
@@ -257,7 +292,7 @@ class Wire:
     def _write(self, key: Any, value: Any, mode: str) -> None:
         memory.refuse_argument(self)
         if mode != "set" or not memory.is_written_through(value, self, key):
-            memory.overwrite(self, forward("setitem", self, value, key=key, mode=mode), building.current())
+            memory.overwrite(self, forward("setitem", self, value, key=key, mode=mode))
 
     def __contains__(self, value: Any) -> bool:
         return value in self.keys() if isinstance(value, str) else bool(forward("any", self == value))
@@ -265,14 +300,13 @@ class Wire:
     def __len__(self) -> int:
         if isinstance(self.type, RecordType | ShapeType):
             return len(list(iter(self)))
-        need_rank(axes := self._axes())
-        if not axes:
-            raise TypeError("len() of a scalar wire")
-        if type(axes[0]) is not int:
-            raise Undecidable(
-                located(f"this wire's length is {axes[0]}: use x.shape[0], and loop with cs.scan")
-            )
-        return axes[0]
+        with building.insisting():
+            if not self.ndim:
+                raise TypeError("len() of a scalar wire")
+            if type(length := self._axes()[0]) is not int:
+                cause = f"this wire's length is {length}: use x.shape[0], and loop with cs.scan"
+                raise Undecidable(located(cause))
+        return length
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.type, RecordType):
@@ -280,7 +314,24 @@ class Wire:
         if isinstance(self.type, ShapeType):
             need_rank(self.type.shape)
             return iter(building.emit_many("unpack", self, count=len(self.type.shape)))
-        return iter([self[index] for index in range(len(self))])
+        with building.insisting():
+            if not self.ndim:
+                raise TypeError("iteration over a scalar wire")
+        return self._rows()
+
+    def _rows(self) -> Iterator[Wire]:
+        """Each is read when its turn comes, so it shows what the loop has written so far."""
+        for index in range(len(self)):
+            yield self[index]
+
+    def __hash__(self) -> int:
+        if memory.may_be_scalar(self):
+            with building.insisting():
+                raise NeedsRank("the type of its input")
+        if not memory.is_scalar(self) and not memory.is_either(self):
+            raise CheckError(located("an array cannot be a key of a dict or a member of a set"))
+        advice = "it cannot be looked up in a dict or a set: use np.where, np.select, np.isin or cs.take"
+        return hash(self._number(f"So {advice}", f"a wire has no value while it is traced, so {advice}"))
 
     def __bool__(self) -> bool:
         if isinstance(self.type, NatType):
@@ -332,8 +383,7 @@ class Wire:
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         module = function.__module__.removeprefix("numpy").removeprefix(".")
-        result = _numpy(f"{module}.{function.__name__}".removeprefix("."), *args, **options)
-        return result.__copy__() if function is np.array and result is args[0] else result
+        return _numpy(f"{module}.{function.__name__}".removeprefix("."), *args, **options)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return NAMESPACE
@@ -351,7 +401,7 @@ class Wire:
     __ilshift__, __irshift__ = _in_place("left_shift"), _in_place("right_shift")
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __mul__, __rmul__ = _multiplication(), _multiplication(True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
     __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
@@ -368,7 +418,6 @@ class Wire:
     __ge__ = _comparison("greater_equal", ">=", operator.ge)
     __eq__ = _comparison("equal", "==", operator.eq)
     __ne__ = _comparison("not_equal", "!=", operator.ne)
-    __hash__ = object.__hash__
 
     def __neg__(self) -> Wire:
         return building.emit("negative", self)
@@ -388,6 +437,15 @@ class Wire:
 
     def __repr__(self) -> str:
         return str(self.type.size) if isinstance(self.type, NatType) else f"Wire({self.type})"
+
+
+class _FlatWire(Wire):
+    """`x.flat`: writes to it reach `x`, and what is read from it is a copy."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        return forward("getitem", self, key)
 
 
 class _ShapeWire(Wire):
@@ -411,8 +469,7 @@ class _ShapeWire(Wire):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         raise NeedsRank()
 
-    __len__ = __iter__ = __add__ = __radd__ = __bool__ = __eq__ = __ne__ = _needs_rank
-    __hash__ = object.__hash__
+    __len__ = __iter__ = __add__ = __radd__ = __bool__ = __eq__ = __ne__ = __hash__ = _needs_rank
 
 
 class _OpenShape(tuple[Any, ...]):

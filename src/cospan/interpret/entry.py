@@ -37,6 +37,8 @@ def as_array(value: Any) -> Array:
             raise CheckError(
                 located("a masked array would lose its mask: pass x.filled(), or the mask itself")
             )
+        if isinstance(value, np.matrix):
+            raise CheckError(located("an np.matrix has its own *, ** and indexing: pass np.asarray(m)"))
         if hasattr(value, "requires_grad"):  # A tensor of torch, which gives NumPy no bf16 and no parameter.
             tensor, dtype = value.detach().cpu(), as_dtype(value.dtype)
             value = tensor.float().numpy().astype(dtype.numpy) if dtype is bf16 else tensor.numpy()

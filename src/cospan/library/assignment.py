@@ -4,6 +4,7 @@ from typing import Any
 
 from cospan.front.building import emit
 from cospan.front.definitions import definition
+from cospan.front.memory import EITHER
 from cospan.front.wire import Wire
 from cospan.library.basics import (
     agree,
@@ -31,11 +32,22 @@ from cospan.types.tensors import TensorType
 
 
 @definition
-def assigned(value: Wire, target: Wire) -> Wire:
-    """What `target += ...` leaves: the value in the target's dtype and shape. A scalar is just replaced."""
-    if not isinstance(target.type, TensorType) or not shape_of(target):
+def assigned(value: Wire, target: Wire, *, zero_d: str = "scalar") -> Wire:
+    """What `target += ...` leaves: the value in the target's dtype and shape. A scalar is just replaced.
+
+    `zero_d` says what a target with no axes is: a "scalar", an "array", or "either".
+    """
+    choice("zero_d", zero_d, ("scalar", "array", "either"))
+    if not isinstance(target.type, TensorType):
         return value
-    return broadcast(cast_same_kind(value, dtype=dtype_of(target)), shape_of(target))
+    dtype = dtype_of(target)
+    if shape_of(target) or zero_d == "array":
+        return broadcast(cast_same_kind(value, dtype=dtype), shape_of(target))
+    is_widened = dtype_of(value) != dtype and dtype_of(value).kind == dtype.kind and not shape_of(value)
+    if zero_d == "either" and is_widened:
+        cause = f"updates an input that {EITHER}, which leaves {dtype_of(value)} or {dtype}"
+        raise Mismatch(f"{cause}: write x = x + y for x += y", 1)
+    return value
 
 
 @offered("x value; key mode")

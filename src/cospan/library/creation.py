@@ -9,6 +9,7 @@ from cospan.errors import TraceError, located
 from cospan.front.building import emit, emit_many, lift
 from cospan.front.definitions import definition
 from cospan.front.wire import Wire
+from cospan.interpret.entry import as_array
 from cospan.library.basics import (
     as_tuple,
     broadcast,
@@ -57,7 +58,13 @@ def unpack(shape: Any, *, count: int) -> tuple[Wire, ...]:
 @offered("; value dtype")
 def constant(*, value: Any, dtype: Any = None) -> Wire:
     return emit(
-        "constant", value=Constant(np.asarray(value, None if dtype is None else as_dtype(dtype).numpy))
+        "constant",
+        value=Constant(
+            np.asarray(
+                as_array(value) if isinstance(value, np.ndarray) else value,
+                None if dtype is None else as_dtype(dtype).numpy,
+            )
+        ),
     )
 
 

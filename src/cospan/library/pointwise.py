@@ -20,8 +20,10 @@ from cospan.library.basics import (
     least,
     number,
     power,
+    ranked,
     result_dtype,
     rint,
+    shape_of,
     tensor,
     trunc,
     where,
@@ -33,7 +35,7 @@ from cospan.ops.elementwise import COMPARISONS, ELEMENTWISE
 from cospan.ops.op import lookup
 from cospan.ops.use import Mismatch, need_dtype
 from cospan.types.dtypes import DType, as_dtype, bool_, f16, f64, float_limits, i8, integer_limits
-from cospan.types.tensors import NatType
+from cospan.types.tensors import NatType, TensorType
 
 _UNARY_TEST, _BINARY_TEST = (signature.replace("!", "") for signature in (UNARY, BINARY))
 _OTHER_NAMES = {
@@ -89,9 +91,14 @@ def conjugate(x: Wire) -> Wire:
     return _not_bool(x)
 
 
-@defined("a|val; order subok", "real ascontiguousarray")
+@defined("a|val; order subok", "real")
 def copy(x: Wire) -> Wire:
     return tensor(x)
+
+
+@offered("a; dtype like")
+def ascontiguousarray(x: Any, *, dtype: Any = None) -> Wire:
+    return box("atleast", x if dtype is None else box("cast", x, dtype=dtype), ndim=1)
 
 
 @offered("val")
@@ -112,6 +119,14 @@ def cast_same_kind(x: Wire, *, dtype: DType) -> Wire:
 def square(x: Wire) -> Wire:
     x = _not_bool(x)
     return x * x
+
+
+@definition
+def squared(x: Wire) -> Wire:
+    """`x ** 2`, which makes an array of bools i8, and a scalar bool i64."""
+    if isinstance(x.type, TensorType) and dtype_of(x) is bool_:
+        x = cast(x, i8) if len(shape_of(x)) > 1 or ranked(x) else x
+    return power(x, 2)
 
 
 @defined(UNARY)

@@ -59,7 +59,7 @@ def _reshape(x: Any, *, shape: Any, order: str | None = "C") -> Wire:
         is_packed = isinstance(shape, Wire) and not isinstance(shape.type, NatType)
         backwards = as_tuple(as_shape(tuple(shape) if is_packed else shape))[::-1]
         return emit("transpose", emit("reshape", emit("transpose", x), shape=backwards))
-    if order not in ("C", "K", None):
+    if order not in ("C", None):
         raise TraceError(
             located(f"a wire has no layout in memory, so its order is 'C' or 'F', not {order!r:.80}")
         )

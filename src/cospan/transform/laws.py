@@ -133,6 +133,7 @@ EXACT = (
     Law("subtract instead of negating",  lambda x, y: x + -y,       lambda x, y: x - y,         numbers),
     Law("subtract instead of negating",  lambda x, y: x - -y,       lambda x, y: x + y,         numbers),
     Law("square by multiplying",         lambda x: x**2,            lambda x: x * x,            numbers),
+    Law("square by multiplying",         lambda x: np.power(x, 2),  lambda x: x * x,            numbers),
     Law("ignore a sign that is dropped", lambda x: abs(-x),         lambda x: abs(x),           floats),
     Law("ignore a sign that is dropped", lambda x: abs(abs(x)),     lambda x: abs(x),           tensors),
     *(_rounding_twice(first, second) for first, second in product(_ROUNDINGS, repeat=2)),

@@ -1,0 +1,109 @@
+"""Python's own questions about a wire get the answers that an array would give, or an error."""
+
+import cProfile
+import numbers
+import sys
+
+import numpy as np
+import pytest
+
+import cospan as cs
+from cospan import f32, i64
+
+X = np.int64([[2, 3], [4, 5]])
+
+
+def has_length(x):
+    try:
+        return len(x) >= 0
+    except TypeError:
+        return False
+
+
+@pytest.mark.parametrize("types", [(), (X,)], ids=["untyped", "typed"])
+@pytest.mark.parametrize(
+    "question",
+    [
+        np.isscalar,
+        np.iterable,
+        has_length,
+        lambda v: isinstance(v, np.ndarray),
+        lambda v: isinstance(v, np.integer),
+        lambda v: isinstance(v, int | float),
+        lambda v: isinstance(v, numbers.Number),
+    ],
+)
+def test_questions_about_the_class(question, types):
+    def answers(x):
+        values = x, x[0], x[0, 0], x[0, 0, ...], x.sum() / 2, x.shape[0]
+        return x * sum(question(value) << place for place, value in enumerate(values))
+
+    np.testing.assert_array_equal(cs.trace(answers, *types)(X), answers(X))
+
+
+def test_questions_where_sizes_are_symbolic():
+    assert cs.trace(lambda x: x * np.iterable(x) * np.isscalar(x.shape[0]), i64["n"])(X[0]).tolist() == [2, 3]
+    with pytest.raises(cs.Undecidable, match="length is n"):
+        cs.trace(lambda x: x * has_length(x), i64["n"])
+    with pytest.raises(cs.TraceError, match="scalar or a 0-d array"):
+        cs.trace(lambda x: x * np.isscalar(x), i64[()])
+
+
+def test_an_untyped_record_is_a_dict():
+    assert cs.trace(lambda p: p["a"] if isinstance(p, dict) else -p)({"a": np.float32(1)}) == 1
+
+
+def test_numpy_does_not_make_a_trace_wait():
+    diagram = cs.trace(lambda x: (np.where(X > 2, x, 0), np.float32(2) * x, X @ x, np.stack([X, x])))
+    assert diagram.outputs == 4
+
+
+@pytest.mark.parametrize("types", [(), (X,), (i64["n", 2],)], ids=["untyped", "fixed", "symbolic"])
+def test_a_wire_as_a_key(types):
+    for lookup in (
+        lambda x: x * {2: 5}.get(x[0, 0], 1),
+        lambda x: x * (x[0, 0] in {2, 3}),
+        lambda x: {x: x}[x],
+    ):
+        with pytest.raises(cs.CospanError, match="dict or a"):
+            cs.trace(lookup, *types)(X)
+    assert cs.trace(lambda x: x * {2: 5}.get(x.shape[1], 1), *types)(X)[0, 0] == 10
+
+
+def test_a_symbolic_size_is_no_key():
+    with pytest.raises(cs.TraceError, match="size n is not known"):
+        cs.trace(lambda x: x * (x.shape[0] in {2}), i64["n"])
+
+
+def test_a_size_repeats_a_list():
+    def padded(x):
+        return np.concatenate([x[0], [7] * x.shape[0], x.shape[1] * (8,)])
+
+    np.testing.assert_array_equal(cs.trace(padded)(X), padded(X))
+    with pytest.raises(cs.TraceError, match="size n is not known"):
+        cs.trace(padded, i64["n", 2])
+
+
+def named(x):
+    hidden = np.tanh(x)
+    total = hidden.sum()
+    return total
+
+
+def test_wires_have_the_users_names_under_a_profiler_or_a_debugger():
+    def text():
+        return cs.trace(named, f32["n"]).to_text()
+
+    plain = text()
+    assert "hidden = tanh(x)" in plain and "total = sum(hidden)" in plain
+    assert cProfile.Profile().runcall(text) == plain
+
+    def step(frame, event, arg):
+        return step
+
+    earlier = sys.gettrace()
+    sys.settrace(step)
+    try:
+        assert text() == plain
+    finally:
+        sys.settrace(earlier)

@@ -37,6 +37,9 @@ MODELS = {
     "plain": lambda x: (x @ W + BIAS) ** np.float64(2),
     "named": cs.trace(lambda x: x @ W).named("first") >> cs.trace(lambda x: x + BIAS).named("second"),
     "loop": lambda x: cs.scan(lambda h, row: (h @ W + row + BIAS, h), np.zeros(2), x)[0],
+    "counted": lambda x: cs.while_loop(
+        lambda c: c[0] < np.int64(3), lambda c: (c[0] + np.int64(2), c[1] @ W + BIAS), (np.int64(0), x)
+    )[1],
     "gradient": cs.grad(lambda x: ((x @ W + BIAS) ** 2).sum()),
     "batched": cs.vmap(lambda x: x @ W + BIAS),
     "indices": lambda x: (x @ W + BIAS)[:, ORDER],

@@ -48,13 +48,13 @@ class Captured:
         names = {path.removeprefix("/"): ".".join(path.split(".")[-2:]) for path in paths}
         return {path: self._arrays[name] for path, name in names.items() if name in self._arrays}
 
-    def hoisted(self, graph: Graph[Op], refuser: str | None = None, is_test: bool = False) -> Graph[Op]:
+    def hoisted(self, graph: Graph[Op], refuser: str | None = None, in_loop: bool = False) -> Graph[Op]:
         """The graph with a load for each array that may be a weight.
 
-        `refuser` is a box around it in which a load would change the meaning. `is_test` says that it
-        decides whether a loop goes on.
+        `refuser` is a box around it in which a load would change the meaning. `in_loop` says that it lies in
+        a `while_loop`, whose counters every party follows.
         """
-        weights = _weights(graph, is_test)
+        weights = _weights(graph, in_loop)
         inside: dict[int, Op] = {}
         labels = []
         for op, _, outputs, origin in graph.boxes:
@@ -65,11 +65,11 @@ class Captured:
                 labels.append(self._load(op["value"]))
                 continue
             if id(op) not in inside:
-                inside[id(op)] = self._inside(op, refuser)
+                inside[id(op)] = self._inside(op, refuser, in_loop)
             labels.append(inside[id(op)])
         return graph if all(new is old for new, old in zip(labels, graph.labels)) else graph.relabel(labels)
 
-    def _inside(self, op: Op, refuser: str | None) -> Op:
+    def _inside(self, op: Op, refuser: str | None, in_loop: bool) -> Op:
         if op.kind == "deferred":
             return op.replace(function=_Hoisting(op["function"], self, refuser))
         by_params = "params" in op.attrs.get("wrt", ())
@@ -77,7 +77,8 @@ class Captured:
             by_params and any(map(has_deferred, op.graphs.values()))
         ):
             refuser = f"the body of {op.kind}"
-        bodies = {name: self.hoisted(body, refuser, name == "test") for name, body in op.graphs.items()}
+        in_loop = in_loop or op.kind == "while_loop"
+        bodies = {name: self.hoisted(body, refuser, in_loop) for name, body in op.graphs.items()}
         if all(body is op[name] for name, body in bodies.items()):
             return op
         if by_params:  # They were constants, so they get no gradient.
@@ -119,7 +120,7 @@ class _Hoisting(Deferred):
         return _Hoisting, self.parts
 
 
-def _weights(graph: Graph[Op], is_test: bool) -> set[int]:
+def _weights(graph: Graph[Op], in_loop: bool) -> set[int]:
     """The wires of constants that hold numbers of their own, and serve as more than the program's shape."""
     constants = {
         box.outputs[0]: box.label["value"].array for box in graph.boxes if box.label.kind == "constant"
@@ -129,7 +130,7 @@ def _weights(graph: Graph[Op], is_test: bool) -> set[int]:
     for op, inputs, _, _ in graph.boxes:
         for port, wire in enumerate(inputs):
             if wire in arrays:
-                (structure if _is_structure(op, port, arrays[wire], is_test) else data).add(wire)
+                (structure if _is_structure(op, port, arrays[wire], in_loop) else data).add(wire)
     return arrays.keys() - (structure - data)
 
 
@@ -139,11 +140,11 @@ def _is_blank(array: NDArray[np.generic]) -> bool:
     return bool((numbers == 1).all() or not numbers[np.abs(numbers) < _MASKED].any())
 
 
-def _is_structure(op: Op, port: int, array: NDArray[np.generic], is_test: bool) -> bool:
+def _is_structure(op: Op, port: int, array: NDArray[np.generic], in_loop: bool) -> bool:
     if port in range(op.inputs)[_WRITTEN_AT.get(op.kind, slice(0))]:
         return True
     if array.ndim:
         return False
     if op.kind == "power" and port == 1:
         return (2 * float(array)).is_integer()
-    return array.dtype.kind in "iu" and (is_test or op.kind == "while_loop")
+    return array.dtype in (np.int32, np.int64) and (in_loop or op.kind == "while_loop")

@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "errors": "CospanError CheckError Undecidable TraceError FormatError",
+    "types.fixed": "OutOfRange",
     "types.dims": "Dim RaggedDim",
     "types.dtypes": "DType DtypeVar bool_ i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64",
     "types.tensors": "TensorType NatType ShapeType DtypeType RecordType ShapeVar type_var",

@@ -78,6 +78,7 @@ from cospan.types.dtypes import u8 as u8
 from cospan.types.dtypes import u16 as u16
 from cospan.types.dtypes import u32 as u32
 from cospan.types.dtypes import u64 as u64
+from cospan.types.fixed import OutOfRange as OutOfRange
 from cospan.types.ragged import Ragged as Ragged
 from cospan.types.ragged_shapes import strides as strides
 from cospan.types.tensors import DtypeType as DtypeType

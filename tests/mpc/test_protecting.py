@@ -56,10 +56,14 @@ def test_opened_parameters_keep_their_owner_and_declared_types_their_meaning():
 
 
 def test_each_party_is_given_only_its_own_values():
-    diagrams = cs.mpc.lower(private(), f32[5, 6]).diagrams
+    diagrams = cs.mpc.lower(private(dtype=NARROW), f32[5, 6]).diagrams
     floats = {name: [t.shape for t in d.check().inputs if t.dtype is f32] for name, d in diagrams.items()}
     assert floats == {"alice": [(5, 6)], "bob": [value.shape for value in PARAMS.values()], "carol": []}
-    assert [diagram.outputs for diagram in diagrams.values()] == [2, 1, 1]
+    assert [diagram.outputs for diagram in diagrams.values()] == [
+        3,
+        1,
+        1,
+    ]  # A token, the result and the verdict.
 
 
 def test_a_function_that_waits_for_its_types_has_its_owner_too():

@@ -1,5 +1,7 @@
 """Three parties, and small programs that between them use every protocol."""
 
+from functools import partial
+
 import numpy as np
 
 import cospan as cs
@@ -15,11 +17,14 @@ POSITIVE, WHOLE = np.abs(X) + 0.125, _random.integers(-6, 6, (4, 6))
 LABELS, IMAGES = np.array([0, 5, 2, 2]), _random.integers(-8, 8, (2, 2, 4, 4)) / 4
 
 
-def protected(function, output=CAROL, dtype=NARROW):
+def protected(function, output=CAROL, dtype=NARROW, **options):
     """Inputs come from alice and bob in turn."""
     diagram = cs.trace(function)
     inputs = [(ALICE, BOB)[k % 2] for k in range(diagram.inputs)]
-    return cs.mpc.protect(diagram, inputs=inputs, output=output, on=TRIO, dtype=dtype)
+    return cs.mpc.protect(diagram, inputs=inputs, output=output, on=TRIO, dtype=dtype, **options)
+
+
+unchecked = partial(protected, check=False)
 
 
 def _counting(x):

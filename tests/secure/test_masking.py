@@ -13,7 +13,7 @@ from cospan.secure import circuit
 from cospan.secure.homes import placed_program
 from cospan.secure.lowering.program import lower_placed
 from cospan.secure.running import local, script
-from tests.secure.cases import ALICE, BOB, CAROL, CASES, NARROW, PUBLIC, TRIO, WIDE, protected
+from tests.secure.cases import ALICE, BOB, CAROL, CASES, NARROW, PUBLIC, TRIO, WIDE, protected, unchecked
 
 SAMPLES = 1024
 PARTIES = ("alice", "bob", "carol")
@@ -76,12 +76,12 @@ def network(x, y):
     ("dtype", "secrets"), [(NARROW, (0.0, 0.0)), (NARROW, (-1.5, 900.0)), (WIDE, (3.0, 3.0))]
 )
 def test_what_a_party_receives_looks_uniform_whatever_the_secrets(observer, dtype, secrets, monkeypatch):
-    assert looks_uniform(view_of(observer, protected(network, TRIO, dtype), secrets, monkeypatch))
+    assert looks_uniform(view_of(observer, unchecked(network, TRIO, dtype), secrets, monkeypatch))
 
 
 @pytest.mark.parametrize("observer", PARTIES)
 def test_each_trip_of_a_loop_has_new_masks(observer, monkeypatch):
-    looping = protected(lambda x, y: cs.scan(lambda c, _: (x * y, c), x, np.zeros(3))[0], TRIO)
+    looping = unchecked(lambda x, y: cs.scan(lambda c, _: (x * y, c), x, np.zeros(3))[0], TRIO)
     assert looks_uniform(view_of(observer, looping, (2.0, 3.0), monkeypatch))
 
 
@@ -96,7 +96,7 @@ def test_no_stream_is_drawn_twice_in_nested_loops_and_branches_or_in_two_runs(mo
 
         return cs.scan(outer, x, np.zeros(3))[0]
 
-    drawn, protocol = Counter(), cs.mpc.lower(protected(nested), cs.f64[2])
+    drawn, protocol = Counter(), cs.mpc.lower(unchecked(nested), cs.f64[2])
 
     def noted(key, number, shape, dtype):
         drawn[key.tobytes(), number] += 1
@@ -119,7 +119,7 @@ def one_mask(key, number, shape, dtype):
 @pytest.mark.parametrize("observer", PARTIES)
 @pytest.mark.parametrize("stream", [no_masks, one_mask])
 def test_it_does_not_when_masks_are_removed_or_reused(observer, stream, monkeypatch):
-    diagram = protected(lambda x, y: cs.relu(x * y) * (x * x), TRIO)
+    diagram = unchecked(lambda x, y: cs.relu(x * y) * (x * x), TRIO)
     assert not looks_uniform(view_of(observer, diagram, (-1.5, 900.0), monkeypatch, stream))
 
 
@@ -130,23 +130,23 @@ def masks_that_all_know(monkeypatch):
 
 
 def test_it_does_not_when_the_receiver_knows_the_masks(masks_that_all_know, monkeypatch):
-    assert not looks_uniform(view_of("bob", protected(cs.multiply, TRIO), (1.0, 2.0), monkeypatch))
+    assert not looks_uniform(view_of("bob", unchecked(cs.multiply, TRIO), (1.0, 2.0), monkeypatch))
 
 
 def test_the_terms_of_a_reveal_are_uniform_but_for_their_sum(monkeypatch):
-    outsider = protected(cs.multiply, cs.Host("dave"))
+    outsider = unchecked(cs.multiply, cs.Host("dave"))
     received = view_of("dave", outsider, (3, 5), monkeypatch)
     assert np.all(sum(received) == 15)
     assert all(looks_uniform(some) for some in itertools.combinations(received, len(received) - 1))
 
 
 def test_a_revealed_bool_shows_one_bit(monkeypatch):
-    received = view_of("dave", protected(cs.less, cs.Host("dave")), (1.0, 2.0), monkeypatch)
+    received = view_of("dave", unchecked(cs.less, cs.Host("dave")), (1.0, 2.0), monkeypatch)
     assert np.all(np.bitwise_xor.reduce(received) == 1)
 
 
 def test_a_revealed_byte_shows_eight_bits(monkeypatch):
-    received = view_of("dave", protected(lambda x: x.astype("uint8"), cs.Host("dave")), (300.0,), monkeypatch)
+    received = view_of("dave", unchecked(lambda x: x.astype("uint8"), cs.Host("dave")), (300.0,), monkeypatch)
     assert np.all(sum(received) == 44)
 
 
@@ -187,7 +187,12 @@ def unmasked_in(diagram, args):
 @pytest.mark.parametrize("name", CASES)
 def test_every_message_has_a_mask_of_its_own(name):
     function, *args = CASES[name]
-    assert unmasked_in(protected(function, TRIO, WIDE if len(name) % 2 else NARROW), args) == []
+    assert unmasked_in(unchecked(function, TRIO, WIDE if len(name) % 2 else NARROW), args) == []
+
+
+def test_so_have_the_tests_of_ranges():
+    looping = protected(lambda x, y: cs.scan(lambda c, r: (c * r, c), x[0], np.sqrt(x) + y), TRIO)
+    assert unmasked_in(looping, [np.ones(3)] * 2) == []
 
 
 def test_so_has_every_move_between_placements():
@@ -198,11 +203,11 @@ def test_so_has_every_move_between_placements():
 
 
 def test_a_reveal_is_found_to_have_none():
-    assert len(unmasked_in(protected(cs.square, PUBLIC), [np.zeros(3)])) == 3
+    assert len(unmasked_in(unchecked(cs.square, PUBLIC), [np.zeros(3)])) == 3
 
 
 def test_so_are_masks_that_the_receiver_knows(masks_that_all_know):
-    assert unmasked_in(protected(cs.multiply, TRIO), [np.zeros(3)] * 2)
+    assert unmasked_in(unchecked(cs.multiply, TRIO), [np.zeros(3)] * 2)
 
 
 def test_the_key_stream_is_aes_in_counter_mode():
@@ -218,7 +223,7 @@ def test_long_key_streams_do_not_repeat():
 
 
 def test_each_run_has_fresh_randomness():
-    protocol, runs = cs.mpc.lower(protected(cs.square), cs.f64[4]), [[], []]
+    protocol, runs = cs.mpc.lower(unchecked(cs.square), cs.f64[4]), [[], []]
     for run in runs:
         protocol.run(np.ones(4), watch=lambda sender, receiver, arrays, run=run: run.extend(arrays))
     assert not np.any(runs[0][0] == runs[1][0])

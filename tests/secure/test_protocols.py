@@ -9,8 +9,8 @@ import cospan as cs
 from cospan.ops import PRIMITIVES
 from cospan.secure.lowering.program import NO_PROTOCOL
 from cospan.secure.lowering.site import RULES
-from cospan.transform.fixed.lowering import CONTROL
-from tests.secure.cases import ALICE, BOB, CAROL, CASES, NARROW, PUBLIC, TRIO, WIDE, X, Y, protected
+from cospan.transform.fixed.rewriting import CONTROL
+from tests.secure.cases import ALICE, BOB, CAROL, CASES, NARROW, PUBLIC, TRIO, WIDE, X, Y, unchecked
 
 each_ring = pytest.mark.parametrize("dtype", [NARROW, WIDE], ids=str)
 
@@ -30,7 +30,7 @@ ONE_RING = ("powers", "gelu", "gradient", "softmax", "division", "statistics", "
 )
 def test_agrees_with_the_plain_run_and_sends_what_it_reports(name, dtype):
     function, *args = CASES[name]
-    protocol = cs.mpc.lower(protected(function, dtype=dtype), *args)
+    protocol = cs.mpc.lower(unchecked(function, dtype=dtype), *args)
     results, sent = protocol.run(*args)
     for got, want in zip(as_tuple(results), as_tuple(cs.trace(function)(*args)), strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
@@ -50,9 +50,9 @@ def nested_loops(x, y):
 
 @pytest.mark.parametrize("trips", [0, 1, 3])
 def test_rounds_and_bytes_of_loops_are_those_that_were_sent(trips):
-    protocol = cs.mpc.lower(protected(nested_loops, cs.Host("dave")), *[cs.f64["n + 1", "m + 1"]] * 2)
+    protocol = cs.mpc.lower(unchecked(nested_loops, cs.Host("dave")), *[cs.f64["n + 1", "m + 1"]] * 2)
     assert protocol.run(X[: trips + 1, :2], Y[: trips + 1, :2])[1] == protocol.cost.at(n=trips, m=1)
-    squares = cs.mpc.lower(protected(lambda x: cs.scan(lambda c, r: (c, r * r), 0.0, x)[1]), cs.f64["n"])
+    squares = cs.mpc.lower(unchecked(lambda x: cs.scan(lambda c, r: (c, r * r), 0.0, x)[1]), cs.f64["n"])
     assert squares.run(X[:trips, 0])[1] == squares.cost.at(n=trips)
 
 
@@ -90,7 +90,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_keep_their_stated_error_over_the_whole_range(name, dtype):
     function, reference, signed = FUNCTIONS[name]
-    secret = protected(function, dtype=dtype)
+    secret = unchecked(function, dtype=dtype)
     args = [every_size(dtype, seed, signed) for seed in range(secret.inputs)]
     with np.errstate(over="ignore"):
         want = reference(*args)
@@ -101,7 +101,7 @@ def test_functions_keep_their_stated_error_over_the_whole_range(name, dtype):
 
 def test_sin_and_cos_and_the_ceiling_of_exp():
     x = np.linspace(-100, 100, 201)
-    sin, cos, exp = protected(lambda x: (np.sin(x), np.cos(x), np.exp(x)))(x)
+    sin, cos, exp = unchecked(lambda x: (np.sin(x), np.cos(x), np.exp(x)))(x)
     assert np.all(np.abs([sin - np.sin(x), cos - np.cos(x)]) <= NARROW.function_error * (1 + np.abs(x)))
     assert np.all(exp[x > 17] == NARROW.limit * 15 / 16)
 
@@ -111,18 +111,18 @@ def test_comparisons_are_exact_at_the_ends_of_the_range(dtype):
     largest = dtype.limit * (1 - 2.0**-40)
     values = np.array([-largest, -1, -dtype.last_place, 0, dtype.last_place, 1, largest])
     x, y = values[:, None], values[None, :]
-    less, equal = protected(lambda x, y: (x < y, x == y), dtype=dtype)(x, y)
+    less, equal = unchecked(lambda x, y: (x < y, x == y), dtype=dtype)(x, y)
     assert np.array_equal(less, x < y) and np.array_equal(equal, x == y)
 
 
 @each_ring
 def test_a_secret_comparison_cast_and_halved(dtype):
-    assert protected(lambda x, y: (x < y).astype(dtype) / 2, dtype=dtype)(1.0, 2.0) == 0.5
+    assert unchecked(lambda x, y: (x < y).astype(dtype) / 2, dtype=dtype)(1.0, 2.0) == 0.5
 
 
 @each_ring
 def test_a_negative_product_is_right_every_time(dtype):
-    results = protected(cs.multiply, dtype=dtype)(np.full(5000, -1.5), np.full(5000, 2.25))
+    results = unchecked(cs.multiply, dtype=dtype)(np.full(5000, -1.5), np.full(5000, 2.25))
     assert np.all(results == -3.375)
 
 
@@ -130,19 +130,19 @@ def test_a_negative_product_is_right_every_time(dtype):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_truncation_is_unbiased_and_within_one_last_place(dtype, sign):
     x = np.full(20_000, sign * 5 * dtype.last_place)
-    results = protected(cs.multiply, dtype=dtype)(x, np.full(x.shape, 0.25)) / dtype.last_place * sign
+    results = unchecked(cs.multiply, dtype=dtype)(x, np.full(x.shape, 0.25)) / dtype.last_place * sign
     assert set(results) == {1, 2}
     assert abs(results.mean() - 1.25) < 0.02  # Over six standard errors.
 
 
 def test_truncation_does_not_fail_at_the_top_of_the_range():
     dtype, x = cs.fixed64(22, 20), np.tile([2047.5, -2047.5], 5000)
-    assert np.array_equal(protected(cs.multiply, dtype=dtype)(x, np.abs(x)), x * np.abs(x))
+    assert np.array_equal(unchecked(cs.multiply, dtype=dtype)(x, np.abs(x)), x * np.abs(x))
 
 
 def test_a_dtype_with_no_room_is_refused_on_shares():
     with pytest.raises(cs.CheckError, match="33 bits are missing"):
-        protected(cs.multiply, dtype=cs.fixed64(31, 32))(3.3, 4.4)
+        unchecked(cs.multiply, dtype=cs.fixed64(31, 32))(3.3, 4.4)
 
 
 def test_casts_between_the_rings():
@@ -150,7 +150,7 @@ def test_casts_between_the_rings():
         wide = x.astype(NARROW).astype(WIDE)
         return wide * wide, (wide / 3).astype(NARROW)
 
-    square, third = protected(widened)(X)
+    square, third = unchecked(widened)(X)
     np.testing.assert_allclose(square, X * X, atol=WIDE.last_place)
     np.testing.assert_allclose(third, X / 3, atol=NARROW.last_place)
 
@@ -169,7 +169,10 @@ def test_additive_shares_to_and_from_replicated_ones(dtype):
 
 
 def cost_of(function, *types):
-    return cs.mpc.lower(cs.trace(function), *types).cost
+    places = [type.placement for type in types]
+    return cs.mpc.lower(
+        cs.mpc.protect(function, inputs=places, output=TRIO, on=TRIO, check=False), *types
+    ).cost
 
 
 def test_products_with_public_values_cost_only_their_truncation():
@@ -187,7 +190,7 @@ def test_independent_messages_share_a_round():
 
 
 def test_costs_are_polynomials_that_match_runs_at_any_size():
-    protocol = cs.mpc.lower(protected(cs.matmul, output=TRIO), cs.i64["n", "k"], cs.i64["k", "m"])
+    protocol = cs.mpc.lower(unchecked(cs.matmul, output=TRIO), cs.i64["n", "k"], cs.i64["k", "m"])
     n, k, m = map(cs.Dim, "nkm")
     assert protocol.cost.bytes == 8 * n * k + 8 * k * m + 24 * n * m
     for sizes in ((1, 2, 3), (5, 1, 2), (0, 3, 3)):
@@ -204,13 +207,13 @@ def test_every_primitive_has_a_protocol_or_is_refused():
     never_secret = {"constant", "size", "arange", "load", *CONTROL}
     assert set(PRIMITIVES) - RULES.keys() - never_secret == set(NO_PROTOCOL)
     with pytest.raises(cs.CospanError, match=r"remainder has no protocol(.|\n)*test_protocols.py"):
-        protected(lambda x: x % 2)(X)
+        unchecked(lambda x: x % 2)(X)
 
 
 @pytest.mark.parametrize("name", ["broadcast", "scan", "while", "cond"])
 def test_each_party_has_an_ordinary_diagram(name):
     function, *args = CASES[name]
-    diagrams = cs.mpc.lower(protected(function), *args).diagrams
+    diagrams = cs.mpc.lower(unchecked(function), *args).diagrams
     assert list(diagrams) == ["alice", "bob", "carol"]
     for diagram in diagrams.values():
         assert all(type.placement is None for type in diagram.check().inputs)
@@ -219,17 +222,17 @@ def test_each_party_has_an_ordinary_diagram(name):
 
 
 def test_a_party_is_drawn_with_its_messages():
-    protocol = cs.mpc.lower(protected(cs.multiply), cs.u64["n"], cs.u64["n"])
+    protocol = cs.mpc.lower(unchecked(cs.multiply), cs.u64["n"], cs.u64["n"])
     assert "to carol" in protocol.diagrams["bob"].draw().svg
 
 
 @each_ring
 def test_compiled_parties_serve_every_size(dtype):
-    fast = protected(lambda x, y: x @ y, dtype=dtype).compile(cs.f64["n", 6], cs.f64[6, 4])
+    fast = unchecked(lambda x, y: x @ y, dtype=dtype).compile(cs.f64["n", 6], cs.f64[6, 4])
     assert all(len(fast._plan.script(party).segments) <= fast.cost.rounds + 1 for party in fast.diagrams)
     for rows in (1, 4, 0):
         np.testing.assert_allclose(fast(X[:rows], Y.T), X[:rows] @ Y.T, atol=dtype.last_place)
 
 
 def test_compiled_comparison():
-    np.testing.assert_array_equal(protected(cs.relu).compile(cs.f64["n", 6])(X), np.maximum(X, 0))
+    np.testing.assert_array_equal(unchecked(cs.relu).compile(cs.f64["n", 6])(X), np.maximum(X, 0))

@@ -11,8 +11,8 @@ from cospan.interpret.arrays import Interpreter
 from cospan.interpret.program import Signature
 from cospan.ops import PRIMITIVES
 from cospan.transform.fixed.builder import Builder
-from cospan.transform.fixed.lowering import CONTROL
 from cospan.transform.fixed.products import matmul
+from cospan.transform.fixed.rewriting import CONTROL
 from cospan.transform.fixed.rules import NEVER_FIXED, RULES
 from cospan.transform.fixed.words import Word
 
@@ -129,4 +129,4 @@ def test_matrix_products_wrap_at_128_bits(depth):
 
 
 def test_every_primitive_has_a_rule():
-    assert set(PRIMITIVES) - {"load", *CONTROL, *NEVER_FIXED} == RULES.keys()
+    assert set(PRIMITIVES) - {"load", *CONTROL, *NEVER_FIXED} == RULES.keys() - {"guard"}

@@ -16,11 +16,11 @@ from cospan.interpret.parameters import flatten
 from cospan.interpret.secrets import asked_places
 from cospan.secure.cost import Cost
 from cospan.secure.homes import placed_program
-from cospan.secure.plan import Plan
-from cospan.secure.running.dealing import Shares, arrays_of, deal
+from cospan.secure.plan import WITHHELD, Plan
+from cospan.secure.running.dealing import Shares, arrays_of, deal, is_true
 from cospan.secure.running.local import Watcher, run_together
 from cospan.secure.running.segments import Array
-from cospan.types.fixed import Fixed
+from cospan.types.fixed import OutOfRange
 from cospan.types.placements import is_secret
 from cospan.types.tensors import RecordType, Type
 
@@ -76,7 +76,12 @@ class Protocol:
                 for party in holders:
                     own[party].append(array)
         results, cost = run_together(plan, own, sizes, self._native, watch)
-        return self._entry.results(list(_gathered(plan, results)), sizes), cost
+        values = list(_gathered(plan, results))
+        count = len(values) - plan.verdicts
+        if any(map(is_true, values[count:])):
+            run_together(plan.in_the_open, own, sizes)
+            raise OutOfRange(located(WITHHELD))
+        return self._entry.results(values[:count], sizes), cost
 
     def __getstate__(self) -> dict[str, object]:
         """A pickle may reach any party, so it has no parameters."""
@@ -132,9 +137,9 @@ def _param_types(params: Params) -> dict[str, Any] | None:
     return {path: value.type if isinstance(value, Shares) else value for path, value in given.items()}
 
 
-def plan_of(diagram: Diagram, types: Sequence[Type], params: Params, floats: Fixed | None = None) -> Plan:
+def plan_of(diagram: Diagram, types: Sequence[Type], params: Params) -> Plan:
     """With no `params`, parameters have the types that they declare."""
-    return Plan(placed_program(diagram.graph, types, _param_types(params)), floats)
+    return Plan(placed_program(diagram.graph, types, _param_types(params)))
 
 
 def _as_arrays(value: Any) -> Any:
@@ -164,7 +169,8 @@ def run(diagram: Diagram, args: Sequence[Any], params: Mapping[str, Any]) -> Any
     if key not in protocols or len(arrays) < len(params):
         if len(protocols) >= _MAX_KEPT:
             protocols.clear()
-        protocols[key] = Protocol(plan_of(diagram, types, params, floats))
+        program = placed_program(diagram.graph, types, _param_types(params))
+        protocols[key] = Protocol(Plan(program, floats, in_the_open=True))
     return protocols[key](*args, params=params)
 
 

@@ -21,6 +21,7 @@ from cospan.interpret.unrolling import failed_step, unrolled
 from cospan.ops import PRIMITIVES
 from cospan.ops.op import Primitive
 from cospan.types.dims import substitute
+from cospan.types.fixed import OutOfRange
 from cospan.types.tensors import TensorType
 
 Array = NDArray[Any]
@@ -256,6 +257,8 @@ class Interpreter:
 
 def _locate(error: IndexError | ValueError, call: _Call) -> None:
     """Raises NumPy's complaint about a primitive again, with the user's line."""
+    if isinstance(error, OutOfRange) and call.node.op.kind == "guard":
+        raise OutOfRange(located(call.node.op["message"], call.node.origin)) from None
     if not call.several and call.node.op.kind in PRIMITIVES:
         kind = IndexError if isinstance(error, IndexError) else ValueError
         raise kind(located(str(error), call.node.origin)) from None

@@ -21,12 +21,13 @@ from cospan.interpret.secrets import places_named
 from cospan.mpc.protecting import Params, bound_params, protect, waiting_types
 from cospan.ops.op import Op, make_op
 from cospan.secure.homes import placed_program
-from cospan.secure.lowering.control import programs_in
 from cospan.secure.lowering.program import format_of_floats, keeps
 from cospan.secure.plan import Plan
+from cospan.transform.fixed.infinities import without_infinities
 from cospan.transform.fixed.lowering import opened
 from cospan.transform.fixed.ranges import wire_name
 from cospan.transform.fixed.retyping import in_f64, is_real
+from cospan.transform.fixed.rewriting import formats, programs_in
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Replicated
@@ -99,16 +100,19 @@ def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None
     wires = [wire for _, wire in watched]
     shown = _showing(program, wires)
     exact = _in_the_clear(in_f64(shown), args, values)
-    rounded = Protocol(Plan(shown), values)(*args) if is_placed else _in_the_clear(shown, args, values)
+    rounded = (
+        Protocol(Plan(shown, check=False), values)(*args) if is_placed else _in_the_clear(shown, args, values)
+    )
     rows = []
     for (node, wire), want, got in zip(
         watched, exact, [rounded] if isinstance(rounded, np.ndarray) else rounded
     ):
         own = program.types[wire].dtype
         format = own if isinstance(own, Fixed) else floats
-        # An infinity that fixed point holds as half its range is a mask, and no error.
-        counted = ~(np.isinf(want) & (np.abs(got - np.sign(want) * format.limit / 2) <= format.limit / 4))
-        size, error = (float(np.max(np.abs(x), initial=0, where=counted)) for x in (want, got - want))
+        # Where both are the same infinity, or NaN, that is a mask and no error.
+        counted = np.isfinite(want) | ~((got == want) | np.isnan(got))
+        difference = np.subtract(got, want, out=np.zeros_like(want), where=counted)
+        size, error = (float(np.max(np.abs(x), initial=0, where=counted)) for x in (want, difference))
         rows.append(WireError(wire_name(node), format, size, error, node.origin))
     return Comparison(tuple(rows))
 
@@ -142,7 +146,7 @@ def _showing(program: Program, wires: Sequence[int]) -> Program:
 
 
 def _in_the_clear(program: Program, args: Sequence[Any], params: Any) -> list[Any]:
-    entry, plain = Entry(program.signature), opened(program)
+    entry, plain = Entry(program.signature), opened(without_infinities(program, formats(None)))
     leaves = [
         leaf.astype(plain.types[wire].dtype.numpy) for leaf, wire in zip(entry.bind(args)[0], plain.inputs)
     ]

@@ -21,11 +21,12 @@ from cospan.interpret.parameters import flatten, loads
 from cospan.mpc.config import Config, read_config
 from cospan.progress import progress_bar
 from cospan.secure.lowering.program import Port, parameter_name
-from cospan.secure.plan import Plan
+from cospan.secure.plan import WITHHELD, Plan
 from cospan.secure.running.network import Network, PartyError
 from cospan.secure.running.remote import announce, as_bytes, run_alone
 from cospan.secure.running.segments import Array
 from cospan.types.dtypes import as_dtype
+from cospan.types.fixed import OutOfRange
 from cospan.types.placements import Mirrored
 from cospan.types.tensors import RecordType, Type, leaf_types
 
@@ -78,6 +79,9 @@ def run_party(
         results = iter(run_alone(plan, network, own, on_sent))
     ports = iter(plan.outputs)
     outputs = [_own_part(type, ports, results, name) for type in plan.signature.outputs]
+    # Only once the run has ended, so that the other parties do not learn it.
+    if any(results):
+        raise OutOfRange(located(WITHHELD))
     return Outcome({k: value for k, value in enumerate(outputs) if value is not None}, dict(sent))
 
 

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from fnmatch import fnmatchcase
 from typing import Any
 
 from cospan.diagram.core import Diagram, declared_types
 from cospan.diagram.protocol import Protocol, argument_type, plan_of, private_as_arrays
 from cospan.diagram.secure import moves, owned_by
 from cospan.diagram.tracing import as_diagram
-from cospan.errors import CheckError, located
+from cospan.errors import CheckError, located, suggestion
 from cospan.front.building import has_wires
 from cospan.interpret.check import has_deferred
+from cospan.interpret.intervals import as_interval
 from cospan.interpret.naming import name_layers
 from cospan.interpret.parameters import flatten, loads
 from cospan.mpc.captured import Captured
 from cospan.ops.op import make_op
+from cospan.types.dtypes import f64
 from cospan.types.fixed import DEFAULT_FORMAT, Fixed
 from cospan.types.placements import Mirrored, Placement, Replicated, as_placement
 from cospan.types.tensors import Type
@@ -106,12 +109,17 @@ def protect(
     dtype: Fixed = DEFAULT_FORMAT,
     params: Params = None,
     owner: Placement | str | None = None,
+    ranges: Mapping[int | str, tuple[float, float]] | None = None,
+    check: bool = True,
 ) -> Diagram:
     """The diagram computed on shares, with its floats in the fixed-point `dtype`.
 
     `inputs` says who has each input, and `owner` who has the parameters and the arrays that it captured.
     Results are revealed to `output`, which is one placement, or one for each.
     A `Mirrored` is public, and what is on `on` stays in shares.
+
+    A value that is out of range raises `OutOfRange`, unless `check` is off. `ranges` declares `(low, high)`
+    for inputs by position and for parameters by a pattern of paths. What they prove needs no test on shares.
     """
     body = as_diagram(diagram, "protect")
     if not isinstance(on, Replicated):
@@ -122,17 +130,41 @@ def protect(
     captured = Captured()
     if owner is not None:
         body = owned_by(Diagram(captured.hoisted(body.graph), body.name), as_placement(owner))
-    share = make_op("move", to=str(on), dtype=checked_format(dtype))
+    within, of_params = _declared({} if ranges is None else ranges, body)
+    settings = {"dtype": checked_format(dtype), "check": bool(check), "params": of_params}
+    share = make_op("move", to=str(on), **settings)
+    entries = [
+        make_op("move", to=str(source), within=within.get(position), **(settings if source.is_shared else {}))
+        for position, source in enumerate(sources)
+    ]
     protected = (
-        moves(
-            [make_op("move", to=str(source), dtype=dtype if source.is_shared else None) for source in sources]
-        )
+        moves(entries)
         >> moves([None if isinstance(source, Mirrored) or source == on else share for source in sources])
         >> body
         >> moves([share if all(isinstance(source, Mirrored) for source in sources) else None] * len(targets))
         >> moves([make_op("move" if target.is_shared else "reveal", to=str(target)) for target in targets])
     )
     return Protected(protected, body.name, params, captured)
+
+
+def _declared(
+    ranges: Mapping[int | str, tuple[float, float]], body: Diagram
+) -> tuple[dict[int, tuple[float, float]], tuple[tuple[str, float, float], ...]]:
+    """The ranges of inputs, and those of parameters, as a move takes them."""
+    if not isinstance(ranges, Mapping):
+        raise CheckError(located(f"ranges= takes a dict such as {{0: (0, 255)}}, not {ranges!r:.80}"))
+    paths = [path.removeprefix("/") for path in loads(name_layers(body.graph))]
+    inputs, params = {}, []
+    for key, given in ranges.items():
+        ends = as_interval(given, f64)
+        if type(key) is int and 0 <= key < body.inputs:
+            inputs[key] = ends.low, ends.high
+        elif isinstance(key, str) and (has_deferred(body.graph) or any(fnmatchcase(p, key) for p in paths)):
+            params.append((key, ends.low, ends.high))
+        else:
+            hint = suggestion(str(key), paths)
+            raise CheckError(located(f"ranges= names {key!r:.80}, which is no input and no parameter{hint}"))
+    return inputs, tuple(params)
 
 
 def _places(option: str, given: Any, count: int) -> list[Placement]:

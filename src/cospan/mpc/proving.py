@@ -21,9 +21,10 @@ from cospan.interpret.lower import lower
 from cospan.interpret.parameters import flatten
 from cospan.interpret.program import Program, live_steps
 from cospan.mpc.protecting import Params, bound_params, checked_format
-from cospan.secure.lowering.control import programs_in
 from cospan.secure.lowering.program import format_of_floats, keeps
+from cospan.transform.fixed.infinities import without_infinities
 from cospan.transform.fixed.ranges import WireRange, fixed_ranges
+from cospan.transform.fixed.rewriting import programs_in
 from cospan.types.fixed import SPARE_BITS, Fixed, fixed64, fixed128
 from cospan.types.tensors import TensorType
 
@@ -108,6 +109,8 @@ def precision(
             return type.dtype if isinstance(type.dtype, Fixed) else None
         is_shared = type.placement is not None and type.placement.is_shared
         return floats if (is_shared if is_placed else dtype is not None or not has_fixed) else None
+
+    program = without_infinities(program, format_of, finite_parts=True)
 
     def ranges_in(format: Fixed) -> list[WireRange]:
         return fixed_ranges(program, starts, loaded, lambda type: format_of(type) and format)

@@ -140,9 +140,25 @@ def _at(type: TensorType | ShapeType, target: Placement) -> Type:
     return ShapeType(type.shape, Mirrored(*target.parties) if isinstance(target, Replicated) else target)
 
 
-@primitive("move", 1, to=REQUIRED, dtype=None)
+def _is_range(ends: Any) -> bool:
+    is_pair = isinstance(ends, tuple) and len(ends) == 2 and all(isinstance(end, int | float) for end in ends)
+    return is_pair and bool(ends[0] <= ends[1])
+
+
+def _is_named_range(entry: Any) -> bool:
+    return isinstance(entry, tuple) and _is_range(entry[1:]) and isinstance(entry[0], str)
+
+
+@primitive("move", 1, to=REQUIRED, dtype=None, check=True, within=None, params=())
 def _move(use: Use, x: Type) -> Type:
-    """Places a value, or shares it. Nobody learns anything. Secret floats are computed in `dtype`."""
+    """Places a value, or shares it. Nobody learns anything. Secret floats are computed in `dtype`.
+
+    `check` says whether their range is tested. `within` is the declared range of the value, and `params` has
+    those of parameters, each as `(pattern, low, high)`.
+    """
+    has_ranges = isinstance(use["params"], tuple) and all(map(_is_named_range, use["params"]))
+    if not has_ranges or not (use["within"] is None or _is_range(use["within"])):
+        raise Mismatch("needs each range as (low, high), with low <= high", None)
     target = _target(use)
     if not isinstance(use["dtype"], Fixed | None):
         raise Mismatch(f"needs fixed point as its dtype, not {use['dtype']!r:.80}", None)

@@ -20,15 +20,25 @@ from cospan.types.fixed import Fixed
 from cospan.types.patterns import symbols_of
 from cospan.types.tensors import NatType
 
+WITHHELD = (
+    "the results are withheld, since a secret value was out of range for its dtype, a function or an axis: "
+    "run the program in one process, on trial data, to find the box and a dtype that would do"
+)
+
 
 class Plan:
     """`inputs` and `outputs` have each tensor at the boundary. Parameters are the last inputs."""
 
-    def __init__(self, placed: Program, floats: Fixed | None = None) -> None:
+    def __init__(
+        self, placed: Program, floats: Fixed | None = None, in_the_open: bool = False, check: bool = True
+    ) -> None:
+        self._source = placed, floats
         self.signature = placed.signature
         self.dims = dict(sorted(symbols_of(placed.signature.inputs).items()))
-        joint = lower_placed(placed, floats)
+        joint = lower_placed(placed, floats, in_the_open, check)
         self.inputs, self.outputs = joint.inputs, joint.outputs
+        self.verdicts = joint.verdicts
+        """How many of the last outputs say that a result was out of range."""
         self.parties = sorted(joint.circuit.parties)
         self.groups: list[Group] = list(joint.circuit.keys)
         """Those who share each key. A party's program takes its keys first, in this order."""
@@ -41,6 +51,11 @@ class Plan:
     @cached_property
     def cost(self) -> Cost:
         return self._schedule.cost()
+
+    @cached_property
+    def in_the_open(self) -> Plan:
+        """For one process only: it shows a party every value that is tested, and stops at the box that fails."""
+        return Plan(*self._source, in_the_open=True)
 
     def program(self, party: str) -> Program:
         """It takes the dims, the party's keys and its inputs, and gives the token and its results."""

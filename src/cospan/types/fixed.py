@@ -14,13 +14,13 @@ SPARE_BITS = 2
 """What a product leaves free in its ring: the sign, and the bit that makes a secret truncation never fail."""
 
 EXP_CEILING = 15 / 16
-"""The part of the range at which `exp` stops growing, on shares."""
+"""The part of the range that `exp` can reach, on shares."""
 
 _NAME = re.compile(r"fixed(64|128)\(\s*(\d{1,3})\s*,\s*(\d{1,3})\s*\)")
 
 
 class OutOfRange(CheckError, ValueError):
-    """A value does not fit the fixed-point dtype that it is encoded in."""
+    """A value does not fit its fixed-point dtype, a function's domain, an axis or its declared range."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,6 +43,30 @@ class Fixed(DType):
     @property
     def last_place(self) -> float:
         return 2.0**-self.fractional
+
+    @property
+    def largest(self) -> float:
+        """The greatest value that is also an f64."""
+        return self.limit - max(self.last_place, self.limit * 2.0**-53)
+
+    @property
+    def safe(self) -> float:
+        """A result that is no larger than this when computed in f64 is in range."""
+        return min(self.largest, self.limit * (1 - 2.0**-48))
+
+    def widened(self, integral: int | None = None) -> Fixed:
+        """With so many integral bits and room for products, or else with all that leave 16 fractional."""
+        room = 128 - SPARE_BITS
+        most = room - 2 * min(self.fractional, 16)
+        integral = max(min(most if integral is None else integral, most), min(self.integral + 1, room))
+        fractional = min(self.fractional, (room - integral) // 2)
+        fits = self.bits == 64 and integral + 2 * fractional + SPARE_BITS <= 64
+        return _fixed(64 if fits else 128, integral, fractional)
+
+    def out_of_range(self, wider: Fixed) -> str:
+        """The rest of a sentence about a value that does not fit."""
+        cause = f"is out of range for {self}, which holds finite numbers smaller than {self.limit:g}"
+        return f"{cause}; {wider} holds up to {wider.limit:.3g}" if wider.limit > self.limit else cause
 
     @property
     def function_error(self) -> float:

@@ -7,13 +7,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from cospan.secure.lowering import margins
 from cospan.secure.lowering.site import ON_BOOLS, RULES, Site, chosen, rule
-from cospan.secure.lowering.values import Held, is_hidden, secret_of
+from cospan.secure.lowering.values import Held, is_hidden, mapped, secret_of
 from cospan.secure.protocols import bits, functions
 from cospan.secure.protocols.numbers import Number
-from cospan.secure.protocols.shares import Bilinear, Secret, combine
+from cospan.secure.protocols.shares import Bilinear, Secret, Shared, combine
 from cospan.transform.fixed.builder import Value
-from cospan.transform.fixed.encoding import saturated, without_infinities
+from cospan.transform.fixed.encoding import saturated
+from cospan.transform.fixed.guards import guard
 from cospan.transform.fixed.products import matmul
 from cospan.transform.fixed.words import Word, choose
 from cospan.types.dtypes import DType, bool_, f64, integer_limits
@@ -41,13 +45,24 @@ def multiplied(site: Site, x: Held, y: Held, times: Bilinear = operator.mul) -> 
     """A product with all its fractional bits. If one side is public, nothing is exchanged for it."""
     most = site.roomy().fractional
     x, y = (z.at(min(z.fraction, most)) if isinstance(z, Number) else z for z in (x, y))
+    is_summed = times is not operator.mul
+    count = x.shape[-1] if is_summed else 1
     if isinstance(x, Number) and isinstance(y, Number):
-        return site.wrapped(x.product(y, times))
-    secret, public = (x, y) if isinstance(x, Number) else (y, x)
-    assert isinstance(secret, Number)
-    factor, fraction = site.factor(public)
-    result = secret.shared().map(lambda part: times(part, factor) if secret is x else times(factor, part))
-    return site.wrapped(Number(result.secret, secret.fraction + fraction))
+        result, may_grow = x.product(y, times), True
+    else:
+        secret, public = (x, y) if isinstance(x, Number) else (y, x)
+        assert isinstance(secret, Number)
+        factor, fraction = site.factor(public, is_summed)
+        scaled = secret.shared().map(lambda part: times(part, factor) if secret is x else times(factor, part))
+        result = Number(scaled.secret, secret.fraction + fraction)
+        known = site.public(public).known if site.is_tested else None
+        may_grow = is_summed or known is None or bool(np.any(np.abs(known) > 1))
+        other = Number(Shared.known_to_pair(factor, secret.secret.trio), fraction)
+        x, y = (secret, other) if secret is x else (other, secret)
+    if site.is_tested and may_grow:
+        margins.require_small_product(site, x, y, count, times)
+        margins.require_in_range(site, site.number(result), site.format)
+    return site.wrapped(result)
 
 
 RULES["multiply"] = multiplied
@@ -60,8 +75,48 @@ def _divide(site: Site, x: Held, y: Held) -> Held:
         divisor = site.public(y).cast(f64)
         return multiplied(site, x, divisor.like(1.0).apply("divide", divisor))
     if y.square is not None and site.constant(x) == 1:
-        return functions.inverse_sqrt(y.square, site.roomy()).map(lambda word: _spread(word, site))
-    return functions.divide(site.number(x), site.number(y), site.roomy())
+        return _inverse_sqrt(site, y.square).map(lambda word: _spread(word, site))
+    return _quotient(site, site.number(x), site.number(y))
+
+
+def _quotient(site: Site, x: Number, y: Number) -> Number:
+    result = functions.divide(x, y, site.roomy())
+    if site.is_tested:
+        margins.require_small_quotient(site, x, y)
+        margins.require_in_range(site, site.number(result), site.format)
+    return result
+
+
+def _inverse_sqrt(site: Site, x: Number) -> Number:
+    if site.is_tested:
+        margins.require_invertible_root(site, x)
+    return functions.inverse_sqrt(x, site.roomy())
+
+
+def _exp(site: Site, x: Number) -> Number:
+    x = site.number(x)
+    if site.is_tested:
+        margins.require_small_exponent(site, x)
+    return functions.exp(x, site.roomy())
+
+
+def _log(site: Site, x: Number) -> Number:
+    if site.is_tested:
+        margins.require_at_least(site, x, 1)
+    return functions.log(x, site.roomy())
+
+
+@rule("log1p")
+def _log1p(site: Site, x: Number) -> Held:
+    x = site.number(x) + 1
+    if site.is_tested:
+        margins.require_in_range(site, x, site.format)
+    return _log(site, x)
+
+
+RULES.update(
+    exp=_exp, expm1=lambda site, x: _exp(site, x) - 1, log=lambda site, x: _log(site, site.number(x))
+)
 
 
 def _spread(word: Word, site: Site) -> Word:
@@ -69,7 +124,9 @@ def _spread(word: Word, site: Site) -> Word:
 
 
 @rule("sqrt")
-def _sqrt(site: Site, x: Number) -> Held:
+def _sqrt(site: Site, x: Number) -> Number:
+    if site.is_tested:
+        margins.require_at_least(site, site.number(x), 0)
     root = site.number(functions.sqrt(site.number(x), site.roomy())).shared()
     root.square = site.number(x)
     return root
@@ -80,10 +137,6 @@ def _function(function: Callable[[Number, Fixed], Number], site: Site, x: Number
 
 
 for _kind, _body in {
-    "exp": functions.exp,
-    "expm1": lambda x, dtype: functions.exp(x, dtype) - 1,
-    "log": functions.log,
-    "log1p": lambda x, dtype: functions.log(x + 1, dtype),
     "tanh": functions.tanh,
     "erf": functions.erf,
     "sin": functions.sin,
@@ -106,26 +159,29 @@ def _power(site: Site, x: Held, y: Held) -> Held:
         ):
             return site.number(_whole_power(site, x, int(exponent))).map(lambda word: _spread(word, site))
         if abs(exponent) == 0.5:
-            root = functions.sqrt if exponent > 0 else functions.inverse_sqrt
-            return root(site.number(x), format).map(lambda word: _spread(word, site))
+            root = _sqrt if exponent > 0 else _inverse_sqrt
+            return root(site, site.number(x)).map(lambda word: _spread(word, site))
     if site.is_integer:
         raise site.refusal(f"of secret integers needs a constant exponent from 0 to {_LARGEST_EXPONENT}")
-    if not isinstance(x, Number):
-        return functions.exp(site.number(multiplied(site, site.public(x).apply("log"), y)), format)
-    negative, steps = site.is_negative(x), site.number(y)
-    logarithm = functions.log(site.number(x).negated_if(negative), format)
-    size = site.number(functions.exp(site.number(multiplied(site, logarithm, y)), format))
-    return size.negated_if(negative * bits.bit_at(steps.secret, steps.fraction))
+    base, steps = site.number(x), site.number(y)
+    negative, is_zero = site.is_negative(base), bits.is_zero(base.secret).shared()
+    if site.is_tested:
+        is_whole = bits.is_zero(steps.secret.map(lambda word: word << word.bits - steps.fraction))
+        site.require_sign(negative * bits.flipped(is_whole) + is_zero * site.is_negative(steps))
+    if isinstance(x, Number):
+        logarithm: Held = functions.log(base.negated_if(negative), format)
+    else:
+        size = site.public(x).cast(f64).apply("absolute")
+        logarithm = size.apply("equal", 0).where(size.like(1), size).apply("log")
+    power = site.number(_exp(site, multiplied(site, logarithm, y)))
+    power -= power.gated(is_zero * site.is_negative(-steps))
+    return power.negated_if(negative * bits.bit_at(steps.secret, steps.fraction))
 
 
 def _whole_power(site: Site, x: Number, exponent: int) -> Number:
     one = site.number(x).map(lambda word: word & 0) + 1
     if exponent <= 0:
-        return (
-            _whole_power(site, functions.divide(one, site.number(x), site.format), -exponent)
-            if exponent
-            else one
-        )
+        return _whole_power(site, _quotient(site, one, site.number(x)), -exponent) if exponent else one
     if exponent == 1:
         return x
     half = _whole_power(site, x, exponent // 2)
@@ -133,23 +189,21 @@ def _whole_power(site: Site, x: Number, exponent: int) -> Number:
     return multiplied(site, square, x) if exponent % 2 else square
 
 
-def _bound(site: Site, x: Held, keeps_masks: bool) -> Number:
+def _bound(site: Site, x: Held) -> Number:
     """An operand of a comparison. A public one may lie beyond the range."""
-    if isinstance(x, Value) and x.dtype.kind == "f":
-        x = saturated(without_infinities(x, site.format) if keeps_masks else x, site.format)
-    return site.number(x)
+    return site.number(saturated(x, site.format) if isinstance(x, Value) and x.dtype.kind == "f" else x)
 
 
 def _less(site: Site, x: Held, y: Held) -> Secret:
     if not site.is_integer and 0 in (site.constant(x), site.constant(y)):
         return site.is_negative(site.number(x) - site.number(y))
-    return site.less(_bound(site, x, True), _bound(site, y, True))
+    return site.less(_bound(site, x), _bound(site, y))
 
 
 def _equal(site: Site, x: Held, y: Held) -> Held:
     if x is y:  # How NaN is looked for.
         return site.holding.circuit.scalar(True, bool_).broadcast(site.shape)
-    return bits.is_zero((_bound(site, x, True) - _bound(site, y, True)).secret)
+    return bits.is_zero((_bound(site, x) - _bound(site, y)).secret)
 
 
 def _negated(bit: Any) -> Held:
@@ -168,7 +222,14 @@ RULES.update(
 
 @rule("maximum", "minimum")
 def _extreme(site: Site, x: Held, y: Held) -> Held:
-    a, b = _bound(site, x, False), _bound(site, y, False)
+    def operand(z: Held) -> Number:
+        """A public one may lie beyond the range on the side where it is never chosen."""
+        if isinstance(z, Value) and z.dtype.kind == "f":
+            z, kind = z.cast(f64), site.node.op.kind
+            z = z.apply(kind, site.format.largest * (-1 if kind == "maximum" else 1))
+        return site.number(z)
+
+    a, b = operand(x), operand(y)
     below = _less(site, x, y) if 0 in (site.constant(x), site.constant(y)) else site.less(a, b)
     return chosen(below, b, a) if site.node.op.kind == "maximum" else chosen(below, a, b)
 
@@ -251,6 +312,13 @@ def cast(site: Site, x: Number | Secret, dtype: DType) -> Number | Secret:
     low, high = integer_limits(site.dtype) if site.is_integer else (-site.format.limit, site.format.limit)
     least, most = integer_limits(dtype)
     return x if least <= low and high <= most else result.wrapped(x)
+
+
+@rule("guard")
+@rule("guard", table=ON_BOOLS)
+def _guard(site: Site, x: Held, fits: Held) -> Held:
+    flags = site.public(fits)
+    return mapped(x, lambda value: guard(value, flags, site.node.op["message"]))  # type: ignore[no-any-return]
 
 
 @rule("bitcast")

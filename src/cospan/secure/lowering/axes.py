@@ -15,6 +15,7 @@ from cospan.transform.fixed.products import matmul
 from cospan.transform.fixed.rules import on_limbs
 from cospan.transform.fixed.words import Word
 from cospan.types.dims import Size, product
+from cospan.types.dtypes import bool_
 
 REARRANGING = ("reshape", "transpose", "broadcast_to", "slice", "concatenate")
 INDEX_PORTS = {"gather": 1, "scatter": 1, "update_slice": 2}
@@ -53,7 +54,7 @@ def _positions(x: Number, size: Size, ring: int = 64) -> Number:
 
 
 def _with_secret_indices(site: Site, x: Held, indices: Any, updates: Held | None = None) -> Held:
-    """A product with one-hot rows, so the cost grows with the axis. An index out of range picks nothing."""
+    """A product with one-hot rows, so the cost grows with the axis."""
     op = site.node.op
     if op.kind == "update_slice" or op.attrs.get("mode") == "set":
         raise site.refusal("cannot write at a secret index: add there, or choose with np.where")
@@ -125,6 +126,11 @@ def _any(site: Site, x: Secret) -> Any:
     return _reshaped(_tournament([rows], lambda left, right: [meet(left[0], right[0])])[0], *site.shape)
 
 
+def any_along_last(x: Secret) -> Secret:
+    (found,) = _tournament([x.shared()], lambda left, right: [bits.either(left[0], right[0])])
+    return _reshaped(found, *x.shape[:-1])  # type: ignore[no-any-return]
+
+
 @rule("argmax", "argmin")
 def _argmax(site: Site, x: Number) -> Any:
     rows = _along_last(site, x, [site.node.op["axis"]])
@@ -160,7 +166,7 @@ def _argsort(site: Site, x: Number) -> Any:
 
 
 @rule("softmax")
-def _softmax(site: Site, x: Number) -> Held:
+def _softmax(site: Site, x: Held, kept: Held | None = None) -> Held:
     given, rank = site.node.op["axis"], len(x.shape)
     chosen_axes = range(rank) if given is None else given if isinstance(given, tuple) else [given]
     axes = tuple(sorted(axis % rank for axis in chosen_axes))
@@ -171,4 +177,5 @@ def _softmax(site: Site, x: Number) -> Held:
     peak = _reshaped(
         _best(site, [rows], True)[0], *(1 if k in axes else size for k, size in enumerate(x.shape))
     )
-    return functions.softmax_of_shifted(x - peak, axes, rows.shape[-1], site.roomy())
+    mask = None if kept is None else site.hidden(kept, bool_)
+    return functions.softmax_of_shifted(x - peak, axes, rows.shape[-1], site.roomy(), mask)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cospan.interpret.program import Node, Program, Signature
@@ -11,22 +11,13 @@ from cospan.ops.op import Op
 from cospan.secure.circuit import Circuit, Group
 from cospan.secure.lowering.values import Held, mapped
 from cospan.transform.fixed.builder import Value
+from cospan.transform.fixed.rewriting import programs_in
 from cospan.types.dtypes import i64
 from cospan.types.placements import Host, Placement, is_secret
 from cospan.types.tensors import TensorType
 
 if TYPE_CHECKING:
     from cospan.secure.lowering.program import SecureLowering
-
-
-def programs_in(program: Program) -> Iterator[Program]:
-    """The program and its bodies at every depth, each once."""
-    seen, waiting = {program}, [program]
-    while waiting:
-        yield (current := waiting.pop())
-        for body in (body for node in current.steps for body in node.bodies if body not in seen):
-            seen.add(body)
-            waiting.append(body)
 
 
 def _flag_type(program: Program, node: Node) -> TensorType | None:

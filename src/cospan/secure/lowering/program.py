@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -14,14 +15,18 @@ from cospan.graph.collector import paused_collector
 from cospan.interpret.program import Node, Program, live_steps
 from cospan.ops.op import Op
 from cospan.ops.placing import MOVES
+from cospan.secure.checking import TESTED, wants_tests, with_tests
 from cospan.secure.circuit import Circuit, Group
-from cospan.secure.lowering import arithmetic, axes, control  # noqa: F401 (axes fills the table of rules)
+from cospan.secure.lowering import arithmetic, axes, control, margins
 from cospan.secure.lowering.site import ON_BOOLS, RULES, Site
 from cospan.secure.lowering.values import Held, Holding, Slot, is_hidden
 from cospan.secure.protocols.numbers import Number
 from cospan.secure.protocols.shares import Secret
 from cospan.transform.fixed.builder import Value
-from cospan.transform.fixed.lowering import CONTROL, Lowering, entered, left, outside
+from cospan.transform.fixed.checking import ROUNDINGS, SUMS, terms
+from cospan.transform.fixed.infinities import without_infinities
+from cospan.transform.fixed.lowering import Lowering, entered, left, outside
+from cospan.transform.fixed.rewriting import CONTROL, formats, is_shared, programs_in
 from cospan.types.dims import same_shape
 from cospan.types.dtypes import bool_, i64
 from cospan.types.fixed import DEFAULT_FORMAT, Fixed
@@ -36,6 +41,8 @@ NO_PROTOCOL = (
     *("bitwise_and", "bitwise_or", "bitwise_xor"),
 )
 """These are refused on secret numbers."""
+
+_NO_RULE = "has no protocol, so it cannot run on secrets: compute it on a host"
 
 _DEFERRING = ("add", "subtract", "negative", "sum", "reshape", "transpose", "reveal")
 """These can take a product as it comes, so that one truncation and one exchange serve the whole sum."""
@@ -57,7 +64,7 @@ class Port:
 
     @property
     def is_shared(self) -> bool:
-        return _is_shared(self.type)
+        return is_shared(self.type)
 
     @property
     def holders(self) -> Group:
@@ -71,12 +78,16 @@ class Port:
 
 @dataclass
 class Joint:
-    """The circuit of a whole program, and the tensors at its boundary. Parameters come last."""
+    """The circuit of a whole program, and the tensors at its boundary. Parameters come last.
+
+    So do the last `verdicts` of the outputs, each of which is true if a result was out of range.
+    """
 
     circuit: Circuit
     program: Program
     inputs: list[Port]
     outputs: list[Port]
+    verdicts: int
 
 
 def format_of_floats(parts: list[Program], given: Fixed | None) -> Fixed:
@@ -101,8 +112,11 @@ def _leaf_names(name: str, type: Type) -> list[str]:
     return [name] * len(leaf_types(type))
 
 
-def lower_placed(program: Program, floats: Fixed | None) -> Joint:
-    parts, signature = list(control.programs_in(program)), program.signature
+def lower_placed(
+    program: Program, floats: Fixed | None, in_the_open: bool = False, check: bool = True
+) -> Joint:
+    """With `in_the_open` one party is shown every value that is tested, so all must be in one process."""
+    parts, signature = list(programs_in(program)), program.signature
     types = [type for part in parts for type in part.types]
     if any(has_ragged(type.shape) for type in types):
         raise CheckError(
@@ -113,7 +127,11 @@ def lower_placed(program: Program, floats: Fixed | None) -> Joint:
         raise CheckError(
             located("nothing here is placed: use cs.mpc.protect or .on(...), outside any cs.grad")
         )
-    lowering = SecureLowering(Circuit(parties), format_of_floats(parts, floats))
+    floats, results_count = format_of_floats(parts, floats), len(program.outputs)
+    lowering = SecureLowering(Circuit(parties), floats)
+    with paused_collector(len(program.steps)):
+        finite = without_infinities(program, formats(floats))
+        program = with_tests(finite, floats, in_the_open, check and wants_tests(program))
 
     def ports(side: str, whole: Sequence[Type], wires: Sequence[int]) -> list[Port]:
         names = [leaf for k, type in enumerate(whole) for leaf in _leaf_names(f"{side} {k}", type)]
@@ -121,7 +139,8 @@ def lower_placed(program: Program, floats: Fixed | None) -> Joint:
 
     takes = ports("input", signature.inputs, program.inputs)
     params = [lowering.port(parameter_name(path), type) for path, type in signature.params.items()]
-    gives = ports("output", signature.outputs, program.outputs)
+    gives = ports("output", signature.outputs, program.outputs[:results_count])
+    gives += [lowering.port("the verdict", program.types[wire]) for wire in program.outputs[results_count:]]
     with paused_collector(1 << 20):
         inputs = list(map(lowering.entering, takes))
         lowering.params.update(zip(signature.params, map(lowering.entering, params)))
@@ -130,11 +149,13 @@ def lower_placed(program: Program, floats: Fixed | None) -> Joint:
         circuit = lowering.circuit
         keys = [key.wire for key in circuit.keys.values()]
         circuit.inputs = [*keys, *(wire for wire in circuit.inputs if wire not in keys)]
-        return Joint(circuit, circuit.finish(outputs, signature), [*takes, *params], gives)
+        return Joint(
+            circuit, circuit.finish(outputs, signature), [*takes, *params], gives, len(gives) - results_count
+        )
 
 
-def _is_shared(type: TensorType) -> bool:
-    return type.placement is not None and type.placement.is_shared
+def _untested(node: Node) -> Node:
+    return replace(node, op=node.op["op"], outputs=node.outputs[:1], types=node.types[:1])
 
 
 class SecureLowering(Lowering):
@@ -148,7 +169,7 @@ class SecureLowering(Lowering):
 
     def port(self, name: str, type: TensorType) -> Port:
         slots = self.holding.slots(type)
-        slots = slots if _is_shared(type) else [(outside(type), slots[0][1])]
+        slots = slots if is_shared(type) else [(outside(type), slots[0][1])]
         return Port(name, type, self.holding.format(type.dtype), slots)
 
     def entering(self, port: Port) -> Held:
@@ -158,7 +179,7 @@ class SecureLowering(Lowering):
         return entered(wires[0], port.type, port.name)
 
     def leaving(self, x: Held, type: TensorType) -> list[Value]:
-        return self.holding.standard(x, type) if _is_shared(type) else [left(x, type)]
+        return self.holding.standard(x, type) if is_shared(type) else [left(x, type)]
 
     def apply(self, program: Program, node: Node, args: list[Any]) -> Sequence[Any]:
         kind, types = node.op.kind, [program.types[wire] for wire in node.inputs]
@@ -171,20 +192,52 @@ class SecureLowering(Lowering):
             return [self.holding.revealed(args[0], types[0], node.types[0].placement)]
         if kind not in CONTROL and node.types:
             args = [self.holding.moved(arg, type, node.types[0].placement) for arg, type in zip(args, types)]
+        if node.op.operation is TESTED and not any(map(is_hidden, args)):
+            return [
+                *super().apply(program, _untested(node), args),
+                self.circuit.scalar(True, bool_).broadcast(node.types[1].shape),
+            ]
         if (
             kind == "move"
             or not any(map(is_hidden, args))
             or (kind in WHOLE and types[0].dtype.kind not in "fx")
         ):
             return super().apply(program, node, args)
+        if node.op.operation is TESTED:
+            return self._tested(node, args, types)
         site = Site(self.holding, node, types[kind == "where"].dtype)
         if site.dtype is bool_ and kind in ON_BOOLS:
             return [ON_BOOLS[kind](site, *args)]
         if kind not in RULES:
-            raise site.refusal("has no protocol, so it cannot run on secrets: compute it on a host")
+            raise site.refusal(_NO_RULE)
         return [
             self._through_integers(site, args, types) if site.dtype is bool_ else RULES[kind](site, *args)
         ]
+
+    def _tested(self, tested: Node, args: list[Any], types: list[TensorType]) -> list[Held]:
+        """Products, quotients and functions state their own tests, as they go."""
+        node = _untested(tested)
+        kind, site = node.op.kind, Site(self.holding, node, types[0].dtype, [])
+        if kind not in RULES:
+            raise site.refusal(_NO_RULE)
+        if kind in SUMS:
+            args = [x if type.dtype.kind in "iu" else site.number(x) for x, type in zip(args, types)]
+        result = RULES[kind](site, *args)
+        if kind in SUMS:
+            assert isinstance(result, Number)
+            result = site.number(result).shared()
+            count = terms(node, [type.shape for type in types])
+            margins.require_small_sum(site, args, count, partial(RULES[kind], site), result)
+        elif kind in ROUNDINGS:
+            margins.require_in_range(site, site.number(result), site.format)
+        elif kind == "cast":
+            source = Number(args[0].secret, 0) if site.is_integer else site.number(args[0])
+            margins.require_in_range(site, source, self.holding.format(node.types[0].dtype))
+            if site.dtype.kind == "u":
+                margins.require_at_least(site, source, 0)
+        if not site.tests:
+            return [result, self.circuit.scalar(True, bool_).broadcast(site.shape)]
+        return [result, margins.verdict(site, axes.any_along_last)]
 
     def _ready(self, program: Program, node: Node, wire: int, x: Held) -> Held:
         """An operand, truncated and shared again unless this node is its one use and can do without."""

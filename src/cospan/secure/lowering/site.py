@@ -48,6 +48,20 @@ class Site:
     holding: Holding
     node: Node
     dtype: DType
+    tests: list[Secret] | None = None
+    """If the node is tested: along a new last axis, numbers that must not be negative and bits that must be 0."""
+
+    def require_sign(self, x: Secret) -> None:
+        assert self.tests is not None
+        x = x.shared()
+        if self.node.op.kind != "prod":
+            x = x.broadcast(self.shape)
+        shape = (*self.shape, x.shape[-1] if self.node.op.kind == "prod" else 1)
+        self.tests.append(x.map(lambda word: word.map(lambda limb: limb.reshape(shape))))
+
+    @property
+    def is_tested(self) -> bool:
+        return self.tests is not None
 
     @property
     def format(self) -> Fixed:
@@ -102,7 +116,7 @@ class Site:
         known = self.public(x).known
         return None if known is None or known.size != 1 else float(known.reshape(()))
 
-    def factor(self, x: Held) -> tuple[Word, int]:
+    def factor(self, x: Held, is_summed: bool = False) -> tuple[Word, int]:
         """A public operand of a product, and its fractional bits: no more than it needs, or than fit."""
         format = self.roomy()
         if self.is_integer or (isinstance(x, Word) and x.low.known is None):
@@ -114,6 +128,7 @@ class Site:
         if value.known is not None and value.known.size:
             whole_bits = math.frexp(float(np.abs(value.known).max()))[1]
             most = min(fraction + max(0, -whole_bits), format.bits - 3)
+            most = min(most, format.headroom) if is_summed else most  # Small terms may fill the range.
             fraction = next((k for k in range(most) if not np.any(np.ldexp(value.known, k) % 1)), most)
         return scaled(value, fraction, format.bits, whole_bits + fraction + 1), fraction
 

@@ -13,7 +13,7 @@ from cospan.secure.circuit import Circuit, Group
 from cospan.secure.protocols.numbers import Number
 from cospan.secure.protocols.shares import Secret, Shared, Split, reveal
 from cospan.transform.fixed.builder import Value
-from cospan.transform.fixed.encoding import decode, encode, without_infinities
+from cospan.transform.fixed.encoding import decode, encode
 from cospan.transform.fixed.lowering import stored_as
 from cospan.transform.fixed.words import Word, limb_dtypes
 from cospan.types.dtypes import DType, bool_
@@ -67,12 +67,8 @@ class Holding:
         if isinstance(x, Word):
             return x
         if dtype.kind == "f":
-            format = self.format(dtype)
-            return encode(without_infinities(x, format) if self.is_public(x) else x, format, what)
+            return encode(x, self.format(dtype), what)
         return Word.of(x, 8 if dtype is bool_ else 64)
-
-    def is_public(self, x: Value) -> bool:
-        return len(self.circuit.holders[x.wire]) > 1
 
     def typed(self, secret: Secret, dtype: DType) -> Number | Secret:
         return secret if dtype is bool_ else Number(secret, self.format(dtype).fractional)

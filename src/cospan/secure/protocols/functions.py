@@ -120,9 +120,13 @@ def _exp(
     return mantissa.at(min(working, ring - largest_bits - shift)) * power
 
 
+def largest_exponent(dtype: Fixed) -> Fraction:
+    return dtype.integral * constant("ln2") - _EXP_MARGIN
+
+
 def exp(x: Number, dtype: Fixed) -> Number:
-    """It stops growing just short of the dtype's limit, so that `1 / (1 + exp(-x))` holds for every x."""
-    too_large = bits.flipped(_is_below(x, dtype.integral * constant("ln2") - _EXP_MARGIN, dtype))
+    """It stops growing just short of the dtype's limit, so that even untested it does not wrap."""
+    too_large = bits.flipped(_is_below(x, largest_exponent(dtype), dtype))
     ceiling = Number(bits.as_number(too_large, dtype.bits), 0).times(
         EXP_CEILING * 2**dtype.integral, dtype.fractional
     )
@@ -145,10 +149,13 @@ def tanh(x: Number, dtype: Fixed) -> Number:
     return sigmoid(x.doubled(), dtype).doubled() - 1
 
 
-def softmax_of_shifted(x: Number, axes: tuple[int, ...], count: int, dtype: Fixed) -> Number:
-    """For an x whose greatest element along the axes, which have `count` elements, is 0."""
+def softmax_of_shifted(
+    x: Number, axes: tuple[int, ...], count: int, dtype: Fixed, kept: Secret | None
+) -> Number:
+    """For an x whose greatest element along the axes, which have `count` elements, is 0. Others than `kept` get 0."""
     working = working_bits(dtype)
     terms = _exp_of_negative(x, dtype)
+    terms = terms if kept is None else terms.gated(kept).shared()
     total = Normalised(terms.map(lambda word: word.sum(axes, True)), working + count.bit_length() + 1, dtype)
     return terms * total.times_power("half reciprocal", lambda e: _TWO ** min(1 - e, 1), 2).at(working)
 

@@ -65,6 +65,10 @@ def arrays_of(shares: Shares, type: TensorType, format: Fixed, what: str) -> Seq
     return shares._arrays
 
 
+def is_true(verdict: Array | Shares) -> bool:
+    return bool(reduce(np.bitwise_xor, verdict._arrays) & 1 if isinstance(verdict, Shares) else verdict)
+
+
 def deal(array: Array, type: TensorType, format: Fixed, what: str) -> Sequence[Array]:
     """Fresh shares of a value that the caller has in the clear, as the arrays for its slots."""
     builder, key, boolean = Builder(), fresh_key(), type.dtype is bool_

@@ -1,7 +1,5 @@
 """Between ordinary tensors and the words that stand for fixed-point numbers."""
 
-import numpy as np
-
 from cospan.transform.fixed.builder import Value
 from cospan.transform.fixed.guards import guarded
 from cospan.transform.fixed.words import Word, choose
@@ -42,16 +40,7 @@ def encode(x: Value, dtype: Fixed, what: str = "a value") -> Word:
 
 def saturated(x: Value, dtype: Fixed) -> Value:
     """Floats, with those beyond the range brought to its ends."""
-    largest = dtype.limit - max(dtype.last_place, dtype.limit * 2.0**-53)
-    return x.cast(f64).apply("minimum", largest).apply("maximum", -largest)
-
-
-def without_infinities(x: Value, dtype: Fixed) -> Value:
-    """An infinite constant is a mask. At half the range it still is, and there is room to add to it."""
-    if x.dtype.kind != "f" or (x.known is not None and not np.isinf(x.known).any()):
-        return x
-    x = x.cast(f64)
-    return x.apply("absolute").apply("equal", np.inf).where(x.apply("sign") * (dtype.limit / 2), x)
+    return x.cast(f64).apply("minimum", dtype.largest).apply("maximum", -dtype.largest)
 
 
 def decode(word: Word, fraction: int, dtype: DType = f64) -> Value:

@@ -28,12 +28,17 @@ def _guard(use: Use, x: Type, fits: Type) -> Type:
     return as_tensor(x)
 
 
-def guarded(x: Value, fits: Value, dtype: Fixed, what: str) -> Value:
+def guard(x: Value, fits: Value, message: str) -> Value:
     """The same tensor, in a program that stops unless every element fits."""
-    builder = x.builder
-    message = f"{what} is out of range for {dtype}, which holds finite numbers smaller than {dtype.limit:g}"
-    if fits.known is None:
-        return builder.emit(op_of("guard", 2, message=message), [x, fits], x.type)
-    if not fits.known.all():
-        raise OutOfRange(located(message, builder.origin))
-    return x
+    if fits.known is not None and fits.known.all():
+        return x
+    return x.builder.emit(op_of("guard", 2, message=message), [x, fits], x.type)
+
+
+def guarded(x: Value, fits: Value, dtype: Fixed, what: str) -> Value:
+    """A guard for a value that is encoded. A constant is refused at once."""
+    inside = f" in {' / '.join(x.builder.path)}" if x.builder.path else ""
+    message = f"{what}{inside} {dtype.out_of_range(dtype.widened())}"
+    if fits.known is not None and not fits.known.all():
+        raise OutOfRange(located(message, x.builder.origin))
+    return guard(x, fits, message)

@@ -11,14 +11,15 @@ from cospan.interpret.program import Node, Program, Signature, live_steps
 from cospan.ops.op import Op
 from cospan.ops.placing import MOVES
 from cospan.transform.fixed.builder import Builder, Value
+from cospan.transform.fixed.checking import checked
 from cospan.transform.fixed.encoding import decode, encode
+from cospan.transform.fixed.infinities import without_infinities
+from cospan.transform.fixed.rewriting import CONTROL, formats
 from cospan.transform.fixed.rules import RULES
 from cospan.transform.fixed.words import Word, limb_dtypes
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.tensors import TensorType
-
-CONTROL = ("cond", "scan", "while_loop")
 
 
 def uses_fixed(program: Program) -> bool:
@@ -31,7 +32,10 @@ def uses_fixed(program: Program) -> bool:
 
 def lower_fixed(program: Program) -> Program:
     """The program with f64 wherever its boundary has fixed point. One that has none is given back."""
-    return opened(program) if uses_fixed(program) else program
+    if not uses_fixed(program):
+        return program
+    with paused_collector(len(program.steps)):
+        return opened(checked(without_infinities(program, formats(None)), formats(None)))
 
 
 def opened(program: Program) -> Program:

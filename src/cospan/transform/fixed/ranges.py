@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cospan.errors import Origin
 from cospan.interpret.interval_arithmetic import INF, Interval, hull, times
 from cospan.interpret.interval_rules import Use, span
-from cospan.interpret.intervals import Intervals
+from cospan.interpret.intervals import Intervals, as_interval
 from cospan.interpret.program import Node, Program
 from cospan.ops.elementwise import FLOATING
 from cospan.ops.placing import MOVES
 from cospan.transform.fixed.retyping import in_f64
-from cospan.types.fixed import EXP_CEILING, Fixed
-from cospan.types.tensors import TensorType
-
-FormatOf = Callable[[TensorType], Fixed | None]
-"""The fixed-point dtype that a wire of this type is computed in, if any."""
+from cospan.transform.fixed.rewriting import FormatOf
+from cospan.types.dims import Size, same
+from cospan.types.fixed import EXP_CEILING, Fixed, fixed64
+from cospan.types.placements import is_secret
 
 _APPROXIMATE = {*FLOATING, "divide", "power", "sigmoid", "silu", "softmax"} - {"rint"}
 _KEEP_SIGNS = ("divide", "exp", "sqrt", "power", "prod", "cumprod")
@@ -49,16 +48,54 @@ def wire_name(node: Node, path: Sequence[str] = ()) -> str:
     return node.op.name if node.op.kind == "load" else " / ".join((*path, *node.path, node.op.name))
 
 
+def indexed_size(program: Program, node: Node) -> Size | None:
+    """The length of the axis that a node indexes, unless its indices are positions along such an axis."""
+    if node.op.kind not in ("gather", "scatter"):
+        return None
+    if "positions" not in program.memo:
+        ranking = (step for step in program.steps if step.op.kind in ("argsort", "argmax", "argmin"))
+        program.memo["positions"] = {
+            step.outputs[0]: program.types[step.inputs[0]].shape[step.op["axis"]] for step in ranking
+        }
+    size: Size = program.types[node.inputs[0]].shape[node.op["axis"]]
+    return None if same(program.memo["positions"].get(node.inputs[1], -1), size) else size
+
+
 def fixed_ranges(
     program: Program, inputs: Sequence[Interval], params: Mapping[str, Any], format_of: FormatOf
 ) -> list[WireRange]:
     """The range of each wire that is in fixed point or is encoded for a box, inside loops too."""
-    domain = _Rounded(in_f64(program), params, format_of, {}, ())
+    findings = _analysed(program, inputs, params, _Findings(format_of))
+    return [*findings.ranges.values()]
+
+
+def proved_wires(
+    program: Program, inputs: Sequence[Interval], params: Mapping[str, Any], format_of: FormatOf
+) -> set[tuple[Program, int]]:
+    """The wires whose boxes need no test, given that all the others have one."""
+    findings = _analysed(program, inputs, params, _Findings(format_of, are_tested=True))
+    doubted = {(part, wire) for (part, wire, _), found in findings.ranges.items() if found.overflows}
+    return findings.visited - doubted
+
+
+@dataclass
+class _Findings:
+    format_of: FormatOf
+    are_tested: bool = False
+    ranges: dict[tuple[Program, int, bool], WireRange] = field(default_factory=dict)
+    """By wire, and by whether it is about the wire itself or an operand that its box may refuse."""
+    visited: set[tuple[Program, int]] = field(default_factory=set)
+
+
+def _analysed(
+    program: Program, inputs: Sequence[Interval], params: Mapping[str, Any], findings: _Findings
+) -> _Findings:
+    domain = _Rounded(in_f64(program), params, findings, ())
     domain.names.update({wire: (f"input {position}", None) for position, wire in enumerate(program.inputs)})
     domain.run(
         [domain.encoded(wire, value, domain.format(wire)) for wire, value in zip(program.inputs, inputs)]
     )
-    return list(domain.found.values())
+    return findings
 
 
 def _size(x: Interval) -> float:
@@ -80,13 +117,13 @@ class _Rounded(Intervals):
         self,
         program: Program,
         params: Mapping[str, Any],
-        format_of: FormatOf,
-        found: dict[tuple[Program, int], WireRange],
+        findings: _Findings,
         path: tuple[str, ...],
     ) -> None:
         super().__init__(program, params)
-        self.format_of, self.found, self.path = format_of, found, path
-        self.declared: list[TensorType] = program.memo["source"].types
+        self.findings, self.path = findings, path
+        self.source: Program = program.memo["source"]
+        self.declared = self.source.types
         self.names: dict[int, tuple[str, Origin | None]] = {}
         self._inner_path = path
         # The other patterns count on a small relative error, and fixed point has an absolute one.
@@ -98,23 +135,23 @@ class _Rounded(Intervals):
         }
 
     def format(self, wire: int) -> Fixed | None:
-        return self.format_of(self.declared[wire])
+        return self.findings.format_of(self.declared[wire])
 
     def through(self, body: Program, args: list[Interval]) -> list[Interval]:
-        return _Rounded(body, {}, self.format_of, self.found, self._inner_path).run(args)
+        return _Rounded(body, {}, self.findings, self._inner_path).run(args)
 
     def encoded(self, wire: int, x: Interval, dtype: Fixed | None) -> Interval:
         """Notes that a wire must fit a dtype, and gives its range once rounded to it."""
         if dtype is None or self.types[wire].dtype.kind != "f":
             return x
-        if x.known is not None and x.unbounded:  # An infinite constant is a mask, at half the range.
-            half = dtype.limit / 2
-            x = Interval(min(max(x.low, -half), half), max(min(x.high, half), -half), x.nan)
-        x, key = _on_grid(x, dtype), (self.program, wire)
+        x, key, found = _on_grid(x, dtype), (self.source, wire, True), self.findings.ranges
         if wire in self.names:
             name, origin = self.names[wire]
-            seen = [self.found[key].interval] if key in self.found else []
-            self.found[key] = WireRange(name, dtype, hull([x, *seen]), origin)
+            found[key] = WireRange(
+                name, dtype, hull([x, *([found[key].interval] if key in found else [])]), origin
+            )
+        if self.findings.are_tested and (x.nan or _size(x) >= dtype.limit) and self.format(wire):
+            return Interval(*(min(max(end, -dtype.limit), dtype.limit) for end in (x.low, x.high)))
         return x
 
     def _results(self, node: Node, args: list[Interval]) -> list[Interval]:
@@ -124,6 +161,12 @@ class _Rounded(Intervals):
         dtype = next(filter(None, map(self.format, (*node.outputs, *node.inputs))), None)
         if dtype is not None and kind != "cast":
             args = [self.encoded(wire, x, self.format(wire) or dtype) for wire, x in zip(node.inputs, args)]
+        self.findings.visited.update((self.source, wire) for wire in node.outputs)
+        if self._may_refuse(node, args, dtype):
+            doubt = WireRange(
+                wire_name(node, self.path), dtype or fixed64(63, 0), Interval(-INF, INF, True), node.origin
+            )
+            self.findings.ranges[self.source, node.outputs[0], False] = doubt
         results = self._ideal(node, args)
         if (
             dtype is not None
@@ -137,10 +180,35 @@ class _Rounded(Intervals):
                 results = [replace(results[0], high=max(results[0].high, dtype.limit))]
         return [self.encoded(wire, x, self.format(wire)) for wire, x in zip(node.outputs, results)]
 
+    def _may_refuse(self, node: Node, args: list[Interval], dtype: Fixed | None) -> bool:
+        """Whether something may be wrong that the range of the result does not show."""
+        kind = node.op.kind
+        if (size := indexed_size(self.source, node)) is not None:
+            index, result = (self.declared[wire].placement for wire in (node.inputs[1], node.outputs[0]))
+            length = span(size)[0]
+            return (is_secret(index) or result is None) and not -length <= args[1].low <= args[
+                1
+            ].high < length
+        if kind == "move" and node.op["within"] and not self.findings.are_tested:
+            declared = as_interval(node.op["within"], self.declared[node.outputs[0]].dtype)
+            return args[0].nan or not declared.low <= args[0].low <= args[0].high <= declared.high
+        if kind == "guard":
+            return args[1].low < 1
+        if dtype is None:
+            return False
+        if kind == "power":  # Its protocol multiplies the exponent by a logarithm.
+            return (
+                _size(args[1]) * max(dtype.integral, dtype.fractional) >= dtype.limit and _size(args[1]) > 64
+            )
+        return kind == "log1p" and args[0].high + 1 >= dtype.limit
+
     def _ideal(self, node: Node, args: list[Interval]) -> list[Interval]:
         kind = node.op.kind
-        if kind in MOVES:
-            return args
+        if kind == "move" and node.op["within"]:
+            x, declared = args[0], as_interval(node.op["within"], self.declared[node.outputs[0]].dtype)
+            return [declared if self.findings.are_tested else x]
+        if kind in (*MOVES, "guard"):
+            return args[:1]
         if kind in ("sigmoid", "softmax"):
             return [Interval(0.0, 1.0, args[0].nan)]
         if kind == "silu":

@@ -7,7 +7,8 @@ from typing import Any
 from cospan.interpret.program import Node
 from cospan.ops.elementwise import BITWISE, FLOATING
 from cospan.transform.fixed.builder import Value, op_of
-from cospan.transform.fixed.encoding import decode, encode, recode, without_infinities
+from cospan.transform.fixed.encoding import decode, encode, recode, scaled
+from cospan.transform.fixed.guards import guard
 from cospan.transform.fixed.products import matmul
 from cospan.transform.fixed.words import Word, choose
 from cospan.types.dtypes import DType, f64, i64, u64
@@ -62,14 +63,21 @@ def _linear(node: Node, dtype: Fixed, *args: Word | Value) -> Word:
 def _in_floats(node: Node, dtype: Fixed, *args: Word) -> Word:
     floats = [decode(arg, dtype.fractional) for arg in args]
     result = floats[0].builder.emit(node.op, floats, TensorType(f64, node.types[0].shape))
-    return encode(result, dtype, f"a result of {node.op.kind}")
+    # What does not fit is refused by the node's test, unless nothing takes it.
+    result = (result.apply("absolute") < dtype.limit).where(result, 0)
+    return scaled(result, dtype.fractional, dtype.bits, dtype.magnitude_bits)
+
+
+@rule("guard")
+def _guard(node: Node, dtype: Fixed, x: Word, fits: Value) -> Word:
+    return x.map(lambda limb: guard(limb, fits, node.op["message"]))
 
 
 @rule("cast")
 def _cast(node: Node, dtype: Fixed, x: Word | Value) -> Word | Value:
     target: DType = node.op["dtype"]
     if isinstance(x, Value):
-        return encode(x if x.known is None else without_infinities(x, dtype), dtype)
+        return encode(x, dtype)
     return recode(x, dtype, target) if isinstance(target, Fixed) else decode(x, dtype.fractional, target)
 
 

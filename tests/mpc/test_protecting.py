@@ -63,7 +63,7 @@ def test_each_party_is_given_only_its_own_values():
         3,
         1,
         1,
-    ]  # A token, the result and the verdict.
+    ]  # With the token and the verdict.
 
 
 def test_a_function_that_waits_for_its_types_has_its_owner_too():

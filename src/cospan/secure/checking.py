@@ -230,7 +230,7 @@ class _SharesChecker(Checker):
             self._require_no_wrap(result := builder.copy(node, args)[0], args, bounds(count)[1], format)
             return result, builder.flag(True)
         if bounds(count)[1] is None:
-            cause = f"{node.op.name} adds more than {MOST_TERMS:,} secrets: give {count} a max, so that it is tested"
+            cause = f"{node.op.name} adds more than {MOST_TERMS:,} secrets: give {count} a max"
             args = [guard(args[0], builder.size(count).apply("less_equal", MOST_TERMS), cause), *args[1:]]
         is_pair = isinstance(node.types[0].placement, Additive)
         type = node.types[0] @ home if is_pair else node.types[0]

@@ -54,7 +54,7 @@ class Plan:
 
     @cached_property
     def in_the_open(self) -> Plan:
-        """For one process only: it shows a party every value that is tested, and stops at the box that fails."""
+        """For one process only: it shows a party what is tested, and stops at the box that fails."""
         return Plan(*self._source, in_the_open=True)
 
     def program(self, party: str) -> Program:

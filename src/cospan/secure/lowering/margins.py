@@ -73,7 +73,7 @@ def require_small_sum(
 def _stages(
     format: Fixed, ring: int, terms: int, finest: int, enough: Fraction
 ) -> list[tuple[int, Fraction]] | None:
-    """Fractional bits for the operands, and a bound to test, until the product is known to be `enough` at most."""
+    """Fractional bits for the operands and a bound to test, until the product is at most `enough`."""
     limit, stages = Fraction(format.limit), []
     known = terms * limit * limit
     while known > enough:

@@ -49,7 +49,7 @@ class Site:
     node: Node
     dtype: DType
     tests: list[Secret] | None = None
-    """If the node is tested: along a new last axis, numbers that must not be negative and bits that must be 0."""
+    """If it is tested: along a new last axis, numbers that must not be negative, and bits that must be 0."""
 
     def require_sign(self, x: Secret) -> None:
         assert self.tests is not None

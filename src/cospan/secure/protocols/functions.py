@@ -152,7 +152,10 @@ def tanh(x: Number, dtype: Fixed) -> Number:
 def softmax_of_shifted(
     x: Number, axes: tuple[int, ...], count: int, dtype: Fixed, kept: Secret | None
 ) -> Number:
-    """For an x whose greatest element along the axes, which have `count` elements, is 0. Others than `kept` get 0."""
+    """For an x whose greatest element along the axes, which have `count` elements, is 0.
+
+    What is not `kept` gets no weight.
+    """
     working = working_bits(dtype)
     terms = _exp_of_negative(x, dtype)
     terms = terms if kept is None else terms.gated(kept).shared()

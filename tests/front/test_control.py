@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cospan as cs
-from cospan import bool_, f32, i64, nn
+from cospan import bool_, f32, i64, nn, optim
 
 XS = np.float32([[1, 2], [3, 4], [5, 6]])
 
@@ -96,6 +96,7 @@ LOOPS = {
     "vmap": lambda f: cs.vmap(f)(XS),
     "vmap that waits": lambda f: cs.vmap(lambda x: f(x) * x.ndim)(XS),
     "vmap of a closure": lambda f: cs.trace(lambda w: cs.vmap(lambda x: f(x) + w)(w))(XS),
+    "training": lambda f: optim.fit(lambda x: f(nn.Linear(2, 1)(x).sum()), XS, optim.SGD(0.1), steps=0),
     "cond in a scan": lambda f: cs.scan(lambda c, x: (c, cs.cond(c > 0, f, f, x)), 0.0, XS),
 }
 GENERATOR, OWN = np.random.default_rng(0), random.Random(0)

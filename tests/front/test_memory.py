@@ -48,6 +48,10 @@ w = z.__array_namespace__().asarray(z, copy=True); w[0] = 1
 w = np.zeros_like(z[0], "f8"); np.sum(z + 1e8, axis=0, out=w); z = w - 5e8
 w = z[0] * 0; z.sum(0, None, w); z = w
 z = z.copy().ravel("K")
+k = (z * 30).astype("i1"); np.einsum("ij,ij->ij", k, k, out=z)
+k = (z * 30).astype("i1"); np.ptp(k, 0, out=z[0])
+axes = [1, 0]; w = z.transpose(axes); axes.reverse(); z += 1; z = w
+z = z * (z.astype(z.dtype, copy=False) is z)
 z[1:] = x[:-1]
 z[1:, ::2] += y[1:, 1::2]
 z[0] = y[None, 1]; z[-1, 1:3] = 5; z[..., -1] = y[:, 0]; z[None, 2] = 0

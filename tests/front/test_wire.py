@@ -27,6 +27,9 @@ def has_length(x):
         np.isscalar,
         np.iterable,
         has_length,
+        lambda v: hasattr(v, "__len__"),
+        lambda v: hasattr(v, "items"),
+        lambda v: np.ndim(v != None),  # noqa: E711
         lambda v: isinstance(v, np.ndarray),
         lambda v: isinstance(v, np.integer),
         lambda v: isinstance(v, int | float),

@@ -88,6 +88,12 @@ def is_contiguous(wire: Wire) -> bool:
     return wire.alias is not None and wire.alias.contiguous
 
 
+def is_all_of(view: Any, array: Wire) -> bool:
+    """Whether NumPy would have given the array itself."""
+    alias = getattr(view, "alias", None)
+    return isinstance(alias, Alias) and alias.base is array and alias.read is None and not may_be_scalar(view)
+
+
 def mark_contiguous(wire: Wire) -> None:
     _alias(wire).contiguous = True
 

@@ -24,9 +24,11 @@ def _names(text: str) -> frozenset[str]:
 
 _UFUNCS = frozenset(name for name, value in vars(np).items() if isinstance(value, np.ufunc))
 _TOTALS = _names(
-    "sum prod cumsum cumprod add.reduce multiply.reduce add.accumulate multiply.accumulate "
-    "cumulative_sum cumulative_prod"
+    "sum prod cumsum cumprod add.reduce multiply.reduce add.accumulate multiply.accumulate cumulative_sum "
+    "cumulative_prod nansum nanprod nancumsum nancumprod trace ptp einsum"
 )
+"""These compute in a dtype that holds that of `out` too."""
+
 _VIEWS = _names(
     "transpose permute_dims matrix_transpose linalg.matrix_transpose swapaxes moveaxis squeeze expand_dims "
     "flip flipud fliplr rot90 atleast_1d atleast_2d atleast_3d split array_split hsplit vsplit unstack"
@@ -66,12 +68,14 @@ def call(name: str, /, *args: Any, **options: Any) -> Any:
         return _returned(name, memory.update(source, result))
 
     def again(port: int, place: int) -> memory.Read:
+        fixed = {key: list(x) if type(x) is list else x for key, x in options.items()}
+
         def read(base: Wire) -> Wire:
             if not function.variadic:
-                return _listed(forward(name, **options | {function.operands[0]: base}))[place]
+                return _listed(forward(name, **fixed | {function.operands[0]: base}))[place]
             operands = [x.detached() if isinstance(x, wires.Wire) else x for x in args]
             operands[port] = base
-            return _listed(forward(name, *operands, **options))[place]
+            return _listed(forward(name, *operands, **fixed))[place]
 
         return read
 
@@ -86,7 +90,7 @@ def call(name: str, /, *args: Any, **options: Any) -> Any:
                 _note_sharing(name, options, part, array, again(port, place))
             if _is_in_c_order(name, options, array):
                 memory.mark_contiguous(part)
-    return result
+    return source if source is not None and memory.is_all_of(result, source) else result
 
 
 def method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
@@ -134,9 +138,15 @@ def _numpy_dtype(dtype: Any) -> Any:
 def _into(out: Wire, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Wire:
     memory.refuse_argument(out)
     mask = options.pop("where", True) if name in _UFUNCS else True
-    if name in _TOTALS and options.get("dtype") is None:  # NumPy accumulates in a dtype that holds `out`.
-        terms = building.lift(options[FUNCTIONS[name].operands[0]])  # type: ignore[attr-defined]
-        options["dtype"] = np.result_type(terms.dtype, out.dtype)
+    if name in _TOTALS and options.get("dtype") is None:
+
+        def widened(x: Any) -> Any:
+            if not isinstance(x, wires.Wire | np.ndarray):
+                return x
+            return building.emit("cast", x, dtype=np.result_type(x.dtype, out.dtype))
+
+        args = tuple(map(widened, args))
+        options = {key: widened(x) if key in ("a", "array") else x for key, x in options.items()}
     value = building.emit("assigned", forward(name, *args, **options | {"out": None}), out, zero_d="array")
     memory.overwrite(out, value if mask is True else building.emit("where", mask, value, out))
     return out

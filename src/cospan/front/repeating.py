@@ -53,7 +53,9 @@ def require_repeatable(
     finally:
         _is_checking.reset(token)
     if has_drawn or not is_same:
-        raise TraceError(located(f"the body of this loop or vmap {_DRAWS if has_drawn else _VARIES}"))
+        raise TraceError(
+            located(f"a function that a loop, vmap or training repeats {_DRAWS if has_drawn else _VARIES}")
+        )
 
 
 def _is_same(first: Graph[Op], second: Graph[Op]) -> bool:

@@ -16,6 +16,7 @@ from cospan.errors import TraceError, counted, located
 from cospan.front.building import Builder, Promotion, has_wires, lift
 from cospan.front.memory import ZeroD, as_argument
 from cospan.front.repeating import require_repeatable
+from cospan.front.snapshots import Snapshot
 from cospan.front.wire import Wire
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
@@ -161,24 +162,28 @@ def require_inputs(function: Function, count: int, is_declared: bool) -> None:
 
 @dataclass(eq=False)
 class Deferred:
-    """A function that needs its argument types. It is traced once for each set of them."""
+    """A function that needs its argument types. It is traced once for each set of them, as it is now."""
 
     function: Function
     promotion: Promotion | None = None
     is_body: bool = False
     graphs: dict[tuple[Type, ...], Graph[Op]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.snapshot = Snapshot(self.function)
+
     def graph(self, types: tuple[Type, ...]) -> Graph[Op]:
         if types not in self.graphs:
             self.graphs[types] = trace_graph(
-                self.function, types, promotion=self.promotion, is_body=self.is_body
+                self.snapshot.function, types, promotion=self.promotion, is_body=self.is_body
             )
         return self.graphs[types]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Deferred) and all(
-            getattr(self, name) == getattr(other, name) for name in ("function", "promotion", "is_body")
-        )
+        if not isinstance(other, Deferred):
+            return False
+        mine, theirs = ((each.function, each.promotion, each.is_body) for each in (self, other))
+        return self is other or (mine == theirs and self.snapshot.agrees_with(other.snapshot))
 
     def __hash__(self) -> int:
         return hash(name_of(self.function))

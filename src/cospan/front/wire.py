@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -33,6 +33,8 @@ from cospan.types.tensors import (
 
 if TYPE_CHECKING:
     from cospan.front.building import Builder
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _UNKNOWN_SIZE = (
     "NumPy does not dispatch np.ones((t, t)) or table[:t]: use like=x, cs.ones, cs.zeros, cs.arange or "
@@ -61,8 +63,33 @@ def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
     return numpy_calls.method(name, wire, *args, **options)
 
 
-def _numpy(name: str, /, *args: Any, **options: Any) -> Any:
-    return numpy_calls.call(name, *args, **options)
+def _only_if(applies: Callable[[Wire], bool]) -> Callable[[F], F]:
+    """A method that only some wires have, since code tells arrays, scalars and dicts apart by `hasattr`."""
+
+    def guard(method: F) -> F:
+        def bound(self: Wire) -> Any:
+            if applies(self):
+                return partial(method, self)
+            raise _Absent(f"a wire of {self.type} has no {method.__name__.strip('_')}()")
+
+        return cast(F, property(bound))
+
+    return guard
+
+
+class _Absent(AttributeError, TypeError):
+    """`hasattr` looks for the one, and the callers of `len` for the other."""
+
+
+def _is_record(wire: Wire) -> bool:
+    if wire.type is UNKNOWN and not wire.static:
+        raise NeedsRank("the fields of its input")
+    return isinstance(wire.type, RecordType)
+
+
+def _has_length(wire: Wire) -> bool:
+    with building.insisting():
+        return isinstance(wire.type, RecordType | ShapeType) or wire.ndim > 0
 
 
 def _operator(kind: str, reflected: bool = False) -> Callable[[Wire, Any], Wire]:
@@ -121,6 +148,10 @@ def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Ca
     """Sizes compare to a Python bool when their bounds decide it."""
 
     def method(self: Wire, other: Any) -> Any:
+        if other is None and sign in ("==", "!=") and not self.builder.definition and not self.static:
+            if _is_record(self) or not _has_length(self):
+                return NotImplemented
+            return forward("full_like", self, sign == "!=", dtype=np.bool_)
         if not building.can_lift(other) and not isinstance(other, numbers.Number):
             return NotImplemented
         left, right = building.lift(self), building.lift(other)
@@ -231,19 +262,19 @@ class Wire:
     size = property(lambda self: forward("size", self.detached()))
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.size * self.itemsize)
-    T = property(lambda self: _numpy("transpose", self))
-    mT = property(lambda self: _numpy("matrix_transpose", self))
+    T = property(lambda self: numpy_calls.call("transpose", self))
+    mT = property(lambda self: numpy_calls.call("matrix_transpose", self))
 
     real = property(lambda self: self)
-    imag = property(lambda self: _numpy("imag", self))
+    imag = property(lambda self: numpy_calls.call("imag", self))
     device = "cpu"
 
     def reshape(self, *shape: Any, **options: Any) -> Wire:
-        result: Wire = _numpy("reshape", self, *([shape] if len(shape) > 1 else shape), **options)
+        result: Wire = numpy_calls.call("reshape", self, *([shape] if len(shape) > 1 else shape), **options)
         return result
 
     def transpose(self, *axes: Any) -> Wire:
-        result: Wire = _numpy("transpose", self, *([axes] if len(axes) > 1 else axes))
+        result: Wire = numpy_calls.call("transpose", self, *([axes] if len(axes) > 1 else axes))
         return result
 
     def __getattr__(self, name: str) -> Any:
@@ -254,16 +285,15 @@ class Wire:
                 return partial(_method, name, self)
         raise AttributeError(f"a wire has no attribute {name!r}")
 
+    @_only_if(_is_record)
     def keys(self) -> list[str]:
-        if self.type is UNKNOWN:
-            raise NeedsRank("the fields of its input")
-        if not isinstance(self.type, RecordType):
-            raise TraceError(located(f"{self.type} is not a record"))
         return list(self.type.fields)
 
+    @_only_if(_is_record)
     def items(self) -> list[tuple[str, Wire]]:
         return [(name, self[name]) for name in self.keys()]
 
+    @_only_if(_is_record)
     def values(self) -> list[Wire]:
         return [self[name] for name in self.keys()]
 
@@ -283,11 +313,15 @@ class Wire:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, str):
-            self.keys()
+            self._need_record()
             raise TraceError(
                 located("a record on a wire cannot be changed: make it a dict first, with dict(r)")
             )
         self._write(key, value, "set")
+
+    def _need_record(self) -> None:
+        if not _is_record(self):
+            raise TraceError(located(f"{self.type} is not a record"))
 
     def _write(self, key: Any, value: Any, mode: str) -> None:
         memory.refuse_argument(self)
@@ -295,14 +329,18 @@ class Wire:
             memory.overwrite(self, forward("setitem", self, value, key=key, mode=mode))
 
     def __contains__(self, value: Any) -> bool:
-        return value in self.keys() if isinstance(value, str) else bool(forward("any", self == value))
+        if isinstance(value, str):
+            self._need_record()
+            return value in self.type.fields
+        return bool(forward("any", self == value))
 
+    @_only_if(lambda wire: _has_length(wire) or not memory.is_scalar(wire))
     def __len__(self) -> int:
         if isinstance(self.type, RecordType | ShapeType):
             return len(list(iter(self)))
         with building.insisting():
             if not self.ndim:
-                raise TypeError("len() of a scalar wire")
+                raise TypeError("len() of a wire with no axes")
             if type(length := self._axes()[0]) is not int:
                 cause = f"this wire's length is {length}: use x.shape[0], and loop with cs.scan"
                 raise Undecidable(located(cause))
@@ -379,11 +417,11 @@ class Wire:
             return self._write(operands[1], operands[2], "add")
         if name not in FUNCTIONS and name in ENVIRONMENT and not options:
             return building.emit(name, *operands)
-        return _numpy(name, *operands, **options)
+        return numpy_calls.call(name, *operands, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         module = function.__module__.removeprefix("numpy").removeprefix(".")
-        return _numpy(f"{module}.{function.__name__}".removeprefix("."), *args, **options)
+        return numpy_calls.call(f"{module}.{function.__name__}".removeprefix("."), *args, **options)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return NAMESPACE

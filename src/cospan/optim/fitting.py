@@ -9,7 +9,7 @@ import numpy as np
 
 from cospan.diagram.core import Diagram
 from cospan.diagram.derivatives import Differentiable, Paths
-from cospan.diagram.tracing import as_diagram
+from cospan.diagram.tracing import as_body
 from cospan.errors import CospanError
 from cospan.interpret.entry import type_of
 from cospan.optim.batches import Batch, Feed, feed
@@ -49,7 +49,7 @@ def fit(
     the run goes on from there, exactly as if it had never stopped. Ctrl-C writes that file too.
     One of another loss or other data is refused, unless `strict` is False.
     """
-    loss, seed = as_diagram(loss, "fit"), whole("seed", seed, 0)
+    loss, seed = as_body(loss, "fit"), whole("seed", seed, 0)
     step = training_step(loss, optimizer, frozen=frozen)
     types = (*types, i64[()]) if types and pass_seed else types
 

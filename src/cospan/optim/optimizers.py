@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cospan.diagram import operations as ops
 from cospan.diagram.core import Diagram, boxed
 from cospan.diagram.derivatives import Differentiable, Paths, checked_paths
-from cospan.diagram.tracing import as_diagram, trace
+from cospan.diagram.tracing import as_body, as_diagram, trace
 from cospan.diagram.wiring import Copy, Id, Swap
 from cospan.errors import CheckError, caller, located
 from cospan.interpret.entry import as_array
@@ -171,7 +171,7 @@ def training_step(loss: Differentiable, optimizer: Optimizer, *, frozen: Paths =
 
     `loss` maps a batch to a scalar. Any further results of it follow the loss.
     """
-    loss = as_diagram(loss, "a training step")
+    loss = as_body(loss, "a training step")
     if not isinstance(optimizer, Optimizer):
         raise CheckError(located(f"training needs an optimiser such as optim.AdamW(), not {optimizer!r:.80}"))
     if not loss.outputs:

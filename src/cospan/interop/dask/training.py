@@ -9,7 +9,7 @@ import numpy as np
 
 from cospan import optim
 from cospan.diagram.derivatives import Differentiable, Paths
-from cospan.diagram.tracing import as_diagram
+from cospan.diagram.tracing import as_body
 from cospan.errors import CheckError, located
 from cospan.extras import require
 from cospan.interop.dask.blocks import Batch, block_type, once, program_on_rows
@@ -31,7 +31,7 @@ class ParallelStep:
     def __init__(
         self, loss: Differentiable, optimizer: optim.Optimizer, frozen: Paths, threads: int | None
     ) -> None:
-        self._loss, self._threads = as_diagram(loss, "a training step"), threads
+        self._loss, self._threads = as_body(loss, "a training step"), threads
         self._step = optim.training_step(self._loss, optimizer, frozen=frozen)
         self._plans: dict[tuple[Type, ...], _Plan] = {}
 

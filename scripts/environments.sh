@@ -23,7 +23,7 @@ uv() {
     "$environments/uv/bin/uv" "$@"
 }
 
-# Only these files are collected: emulation makes imports slow, and the extras are not installed.
+# Only these files are collected: emulation makes imports slow, and most extras are not installed.
 emulated_files() {
     grep -rl --include='test_*.py' mark.emulated tests | sort
 }
@@ -31,5 +31,5 @@ emulated_files() {
 # install_wheels PLATFORM FOLDER PYTHON_VERSION: the library's dependencies and the test tools, for another system.
 install_wheels() {
     uv pip install -q --python-platform "$1" --python-version "$3" --only-binary :all: --target "$2" \
-        -r pyproject.toml pytest hypothesis mpmath
+        -r pyproject.toml --extra mpc pytest hypothesis
 }

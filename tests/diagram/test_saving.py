@@ -155,7 +155,7 @@ def test_a_fresh_process_finds_every_operation():
     declaring = [
         ".".join(["cospan", *file.relative_to(package).with_suffix("").parts])
         for file in package.rglob("[a-z]*.py")
-        if file.parent != package / "front" and _declares(file.read_text())
+        if file.parent != package / "front" and _declares(file.read_text("utf-8"))
     ]
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)(0.0))\n"
     code += "import cospan.ops.op; cospan.ops.op.is_declared('?'); print(*sys.modules)"

@@ -1,7 +1,8 @@
 """Each elementwise function and its first two derivatives against mpmath, from zero to infinity."""
 
 import math
-from functools import cache
+from functools import cache, reduce
+from itertools import product
 from typing import NamedTuple
 
 import mpmath as mp
@@ -74,6 +75,7 @@ CASES = {
     "square": Case(np.square, lambda x: x * x),
     "reciprocal": Case(np.reciprocal, lambda x: 1 / x, limits={0: (INF, -INF, INF)}),
     "power": Case(lambda x: x**2.5, lambda x: x**2.5, 0, limits=CORNER),
+    "power of infinity": Case(lambda x: INF**x, lambda x: mp.mpf(0), high=-1),
     "power by exponent": Case(lambda x: 0.75**x, lambda x: mp.mpf(0.75) ** x),
     "float_power": Case(lambda x: np.float_power(x, 3).astype(x.dtype), lambda x: x**3),
     "divide": Case(lambda x: 3 / x, lambda x: 3 / x, limits={0: (INF, -INF, INF)}),
@@ -128,7 +130,7 @@ CASES = {
     # A row with +inf in it has no softmax, as in PyTorch.
     "softmax": Case(beside(first(cs.softmax), 0), sigmoid, high=BIG, floor=1),
     "log_softmax": Case(beside(first(cs.log_softmax), 0), lambda x: -softplus(-x), high=BIG, floor=1),
-    "logsumexp": Case(beside(cs.logsumexp, 0, axis=-1), softplus, high=BIG, floor=1),
+    "logsumexp": Case(beside(cs.logsumexp, 0, axis=-1), softplus, floor=1),
     "cross_entropy": Case(
         beside(lambda z: nn.cross_entropy(z, np.ones_like(z[:, 0], int), reduction="none"), 0),
         softplus,
@@ -174,46 +176,45 @@ def exactly(name, x):
         return [float(y) if abs(y) > 2 * least else 0 for y, least in zip(found, noise)]
 
 
-def derivatives(function):
-    """The value, the slope in each mode, and the curvature in each pair of modes."""
-
-    def backwards(f):
-        return cs.grad(lambda x: f(x).sum())
-
-    def forwards(f):
-        return lambda x: cs.jvp(lambda x: f(x))(x, np.ones_like(x))[1]
-
-    slopes = [mode(function) for mode in (backwards, forwards)]
-    curvatures = [backwards(slopes[0]), forwards(slopes[0])]
-    return lambda x: [f(x) for f in (function, *slopes, *curvatures)]
+def backwards(f):
+    return cs.grad(lambda x: f(x).sum())
 
 
-ORDERS = [0, 1, 1, 2, 2]
+def forwards(f):
+    return lambda x: cs.jvp(lambda x: f(x))(x, np.ones_like(x))[1]
+
+
+WAYS = [(), (backwards,), (backwards, forwards), (forwards,), (backwards, backwards)]
+"""The value, and ways to each derivative. Compiling is slow, so only the first three are compiled."""
+
+
+def is_close(name, x, order, got, info):
+    if (wanted := exactly(name, x)[order]) is None:
+        return True
+    wanted = wanted * INF if abs(wanted) > float(info.max) else wanted
+    # The factors of a derivative may underflow a little before it does.
+    slack = 4 * CASES[name].floor * float(info.eps) + float(info.tiny) ** (1, 0.9, 0.4)[order]
+    # Rounding the argument of an exponential costs more places the larger it is.
+    places = 16 + 4 * min(abs(x), 100) ** 1.5
+    return math.isclose(got, wanted, rel_tol=places * float(info.eps), abs_tol=slack)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_against_mpmath(name):
     case, wrong = CASES[name], []
-    rows = derivatives(case.function)
-    diagram = cs.trace(lambda a, b: (*rows(a), *rows(b)), cs.f32["n"], cs.f64["m"])
     points = [x for x in POINTS if case.low <= x <= case.high]
     args = np.array([x for x in points if abs(x) != 2.0**1000], np.float32), np.array(points)
-    for how, run in ("interpreted", diagram), ("compiled", diagram.compile()):
-        found = run(*args)
-        for xs, results in zip(args, map(np.stack, (found[: len(ORDERS)], found[len(ORDERS) :]))):
-            info = np.finfo(xs.dtype)
+    functions = [reduce(lambda f, mode: mode(f), way, case.function) for way in WAYS]
+
+    def traced(count):
+        return cs.trace(lambda a, b: tuple(f(x) for f in functions[:count] for x in (a, b)), *args)
+
+    for how, run in ("interpreted", traced(len(WAYS))), ("compiled", traced(3).compile()):
+        for (way, xs), results in zip(product(WAYS, args), run(*args)):
             assert results.dtype == xs.dtype
-            for x, column in zip(xs.tolist(), results.T.tolist()):
-                for row, (order, got) in enumerate(zip(ORDERS, column)):
-                    if (wanted := exactly(name, x)[order]) is None:
-                        continue
-                    wanted = wanted * INF if abs(wanted) > float(info.max) else wanted
-                    # The factors of a derivative may underflow a little before it does.
-                    slack = 4 * case.floor * float(info.eps) + float(info.tiny) ** (1, 0.9, 0.4)[order]
-                    # Rounding the argument of an exponential costs as many places as it is large.
-                    places = 16 + 4 * min(abs(x), 100) ** 1.5
-                    if not math.isclose(got, wanted, rel_tol=places * float(info.eps), abs_tol=slack):
-                        wrong.append(f"{how} {xs.dtype}, row {row} at {x}: {got}, not {wanted}")
+            for x, got in zip(xs.tolist(), results.tolist(), strict=True):
+                if not is_close(name, x, len(way), got, np.finfo(xs.dtype)):
+                    wrong.append(f"{how} {xs.dtype}, order {len(way)} at {x}: {got}, for {exactly(name, x)}")
     assert not wrong, "\n".join(wrong)
 
 

@@ -125,3 +125,32 @@ def test_a_while_loop_goes_forwards():
         return cs.while_loop(lambda y: y.sum() < limit, lambda y: y * x, x)
 
     assert_derivatives(cs.trace(power), [np.array([1.5, 1.2]), np.array(20.0)], order=2, reverse=False)
+
+
+def network(w, x):
+    return np.tanh(cs.linear(x, w)) @ w
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        network,
+        lambda w, x: (w @ x.T).T,
+        lambda w, x: cs.conv1d(x[:, None], w[:, None])[..., 0],
+        lambda w, x: cs.scan(lambda carry, row: (carry, network(w, row)), 0.0, x)[1],
+        lambda w, x: cs.cond(w.sum() > 0, lambda: network(w, x), lambda: x),
+    ],
+)
+def test_rows_that_where_leaves_out_do_not_reach_a_gradient_through_products(run, rows):
+    w, x = np.array([[0.5, -1], [2, 0.25]]), np.array([[1, 2], [np.nan, 1], [-1, 0.5], [3, np.inf]])
+    kept = np.isfinite(x).all(1, keepdims=True)
+    masked = cs.grad(lambda w, x, kept: np.where(kept, rows(w, x) ** 2, 0).sum())
+    np.testing.assert_allclose(
+        run(masked, w, x, kept), cs.grad(lambda w, x: (rows(w, x) ** 2).sum())(w, x[::2])
+    )
+    assert np.isnan(run(masked, w, x, kept | True)).any()
+
+
+def test_rows_that_nanmean_skips_do_not_reach_a_gradient_through_products():
+    x = np.array([[1, 2], [np.nan, 1], [3, 6]])
+    assert cs.grad(lambda w, x: np.nanmean(x @ w))(np.ones(2), x).tolist() == [2, 4]

@@ -1,10 +1,18 @@
 """Which wires need a derivative: those that vary with a chosen input, and that a chosen output depends on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from cospan.interpret.program import Node, Program
 from cospan.transform.derivatives.nodes import is_transparent
 from cospan.transform.derivatives.rules import CONTROL, FLAT, Flags, chosen, is_real
+
+_MASKS = frozenset(
+    (
+        *("call", *CONTROL, "select", "fmax", "fmin", "nan_to_num", "mean", "var", "std"),
+        *("nansum", "nanprod", "nanmean", "nanvar", "nanstd", "nanmax", "nanmin", "nancumsum", "nancumprod"),
+    )
+)
+"""The boxes in which a `where` is the user's choice of values. In any other it is part of a formula."""
 
 
 def flags_of(wires: Iterable[int], marked: set[int]) -> Flags:
@@ -39,6 +47,28 @@ def loop_activity(node: Node, inputs: Flags, outputs: Flags) -> tuple[Flags, Fla
     useful = around_loop(outputs, carries, lambda flags: _backwards(body, flags))
     carried = tuple([a and b for a, b in zip(varied[:carries], useful)])
     return carried + inputs[carries:], carried + outputs[carries:]
+
+
+def maskable(program: Program) -> frozenset[int]:
+    """The wires that lead to a branch of a `where`, and so may hold NaN that must not reach a gradient."""
+    if "maskable" not in program.memo:
+        found: set[int] = set()
+        for node in reversed(program.steps):
+            if node.op.kind == "where":
+                found.update(node.inputs[1:])
+            elif not found.isdisjoint(node.outputs) or (
+                node.op.kind in _MASKS and any(map(maskable, node.bodies))
+            ):
+                found.update(node.inputs)
+        program.memo["maskable"] = frozenset(found)
+    wires: frozenset[int] = program.memo["maskable"]
+    return wires
+
+
+def maskable_in(node: Node, body: Program, masked: bool) -> Collection[int]:
+    """The same for the body of a node, which as a whole may be `masked`."""
+    own = maskable(body) if node.op.kind in _MASKS else ()
+    return range(len(body.types)) if masked or (own and node.op.kind == "scan") else own
 
 
 def _varied(program: Program, sources: Iterable[int]) -> set[int]:

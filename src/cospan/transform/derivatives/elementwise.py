@@ -99,7 +99,7 @@ def _by_base(site: Site, d: Wire) -> Wire | None:
 
 
 def _by_exponent(site: Site, d: Wire) -> Wire:
-    return times(d, site.y * log(where(equals(site.x, 0), 1, site.x)))
+    return times(d, site.y * log(where(equals(site.x, 0), 1, finite(site.x))))
 
 
 def _unless_beaten(port: int, beaten: str) -> Partial:

@@ -1,9 +1,14 @@
 """The derivatives of reductions, running totals and the matrix product."""
 
+import math
+
+import numpy as np
+
 from cospan.front import control
 from cospan.front.building import emit
 from cospan.front.wire import Wire
 from cospan.library.basics import (
+    absolute,
     broadcast,
     cast,
     concatenate,
@@ -13,6 +18,7 @@ from cospan.library.basics import (
     front_axes,
     greatest,
     moved,
+    peak,
     replaced,
     reshape,
     reversed_along,
@@ -23,6 +29,7 @@ from cospan.library.basics import (
     widened,
     working,
 )
+from cospan.library.elementary import has_infinities
 from cospan.transform.derivatives.elementwise import times
 from cospan.transform.derivatives.rules import RULES, Rule, Site, Tangents, linear, or_zeros, summed, zeros
 from cospan.types.claims import decide_at_most
@@ -144,11 +151,26 @@ def _by_left(a: Wire, b: Wire, d: Wire) -> Wire:
     return d @ _flipped(b)
 
 
+def _factor(site: Site, port: int, d: Wire) -> tuple[Wire, Wire]:
+    """An operand and the cotangent, such that in their product a zero of `d` wins over inf or NaN.
+
+    A row or column that is not finite spoils its whole line of the result, so the NaN moves to where
+    `d` uses that line. It costs passes over both, so only products before a `where` do this.
+    """
+    x, known = site.inputs[port], site.constant(port)
+    if not site.masked or not has_infinities(d) or (known is not None and np.isfinite(known).all()):
+        return x, d
+    finite = absolute(x) < math.inf
+    spoilt = peak(~finite, -1 - port, keepdims=True)
+    return where(finite, x, 0), times(d, where(spoilt, cast(math.nan, dtype_of(d)), 1))
+
+
 def _pull_matmul(site: Site, d: Wire) -> list[Wire | None]:
     a, b = site.inputs
-    by_left = _by_left(a, b, d) if site.wanted[0] else None
+    by_left = _by_left(a, *_factor(site, 1, d)) if site.wanted[0] else None
     if not site.wanted[1]:
         return [by_left, None]
+    a, d = _factor(site, 0, d)
     if len(shape_of(b)) == 2 and not has_ragged(shape_of(a)):
         a, d = as_rows(a), as_rows(d)  # One large product, in place of one for each matrix and their sum.
     source = site.sources[1]

@@ -11,7 +11,13 @@ from cospan.interpret.program import Node, Program, live_steps
 from cospan.library.basics import cast, dtype_of, moved, positions, shape_of, widened
 from cospan.ops.op import Op
 from cospan.ops.structure import call_op
-from cospan.transform.derivatives.activity import active_in_body, flags_of, loop_activity
+from cospan.transform.derivatives.activity import (
+    active_in_body,
+    flags_of,
+    loop_activity,
+    maskable,
+    maskable_in,
+)
 from cospan.transform.derivatives.custom import CUSTOM, apply_rule
 from cospan.transform.derivatives.halves import Halves, Pullback, split
 from cospan.transform.derivatives.nodes import (
@@ -54,12 +60,19 @@ class Tape:
     """A forward pass of a program in the current trace. It remembers the way back from each active node.
 
     What is scattered into the cotangent of one of the `tables` stays apart, even across definitions.
+    The `masked` wires are those that a `where` may leave out, which by default is one of this program's.
     """
 
     def __init__(
-        self, program: Program, inputs: Sequence[Wire], active: set[int], tables: Collection[int] = ()
+        self,
+        program: Program,
+        inputs: Sequence[Wire],
+        active: set[int],
+        tables: Collection[int] = (),
+        masked: Collection[int] | None = None,
     ) -> None:
         self.program, self.active, self.tables = program, active, tables
+        self.masked = maskable(program) if masked is None else masked
         self.values: dict[int, Wire] = dict(zip(program.inputs, inputs))
         self.entries: list[tuple[Node, Callable[[Tangents], Terms] | None]] = []
         for node in live_steps(program):
@@ -72,11 +85,12 @@ class Tape:
             else:
                 since = len(current().steps)
                 flags = flags_of(node.inputs, active), flags_of(node.outputs, active)
+                is_masked = any(wire in self.masked for wire in node.outputs)
                 if node.op.kind in _CONTROL:
-                    results, pullback = _CONTROL[node.op.kind](node, args, *flags)
+                    results, pullback = _CONTROL[node.op.kind](node, args, *flags, is_masked)
                 else:
                     ports = tuple([port for port, wire in enumerate(node.inputs) if wire in tables])
-                    results, pullback = _definition(node, args, *flags, ports)
+                    results, pullback = _definition(node, args, *flags, is_masked, ports)
                 stamp(since, node)
                 self.entries.append((node, pullback))
             self.values.update(zip(node.outputs, results))
@@ -109,6 +123,7 @@ class Tape:
             raise no_rule(node)
         args, y = [self.values[wire] for wire in node.inputs], self.values[node.outputs[0]]
         site = primitive_site(node, args, y, flags_of(node.inputs, self.active), makers)
+        site.masked = node.outputs[0] in self.masked
         return RULES[node.op.kind].pull(site, d)
 
 
@@ -116,6 +131,7 @@ def halves_of(
     program: Program,
     inputs: Flags,
     outputs: Flags,
+    masked: Collection[int],
     invariant: Collection[int] = (),
     tables: Collection[int] = (),
     unrounded: bool = False,
@@ -128,7 +144,7 @@ def halves_of(
 
     def linearise(args: Sequence[Wire]) -> Linearised:
         active = active_in_body(program, inputs, outputs)
-        tape = Tape(program, args, active, {program.inputs[port] for port in tables})
+        tape = Tape(program, args, active, {program.inputs[port] for port in tables}, masked)
 
         def pullback(cotangents: Tangents) -> Tangents:
             sums, apart = tape.sums(cotangents), []
@@ -143,7 +159,7 @@ def halves_of(
 
         return tape.outputs, pullback
 
-    if (key := ("halves", inputs, outputs, invariant, tables, unrounded)) not in program.memo:
+    if (key := ("halves", inputs, outputs, masked, invariant, tables, unrounded)) not in program.memo:
         both = split(linearise, types_of(program, program.inputs), outputs, invariant, unrounded)
         program.memo[key] = replace(both, gives=both.gives[: len(inputs)], scatters=tuple(scatters))
     halves: Halves = program.memo[key]
@@ -172,11 +188,12 @@ def _ruled_halves(node: Node, inputs: Flags, outputs: Flags) -> Halves:
 
 
 def _definition(
-    node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, tables: tuple[int, ...]
+    node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, masked: bool, tables: tuple[int, ...]
 ) -> Recorded:
     """One box forwards, which gives its residuals as well, and one box backwards."""
     if is_transparent(node):
-        halves = halves_of(node.bodies[0], inputs, outputs, tables=tables)
+        (body,) = node.bodies
+        halves = halves_of(body, inputs, outputs, maskable_in(node, body, masked), tables=tables)
         results = current().add(call_op(halves.forward, name=node.op.name), args)
     else:
         halves = _ruled_halves(node, inputs, outputs)
@@ -191,7 +208,7 @@ def _definition(
     return results[: len(node.outputs)], pullback
 
 
-def _cond(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Recorded:
+def _cond(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, masked: bool) -> Recorded:
     """The backward branch runs its forward half again, so nothing is saved for the branch not taken."""
     pred, *operands = args
 
@@ -199,7 +216,7 @@ def _cond(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Re
         arriving = filled(cotangents, node.types, outputs)
 
         def branch(body: Program) -> list[Wire]:
-            halves = halves_of(body, inputs[1:], outputs)
+            halves = halves_of(body, inputs[1:], outputs, maskable_in(node, body, masked))
             known = [*operands, *inline(halves.forward, operands)]
             results = inline(halves.backward, [*(known[place] for place in halves.needs), *arriving])
             return filled(spread(results, halves.gives), [x.type for x in operands], inputs[1:])
@@ -210,7 +227,7 @@ def _cond(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Re
     return emit_again(node, args), pullback
 
 
-def _scan(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Recorded:
+def _scan(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, masked: bool) -> Recorded:
     """A scan that stacks its residuals, and a scan the other way that reads them.
 
     The cotangents of rows that the body reads from a constant are stacked too, and scattered once.
@@ -218,8 +235,9 @@ def _scan(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Re
     carries, reverse = node.op["carries"], node.op["reverse"]
     stop, count = carries + node.op["sequences"], len(args)
     inputs, outputs = loop_activity(node, inputs, outputs)
+    (body,), constants = node.bodies, range(stop, count)
     halves = halves_of(
-        node.bodies[0], inputs, outputs, range(stop, count), range(stop, count), unrounded=True
+        body, inputs, outputs, maskable_in(node, body, masked), constants, constants, unrounded=True
     )
     # The sequences and the stacked results are in memory already, and constants are the same in each round.
     rows_of_results = range(count + carries, count + len(node.outputs))
@@ -235,7 +253,7 @@ def _scan(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Re
     last, stacks = control.scan(forward, list(args[:carries]), list(args[carries:stop]), reverse)
     stacked = dict(zip((*range(carries, stop), *rows_of_results, *extra), (*args[carries:stop], *stacks)))
     read = [place for place in halves.needs if place in stacked]
-    types = types_of(node.bodies[0], node.bodies[0].inputs)
+    types = types_of(body, body.inputs)
     wide = list(map(working_type, types))
 
     def backward(carry: list[list[Wire]], rows: list[list[Wire]]) -> tuple[list[list[Wire]], list[Any]]:
@@ -266,7 +284,7 @@ def _scan(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Re
     return [*last, *stacks[: len(rows_of_results)]], pullback
 
 
-def _while_loop(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags) -> Recorded:
+def _while_loop(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, masked: bool) -> Recorded:
     cause = "cannot go backwards through a while_loop, whose number of rounds is not known"
     raise refusal(node, f"{cause}: loop with cs.scan, use cs.jvp, or give it a rule with cs.custom_vjp")
 

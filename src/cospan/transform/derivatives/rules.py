@@ -30,6 +30,8 @@ class Site:
     wanted: Flags
     sources: Sequence[Op | None]
     """The operation that made each operand, where that is known."""
+    masked: bool = False
+    """Whether a later `where` may leave out some of the result."""
 
     @property
     def x(self) -> Wire:

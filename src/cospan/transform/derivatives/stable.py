@@ -23,7 +23,7 @@ from cospan.library.basics import (
 from cospan.library.elementary import has_infinities
 from cospan.library.losses import by_label
 from cospan.library.reductions import average_of
-from cospan.transform.derivatives.elementwise import Partial, over, pointwise, slope, tamed, times
+from cospan.transform.derivatives.elementwise import Partial, finite, over, pointwise, slope, tamed, times
 from cospan.transform.derivatives.reductions import reduced, tangent, unreduced
 from cospan.transform.derivatives.rules import RULES, Rule, Site, Tangents, summed
 
@@ -111,7 +111,8 @@ RULES["log_softmax"] = Rule(
 
 
 def _shares(site: Site) -> Wire:
-    return emit("softmax", site.x, axis=site.op["axis"])
+    """Equal infinities share evenly, as tied maxima do."""
+    return emit("softmax", finite(site.x), axis=site.op["axis"])
 
 
 RULES["logsumexp"] = Rule(

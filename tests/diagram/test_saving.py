@@ -183,3 +183,11 @@ def test_a_chain_of_100_000_boxes(tmp_path):
     assert pickle.loads(pickle.dumps(chain)) == chain
     cs.save(chain, tmp_path / "chain.cospan")
     assert cs.load(tmp_path / "chain.cospan")[0] == chain
+
+
+@pytest.mark.parametrize("dtype", [cs.f16, cs.bf16, cs.f32, cs.f64])
+def test_text_keeps_the_bits_of_a_nan(dtype):
+    bits = np.array([np.inf, -np.inf, np.nan, -np.nan], dtype.numpy).view(f"u{dtype.bits // 8}")
+    values = np.concatenate([bits, bits + 1]).view(dtype.numpy)
+    again = cs.from_text(cs.trace(lambda: cs.constant(values)).to_text())
+    assert again().tobytes() == values.tobytes()

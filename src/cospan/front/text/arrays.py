@@ -1,6 +1,7 @@
-"""The elements of an array as text, to the last bit but for the payload of a NaN."""
+"""The elements of an array as text, to the last bit."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from cospan.front.text.limits import MAX_CHARACTERS, MAX_DIGITS
 from cospan.types.dtypes import DType, as_dtype, bf16, integer_limits
 
 TOO_LONG = f"a text has at most {MAX_CHARACTERS:,} characters; a .safetensors file keeps arrays out of it"
+_NAN_BITS = "nan:0x"
 
 
 def write_float(value: float) -> str:
@@ -29,7 +31,15 @@ def write_elements(array: NDArray[Any]) -> str:
         rounded = np.array(list(map(float, short)))
         # The shortest digits of a narrow float may come back changed by way of an f64.
         faithful = rounded.astype(array.dtype) == values
-    return ", ".join(map(write_float, np.where(faithful, rounded, exact).tolist()))
+        usual = np.copysign(np.nan, exact).astype(array.dtype)
+    items = list(map(write_float, np.where(faithful, rounded, exact).tolist()))
+    for index in np.flatnonzero(np.isnan(exact) & (_bits(usual) != _bits(values))):
+        items[index] = f"{_NAN_BITS}{_bits(values)[index]:x}"
+    return ", ".join(items)
+
+
+def _bits(array: NDArray[Any]) -> NDArray[Any]:
+    return array.view(f"u{array.itemsize}")
 
 
 def read_elements(text: str, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
@@ -45,6 +55,11 @@ def read_elements(text: str, dtype: DType, shape: tuple[int, ...]) -> NDArray[An
             for index in np.flatnonzero(np.isinf(array)):
                 if "inf" not in items[index].lower():
                     raise FormatError(f"{items[index].strip()[:40]} is too large for {dtype}")
+            for index in np.flatnonzero(np.isnan(array)):
+                if (item := items[index].strip()).startswith(_NAN_BITS):
+                    _bits(array)[index] = int(item.removeprefix(_NAN_BITS), 16)
+                    if not np.isnan(array[index]):
+                        raise FormatError(f"{item} is not a NaN of {dtype}")
     else:
         array = np.array(values, dtype.numpy)
     try:
@@ -56,7 +71,8 @@ def read_elements(text: str, dtype: DType, shape: tuple[int, ...]) -> NDArray[An
 def _element(item: str, dtype: DType) -> Any:
     try:
         if dtype.kind == "f":
-            return float(item)
+            is_bits = re.fullmatch(f"{_NAN_BITS}[0-9a-f]{{{dtype.bits // 4}}}", item)
+            return math.nan if is_bits else float(item)
         if dtype.kind == "b":
             return {"True": True, "False": False}[item]
         low, high = integer_limits(dtype)

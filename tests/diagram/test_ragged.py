@@ -200,3 +200,18 @@ def test_a_scan_along_rows_costs_one_step_for_each_token(rows):
 
     checked = check(cs.trace(running_sum).graph, [f32[rows, j0, 5]])
     assert str(program_cost(lower(checked)).flops) == "10*sum(j0)"
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+def test_an_axis_that_is_as_long_as_the_batch_is_not_taken_for_it(rows):
+    def spread(x, scale, slopes):
+        ramps = (slopes[:, None] * cs.arange(x.shape[1])).sum(axis=-1)
+        return (x.sum(axis=1) * scale)[:, None] + ramps
+
+    data, scale, slopes = [[1.0, 2, 3], [1.0, 2], [4.0]][:rows], np.arange(1.0, rows + 1), np.array([1, 10])
+    wanted = [sum(row) * k + slopes * sum(range(len(row))) for row, k in zip(data, scale)]
+    x, diagram = cs.Ragged.from_rows(data), cs.trace(spread)
+    for run in (diagram,):
+        np.testing.assert_array_equal(run(x, scale, slopes), wanted)
+    with pytest.raises(cs.CheckError, match="no batch axis"):
+        diagram(x, scale, slopes / 2)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cospan.diagram.running import has_ragged_types, lowered
-from cospan.errors import CheckError
+from cospan.errors import CheckError, TraceError
 from cospan.interpret.arrays import Interpreter
 from cospan.interpret.check import check
 from cospan.interpret.checked import Checked
@@ -14,18 +15,19 @@ from cospan.interpret.entry import Entry, type_of
 from cospan.interpret.lower import lower
 from cospan.interpret.parameters import flatten
 from cospan.interpret.program import Program
-from cospan.transform.ragged.analysis import analyse
+from cospan.transform.ragged.analysis import Conflict, analyse, follow_rows
 from cospan.transform.ragged.boundary import Boundary, pack
-from cospan.types.dims import Dim, same
-from cospan.types.patterns import is_generic, with_zero_as
+from cospan.types.dims import Dim, Size, same
+from cospan.types.patterns import is_generic, symbols_of, with_zero_as
 from cospan.types.ragged_examples import for_any_lengths
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import Type, leaf_types
+from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
 if TYPE_CHECKING:
     from cospan.diagram.core import Diagram
 
 _MAX_PLANS = 32
+_MAX_NAMINGS = 32
 
 
 def check_rows(checked: Checked) -> None:
@@ -55,6 +57,43 @@ class _Plan:
         return self.boundary.results(self.entry.results(results, sizes), row_sizes)
 
 
+def with_named_batch(diagram: Diagram, program: Program, params: Mapping[str, Any] | None) -> Program:
+    """The program with a dim for its number of rows, if an axis of the same length might pass for the batch.
+
+    Dense inputs that start with that length get the dim too, as few of them as will do.
+    """
+    types = program.signature.inputs
+    batches = {leaf.shape[0] for type in types for leaf in leaf_types(type) if has_ragged(leaf.shape)}
+    taken = symbols_of(types)
+    names = (name for k in itertools.count() if (name := f"rows{k or ''}") not in taken)
+    dims: dict[Size, Size] = {
+        size: Dim(next(names), size) for size in batches if isinstance(size, int) and size > 1
+    }
+    if not dims or not analyse(program).has_guesses():
+        return program
+
+    def named(type: Type, is_dense_too: bool) -> Type:
+        if isinstance(type, RecordType):
+            return RecordType({name: named(part, is_dense_too) for name, part in type.fields.items()})
+        if isinstance(type, TensorType) and type.shape and (is_dense_too or has_ragged(type.shape)):
+            return type.with_shape((dims.get(type.shape[0], type.shape[0]), *type.shape[1:]))
+        return type
+
+    ports = [port for port, type in enumerate(types) if named(type, True) != named(type, False)]
+    choices = (each for count in range(len(ports) + 1) for each in itertools.combinations(ports, count))
+    for chosen in itertools.islice(choices, _MAX_NAMINGS):
+        try:
+            other = lowered(diagram, [named(type, k in chosen) for k, type in enumerate(types)], params)
+            follow_rows(other)
+        except Conflict as conflict:
+            hint = 'if an axis here is the batch, give both one dim in the types, as in f32["b", j0]'
+            raise CheckError(f"{conflict}\n  {hint}") from None
+        except (CheckError, TraceError):
+            continue
+        return other
+    return program
+
+
 def run(diagram: Diagram, args: Sequence[Any], params: Mapping[str, Any] | None) -> Any:
     values = flatten({} if params is None else params)
     types = _declared(diagram) or _argument_types(args)
@@ -63,7 +102,7 @@ def run(diagram: Diagram, args: Sequence[Any], params: Mapping[str, Any] | None)
     if (plan := plans.get(key)) is None:
         if len(plans) >= _MAX_PLANS:
             plans.clear()
-        plan = plans[key] = _Plan(lowered(diagram, types, values))
+        plan = plans[key] = _Plan(with_named_batch(diagram, lowered(diagram, types, values), values))
     return plan(args, values)
 
 

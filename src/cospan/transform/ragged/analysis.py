@@ -89,6 +89,12 @@ class Analysis:
             self.steps.append(step)
         return self
 
+    def has_guesses(self) -> bool:
+        """Whether some axis was taken for the batch because of its size."""
+        return any(rows and rows.guesses for step in self.steps for rows in step.results) or any(
+            body.has_guesses() for step in self.steps for body in step.bodies
+        )
+
     def _is_float(self, wire: int) -> bool:
         return self.program.types[wire].dtype.kind == "f"
 

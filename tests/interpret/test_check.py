@@ -160,10 +160,11 @@ def test_inference_leaves_open_an_input_that_is_no_tensor():
 )
 def test_one_row_broadcasts_over_all_the_rows(function):
     diagram = cs.trace(function, f32["n", 2, 2])
-    assert list(map(str, diagram.check().conditions)) == ["n >= 1"]
+    sums_rows = diagram.check().outputs == (f32[2, 2],)
+    assert list(map(str, diagram.check().conditions)) == ["n >= 1"] * sums_rows
     gradient = cs.grad(diagram >> cs.sum)
     fast, optimized, fast_gradient = diagram.compile(), cs.optimize(diagram), gradient.compile(f32["n", 2, 2])
-    for rows in (1, 3):
+    for rows in (1, 3) if sums_rows else (0, 1, 3):
         x = np.arange(4 * rows, dtype="f4").reshape(rows, 2, 2)
         np.testing.assert_array_equal(fast(x), function(x), strict=True)
         np.testing.assert_array_equal(optimized(x), function(x), strict=True)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from cospan.diagram.core import Diagram, boxed
 from cospan.diagram.tracing import as_body, as_diagram, require_function
 from cospan.errors import CheckError, caller, located
@@ -51,6 +53,8 @@ def cond(pred: Any, if_true: Any, if_false: Any = _ABSENT, *args: Any) -> Any:
         yes, no = as_diagram(pred, "cond"), as_diagram(if_true, "cond")
         return boxed(make_op("cond", yes.inputs + 1, if_true=yes.graph, if_false=no.graph), origin=caller())
     branches = _spread(if_true, "cond"), _spread(if_false, "cond")
+    if isinstance(pred, bool | np.bool_):
+        return _now(lambda *rest: control.cond(pred, *branches, *rest), *args)
     return _now(lambda flag, *rest: control.cond(flag, *branches, *rest), pred, *args)
 
 

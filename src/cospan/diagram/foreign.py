@@ -11,13 +11,12 @@ from cospan.foreign.devices import compiler_for
 from cospan.foreign.domain import Arrays, require_rules, stays_closed
 from cospan.foreign.finding import carried, family_of
 from cospan.foreign.library import Library
-from cospan.foreign.site import Faults, size_at
+from cospan.foreign.site import Faults, holds, size_at
 from cospan.interpret.check import check
 from cospan.interpret.entry import Entry, as_array, type_of
 from cospan.interpret.parameters import flatten
 from cospan.interpret.program import Program
 from cospan.ops.use import EmptyReshape
-from cospan.types.claims import Condition
 from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype
 from cospan.types.patterns import with_zero_as
@@ -120,7 +119,7 @@ def _program(
             raise
     else:
         sizes = {"empty": 0, **typer.sizes}
-        if all(_holds(condition, sizes) for condition in program.signature.conditions):
+        if all(holds(condition, sizes) for condition in program.signature.conditions):
             return program, sizes
         if not typer.sizes:
             Entry(program.signature).solve(types)
@@ -133,13 +132,6 @@ def _param_type(value: Any) -> Any:
         return _Typer(symbolic=False)(value)
     array = as_array(value)
     return type_of(array) if array.dtype.kind in "biufV" else None  # What nothing loads may be anything.
-
-
-def _holds(condition: Condition, sizes: Mapping[str, Any]) -> bool:
-    left, right = size_at(condition.left, sizes), size_at(condition.right, sizes)
-    if condition.kind == "at_most":
-        return bool(left <= right)
-    return bool(right == 0 if left == 0 else right % left == 0)
 
 
 def _cached(

@@ -28,7 +28,8 @@ def _positions(site: Site, indices: Array, length: Any) -> Array:
         flat = xp.where(flat < 0, flat + length, flat)
     inside = (flat >= 0) & (flat < length)
     size = f" with size {length}" if isinstance(length, int) else ""
-    if site.require(xp.all(inside), IndexError, f"an index is out of bounds for axis {site['axis']}{size}"):
+    fault = site.node.op.attrs.get("fault") or f"an index is out of bounds for axis {site['axis']}{size}"
+    if site.require(xp.all(inside), IndexError, fault):
         return flat
     return xp.where(inside, flat, 0)
 

@@ -10,7 +10,7 @@ from cospan.foreign import axes, elementwise
 from cospan.foreign.gradients import STEERING, pullback_of
 from cospan.foreign.layers import LAYERS, as_one_operation
 from cospan.foreign.library import Array, Body, Library
-from cospan.foreign.site import Faults, Site, size_at
+from cospan.foreign.site import Faults, Site, holds, size_at
 from cospan.foreign.untaken import GATE, with_gates
 from cospan.interpret.evaluate import evaluate
 from cospan.interpret.program import Node, Program, live_steps
@@ -119,6 +119,11 @@ def _constant(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
 
 
 def _cond(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
+    for body, other in zip(node.bodies, node.bodies[::-1]):
+        # Both branches would be traced, but this one is never taken at these sizes.
+        if not all(holds(condition, run.sizes) for condition in body.signature.conditions):
+            return run.body(other)(args[1:])
+
     def control(carrying: Callable[[Body], Body], operands: Sequence[Array]) -> list[Array]:
         if_true, if_false = (carrying(run.body(body)) for body in node.bodies)
         return run.library.cond(args[0], if_true, if_false, operands)

@@ -8,6 +8,7 @@ from typing import Any
 from cospan.errors import located
 from cospan.foreign.library import Array, Fault, Library
 from cospan.interpret.program import Node, Program
+from cospan.types.claims import Condition
 from cospan.types.dims import Size, fold
 from cospan.types.dtypes import DType, i32
 
@@ -29,7 +30,15 @@ def size_at(size: Size, sizes: Mapping[str, Any]) -> Any:
         mod=operator.mod,
         min=min,
         max=max,
+        power=operator.pow,
     )
+
+
+def holds(condition: Condition, sizes: Mapping[str, Any]) -> bool:
+    left, right = size_at(condition.left, sizes), size_at(condition.right, sizes)
+    if condition.kind == "at_most":
+        return bool(left <= right)
+    return bool(right == 0 if left == 0 else right % left == 0)
 
 
 class Faults:

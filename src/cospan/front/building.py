@@ -20,11 +20,12 @@ from cospan.graph.step import Step
 from cospan.interpret.blame import locate
 from cospan.interpret.checker import Checker, active
 from cospan.interpret.entry import as_array
+from cospan.ops.elementwise import BITWISE, COMPARISONS
 from cospan.ops.op import Constant, Op, Operand, Operation, make_op
 from cospan.ops.use import Mismatch, NeedsRank
 from cospan.types.dims import Dim
 from cospan.types.dtypes import DType, DtypeVar, as_dtype
-from cospan.types.tensors import UNKNOWN, NatType, ScalarType, Type
+from cospan.types.tensors import UNKNOWN, NatType, ScalarType, Type, WeakType
 
 if TYPE_CHECKING:
     from cospan.front.wire import Wire
@@ -34,7 +35,9 @@ _LITERALS = ("nat", "scalar", "constant", "dtype")
 _ABOUT_TYPES = ("size_of", "shape_of", "dtype_of")
 _DESCRIPTIONS = (*_ABOUT_TYPES, "pack", "unpack")
 _DROPPED_IF_UNUSED = (*_LITERALS, *_DESCRIPTIONS, "field")
-_ON_NUMBERS = ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "divide", "power")
+_ON_NUMBERS = frozenset(
+    ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "divide", "power", "whole")
+).union(BITWISE, COMPARISONS)
 
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
@@ -263,6 +266,9 @@ def attribute(value: Any, operands: list[Wire] | None = None) -> Any:
 
 def emit_many(kind: str | Operation, /, *operands: Any, **attrs: Any) -> list[Wire]:
     builder = current(*operands)
+    if kind in _ON_NUMBERS and any(isinstance(each, wires.Wire) and is_number(each) for each in operands):
+        # Beside a size, a Python bool counts as 0 or 1, as a comparison of sizes does.
+        operands = tuple(emit("equal", int(each), 1) if type(each) is bool else each for each in operands)
     args = [lift(operand) for operand in operands]
     if kind in _COMMUTATIVE and args[0].index in builder.literals and args[1].index not in builder.literals:
         args.reverse()
@@ -293,4 +299,4 @@ def inline(graph: Graph[Op], args: Sequence[Any]) -> list[Wire]:
 
 def is_number(wire: Wire) -> bool:
     """Whether the wire stands for a Python number."""
-    return isinstance(wire.type, NatType | ScalarType) or (wire.static and wire.type is UNKNOWN)
+    return isinstance(wire.type, NatType | ScalarType | WeakType) or (wire.static and wire.type is UNKNOWN)

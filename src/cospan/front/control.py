@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from cospan.errors import CheckError, located
 from cospan.front.building import Builder, current, emit_many, lift
 from cospan.front.repeating import require_repeatable
 from cospan.front.tracing import unpacked
 from cospan.front.wire import Wire
 from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
+from cospan.interpret.checker import active
 from cospan.interpret.control import agreed, row_type
-from cospan.ops.op import Op
-from cospan.ops.use import Mismatch
+from cospan.ops.op import Op, make_op
+from cospan.ops.use import Mismatch, NeedsRank
 from cospan.types.tensors import UNKNOWN, Type
 
 Function = Callable[..., Any]
@@ -80,17 +84,44 @@ def with_captures(function: Function, types: Sequence[Type], is_body: bool) -> t
     return graph, captured
 
 
+def _branches(
+    functions: Sequence[Function], pattern: Sequence[Any], types: Sequence[Type], taken: int | None
+) -> list[_Body]:
+    """Both bodies. One that the sizes of a call rule out becomes the other, under a claim that fails."""
+    bodies: dict[int, _Body] = {}
+    for side, function in enumerate(functions):
+        try:
+            bodies[side] = _Body(function, pattern, types)
+        except Mismatch as error:
+            # Without a checker at work, the types are declared ones, and no call could take this branch.
+            may_skip = error.is_refutation and active.get() is not None if taken is None else taken != side
+            if isinstance(error, NeedsRank) or not may_skip or len(bodies) < side:
+                raise
+    for side in {0, 1} - bodies.keys():
+        bodies[side] = _Body(functions[1 - side], pattern, types)
+        bodies[side].builder.steps.insert(
+            0, Step(make_op("require", claim="at_most", left=1, right=0), (), ())
+        )
+    return [bodies[0], bodies[1]]
+
+
 def cond(pred: Any, if_true: Function, if_false: Function, *args: Any) -> Any:
+    branches = if_true, if_false
+    taken = (0 if pred else 1) if isinstance(pred, bool | np.bool_) else None
     pred, operands = lift(pred), [lift(leaf) for leaf in flat(args)]
-    yes, no = (_Body(branch, args, [wire.type for wire in operands]) for branch in (if_true, if_false))
+    yes, no = _branches(branches, args, [wire.type for wire in operands], taken)
     if len(yes.outputs) != len(no.outputs):
         raise CheckError(
             located(f"the branches of cond give {len(yes.outputs)} and {len(no.outputs)} results")
         )
     (first, second), captured = _closed(yes, no)
-    return like(
-        yes.value, iter(emit_many("cond", pred, *operands, *captured, if_true=first, if_false=second))
-    )
+    try:
+        results = emit_many("cond", pred, *operands, *captured, if_true=first, if_false=second)
+    except Mismatch as error:
+        if taken is None or not error.is_about_sizes:
+            raise
+        return branches[taken](*args)  # The other one gives these shapes only where it is taken.
+    return like(yes.value, iter(results))
 
 
 def _settled(step: Function, pattern: Sequence[Any], carries: list[Wire], rest: Sequence[Type]) -> _Body:

@@ -9,7 +9,7 @@ from cospan.front.building import emit_many
 from cospan.front.tracing import trace_graph
 from cospan.graph.hypergraph import Graph
 from cospan.ops.op import REQUIRED, Macro, Op, declare, make_op
-from cospan.ops.use import Mismatch, Use
+from cospan.ops.use import Mismatch, Use, refutation
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Size
 from cospan.types.tensors import Type
@@ -54,7 +54,7 @@ def require(
     """Refuses a refuted claim about sizes, and makes an unknown one a condition of the signature."""
     verdict = condition.decide()
     if verdict is False:
-        raise error(cause or f"needs {condition}", port)
+        raise refutation(cause or f"needs {condition}", port, error)
     if verdict is None:
         emit_many("require", claim=condition.kind, left=condition.left, right=condition.right)
 

@@ -40,6 +40,7 @@ _UNKNOWN_SIZE = (
     "NumPy does not dispatch np.ones((t, t)) or table[:t]: use like=x, cs.ones, cs.zeros, cs.arange or "
     "cs.constant(table)[:t], and x.size for np.prod(x.shape). Loop with cs.scan, or declare a fixed size"
 )
+_UNKNOWN_INT = "Python's int() needs a number: write math.trunc(n / 2) or n // 2, which stay sizes"
 _UNKNOWN_FLOAT = "Python's math and float() need a number: write d ** 0.5 for math.sqrt(d), or use NumPy's"
 _NO_NUMBER = (
     "a wire has no value while it is traced, so it is no Python number: write np.exp(x) for math.exp(x), "
@@ -372,7 +373,7 @@ class Wire:
         return hash(self._number(f"So {advice}", f"a wire has no value while it is traced, so {advice}"))
 
     def __bool__(self) -> bool:
-        if isinstance(self.type, NatType):
+        if isinstance(self.type, NatType) or isinstance(getattr(self.type, "size", None), int):
             return bool(self.type.size)
         if self.claim or building.is_number(self):
             hint = "give the dim bounds or a fixed size, or branch with cs.cond"
@@ -404,7 +405,7 @@ class Wire:
         return float(self._number(_UNKNOWN_FLOAT))
 
     def __int__(self) -> int:
-        return int(float(self)) if self.type is UNKNOWN else int(self._number())
+        return int(float(self)) if self.type is UNKNOWN else int(self._number(_UNKNOWN_INT))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self._number(no_value=_NO_ARRAY), dtype)
@@ -461,8 +462,19 @@ class Wire:
         return building.emit("negative", self)
 
     def __round__(self, decimals: int | None = None) -> Wire:
-        rounded: Wire = forward("round", self, decimals or 0)
-        return building.emit("cast", rounded, dtype=np.int64) if decimals is None else rounded
+        if decimals is None:
+            return building.emit("whole", self, rounding="rint")
+        rounded: Wire = forward("round", self, decimals)
+        return rounded
+
+    def __floor__(self) -> Wire:
+        return building.emit("whole", self, rounding="floor")
+
+    def __ceil__(self) -> Wire:
+        return building.emit("whole", self, rounding="ceil")
+
+    def __trunc__(self) -> Wire:
+        return building.emit("whole", self, rounding="trunc")
 
     def __format__(self, spec: str) -> str:
         return format(self._number(), spec) if spec else repr(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -271,8 +272,9 @@ def _overwriting(ufunc: np.ufunc, port: int, count: int) -> Function:
 
 
 def _cond(node: Node, outer: Interpreter) -> Function:
-    yes, no = (Interpreter(body, outer.sizes) for body in node.bodies)
-    return lambda flag, *args: (yes if flag else no).run(args)
+    # A branch that is never taken may make no sense at these sizes.
+    branch = functools.cache(lambda side: Interpreter(node.bodies[side], outer.sizes))
+    return lambda flag, *args: branch(0 if flag else 1).run(args)
 
 
 def _scan(node: Node, outer: Interpreter) -> Function:

@@ -16,7 +16,7 @@ from cospan.ops.op import Op
 from cospan.types.claims import Condition
 from cospan.types.dims import Size
 from cospan.types.dtypes import DType
-from cospan.types.tensors import Type
+from cospan.types.tensors import Type, plain
 
 
 class Typing(NamedTuple):
@@ -29,7 +29,11 @@ class Typing(NamedTuple):
     conditions: Sequence[Condition] = ()
     params: Mapping[str, Op] = MappingProxyType({})
     ones: tuple[Size, ...] = ()
-    """The sizes that it broadcasts because its conditions make them 1."""
+    """The sizes that it broadcasts because they are 1 wherever its result is not empty."""
+    tests: Sequence[Sequence[Condition]] = ()
+    """For each branch of a `cond`, the conditions that are tested when it is taken."""
+    indexed: Sequence[tuple[int, Size]] = ()
+    """The inputs that are indices, each with the length of its axis."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,13 @@ class Checked:
     params: dict[str, Op]
     conditions: tuple[Condition, ...]
     failures: dict[int, Failure] = field(default_factory=dict)
+    indexed: Sequence[tuple[int, Size]] = ()
+    """The inputs that are indices, each with the length of its axis."""
+
+    @property
+    def can_run(self) -> bool:
+        """A branch may have a condition that these sizes refute."""
+        return all(condition.decide() is not False for condition in self.conditions)
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -79,4 +90,5 @@ class Checked:
     @property
     def signature(self) -> Signature:
         params = {path.removeprefix("/"): load["type"] for path, load in self.params.items()}
-        return Signature(self.inputs, self.outputs, params, self.conditions, disclosures(self))
+        outputs = tuple(map(plain, self.outputs))
+        return Signature(self.inputs, outputs, params, self.conditions, disclosures(self))

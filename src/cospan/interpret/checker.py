@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,13 +19,17 @@ from cospan.interpret.checked import Checked, Failure, Typing
 from cospan.interpret.evaluate import evaluate
 from cospan.interpret.parameters import ParamTree, load_type
 from cospan.ops import placing
-from cospan.ops.op import Macro, Op, Primitive
+from cospan.ops.op import Constant, Macro, Op, Primitive
 from cospan.ops.structure import BODIES, joined_path
-from cospan.ops.use import Mismatch, NeedsRank, Use
-from cospan.types.claims import Condition, simplify_conditions
+from cospan.ops.use import BoundsMismatch, Mismatch, NeedsRank, Use, refutation
+from cospan.types.claims import Condition, decide_at_most, simplify_conditions
+from cospan.types.dims import Dim, Size
+from cospan.types.feasibility import contradict
 from cospan.types.patterns import Bindings, Clash, is_generic, match, symbols_of
-from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type
+from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type, WeakType, plain
 
+_MAX_SHOWN = 8
+_SAME_ELEMENTS = ("reshape", "transpose", "broadcast_to")
 _MAX_SHARED = 20_000
 _shared: dict[tuple[Op, tuple[Type, ...]], Typing] = {}
 """Typings that depend on nothing but the label and the argument types, and that hold no user's data."""
@@ -126,10 +131,10 @@ class Checker:
             outputs = placing.place_free(args, list(map(bound.apply, gives)))
             return Typing(op, outputs, conditions=bound.conditions)
         if op.kind in control.RULES:
-            use = Use(op)
-            outputs, bodies = control.RULES[op.kind](use, args, self.body)
-            outputs = secrets.place_control(op, args, outputs, bodies)
-            return _around(op, outputs, bodies, use.conditions)
+            typing = control.RULES[op.kind](Use(op), args, self.body)
+            outputs = secrets.place_control(op, args, typing.outputs, typing.inner)
+            params = {path: load for body in typing.inner for path, load in body.params.items()}
+            return typing._replace(outputs=outputs, params=params)
         if any(arg is UNKNOWN for arg in args):
             return unknown(op)
         op = resolve(op, args)
@@ -146,7 +151,7 @@ class Checker:
             if len(body.outputs) != op.outputs:
                 cause = f"gives {len(body.outputs)} results, but was taken to give {op.outputs}"
                 raise Mismatch(f"{cause}: say outputs={len(body.outputs)}", None)
-            return _around(op, body.outputs, (body,), ())
+            return _around(op, body.outputs, body, ())
         assert isinstance(operation, Primitive)
         use = Use(op)
         results = operation.rule(use, *args[: op.inputs])
@@ -154,7 +159,7 @@ class Checker:
         if any(getattr(type, "placement", None) is not None for type in args):
             outputs = placing.place(use, args, outputs)
         normal = Op(operation, op.inputs, op.outputs, use.attrs)
-        return Typing(normal, outputs, use.operands, (), use.conditions, ones=use.ones)
+        return Typing(normal, outputs, use.operands, (), use.conditions, ones=use.ones, indexed=use.indexed)
 
     def _load(self, op: Op) -> Typing:
         if not self.trusts_loads or op["type"] is None:
@@ -196,7 +201,7 @@ class Checker:
                 raise Mismatch(
                     "is declared to give {}, but gives {}".format(*sides), None, pair=clash.pair
                 ) from None
-        return _around(op, body.outputs, (body,), bound.conditions, op["prefix"])
+        return _around(op, body.outputs, body, bound.conditions, op["prefix"])
 
 
 def unknown(op: Op) -> Typing:
@@ -217,6 +222,8 @@ def _entering(arg: Type, declared: Type) -> Type:
     """A Python number becomes the declared tensor, and a tensor with no place takes the declared one."""
     if isinstance(declared, RecordType) and isinstance(arg, RecordType):
         return RecordType({name: _entering(part, declared[name]) for name, part in arg.fields.items()})
+    if isinstance(arg, WeakType) and isinstance(declared, TensorType):
+        arg = plain(arg)
     if isinstance(arg, NatType | ScalarType) and isinstance(declared, TensorType | ScalarType):
         return arg if is_generic(declared) else declared
     if isinstance(declared, TensorType) and isinstance(arg, TensorType):
@@ -232,14 +239,12 @@ def _entering(arg: Type, declared: Type) -> Type:
 def _around(
     op: Op,
     outputs: tuple[Type, ...],
-    bodies: tuple[Checked, ...],
+    body: Checked,
     conditions: Sequence[Condition],
     prefix: str | None = None,
 ) -> Typing:
-    params = {joined_path(prefix, path): load for body in bodies for path, load in body.params.items()}
-    return Typing(
-        op, outputs, (), bodies, [*conditions, *(c for body in bodies for c in body.conditions)], params
-    )
+    params = {joined_path(prefix, path): load for path, load in body.params.items()}
+    return Typing(op, outputs, (), (body,), [*conditions, *body.conditions], params, indexed=body.indexed)
 
 
 class _Walk:
@@ -249,7 +254,11 @@ class _Walk:
         self.checker, self.graph, self.tolerant = checker, graph, tolerant
         self.typings: list[Typing] = []
         self.params: dict[str, Op] = {}
-        self.conditions: dict[Condition, None] = {}
+        self.conditions: dict[Condition, int] = {}
+        """Each with the number of the step that asked for it first."""
+        self.sources: dict[int, int | Constant] = {wire: port for port, wire in enumerate(graph.inputs)}
+        """The wires that have the elements of an input or of a constant."""
+        self.indexed: dict[tuple[int, Size], None] = {}
         self.failures: dict[int, Failure] = {}
 
     def run(self, inputs: Sequence[Type]) -> Checked:
@@ -258,31 +267,66 @@ class _Walk:
             return Checked(graph, types, list(map(unknown, graph.labels)), {}, ())
         self.types = types
         evaluate(graph, self, inputs, types)
-        typings = self.typings
+        typings, conditions = self.typings, simplify_conditions(self.conditions)
+        if conditions and contradict(conditions):
+            self.refuse_contradiction()
         if not graph.is_ordered:
             typings = [typing for _, typing in sorted(zip(graph.order, typings), key=lambda pair: pair[0])]
-        return Checked(
-            graph, types, typings, self.params, simplify_conditions(self.conditions), self.failures
+        return Checked(graph, types, typings, self.params, conditions, self.failures, tuple(self.indexed))
+
+    def refuse_contradiction(self) -> None:
+        """Blames the first box whose condition cannot hold beside those before it."""
+        asked = tuple(self.conditions)
+        last = min(
+            bisect_left(range(len(asked)), True, key=lambda k: contradict(asked[: k + 1])), len(asked) - 1
         )
+        shown = " and ".join(map(str, simplify_conditions(asked[: last + 1])[-_MAX_SHOWN:]))
+        number = self.conditions[asked[last]]
+        error = refutation(f"cannot run at any sizes, since the program would need {shown}", None)
+        self.fail(error, number, self.graph.steps[number], ())
+
+    def fail(self, error: Mismatch, number: int, step: Step[Op], args: Sequence[Type]) -> None:
+        port = error.port
+        if isinstance(error, placing.Leak):
+            secrets.follow(error, step, self.graph, self.types)
+        locate(error, step, args, self.graph.boxes, self.graph.inputs)
+        if not self.tolerant:
+            raise error
+        if not isinstance(error, NeedsRank):
+            self.failures[self.graph.order[number]] = Failure(
+                error.headline, port, error.got, error.needs, error
+            )
+
+    def follow_indices(self, step: Step[Op], typing: Typing) -> None:
+        """Refuses a constant index that is out of range. Types hold no values, so no type rule can."""
+        op = step[0]
+        if op.kind == "constant":
+            self.sources[step.outputs[0]] = op["value"]
+        elif op.kind in _SAME_ELEMENTS and step.inputs[0] in self.sources:
+            shape = typing.op.attrs.get("shape") if op.kind == "broadcast_to" else ()
+            if all(isinstance(size, int | Dim) and decide_at_most(1, size) for size in shape or ()):
+                self.sources[step.outputs[0]] = self.sources[step.inputs[0]]
+        for port, length in typing.indexed:
+            source = self.sources.get(step.inputs[port])
+            if isinstance(source, int):
+                self.indexed[source, length] = None
+            elif source is not None and source.array.size:
+                for index in int(source.array.min()), int(source.array.max()):
+                    if Condition.at_most(max(index + 1, -index), length).decide() is False:
+                        cause = f"has the index {index}, which is out of bounds for an axis of {length}"
+                        raise refutation(cause, 0, BoundsMismatch)
 
     def apply(self, step: Step[Op], args: Sequence[Type]) -> Sequence[Type]:
         try:
             typing = self.checker.typing(step[0], tuple(args))
             if typing.params:
                 self.add_params(typing)
+            self.follow_indices(step, typing)
         except Mismatch as error:
-            port = error.port
-            if isinstance(error, placing.Leak):
-                secrets.follow(error, step, self.graph, self.types)
-            locate(error, step, args, self.graph.boxes, self.graph.inputs)
-            if not self.tolerant:
-                raise
-            if not isinstance(error, NeedsRank):
-                failure = Failure(error.headline, port, error.got, error.needs, error)
-                self.failures[self.graph.order[len(self.typings)]] = failure
+            self.fail(error, len(self.typings), step, args)
             typing = self.inside_failed(step.label, args)
-        if typing.conditions:
-            self.conditions.update(dict.fromkeys(typing.conditions))
+        for condition in typing.conditions:
+            self.conditions.setdefault(condition, len(self.typings))
         self.typings.append(typing)
         return typing.outputs
 

@@ -1,18 +1,29 @@
 """The type rules of branches and loops."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
 
 from cospan.graph.hypergraph import Graph
-from cospan.interpret.checked import Checked
+from cospan.interpret.checked import Checked, Typing
+from cospan.ops.numbers import size_of
 from cospan.ops.op import Op, make_op
 from cospan.ops.placing import meeting_place
-from cospan.ops.use import Mismatch, Use, as_tensor, need_rank
-from cospan.types.dims import Size
+from cospan.ops.structure import BODIES
+from cospan.ops.use import Mismatch, NeedsRank, Use, as_tensor, need_rank
+from cospan.types.claims import Condition
+from cospan.types.dims import Dim, Size, is_ragged, same
 from cospan.types.dtypes import bool_, f64
-from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type
+from cospan.types.feasibility import follows, only_where
+from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type, plain
 
-CheckBody = Callable[[Graph[Op], Sequence[Type]], Checked]
-Result = tuple[tuple[Type, ...], tuple[Checked, ...]]
+
+class CheckBody(Protocol):
+    def __call__(self, graph: Graph[Op], types: Sequence[Type], tolerant: bool = False, /) -> Checked: ...
+
+
+NEVER = Condition.at_most(1, 0)
+"""The condition of a branch that cannot run at these sizes."""
 
 _WEAK = NatType | ScalarType
 _BOOL = TensorType(bool_, ())
@@ -28,6 +39,8 @@ def _agreed(use: Use, first: Type, second: Type, cause: str) -> Type:
     """The one type of two values that meet. A Python number takes the type of the other."""
     if first == second or UNKNOWN in (first, second):
         return second if first is UNKNOWN else first
+    if (first := plain(first)) == (second := plain(second)):
+        return first
     if (
         isinstance(first, RecordType)
         and isinstance(second, RecordType)
@@ -86,19 +99,81 @@ def _require_wires(body: Graph[Op], what: str, inputs: int, outputs: int) -> Non
         raise Mismatch(f"needs {what} with {inputs} -> {outputs} wires, but it has {found}", None)
 
 
-def cond(use: Use, args: Sequence[Type], check: CheckBody) -> Result:
+def cond(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
+    """A branch's conditions apply only where it runs: on entry if sizes decide that, or else when taken."""
     if not args:
         raise Mismatch("needs a predicate", None)
     _require_flag(args[0], "its predicate", 0)
-    for name in ("if_true", "if_false"):
+    for name in BODIES["cond"]:
         _require_wires(use[name], "branches", len(args) - 1, use.op.outputs)
-    try:
-        yes, no = check(use["if_true"], args[1:]), check(use["if_false"], args[1:])
-    except Mismatch as error:
-        error.port = None if error.port is None else error.port + 1
-        raise
+    truth = size_of(args[0])
+    truths = (None, None) if truth is None or is_ragged(truth) else (truth, 1 - truth)
+    bodies: list[Checked] = []
+    for name, runs in zip(BODIES["cond"], truths):
+        try:
+            bodies.append(check(use[name], args[1:]))
+        except Mismatch as error:
+            may_skip = same(runs, 0) or (error.is_refutation and not same(runs, 1) and not _is_placed(args))
+            if isinstance(error, NeedsRank) or not may_skip or not all(body.can_run for body in bodies):
+                error.port = None if error.port is None else error.port + 1
+                raise
+            bodies.append(replace(check(use[name], args[1:], True), conditions=(NEVER,)))
+    outputs = _branch_results(use, bodies, truths, check)
+    tests: list[list[Condition]] = [[], []]
+    for side, (body, runs) in enumerate(zip(bodies, truths)):
+        taken = [] if runs is None else [Condition.at_most(1, runs)]
+        for condition in body.conditions:
+            if same(runs, 1) or _is_placed(args) or any(map(is_ragged, (condition.left, condition.right))):
+                use.conditions.append(condition)
+            elif runs is None:
+                tests[side].append(condition)
+            elif not follows(condition, taken):
+                use.require(only_where(runs, condition), port=None)
+        bodies[side] = replace(body, conditions=(*taken, *body.conditions)) if taken else body
+    return Typing(use.op, outputs, (), tuple(bodies), use.conditions, tests=tests)
+
+
+def _is_placed(args: Sequence[Type]) -> bool:
+    """Parties agree on all sizes before they start, so a failed condition stops them all together."""
+    return getattr(args[0], "placement", None) is not None
+
+
+def _branch_results(
+    use: Use, bodies: list[Checked], truths: Sequence[Size | None], check: CheckBody
+) -> tuple[Type, ...]:
+    """The types that both branches give. A branch gets the conditions under which it gives them."""
     cause = "needs branches with one type, but they give {} and {}"
-    return tuple(_agreed(use, *pair, cause) for pair in zip(yes.outputs, no.outputs)), (yes, no)
+    sides = [body.outputs if body.can_run else _outline(body, check) for body in bodies]
+    outputs = []
+    for pair in zip(sides[0], sides[1]):
+        meeting = Use(use.op)
+        try:
+            outputs.append(_agreed(meeting, *pair, cause))
+        except Mismatch as error:
+            idle = [side for side in (0, 1) if same(truths[side], 0) or not bodies[side].can_run]
+            if not idle or not error.is_about_sizes:
+                raise
+            bodies[idle[0]] = replace(bodies[idle[0]], conditions=(NEVER,))
+            outputs.append(pair[1 - idle[0]])
+        for side, type in enumerate(pair):
+            if meeting.conditions and type != outputs[-1]:
+                bodies[side] = replace(
+                    bodies[side], conditions=(*bodies[side].conditions, *meeting.conditions)
+                )
+    return tuple(outputs)
+
+
+def _outline(body: Checked, check: CheckBody) -> tuple[Type, ...]:
+    """The dtypes of the scalars that a branch would give at other sizes, which Python numbers must take."""
+
+    def loosened(type: Type) -> Type:
+        if not isinstance(type, TensorType):
+            return type
+        return type.with_shape(Dim(f"size{size}") if isinstance(size, int) else size for size in type.shape)
+
+    others = check(body.graph, list(map(loosened, body.inputs)), True).outputs
+    pairs = zip(body.outputs, others)
+    return tuple(new if old is UNKNOWN and not getattr(new, "shape", True) else old for old, new in pairs)
 
 
 def _settled(use: Use, carries: Sequence[Type], rest: Sequence[Type], check: CheckBody) -> Checked:
@@ -119,7 +194,7 @@ def _count(use: Use, name: str, least: int, most: int) -> int:
     return count
 
 
-def scan(use: Use, args: Sequence[Type], check: CheckBody) -> Result:
+def scan(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
     carries = _count(use, "carries", 0, min(len(args), use.op.outputs))
     stop = carries + _count(use, "sequences", 1, len(args) - carries)
     _require_wires(use["body"], "a body", len(args), use.op.outputs)
@@ -141,17 +216,22 @@ def scan(use: Use, args: Sequence[Type], check: CheckBody) -> Result:
         need_rank(type.shape)
         return type.with_shape((lengths[-1], *type.shape)) if lengths else UNKNOWN
 
-    return (*body.inputs[:carries], *(_each_tensor(y, stacked) for y in body.outputs[carries:])), (body,)
+    outputs = (*body.inputs[:carries], *(_each_tensor(y, stacked) for y in body.outputs[carries:]))
+    return _loop(use, outputs, body)
 
 
-def while_loop(use: Use, args: Sequence[Type], check: CheckBody) -> Result:
+def while_loop(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
     carries = _count(use, "carries", use.op.outputs, min(len(args), use.op.outputs))
     _require_wires(use["body"], "a body", len(args), carries)
     _require_wires(use["test"], "a test", len(args), 1)
     body = _settled(use, args[:carries], args[carries:], check)
     test = check(use["test"], body.inputs)
     _require_flag(test.outputs[0], "the result of its test", None)
-    return body.inputs[:carries], (test, body)
+    return _loop(use, body.inputs[:carries], test, body)
+
+
+def _loop(use: Use, outputs: tuple[Type, ...], *bodies: Checked) -> Typing:
+    return Typing(use.op, outputs, (), bodies, [*use.conditions, *(c for b in bodies for c in b.conditions)])
 
 
 RULES = {"cond": cond, "scan": scan, "while_loop": while_loop}

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.errors import CheckError, located, suggestion
+from cospan.errors import CheckError, Origin, located, suggestion
 from cospan.interpret.parameters import flatten
-from cospan.interpret.program import Signature
-from cospan.types.dims import substitute
+from cospan.interpret.program import Program, Signature, live_steps
+from cospan.ops.op import flat
+from cospan.types.claims import Condition, decide_at_most
+from cospan.types.dims import Dim, substitute, symbols
 from cospan.types.dtypes import DType, as_dtype, bf16, bool_
+from cospan.types.overflow import require_word
 from cospan.types.patterns import Clash, match, symbols_of
 from cospan.types.tensors import (
     DtypeType,
@@ -121,8 +124,10 @@ def converted(declared: Type, value: Any) -> Any:
 
 
 class Entry:
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, in_words: Program | None = None) -> None:
+        """`in_words` is a program whose sizes will be computed in 64 bits, which they must then fit."""
         self.signature = signature
+        self._words = dict(_computed_sizes(in_words, ())) if in_words else {}
         self._names = [name for name in symbols_of(signature.inputs) if name.isidentifier()]
         self._solved: dict[tuple[Type, ...], dict[str, int]] = {}
 
@@ -159,6 +164,12 @@ class Entry:
             if not condition.substitute(solved).decide():
                 facts = " and ".join(f"{n} is {solved.get(n)}" for n in sorted(map(str, condition.symbols)))
                 raise CheckError(located(f"the program needs {condition}, but {facts}"))
+        for (size, conditions), origin in self._words.items():
+            is_known = all(symbol.name in solved for symbol in symbols(size))
+            if is_known and all(
+                decide_at_most(substitute(each.excess, solved), 0) is not False for each in conditions
+            ):
+                require_word(size, solved, origin)
         if len(self._solved) >= _MAX_REMEMBERED:
             self._solved.clear()
         self._solved[types] = solved
@@ -182,6 +193,19 @@ class Entry:
                     located(f"the parameter {path!r} must be {declared}, but is {type_of(array)}")
                 )
         return found
+
+
+def _computed_sizes(
+    program: Program, conditions: tuple[Condition, ...]
+) -> Iterator[tuple[tuple[Dim, tuple[Condition, ...]], Origin | None]]:
+    """Each size in an attribute, with the conditions without which its branch does not run."""
+    for node in live_steps(program):
+        for part in flat(tuple(node.op.attrs.values())):
+            if isinstance(part, Dim):
+                yield (part, conditions), node.origin
+        for body in node.bodies:
+            own = body.signature.conditions if node.op.kind == "cond" else ()
+            yield from _computed_sizes(body, (*conditions, *own))
 
 
 def _value(type: Any, leaves: Iterator[Any], sizes: Mapping[str, int]) -> Any:

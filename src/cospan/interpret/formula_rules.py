@@ -37,6 +37,7 @@ def symbolic(size: Size) -> Expr:
         mod=sympy.Mod,
         min=sympy.Min,
         max=sympy.Max,
+        power=sympy.Pow,
     )
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,18 @@ from cospan.interpret.checked import Checked, Typing
 from cospan.interpret.control import row_type
 from cospan.interpret.program import Node, Program, Signature
 from cospan.ops.elementwise import COMPARISONS
+from cospan.ops.numbers import size_of
 from cospan.ops.op import ENVIRONMENT, Constant, Op
 from cospan.ops.placing import MOVES
 from cospan.ops.structure import is_scope, joined_path
-from cospan.types.dims import same, same_shape
+from cospan.types.claims import Condition, decide_at_most
+from cospan.types.dims import Dim, as_size, maximum, same, same_shape
 from cospan.types.dtypes import DType, bf16, bool_, f16, f32, f64, i64, u64
+from cospan.types.feasibility import follows
+from cospan.types.overflow import WORD, grows_fast
 from cospan.types.patterns import is_generic, symbols_of
-from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type, leaf_types
+from cospan.types.polynomial import MAX, MIN, POWER, as_atom
+from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type, WeakType, leaf_types
 
 MAX_NODES = 10_000_000
 """The most boxes that a diagram may have once every definition in it is opened."""
@@ -33,6 +40,10 @@ Keep = Callable[[Op], bool]
 Watch = Callable[[tuple[int, ...], list[Value]], None]
 
 _CONTROL = ("cond", "scan", "while_loop")
+_GROWING = ("add", "subtract", "multiply", "power", "left_shift")
+_FACTORED = ("multiply", "power", "left_shift", "negative")
+_IN_FLOATS = {POWER: "power", MIN: "minimum", MAX: "maximum"}
+_INTEGER, _FLOAT = TensorType(i64, ()), TensorType(f64, ())
 
 
 def lower(
@@ -102,7 +113,8 @@ class _Lowering:
         outputs = tuple(leaf for pair in zip(values, results) for leaf in leaves(self.coerce(*pair)))
         if signature is None:
             takes, gives = (tuple(self.types[wire] for wire in side) for side in (inputs + extra, outputs))
-            signature = Signature(takes, gives, {path: load["type"] for path, load in params.items()})
+            loads = {path: load["type"] for path, load in params.items()}
+            signature = Signature(takes, gives, loads, checked.conditions)
         program = Program(self.steps, inputs + extra, outputs, self.types, signature)
         program.memo["names"] = self.names  # What the user called some of the wires.
         return program
@@ -136,6 +148,9 @@ class _Lowering:
             box, typing = graph.boxes[index], checked.typings[index]
             self.origin = box.origin or origin
             operands = [values[wire] for wire in box.inputs[: typing.op.inputs]]
+            if typing.op.kind in _FACTORED and isinstance(typing.outputs[0], NatType):
+                factors = [checked.types[wire] for wire in box.inputs]
+                self.note_factors(typing.op.kind, typing.outputs[0], factors)
             if typing.inner:
                 results = self.definition(typing, operands, prefix, (*where, index))
             else:
@@ -184,10 +199,32 @@ class _Lowering:
             op = op.replace(**counts)
         inputs = [leaf for arg, type in zip(args, takes) for leaf in leaves(self.coerce(arg, type))]
         inputs += [self.param(load, joined_path(prefix, path)) for path, load in params.items()]
-        bodies = tuple(self.body(body, results, params) for body, results in zip(typing.inner, gives))
+        inner = typing.inner
+        if op.kind == "cond":
+            inputs[0] = self.tested(inputs[0], typing.tests)
+            # The tests, or the sizes, keep a branch that cannot run from being taken.
+            inner = tuple(body if body.can_run else other for body, other in zip(inner, inner[::-1]))
+        bodies = tuple(self.body(body, results, params) for body, results in zip(inner, gives))
         types = [leaf for type in typing.outputs for leaf in leaf_types(type)]
         wires = iter(self.emit(Op(op.operation, len(inputs), len(types), op.attrs), inputs, types, bodies))
         return [assemble(type, wires) for type in typing.outputs]
+
+    def tested(self, flag: int, tests: Sequence[Sequence[Condition]]) -> int:
+        """The predicate of a `cond`, in a program that stops if it picks a branch whose condition fails."""
+        for side, conditions in enumerate(tests):
+            for condition in conditions:
+                excess = [self.tensor(NatType(size), i64) for size in (maximum(condition.excess, 0), 0)]
+                failed = self.helper("where", [flag, excess[side], excess[1 - side]], _INTEGER)
+                needs = f"needs {condition}" if condition.symbols else "cannot run at these sizes"
+                flag = self.unless(
+                    failed, flag, f"cond took its {('true', 'false')[side]} branch, which {needs}"
+                )
+        return flag
+
+    def unless(self, failed: int, scalar: int, fault: str) -> int:
+        """The scalar, if `failed` is 0. A gather is a test that every pass keeps and every back end makes."""
+        row = self.reshape(scalar, (1,))
+        return self.helper("gather", [row, failed], self.types[scalar], axis=0, batch=0, fault=fault)
 
     def body(self, checked: Checked, results: tuple[Type, ...], params: dict[str, Op]) -> Program:
         key = checked, results, tuple(params)
@@ -233,9 +270,13 @@ class _Lowering:
             if not types:
                 return typing.outputs
         operands = list(map(self.tensor, args, typing.operands or [None] * len(args)))
+        if kind == "whole":
+            return [self.whole(op["rounding"], operands[0], isinstance(typing.outputs[0], WeakType))]
+        if kind in _GROWING and typing.outputs[0] == WeakType(i64):
+            return [self.unwrapped(self.emit(op, operands, types)[0], self.estimate(kind, operands))]
         if typing.ones:
             kept = 2 if kind == "matmul" else 0
-            operands = [self.with_ones(wire, typing.ones, types[0], kept) for wire in operands]
+            operands = [self.with_ones(wire, typing, types[0], kept) for wire in operands]
         if kind == "cast" and self.types[operands[0]] == types[0]:
             return operands
         if kind == "matmul":
@@ -269,13 +310,73 @@ class _Lowering:
         wide = self.tensor(x, f32), indices, self.tensor(updates, f32)
         return self.tensor(self.emit(op, wide, [result.with_dtype(f32)])[0], result.dtype)
 
-    def with_ones(self, wire: int, ones: Sequence[Any], result: TensorType, kept: int) -> int:
+    def with_ones(self, wire: int, typing: Typing, result: TensorType, kept: int) -> int:
         """Back ends broadcast only a plain 1. The last `kept` axes are not broadcast."""
         shape = list(self.types[wire].shape)
         for axis in range(-len(shape), -kept):
-            if any(same(shape[axis], one) for one in ones) and not same(shape[axis], result.shape[axis]):
+            size = shape[axis]
+            if any(same(size, one) for one in typing.ones) and not same(size, result.shape[axis]):
                 shape[axis] = 1
+                if not follows(Condition.at_most(1, size), typing.conditions):
+                    wire = self.filled(wire, len(shape) + axis)
         return wire if same_shape(shape, self.types[wire].shape) else self.reshape(wire, tuple(shape))
+
+    def filled(self, wire: int, axis: int) -> int:
+        """The tensor with an axis of 0 or 1 made 1, by adding zeros where it is empty."""
+        type = self.types[wire]
+        missing, full = ((*type.shape[:axis], n, *type.shape[axis + 1 :]) for n in (1 - type.shape[axis], 1))
+        zeros = self.coerce(NatType(0), TensorType(type.dtype, missing))
+        return self.helper("concatenate", [wire, zeros], type.with_shape(full), axis=axis)
+
+    def whole(self, rounding: str, wire: int, is_weak: bool) -> int:
+        if self.types[wire].dtype.kind not in "fx":
+            return self.tensor(wire, i64)
+        rounded = self.helper(rounding, [wire], self.types[wire])
+        return self.unwrapped(self.tensor(rounded, i64), rounded) if is_weak else self.tensor(rounded, i64)
+
+    def estimate(self, kind: str, operands: Sequence[Value]) -> int:
+        """An operation on Python ints, in floats."""
+        floats = [self.tensor(operand, f64) for operand in operands]
+        if kind == "left_shift":
+            kind, floats[1] = "multiply", self.helper("power", [self.constant(2, f64), floats[1]], _FLOAT)
+        return self.helper(kind, floats, _FLOAT)
+
+    def unwrapped(self, integer: int, estimate: int) -> int:
+        """A Python int that is computed at run time, in a program that stops unless it fits."""
+        sides = [self.helper("absolute", [estimate], _FLOAT), self.constant(2**63, f64)]
+        fits = self.helper("less", sides, TensorType(bool_, ()))
+        failed = self.helper("where", [fits, self.constant(0, i64), self.constant(1, i64)], _INTEGER)
+        return self.unless(failed, integer, "an int that comes from sizes does not fit 64 bits")
+
+    def note_factors(self, kind: str, result: NatType, operands: Sequence[Type]) -> None:
+        """Keeps a product as it was first written: multiplied out, its terms may cancel in floats."""
+        if grows_fast(result.size) and result not in self.bodies:
+            sizes = [NatType(size) for size in map(size_of, operands) if size is not None]
+            for each in sizes:  # So that nothing comes to be written in terms of itself.
+                self.bodies.setdefault(each, None)
+            self.bodies.setdefault(result, (kind, sizes))
+
+    def large(self, size: Dim) -> int:
+        """A size that may not fit 64 bits, as a float. One whose terms might cancel goes through i64."""
+        if written := self.bodies.get(NatType(size)):
+            return self.estimate(*written)
+        terms = [as_size((term,)) for term in size.poly if grows_fast(as_size((term,)))]
+        if len(size.poly) > 1 and any(
+            all(decide_at_most(0, sign * term) for term in terms) for sign in (1, -1)
+        ):
+            return self.estimate("add", [NatType(terms[0]), NatType(size - terms[0])])
+        (monomial, coefficient), atom = size.poly[0], as_atom(size.poly)
+        if len(size.poly) == 1 and atom is None:
+            first = as_size(((monomial[:1], 1),))
+            return self.estimate(
+                "multiply", [NatType(first), NatType(as_size(((monomial[1:], coefficient),)))]
+            )
+        if atom is not None and atom.kind in _IN_FLOATS:
+            head, *others = (NatType(as_size(operand)) for operand in atom.operands)
+            return reduce(
+                lambda a, b: self.estimate(_IN_FLOATS[atom.kind], [a, b]), others, self.tensor(head, f64)
+            )
+        return self.tensor(self.tensor(NatType(size), i64), f64)
 
     def reshape(self, wire: int, shape: tuple[Any, ...]) -> int:
         return self.helper("reshape", [wire], self.types[wire].with_shape(shape), shape=shape)
@@ -298,10 +399,17 @@ class _Lowering:
     def tensor(self, value: Value, dtype: DType | None) -> int:
         """The wire of an operand, in the dtype that its box computes in."""
         if isinstance(value, NatType) and not isinstance(value.size, int):
-            value = self.helper("size", [], TensorType(i64, ()), value=value.size)
+            is_large = dtype is not None and dtype.kind == "f" and grows_fast(value.size)
+            value = (
+                self.large(value.size) if is_large else self.helper("size", [], _INTEGER, value=value.size)
+            )
         elif isinstance(value, NatType | ScalarType):
             number, natural = (value.size, i64) if isinstance(value, NatType) else (value.value, f64)
-            value = self.constant(number, natural if dtype is None or dtype.kind == "x" else dtype)
+            held = natural if dtype is None or dtype.kind == "x" else dtype
+            if isinstance(number, int) and not _can_become(number, held):
+                cause = f"an int of {number.bit_length()} bits does not fit {held}"
+                raise CheckError(located(cause, self.origin))
+            value = self.constant(number, held)
         type = self.types[value]
         if dtype is None or type.dtype is dtype or type.dtype == dtype:
             return int(value)
@@ -316,6 +424,13 @@ class _Lowering:
             if len(self.types[value].shape) < len(leaf.shape):
                 value = self.helper("broadcast_to", [value], leaf, shape=leaf.shape)
         return value
+
+
+def _can_become(number: int, dtype: DType) -> bool:
+    """The type rules test narrower integers, where NumPy does."""
+    if dtype.kind in "fb":
+        return dtype.kind == "b" or abs(number) <= sys.float_info.max
+    return number in WORD or (dtype is not i64 and 0 <= number < 2**64)
 
 
 def _unbound(op: Op, dims: set[str]) -> str | None:

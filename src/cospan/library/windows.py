@@ -252,7 +252,7 @@ def _correlated(signal: Wire, taps: Wire, mode: str) -> Wire:
     (length,), (size,) = ranked(signal), ranked(taps)
     insist(1, size, "needs arrays that are not empty", 1)
     insist(size, length, "needs its first array to be the longer")
-    widths = {"full": (size - 1, size - 1), "same": (size // 2, (size - 1) // 2), "valid": (0, 0)}[mode]
+    widths = {"full": (size - 1, size - 1), "same": (size // 2, size - 1 - size // 2), "valid": (0, 0)}[mode]
     windows = _windows_along(padded(signal, 0, widths, (0, 0)), -1, -2, size, 1, 1)
     if mode == "valid" or dtype_of(taps).kind != "f":
         return taps @ windows

@@ -53,7 +53,9 @@ class Compiled:
         gives = tuple(
             type for position, type in enumerate(signature.outputs) if position not in feedback.values()
         )
-        self._entry = Entry(Signature(signature.inputs, gives, signature.params, signature.conditions))
+        self._entry = Entry(
+            Signature(signature.inputs, gives, signature.params, signature.conditions), program
+        )
         threads = _checked_threads(threads)
         with paused_collector(len(program.steps) + _BOXES_OF_LLVM):
             lowered = lower_to_stages(

@@ -1,6 +1,5 @@
 """The elementwise primitives, with NumPy's broadcasting and promotion."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,10 +8,10 @@ import numpy as np
 
 from cospan.ops import numerics
 from cospan.ops.fixed import require_room
+from cospan.ops.numbers import compared, is_number, on_numbers, require_float
 from cospan.ops.op import REQUIRED
 from cospan.ops.use import Mismatch, NeedsRank, Use, as_tensor, need_dtype, primitive
-from cospan.types import dims
-from cospan.types.claims import Condition, decide_equal
+from cospan.types.claims import Condition
 from cospan.types.dtypes import (
     DType,
     DtypeVar,
@@ -26,7 +25,7 @@ from cospan.types.dtypes import (
     promote,
     u64,
 )
-from cospan.types.tensors import NatType, ScalarType, TensorType, Type
+from cospan.types.tensors import NatType, ScalarType, TensorType, Type, WeakType
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 FLOATING = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "rint", "arctan2")
@@ -37,24 +36,14 @@ ARITHMETIC = (
 )  # fmt: skip
 ELEMENTWISE = (*ARITHMETIC, *FLOATING, *BITWISE, *COMPARISONS)
 
-_ON_NATS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
-    "negative": operator.neg,
-    "maximum": dims.maximum,
-    "minimum": dims.minimum,
-    "absolute": lambda size: dims.maximum(size, -size),
-}
-_STAY_WEAK = {*_ON_NATS, "divide", "power"}
 _NOT_ON_BOOL = ("subtract", "negative", "sign")
 _BOOL_AS_I8 = ("floor_divide", "remainder", "power", "left_shift", "right_shift")
 
 
 def common_dtype(types: Sequence[Type]) -> Any:
     """NumPy's result type, in which Python numbers are weak."""
+    if any(isinstance(type, TensorType) and type.dtype.kind in "fx" for type in types):
+        types = [type for type in types if not isinstance(type, WeakType)]
     strong: list[Any] = list(dict.fromkeys(t.dtype for t in types if isinstance(t, TensorType)))
     has_float = any(isinstance(type, ScalarType) for type in types)
     if not strong:
@@ -78,6 +67,8 @@ def _floating(dtype: Any) -> Any:
 
 def require_fit(use: Use, types: Sequence[Type], dtype: DType) -> None:
     """NumPy refuses a Python int that its dtype cannot hold."""
+    if dtype.kind == "f":
+        require_float(use, types)
     for port, type in enumerate(types):
         if isinstance(type, NatType) and dtype.kind in "iu":
             low, high = integer_limits(dtype)
@@ -86,26 +77,6 @@ def require_fit(use: Use, types: Sequence[Type], dtype: DType) -> None:
                 use.require(Condition.at_most(type.size, high), cause, port)
             if isinstance(type.size, int) or dtype is not i64:
                 use.require(Condition.at_most(low, type.size), cause, port)
-
-
-def _on_numbers(kind: str, use: Use, types: Sequence[Any]) -> Type:
-    """Arithmetic on Python numbers alone gives a Python number."""
-    values: list[Any] = [type.size if isinstance(type, NatType) else type.value for type in types]
-    if all(isinstance(type, NatType) for type in types):
-        if kind in ("floor_divide", "remainder") and decide_equal(values[1], 0) is not False:
-            use.require(Condition.at_most(1, values[1]), "divides a size by zero", 1)
-        if kind in _ON_NATS:
-            return NatType(_ON_NATS[kind](*values))
-        if kind == "power" and isinstance(values[1], int) and 0 <= values[1] <= 64:
-            return NatType(values[0] ** values[1])
-        if kind == "power" and not isinstance(values[1], int):
-            use.operands = (i64, i64)
-            return TensorType(i64, ())
-    if all(isinstance(value, int | float) for value in values):
-        with np.errstate(all="ignore"):
-            return ScalarType(float(getattr(np, kind)(*map(float, values))))
-    use.operands = (f64,) * len(types)
-    return ScalarType()
 
 
 def _loop_dtype(kind: str, types: Sequence[Type]) -> Any:
@@ -129,13 +100,14 @@ def _loop_dtype(kind: str, types: Sequence[Type]) -> Any:
 
 
 def _elementwise(kind: str, use: Use, *types: Type) -> Type:
-    if kind in _STAY_WEAK and all(isinstance(type, NatType | ScalarType) for type in types):
-        return _on_numbers(kind, use, types)
+    are_numbers = all(map(is_number, types))
+    if are_numbers and (number := on_numbers(kind, use, types)) is not None:
+        return number
     shape = use.broadcast([as_tensor(type, port).shape for port, type in enumerate(types)])
     dtype = _loop_dtype(kind, types)
     if kind in COMPARISONS:
         use.operands = _compared(types, dtype)
-        return TensorType(bool_, shape)
+        return compared(kind, types) if are_numbers else TensorType(bool_, shape)
     if kind == "multiply":
         require_room(dtype)
     require_fit(use, types, dtype)

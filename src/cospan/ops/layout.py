@@ -179,6 +179,7 @@ def _gathered(use: Use, x: TensorType, index: Type) -> tuple[Any, ...]:
     if batch:
         need_rank(x.shape)
     shared = [use.equal(indices.shape[k], x.shape[k], f"a batch axis {k}", 1) for k in range(batch)]
+    use.indexed.append((1, x.shape[axis]))
     if isinstance(index, NatType):
         cause = f"has the index {index.size}, which is out of bounds for an axis of {x.shape[axis]}"
         use.require(Condition.at_most(index.size + 1, x.shape[axis]), cause, error=BoundsMismatch)
@@ -186,8 +187,9 @@ def _gathered(use: Use, x: TensorType, index: Type) -> tuple[Any, ...]:
     return (*shared, *x.shape[batch:axis], *indices.shape[batch:], *x.shape[axis + 1 :])
 
 
-@primitive("gather", 2, lambda **attrs: partial(numerics.gather, **attrs), axis=0, batch=0)
+@primitive("gather", 2, lambda **attrs: partial(numerics.gather, **attrs), axis=0, batch=0, fault=None)
 def _gather(use: Use, x: Type, indices: Type) -> Type:
+    """`fault` is what to say of an index out of range, where the gather stands for a test."""
     return TensorType(as_tensor(x).dtype, _gathered(use, as_tensor(x), indices))
 
 

@@ -88,8 +88,11 @@ def _selector(shape: tuple[int, ...], indices: Array, axis: int, batch: int) -> 
     return (*grids, indices)
 
 
-def gather(x: Array, indices: Array, axis: int, batch: int) -> Any:
-    return np.asarray(x)[_selector(x.shape, np.asarray(indices), axis, batch)]
+def gather(x: Array, indices: Array, axis: int, batch: int, fault: str | None = None) -> Any:
+    try:
+        return np.asarray(x)[_selector(x.shape, np.asarray(indices), axis, batch)]
+    except IndexError as error:
+        raise IndexError(fault or str(error)) from None
 
 
 def scatter(x: Array, indices: Array, updates: Array, axis: int, batch: int, mode: str) -> Array:

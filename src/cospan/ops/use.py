@@ -8,8 +8,9 @@ from cospan.ops.op import Op, Primitive, declare
 from cospan.types.claims import Condition, decide_equal, equal_under
 from cospan.types.dims import Dim, Size, same
 from cospan.types.dtypes import DType, DtypeVar, f64, i64
+from cospan.types.feasibility import follows
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import UNKNOWN, NatType, ScalarType, ShapeVar, TensorType, Type, has_rank
+from cospan.types.tensors import UNKNOWN, NatType, ScalarType, ShapeVar, TensorType, Type, WeakType, has_rank
 
 R = TypeVar("R", bound=Callable[..., Any])
 
@@ -39,12 +40,18 @@ class Mismatch(CheckError):
         self.got: Type | None = None
         self.source: tuple[str, Origin | None] | None = None
         self.others: Sequence[Type] = ()
+        self.is_refutation = False
+        """Whether it is a claim about sizes that failed, which at other sizes would be a condition."""
 
     def __init_subclass__(cls) -> None:
         _show_as_public(cls)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Undecidable if isinstance(self, Undecidable) else CheckError, (str(self),)
+
+    @property
+    def is_about_sizes(self) -> bool:
+        return self.pair is not None and isinstance(self.pair[0], int | Dim)
 
     @property
     def headline(self) -> str:
@@ -83,6 +90,12 @@ class UndecidedMismatch(Mismatch, Undecidable):
     """Two sizes may be equal, but nothing proves it."""
 
 
+def refutation(cause: str, port: int | None, kind: type[Mismatch] = Mismatch) -> Mismatch:
+    error = kind(cause, port)
+    error.is_refutation = True
+    return error
+
+
 def not_a_tensor(needs: str, got: Type, port: int = 0) -> Mismatch:
     """Refuses a wire. Inference, which starts by taking each input for a tensor, learns to leave it open."""
     return Mismatch(f"needs {needs}, but gets {got}", port, pair=(got, UNKNOWN))
@@ -115,7 +128,7 @@ def need_dtype(dtype: DType | DtypeVar) -> DType:
 def as_tensor(type: Type, port: int = 0) -> TensorType:
     """The type of an operand as an array, which is what NumPy makes of a Python number."""
     if isinstance(type, TensorType):
-        return type
+        return type.with_shape(()) if isinstance(type, WeakType) else type
     if isinstance(type, NatType | ScalarType):
         return TensorType(i64 if isinstance(type, NatType) else f64, ())
     raise Mismatch(f"needs a tensor, but gets {type}", port)
@@ -139,8 +152,9 @@ class Use:
         self.attrs = dict(op.attrs)
         self.conditions: list[Condition] = []
         self.operands: Sequence[DType | None] = ()
+        self.indexed: list[tuple[int, Size]] = []
         self.ones: tuple[Size, ...] = ()
-        """The sizes that it broadcasts because its conditions make them 1."""
+        """The sizes that it broadcasts because they are 1 wherever its result is not empty."""
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attrs[attribute]
@@ -151,7 +165,7 @@ class Use:
         """Refuses a refuted claim, and makes an unknown one a condition of the signature."""
         verdict = condition.decide()
         if verdict is False:
-            raise error(cause or f"needs {condition}", port)
+            raise refutation(cause or f"needs {condition}", port, error)
         if verdict is None:
             self.conditions.append(condition)
 
@@ -189,12 +203,13 @@ class Use:
         return result
 
     def takes_as_one(self, size: Any, beside: Any) -> bool:
-        """The `min(n, 1)` rows of `x[:1]` are one row where `n >= 1`, rather than `n` rows where `n <= 1`."""
+        """The `min(n, 1)` rows of `x[:1]` count as one: where `n >= 1`, and where they meet no rows."""
         if not isinstance(size, Dim) or size.max != 1 or isinstance(beside, ShapeVar) or has_ragged((size,)):
             return False
         if decide_equal(size, beside) or same(beside, 0) or (bridge := equal_under(size, 1)) is None:
             return False
-        self.conditions += bridge[1]
+        if has_ragged((beside,)) or not follows(Condition.at_most(1, size), [Condition.at_most(1, beside)]):
+            self.conditions += bridge[1]
         self.ones += (size,)
         return True
 

@@ -1,4 +1,4 @@
-"""Floor division, modulo, min, max and totals over rows, each built in its normal form."""
+"""Floor division, modulo, min, max, powers and totals over rows, each built in its normal form."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from cospan.errors import CheckError, located
 from cospan.types import polynomial as ring
 from cospan.types.bounding import greatest, interval, least, never_negative
-from cospan.types.polynomial import FLOOR, MAX, MIN, ONE, TOTAL, ZERO, Atom, Interval, Poly
+from cospan.types.polynomial import FLOOR, MAX, MIN, ONE, POWER, TOTAL, ZERO, Atom, Interval, Poly
 from cospan.types.printing import show
 
 
@@ -95,6 +95,37 @@ def extremum(kind: int, operands: Iterable[Poly]) -> Poly:
     return ring.of_atom(ring.intern(kind, "", tuple(kept), lo, hi))
 
 
+def power(base: Poly, exponent: Poly) -> Poly:
+    """`base ** max(exponent, 0)`, which is an integer whatever the symbols are."""
+    exponent = extremum(MAX, (exponent, ZERO))
+    number, times = ring.as_constant(base), ring.as_constant(exponent)
+    if times is not None and number is not None:
+        if (value := bounded_power(number, times)) is None:
+            raise ring.too_large(f"is a power of more than {ring.MAX_POWER_BITS} bits")
+        return ring.constant(value)
+    if base == ONE or (times is not None and times <= ring.MAX_DEGREE):
+        return ring.power(base, times or 0)
+    extra = ring.constant_term(exponent)
+    rest = ring.subtract(exponent, ring.constant(extra))
+    if number and 0 < extra * number.bit_length() <= 64 and never_negative(rest):
+        return ring.scale(power(base, rest), number**extra)
+    lo, hi, most = least(base), greatest(base), greatest(exponent)
+    reach = None if lo is None or hi is None else max(-lo, hi, 1)
+    if reach is not None and reach > 1:
+        reach = None if most is None else bounded_power(reach, most)
+    if lo is None or lo < 0:
+        lo = None if reach is None else -reach
+    elif lo:
+        lo = bounded_power(lo, least(exponent) or 0) or 1
+    return ring.of_atom(ring.intern(POWER, "", (base, exponent), lo, reach))
+
+
+def bounded_power(base: int, exponent: int) -> int | None:
+    """None where the power would be too long to work out."""
+    too_long = abs(base) > 1 and exponent > ring.MAX_POWER_BITS / math.log2(abs(base))
+    return None if too_long else int(base**exponent)
+
+
 def total(lengths: Poly) -> Poly:
     """The sum of a ragged size over all rows."""
     if not ring.is_ragged(lengths):
@@ -140,4 +171,6 @@ def _with_operands(atom: Atom, operands: tuple[Poly, ...]) -> Poly:
         return ring.of_atom(atom)
     if atom.kind in (MIN, MAX):
         return extremum(atom.kind, operands)
+    if atom.kind == POWER:
+        return power(*operands)
     return total(*operands) if atom.kind == TOTAL else floor_divide(*operands)

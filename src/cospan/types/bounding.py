@@ -4,7 +4,7 @@ import functools
 
 from cospan.errors import CheckError
 from cospan.types import polynomial as ring
-from cospan.types.polynomial import FLOOR, MAX, MIN, MOD, ONE, Atom, Interval, Poly
+from cospan.types.polynomial import FLOOR, MAX, MIN, MOD, ONE, POWER, Atom, Interval, Poly
 
 _SEARCH_STEPS = 96
 """How many polynomials one search for a bound may look at. Running out only loosens the bound."""
@@ -165,6 +165,8 @@ class _Search:
             found = self._worst(cases) if _needs_cases(poly, atom) else _best(*map(self.least, cases))
         elif atom.kind == FLOOR:
             found = self._without_floor(poly, atom, cofactors, sign)
+        elif atom.kind == POWER:
+            found = None
         else:
             positive_divisor = _sign(atom.operands[1]) > 0
             found = (

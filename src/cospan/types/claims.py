@@ -114,6 +114,19 @@ class Condition:
     def symbols(self) -> frozenset[Dim]:
         return symbols(self.left) | symbols(self.right)
 
+    @property
+    def excess(self) -> Size:
+        """A size that is positive just where the condition fails. It never divides by 0."""
+        left, right = (without_zero_divisors(as_poly(side)) for side in (self.left, self.right))
+        if self.kind == "at_most":
+            return as_size(ring.subtract(left, right))
+        divisor, dividend = (atoms.extremum(MAX, (side, ring.scale(side, -1))) for side in (left, right))
+        if decide_zero(left) is False:
+            return as_size(atoms.modulo(right, divisor))
+        rest = atoms.modulo(right, atoms.extremum(MAX, (divisor, ring.ONE)))
+        of_zero = atoms.extremum(MIN, (dividend, ring.subtract(ring.ONE, divisor)))
+        return as_size(atoms.extremum(MAX, (rest, of_zero)))
+
     def implies(self, other: Condition) -> bool:
         """Whether `other` provably holds wherever this does."""
         if self.kind != other.kind:
@@ -142,6 +155,18 @@ class Condition:
         return f"{self.left} <= {self.right}"
 
 
+def without_zero_divisors(poly: Poly) -> Poly:
+    """A divisor that may be 0 has a condition of its own that makes it positive, so it can be clamped."""
+
+    def clamped(atom: Atom) -> Poly | None:
+        if atom.kind != FLOOR or decide_zero(atom.operands[1]) is False:
+            return None
+        dividend, divisor = map(without_zero_divisors, atom.operands)
+        return atoms.floor_divide(dividend, atoms.extremum(MAX, (divisor, ring.ONE)))
+
+    return atoms.rebuild(poly, clamped)
+
+
 def simplify_conditions(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
     """The conditions in order, without repeats, proved ones, and those that one other implies."""
     kept: dict[Condition, frozenset[Dim]] = {}
@@ -163,7 +188,9 @@ def simplify_conditions(conditions: Iterable[Condition]) -> tuple[Condition, ...
 def _plainer(condition: Condition) -> Iterator[Condition]:
     """`min(a, b) >= 1` as one condition for each, and `n // 2 >= 1` as `n >= 2`."""
     least, atom = condition.left, ring.as_atom(as_poly(condition.right))
-    if condition.kind != "at_most" or atom is None or type(least) is not int:
+    if condition.kind == "at_most" and (exact := _without_floor(condition)) is not None:
+        yield exact
+    elif condition.kind != "at_most" or atom is None or type(least) is not int:
         yield condition
     elif atom.kind == MIN:
         for part in atom.operands:
@@ -172,6 +199,20 @@ def _plainer(condition: Condition) -> Iterator[Condition]:
         yield from _plainer(Condition.at_most(least * divisor, as_size(atom.operands[0])))
     else:
         yield condition
+
+
+def _without_floor(condition: Condition) -> Condition | None:
+    """`n // 2 + 1 <= n` as `n >= 1`: a bound on one dim that also stands in a division."""
+    slack = condition._slack()
+    factors = ring.factors(slack)
+    if len(factors) != 2 or len(condition.symbols) != 1 or (floor := max(factors)).kind != FLOOR:
+        return None
+    (rest, *slopes), (dividend, divisor) = ring.by_power(slack, floor), floor.operands
+    if (step := ring.as_constant(divisor)) is None or slopes not in ([ring.ONE], [ring.constant(-1)]):
+        return None
+    if slopes == [ring.ONE]:
+        return Condition.at_most(-step * as_size(rest), as_size(dividend))
+    return Condition.at_most(as_size(dividend), step * as_size(rest) + step - 1)
 
 
 def _as_floor(condition: Condition) -> tuple[str, Size] | None:

@@ -12,8 +12,21 @@ import numpy as np
 from cospan.errors import CheckError, Undecidable, located
 from cospan.types import atoms, bounding
 from cospan.types import polynomial as ring
-from cospan.types.polynomial import FLOOR, MAX, MIN, MOD, ONE, RAGGED, SYMBOL, TOTAL, Atom, Interval, Poly
-from cospan.types.printing import show
+from cospan.types.polynomial import (
+    FLOOR,
+    MAX,
+    MIN,
+    MOD,
+    ONE,
+    POWER,
+    RAGGED,
+    SYMBOL,
+    TOTAL,
+    Atom,
+    Interval,
+    Poly,
+)
+from cospan.types.printing import operand, show
 
 T = TypeVar("T")
 
@@ -68,6 +81,12 @@ def _dividing(combine: Callable[[Poly, Poly], Poly], what: str) -> Callable[[Pol
         return combine(left, right)
 
     return checked
+
+
+def _power(base: Poly, exponent: Poly) -> Poly:
+    if not bounding.never_negative(exponent):
+        raise CheckError(located(f"({show(base)})**{operand(exponent)} is not an integer"))
+    return atoms.power(base, exponent)
 
 
 class Dim:
@@ -157,13 +176,8 @@ class Dim:
     def __pos__(self) -> Dim:
         return self
 
-    def __pow__(self, exponent: int) -> Size:
-        if not isinstance(exponent, int | np.integer):
-            return NotImplemented
-        if exponent < 0:
-            raise CheckError(located(f"({self})**{exponent} is not an integer"))
-        return as_size(ring.power(self.poly, int(exponent)))
-
+    __pow__ = _binary(_power)
+    __rpow__ = _binary(_power, reflected=True)
     __add__ = __radd__ = _binary(_summing(ring.add))
     __sub__ = _binary(_summing(ring.subtract))
     __rsub__ = _binary(_summing(ring.subtract), reflected=True)
@@ -303,6 +317,11 @@ def maximum(a: Size, b: Size) -> Size:
     return as_size(atoms.extremum(MAX, (as_poly(a), as_poly(b))))
 
 
+def power(base: Size, exponent: Size) -> Size:
+    """`base ** max(exponent, 0)`."""
+    return as_size(atoms.power(as_poly(base), as_poly(exponent)))
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:
@@ -365,6 +384,14 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     return as_size(atoms.rebuild(size.poly, lambda a: as_poly(values[a.name]) if a.name in values else None))
 
 
+_ON_INTS: dict[int, Callable[..., int | None]] = {
+    FLOOR: operator.floordiv,
+    MIN: min,
+    MAX: max,
+    POWER: atoms.bounded_power,
+}
+
+
 def _evaluate(poly: Poly, values: Mapping[str, Size]) -> int | None:
     """The value when every symbol is given an int and nothing is divided by zero, else None."""
     result = 0
@@ -378,9 +405,8 @@ def _evaluate(poly: Poly, values: Mapping[str, Size]) -> int | None:
                 parts = [part for p in atom.operands if (part := _evaluate(p, values)) is not None]
                 if len(parts) < len(atom.operands) or (atom.kind == FLOOR and parts[1] == 0):
                     return None
-                value = (
-                    parts[0] // parts[1] if atom.kind == FLOOR else (min if atom.kind == MIN else max)(parts)
-                )
+                if (value := _ON_INTS[atom.kind](*parts)) is None:
+                    return None
             term *= value
         result += term
     return result
@@ -397,9 +423,21 @@ def fold(
     mod: Callable[[T, T], T],
     min: Callable[[T, T], T],
     max: Callable[[T, T], T],
+    power: Callable[[T, T], T] | None = None,
 ) -> T:
-    """The size in another algebra. Constants and operands may be negative; division rounds down."""
-    combine = {FLOOR: floordiv, MOD: mod, MIN: min, MAX: max}
+    """The size in another algebra. Constants and operands may be negative; division rounds down.
+
+    Without `power`, a power is taken by squaring, which is right as far as 64 bits hold it.
+    """
+
+    def by_squaring(base: T, exponent: T) -> T:
+        exponent, result = min(exponent, add(mod(exponent, const(2)), const(64))), const(1)
+        for place in reversed(range(7)):
+            bit = mod(floordiv(exponent, const(1 << place)), const(2))
+            result = mul(mul(result, result), add(mul(add(base, const(-1)), bit), const(1)))
+        return result
+
+    combine = {FLOOR: floordiv, MOD: mod, MIN: min, MAX: max, POWER: power or by_squaring}
 
     def of_atom(atom: Atom) -> T:
         if atom.name:

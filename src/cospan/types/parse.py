@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from cospan.errors import CheckError, located
 from cospan.types import atoms
 from cospan.types import polynomial as ring
+from cospan.types.bounding import never_negative
 from cospan.types.dims import Dim, RaggedDim, Size, as_poly, as_size
 from cospan.types.polynomial import MAX, MIN, Poly
 
@@ -88,10 +89,10 @@ class _Parser:
         else:
             poly = self.primary()
             if self.take("**"):
-                exponent = ring.as_constant(self.signed())
-                if exponent is None or not 0 <= exponent <= ring.MAX_BITS:
-                    raise self.error(f"an exponent is an integer from 0 to {ring.MAX_BITS}")
-                poly = ring.power(poly, exponent)
+                exponent = self.signed()
+                if not never_negative(exponent) or (ring.as_constant(exponent) or 0) > ring.MAX_BITS:
+                    raise self.error(f"an exponent is from 0 to {ring.MAX_BITS}, or a dim of at least 0")
+                poly = ring.multiply(ring.ONE, atoms.power(poly, exponent))  # The product tests its length.
         self.depth -= 1
         return poly
 

@@ -15,8 +15,9 @@ MAX_DEGREE = 32
 MAX_NESTING = 24
 MAX_WEIGHT = 4096
 MAX_BITS = 1024
+MAX_POWER_BITS = 8192
 
-SYMBOL, RAGGED, TOTAL, FLOOR, MOD, MIN, MAX = range(7)
+SYMBOL, RAGGED, TOTAL, FLOOR, MOD, MIN, MAX, POWER = range(8)
 """The kinds of atom. A normal form has no MOD: `a % c` is `a - c*(a // c)`, recognised when it is read."""
 
 Monomial = tuple["Atom", ...]

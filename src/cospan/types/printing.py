@@ -4,7 +4,7 @@ import itertools
 
 from cospan.types import polynomial as ring
 from cospan.types.bounding import with_remainders
-from cospan.types.polynomial import FLOOR, MIN, MOD, Atom, Monomial, Poly
+from cospan.types.polynomial import FLOOR, MIN, MOD, POWER, Atom, Monomial, Poly
 
 
 def show(poly: Poly) -> str:
@@ -22,7 +22,7 @@ def show(poly: Poly) -> str:
 def operand(poly: Poly) -> str:
     """The text, in brackets unless it is one name, one call or a number without a sign."""
     atom, value = ring.as_atom(poly), ring.as_constant(poly)
-    bare = (atom is not None and atom.kind != FLOOR) or (value is not None and value >= 0)
+    bare = (atom is not None and atom.kind not in (FLOOR, POWER)) or (value is not None and value >= 0)
     return show(poly) if bare else f"({show(poly)})"
 
 
@@ -31,7 +31,7 @@ def _term(monomial: Monomial, coefficient: int, negated: bool) -> str:
     parts = [str(coefficient)] if coefficient != 1 or not monomial else []
     for atom, repeats in itertools.groupby(monomial):
         text, exponent = _atom(atom), len(list(repeats))
-        if atom.kind in (FLOOR, MOD) and not alone:
+        if (atom.kind in (FLOOR, MOD) and not alone) or (atom.kind == POWER and exponent > 1):
             text = f"({text})"
         parts.append(text if exponent == 1 else f"{text}**{exponent}")
     return "*".join(parts)
@@ -40,6 +40,8 @@ def _term(monomial: Monomial, coefficient: int, negated: bool) -> str:
 def _atom(atom: Atom) -> str:
     if atom.name:
         return atom.name
+    if atom.kind == POWER:
+        return "**".join(map(operand, atom.operands))
     if atom.kind in (FLOOR, MOD):
         return (
             f"{operand(atom.operands[0])} {'//' if atom.kind == FLOOR else '%'} {operand(atom.operands[1])}"

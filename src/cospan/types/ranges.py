@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from cospan.types.claims import decide_at_most
-from cospan.types.dims import Dim, Size, fold, maximum, minimum, symbols
+from cospan.types.dims import Dim, Size, fold, maximum, minimum, power, symbols
 
 _Range = tuple[Size, Size]
 
@@ -29,6 +29,7 @@ def largest(size: Size, limits: Mapping[str, Size]) -> Size:
         mod=lambda _, b: (minimum(b[0] + 1, 0), maximum(b[1] - 1, 0)),
         min=lambda a, b: (minimum(a[0], b[0]), minimum(a[1], b[1])),
         max=lambda a, b: (maximum(a[0], b[0]), maximum(a[1], b[1])),
+        power=_power,
     )[1]
 
 
@@ -46,3 +47,8 @@ def _quotient(a: _Range, b: _Range) -> _Range:
         return a[0] // b[0], a[1] // b[0]
     reach = maximum(a[1], -a[0])
     return -reach, reach
+
+
+def _power(a: _Range, b: _Range) -> _Range:
+    reach = power(maximum(maximum(a[1], -a[0]), 1), b[1])
+    return 0 if decide_at_most(0, a[0]) else -reach, reach

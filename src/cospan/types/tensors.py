@@ -123,16 +123,45 @@ class NatType(Type):
 
 
 class ScalarType(Type):
-    """A Python float, weak as a Nat is. Its `value` is None when it is known only at run time."""
+    """A Python float, weak as a Nat is. Its `value` is None when it is known only at run time.
 
-    __slots__ = ("value",)
+    It may then have a `ratio`: two sizes, of which it is the quotient, rounded once.
+    """
 
-    def __init__(self, value: float | None = None) -> None:
-        self.value = value
-        self._identify(repr(value))
+    __slots__ = ("value", "ratio")  # noqa: RUF023
+
+    def __init__(self, value: float | None = None, ratio: tuple[Size, Size] | None = None) -> None:
+        self.value, self.ratio = value, ratio
+        self._identify(repr(value), *map(size_key, ratio or ()))
 
     def __repr__(self) -> str:
         return "float" if self.value is None else f"float({self.value!r})"
+
+
+class WeakType(TensorType):
+    """A Python bool or int that is computed at run time, so a tensor carries it.
+
+    A comparison of sizes has a `size`, which is 1 where it holds and 0 elsewhere.
+    """
+
+    __slots__ = ("size",)
+
+    def __init__(self, dtype: DType, size: Size | None = None) -> None:
+        super().__init__(dtype, ())
+        self.size = size
+        self._identify(dtype.name, size_key(size))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WeakType, (self.dtype, self.size)
+
+
+def plain(type: Type) -> Type:
+    """The type without what is known of how its number comes from sizes."""
+    if isinstance(type, WeakType):
+        return TensorType(type.dtype, ())
+    if isinstance(type, RecordType):
+        return RecordType({name: plain(part) for name, part in type.fields.items()})
+    return ScalarType() if isinstance(type, ScalarType) and type.ratio else type
 
 
 class ShapeType(Type):
@@ -263,7 +292,7 @@ def as_type(value: Any) -> Type:
 def leaf_types(type: Type) -> list[TensorType]:
     """The tensors that carry a value of this type. Nats, Shapes and Dtypes need none."""
     if isinstance(type, TensorType):
-        return [type]
+        return [type.with_shape(()) if isinstance(type, WeakType) else type]
     if isinstance(type, RecordType):
         return [leaf for field in type.fields.values() for leaf in leaf_types(field)]
     return [TensorType(as_dtype("f64"), ())] if isinstance(type, ScalarType) and type.value is None else []

@@ -52,7 +52,7 @@ def program(line, before=""):
         ("y = " + "(" * 100, 53, "nested at most 48 deep"),
         ("y = " + "-" * 100 + "x", 53, "nested at most 48 deep"),
         ("y = " + "9" * 400, 5, "at most 310 digits"),
-        ("y = arange(size=dim((a + b + c + d + e) ** 200))", 21, "terms|too"),
+        ("y = arange(size=dim((a + b + c + d + e) ** 20))", 21, "terms|too"),
     ],
 )
 def test_an_error_has_its_line_and_column(line, column, message):

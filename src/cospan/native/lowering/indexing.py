@@ -19,6 +19,8 @@ def _checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -
     indices = indices.cast(i64)
     least, greatest, early = scope.extremes(indices)
     message = f"index {{}} is out of bounds for axis {node.op['axis']} with size {{}}"
+    if fault := node.op.attrs.get("fault"):
+        message = str(fault).replace("{", "{{").replace("}", "}}")
     scope.require(-extent, least, Failure(IndexError, message, (least, extent), node.origin), early)
     scope.require(greatest, extent - 1, Failure(IndexError, message, (greatest, extent), node.origin), early)
     negative = apply("less", bool_, indices, literal(0, i64, shape))

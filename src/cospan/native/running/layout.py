@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from cospan.errors import CospanError
+from cospan.errors import CheckError, CospanError
 from cospan.native.scheduling.kernels import Kernel, choose_tiles, tile_extent
 from cospan.native.scheduling.plan import Plan
-from cospan.types.dims import Size, substitute, symbols
+from cospan.types.claims import without_zero_divisors
+from cospan.types.dims import Size, as_poly, as_size, substitute, symbols
 from cospan.types.ranges import largest
 
 _MAX_WORK = 2**62
@@ -30,7 +31,10 @@ class Layout(NamedTuple):
 
 
 def value_of(size: Size, sizes: Mapping[str, int]) -> int:
-    value = substitute(size, sizes)
+    try:
+        value = substitute(size, sizes)
+    except CheckError:  # It is divided by zero, in a branch that is not taken.
+        value = substitute(as_size(without_zero_divisors(as_poly(size))), sizes)
     if not isinstance(value, int):
         raise CospanError(f"the arguments do not determine the size {value}")
     return value

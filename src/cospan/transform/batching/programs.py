@@ -111,7 +111,8 @@ def _row_by_row(node: Node, args: Sequence[Wire], mapped: Flags) -> Sequence[Wir
 def _is_harmless(program: Program) -> bool:
     """Whether it may run on rows whose results are then thrown away."""
     if "harmless" not in program.memo:
-        program.memo["harmless"] = all(map(_is_harmless_node, live_steps(program)))
+        fits_all_sizes = not program.signature.conditions
+        program.memo["harmless"] = fits_all_sizes and all(map(_is_harmless_node, live_steps(program)))
     return bool(program.memo["harmless"])
 
 

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from cospan.errors import CheckError, located
-from cospan.types.dims import Dim, Size, fold, is_ragged, product, total, totalled
+from cospan.types.dims import Dim, Size, fold, is_ragged, product, symbols, total, totalled
+from cospan.types.overflow import grows_fast, require_word
 from cospan.types.ragged import Lengths, offsets_of
 from cospan.types.ragged_shapes import Shape
 
@@ -46,6 +47,10 @@ def evaluate(size: Size, sizes: Sizes) -> Any:
         if (lengths := totalled(size)) is None:
             raise CheckError(located(f"the arguments do not tell the dim {size}"))
         return int(evaluate(lengths, sizes).sum())
+    if grows_fast(size):
+        columns = {str(symbol): evaluate(symbol, sizes) for symbol in symbols(size)}
+        for row in set(np.broadcast(*columns.values())):
+            require_word(size, dict(zip(columns, map(int, row))))
     return fold(
         size,
         const=lambda value: value,
@@ -56,6 +61,7 @@ def evaluate(size: Size, sizes: Sizes) -> Any:
         mod=np.remainder,
         min=np.minimum,
         max=np.maximum,
+        power=np.power,
     )
 
 

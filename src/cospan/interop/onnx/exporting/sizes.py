@@ -1,12 +1,18 @@
 """Dims as scalars that a model computes from the shapes of its inputs."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 
+from cospan.errors import CheckError, located
 from cospan.interop.onnx.boundary import sources
 from cospan.interop.onnx.exporting.writer import Value, Writer
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, fold, same
+from cospan.types.dtypes import f64, i64
+from cospan.types.overflow import WORD, grows_fast
+
+_LARGEST = 2.0**63 - 2.0**12  # Less what rounding the operands to floats may hide.
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
@@ -14,17 +20,36 @@ def _floor_divide(a: Value, b: Value) -> Value:
 
 
 def _computed(writer: Writer, size: Size, symbol: Callable[[Dim], Value]) -> Value:
-    return fold(
+    """The size in i64. If it can outgrow that, the model stops where a step in floats shows that it does."""
+    steps: list[Value] = []
+
+    def constant(number: int) -> Value:
+        if number not in WORD:
+            raise CheckError(located(f"ONNX has 64 bits for a size, and {size} does not fit them"))
+        return writer.constant(number)
+
+    def watched(operate: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+        def step(a: Value, b: Value) -> Value:
+            steps.append(abs(operate(a.to(f64), b.to(f64))))
+            return operate(a, b)
+
+        return step if grows_fast(size, repeats=1) else operate
+
+    value = fold(
         size,
-        const=writer.constant,
+        const=constant,
         symbol=symbol,
-        add=operator.add,
-        mul=operator.mul,
+        add=watched(operator.add),
+        mul=watched(operator.mul),
         floordiv=_floor_divide,
         mod=operator.mod,
         min=Value.at_most,
         max=Value.at_least,
     )
+    if not steps:
+        return value
+    wraps = functools.reduce(Value.at_least, steps) > _LARGEST
+    return writer.guarded(value, wraps.to(i64), f"needs {size} to fit 64 bits")
 
 
 class Sizes:

@@ -134,7 +134,9 @@ class _Level:
         if size.name is None:
             least, greatest = partial(emit, "minimum"), partial(emit, "maximum")
             arithmetic = {name: getattr(operator, name) for name in ("add", "mul", "floordiv", "mod")}
-            folded: Wire = fold(size, const=lift, symbol=self.size, min=least, max=greatest, **arithmetic)
+            folded: Wire = fold(
+                size, const=lift, symbol=self.size, min=least, max=greatest, power=operator.pow, **arithmetic
+            )
             return folded
         if self.parent is not None:
             with self.parent.builder.open():

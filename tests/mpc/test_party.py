@@ -62,6 +62,12 @@ def test_each_party_gets_its_own_results_and_sends_what_was_reported(tmp_path):
     assert sent == cs.mpc.lower(diagram, *args).cost.sent
 
 
+def test_only_the_receiver_hears_that_a_result_is_withheld(tmp_path):
+    outcomes = run_all(configured(tmp_path), {"alice": {0: X * 1e4}, "bob": {1: Y * 1e4}, "carol": {}})
+    assert isinstance(outcomes["carol"], cs.OutOfRange) and "withheld" in str(outcomes["carol"])
+    assert outcomes["alice"].outputs == outcomes["bob"].outputs == {}
+
+
 def test_a_party_with_another_program_is_refused(tmp_path):
     config = configured(tmp_path / "honest")
     shutil.copytree(config.parent, tmp_path / "other")

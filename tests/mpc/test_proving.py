@@ -71,6 +71,22 @@ def test_results_on_shares_lie_in_their_ranges(function):
     assert last.holds(diagram(x)) and last.high - last.low < 1.5
 
 
+def test_a_mask_is_proved_only_where_it_keeps_its_meaning():
+    def proved(then):
+        masked = protected(lambda x: then(np.where(np.arange(3) < 2, x, -np.inf) / 0.25))
+        return cs.mpc.precision(masked, cs.f64[3], inputs=[(-5, 5)]).proved
+
+    assert proved(cs.softmax) and not proved(np.sin)
+
+
+def test_an_index_must_lie_within_its_axis():
+    def proved(indices):
+        lookup = protected(lambda x, k: x[k])
+        return cs.mpc.precision(lookup, cs.f64[3], cs.i64[2], inputs=[(0, 1), indices]).proved
+
+    assert proved((-3, 2)) and not proved((0, 3)) and not proved((-4, 0))
+
+
 def test_the_plain_interval_domain_points_here():
     with pytest.raises(cs.CospanError, match=r"cs\.mpc\.precision"):
         cs.domains.intervals(cs.relu, NARROW[3], inputs=[(0, 1)])

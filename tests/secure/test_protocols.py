@@ -170,9 +170,8 @@ def test_additive_shares_to_and_from_replicated_ones(dtype):
 
 def cost_of(function, *types):
     places = [type.placement for type in types]
-    return cs.mpc.lower(
-        cs.mpc.protect(function, inputs=places, output=TRIO, on=TRIO, check=False), *types
-    ).cost
+    diagram = cs.mpc.protect(function, inputs=places, output=TRIO, on=TRIO, check=False)
+    return cs.mpc.lower(diagram, *types).cost
 
 
 def test_products_with_public_values_cost_only_their_truncation():

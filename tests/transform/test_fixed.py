@@ -104,6 +104,93 @@ def test_a_value_out_of_range_is_refused_when_it_is_encoded(native):
             negate(np.array([0.0, value]))
 
 
+FAILURES = {
+    "multiply": (lambda x: x * x, 65536.0),  # In 64 bits the square wraps to exactly 0.
+    "matmul": (lambda x: x @ x, 3000.0),
+    "add": (lambda x: x + x, 2.0**23),
+    "sum": (np.sum, -(2.0**23)),
+    "cumsum": (np.cumsum, 2.0**23),
+    "ceil": (np.ceil, 2.0**24 - 0.5),
+    "exp": (np.exp, 17.0),
+    "log": (np.log, 0.0),
+    "sqrt": (np.sqrt, -1.0),
+    "divide": (lambda x: 1 / x, 0.0),
+}
+
+
+@each_ring
+@pytest.mark.parametrize("box", FAILURES)
+def test_a_result_out_of_range_is_refused_at_its_box(box, dtype):
+    function, value = FAILURES[box]
+    with pytest.raises(cs.OutOfRange, match=rf"(?s){box} .*out of range.*test_fixed.py"):
+        run(lambda x: function(x) > 0, dtype, np.full(2, value))
+
+
+@each_back_end
+def test_the_dtype_that_an_overflow_names_would_do(native):
+    def cubes(x):
+        return cs.scan(lambda c, r: (c * r, c), x[0], x[1:])[0]
+
+    x = np.full(3, 1000.0)
+    with pytest.raises(cs.OutOfRange, match=r"multiply is out of range .*; fixed128\(48, 16\) holds"):
+        run(cubes, NARROW, x, native=native)
+    assert run(cubes, cs.fixed128(48, 16), x) == 1e9
+
+
+def test_a_sum_does_not_wrap_in_a_dtype_that_fills_its_ring():
+    with pytest.raises(cs.OutOfRange, match="add is out of range"):
+        run(cs.add, cs.fixed64(32, 32), 2e9, 2e9)
+
+
+@each_back_end
+def test_only_what_a_where_takes_is_tested(native):
+    def function(x, y):
+        return np.where(y > 0, np.where(x > 0, np.log(x) + 1, 0), x)
+
+    x = np.array([-1.0, 1.0])
+    assert run(function, NARROW, x, x[:, None], native=native).tolist() == [[-1, 1], [0, 1]]
+    with pytest.raises(cs.OutOfRange, match="log"):
+        run(lambda x, y: np.where(y > 0, np.log(x), 0), NARROW, x, x[:, None], native=native)
+
+
+SPECIALS = np.array([-np.inf, np.inf, np.nan, 0, -2, 3])
+
+
+def with_specials(x):
+    """Every pair of kinds of number, through each box that takes them."""
+    x = np.where(np.isfinite(SPECIALS), x, SPECIALS)
+    a, b = x[:, None], x[None, :]
+    pairs = np.stack(np.broadcast_arrays(a, b), -1)
+    arithmetic = a + b, a - b, a * b, a / np.where(b == 0, 4, b), np.maximum(a, b), np.minimum(a, b)
+    compared = a < b, a <= b, a == b, a != b, a > b, a >= b, np.isfinite(x), x.astype(bool)
+    reduced = (
+        pairs.max(-1),
+        pairs.min(-1),
+        pairs.argmax(-1),
+        pairs.argmin(-1),
+        pairs.sum(-1),
+        pairs.cumsum(-1),
+    )
+    unary = -x, abs(x), np.exp(x), np.tanh(x), np.sign(x), np.floor(x), np.sqrt(abs(x)), np.sort(x)
+    return *arithmetic, *compared, *reduced, *unary, cs.softmax(pairs)
+
+
+def test_infinities_and_nan_mean_what_they_do_in_floats():
+    x = np.nan_to_num(SPECIALS, posinf=1, neginf=1)
+    for got, want in zip(run(with_specials, NARROW, x), cs.trace(with_specials)(x), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def test_an_infinity_goes_through_loops_and_branches_but_not_a_matrix_product():
+    def running(x):
+        last, peaks = cs.scan(lambda c, r: (np.maximum(c, r), c), -np.inf, x)
+        return cs.cond(last > 0, lambda v: v * 2, lambda v: v, peaks)
+
+    assert run(running, NARROW, np.array([-1.0, 3, 2])).tolist() == [-np.inf, -2, 6]
+    with pytest.raises(cs.OutOfRange, match="matmul is infinite or NaN"):
+        run(lambda x: running(x) @ x, NARROW, np.ones(3))
+
+
 def test_casts_round_and_refuse():
     small = cs.fixed64(4, 2)
     assert run(lambda x: x.astype(small), WIDE, np.array([-1.3, 0.125, 15.7])).tolist() == [-1.25, 0, 15.75]

@@ -20,7 +20,7 @@ from cospan.transform.fixed.encoding import saturated
 from cospan.transform.fixed.guards import guard
 from cospan.transform.fixed.products import matmul
 from cospan.transform.fixed.words import Word, choose
-from cospan.types.dtypes import DType, bool_, f64, integer_limits
+from cospan.types.dtypes import DType, bool_, f64, i64, integer_limits
 from cospan.types.fixed import Fixed
 
 _LARGEST_EXPONENT = 64
@@ -190,8 +190,16 @@ def _whole_power(site: Site, x: Number, exponent: int) -> Number:
 
 
 def _bound(site: Site, x: Held) -> Number:
-    """An operand of a comparison. A public one may lie beyond the range."""
-    return site.number(saturated(x, site.format) if isinstance(x, Value) and x.dtype.kind == "f" else x)
+    """An operand of a comparison. A public one beyond the range stands at the limit, past every secret."""
+    if not isinstance(x, Value) or x.dtype.kind != "f":
+        return site.number(x)
+    format, x = site.format, site.public(x).cast(f64)
+    number = site.number(saturated(x, format))
+    if format.magnitude_bits + 1 == format.bits:
+        return number
+    beyond = x.apply("greater", format.largest).cast(i64) - (x < -format.largest).cast(i64)
+    gap = int((format.limit - format.largest) / format.last_place)
+    return Number(number.secret.plus(Word.of(beyond, format.bits) * gap), number.fraction)
 
 
 def _less(site: Site, x: Held, y: Held) -> Secret:

@@ -231,7 +231,9 @@ class SecureLowering(Lowering):
         elif kind in ROUNDINGS:
             margins.require_in_range(site, site.number(result), site.format)
         elif kind == "cast":
-            source = Number(args[0].secret, 0) if site.is_integer else site.number(args[0])
+            source = (
+                site.number(args[0]) if site.dtype.kind in "fx" else args[0] if site.is_integer else result
+            )
             margins.require_in_range(site, source, self.holding.format(node.types[0].dtype))
             if site.dtype.kind == "u":
                 margins.require_at_least(site, source, 0)

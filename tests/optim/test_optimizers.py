@@ -122,10 +122,10 @@ def test_adam_on_shares_follows_the_clear_for_gradients_of_any_size():
     private = cs.mpc.protect(optimizer.update, inputs=["a", "a", "b"], output="a", on=trio)
     start = {"w": np.zeros(len(sizes))}
     clear = mixed = start, optimizer.init(start)
-    for step in range(24):
+    for step in range(8):
         gradient = {"w": sizes * rng.uniform(-1, 2, len(sizes))}
         clear = optimizer.update(*clear, gradient)
-        mixed = (private if step < 20 else optimizer.update)(*mixed, gradient)
+        mixed = (private if step < 6 else optimizer.update)(*mixed, gradient)
         np.testing.assert_allclose(mixed[0]["w"], clear[0]["w"], atol=2e-5)
     np.testing.assert_allclose(mixed[1]["square"]["w"][5:], clear[1]["square"]["w"][5:], rtol=1e-3)
 

@@ -44,7 +44,7 @@ def read_params(
         return {}
     found = read_named(path)
     graph = check(
-        diagram.graph, declared_types(diagram, types) if types else (), own | found, tolerant=True
+        diagram.graph, declared_types(diagram, types) if types else (), {**own, **found}, tolerant=True
     ).graph
     used = {name.removeprefix("/") for name in loads(graph)}
     if not found:

@@ -20,6 +20,7 @@ from cospan.interpret.checker import Checker
 from cospan.interpret.homes import check_placed
 from cospan.interpret.naming import name_layers, new_identity, require_distinct_layers, with_new_identities
 from cospan.interpret.parameters import initial_values, loads
+from cospan.interpret.parts import note_places
 from cospan.interpret.program import Signature
 from cospan.ops.op import Op, distinct_ops, make_op
 from cospan.ops.structure import call_op, is_scope
@@ -171,6 +172,7 @@ class Diagram:
             graph = check(graph, declared_types(self, types) if types else ()).graph
         graph = name_layers(graph)
         require_distinct_layers(graph)
+        note_places(graph)
         return initial_values(loads(graph), seed)
 
     def __call__(self, *args: Any, params: Mapping[str, Any] | None = None) -> Any:

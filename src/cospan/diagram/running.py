@@ -51,7 +51,8 @@ def has_ragged_types(types: Sequence[Type]) -> bool:
 class _Plan:
     """The interpreter for one set of argument and parameter types."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, params: Mapping[str, Any]) -> None:
+        self.given = frozenset(params)  # Among other paths, its layers may lie elsewhere.
         self.entry = Entry(program.signature)
         self.interpreter = Interpreter(program)
         self.params = [
@@ -74,7 +75,7 @@ class _Plan:
             value = params.get(path)
             if type(value) is not np.ndarray or value.dtype != dtype or value.shape != shape:
                 return False
-        return True
+        return params.keys() == self.given
 
 
 def _key(value: Any) -> Any:
@@ -146,6 +147,6 @@ def run(diagram: Diagram, args: Sequence[Any], params: Mapping[str, Any] | None)
                 return _run_symbolically(diagram, types, args, values)
             if program is None:
                 return _run_placed(diagram, args, values)
-            plan = plans[key] = _Plan(program)
+            plan = plans[key] = _Plan(program, values)
             values = plan.entry.bind_params(values)
     return plan(args, values)

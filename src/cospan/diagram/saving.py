@@ -16,8 +16,9 @@ from cospan.front.text import storage
 from cospan.front.text.document import Document
 from cospan.front.text.reader import read
 from cospan.front.text.writer import write
-from cospan.interpret.naming import as_new_layers, name_layers, require_distinct_layers
+from cospan.interpret.naming import as_new_layers, require_distinct_layers
 from cospan.interpret.parameters import flatten
+from cospan.interpret.parts import name_layers_among
 from cospan.types.dtypes import as_dtype
 
 __all__ = ["from_text", "load", "save", "to_text"]
@@ -55,7 +56,7 @@ def load(path: str | os.PathLike[str]) -> tuple[Diagram, dict[str, NDArray[Any]]
 
 
 def _document(diagram: Diagram, params: Mapping[str, Any]) -> Document:
-    graph = name_layers(diagram.graph)
+    graph = name_layers_among(diagram.graph, flatten(params))
     require_distinct_layers(graph)
     return Document(
         graph, diagram.name, {path: _array(path, value) for path, value in flatten(params).items()}

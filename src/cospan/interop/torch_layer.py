@@ -13,6 +13,7 @@ from cospan.foreign.torch_library import torch
 from cospan.interpret.check import check, has_deferred
 from cospan.interpret.entry import as_array
 from cospan.interpret.naming import contains
+from cospan.interpret.statistics import running_statistics
 from cospan.types.dtypes import as_dtype
 
 
@@ -24,10 +25,11 @@ class DiagramModule(torch.nn.Module):  # type: ignore[misc]
         self._diagram = diagram
         self._staged = _staged(diagram)
         self._places = {path: path.split(".") for path in _used_paths(diagram, params)}
+        statistics = running_statistics(check(diagram.graph, (), params, tolerant=True))
         for path in self._places:
-            self._register(path, _tensor(params[path]))
+            self._register(path, _tensor(params[path]), path in statistics)
 
-    def _register(self, path: str, tensor: Any) -> None:
+    def _register(self, path: str, tensor: Any, is_statistic: bool) -> None:
         *parents, name = self._places[path]
         holder = self
         try:
@@ -35,7 +37,7 @@ class DiagramModule(torch.nn.Module):  # type: ignore[misc]
                 if parent not in holder._modules:
                     holder.add_module(parent, torch.nn.Module())
                 holder = holder._modules[parent]
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() and not is_statistic:
                 holder.register_parameter(name, torch.nn.Parameter(tensor))
             else:
                 holder.register_buffer(name, tensor)

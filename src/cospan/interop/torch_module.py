@@ -3,19 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cospan.diagram.core import Diagram
 from cospan.diagram.tracing import as_diagram
+from cospan.interpret.check import has_deferred
 from cospan.interpret.parameters import flatten
+from cospan.interpret.parts import name_layers_among
 from cospan.interpret.secrets import require_unplaced
 
 
 def to_torch(diagram: Any, *types: Any, params: Mapping[str, Any] | None = None, seed: int = 0) -> Any:
     """A module that computes the diagram, with a copy of each parameter under its path.
 
-    Without `params`, they are those of `diagram.init(seed)`. Those that are not floats become buffers.
+    Without `params`, they are those of `diagram.init(seed)`. Integers and running statistics become buffers.
     """
     from cospan.interop.torch_layer import DiagramModule
 
     diagram = as_diagram(diagram, "to_torch")
     diagram = diagram.typed(*types) if types else diagram
     require_unplaced(diagram.graph, (), "to_torch")
-    return DiagramModule(diagram, diagram.init(seed) if params is None else flatten(params))
+    params = diagram.init(seed) if params is None else flatten(params)
+    if not has_deferred(diagram.graph):  # The module keeps only the parameters that are in use.
+        diagram = Diagram(name_layers_among(diagram.graph, params), diagram.name)
+    return DiagramModule(diagram, params)

@@ -13,6 +13,7 @@ from cospan.interpret.checker import Checker, active
 from cospan.interpret.inference import Guess
 from cospan.interpret.naming import contains, name_layers, require_distinct_layers
 from cospan.interpret.parameters import ParamTree, flatten, tied_types
+from cospan.interpret.parts import name_layers_among
 from cospan.interpret.secrets import with_places
 from cospan.ops.op import Op
 from cospan.ops.structure import BODIES
@@ -42,7 +43,7 @@ def check(
     try:
         if has_deferred(graph):
             graph = elaborate(_inferred(graph, types, tree, tolerant, draft=True))
-        graph = name_layers(graph)
+        graph = _named(graph, tree, tolerant)
         if not tolerant:
             require_distinct_layers(graph)
         tree = tree or tied_types(graph)
@@ -50,6 +51,18 @@ def check(
     except Mismatch as error:
         error.origin = error.origin or caller()
         raise error.with_traceback(None) from None
+
+
+def _named(graph: Graph[Op], tree: ParamTree | None, tolerant: bool) -> Graph[Op]:
+    if tree is None:
+        return name_layers(graph)
+    try:
+        tree.reader = name_layers_among(graph, tree.paths)
+    except CheckError:
+        if not tolerant:
+            raise
+        tree.reader = name_layers(graph)
+    return tree.reader
 
 
 def check_body(graph: Graph[Op], types: Sequence[Type]) -> Checked:

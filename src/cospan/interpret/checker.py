@@ -17,6 +17,7 @@ from cospan.interpret.attributes import free_dims, relabelled, resolve, with_siz
 from cospan.interpret.blame import as_mismatch, locate
 from cospan.interpret.checked import Checked, Failure, Typing
 from cospan.interpret.evaluate import evaluate
+from cospan.interpret.naming import closed_layers, closed_layers_in
 from cospan.interpret.parameters import ParamTree, load_type
 from cospan.ops import placing
 from cospan.ops.op import Constant, Macro, Op, Primitive
@@ -70,7 +71,7 @@ class Checker:
             return _Walk(self, graph, tolerant).run(types)
 
     def body(self, graph: Graph[Op], types: Sequence[Type], tolerant: bool = False) -> Checked:
-        key = graph, tuple(types), self.here and self.here.key, tolerant
+        key = graph, tuple(types), self.here and self.here.key, tolerant, closed_layers_in(graph)
         if (found := self.bodies.get(key)) is None:
             found = self.bodies[key] = self.graph(graph, types, tolerant)
         return found
@@ -80,7 +81,7 @@ class Checker:
         found = _shared.get((op, args))
         if found is not None:
             return found
-        key = op, args, self.here and self.here.key
+        key = op, args, self.here and self.here.key, closed_layers(op)
         if (found := self.typings.get(key)) is not None:
             return found
         try:

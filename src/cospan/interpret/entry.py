@@ -185,7 +185,8 @@ class Entry:
         given, found = flatten({} if params is None else params), {}
         for path, declared in self.signature.params.items():
             if path not in given:
-                hint = suggestion(path, map(str, given)) if given else "; pass params="
+                spare = given.keys() - self.signature.params.keys()
+                hint = suggestion(path, map(str, spare)) if given else "; pass params="
                 raise CheckError(located(f"the parameter {path!r} is missing{hint}"))
             found[path] = array = as_array(given[path])
             if array.shape != declared.shape or array.dtype != declared.dtype.numpy:

@@ -14,11 +14,13 @@ from cospan.graph.collector import paused_collector
 from cospan.interpret.attributes import dims_of
 from cospan.interpret.blame import title
 from cospan.interpret.checked import Checked, Typing
+from cospan.interpret.checker import Checker
 from cospan.interpret.control import row_type
 from cospan.interpret.program import Node, Program, Signature
+from cospan.interpret.statistics import running_statistics
 from cospan.ops.elementwise import COMPARISONS
 from cospan.ops.numbers import size_of
-from cospan.ops.op import ENVIRONMENT, Constant, Op
+from cospan.ops.op import ENVIRONMENT, Constant, Op, make_op
 from cospan.ops.placing import MOVES
 from cospan.ops.structure import is_scope, joined_path
 from cospan.types.claims import Condition, decide_at_most
@@ -68,6 +70,7 @@ def lower(
         signature = Signature(signature.inputs, signature.outputs, params, signature.conditions)
     lowering = _Lowering(keep, watch, {}, None if nested else set(symbols_of(checked.inputs)))
     with paused_collector(checked.size):
+        lowering.statistics = running_statistics(checked)
         return lowering.program(checked, checked.outputs, {}, signature)
 
 
@@ -94,6 +97,7 @@ class _Lowering:
         self.steps: list[Node] = []
         self.types: list[TensorType] = []
         self.params: dict[str, int] = {}
+        self.statistics: set[str] = set()
         self.made: dict[Any, int] = {}
         self.names: dict[int, str] = {}
         self.origin: Origin | None = None
@@ -245,7 +249,16 @@ class _Lowering:
                     located(f"the type of the parameter {path!r} is not known: pass params=", self.origin)
                 )
             (self.params[path],) = self.emit(load.replace(path=path), (), [load["type"]])
+            if path.removeprefix("/") in self.statistics:
+                self.params[path] = self.without_gradient(self.params[path])
         return self.params[path]
+
+    def without_gradient(self, wire: int) -> int:
+        """`stop_gradient` is a definition that does nothing, so it is a node only for those who keep it."""
+        op = make_op("stop_gradient", 1)
+        if not self.keep or not self.keep(op):
+            return wire
+        return int(self.closed(Checker().typing(op, (self.types[wire],)), [wire], "")[0])
 
     def primitive(self, typing: Typing, args: list[Value], prefix: str) -> Sequence[Value]:
         op, kind = typing.op, typing.op.kind

@@ -2,7 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from cospan.errors import CheckError, Origin, located, place
@@ -10,6 +13,37 @@ from cospan.graph.hypergraph import Graph
 from cospan.interpret.attributes import relabelled
 from cospan.interpret.parameters import loads_of
 from cospan.ops.op import Op, distinct_ops
+
+Paths = frozenset[str]
+
+
+class Identity(bytes):
+    """Tells one layer object from all others, those of other processes too."""
+
+    @cached_property
+    def homes(self) -> dict[tuple[str | None, Paths], set[Paths]]:
+        """By the layer's name and all the paths of a model that was initialised, its prefixes in that."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    """A layer in its scope. `name` is the prefix that it came with, if any."""
+
+    identity: Identity
+    name: str | None
+    stem: str
+    prefix: str
+    body: Graph[Op]
+
+    def may_be(self, part: str) -> bool:
+        """Whether its paths could start with this part, in some model."""
+        if self.name is None:
+            return re.fullmatch(rf"{re.escape(self.stem)}_\d+", part) is not None
+        return part == self.name.partition(".")[0]
+
+
+Prefixes = Mapping[tuple[Identity, str | None], str]
 
 
 def contains(graph: Graph[Op], key: str, test: Callable[[Op], bool]) -> bool:
@@ -37,14 +71,40 @@ def name_layers(graph: Graph[Op]) -> Graph[Op]:
     if not contains(graph, "has_layers", _is_layer):
         return graph
     if "named" not in graph.memo:
-        graph.memo["named"] = _Scope(graph).result
+        scope = _Scope(graph, {})
+        scope.result.memo.update(source=graph, layers=list(scope.named.values()))
+        graph.memo["named"] = scope.result
     named: Graph[Op] = graph.memo["named"]
     return named
 
 
-def new_identity() -> bytes:
-    """Tells one layer object from all others, those of other processes too."""
-    return os.urandom(12)
+def named_as(graph: Graph[Op], prefixes: Prefixes) -> Graph[Op]:
+    """As `name_layers`, but some layers, known by identity and name, get these prefixes instead."""
+    if (key := ("named as", *prefixes.items())) not in graph.memo:
+        graph.memo[key] = _Scope(graph, prefixes).result
+    named: Graph[Op] = graph.memo[key]
+    return named
+
+
+def closed_layers(op: Op) -> tuple[Named, ...]:
+    """The layers in boxes such as `open_params`. Equal boxes with other layers may read other fields."""
+    found: list[Named] = []
+    for body in op.graphs.values():
+        found += body.memo.get("layers", ()) if getattr(op.operation, "closed", False) else ()
+        found += closed_layers_in(body)
+    return tuple(found)
+
+
+def closed_layers_in(graph: Graph[Op]) -> tuple[Named, ...]:
+    if "closed_layers" not in graph.memo:
+        inner = (layer for op in distinct_ops(graph) if op.graphs for layer in closed_layers(op))
+        graph.memo["closed_layers"] = tuple(dict.fromkeys(inner))
+    found: tuple[Named, ...] = graph.memo["closed_layers"]
+    return found
+
+
+def new_identity() -> Identity:
+    return Identity(os.urandom(12))
 
 
 def as_new_layers(named: Graph[Op]) -> Graph[Op]:
@@ -89,7 +149,8 @@ def require_distinct_layers(named: Graph[Op]) -> None:
 class _Scope:
     """One set of names: a graph, and the bodies in it that have no prefix of their own."""
 
-    def __init__(self, graph: Graph[Op]) -> None:
+    def __init__(self, graph: Graph[Op], chosen: Prefixes) -> None:
+        self.named: dict[tuple[Identity, str], Named] = {}
         self.clash: str | None = None
         self.renamed: dict[int, Graph[Op]] = {}
         self.layers: dict[int, Op] = {}
@@ -112,6 +173,8 @@ class _Scope:
                 numbers = counters.setdefault(stem, itertools.count())
                 prefixes[identity] = next(name for n in numbers if (name := f"{stem}_{n}") not in taken)
             prefix = op["prefix"] or prefixes[identity]
+            self.named[identity, prefix] = Named(identity, op["prefix"], stem, prefix, bodies["body"])
+            prefix = chosen.get((identity, op["prefix"]), prefix)
             self.layers[id(op)] = named = op.replace(**bodies, prefix=prefix, layer=None)
             for path in loads_of(named):
                 owner, first = owners.setdefault(path, (identity, origin))

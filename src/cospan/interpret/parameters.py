@@ -42,6 +42,8 @@ class ParamTree:
 
     def __init__(self, params: Mapping[str, Any] | None = None) -> None:
         self.value: Any = None
+        self.reader: Graph[Op] | None = None
+        """At the root, the graph that is checked against it."""
         self.children: dict[str, ParamTree] = {}
         self.paths = [str(path) for path in params or ()]
         for path, value in (params or {}).items():
@@ -74,11 +76,8 @@ def load_type(op: Op, root: ParamTree | None, here: ParamTree | None, prefix: st
     full = joined_path(prefix, path).removeprefix("/")
     value = (root.under(full) if path.startswith("/") else here.under(path)).value
     if value is None:
-        hint = (
-            suggestion(full, root.paths)
-            if root.paths
-            else "; pass params=, such as params=model.init(seed=0)"
-        )
+        spare = set(root.paths) - _by_full_path(loads(root.reader) if root.reader else {}).keys()
+        hint = suggestion(full, spare) if root.paths else "; pass params=, such as params=model.init(seed=0)"
         raise Mismatch(f"needs the parameter {full!r}, which is missing{hint}", None, op["type"])
     actual = param_type(value)
     pattern = declared

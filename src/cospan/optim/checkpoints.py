@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -37,7 +36,7 @@ def probes(loss: Diagram, batch: Sequence[object], params: Mapping[str, NDArray[
         except (CospanError, IndexError):
             found.append(np.nan)  # If the made-up values are not the cause, the first step says what is.
     dtypes = {x.dtype for x in (*params.values(), *arrays_of(batch), np.asarray(found[0]))}
-    errors = [4 * float(ml_dtypes.finfo(dtype).eps) for dtype in dtypes if as_dtype(dtype).kind == "f"]
+    errors = [4 * float(np.spacing(np.ones((), dtype))) for dtype in dtypes if as_dtype(dtype).kind == "f"]
     return [*map(float, found), max(_ROUNDING, *errors)]
 
 
@@ -74,9 +73,9 @@ def resumed(
             raise CheckError(located(f"{another}: it was trained on other data; {hint}"))
         if LOSS in old and LOSS in new and not _agree(old[LOSS], new[LOSS]):
             raise CheckError(located(f"{another}: it was trained on another loss; {hint}"))
-        for name, values in fresh.params.items():
+        for name, given in fresh.params.items():
             is_frozen = any(is_under(name, pattern) for pattern in frozen)
-            if is_frozen and checksum_of(values) != checksum_of(saved.params[name]):
+            if is_frozen and checksum_of(given) != checksum_of(saved.params[name]):
                 raise CheckError(located(f"{another}: its frozen {name!r} is not the one given; {hint}"))
     state = {name: part for name, part in saved.state.items() if name != COPIES}
     if COPIES in fresh.state:

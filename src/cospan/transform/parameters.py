@@ -14,6 +14,7 @@ from cospan.interpret.check import check
 from cospan.interpret.checked import Checked, Typing
 from cospan.interpret.parameters import flatten
 from cospan.interpret.secrets import with_places
+from cospan.interpret.statistics import running_statistics
 from cospan.ops.op import REQUIRED, Macro, Op, declare
 from cospan.ops.structure import BODIES
 from cospan.ops.use import Mismatch, NeedsRank
@@ -106,10 +107,11 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
             raise NeedsRank(pair=(given, narrowed))
 
     def opened(params: Wire, *wires: Wire) -> list[Wire]:
-        values = flatten(_as_wires(params))
+        values, statistics = flatten(_as_wires(params)), running_statistics(checked)
 
         def param(path: str) -> Wire:
-            return _as_declared(values[path.removeprefix("/")], checked.params[path]["type"])
+            value = _as_declared(values[path.removeprefix("/")], checked.params[path]["type"])
+            return emit("stop_gradient", value) if path.removeprefix("/") in statistics else value
 
         return _Opener().inline(checked, wires, param)
 

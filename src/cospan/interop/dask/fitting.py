@@ -106,7 +106,7 @@ class _Trainer:
 
 def _checksum(data: Sequence[Any]) -> int:
     """The workers read the data once, in blocks that do not depend on how it is chunked."""
-    dask, sums = require("dask", extra="dask"), []
+    dask, sums = require("dask", extra="dask"), list[object]()
     for x in data:
         rows = max(_CHECKED_AT_ONCE // max(x[:1].nbytes, 1), 1)
         blocks = x.rechunk((rows, *[-1] * (x.ndim - 1))).to_delayed().ravel()

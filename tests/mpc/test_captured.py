@@ -93,6 +93,8 @@ def test_an_array_that_cannot_be_hoisted_is_refused():
     opened = (nn.Linear(2, 2) >> cs.trace(lambda x: x @ W)).open_params()
     with pytest.raises(cs.CheckError, match="would be public"):
         cs.mpc.protect(opened, inputs=[BOB, ALICE], output=ALICE, on=TRIO, owner=BOB)
+    compared = cs.mpc.compare(opened, nn.Linear(2, 2).init(seed=0), X, dtype=cs.fixed128(24, 40))  # No owner.
+    assert max(wire.error for wire in compared.wires) < 1e-6
 
 
 def test_scalars_and_integers_of_an_imported_model():

@@ -16,6 +16,7 @@ from cospan.interpret.arrays import Interpreter
 from cospan.interpret.check import check
 from cospan.interpret.entry import Entry, type_of
 from cospan.interpret.lower import lower
+from cospan.interpret.parameters import loads
 from cospan.interpret.program import Node, Program, live_steps
 from cospan.interpret.secrets import places_named
 from cospan.mpc.protecting import Params, bound_params, protect, waiting_types
@@ -76,9 +77,9 @@ def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None
     if dtype is not None:
         if places_named(subject.graph):
             raise CheckError(located("this diagram is placed, so it has its dtype already: leave out dtype="))
-        trio = Replicated("a", "b", "c")
+        trio, owner = Replicated("a", "b", "c"), "a" if params or loads(subject.graph) else None
         subject = protect(
-            subject, inputs=[trio] * subject.inputs, output=trio, on=trio, dtype=dtype, owner="a"
+            subject, inputs=[trio] * subject.inputs, output=trio, on=trio, dtype=dtype, owner=owner
         )
     values = bound_params(subject, params, waiting_types(subject, args)) or {}
     args = (*private_as_arrays(subject, args[: subject.inputs]), *args[subject.inputs :])

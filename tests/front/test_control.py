@@ -120,6 +120,22 @@ def test_a_body_that_draws_or_counts_is_refused(loop):
     loop(lambda x: x + np.random.default_rng(0).normal())
 
 
+def test_a_body_that_writes_a_plain_array_is_refused():
+    counts = np.zeros(1)
+
+    def count(x):
+        counts[0] += 1
+        return x
+
+    for run in (
+        lambda: cs.cond(False, count, abs, XS),
+        lambda: cs.scan(lambda c, x: (c, count(x)), 0.0, XS),
+        lambda: cs.while_loop(lambda x: count(x) < 0, abs, XS[0, 0]),
+    ):
+        with pytest.raises(cs.TraceError, match="cannot change an array from outside"):
+            run()
+
+
 def test_a_body_may_make_its_layers_and_draw_from_a_seed():
     def step(seed, x):
         return seed + 1, nn.Linear(2, 2)(x) * 0 + cs.normal(seed, 2)

@@ -6,6 +6,7 @@ cospan's own code must tell wires from arrays, and gets the first answer alone.
 
 from __future__ import annotations
 
+import os
 import sys
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -20,6 +21,8 @@ from cospan.types.tensors import NatType, ScalarType, ShapeType, TensorType
 
 if TYPE_CHECKING:
     from cospan.front.wire import Wire
+
+OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 _TELL_SCALARS_FROM_ARRAYS = frozenset(
     ("ndarray", "generic", "number", "floating", "integer", "float", "Number", "Real", "Integral")

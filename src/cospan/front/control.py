@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from cospan.errors import CheckError, located
+from cospan.errors import CheckError, TraceError, located
 from cospan.front.building import Builder, current, emit_many, lift
+from cospan.front.memory import OUTER_WRITE
 from cospan.front.repeating import require_repeatable
+from cospan.front.snapshots import Snapshot
 from cospan.front.tracing import unpacked
 from cospan.front.wire import Wire
 from cospan.graph.hypergraph import Graph
@@ -67,6 +70,15 @@ class _Body:
         return self
 
 
+@contextmanager
+def _without_writes(*functions: Function) -> Iterator[None]:
+    """A write into a plain array would happen as often as a body is traced, and not as often as it runs."""
+    snapshots = [] if current().definition else list(map(Snapshot, functions))
+    yield
+    if any(snapshot.has_stale_arrays() for snapshot in snapshots):
+        raise TraceError(located(OUTER_WRITE))
+
+
 def _closed(*bodies: _Body) -> tuple[list[Graph[Op]], list[Wire]]:
     """The graphs of the bodies, each taking all that any of them captures, and those wires."""
     shared = {index: outer for body in bodies for index, (outer, _) in body.builder.captured.items()}
@@ -109,7 +121,8 @@ def cond(pred: Any, if_true: Function, if_false: Function, *args: Any) -> Any:
     branches = if_true, if_false
     taken = (0 if pred else 1) if isinstance(pred, bool | np.bool_) else None
     pred, operands = lift(pred), [lift(leaf) for leaf in flat(args)]
-    yes, no = _branches(branches, args, [wire.type for wire in operands], taken)
+    with _without_writes(*branches):
+        yes, no = _branches(branches, args, [wire.type for wire in operands], taken)
     if len(yes.outputs) != len(no.outputs):
         raise CheckError(
             located(f"the branches of cond give {len(yes.outputs)} and {len(no.outputs)} results")
@@ -152,7 +165,8 @@ def scan(step: Function, init: Any, xs: Any, reverse: bool = False) -> tuple[Any
         return value
 
     rows = [UNKNOWN if wire.type is UNKNOWN else row_type(wire.type) for wire in sequences]
-    body = _settled(checked, (init, xs), carries, rows).repeated(step)
+    with _without_writes(step):
+        body = _settled(checked, (init, xs), carries, rows).repeated(step)
     (graph,), captured = _closed(body)
     counts = {"carries": len(carries), "sequences": len(sequences)}
     results = iter(
@@ -163,12 +177,14 @@ def scan(step: Function, init: Any, xs: Any, reverse: bool = False) -> tuple[Any
 
 def while_loop(test: Function, step: Function, init: Any) -> Any:
     carries = [lift(leaf) for leaf in flat(init)]
-    body = _settled(step, (init,), carries, ()).repeated(step)
+    with _without_writes(step):
+        body = _settled(step, (init,), carries, ()).repeated(step)
     if len(body.outputs) != len(carries):
         raise CheckError(
             located(f"the step of a while_loop gets {len(carries)} values, but returns {len(body.outputs)}")
         )
-    condition = _Body(test, (init,), [wire.type for wire in body.builder.inputs]).repeated(test)
+    with _without_writes(test):
+        condition = _Body(test, (init,), [wire.type for wire in body.builder.inputs]).repeated(test)
     (first, second), captured = _closed(condition, body)
     return like(
         init,

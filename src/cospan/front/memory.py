@@ -29,6 +29,10 @@ ZeroD = Literal["scalar", "array", "either"]
 Read = Callable[["Wire"], "Wire"]
 
 EITHER = "may be a NumPy scalar or a 0-d array"
+OUTER_WRITE = (
+    "a branch or a loop body cannot change an array from outside it: "
+    "pass the array in, and return the changed one"
+)
 _NO_KEY: Any = object()
 
 
@@ -253,8 +257,7 @@ def overwrite(wire: Wire, value: Wire) -> None:
 
 def _refuse_outer(memory: Memory) -> None:
     if memory.builder is not building.current():
-        cause = "a branch or a loop body cannot change an array from outside it"
-        raise TraceError(located(f"{cause}: pass the array in, and return the changed one"))
+        raise TraceError(located(OUTER_WRITE))
 
 
 def _count_write(memory: Memory, value: Wire) -> None:

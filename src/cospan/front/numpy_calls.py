@@ -50,7 +50,8 @@ _KEEP_SCALARS = _names("astype transpose permute_dims moveaxis real imag view re
 def call(name: str, /, *args: Any, **options: Any) -> Any:
     """Calls a NumPy function on wires."""
     function: Any = FUNCTIONS.get(name)
-    if function is None or not building.is_tracing() or building.current().definition:
+    is_plain = function is None or (name in _UFUNCS and not options)
+    if is_plain or not building.is_tracing() or building.current().definition:
         return forward(name, *args, **options)
     if not function.variadic:
         args, options = (), function.named(args, options)

@@ -32,6 +32,10 @@ class Snapshot:
         """Whether two snapshots of one function found the same values."""
         return len(self._values) == len(other._values) and all(map(_is_same, self._values, other._values))
 
+    def has_stale_arrays(self) -> bool:
+        """Whether any of the arrays has been written since."""
+        return not all(_is_same(*pair) for pair in self._copies.values() if type(pair[0]) is np.ndarray)
+
     def _frozen(self, value: Any, depth: int) -> Any:
         if type(value) in (int, float, str) or depth > _MAX_DEPTH:
             return value
@@ -115,7 +119,8 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 def _is_plain(kind: type) -> bool:
     """Whether an object of the user's is no more than its `__dict__`."""
-    if kind.__new__ is not object.__new__ or kind is object or kind.__module__.startswith("cospan."):
+    new: object = kind.__new__
+    if new is not object.__new__ or kind is object or kind.__module__.startswith("cospan."):
         return False
     return not hasattr(kind, "__slots__") and not hasattr(kind, "__del__") and bool(kind.__dictoffset__)
 

@@ -193,7 +193,9 @@ class Wire:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return type(self) if self.builder.definition else classes.seen_class(self, sys._getframe(1))
+        frame = sys._getframe(1)
+        is_ours = self.builder.definition or frame.f_code.co_filename.startswith(classes.OUR_FOLDER)
+        return type(self) if is_ours else classes.seen_class(self, frame)
 
     def detached(self) -> Wire:
         """Another object for this wire, which no write in place reaches."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from cospan import optim
 from cospan.diagram.derivatives import Differentiable, Paths
-from cospan.diagram.tracing import as_diagram
+from cospan.diagram.tracing import as_body
 from cospan.errors import CheckError, located
 from cospan.extras import require
 from cospan.interop.dask.blocks import block_type, is_split
@@ -48,7 +48,7 @@ def fit(
     If the file `checkpoint` exists, the run goes on from there, exactly as if it had never stopped.
     One of another loss or other data is refused, unless `strict` is False.
     """
-    loss, data = as_diagram(loss, "fit"), tuple(data) if isinstance(data, tuple | list) else (data,)
+    loss, data = as_body(loss, "fit"), tuple(data) if isinstance(data, tuple | list) else (data,)
     if not data or not all(map(is_split, data)):
         raise CheckError(located("the data are a tuple of Dask arrays; for NumPy arrays, use optim.fit"))
     step, types = training_step(loss, optimizer, frozen=frozen, threads=threads), list(map(block_type, data))

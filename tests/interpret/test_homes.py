@@ -52,4 +52,5 @@ def test_what_cannot_be_where_it_is_used_must_be_placed_by_hand():
     assert places(diagram.check(cs.bool_[()], f32[3] @ TRIO).inputs) == [None, TRIO]
     with pytest.raises(cs.CheckError, match="nothing says who has input 0"):
         cs.mpc.lower(diagram, cs.bool_[()], f32[3] @ TRIO)
-    assert cs.mpc.lower(diagram, cs.bool_[()] @ PUBLIC, f32[3] @ TRIO).cost.at(taken=0).rounds == 0
+    cost = cs.mpc.lower(diagram, cs.bool_[()] @ PUBLIC, f32[3] @ TRIO).cost
+    assert cost.at(taken=0).rounds < cost.at(taken=1).rounds

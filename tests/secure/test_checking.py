@@ -100,6 +100,12 @@ def test_small_public_factors_may_fill_the_range():
     assert protected(lambda x: x @ np.full(64, 1 / 65), dtype=TIGHT)(x) == pytest.approx(x.sum() / 65, 1e-4)
 
 
+def test_a_large_public_divisor_keeps_its_digits():
+    share = cs.mpc.protect(cs.divide, inputs=[ALICE, PUBLIC], output=CAROL, on=TRIO, dtype=NARROW)
+    x, y = np.array([1e7, -9e6, 3.0]), np.array([1e7, 3e6, 0.001])
+    np.testing.assert_allclose([share(x, y), cs.mpc.lower(share, x, y)(x, y)], [x / y] * 2, atol=1e-4)
+
+
 def test_a_public_number_beyond_the_range_is_compared_but_never_chosen():
     x = np.array([NARROW.largest, -NARROW.largest])
     assert np.all(protected(lambda x: (x < 1e30) & (np.maximum(x, -1e30) == x))(x))

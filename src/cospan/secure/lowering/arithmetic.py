@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -73,10 +74,23 @@ RULES["matmul"] = partial(multiplied, times=matmul)
 def _divide(site: Site, x: Held, y: Held) -> Held:
     if not isinstance(y, Number):
         divisor = site.public(y).cast(f64)
-        return multiplied(site, x, divisor.like(1.0).apply("divide", divisor))
+        return _times_inverse(site, x, divisor.like(1.0).apply("divide", divisor))
     if y.square is not None and site.constant(x) == 1:
         return _inverse_sqrt(site, y.square).map(lambda word: _spread(word, site))
     return _quotient(site, site.number(x), site.number(y))
+
+
+def _times_inverse(site: Site, x: Held, inverse: Value) -> Number:
+    """One that is known only at run time takes two products, or a large divisor would leave it no digits."""
+    if inverse.known is not None:
+        return multiplied(site, x, inverse)
+    scale = 2.0**site.factor_bits
+    leading = (inverse * scale).apply("rint")
+    rest = site.number(multiplied(replace(site, tests=None), x, inverse * scale - leading))
+    result = multiplied(site, x, leading * (1 / scale)) + rest.doubled(-site.factor_bits)
+    if site.is_tested:
+        margins.require_in_range(site, site.number(result), site.format)
+    return result
 
 
 def _quotient(site: Site, x: Number, y: Number) -> Number:
@@ -123,13 +137,15 @@ def _spread(word: Word, site: Site) -> Word:
     return word.map(lambda limb: limb.broadcast(site.shape))
 
 
-@rule("sqrt")
 def _sqrt(site: Site, x: Number) -> Number:
     if site.is_tested:
         margins.require_at_least(site, site.number(x), 0)
     root = site.number(functions.sqrt(site.number(x), site.roomy())).shared()
     root.square = site.number(x)
     return root
+
+
+RULES["sqrt"] = _sqrt
 
 
 def _function(function: Callable[[Number, Fixed], Number], site: Site, x: Number) -> Held:
@@ -159,7 +175,7 @@ def _power(site: Site, x: Held, y: Held) -> Held:
         ):
             return site.number(_whole_power(site, x, int(exponent))).map(lambda word: _spread(word, site))
         if abs(exponent) == 0.5:
-            root = _sqrt if exponent > 0 else _inverse_sqrt
+            root: Callable[[Site, Number], Number] = _sqrt if exponent > 0 else _inverse_sqrt
             return root(site, site.number(x)).map(lambda word: _spread(word, site))
     if site.is_integer:
         raise site.refusal(f"of secret integers needs a constant exponent from 0 to {_LARGEST_EXPONENT}")

@@ -231,7 +231,7 @@ class SecureLowering(Lowering):
         elif kind in ROUNDINGS:
             margins.require_in_range(site, site.number(result), site.format)
         elif kind == "cast":
-            source = (
+            source: Any = (
                 site.number(args[0]) if site.dtype.kind in "fx" else args[0] if site.is_integer else result
             )
             margins.require_in_range(site, source, self.holding.format(node.types[0].dtype))

@@ -116,6 +116,11 @@ class Site:
         known = self.public(x).known
         return None if known is None or known.size != 1 else float(known.reshape(()))
 
+    @property
+    def factor_bits(self) -> int:
+        """The fractional bits of a public factor that is known only at run time."""
+        return min(self.format.headroom, self.format.fractional + _FACTOR_GUARD_BITS)
+
     def factor(self, x: Held, is_summed: bool = False) -> tuple[Word, int]:
         """A public operand of a product, and its fractional bits: no more than it needs, or than fit."""
         format = self.roomy()
@@ -124,7 +129,7 @@ class Site:
             return self.holding.word(x, self.dtype), format.fractional
         value = self.public(x).cast(f64)
         value = guarded(value, value.apply("absolute") < format.limit, format, "a public factor")
-        fraction, whole_bits = min(format.headroom, format.fractional + _FACTOR_GUARD_BITS), format.integral
+        fraction, whole_bits = self.factor_bits, format.integral
         if value.known is not None and value.known.size:
             whole_bits = math.frexp(float(np.abs(value.known).max()))[1]
             most = min(fraction + max(0, -whole_bits), format.bits - 3)

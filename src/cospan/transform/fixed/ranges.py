@@ -151,7 +151,8 @@ class _Rounded(Intervals):
                 name, dtype, hull([x, *([found[key].interval] if key in found else [])]), origin
             )
         if self.findings.are_tested and (x.nan or _size(x) >= dtype.limit) and self.format(wire):
-            return Interval(*(min(max(end, -dtype.limit), dtype.limit) for end in (x.low, x.high)))
+            low, high = (min(max(end, -dtype.limit), dtype.limit) for end in (x.low, x.high))
+            return Interval(low, high)
         return x
 
     def _results(self, node: Node, args: list[Interval]) -> list[Interval]:

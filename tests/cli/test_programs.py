@@ -1,5 +1,6 @@
 """`cospan check`, `draw` and `run`."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -164,3 +165,10 @@ def test_parameters_of_other_names_are_refused(cospan, command):
     np.savez("some.npz", **{"fc.bias": PARAMS["fc.bias"]})
     assert "does not use; did you mean 'fc.bias'" in cospan(f"{command} --params typo.npz")
     assert cospan(f"{command} --params more.npz") == cospan(f"{command} --params some.npz") == cospan(command)
+
+
+@pytest.mark.emulated
+def test_any_letter_can_be_printed_to_a_pipe(tmp_path):
+    cs.save(cs.tanh.typed(f32["λ"]), tmp_path / "m.cospan")
+    command = [sys.executable, "-c", "from cospan.cli import main; main()", "check", tmp_path / "m.cospan"]
+    assert "f32[λ]" in subprocess.check_output(command, encoding="utf-8")

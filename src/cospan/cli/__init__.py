@@ -1,5 +1,6 @@
 """The `cospan` command."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -54,6 +55,8 @@ app.command(context_settings={"ignore_unknown_options": True})(programs.run)  # 
 
 
 def main() -> None:
+    if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # A pipe gets a code page, which lacks most letters.
     try:
         app(prog_name="cospan")
     except (CospanError, OSError, MemoryError, IndexError) as error:

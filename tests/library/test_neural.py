@@ -121,3 +121,12 @@ def test_tanh_gelu_keeps_its_digits_in_the_negative_tail():
     x = np.linspace(-7, -3, 9)
     exact = x / (1 + np.exp(-np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)))
     np.testing.assert_allclose(cs.gelu(x.astype("float32"), approximate="tanh"), exact, rtol=1e-5)
+
+
+@pytest.mark.parametrize("label", [-100, -1, 3])
+def test_a_label_that_is_no_class_is_named_as_given(label):
+    args = np.ones((2, 3), "f4"), np.array([0, label])
+    for diagram in cs.nn.cross_entropy, cs.grad(cs.nn.cross_entropy):
+        for run in diagram, diagram.compile(cs.f32["b", "c"], cs.i64["b"]):
+            with pytest.raises(IndexError, match=f"index {label} is out of bounds .* size 3"):
+                run(*args)

@@ -50,7 +50,7 @@ def refusing_negatives(labels: Wire, classes: Size) -> Wire:
 def by_label(x: Wire, labels: Wire, batch: int = 0) -> Wire:
     """The entries of the last axis at the labels. One that is no class raises, and is named as given."""
     indices = refusing_negatives(labels, shape_of(x)[-1])
-    return emit("gather", x, indices, axis=len(ranked(x)) - 1, batch=batch)
+    return emit("gather", x, indices, axis=len(ranked(x)) - 1, batch=batch, lowered=True)
 
 
 @definition

@@ -187,9 +187,14 @@ def _gathered(use: Use, x: TensorType, index: Type) -> tuple[Any, ...]:
     return (*shared, *x.shape[batch:axis], *indices.shape[batch:], *x.shape[axis + 1 :])
 
 
-@primitive("gather", 2, lambda **attrs: partial(numerics.gather, **attrs), axis=0, batch=0, fault=None)
+@primitive(
+    "gather", 2, lambda **attrs: partial(numerics.gather, **attrs), axis=0, batch=0, fault=None, lowered=False
+)
 def _gather(use: Use, x: Type, indices: Type) -> Type:
-    """`fault` is what to say of an index out of range, where the gather stands for a test."""
+    """`fault` is what to say of an index out of range, where the gather stands for a test.
+
+    `lowered` says that negative indices were moved down by the axis's size. An error moves them back.
+    """
     return TensorType(as_tensor(x).dtype, _gathered(use, as_tensor(x), indices))
 
 

@@ -88,7 +88,11 @@ def _selector(shape: tuple[int, ...], indices: Array, axis: int, batch: int) -> 
     return (*grids, indices)
 
 
-def gather(x: Array, indices: Array, axis: int, batch: int, fault: str | None = None) -> Any:
+def gather(
+    x: Array, indices: Array, axis: int, batch: int, fault: str | None = None, lowered: bool = False
+) -> Any:
+    if lowered and (least := np.min(indices, initial=0)) < -(size := x.shape[axis]):
+        fault = f"index {least + size} is out of bounds for axis {axis} with size {size}"
     try:
         return np.asarray(x)[_selector(x.shape, np.asarray(indices), axis, batch)]
     except IndexError as error:

@@ -21,7 +21,8 @@ def _checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -
     message = f"index {{}} is out of bounds for axis {node.op['axis']} with size {{}}"
     if fault := node.op.attrs.get("fault"):
         message = str(fault).replace("{", "{{").replace("}", "}}")
-    scope.require(-extent, least, Failure(IndexError, message, (least, extent), node.origin), early)
+    given = least + extent if node.op.attrs.get("lowered") else least
+    scope.require(-extent, least, Failure(IndexError, message, (given, extent), node.origin), early)
     scope.require(greatest, extent - 1, Failure(IndexError, message, (greatest, extent), node.origin), early)
     negative = apply("less", bool_, indices, literal(0, i64, shape))
     wrapped = apply("where", i64, negative, apply("add", i64, indices, size_value(extent, shape)), indices)

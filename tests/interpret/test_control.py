@@ -100,3 +100,14 @@ def test_jax_does_not_trace_a_branch_that_these_sizes_rule_out():
 
     fast = jax.jit(cs.trace(picks, bool_[()], f32["n"]))
     assert [float(fast(np.False_, jax.numpy.ones(n, "float32"))) for n in (0, 2, 3)] == [0, 2, 3]
+
+
+def test_numbers_that_sizes_choose_stay_python_numbers():
+    def f(x):
+        n = x.shape[0]
+        return x[: cs.cond(n > 0, lambda: 4 // n, lambda: 1)] * cs.cond(n > 2, lambda: n / 2, lambda: 3.0)
+
+    waits = cs.trace(lambda x: f(x.reshape(len(x))))
+    for run in *runs(f, f32["n"]), waits:
+        for n, wanted in (0, []), (2, [3, 3]), (3, [1.5]):
+            assert_array_equal(run(np.ones(n, np.float32)), np.float32(wanted), strict=True)

@@ -170,3 +170,19 @@ def test_sizes_on_torch():
 
     x = torch.ones(70, dtype=torch.float64)
     assert_allclose(cs.trace(f, f64["n"])(x).numpy(), f(x.numpy()))
+
+
+def test_an_int_that_is_no_size_is_weak_and_must_fit():
+    fast = cs.trace(lambda x: x + (x.shape[0] ^ 1) * round(x.shape[0] ** 0.5)).compile(cs.i8["n"])
+    assert_array_equal(fast(np.zeros(4, np.int8)), np.full(4, 10, np.int8), strict=True)
+    with pytest.raises(IndexError, match="does not fit i8"):
+        fast(np.zeros(64, np.int8))
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_a_branch_that_is_not_taken_divides_by_no_size(back_end):
+    def f(x):
+        return cs.cond(x.shape[0] > 0, lambda: x[: 4 // x.shape[0]].sum() + x.max(), lambda: x.sum())
+
+    run = back_end(cs.trace(f), f64["n"])
+    assert [run(np.ones(n)) for n in (0, 2, 3)] == [0, 3, 2]

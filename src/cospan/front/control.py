@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cospan.errors import CheckError, TraceError, located
-from cospan.front.building import Builder, current, emit_many, lift
+from cospan.front.building import Builder, current, emit_many, is_number, lift
 from cospan.front.memory import OUTER_WRITE
 from cospan.front.repeating import require_repeatable
 from cospan.front.snapshots import Snapshot
@@ -104,9 +104,12 @@ def _branches(
     for side, function in enumerate(functions):
         try:
             bodies[side] = _Body(function, pattern, types)
-        except Mismatch as error:
+        except (Mismatch, ArithmeticError, IndexError, ValueError) as error:
+            is_refuted = (
+                error.is_refutation if isinstance(error, Mismatch) else type(error) is ZeroDivisionError
+            )
             # Without a checker at work, the types are declared ones, and no call could take this branch.
-            may_skip = error.is_refutation and active.get() is not None if taken is None else taken != side
+            may_skip = is_refuted and active.get() is not None if taken is None else taken != side
             if isinstance(error, NeedsRank) or not may_skip or len(bodies) < side:
                 raise
     for side in {0, 1} - bodies.keys():
@@ -127,6 +130,8 @@ def cond(pred: Any, if_true: Function, if_false: Function, *args: Any) -> Any:
         raise CheckError(
             located(f"the branches of cond give {len(yes.outputs)} and {len(no.outputs)} results")
         )
+    if taken is not None and active.get() is not None and all(map(is_number, yes.outputs + no.outputs)):
+        return branches[taken](*args)  # What sizes choose stays a Python number.
     (first, second), captured = _closed(yes, no)
     try:
         results = emit_many("cond", pred, *operands, *captured, if_true=first, if_false=second)

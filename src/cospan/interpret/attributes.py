@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cospan.graph.hypergraph import Graph
+from cospan.ops.numbers import size_of
 from cospan.ops.op import Op, Operand, distinct_ops, flat
 from cospan.ops.use import not_a_tensor
 from cospan.types.dims import Dim, Size, substitute, symbols
 from cospan.types.patterns import Bindings, symbols_of
-from cospan.types.tensors import DtypeType, NatType, ShapeType, Type
+from cospan.types.tensors import DtypeType, ShapeType, Type
 
 _OWN_NAMESPACE = ("declared", "results", "takes", "gives", "type")
 
@@ -30,8 +31,8 @@ def resolve(op: Op, args: Sequence[Type]) -> Op:
 
 
 def static_value(type: Any, port: int = 0) -> Any:
-    if isinstance(type, NatType):
-        return type.size
+    if (size := size_of(type)) is not None:
+        return size
     if isinstance(type, ShapeType):
         return type.shape
     if isinstance(type, DtypeType):

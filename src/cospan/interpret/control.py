@@ -11,10 +11,11 @@ from cospan.ops.op import Op, make_op
 from cospan.ops.placing import meeting_place
 from cospan.ops.structure import BODIES
 from cospan.ops.use import Mismatch, NeedsRank, Use, as_tensor, need_rank
-from cospan.types.claims import Condition
-from cospan.types.dims import Dim, Size, is_ragged, same
+from cospan.types.claims import Condition, without_zero_divisors
+from cospan.types.dims import Dim, Size, as_poly, as_size, is_ragged, same
 from cospan.types.dtypes import bool_, f64
 from cospan.types.feasibility import follows, only_where
+from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type, plain
 
 
@@ -147,6 +148,9 @@ def _branch_results(
     outputs = []
     for pair in zip(sides[0], sides[1]):
         meeting = Use(use.op)
+        if truths[0] is not None and all(isinstance(type, _WEAK) for type in pair):
+            outputs.append(_chosen(truths[0], *pair))
+            continue
         try:
             outputs.append(_agreed(meeting, *pair, cause))
         except Mismatch as error:
@@ -161,6 +165,16 @@ def _branch_results(
                     bodies[side], conditions=(*bodies[side].conditions, *meeting.conditions)
                 )
     return tuple(outputs)
+
+
+def _chosen(truth: Size, yes: Type, no: Type) -> Type:
+    """Of two Python numbers, the one that sizes choose is a Python number still."""
+    if isinstance(truth, int) or yes == no:
+        return no if same(truth, 0) else yes
+    if isinstance(yes, NatType) and isinstance(no, NatType) and not has_ragged((yes.size, no.size)):
+        sizes = (as_size(without_zero_divisors(as_poly(type.size))) for type in (yes, no))
+        return NatType(truth * next(sizes) + (1 - truth) * next(sizes))
+    return ScalarType() if ScalarType in (type(yes), type(no)) else as_tensor(yes)
 
 
 def _outline(body: Checked, check: CheckBody) -> tuple[Type, ...]:

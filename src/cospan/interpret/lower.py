@@ -25,7 +25,7 @@ from cospan.ops.placing import MOVES
 from cospan.ops.structure import is_scope, joined_path
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Dim, as_size, maximum, same, same_shape
-from cospan.types.dtypes import DType, bf16, bool_, f16, f32, f64, i64, u64
+from cospan.types.dtypes import DType, bf16, bool_, f16, f32, f64, i64, integer_limits, u64
 from cospan.types.feasibility import follows
 from cospan.types.overflow import WORD, grows_fast
 from cospan.types.patterns import is_generic, symbols_of
@@ -155,6 +155,9 @@ class _Lowering:
             if typing.op.kind in _FACTORED and isinstance(typing.outputs[0], NatType):
                 factors = [checked.types[wire] for wire in box.inputs]
                 self.note_factors(typing.op.kind, typing.outputs[0], factors)
+            for port, dtype in enumerate(typing.operands):
+                if isinstance(checked.types[box.inputs[port]], WeakType):
+                    operands[port] = self.narrowed(operands[port], dtype)
             if typing.inner:
                 results = self.definition(typing, operands, prefix, (*where, index))
             else:
@@ -360,6 +363,16 @@ class _Lowering:
         fits = self.helper("less", sides, TensorType(bool_, ()))
         failed = self.helper("where", [fits, self.constant(0, i64), self.constant(1, i64)], _INTEGER)
         return self.unless(failed, integer, "an int that comes from sizes does not fit 64 bits")
+
+    def narrowed(self, number: int, dtype: DType | None) -> int:
+        """A Python int that is computed at run time, in a program that stops unless the dtype holds it."""
+        if dtype is None or dtype is i64 or dtype.kind not in "iu" or self.types[number].dtype is not i64:
+            return number
+        low, high = integer_limits(dtype)
+        held = self.helper("maximum", [number, self.constant(low, i64)], _INTEGER)
+        held = self.helper("minimum", [held, self.constant(min(high, WORD.stop - 1), i64)], _INTEGER)
+        failed = self.tensor(self.helper("not_equal", [held, number], TensorType(bool_, ())), i64)
+        return self.unless(failed, number, f"an int that comes from sizes does not fit {dtype}")
 
     def note_factors(self, kind: str, result: NatType, operands: Sequence[Type]) -> None:
         """Keeps a product as it was first written: multiplied out, its terms may cancel in floats."""

@@ -31,6 +31,7 @@ from cospan.library.basics import (
 from cospan.library.signatures import offered
 from cospan.library.slices import extent, python_slice
 from cospan.ops.elementwise import COMPARISONS
+from cospan.ops.numbers import size_of
 from cospan.ops.use import BoundsMismatch, Mismatch, need_axes, need_rank
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, product
@@ -106,7 +107,7 @@ def _is_mask(wire: Wire) -> bool:
 
 
 def _bound(value: Any) -> Any:
-    if isinstance(value, Wire) and isinstance(value.type, TensorType):
+    if isinstance(value, Wire) and isinstance(value.type, TensorType) and size_of(value.type) is None:
         raise TraceError(
             located(
                 f"a slice cannot end at the tensor {value.type}, since its length may not depend on values: "

@@ -42,7 +42,7 @@ _BOOL_AS_I8 = ("floor_divide", "remainder", "power", "left_shift", "right_shift"
 
 def common_dtype(types: Sequence[Type]) -> Any:
     """NumPy's result type, in which Python numbers are weak."""
-    if any(isinstance(type, TensorType) and type.dtype.kind in "fx" for type in types):
+    if any(type(each) is TensorType and each.dtype.kind in "iufx" for each in types):
         types = [type for type in types if not isinstance(type, WeakType)]
     strong: list[Any] = list(dict.fromkeys(t.dtype for t in types if isinstance(t, TensorType)))
     has_float = any(isinstance(type, ScalarType) for type in types)
@@ -119,7 +119,7 @@ def _compared(types: Sequence[Type], dtype: Any) -> tuple[DType, ...]:
     """Integers compare exactly, even where no one dtype holds both sides."""
     if any(as_tensor(type).dtype.kind not in "iu" for type in types):
         return dtype, dtype
-    if dtype.kind in "iu":
+    if dtype.kind in "iu" and WeakType(i64) not in types:
         low, high = integer_limits(dtype)
         sizes = [type.size for type in types if isinstance(type, NatType)]
         if all(isinstance(size, int) and low <= size <= high for size in sizes):

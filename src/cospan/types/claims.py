@@ -190,6 +190,8 @@ def _plainer(condition: Condition) -> Iterator[Condition]:
     least, atom = condition.left, ring.as_atom(as_poly(condition.right))
     if condition.kind == "at_most" and (exact := _without_floor(condition)) is not None:
         yield exact
+    elif condition.kind == "at_most" and (only := _only_candidate(condition)) is not None:
+        yield from _plainer(only)
     elif condition.kind != "at_most" or atom is None or type(least) is not int:
         yield condition
     elif atom.kind == MIN:
@@ -199,6 +201,15 @@ def _plainer(condition: Condition) -> Iterator[Condition]:
         yield from _plainer(Condition.at_most(least * divisor, as_size(atom.operands[0])))
     else:
         yield condition
+
+
+def _only_candidate(condition: Condition) -> Condition | None:
+    """`min(n - 4, 1) <= 0` as `n <= 4`."""
+    atom, most = ring.as_atom(as_poly(condition.left)), condition.right
+    if atom is None or atom.kind != MIN:
+        return None
+    possible = [part for part in map(as_size, atom.operands) if decide_at_most(part, most) is not False]
+    return Condition.at_most(possible[0], most) if len(possible) == 1 else None
 
 
 def _without_floor(condition: Condition) -> Condition | None:

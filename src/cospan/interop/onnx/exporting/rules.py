@@ -264,7 +264,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "argsort": _argsort,
     "matmul": lambda site, a, b: a.apply("MatMul", b),
     "constant": lambda site: site.writer.constant(site["value"].array, site.dtype),
-    "size": lambda site: site.writer.size(site["value"]),
+    "size": lambda site: site.writer.size(site["value"], True),
     "arange": lambda site: site.writer.positions(site["size"]),
     "load": lambda site: site.walk.params[site["path"]],
     "guard": _guard,

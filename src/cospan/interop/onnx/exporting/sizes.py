@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from cospan.errors import CheckError, located
 from cospan.interop.onnx.boundary import sources
 from cospan.interop.onnx.exporting.writer import Value, Writer
-from cospan.types.claims import Condition
-from cospan.types.dims import Dim, Size, fold, same
+from cospan.types.claims import Condition, without_zero_divisors
+from cospan.types.dims import Dim, Size, as_poly, as_size, fold, same
 from cospan.types.dtypes import f64, i64
+from cospan.types.feasibility import follows
 from cospan.types.overflow import WORD, grows_fast
+from cospan.types.polynomial import FLOOR, MAX_DEGREE, nested_atoms
 
 _LARGEST = 2.0**63 - 2.0**12  # Less what rounding the operands to floats may hide.
 
@@ -19,9 +21,11 @@ def _floor_divide(a: Value, b: Value) -> Value:
     return (a - a % b) / b
 
 
-def _computed(writer: Writer, size: Size, symbol: Callable[[Dim], Value]) -> Value:
+def _computed(writer: Writer, size: Size, symbol: Callable[[Dim], Value], is_number: bool = False) -> Value:
     """The size in i64. If it can outgrow that, the model stops where a step in floats shows that it does."""
     steps: list[Value] = []
+    # In a shape, `n**3` counts elements that exist, and a test would hide it from shape inference.
+    may_wrap = grows_fast(size, repeats=1 if is_number else MAX_DEGREE)
 
     def constant(number: int) -> Value:
         if number not in WORD:
@@ -33,7 +37,7 @@ def _computed(writer: Writer, size: Size, symbol: Callable[[Dim], Value]) -> Val
             steps.append(abs(operate(a.to(f64), b.to(f64))))
             return operate(a, b)
 
-        return step if grows_fast(size, repeats=1) else operate
+        return step if may_wrap else operate
 
     value = fold(
         size,
@@ -64,8 +68,13 @@ class Sizes:
     ) -> None:
         self.writer, self.sources, self.read, self.conditions = writer, sources(shapes), read, conditions
 
-    def __call__(self, size: Size) -> Value:
-        return self.writer.shared(("size", size), lambda: _computed(self.writer, size, self._guarded))
+    def __call__(self, size: Size, is_number: bool = False) -> Value:
+        """A size that `is_number` is computed with, and is no part of a shape."""
+        divisors = (as_size(a.operands[1]) for a in nested_atoms(as_poly(size)) if a.kind == FLOOR)
+        if not all(isinstance(d, int) or follows(Condition.at_most(1, d), self.conditions) for d in divisors):
+            size = as_size(without_zero_divisors(as_poly(size)))  # A branch's sizes are computed outside it.
+        key = "size", size, is_number and grows_fast(size, repeats=1)
+        return self.writer.shared(key, lambda: _computed(self.writer, size, self._guarded, is_number))
 
     def _guarded(self, symbol: Dim) -> Value:
         def make() -> Value:

@@ -116,7 +116,7 @@ def _carrier(kind: str, dtype: DType) -> DType:
 class Writer:
     """The nodes of one model. Constants and sizes go in the outermost graph, where every body sees them."""
 
-    size: Callable[[Size], Value]
+    size: Callable[..., Value]
     """A size as an i64 scalar. The model sets this once it has its inputs."""
 
     def __init__(self) -> None:

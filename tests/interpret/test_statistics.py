@@ -74,10 +74,7 @@ def test_jax_gives_them_no_gradient():
 
 
 @pytest.mark.frameworks
-def test_torch_keeps_them_as_buffers():
+def test_torch_asks_no_gradient_of_them():
     pytest.importorskip("torch")
-    assert sorted(dict(cs.to_torch(NORM, params=PARAMS).named_buffers())) == ["m", "v"]
-    assert sorted(dict(cs.to_torch(nn.FrozenBatchNorm(2, name="n")).named_parameters())) == [
-        "n.bias",
-        "n.weight",
-    ]
+    module = cs.to_torch(NORM, params=PARAMS)
+    assert {name for name, x in module.named_parameters() if not x.requires_grad} == {"m", "v"}

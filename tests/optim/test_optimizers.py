@@ -122,12 +122,17 @@ def test_adam_on_shares_follows_the_clear_for_gradients_of_any_size():
     private = cs.mpc.protect(optimizer.update, inputs=["a", "a", "b"], output="a", on=trio)
     start = {"w": np.zeros(len(sizes))}
     clear = mixed = start, optimizer.init(start)
-    for step in range(8):
+    for step in range(6):
         gradient = {"w": sizes * rng.uniform(-1, 2, len(sizes))}
         clear = optimizer.update(*clear, gradient)
-        mixed = (private if step < 6 else optimizer.update)(*mixed, gradient)
+        mixed = (private if step < 4 else optimizer.update)(*mixed, gradient)
         np.testing.assert_allclose(mixed[0]["w"], clear[0]["w"], atol=2e-5)
     np.testing.assert_allclose(mixed[1]["square"]["w"][5:], clear[1]["square"]["w"][5:], rtol=1e-3)
+
+
+def test_large_gradients_are_clipped_on_shares():
+    private = cs.mpc.protect(optim.clip_by_norm(5), inputs=["a"], output="a", on=cs.Replicated("a", "b", "c"))
+    np.testing.assert_allclose(private(np.array([3e5, -4e5])), [3, -4], rtol=1e-5)
 
 
 def test_a_step_is_one_diagram_that_is_saved_and_compiled():

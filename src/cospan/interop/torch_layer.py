@@ -37,8 +37,8 @@ class DiagramModule(torch.nn.Module):  # type: ignore[misc]
                 if parent not in holder._modules:
                     holder.add_module(parent, torch.nn.Module())
                 holder = holder._modules[parent]
-            if tensor.is_floating_point() and not is_statistic:
-                holder.register_parameter(name, torch.nn.Parameter(tensor))
+            if tensor.is_floating_point():
+                holder.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=not is_statistic))
             else:
                 holder.register_buffer(name, tensor)
         except KeyError as error:

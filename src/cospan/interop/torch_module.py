@@ -14,7 +14,7 @@ from cospan.interpret.secrets import require_unplaced
 def to_torch(diagram: Any, *types: Any, params: Mapping[str, Any] | None = None, seed: int = 0) -> Any:
     """A module that computes the diagram, with a copy of each parameter under its path.
 
-    Without `params`, they are those of `diagram.init(seed)`. Integers and running statistics become buffers.
+    Without `params`, they are those of `diagram.init(seed)`. Those that are not floats become buffers.
     """
     from cospan.interop.torch_layer import DiagramModule
 

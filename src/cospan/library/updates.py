@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 from cospan.errors import suggestion
-from cospan.front.building import lift
+from cospan.front.building import emit, lift
 from cospan.front.definitions import definition
 from cospan.front.wire import Wire
 from cospan.interpret.paths import is_under
@@ -224,8 +225,13 @@ def adamw(
 @definition
 def clip_by_norm(grads: Wire, *, limit: float) -> Wire:
     tensors = {path: cast(x, working(dtype_of(x))) for path, x in _by_path(grads).items()}
-    squares = sum((cast(total(x * x, None), f64) for x in tensors.values()), cast(0, f64))
-    scale = number("limit", limit) / greatest(sqrt(squares), limit)
+    limit, parts = number("limit", limit), list(tensors.values())
+    unit = None
+    if any(map(_is_shared, parts)):  # Fixed point has no room for the squares of large gradients.
+        unit = reduce(greatest, (cast(emit("max", absolute(x)), f64) for x in parts), cast(limit, f64))
+        parts = [x * cast(1 / unit, dtype_of(x)) for x in parts]
+    norm = sqrt(sum((cast(total(x * x, None), f64) for x in parts), cast(0, f64)))
+    scale = limit / greatest(norm if unit is None else norm * unit, limit)
     return _with_values(grads, {path: x * cast(scale, dtype_of(x)) for path, x in tensors.items()})
 
 

@@ -31,6 +31,12 @@ def squaring(x):
     return cs.scan(lambda c, _: (c * c, c), x, np.zeros(2))[0]
 
 
+def counting(x, k):
+    totals = np.zeros_like(x)
+    np.add.at(totals, k, x)
+    return totals[1]
+
+
 EDGES = {
     "multiply": (lambda x, y: x * y, TIGHT, [(2047.5, -2048.0)], [(2048.0, 2048.0), (4096.0, -4096.0)]),
     "wide multiply": (lambda x, y: x * y, WIDE, [(1e7, 1.5)], [(1e7, 2.0), (-1e7, 1e7)]),
@@ -38,6 +44,7 @@ EDGES = {
     "matmul": (lambda x, y: x @ y, TIGHT, [([4e6, 4e6], [4e6, -4e6])], [([4096.0, 0], [4096.0, 1])]),
     "add": (lambda x, y: x + y, cs.fixed64(32, 32), [(2e9, 1e8), (-2e9, 2e9)], [(2e9, 2e9), (-2e9, -2e9)]),
     "sum": (np.sum, cs.fixed64(30, 32), [([1e9, -1e9] * 4,)], [([2.0**29] * 8,)]),
+    "scatter": (counting, cs.fixed64(32, 32), [([2e9, 2e9], [0, 1])], [([2e9, 2e9], [1, 1])]),
     "divide": (lambda x, y: x / y, NARROW, [(-255.0, 2.0**-16)], [(256.0, 2.0**-16), (0.0, 0.0)]),
     "log": (lambda x: np.log(x), NARROW, [(2.0**-16,)], [(0.0,), (-1.0,)]),
     "sqrt": (lambda x: np.sqrt(x), NARROW, [(0.0,)], [(-(2.0**-16),)]),

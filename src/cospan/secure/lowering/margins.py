@@ -54,13 +54,14 @@ def require_small_sum(
         require_in_range(site, total, format)
         return
     dropped = (((terms + 1) * size - 1) // ring).bit_length() + 1
-    # Each term is rounded down, by less than one step.
-    rough = add(
-        *(
-            Number(bits.field(x.secret, dropped, format.bits, format.bits), 0) if isinstance(x, Number) else x
-            for x in args
-        )
-    )
+
+    def shortened(port: int, x: Held) -> Held:
+        """A term, rounded down by less than one step."""
+        if not isinstance(x, Number) or (site.node.op.kind, port) == ("scatter", 1):
+            return x
+        return Number(bits.field(x.secret, dropped, format.bits, format.bits), x.fraction)
+
+    rough = add(*(shortened(port, x) for port, x in enumerate(args)))
     if 4 * size <= ring and terms << dropped <= size:
         require_within(site, Number(rough.secret, 0), (size >> dropped) + terms)
         require_in_range(site, total, format)

@@ -267,3 +267,11 @@ def test_a_float_range_is_as_long_as_the_runtime_makes_it():
             float c = {{{step}}}> {{ r = Range(a, b, c) y = Add(r, x) }}""")
         x = np.zeros((), "f4")
         assert_same(cs.from_onnx(model)[0](x), runtime(model)(x))
+
+
+@pytest.mark.parametrize("dims", [(), (1, 2)])
+@pytest.mark.parametrize("scales", [[1, 1.1, 1.2], [1, 1.1, 1.5]])
+def test_resize_copies_an_input_whose_shape_stays(scales, dims):
+    model, x = node("Resize", 18, X, None, np.float32(scales), mode="linear", dims=dims)
+    diagram, params = cs.from_onnx(model)
+    assert_same(diagram(x, params=params), runtime(model)(x), 1e-4)

@@ -18,6 +18,7 @@ from cospan.library.basics import (
     agree,
     cast,
     dtype_of,
+    equals,
     floor,
     front_axes,
     gather,
@@ -165,6 +166,10 @@ def _resize(
         ends = (position, position + len(places))
         crop = [gather(cast(roi, f64), end, 0) for end in ends] if crops and _is_given(roi) else whole_axis
         at = axis.coordinates(coordinate_transformation_mode, crop)
+        if not crops and axis.scale is not None and 1 < axis.scale < 2:
+            # Runtimes copy an input that is too short for any of its axes to grow.
+            changes = _sum([abs(cast(each.target - each.length, i64)) for each in resized])
+            at = where(equals(changes, 0), positions(axis.target), at)
         along = replaced((1,) * x.ndim, place, axis.target)
         if crops:
             outside.append(reshape((at < 0) | (at > axis.length - 1), along))

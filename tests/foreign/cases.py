@@ -75,12 +75,42 @@ def _piecewise(x):
     return np.where(x < 0, 0, np.where(x < 1, np.sqrt(x) * np.log(x + 1), 1 / x))
 
 
+def _first_row(function):
+    return lambda x: np.where(np.array([[True], [False]]), function(x) * np.float32([1, 2]), 0)
+
+
+_ON_ROWS = {
+    "softmax": cs.softmax,
+    "log_softmax": cs.log_softmax,
+    "layer_norm": lambda x: cs.layer_norm(x, x[0], x[0]),
+    "products": lambda x: x.prod(1, keepdims=True) + x.cumprod(1),
+    "maxima": lambda x: x.max(1, keepdims=True),
+}
+
 SLOPES = {
     "a root that is not taken": (lambda x: np.where(x > 0, np.sqrt(x), 0), [-1, 0, 4]),
     "nested branches": (_piecewise, [-1, 0.25, 4]),
     "a flag that reads the branch": (lambda x: np.where(np.isfinite(y := 1 / x), y, 0), [0, 2]),
     "a flag with more axes": (lambda x: np.where(x > np.arange(2)[:, None], np.log(x), x), [0, 0.5, 3]),
     "missing targets": (lambda x: np.where(~np.isnan(_TARGETS), (x - _TARGETS) ** 2, 0), [1, 2]),
+    "a root that two branches share": (
+        lambda x: np.where(x > 0, y := np.sqrt(x), 0) * np.where(x > 1, y, 1),
+        [-1, 4],
+    ),
+    "a branch that is moved": (lambda x: np.where(x[::-1] > 0, np.log(x)[::-1], 0), [0, 2, -1]),
+    "entries that are sliced away": (lambda x: (1 / x)[1:], [0, 2]),
+    "a root of what was clipped": (lambda x: np.sqrt(np.maximum(x, 0)), [-1, 4]),
+    "a root of the greatest": (lambda x: np.sqrt(x.max() + np.float32([0, 1]))[1], [-1, 0]),
+    "the angle of the origin": (lambda x: np.arctan2(x, x[::-1]) + np.hypot(x, x), [0, 0]),
+    "a quotient that is not taken": (lambda x: np.where(x != 0, 5 // x + 5 % x, 0), [0, 2]),
+    "a loop that is not taken": (
+        lambda x: np.where(x > 0, cs.scan(lambda c, _: (np.sqrt(c), c), x, x)[0], 0),
+        [-1, 4],
+    ),
+    **{
+        f"a row of {name} that is not taken": (_first_row(function), [[1, 3], [np.nan, -np.inf]])
+        for name, function in _ON_ROWS.items()
+    },
     "a norm at the origin": (np.linalg.norm, [0, 0]),
     **{name: (getattr(cs, name), [-200, 0, 200]) for name in ("relu", "elu", "sigmoid", "silu")},
     "gelu": (cs.gelu(approximate="tanh"), [-200, -20, 1]),

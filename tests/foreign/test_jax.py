@@ -1,5 +1,6 @@
 """Diagrams on JAX arrays, and under JAX's transformations."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -76,11 +77,42 @@ def test_it_exports_with_a_symbolic_batch(jax):
     np.testing.assert_allclose(got, LOSS(IDS, LABELS, params=params), rtol=1e-5)
 
 
-def test_what_needs_64_bits_says_so(jax):
-    x = jax.numpy.ones(4)
-    for diagram in (lambda x: cs.dropout(x, 1, rate=0.5), lambda x: x.astype(np.int64) + 2**40):
-        with pytest.raises(cs.CospanError, match="jax_enable_x64"):
-            cs.trace(diagram)(x)
+def test_64_bits_are_kept_though_jax_has_them_off(jax):
+    seconds, small = np.array([1_700_000_000, 2**40]), np.array([2**30, 2**30, 7], "i4")
+    for function, x in [
+        (lambda x: x * 1000, seconds),
+        (lambda x: x + 1e-12, np.ones(2)),
+        (lambda x: x.sum() + x.cumsum() + 2**40, small),
+        (lambda x: ((x.astype(np.float64) + 1e9) - 1e9).astype(x.dtype), np.float32([0.25])),
+        (lambda x: cs.dropout(x, 1, rate=0.5), np.ones(8, "f4")),
+    ]:
+        diagram = cs.trace(function, x)
+        runs = [cs.to_jax(diagram)]
+        if x.itemsize == 4:
+            runs += [jax.jit(runs[0]), lambda x, diagram=diagram: diagram(jax.numpy.asarray(x))]
+        for run in runs:
+            np.testing.assert_array_equal(np.asarray(run(x)), diagram(x), strict=True)
+    assert not jax.config.jax_enable_x64
+
+
+def test_a_gradient_goes_through_64_bits(jax):
+    diagram = cs.trace(lambda x: np.sin((x.astype(np.float64) + 1e9)[::-1].cumsum()).sum().astype(x.dtype))
+    x = np.float32([0.25, 2])
+    for gradient in (jax.grad(cs.to_jax(diagram)), jax.jit(jax.grad(cs.to_jax(diagram)))):
+        np.testing.assert_allclose(gradient(x), cs.grad(diagram)(x), rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("x", [np.array([2**40]), np.array([1 + 1e-12])], ids=["i64", "f64"])
+def test_an_argument_that_jit_has_narrowed_is_refused(jax, x):
+    with pytest.raises(cs.CospanError, match="jax_enable_x64"):
+        jax.jit(cs.to_jax(cs.trace(lambda x: x - 1, x)))(x)
+
+
+def test_second_derivatives_in_any_order(jax):
+    diagram, x = cs.trace(lambda x: (np.sin(x) * cs.softmax(x)).sum()), np.float32([0.3, -1, 2])
+    wanted = jax.hessian(lambda x: (jax.numpy.sin(x) * jax.nn.softmax(x)).sum())(x)
+    for outer, inner in itertools.product((jax.jacfwd, jax.jacrev), repeat=2):
+        np.testing.assert_allclose(jax.jit(outer(inner(cs.to_jax(diagram))))(x), wanted, atol=1e-5)
 
 
 SHARDED = """
@@ -101,6 +133,13 @@ total = cs.trace(lambda x: cs.scan(lambda sum, column: (sum + column, sum), np.z
 by_hand = jax.shard_map(cs.to_jax(total), mesh=mesh, in_specs=rows, out_specs=rows)
 x = np.arange(12, dtype="f4").reshape(4, 3)
 assert jax.jit(by_hand)(jax.device_put(x, NamedSharding(mesh, rows))).tolist() == x.sum(1).tolist()
+squares = cs.to_jax(lambda x, w: np.tanh(x * w))
+split = jax.shard_map(squares, mesh=mesh, in_specs=(rows, PartitionSpec()), out_specs=rows)
+with jax.set_mesh(mesh):
+    placed, w = jax.device_put(x, NamedSharding(mesh, rows)), np.float32([0.1, 0, -0.2])
+    for function in (split, squares):
+        slope = jax.jit(jax.grad(lambda w, x: function(x, w).sum()))(w, placed)
+        np.testing.assert_allclose(slope, (x / np.cosh(x * w) ** 2).sum(0), rtol=1e-4)
 second = jax.devices()[1]
 assert model(jax.device_put(ids, second), params=params).device == second
 """

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import numpy as np
 import pytest
@@ -103,6 +104,16 @@ def test_slopes_stay_finite(torch, function, place):
     (value := diagram(tensor := torch.tensor(x, requires_grad=True))).backward()
     np.testing.assert_allclose(value.item(), diagram(x), rtol=1e-6)
     np.testing.assert_allclose(tensor.grad, cs.grad(diagram)(x), atol=1e-6, equal_nan=False)
+    for derivative in (torch.func.grad, torch.func.jacfwd):
+        np.testing.assert_allclose(derivative(diagram)(tensor.detach()), tensor.grad, atol=1e-6)
+
+
+def test_second_derivatives_in_any_order(torch):
+    diagram, x = cs.trace(lambda x: (np.sin(x) * cs.softmax(x)).sum()), torch.tensor([0.3, -1, 2])
+    wanted = torch.func.hessian(lambda x: (x.sin() * x.softmax(0)).sum())(x)
+    for outer, inner in itertools.product((torch.func.jacfwd, torch.func.jacrev), repeat=2):
+        torch.testing.assert_close(outer(inner(diagram))(x), wanted, msg=f"{outer} of {inner}")
+    torch.testing.assert_close(torch.autograd.functional.hessian(diagram, x), wanted)
 
 
 @pytest.mark.parametrize("rows", [0, 3])

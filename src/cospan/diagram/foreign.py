@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cospan.diagram.running import has_ragged_types, lowered_unless_placed
-from cospan.errors import CheckError, located
+from cospan.errors import CheckError, CospanError, located
 from cospan.foreign.devices import compiler_for
-from cospan.foreign.domain import Arrays, require_rules, stays_closed
+from cospan.foreign.domain import Arrays, require_rules
 from cospan.foreign.finding import carried, family_of
+from cospan.foreign.gradients import stays_closed
 from cospan.foreign.library import Library
+from cospan.foreign.narrowed import needs_all_bits, positions
 from cospan.foreign.site import Faults, holds, size_at
 from cospan.interpret.check import check
 from cospan.interpret.entry import Entry, as_array, type_of
@@ -41,10 +43,17 @@ def run(
         raise CheckError(located(f"{name} takes {diagram.inputs} arguments, but gets {len(args)}"))
     values = flatten({} if params is None else params)
     program, sizes = _program(diagram, args, values, library)
-    library.require_support(program)
-    signature = program.signature
-    inputs = [leaf for type, arg in zip(signature.inputs, args) for leaf in carried(library, type, arg)]
-    weights = [carried(library, type, values[path])[0] for path, type in signature.params.items()]
+    signature, narrows = program.signature, library.narrows()
+    with library.scope():
+        inputs = [leaf for type, arg in zip(signature.inputs, args) for leaf in carried(library, type, arg)]
+        weights = [carried(library, type, values[path])[0] for path, type in signature.params.items()]
+        if narrows:
+            loads = {node.op["path"]: node.outputs[0] for node in program.steps if node.op.kind == "load"}
+            inputs = [_restored(library, program, *pair) for pair in zip(program.inputs, inputs)]
+            weights = [
+                _restored(library, program, loads[path], x) if path in loads else x
+                for path, x in zip(signature.params, weights)
+            ]
 
     def compute(arrays: Sequence[Any]) -> list[Any]:
         bound, faults = dict(zip(signature.params, arrays[len(inputs) :])), Faults(library)
@@ -54,9 +63,23 @@ def run(
         return results
 
     shapes = ([size_at(size, sizes) for size in program.types[wire].shape] for wire in program.outputs)
-    outputs = library.across_devices(compute, [*inputs, *weights], shapes)
+    with library.scope():
+        outputs = library.across_devices(compute, [*inputs, *weights], shapes)
     leaves = [library.leaving(x, program.types[wire].dtype) for x, wire in zip(outputs, program.outputs)]
     return Entry(signature).results(leaves, sizes)
+
+
+def _restored(library: Library, program: Program, wire: int, x: Any) -> Any:
+    """An argument in its declared dtype. One that `jax.jit` or the like has narrowed may have lost bits."""
+    declared = program.types[wire].dtype
+    if as_dtype(x.dtype) is declared:
+        return x
+    if library.is_traced(x) and needs_all_bits(program, wire):
+        cause = f"an input is declared as {declared}, but JAX has made it {as_dtype(x.dtype)}"
+        raise CospanError(
+            located(f'{cause}: declare that, or call jax.config.update("jax_enable_x64", True)')
+        )
+    return library.cast(x, declared)
 
 
 def compile_for_device(
@@ -138,7 +161,7 @@ def _cached(
     diagram: Diagram, types: tuple[Type, ...], params: Mapping[str, Any], library: Library
 ) -> Program:
     programs: dict[Any, Program] = diagram.graph.memo.setdefault("foreign programs", {})
-    key = types, *params.items()
+    key = types, library.narrows(), *params.items()
     if (program := programs.get(key)) is not None:
         return program
     if has_ragged_types(types):
@@ -166,12 +189,10 @@ def _cached(
 
 
 def _widened(library: Library, type: Any, declared: Any) -> Any:
-    """A library without 64 bits has its narrower dtype stand for the one that is declared."""
+    """A library that narrows has its 32-bit dtype stand for the one that is declared."""
     if isinstance(type, RecordType) and isinstance(declared, RecordType):
         return RecordType({n: _widened(library, t, declared.fields.get(n)) for n, t in type.fields.items()})
     if isinstance(type, TensorType) and getattr(getattr(declared, "dtype", None), "bits", 0) == 64:
-        is_narrowed = declared.dtype.kind == type.dtype.kind and (
-            library.dtype(declared.dtype) == library.dtype(type.dtype)
-        )
+        is_narrowed = library.narrows() and (declared.dtype.kind, 32) == (type.dtype.kind, type.dtype.bits)
         return type.with_dtype(declared.dtype) if is_narrowed else type
     return type

@@ -101,8 +101,8 @@ def _extreme(site: Site, x: Array) -> Array:
 
 
 def _position(site: Site, x: Array) -> Array:
-    found = getattr(site.xp, site.node.op.kind)(x, axis=site["axis"], keepdims=site["keepdims"])
-    return site.library.cast(found, i64)
+    found = site.library.position(site.node.op.kind, x, site["axis"])
+    return site.library.cast(site.xp.reshape(found, site.shape), i64)
 
 
 def _running(name: str) -> Rule:

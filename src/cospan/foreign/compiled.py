@@ -70,7 +70,8 @@ class DeviceCompiled:
         sizes = dict(zip(self._other_dims, given))
         sizes |= {name: inputs[leaf].shape[axis] for name, (leaf, axis) in self._axes.items()}
         faults = Faults(self._library, self._faults)
-        run = Arrays(self._program, self._library, sizes, dict(zip(self.signature.params, params)), faults)
+        bound = dict(zip(self.signature.params, params))
+        run = Arrays(self._program, self._library, sizes, bound, faults, differentiable=False)
         remaining = iter(run.results(inputs))
         outputs = [[next(remaining) for _ in leaf_types(type)] for type in self.signature.outputs]
         results = [leaf for position in self._given for leaf in outputs[position]]

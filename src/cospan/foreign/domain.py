@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from cospan.errors import CospanError, located
 from cospan.foreign import axes, elementwise
-from cospan.foreign.gradients import STEERING, pullback_of
+from cospan.foreign.gradients import derivative, ruled_nodes
 from cospan.foreign.layers import LAYERS, as_one_operation
 from cospan.foreign.library import Array, Body, Library
 from cospan.foreign.site import Faults, Site, holds, size_at
-from cospan.foreign.untaken import GATE, with_gates
 from cospan.interpret.evaluate import evaluate
 from cospan.interpret.program import Node, Program, live_steps
 from cospan.ops.elementwise import COMPARISONS, FLOATING
-from cospan.ops.op import Op
 
 _FRESH = frozenset(
     (*COMPARISONS, *FLOATING, "add", "subtract", "multiply", "divide", "where", "matmul", *LAYERS)
@@ -33,34 +33,63 @@ class Arrays:
         sizes: Mapping[str, Any],
         params: Mapping[str, Array],
         faults: Faults,
+        differentiable: bool = True,
     ) -> None:
         if "live" not in program.memo:
-            program.memo["live"] = with_gates(program)
+            program.memo["live"] = replace(program, steps=live_steps(program))
         self.program: Program = program.memo["live"]
         self.library, self.sizes, self.params, self.faults = library, sizes, params, faults
+        self.differentiable = differentiable
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return evaluate(self.program, self, inputs)
 
     def results(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, which share no memory with anything else."""
-        with self.library.quiet():
+        with self.library.scope():
             outputs = self.run(inputs)
         if not self.library.is_mutable:
             return outputs
-        return [self.library.copy(x) if copy else x for x, copy in zip(outputs, _borrowed(self.program))]
+        return [self.library.copy(x) if shared else x for x, shared in zip(outputs, _borrowed(self.program))]
 
     def apply(self, node: Node, args: Sequence[Array]) -> Sequence[Array]:
+        if self.differentiable and any(map(self.library.may_have_gradient, args)):
+            if "ruled" not in self.program.memo:
+                self.program.memo["ruled"] = ruled_nodes(self.program)
+            if (alone := self.program.memo["ruled"].get(node)) is not None:
+                return self._with_our_rule(node, alone, args)
+        return self._compute(node, args)
+
+    def _compute(self, node: Node, args: Sequence[Array]) -> list[Array]:
         kind = node.op.kind
         if kind in _RULES:
-            return (_RULES[kind](self.site(node), *args),)
-        return _STRUCTURE[kind](self, node, args)
+            return [_RULES[kind](self.site(node), *args)]
+        return _STRUCTURE.get(kind, _definition)(self, node, args)
+
+    def _with_our_rule(self, node: Node, alone: Program, args: Sequence[Array]) -> list[Array]:
+        library, sizes = self.library, self.sizes
+        plain = copy(self)
+        plain.differentiable = False
+
+        def compute(args: Sequence[Array]) -> list[Array]:
+            results = plain._compute(node, args)
+            return [
+                library.copy(y) if library.is_mutable and any(y is x for x in args) else y for y in results
+            ]
+
+        def linear(wanted: tuple[bool, ...], backwards: bool, values: Sequence[Array]) -> list[Array]:
+            with library.scope():
+                return Arrays(derivative(alone, wanted, backwards), library, sizes, {}, Faults(library)).run(
+                    values
+                )
+
+        return library.with_derivative(compute, args, linear)
 
     def site(self, node: Node) -> Site:
         return Site(self.library, self.library.xp, self.program, node, self.sizes, self.faults)
 
     def body(self, program: Program) -> Body:
-        return Arrays(program, self.library, self.sizes, self.params, self.faults).run
+        return Arrays(program, self.library, self.sizes, self.params, self.faults, self.differentiable).run
 
     def with_faults(
         self, control: Callable[..., list[Array]], port: int, args: Sequence[Array], read: Sequence[Array]
@@ -92,7 +121,7 @@ class Arrays:
 def require_rules(program: Program, library: Library) -> None:
     """Refuses a program with a box whose meaning is NumPy code, as a user's own primitive's is."""
     for node in live_steps(program):
-        if node.op.kind not in KINDS:
+        if node.op.kind not in KINDS and not node.bodies:
             cause = f"{node.op.name} runs only on NumPy arrays, not on those of {library.name}"
             raise CospanError(located(cause, node.origin))
         for body in node.bodies:
@@ -160,53 +189,25 @@ def _while_loop(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
     return run.with_faults(control, 1, tested(args[: node.op["carries"]]), args)[1:]
 
 
-def _steered(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
-    """The framework sees no path from the operands to the results, except the box's own rule."""
-    library = run.library
-    results = run.body(node.bodies[0])(list(map(library.detached, args)))
-    if node.op.kind == "stop_gradient":
-        return results
-
-    def pull(values: Sequence[Array]) -> list[Array]:
-        return Arrays(pullback_of(node), library, run.sizes, {}, Faults(library)).run(values)
-
-    return library.with_pullback(args, results, pull)
+def _definition(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
+    return run.body(node.bodies[0])(args)
 
 
 def _layer(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
     result = as_one_operation(run.site(node), args)
-    return run.body(node.bodies[0])(args) if result is None else [result]
+    return _definition(run, node, args) if result is None else [result]
 
 
-def _root_of_sum(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
-    """A norm has a corner at 0, where its slope counts as 0. Each mode of differentiation needs one gate."""
-    is_smooth = args[0] != 0
-    (root,) = run.body(node.bodies[0])([run.library.gated(is_smooth, args[0], True)])
-    return [run.library.gated(is_smooth, root, True)]
-
-
-def _where(site: Site, flag: Array, if_true: Array, if_false: Array) -> Array:
-    if GATE in site.node.op.attrs:
-        return site.library.gated(flag, if_true, site[GATE])
-    return site.xp.where(flag, if_true, if_false)
-
-
-def stays_closed(op: Op) -> bool:
-    """Whether a definition is to reach the domain as one node."""
-    return op.kind in STEERING or op.kind in LAYERS
-
-
-_RULES = elementwise.RULES | axes.RULES | {"where": _where}
+_RULES = elementwise.RULES | axes.RULES | {"where": lambda site, *args: site.xp.where(*args)}
 _STRUCTURE: dict[str, Callable[[Arrays, Node, Sequence[Array]], list[Array]]] = {
     "constant": _constant,
     "load": lambda run, node, args: [run.params[node.op["path"]]],
     "cond": _cond,
     "scan": _scan,
     "while_loop": _while_loop,
-    **dict.fromkeys(STEERING, _steered),
+    "stop_gradient": lambda run, node, args: _definition(run, node, list(map(run.library.detached, args))),
     **dict.fromkeys(LAYERS, _layer),
-    "root_of_sum": _root_of_sum,
 }
 
 KINDS = frozenset((*_RULES, *_STRUCTURE))
-"""What has a rule: the primitives, the guard of fixed point, and the definitions that stay closed."""
+"""What has a rule: the primitives, the guard of fixed point, and the definitions that need one."""

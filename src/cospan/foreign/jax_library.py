@@ -1,25 +1,25 @@
 """JAX as an array library."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.errors import CospanError, Origin, located
 from cospan.extras import require
-from cospan.foreign.library import Array, Body, Fault, Library
-from cospan.interpret.program import Program, live_steps
+from cospan.foreign.jax_rules import attach
+from cospan.foreign.library import Array, Body, Derivative, Fault, Library
 from cospan.ops.op import Op
-from cospan.types.dtypes import DType, as_dtype, f32, i64, u64
+from cospan.types.dtypes import DType, as_dtype, f32, i64
 
 jax = require("jax", extra="jax")
 lax = jax.lax
 
 
-def _refuse_32_bits(what: str, origin: Origin | None = None) -> NoReturn:
-    cause = f"{what} needs 64 bits, which JAX has switched off"
-    raise CospanError(located(f'{cause}: call jax.config.update("jax_enable_x64", True)', origin))
+def _index_type(length: Any) -> Any:
+    """32 bits where they suffice, since JAX transposes and lowers after 64 are switched off again."""
+    return np.int64 if isinstance(length, int) and length >= 2**31 else np.int32
 
 
 def _varying_axes(x: Array) -> Any:
@@ -44,13 +44,10 @@ class Jax(Library):
         super().__init__(jax.numpy, device, "JAX")
 
     def dtype(self, dtype: DType) -> Any:
-        return jax.dtypes.canonicalize_dtype(dtype.numpy)
+        return dtype.numpy
 
     def from_numpy(self, array: NDArray[Any]) -> Array:
-        held = array.astype(self.dtype(as_dtype(array.dtype)))
-        if held.dtype != array.dtype and array.dtype.kind in "iu" and (held != array).any():
-            _refuse_32_bits(f"the integer {array[held != array].flat[0]}")
-        return self.xp.asarray(held, device=self.device)
+        return self.xp.asarray(array.astype(as_dtype(array.dtype).numpy), device=self.device)
 
     def to_numpy(self, x: Array) -> NDArray[Any]:
         return np.array(x)
@@ -62,17 +59,14 @@ class Jax(Library):
     def is_tracing(self) -> bool:
         return True  # A new array is cheap, and JAX has no public way to ask.
 
-    def require_support(self, program: Program) -> None:
-        if self.dtype(i64) == np.int64:
-            return
-        for node in live_steps(program):
-            for body in node.bodies:
-                self.require_support(body)
-            dtype = node.types[0].dtype
-            if dtype is u64 and node.op.kind not in ("cast", "sum", "cumsum", "prod", "cumprod"):
-                _refuse_32_bits(f"{node.op.kind} on u64, as in random draws,", node.origin)
-            if dtype.bits == 64 and node.op.kind == "bitcast":
-                _refuse_32_bits(f"reading bits as {dtype}", node.origin)
+    def scope(self) -> AbstractContextManager[Any]:
+        return jax.enable_x64(True)  # type: ignore[no-any-return]
+
+    def narrows(self) -> bool:
+        return not jax.config.jax_enable_x64
+
+    def is_traced(self, x: Array) -> bool:
+        return isinstance(x, jax.core.Tracer)
 
     def cast(self, x: Array, dtype: DType) -> Array:
         if x.dtype == bool and dtype.kind == "f":  # XLA would take False times infinity for 0.
@@ -112,20 +106,12 @@ class Jax(Library):
         axes = frozenset[Any]().union(*map(_varying_axes, sources))
         return [lax.pcast(x, tuple(axes - _varying_axes(x)), to="varying") if axes else x for x in values]
 
-    def with_pullback(self, args: Sequence[Array], results: Sequence[Array], pull: Body) -> list[Array]:
-        def is_float(x: Array) -> bool:
-            return as_dtype(x.dtype).kind == "f"
+    def with_derivative(self, compute: Body, args: Sequence[Array], derivative: Derivative) -> list[Array]:
+        def on_all_devices(wanted: tuple[bool, ...], backwards: bool, values: Sequence[Array]) -> list[Array]:
+            return self.varying(derivative(wanted, backwards, values), values)
 
-        def backward(saved: tuple[list[Array], list[Array]], cotangents: list[Array]) -> tuple[Any, None]:
-            given = [dy for y, dy in zip(saved[1], cotangents) if is_float(y)]
-            pulled = iter(pull([*saved[0], *saved[1], *given]))
-            return [next(pulled) if is_float(x) else None for x in saved[0]], None
-
-        attached = jax.custom_vjp(lambda args, results: results)
-        attached.defvjp(
-            lambda args, results: (attached(args, results), (args, attached(args, results))), backward
-        )
-        return list(attached(list(args), list(results)))
+        args = self.varying(args, args)
+        return attach(args, self.varying(compute(list(map(self.detached, args))), args), on_all_devices)
 
     def bitcast(self, x: Array, dtype: DType) -> Array:
         return x.view(dtype.numpy)
@@ -138,17 +124,24 @@ class Jax(Library):
         summed = f32.numpy if dtype.kind == "f" and dtype.bits == 16 else None
         return self.xp.matmul(a, b, precision="highest", preferred_element_type=summed).astype(a.dtype)
 
+    def position(self, kind: str, x: Array, axis: int) -> Array:
+        return getattr(lax, kind)(x, axis, _index_type(x.shape[axis]))
+
     def take(self, x: Array, indices: Array, axis: int) -> Array:
-        return self.xp.take(x, indices, axis=axis, mode="clip")
+        return self.xp.take(x, indices.astype(_index_type(x.shape[axis])), axis=axis, mode="clip")
 
     def last_writers(self, rows: Array, count: Any) -> Array:
-        return self.full((count,), -1, i64).at[rows].max(self.arange(rows.shape[0]))
+        return (
+            self.full((count,), -1, i64).at[rows.astype(_index_type(count))].max(self.arange(rows.shape[0]))
+        )
 
     def add_rows(self, x: Array, rows: Array, updates: Array) -> Array:
-        return x.at[rows].add(updates)
+        return x.at[rows.astype(_index_type(x.shape[0]))].add(updates)
 
     def update_slice(self, x: Array, update: Array, start: Array, axis: int) -> Array:
-        return lax.dynamic_update_slice_in_dim(x, update, start, axis, allow_negative_indices=False)
+        return lax.dynamic_update_slice_in_dim(
+            x, update, start.astype(_index_type(x.shape[axis])), axis, allow_negative_indices=False
+        )
 
     def cond(self, flag: Array, if_true: Body, if_false: Body, args: Sequence[Array]) -> list[Array]:
         return list(lax.cond(flag, if_true, if_false, list(args)))

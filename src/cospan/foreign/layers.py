@@ -1,12 +1,11 @@
-"""The definitions that a framework may have as one operation, which is quicker or has a safer slope."""
+"""The definitions that a framework may have as one operation, which is quicker."""
 
 from collections.abc import Sequence
 
 from cospan.foreign.library import Array
 from cospan.foreign.site import Site
 
-POINTWISE_LAYERS = ("relu", "sigmoid", "silu", "root_of_sum")
-LAYERS = (*POINTWISE_LAYERS, "linear", "softmax", "log_softmax", "layer_norm")
+LAYERS = ("relu", "sigmoid", "silu", "linear", "softmax", "log_softmax", "layer_norm")
 
 
 def as_one_operation(site: Site, args: Sequence[Array]) -> Array | None:

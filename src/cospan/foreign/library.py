@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.errors import CospanError, located
-from cospan.interpret.program import Program
 from cospan.ops import numerics
 from cospan.ops.op import Op
 from cospan.types.dtypes import DType, as_dtype, f32, f64, i64
 
 Array = Any
 Body = Callable[[Sequence[Array]], list[Array]]
+Derivative = Callable[[tuple[bool, ...], bool, Sequence[Array]], list[Array]]
+"""`derivative(wanted, backwards, [*args, *given])` takes the tangents of the `wanted` operands to those of
+the float results, or cotangents back."""
 
 
 class Fault(NamedTuple):
@@ -67,8 +69,13 @@ class Library:
         """Whether an array made now belongs to a compiler's trace, and so must not be kept."""
         return False
 
-    def require_support(self, program: Program) -> None:
-        """Refuses a program whose meaning the library cannot keep."""
+    def narrows(self) -> bool:
+        """Whether, outside `scope`, the library turns arrays of 64 bits into arrays of 32."""
+        return False
+
+    def is_traced(self, x: Array) -> bool:
+        """Whether the array came through a transformation that `narrows` its arguments."""
+        return False
 
     def full(self, shape: Sequence[Any], value: Any, dtype: DType) -> Array:
         return self.xp.full(tuple(shape), value, dtype=self.dtype(dtype), device=self.device)
@@ -82,8 +89,8 @@ class Library:
     def copy(self, x: Array) -> Array:
         return self.xp.asarray(x, copy=True)
 
-    def quiet(self) -> AbstractContextManager[Any]:
-        """A scope in which overflow and NaN give no warnings."""
+    def scope(self) -> AbstractContextManager[Any]:
+        """A scope in which every dtype has all its bits, and overflow and NaN give no warnings."""
         return np.errstate(all="ignore")
 
     def holds(self, flag: Array) -> bool | None:
@@ -97,12 +104,6 @@ class Library:
     def detached(self, x: Array) -> Array:
         """The array, cut off from the library's own differentiation."""
         return x
-
-    def gated(self, flag: Array, x: Array, open_if: bool) -> Array:
-        """The array, with a gradient only where the flag is `open_if`."""
-        if not self.may_have_gradient(x):
-            return x
-        return self.xp.where(flag, *((x, self.detached(x)) if open_if else (self.detached(x), x)))
 
     def may_have_gradient(self, x: Array) -> bool:
         return False
@@ -119,9 +120,9 @@ class Library:
         """The values, typed as differing between devices wherever one of the sources does."""
         return list(values)
 
-    def with_pullback(self, args: Sequence[Array], results: Sequence[Array], pull: Body) -> list[Array]:
-        """The results, with `pull([*args, *results, *cotangents])` as their derivative, among floats."""
-        return list(results)
+    def with_derivative(self, compute: Body, args: Sequence[Array], derivative: Derivative) -> list[Array]:
+        """`compute(args)`, which the library is to differentiate by `derivative` alone."""
+        return compute(args)
 
     def bitcast(self, x: Array, dtype: DType) -> Array:
         if hasattr(x, "view"):
@@ -145,6 +146,10 @@ class Library:
         if dtype.kind == "f" and dtype.bits == 16:
             return self.cast(self.cast(a, f32) @ self.cast(b, f32), dtype)
         return a @ b
+
+    def position(self, kind: str, x: Array, axis: int) -> Array:
+        """`argmax` or `argmin`."""
+        return getattr(self.xp, kind)(x, axis=axis)
 
     def take(self, x: Array, indices: Array, axis: int) -> Array:
         """The indices are a vector, and in range."""

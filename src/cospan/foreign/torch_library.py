@@ -1,49 +1,53 @@
 """PyTorch as an array library."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cospan.extras import require
-from cospan.foreign.library import Array, Body, Fault, Library
+from cospan.foreign.library import Array, Body, Derivative, Fault, Library
 from cospan.interpret.entry import as_array
 from cospan.ops.op import Op
 from cospan.types.dtypes import DType, as_dtype, bf16, i16, i32, i64, u16, u32, u64
 
 torch = require("torch", extra="torch")
+unpack_dual = torch.autograd.forward_ad.unpack_dual
 
 _CARRIERS = {u16: i16, u32: i32, u64: i64}
 """torch has these unsigned dtypes, but almost no arithmetic on them."""
 
 
-class _WithPullback(torch.autograd.Function):  # type: ignore[name-defined,misc]
-    """Takes `count` operands and then the results, and gives the results."""
-
+class _WithDerivative(torch.autograd.Function):  # type: ignore[name-defined,misc]
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(pull: Body, count: int, *values: Array) -> tuple[Array, ...]:
-        return tuple(x.clone() for x in values[count:])
+    def forward(compute: Body, derivative: Derivative, *args: Array) -> tuple[Array, ...]:
+        return tuple(compute(args))
 
     @staticmethod
     def setup_context(context: Any, inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
-        context.pull, context.count, *values = inputs
-        context.save_for_backward(*values[: context.count], *outputs)
+        _, context.derivative, *args = inputs
+        context.floats = [y.is_floating_point() for y in outputs]
+        context.save_for_backward(*args)
+        context.save_for_forward(*args)
 
     @staticmethod
     def backward(context: Any, *cotangents: Array) -> tuple[Array, ...]:
-        values = context.saved_tensors
-        args, results = values[: context.count], values[context.count :]
-        given = [dy for y, dy in zip(results, cotangents) if y.is_floating_point()]
-        pulled = iter(context.pull([*values, *given]))
-        return (
-            None,
-            None,
-            *(next(pulled) if x.is_floating_point() else None for x in args),
-            *[None] * len(results),
+        wanted = context.needs_input_grad[2:]
+        given = [*context.saved_tensors, *compress(cotangents, context.floats)]
+        pulled = iter(context.derivative(wanted, True, given))
+        return None, None, *(next(pulled) if flag else None for flag in wanted)
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Array) -> tuple[Array, ...]:
+        wanted = tuple(x.is_floating_point() for x in context.saved_tensors)
+        pushed = iter(
+            context.derivative(wanted, False, [*context.saved_tensors, *compress(tangents[2:], wanted)])
         )
+        return tuple(next(pushed) if flag else None for flag in context.floats)
 
 
 class Torch(Library):
@@ -95,7 +99,9 @@ class Torch(Library):
         return x.detach()
 
     def may_have_gradient(self, x: Array) -> bool:
-        return bool(x.requires_grad) or self.is_tracing() or torch._C._functorch.is_batchedtensor(x)
+        if torch._C._functorch.is_batchedtensor(x):
+            return self.may_have_gradient(torch._C._functorch.get_unwrapped(x))
+        return (x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None
 
     def layer(self, op: Op, args: Sequence[Array]) -> Array | None:
         functional, (x, *rest) = torch.nn.functional, args
@@ -111,8 +117,10 @@ class Torch(Library):
             return functional.layer_norm(x, x.shape[-1:], *rest, eps=float(op["eps"]))
         return None
 
-    def with_pullback(self, args: Sequence[Array], results: Sequence[Array], pull: Body) -> list[Array]:
-        return list(_WithPullback.apply(pull, len(args), *args, *results))
+    def with_derivative(self, compute: Body, args: Sequence[Array], derivative: Derivative) -> list[Array]:
+        if torch._functorch.eager_transforms.JVP_NESTING > 1:
+            return compute(args)  # In nested forward modes, torch takes the slope of a custom `jvp` for 0.
+        return list(_WithDerivative.apply(compute, derivative, *args))
 
     def erf(self, x: Array) -> Array:
         return torch.erf(x)

@@ -1,0 +1,30 @@
+"""Arguments in 32 bits where a diagram declares 64, as JAX makes them unless it is told otherwise."""
+
+from cospan.interpret.program import Program, live_steps
+
+_MOVES = frozenset(("reshape", "transpose", "broadcast_to", "slice", "concatenate", "where"))
+_INDEX_PORTS = {"gather": 1, "scatter": 1, "update_slice": 2}
+
+
+def needs_all_bits(program: Program, wire: int) -> bool:
+    """False for integers that are indices, or are only tested for equality, as labels and masks are."""
+    uses = _uses(program, wire)
+    return program.types[wire].dtype.kind == "f" or not ("index" in uses or uses <= {"equal", "not_equal"})
+
+
+def _uses(program: Program, wire: int) -> set[str]:
+    """The kinds of node that read the elements of a wire, wherever those have been moved to."""
+    holders, uses = {wire}, set()
+    for node in live_steps(program):
+        kind = node.op.kind
+        for port in (port for port, wire in enumerate(node.inputs) if wire in holders):
+            if node.bodies:
+                # A `cond` has its flag first, so operands and inputs are matched from the end.
+                uses.update(*(_uses(body, body.inputs[port - len(node.inputs)]) for body in node.bodies))
+            elif port == _INDEX_PORTS.get(kind):
+                uses.add("index")
+            elif kind in _MOVES or kind in _INDEX_PORTS:
+                holders.update(node.outputs)
+            else:
+                uses.add("not_equal" if kind == "cast" and node.types[0].dtype.kind == "b" else kind)
+    return uses if holders.isdisjoint(program.outputs) else uses | {"output"}

@@ -51,6 +51,18 @@ def test_training_keeps_its_state_as_native_code_does(device):
 
 
 @pytest.mark.frameworks
+@pytest.mark.parametrize("dtype", [cs.bf16, f32], ids=str)
+def test_arithmetic_is_rounded_as_written(device, dtype):
+    def function(x, y):
+        return x * x + y, x / 3, x / y[0] / y, (x + 1000) + 3, x + 0
+
+    x, y = np.random.default_rng(0).normal(size=(2, 64)).astype(dtype.numpy)
+    x[0] = -0.0
+    for got, wanted in zip(cs.trace(function, x, y).compile(device=device)(x, y), function(x, y)):
+        assert got.tobytes() == wanted.tobytes()
+
+
+@pytest.mark.frameworks
 def test_state_starts_at_zero_and_a_stray_index_spoils_it(device):
     diagram = cs.trace(lambda total, x, at: (total + x, (total + x)[at]), cs.u64["n"], cs.u64["n"], i64[()])
     fast, x = diagram.compile(state={0: 0}, device=device), np.array([1, 2**62], "u8")

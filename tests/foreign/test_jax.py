@@ -95,6 +95,11 @@ def test_64_bits_are_kept_though_jax_has_them_off(jax):
     assert not jax.config.jax_enable_x64
 
 
+def test_jax_can_index_by_the_positions_that_it_is_given(jax):
+    x = jax.numpy.asarray([1.0, 3.0, 2.0])
+    assert x[jax.jit(cs.to_jax(cs.argmax))(x)] == 3
+
+
 def test_a_gradient_goes_through_64_bits(jax):
     diagram = cs.trace(lambda x: np.sin((x.astype(np.float64) + 1e9)[::-1].cumsum()).sum().astype(x.dtype))
     x = np.float32([0.25, 2])

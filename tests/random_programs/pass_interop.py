@@ -1,5 +1,7 @@
 """Other libraries' arrays, their compilers, and generated Python."""
 
+import numpy as np
+
 import cospan as cs
 from cospan.foreign.finding import library_of
 from cospan.types.dtypes import as_dtype
@@ -48,9 +50,26 @@ def torch_tensors(program):
     return _on_arrays(program, torch.zeros(()), program.diagram)
 
 
-@joins(every=150, needs=["jax"], inexact=("multiply", "divide", "added zeros"))
+@joins(every=150, needs=["jax"])
 def jax_compiled(program):
     return program.diagram.compile(*program.types, params=program.params, device="jax:cpu")
+
+
+@joins(every=150, needs=["jax"], inexact=("multiply", "divide", "added zeros"))
+def jax_function(program):
+    """With JAX's 64 bits off. Arguments that `jit` would narrow are closed over."""
+    import jax
+
+    function = cs.to_jax(program.diagram, params=program.params)
+
+    def run(*args):
+        narrow = {k: x.astype(x.dtype.newbyteorder("=")) for k, x in enumerate(args) if x.itemsize < 8}
+        results = jax.jit(lambda narrow: function(*(narrow.get(k, x) for k, x in enumerate(args))))(narrow)
+        # Positions come back in 32 bits.
+        pairs = zip(map(np.asarray, jax.tree.leaves(results)), program.expected(args), strict=True)
+        return tuple(x.astype("i8") if (x.dtype, y.dtype) == ("i4", "i8") else x for x, y in pairs)
+
+    return run
 
 
 @joins(every=10)

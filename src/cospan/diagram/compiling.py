@@ -41,7 +41,9 @@ def compile_diagram(
     if device is not None and str(device) != "cpu":
         from cospan.diagram import foreign
 
-        return foreign.compile_for_device(diagram, types, params, state, threads, device, optimized)
+        return foreign.compile_for_device(
+            diagram, types, params, state, threads, device, optimized, fast_math
+        )
     program = lowered_unless_placed(diagram, types, params)
     if program is None:
         from cospan.diagram import protocol

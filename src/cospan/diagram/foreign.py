@@ -13,6 +13,7 @@ from cospan.foreign.finding import carried, family_of
 from cospan.foreign.gradients import stays_closed
 from cospan.foreign.library import Library
 from cospan.foreign.narrowed import needs_all_bits, positions
+from cospan.foreign.narrowed import needs_all_bits, positions
 from cospan.foreign.site import Faults, holds, size_at
 from cospan.interpret.check import check
 from cospan.interpret.entry import Entry, as_array, type_of
@@ -20,7 +21,7 @@ from cospan.interpret.parameters import flatten
 from cospan.interpret.program import Program
 from cospan.ops.use import EmptyReshape
 from cospan.types.dims import Dim
-from cospan.types.dtypes import as_dtype
+from cospan.types.dtypes import as_dtype, i32
 from cospan.types.patterns import with_zero_as
 from cospan.types.tensors import RecordType, TensorType, Type
 
@@ -65,6 +66,9 @@ def run(
     shapes = ([size_at(size, sizes) for size in program.types[wire].shape] for wire in program.outputs)
     with library.scope():
         outputs = library.across_devices(compute, [*inputs, *weights], shapes)
+    if narrows:  # With its 64 bits off, JAX cannot index by an i64.
+        small = positions(program)
+        outputs = [library.cast(x, i32) if wire in small else x for x, wire in zip(outputs, program.outputs)]
     leaves = [library.leaving(x, program.types[wire].dtype) for x, wire in zip(outputs, program.outputs)]
     return Entry(signature).results(leaves, sizes)
 
@@ -90,6 +94,7 @@ def compile_for_device(
     threads: int | None,
     device: Any,
     optimized: Callable[[Program], Program],
+    fast_math: bool,
 ) -> Any:
     from cospan.foreign.compiled import DeviceCompiled
 
@@ -102,7 +107,7 @@ def compile_for_device(
         kind = "placed" if program is None else "ragged"
         raise CheckError(located(f'a {kind} diagram compiles for the device "cpu" alone, not {device!r:.80}'))
     compiler = compiler_for(device)
-    return DeviceCompiled(optimized(program), params, state, compiler)
+    return DeviceCompiled(optimized(program), params, state, compiler, fast_math)
 
 
 class _Typer:

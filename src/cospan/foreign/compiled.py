@@ -32,10 +32,12 @@ class DeviceCompiled:
         params: Mapping[str, Any] | None,
         state: Mapping[int, int] | None,
         compiler: Compiler,
+        fast_math: bool = False,
     ) -> None:
         self.signature = signature = program.signature
         """The types of all the inputs and outputs, those of the state among them."""
         self._program, self._compiler, self._library = program, compiler, compiler.library
+        self._as_written = not fast_math
         require_rules(program, self._library)
         self._feedback = checked_feedback(signature, state)
         self._passed = [
@@ -71,7 +73,15 @@ class DeviceCompiled:
         sizes |= {name: inputs[leaf].shape[axis] for name, (leaf, axis) in self._axes.items()}
         faults = Faults(self._library, self._faults)
         bound = dict(zip(self.signature.params, params))
-        run = Arrays(self._program, self._library, sizes, bound, faults, differentiable=False)
+        run = Arrays(
+            self._program,
+            self._library,
+            sizes,
+            bound,
+            faults,
+            differentiable=False,
+            as_written=self._as_written,
+        )
         remaining = iter(run.results(inputs))
         outputs = [[next(remaining) for _ in leaf_types(type)] for type in self.signature.outputs]
         results = [leaf for position in self._given for leaf in outputs[position]]

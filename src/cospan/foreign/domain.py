@@ -17,9 +17,8 @@ from cospan.interpret.evaluate import evaluate
 from cospan.interpret.program import Node, Program, live_steps
 from cospan.ops.elementwise import COMPARISONS, FLOATING
 
-_FRESH = frozenset(
-    (*COMPARISONS, *FLOATING, "add", "subtract", "multiply", "divide", "where", "matmul", *LAYERS)
-)
+_ARITHMETIC = ("add", "subtract", "multiply", "divide")
+_FRESH = frozenset((*COMPARISONS, *FLOATING, *_ARITHMETIC, "where", "matmul", *LAYERS))
 """The kinds whose result never shares memory with an operand."""
 
 
@@ -34,12 +33,14 @@ class Arrays:
         params: Mapping[str, Array],
         faults: Faults,
         differentiable: bool = True,
+        as_written: bool = False,
     ) -> None:
+        """`as_written` hides float arithmetic from the algebra of a compiler that traces the run."""
         if "live" not in program.memo:
             program.memo["live"] = replace(program, steps=live_steps(program))
         self.program: Program = program.memo["live"]
         self.library, self.sizes, self.params, self.faults = library, sizes, params, faults
-        self.differentiable = differentiable
+        self.differentiable, self.as_written = differentiable, as_written
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return evaluate(self.program, self, inputs)
@@ -62,6 +63,8 @@ class Arrays:
 
     def _compute(self, node: Node, args: Sequence[Array]) -> list[Array]:
         kind = node.op.kind
+        if self.as_written and kind in _ARITHMETIC and node.types[0].dtype.kind == "f":
+            args = self.library.opaque(*args)
         if kind in _RULES:
             return [_RULES[kind](self.site(node), *args)]
         return _STRUCTURE.get(kind, _definition)(self, node, args)
@@ -89,7 +92,9 @@ class Arrays:
         return Site(self.library, self.library.xp, self.program, node, self.sizes, self.faults)
 
     def body(self, program: Program) -> Body:
-        return Arrays(program, self.library, self.sizes, self.params, self.faults, self.differentiable).run
+        return Arrays(
+            program, self.library, self.sizes, self.params, self.faults, self.differentiable, self.as_written
+        ).run
 
     def with_faults(
         self, control: Callable[..., list[Array]], port: int, args: Sequence[Array], read: Sequence[Array]

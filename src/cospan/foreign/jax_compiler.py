@@ -26,4 +26,8 @@ class DeviceCompiler:
             yield
 
     def compiled(self, function: Callable[..., Any], program: Program) -> Callable[..., Any]:
-        return jax.jit(function, donate_argnums=0, static_argnums=3)  # type: ignore[no-any-return]
+        options = {"xla_allow_excess_precision": False}  # Halves are rounded after each operation.
+        jitted: Callable[..., Any] = jax.jit(
+            function, donate_argnums=0, static_argnums=3, compiler_options=options
+        )
+        return jitted

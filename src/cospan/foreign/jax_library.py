@@ -84,6 +84,10 @@ class Jax(Library):
 
         lax.cond(code != 0, lambda: jax.debug.callback(fail, code), lambda: None)
 
+    def opaque(self, a: Array, b: Array) -> list[Array]:
+        # A NaN wins either way, and XLA sees no product, constant or scalar.
+        return [self.xp.where(b != b, b, a), self.xp.where(a != a, a, b)]
+
     def detached(self, x: Array) -> Array:
         return lax.stop_gradient(x)
 

@@ -101,6 +101,10 @@ class Library:
         """Makes traced code fail when `code`, which counts the faults from 1, is not 0."""
         raise AssertionError(f"{self.name} does not trace")
 
+    def opaque(self, a: Array, b: Array) -> list[Array]:
+        """Operands for float arithmetic that the library's compiler will not fuse, regroup or simplify."""
+        return [a, b]
+
     def detached(self, x: Array) -> Array:
         """The array, cut off from the library's own differentiation."""
         return x

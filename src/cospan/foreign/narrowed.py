@@ -1,4 +1,4 @@
-"""Arguments in 32 bits where a diagram declares 64, as JAX makes them unless it is told otherwise."""
+"""Values in 32 bits where a diagram has 64, as JAX makes them unless it is told otherwise."""
 
 from cospan.interpret.program import Program, live_steps
 
@@ -10,6 +10,18 @@ def needs_all_bits(program: Program, wire: int) -> bool:
     """False for integers that are indices, or are only tested for equality, as labels and masks are."""
     uses = _uses(program, wire)
     return program.types[wire].dtype.kind == "f" or not ("index" in uses or uses <= {"equal", "not_equal"})
+
+
+def positions(program: Program) -> set[int]:
+    """The wires that hold positions along an axis of fewer than 2**31 entries, as far as that is known."""
+    found: set[int] = set()
+    for node in program.steps:
+        if node.op.kind in ("argmax", "argmin", "argsort"):
+            length = program.types[node.inputs[0]].shape[node.op["axis"]]
+            found.update(() if isinstance(length, int) and length >= 2**31 else node.outputs)
+        elif node.op.kind in _MOVES and found.issuperset(node.inputs):
+            found.update(node.outputs)
+    return found
 
 
 def _uses(program: Program, wire: int) -> set[str]:

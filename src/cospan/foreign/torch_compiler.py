@@ -65,4 +65,5 @@ class DeviceCompiler:
 
         # torch limits how often one code object is compiled, so each program gets its own.
         own = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-        return torch.compile(own)  # type: ignore[no-any-return]
+        options = {"emulate_precision_casts": True}  # Halves are rounded after each operation.
+        return torch.compile(own, options=options)  # type: ignore[no-any-return]

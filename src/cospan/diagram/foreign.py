@@ -13,7 +13,6 @@ from cospan.foreign.finding import carried, family_of
 from cospan.foreign.gradients import stays_closed
 from cospan.foreign.library import Library
 from cospan.foreign.narrowed import needs_all_bits, positions
-from cospan.foreign.narrowed import needs_all_bits, positions
 from cospan.foreign.site import Faults, holds, size_at
 from cospan.interpret.check import check
 from cospan.interpret.entry import Entry, as_array, type_of

@@ -16,6 +16,7 @@ from cospan.interpret.parameters import flatten
 from cospan.interpret.program import Program, Signature
 from cospan.native.running.state import checked_feedback
 from cospan.types.dims import Dim
+from cospan.types.dtypes import f32
 from cospan.types.patterns import Bindings, symbols_of
 from cospan.types.tensors import Type, leaf_types
 
@@ -37,7 +38,6 @@ class DeviceCompiled:
         self.signature = signature = program.signature
         """The types of all the inputs and outputs, those of the state among them."""
         self._program, self._compiler, self._library = program, compiler, compiler.library
-        self._as_written = not fast_math
         require_rules(program, self._library)
         self._feedback = checked_feedback(signature, state)
         self._passed = [
@@ -56,6 +56,7 @@ class DeviceCompiled:
         values = flatten({} if params is None else params)
         with compiler.scope():
             self._params = [self._owned(type, values[path])[0] for path, type in signature.params.items()]
+            self._zero = None if fast_math else self._library.full((), -0.0, f32)
         self._function = compiler.compiled(self._traced, program)
 
     @property
@@ -64,7 +65,12 @@ class DeviceCompiled:
         return self._library.device
 
     def _traced(
-        self, state: list[list[Array]], params: list[Array], passed: list[list[Array]], given: tuple[int, ...]
+        self,
+        state: list[list[Array]],
+        params: list[Array],
+        passed: list[list[Array]],
+        given: tuple[int, ...],
+        zero: Array,
     ) -> tuple[list[list[Array]], list[Array], Array]:
         """What the framework compiles. It gives the next state, the results, and the code of a fault."""
         by_position = dict(zip([*self._feedback, *self._passed], [*state, *passed]))
@@ -80,7 +86,7 @@ class DeviceCompiled:
             bound,
             faults,
             differentiable=False,
-            as_written=self._as_written,
+            zero=zero,
         )
         remaining = iter(run.results(inputs))
         outputs = [[next(remaining) for _ in leaf_types(type)] for type in self.signature.outputs]
@@ -103,7 +109,7 @@ class DeviceCompiled:
             held = [state[position] for position in self._feedback]
             self._is_spoiled = bool(state)
             held, leaves, code = self._function(
-                held, self._params, passed, tuple(map(sizes.get, self._other_dims))
+                held, self._params, passed, tuple(map(sizes.get, self._other_dims)), self._zero
             )
             if self._faults and (number := int(code)):
                 kind, message = self._faults[number - 1]

@@ -33,14 +33,14 @@ class Arrays:
         params: Mapping[str, Array],
         faults: Faults,
         differentiable: bool = True,
-        as_written: bool = False,
+        zero: Array = None,
     ) -> None:
-        """`as_written` hides float arithmetic from the algebra of a compiler that traces the run."""
+        """Given `zero`, float arithmetic is made `opaque` to the compiler that traces the run."""
         if "live" not in program.memo:
             program.memo["live"] = replace(program, steps=live_steps(program))
         self.program: Program = program.memo["live"]
         self.library, self.sizes, self.params, self.faults = library, sizes, params, faults
-        self.differentiable, self.as_written = differentiable, as_written
+        self.differentiable, self.zero = differentiable, zero
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return evaluate(self.program, self, inputs)
@@ -63,8 +63,8 @@ class Arrays:
 
     def _compute(self, node: Node, args: Sequence[Array]) -> list[Array]:
         kind = node.op.kind
-        if self.as_written and kind in _ARITHMETIC and node.types[0].dtype.kind == "f":
-            args = self.library.opaque(*args)
+        if self.zero is not None and kind in _ARITHMETIC and node.types[0].dtype.kind == "f":
+            args = self.library.opaque(kind, args[0], args[1], self.zero)
         if kind in _RULES:
             return [_RULES[kind](self.site(node), *args)]
         return _STRUCTURE.get(kind, _definition)(self, node, args)
@@ -93,7 +93,7 @@ class Arrays:
 
     def body(self, program: Program) -> Body:
         return Arrays(
-            program, self.library, self.sizes, self.params, self.faults, self.differentiable, self.as_written
+            program, self.library, self.sizes, self.params, self.faults, self.differentiable, self.zero
         ).run
 
     def with_faults(

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from cospan.extras import require
 from cospan.foreign.jax_rules import attach
 from cospan.foreign.library import Array, Body, Derivative, Fault, Library
-from cospan.ops.op import Op
 from cospan.types.dtypes import DType, as_dtype, f32, i64
 
 jax = require("jax", extra="jax")
@@ -84,18 +83,17 @@ class Jax(Library):
 
         lax.cond(code != 0, lambda: jax.debug.callback(fail, code), lambda: None)
 
-    def opaque(self, a: Array, b: Array) -> list[Array]:
-        # A NaN wins either way, and XLA sees no product, constant or scalar.
-        return [self.xp.where(b != b, b, a), self.xp.where(a != a, a, b)]
+    def opaque(self, kind: str, a: Array, b: Array, zero: Array) -> list[Array]:
+        a, b = (x + zero.astype(x.dtype) for x in (a, b))  # XLA then sees no product, quotient or constant.
+        if kind == "divide":  # It would multiply by the reciprocal of a divisor that it sees repeated.
+            b = lax.optimization_barrier(self.xp.broadcast_arrays(a, b)[1])
+        return [a, b]
 
     def detached(self, x: Array) -> Array:
         return lax.stop_gradient(x)
 
     def may_have_gradient(self, x: Array) -> bool:
         return isinstance(x, jax.core.Tracer)
-
-    def layer(self, op: Op, args: Sequence[Array]) -> Array | None:
-        return getattr(jax.nn, op.kind)(*args) if op.kind in ("sigmoid", "silu") else None
 
     def across_devices(self, compute: Body, args: Sequence[Array], shapes: Iterable[Any]) -> list[Array]:
         """On explicit mesh axes JAX would ask how each gather is sharded, so XLA is left to choose."""

@@ -101,8 +101,11 @@ class Library:
         """Makes traced code fail when `code`, which counts the faults from 1, is not 0."""
         raise AssertionError(f"{self.name} does not trace")
 
-    def opaque(self, a: Array, b: Array) -> list[Array]:
-        """Operands for float arithmetic that the library's compiler will not fuse, regroup or simplify."""
+    def opaque(self, kind: str, a: Array, b: Array, zero: Array) -> list[Array]:
+        """Operands for float arithmetic that the library's compiler will not fuse, regroup or simplify.
+
+        `zero` is a -0.0 that it cannot see, and adding that changes nothing.
+        """
         return [a, b]
 
     def detached(self, x: Array) -> Array:

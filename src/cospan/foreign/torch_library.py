@@ -107,8 +107,10 @@ class Torch(Library):
         functional, (x, *rest) = torch.nn.functional, args
         if op.kind == "relu":
             return functional.threshold(x, 0, 0)  # Unlike torch's relu, it makes -0.0 into 0.0.
-        if op.kind in ("sigmoid", "silu"):
-            return getattr(functional, op.kind)(x)
+        if op.kind == "sigmoid":
+            return functional.sigmoid(x)
+        if op.kind == "silu":
+            return functional.silu(x.clamp(min=torch.finfo(x.dtype).min))  # torch's is NaN at -inf.
         if op.kind == "linear" and all(bias.shape == rest[0].shape[:1] for bias in rest[1:]):
             return functional.linear(x, *rest)
         if op.kind in ("softmax", "log_softmax") and isinstance(op["axis"], int) and x.ndim:

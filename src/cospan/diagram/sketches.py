@@ -9,7 +9,7 @@ _NAMED_BOXES, _WRITTEN_BOXES = 4, 8
 _SIGNS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**", "matmul": "@",
     "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "negative": "-", "invert": "~",
-    "squared": "**",
+    "squared": "**", "rooted": "**",
 }  # fmt: skip
 
 
@@ -33,7 +33,7 @@ def _expression(graph: Graph[Op], names: Sequence[str]) -> str:
             texts[wire] = str(op["value"])
         elif op.kind in _SIGNS:
             parts, sign = [f"({texts[x]})" if x in compound else texts[x] for x in reads], _SIGNS[op.kind]
-            parts += ["2"] if op.kind == "squared" else []
+            parts += {"squared": ["2"], "rooted": ["0.5"]}.get(op.kind, [])
             texts[wire] = f" {sign} ".join(parts) if len(parts) > 1 else sign + parts[0]
             compound.add(wire)
         else:

@@ -56,7 +56,7 @@ class DeviceCompiled:
         values = flatten({} if params is None else params)
         with compiler.scope():
             self._params = [self._owned(type, values[path])[0] for path, type in signature.params.items()]
-            self._zero = None if fast_math else self._library.full((), -0.0, f32)
+            self._zero = None if fast_math else self._library.full((), 0, f32)
         self._function = compiler.compiled(self._traced, program)
 
     @property

@@ -84,7 +84,7 @@ class Jax(Library):
         lax.cond(code != 0, lambda: jax.debug.callback(fail, code), lambda: None)
 
     def opaque(self, kind: str, a: Array, b: Array, zero: Array) -> list[Array]:
-        a, b = (x + zero.astype(x.dtype) for x in (a, b))  # XLA then sees no product, quotient or constant.
+        a, b = (x - zero.astype(x.dtype) for x in (a, b))  # XLA then sees no product, quotient or constant.
         if kind == "divide":  # It would multiply by the reciprocal of a divisor that it sees repeated.
             b = lax.optimization_barrier(self.xp.broadcast_arrays(a, b)[1])
         return [a, b]

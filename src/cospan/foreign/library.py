@@ -104,7 +104,7 @@ class Library:
     def opaque(self, kind: str, a: Array, b: Array, zero: Array) -> list[Array]:
         """Operands for float arithmetic that the library's compiler will not fuse, regroup or simplify.
 
-        `zero` is a -0.0 that it cannot see, and adding that changes nothing.
+        `zero` is a 0.0 that it cannot see, and subtracting that changes nothing.
         """
         return [a, b]
 

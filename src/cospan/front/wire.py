@@ -105,6 +105,9 @@ def _operator(kind: str, reflected: bool = False) -> Callable[[Wire, Any], Wire]
 def _power(base: Wire, exponent: Any) -> Wire:
     """On an array, NumPy's `** 2` is `square`, which makes bools i8 where `power` makes them i64."""
     builder = building.current(base)
+    is_root = type(exponent) is float and exponent == 0.5 and not building.is_number(base)
+    if is_root and not builder.definition and builder.promotion is None:
+        return building.emit("rooted", base)
     is_square = type(exponent) is int and exponent == 2 and not building.is_number(base)
     if not is_square or builder.definition:
         return _operator("power")(base, exponent)

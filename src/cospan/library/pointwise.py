@@ -129,6 +129,12 @@ def squared(x: Wire) -> Wire:
     return power(x, 2)
 
 
+@definition
+def rooted(x: Wire) -> Wire:
+    """`x ** 0.5`, which on floats is `sqrt`. The power of a half differs at -inf and -0.0."""
+    return emit("sqrt", x) if isinstance(x.type, TensorType) and dtype_of(x).kind == "f" else power(x, 0.5)
+
+
 @defined(UNARY)
 def reciprocal(x: Wire) -> Wire:
     x = _not_bool(x)

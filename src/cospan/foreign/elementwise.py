@@ -121,7 +121,7 @@ def _power(site: Site, base: Array, exponent: Array) -> Array:
     """Integers are raised by squaring, since libraries disagree once the result wraps."""
     xp, known = site.xp, site.constant(1)
     if site.dtype.kind == "f":
-        return base**exponent
+        return xp.sqrt(base) if known == 0.5 and site.dtype.bits > 16 else base**exponent
     result = site.library.full(site.shape, 1, site.dtype)
     if known is not None and known >= 0:
         for bit in bin(known)[2:]:

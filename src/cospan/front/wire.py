@@ -284,7 +284,8 @@ class Wire:
         return result
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_"):
+        # `torch.compile` asks for the class of a wire that is still being made.
+        if not name.startswith("_") and name not in ("builder", "type"):
             if isinstance(self.type, RecordType) and name in self.type.fields:
                 return self[name]
             if callable(getattr(np.ndarray, name, None)):

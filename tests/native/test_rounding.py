@@ -68,7 +68,10 @@ def test_a_scalar_exponent_of_a_half_is_a_root():
 
 @np.errstate(all="ignore")
 def test_the_operator_and_the_function_differ_on_halves_as_in_numpy():
-    x, function = np.float16([-np.inf, -0.0, 4, -1]), lambda x: (x**0.5, np.power(x, np.full(4, 0.5, x.dtype)))
+    x, function = (
+        np.float16([-np.inf, -0.0, 4, -1]),
+        lambda x: (x**0.5, np.power(x, np.full(4, 0.5, x.dtype))),
+    )
     diagram = cs.trace(function, x)
     for run in diagram, diagram.compile():
         for got, wanted in zip(run(x), function(x)):

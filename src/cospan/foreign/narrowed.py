@@ -26,7 +26,7 @@ def positions(program: Program) -> set[int]:
 
 def _uses(program: Program, wire: int) -> set[str]:
     """The kinds of node that read the elements of a wire, wherever those have been moved to."""
-    holders, uses = {wire}, set()
+    holders, uses = {wire}, set[str]()
     for node in live_steps(program):
         kind = node.op.kind
         for port in (port for port, wire in enumerate(node.inputs) if wire in holders):

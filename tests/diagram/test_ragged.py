@@ -211,7 +211,7 @@ def test_an_axis_that_is_as_long_as_the_batch_is_not_taken_for_it(rows):
     data, scale, slopes = [[1.0, 2, 3], [1.0, 2], [4.0]][:rows], np.arange(1.0, rows + 1), np.array([1, 10])
     wanted = [sum(row) * k + slopes * sum(range(len(row))) for row, k in zip(data, scale)]
     x, diagram = cs.Ragged.from_rows(data), cs.trace(spread)
-    for run in (diagram,):
+    for run in diagram, diagram.compile(x, scale, slopes):
         np.testing.assert_array_equal(run(x, scale, slopes), wanted)
     with pytest.raises(cs.CheckError, match="no batch axis"):
         diagram(x, scale, slopes / 2)

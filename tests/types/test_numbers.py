@@ -186,3 +186,12 @@ def test_a_branch_that_is_not_taken_divides_by_no_size(back_end):
 
     run = back_end(cs.trace(f), f64["n"])
     assert [run(np.ones(n)) for n in (0, 2, 3)] == [0, 3, 2]
+
+
+def test_a_size_rounded_to_digits_stays_weak():
+    def f(x):
+        return x[: round(x.shape[0], -1)] * round(x.shape[0] / 3, 1) + round(x.shape[0], 2)
+
+    fast = cs.trace(f).compile(f32["n"])
+    for n in 14, 25, 35:
+        assert_array_equal(fast(np.ones(n, np.float32)), f(np.ones(n, np.float32)), strict=True)

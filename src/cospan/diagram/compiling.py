@@ -51,9 +51,10 @@ def compile_diagram(
         return protocol.compile_placed(diagram, types, params, state, threads)
     kind: type[Compiled] = Compiled
     if has_ragged_types(program.signature.inputs):
+        from cospan.diagram.ragged import with_named_batch
         from cospan.diagram.ragged_compiled import RaggedCompiled
 
-        kind = RaggedCompiled
+        kind, program = RaggedCompiled, with_named_batch(diagram, program, params)
     compiled = kind(optimized(program), params, state, threads, fast_math)
     compiled._note_rules(ledger.fired)
     if not state:

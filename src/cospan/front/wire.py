@@ -467,11 +467,24 @@ class Wire:
     def __neg__(self) -> Wire:
         return building.emit("negative", self)
 
-    def __round__(self, decimals: int | None = None) -> Wire:
+    def __round__(self, decimals: int | None = None) -> Any:
         if decimals is None:
             return building.emit("whole", self, rounding="rint")
+        if building.is_number(self):
+            return self._rounded_number(decimals)
         rounded: Wire = forward("round", self, decimals)
         return rounded
+
+    def _rounded_number(self, decimals: int) -> Any:
+        """An int stays an int and a float a float, and both stay weak."""
+        if self.type is UNKNOWN:
+            raise NeedsRank("a size of its input")
+        if isinstance(self.type, ScalarType) and self.type.value is not None:
+            return round(self.type.value, decimals)
+        scale, kind = 10 ** abs(decimals), 1.0 if isinstance(self.type, ScalarType) else 1
+        if decimals < 0:
+            return round(self / scale) * scale * kind
+        return round(self * scale) / scale if isinstance(self.type, ScalarType) else +self
 
     def __floor__(self) -> Wire:
         return building.emit("whole", self, rounding="floor")

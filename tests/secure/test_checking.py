@@ -102,6 +102,14 @@ def test_powers_of_zero_and_of_negative_numbers():
             power(x, np.array(exponents, float))
 
 
+def test_a_logistic_function_written_by_hand_does_not_overflow():
+    def logistic(x):
+        return 1 / (1 + np.exp(-x)), x / (np.exp(x) + 1)
+
+    x = np.array([-100.0, -1, 0, 30])
+    np.testing.assert_allclose(protected(logistic)(x), logistic(x), atol=1e-3)
+
+
 def test_small_public_factors_may_fill_the_range():
     x = np.full(64, 4e6)
     assert protected(lambda x: x @ np.full(64, 1 / 65), dtype=TIGHT)(x) == pytest.approx(x.sum() / 65, 1e-4)

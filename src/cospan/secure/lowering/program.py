@@ -17,6 +17,7 @@ from cospan.ops.op import Op
 from cospan.ops.placing import MOVES
 from cospan.secure.checking import TESTED, wants_tests, with_tests
 from cospan.secure.circuit import Circuit, Group
+from cospan.secure.logistic import with_sigmoids
 from cospan.secure.lowering import arithmetic, axes, control, margins
 from cospan.secure.lowering.site import ON_BOOLS, RULES, Site
 from cospan.secure.lowering.values import Held, Holding, Slot, is_hidden
@@ -130,7 +131,7 @@ def lower_placed(
     floats, results_count = format_of_floats(parts, floats), len(program.outputs)
     lowering = SecureLowering(Circuit(parties), floats)
     with paused_collector(len(program.steps)):
-        finite = without_infinities(program, formats(floats))
+        finite = without_infinities(with_sigmoids(program), formats(floats))
         program = with_tests(finite, floats, in_the_open, check and wants_tests(program))
 
     def ports(side: str, whole: Sequence[Type], wires: Sequence[int]) -> list[Port]:

@@ -84,6 +84,7 @@ def test_64_bits_are_kept_though_jax_has_them_off(jax):
         (lambda x: x + 1e-12, np.ones(2)),
         (lambda x: x.sum() + x.cumsum() + 2**40, small),
         (lambda x: ((x.astype(np.float64) + 1e9) - 1e9).astype(x.dtype), np.float32([0.25])),
+        (lambda x: x * (x.astype(np.int64) << 20).argmin(), small),
         (lambda x: cs.dropout(x, 1, rate=0.5), np.ones(8, "f4")),
     ]:
         diagram = cs.trace(function, x)

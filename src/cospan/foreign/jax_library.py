@@ -127,6 +127,9 @@ class Jax(Library):
         return self.xp.matmul(a, b, precision="highest", preferred_element_type=summed).astype(a.dtype)
 
     def position(self, kind: str, x: Array, axis: int) -> Array:
+        if x.dtype.itemsize == 8:  # JAX would lower the search with a 32-bit start.
+            best = getattr(x, kind.removeprefix("arg"))(axis, keepdims=True)
+            kind, x = "argmax", (x == best) | (x != x)
         return getattr(lax, kind)(x, axis, _index_type(x.shape[axis]))
 
     def take(self, x: Array, indices: Array, axis: int) -> Array:

@@ -17,7 +17,7 @@ from cospan.interpret.statistics import running_statistics
 from cospan.types.dtypes import as_dtype
 
 
-class DiagramModule(torch.nn.Module):  # type: ignore[misc]
+class DiagramModule(torch.nn.Module):  # type: ignore[name-defined,misc]
     """Its `state_dict` has the diagram's paths as keys."""
 
     def __init__(self, diagram: Diagram, params: Mapping[str, Any]) -> None:

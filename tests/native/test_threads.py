@@ -70,6 +70,7 @@ def test_python_threads_call_at_once(count):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads Linux's thread states")
+@pytest.mark.heavy  # QEMU itself fails when a process with busy threads forks.
 def test_workers_sleep_survive_a_fork_and_do_not_block_exit():
     script = """
 import os, threading, time

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 import onnx
-from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import cospan as cs
@@ -18,7 +18,7 @@ def numeric_cases():
     """Those whose inputs and outputs are all tensors of the usual element types."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = collect_testcases(None)
+        cases = load_model_tests(kind="node")
     return [
         case
         for case in cases

@@ -15,6 +15,7 @@ from tests.interop.onnx.node_suite import numeric_cases, outcome, outcomes
 
 @pytest.fixture(scope="module")
 def cases():
+    pytest.importorskip("onnx", minversion="1.24")  # Earlier releases expect wrong results in a few.
     return numeric_cases()
 
 

@@ -5,13 +5,13 @@ import time
 
 import numpy as np
 
-from cospan.native.elementwise.lanes import Lanes
-from cospan.native.runtime.builder import Unit
-from cospan.native.runtime.instructions import CACHE_LINE
-from cospan.native.runtime.ir import I64, PTR, VOID
-from cospan.native.runtime.jit import compile_unit, load_code
-from cospan.native.runtime.memory import address, load, store
-from cospan.native.runtime.threads import thread_count
+from cospan.backends.llvm.elementwise.lanes import Lanes
+from cospan.backends.llvm.runtime.builder import Unit
+from cospan.backends.llvm.runtime.instructions import CACHE_LINE
+from cospan.backends.llvm.runtime.ir import I64, PTR, VOID
+from cospan.backends.llvm.runtime.jit import compile_unit, load_code
+from cospan.backends.llvm.runtime.memory import address, load, store
+from cospan.backends.llvm.runtime.threads import thread_count
 from cospan.types.dtypes import f32, i32
 
 

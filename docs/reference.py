@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from cospan.diagram.operation import Operation
+from cospan.api.operation import Operation
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import cospan as cs
-from cospan.diagram import operations
+from cospan.api import operations
 from docs import reference
 
 EXTRAS = {"cryptography", "dask", "grpc", "huggingface_hub", "jax", "jinja2", "onnx", "tokenizers", "torch"}

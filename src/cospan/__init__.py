@@ -9,29 +9,29 @@ from typing import Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "errors": "CospanError CheckError Undecidable TraceError FormatError",
+    "support.errors": "CospanError CheckError Undecidable TraceError FormatError",
     "types.fixed": "OutOfRange",
     "types.dims": "Dim RaggedDim",
     "types.dtypes": "DType DtypeVar bool_ i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64",
     "types.tensors": "TensorType NatType ShapeType DtypeType RecordType ShapeVar type_var",
     "types.ragged": "Ragged",
     "types.ragged_shapes": "strides",
-    "interpret.program": "Signature",
-    "front.wire": "Wire",
-    "diagram.core": "Diagram",
-    "diagram.wiring": "Box Copy Discard Id Load Spider Swap",
-    "diagram.tracing": "trace",
-    "diagram.control": "cond scan while_loop",
-    "diagram.compiling": "Compiled set_thread_count thread_count",
-    "diagram.pictures": "Picture draw_equation",
-    "diagram.let": "Let",
-    "diagram.saving": "from_text save load",
-    "diagram.algebra": "Rule Functor laws prove optimize primitive",
-    "diagram.derivatives": "grad value_and_grad vjp jvp vmap vjp_halves custom_vjp custom_jvp stop_gradient",
+    "ir.program": "Signature",
+    "frontend.wire": "Wire",
+    "api.diagram": "Diagram",
+    "api.wiring": "Box Copy Discard Id Load Spider Swap",
+    "api.tracing": "trace",
+    "api.control": "cond scan while_loop",
+    "api.compiling": "Compiled set_thread_count thread_count",
+    "api.pictures": "Picture draw_equation",
+    "api.let": "Let",
+    "api.saving": "from_text save load",
+    "api.algebra": "Rule Functor laws prove optimize primitive",
+    "api.derivatives": "grad value_and_grad vjp jvp vmap vjp_halves custom_vjp custom_jvp stop_gradient",
     "interop.torch_module": "to_torch",
     "interop.jax_function": "to_jax",
-    "interop.python.module": "to_python",
-    "diagram.secure": "fixed64 fixed128 Host Replicated Additive Mirrored",
+    "backends.python.module": "to_python",
+    "api.secure": "fixed64 fixed128 Host Replicated Additive Mirrored",
     "interop.onnx": "from_onnx to_onnx",
 }
 _MODULES = ("datasets", "domains", "models", "mpc", "nn", "optim")
@@ -39,7 +39,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.s
 
 
 def _operations() -> Any:
-    return importlib.import_module("cospan.diagram.operations")
+    return importlib.import_module("cospan.api.operations")
 
 
 def __getattr__(name: str) -> Any:
@@ -52,7 +52,7 @@ def __getattr__(name: str) -> Any:
     elif not name.startswith("_") and name in _operations().__all__:
         value = getattr(_operations(), name)
     else:
-        from cospan.errors import suggestion
+        from cospan.support.errors import suggestion
 
         hint = "" if name.startswith("_") else suggestion(name, __dir__())
         raise AttributeError(f"cospan has no {name!r}{hint}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cospan import datasets, nn, optim
-from cospan.diagram.wiring import Id
+from cospan.api.wiring import Id
 from cospan.types.dtypes import f32, i64
 
 _HELD_OUT = 360

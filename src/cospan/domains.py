@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from cospan.diagram.core import Diagram, declared_types
-from cospan.diagram.rules import require_diagram
-from cospan.diagram.tables import Table, Tabular
-from cospan.errors import CheckError, CospanError, located
-from cospan.interpret.check import check
-from cospan.interpret.cost import Cost, program_cost
-from cospan.interpret.entry import leaves_of_values
-from cospan.interpret.evaluate import evaluate
-from cospan.interpret.interval_arithmetic import Interval
-from cospan.interpret.intervals import as_interval, program_ranges
-from cospan.interpret.lower import assemble, lower
-from cospan.interpret.parameters import flatten
-from cospan.interpret.program import Node, Program, live_steps
+from cospan.analysis.cost import Cost, program_cost
+from cospan.analysis.intervals.arithmetic import Interval
+from cospan.analysis.intervals.domain import as_interval, program_ranges
+from cospan.api.diagram import Diagram, declared_types
+from cospan.api.rules import require_diagram
+from cospan.api.tables import Table, Tabular
+from cospan.check.arguments import leaves_of_values
+from cospan.check.check import check
+from cospan.check.lower import assemble, lower
+from cospan.check.parameters import flatten
+from cospan.ir.evaluate import evaluate
+from cospan.ir.op import Primitive
+from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.structure import is_scope
 from cospan.ops import PRIMITIVES
-from cospan.ops.op import Primitive
-from cospan.ops.structure import is_scope
+from cospan.support.errors import CheckError, CospanError, located
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
 __all__ = [
@@ -143,7 +143,7 @@ def formulas(diagram: Diagram, *types: Any, names: Sequence[str] | None = None, 
 
     Inputs have `names`, or else those of the traced function's arguments.
     """
-    from cospan.interpret.formulas import program_formulas
+    from cospan.analysis.formulas.domain import program_formulas
 
     program = _program(diagram, types, params)
     given = _input_names(diagram) if names is None else list(map(str, names))

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import cospan as cs
 from cospan import datasets
 from cospan.cli import app
-from tests.secure.cases import protected
+from tests.dialects.secure.cases import protected
 
 NAMES = ("alice", "bob", "carol")
 

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from cospan.errors import CheckError, CospanError
 from cospan.graph import terms
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import copy, discard, identity, single, spider, swap
+from cospan.support.errors import CheckError, CospanError
 from tests.graph.strategies import assert_same, beside, shuffled, then
 
 f, g, h = single("f", 1, 1), single("g", 1, 1), single("h", 2, 1)

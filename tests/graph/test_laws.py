@@ -3,10 +3,10 @@
 import pytest
 from hypothesis import given
 
-from cospan.errors import CheckError
 from cospan.graph import terms
 from cospan.graph.functor import substitute, widen
 from cospan.graph.wiring import copy, discard, identity, single, spider, swap
+from cospan.support.errors import CheckError
 from tests.graph.strategies import assert_same, beside, chains, graphs, quick, then, widths
 
 wire = identity(1)

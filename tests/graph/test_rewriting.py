@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from cospan.errors import CospanError
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.matching import Production, sites
 from cospan.graph.rewriting import normalise, replace, rewrite_at
 from cospan.graph.step import WRITE
 from cospan.graph.wiring import copy, discard, identity, single, spider, swap
 from cospan.graph.workspace import Workspace
+from cospan.support.errors import CospanError
 from tests.graph.strategies import beside, random_graph, then
 
 MEANINGS = {

@@ -3,10 +3,10 @@
 import numpy as np
 
 import cospan as cs
-from cospan.diagram.running import lowered
+from cospan.api.running import lowered
+from cospan.backends.numpy.interpreter import Interpreter
+from cospan.check.arguments import Entry
 from cospan.interop.dask.rows import ROWS, Allowed, Proof, Rows
-from cospan.interpret.arrays import Interpreter
-from cospan.interpret.entry import Entry
 from cospan.types.patterns import Bindings, symbols_of
 from tests.random_programs.generator import random_program
 

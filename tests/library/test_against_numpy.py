@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import cospan as cs
-from cospan.diagram.running import lowered
-from cospan.front.control import flat
-from cospan.interpret.arrays import Interpreter
-from cospan.interpret.entry import Entry
+from cospan.api.running import lowered
+from cospan.backends.numpy.interpreter import Interpreter
+from cospan.check.arguments import Entry
+from cospan.frontend.control import flat
 from cospan.types.dims import substitute
 from cospan.types.dtypes import as_dtype
 from tests.library.cases import CASES

@@ -11,7 +11,7 @@ import pytest
 
 import cospan as cs
 from cospan import nn
-from cospan.front.dispatch import FUNCTIONS
+from cospan.frontend.dispatch import FUNCTIONS
 
 INF, NAN = math.inf, math.nan
 SIZES = [0, 2.0**-100, 2.0**-17, 2.0**-6, 0.3125, 1 - 2.0**-20, 1, 1 + 2.0**-20, 2.75, 9.25, 30.5, 80.5]

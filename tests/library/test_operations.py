@@ -7,7 +7,7 @@ import pytest
 
 import cospan as cs
 from cospan import f32, i64
-from cospan.diagram import operations
+from cospan.api import operations
 
 X = np.arange(24, dtype="f4").reshape(2, 3, 4)
 POOLS = {f"{kind}_pool{axes}d": {"kernel_size": 2} for kind in ("max", "avg") for axes in (1, 2, 3)}

@@ -7,8 +7,8 @@ import pytest
 
 import cospan as cs
 from cospan import f16, f32, f64, i32, i64
-from cospan.front.promotion import MIXED_PORTS
-from cospan.ops.op import ENVIRONMENT, Macro
+from cospan.frontend.promotion import MIXED_PORTS
+from cospan.ir.op import ENVIRONMENT, Macro
 
 MIXES = [
     lambda x, y: x + y,

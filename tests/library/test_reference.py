@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from cospan import nn
-from cospan.diagram import operations
-from cospan.front.dispatch import FUNCTIONS
+from cospan.api import operations
+from cospan.frontend.dispatch import FUNCTIONS
 
 DOCS = Path(__file__).parents[2] / "docs"
 PROSE = re.sub(r"(?s)```.*?```", "", (DOCS / "operations.md").read_text("utf-8"))

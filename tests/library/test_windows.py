@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import cospan as cs
 from cospan import f32, f64
-from cospan.diagram.running import lowered
+from cospan.api.running import lowered
 from tests.library.test_against_numpy import symbolic_runner
 
 

@@ -10,7 +10,7 @@ import pytest
 import cospan as cs
 from cospan import f64, nn
 from cospan.mpc.trial import write_config
-from tests.secure.cases import ALICE, BOB, TRIO
+from tests.dialects.secure.cases import ALICE, BOB, TRIO
 
 W, BIAS, ORDER = np.array([[0.73125, -1.5], [2.25, 0.5]]), np.float64(3.40625), np.array([-1, 0, 1])
 X = np.array([[1.0, -2.0], [0.0, 3.0]])

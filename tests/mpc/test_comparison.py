@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cospan as cs
-from tests.secure.cases import NARROW, X, protected
+from tests.dialects.secure.cases import NARROW, X, protected
 
 
 def test_errors_in_the_clear_are_those_of_rounding():

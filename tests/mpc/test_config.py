@@ -7,7 +7,7 @@ import pytest
 import cospan as cs
 from cospan.mpc.config import read_config
 from cospan.mpc.trial import write_config, write_identity
-from tests.secure.cases import protected
+from tests.dialects.secure.cases import protected
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import cospan as cs
+from cospan.dialects.secure.running import network
 from cospan.mpc import party
 from cospan.mpc.trial import write_config, write_identity
-from cospan.secure.running import network
-from tests.secure.cases import ALICE, BOB, CAROL, NARROW, PUBLIC, TRIO, X, Y, protected
+from tests.dialects.secure.cases import ALICE, BOB, CAROL, NARROW, PUBLIC, TRIO, X, Y, protected
 
 PRODUCT = protected(lambda x, y: cs.relu(x * y))
 INPUTS = {"alice": {0: X}, "bob": {1: Y}, "carol": {}}

@@ -9,7 +9,7 @@ import pytest
 import cospan as cs
 from cospan import datasets, f32, nn, optim
 from cospan.draw.style import REGIONS
-from tests.secure.cases import ALICE, BOB, CAROL, NARROW, PUBLIC, TRIO, WIDE, protected
+from tests.dialects.secure.cases import ALICE, BOB, CAROL, NARROW, PUBLIC, TRIO, WIDE, protected
 
 MODEL = nn.Linear(6, 8, name="fc1") >> cs.relu >> nn.Linear(8, 3, name="fc2")
 PARAMS = MODEL.init(seed=0)

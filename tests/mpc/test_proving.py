@@ -5,7 +5,7 @@ import pytest
 
 import cospan as cs
 from cospan import f32, nn
-from tests.secure.cases import NARROW, protected
+from tests.dialects.secure.cases import NARROW, protected
 
 MODEL = nn.Linear(16, 32, name="fc1") >> cs.relu >> nn.Linear(32, 4, name="fc2") >> cs.log_softmax
 PARAMS = MODEL.init(seed=0)

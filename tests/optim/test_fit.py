@@ -43,7 +43,7 @@ def test_progress_shows_while_it_runs(monkeypatch, capsys, is_terminal, shown):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     for name in ("_SECONDS_LIVE", "_SECONDS_LOGGED"):
-        monkeypatch.setattr(f"cospan.progress.{name}", 0)
+        monkeypatch.setattr(f"cospan.support.progress.{name}", 0)
     fit(BATCHES, steps=3, progress=True)
     *during, last = capsys.readouterr().err.splitlines()
     assert shown in "".join(during) and "step 3/3  loss" in last

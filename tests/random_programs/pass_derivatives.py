@@ -5,15 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 import cospan as cs
+from tests.passes.derivatives.differences import as_tuple, assert_close, draws_like, inner, is_float, slopes
 from tests.random_programs.passes import joins
-from tests.transform.derivatives.differences import (
-    as_tuple,
-    assert_close,
-    draws_like,
-    inner,
-    is_float,
-    slopes,
-)
 
 
 def _assert_derivatives(program, prepare):

@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 
 import cospan as cs
-from cospan.ops.op import ENVIRONMENT
+from cospan.ir.op import ENVIRONMENT
 from tests.random_programs.passes import joins
 
-_GOLDEN = Path(__file__).parents[1] / "front" / "text" / "golden"
+_GOLDEN = Path(__file__).parents[1] / "frontend" / "text" / "golden"
 _TOKEN = re.compile(r'"[^"\n]*"|\w+|\s+|.')
 _ODD = [
     *"()[]{},.:=-+*/@?#\"'\\\n\t\0\u00e9\u0663\u00b2\u2028\ufeff\ud800",

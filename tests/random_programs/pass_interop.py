@@ -3,7 +3,7 @@
 import numpy as np
 
 import cospan as cs
-from cospan.foreign.finding import library_of
+from cospan.backends.array_api.finding import library_of
 from cospan.types.dtypes import as_dtype
 from tests.random_programs.passes import NotApplicable, joins
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 import cospan as cs
-from cospan.interpret.arrays import RUNS_BEFORE_UNROLLING
+from cospan.backends.numpy.interpreter import RUNS_BEFORE_UNROLLING
 from tests.random_programs.passes import joins
 
 

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from cospan.native.scheduling import kernels
+from cospan.backends.llvm.scheduling import kernels
 from tests.random_programs.passes import joins
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from cospan.diagram.running import lowered
+from cospan.api.running import lowered
 from cospan.ops import PRIMITIVES
 from cospan.types.dtypes import DTYPES
 from tests.random_programs import soak

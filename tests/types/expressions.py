@@ -2,7 +2,7 @@
 
 import operator
 
-from cospan.errors import CheckError
+from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, maximum, minimum
 
 SYMBOLS = {"a": Dim("a"), "b": Dim("b", min=1), "c": Dim("c", max=6), "d": Dim("d", min=2, max=9)}

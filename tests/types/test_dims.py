@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from cospan.errors import CheckError, Undecidable
+from cospan.support.errors import CheckError, Undecidable
 from cospan.types.dims import (
     Dim,
     RaggedDim,

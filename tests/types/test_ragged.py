@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from cospan.errors import CheckError
+from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, RaggedDim, total
 from cospan.types.ragged import Ragged
 from cospan.types.ragged_shapes import element_count, ragged_reshape, strides

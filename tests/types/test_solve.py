@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from cospan.errors import CheckError
+from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, RaggedDim, minimum, substitute, total
 from cospan.types.solve import solve
 from tests.types.expressions import samples, sizes

@@ -10,7 +10,7 @@ import typer
 import cospan
 from cospan.cli import parties, programs
 from cospan.cli.generate import generate
-from cospan.errors import CospanError
+from cospan.support.errors import CospanError
 
 __all__ = ["main"]
 

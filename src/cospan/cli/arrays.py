@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from cospan.diagram.core import Diagram, declared_types
-from cospan.errors import CospanError, FormatError, suggestion
-from cospan.files import replacing
-from cospan.front.text.document import Definition
-from cospan.front.text.storage import TENSORS, read_tensors
-from cospan.front.text.value_writer import CONSTANT_KEYS
-from cospan.interpret.check import check, has_deferred
-from cospan.interpret.entry import type_of
-from cospan.interpret.parameters import flatten, loads
+from cospan.api.diagram import Diagram, declared_types
+from cospan.check.arguments import type_of
+from cospan.check.check import check, has_deferred
+from cospan.check.parameters import flatten, loads
+from cospan.frontend.text.document import Definition
+from cospan.frontend.text.storage import TENSORS, read_tensors
+from cospan.frontend.text.value_writer import CONSTANT_KEYS
 from cospan.optim.runs import Run, is_checkpoint
+from cospan.support.errors import CospanError, FormatError, suggestion
+from cospan.support.files import replacing
 from cospan.types.dtypes import bf16
 from cospan.types.ragged import Ragged
 from cospan.types.tensors import RecordType, Type

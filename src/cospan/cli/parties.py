@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cospan.errors import CospanError
+from cospan.support.errors import CospanError
 
 
 def party(
@@ -15,8 +15,8 @@ def party(
 ) -> None:
     """Run one party of a placed program, over gRPC with mutual TLS. It reads only its own inputs."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log every attempt to connect.
+    from cospan.check.parameters import flatten
     from cospan.cli import arrays
-    from cospan.interpret.parameters import flatten
     from cospan.mpc.config import read_config
     from cospan.mpc.party import run_party
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cospan.errors import CospanError
+from cospan.support.errors import CospanError
 
 Program = Annotated[
     str, typer.Argument(help="A .cospan, .safetensors or .onnx file, or module:name, or file.py:name.")
@@ -34,7 +34,7 @@ def _opened(program: str, imports: list[str] | None) -> tuple[Any, dict[str, Any
 
 
 def _types(texts: list[str] | None) -> list[Any]:
-    from cospan.front.text.value_reader import read_type
+    from cospan.frontend.text.value_reader import read_type
 
     return [read_type(text, f"type {number}") for number, text in enumerate(texts or (), 1)]
 
@@ -96,9 +96,9 @@ def run(
     """Run a program on arrays in files."""
     from rich.console import Console
 
+    from cospan.check.arguments import type_of
+    from cospan.check.parameters import loads
     from cospan.cli import arrays
-    from cospan.interpret.entry import type_of
-    from cospan.interpret.parameters import loads
 
     diagram, values = _opened(program, imports)
     args = arrays.read_arguments(diagram, inputs or [])

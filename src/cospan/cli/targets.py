@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import cospan as cs
-from cospan.errors import CospanError, suggestion
+from cospan.support.errors import CospanError, suggestion
 
 
 def find(target: str) -> tuple[Any, dict[str, Any]]:

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from cospan.check.check import check
+from cospan.check.checked import Checked, Failure, Typing
+from cospan.check.checker import unknown
+from cospan.check.inference import declared_inputs
 from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph, Step
-from cospan.interpret.check import check
-from cospan.interpret.checked import Checked, Failure, Typing
-from cospan.interpret.checker import unknown
-from cospan.interpret.inference import declared_inputs
-from cospan.ops.op import Macro, Op, distinct_ops
-from cospan.ops.structure import BODIES, is_scope, joined_path
+from cospan.ir.op import Macro, Op, distinct_ops
+from cospan.ir.structure import BODIES, is_scope, joined_path
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import UNKNOWN, Type
 

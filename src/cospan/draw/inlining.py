@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cospan.draw.flattening import Flat, Item
 from cospan.draw.wording import literal
 from cospan.graph.hypergraph import Step
-from cospan.ops.structure import joined_path
+from cospan.ir.structure import joined_path
 from cospan.types.tensors import DtypeType, NatType, ScalarType, ShapeType, Type
 
 _TRANSPOSES = ("transpose", "matrix_transpose")

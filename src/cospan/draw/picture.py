@@ -12,8 +12,8 @@ from cospan.draw.layout import lay_out, region_colours
 from cospan.draw.marks import Figure
 from cospan.draw.sheet import Sheet
 from cospan.draw.view import Budget, default_depth, view
-from cospan.errors import CospanError, located, suggestion
-from cospan.files import write_atomically
+from cospan.support.errors import CospanError, located, suggestion
+from cospan.support.files import write_atomically
 
 FORMATS = ("svg", "png", "pdf", "dot", "gv", "tikz", "tex", "html")
 

@@ -5,6 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from cospan.analysis.cost import Tally
+from cospan.check.checked import Checked
+from cospan.check.parameters import loads_of
+from cospan.dialects.secure.flow import as_shared, formats_named
 from cospan.draw import wording
 from cospan.draw.flattening import (
     MOST_CHECKED,
@@ -20,15 +24,11 @@ from cospan.draw.folding import compacted, stem
 from cospan.draw.fonts import legible
 from cospan.draw.inlining import Inline, inlined
 from cospan.draw.sheet import Box, Role, Sheet, Wire, amount
-from cospan.errors import quote
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Step
-from cospan.interpret.checked import Checked
-from cospan.interpret.cost import Tally
-from cospan.interpret.parameters import loads_of
-from cospan.interpret.secrets import as_shared, formats_named
-from cospan.ops.op import Macro, Op, Operand, distinct_ops, flat
-from cospan.ops.structure import BODIES, is_scope, joined_path
+from cospan.ir.op import Macro, Op, Operand, distinct_ops, flat
+from cospan.ir.structure import BODIES, is_scope, joined_path
+from cospan.support.errors import quote
 from cospan.types.dims import Size, product, same
 from cospan.types.fixed import Fixed
 from cospan.types.patterns import is_generic

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from cospan.check.checked import Checked, Failure
+from cospan.check.lower import Value, leaves, lower
+from cospan.dialects.ragged.analysis import Conflict, follow_rows
+from cospan.dialects.ragged.boundary import is_ragged_type
+from cospan.dialects.ragged.each_row import nodes_of
 from cospan.draw.flattening import MOST_CHECKED
-from cospan.errors import CheckError
-from cospan.interpret.checked import Checked, Failure
-from cospan.interpret.lower import Value, leaves, lower
-from cospan.interpret.program import Node, Program
-from cospan.transform.ragged.analysis import Conflict, follow_rows
-from cospan.transform.ragged.boundary import is_ragged_type
-from cospan.transform.ragged.each_row import nodes_of
+from cospan.ir.program import Node, Program
+from cospan.support.errors import CheckError
 
 _Where = tuple[int, ...]
 """The indices of the boxes that lead to a box or a graph."""

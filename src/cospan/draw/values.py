@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from cospan.backends.numpy.interpreter import Interpreter
+from cospan.check.arguments import Entry
+from cospan.check.checked import Checked
+from cospan.check.lower import Value, leaves, lower
+from cospan.dialects.ragged.boundary import Boundary, is_ragged_type, pack
 from cospan.draw.explorer import Values
 from cospan.draw.flattening import path_key, wire_key
 from cospan.draw.sheet import Sheet
 from cospan.draw.statistics import statistics
-from cospan.interpret.arrays import Interpreter
-from cospan.interpret.checked import Checked
-from cospan.interpret.entry import Entry
-from cospan.interpret.lower import Value, leaves, lower
-from cospan.interpret.program import Program, live_steps
-from cospan.transform.ragged.boundary import Boundary, is_ragged_type, pack
+from cospan.ir.program import Program, live_steps
 
 _MOST_WIRES = 5000
 """The page holds the values of this many wires, outermost first."""

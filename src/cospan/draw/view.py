@@ -8,7 +8,7 @@ from cospan.draw.abridging import bundled, fits_summary, summary
 from cospan.draw.folding import folded, stem
 from cospan.draw.grid import Network
 from cospan.draw.sheet import Box, Sheet
-from cospan.errors import CospanError, located, suggestion
+from cospan.support.errors import CospanError, located, suggestion
 
 DEEPEST = 24
 """Frames nest no deeper than this."""

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from cospan.check.checked import Failure
 from cospan.draw.fonts import legible
 from cospan.draw.sheet import Line, Role, Wire
-from cospan.interpret.checked import Failure
-from cospan.ops.op import REQUIRED, Macro, Op, Operand
+from cospan.ir.op import REQUIRED, Macro, Op, Operand
 from cospan.types.dims import is_ragged
 from cospan.types.dtypes import DtypeVar
 from cospan.types.tensors import (

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cospan.errors import CheckError, located
 from cospan.graph.collector import paused_collector
 from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import L, Step, Wires, label_name
+from cospan.support.errors import CheckError, located
 
 Replace = Callable[[int, Step[L]], Graph[L] | None]
 

@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic
 
-from cospan.errors import CheckError, Origin, located
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import L, Step
+from cospan.support.errors import CheckError, Origin, located
 
 
 class Gluing(Generic[L]):

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from cospan.errors import CheckError, Origin
 from cospan.graph import ordering
 from cospan.graph.isomorphism import Outline, isomorphic, outline, structural_hash
 from cospan.graph.step import L, Ports, Step, Wires
+from cospan.support.errors import CheckError, Origin
 
 __all__ = ["Graph", "Step"]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from cospan.errors import CheckError, Origin, located
 from cospan.graph.step import label_name
+from cospan.support.errors import CheckError, Origin, located
 
 if TYPE_CHECKING:
     from cospan.graph.hypergraph import Graph

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from cospan.errors import CospanError, located
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import UNBOUND, Production, Site, results_by_wire, site_on_loops, sites_at
 from cospan.graph.step import READ, WRITE, L
 from cospan.graph.workspace import Workspace
+from cospan.support.errors import CospanError, located
 
 BASE_STEPS, STEPS_PER_BOX = 20_000, 10
 """Unless told otherwise, rules that fire more often than this are taken to loop."""

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.errors import Origin
+from cospan.support.errors import Origin
 
 L = TypeVar("L")
 

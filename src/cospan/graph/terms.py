@@ -2,11 +2,11 @@
 
 from typing import Any, Generic
 
-from cospan.errors import CospanError, Origin, located
 from cospan.graph.collector import paused_collector
 from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import L, Step
+from cospan.support.errors import CospanError, Origin, located
 
 MAX_WEIGHT = 1 << 25
 """The most boxes, wires and boundary ports, summed over its leaves, that a term may have."""

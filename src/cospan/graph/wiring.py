@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cospan.errors import CheckError, CospanError, Origin, located
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import L, Step, Wires
+from cospan.support.errors import CheckError, CospanError, Origin, located
 
 MAX_WIDTH = 1 << 22
 """The most wires that one of these graphs may have on a side."""

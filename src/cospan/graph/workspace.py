@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic
 from weakref import proxy
 
-from cospan.errors import Origin
 from cospan.graph.hypergraph import Graph
 from cospan.graph.paths import Paths
 from cospan.graph.step import READ, WRITE, L, Step
+from cospan.support.errors import Origin
 
 End = tuple[int, int]
 """A box and one of its ports."""

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cospan.diagram import foreign
-from cospan.diagram.tracing import as_diagram
-from cospan.foreign.finding import jax_library
-from cospan.interpret.secrets import require_unplaced
+from cospan.api import foreign
+from cospan.api.tracing import as_diagram
+from cospan.backends.array_api.finding import jax_library
+from cospan.dialects.secure.flow import require_unplaced
 
 
 def to_jax(

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from cospan.diagram import foreign
-from cospan.diagram.core import Diagram
-from cospan.errors import CheckError, located
-from cospan.foreign.finding import family_of, has_foreign, library_of, torch_library
-from cospan.foreign.torch_compiler import Staged
-from cospan.foreign.torch_library import torch
-from cospan.interpret.check import check, has_deferred
-from cospan.interpret.entry import as_array
-from cospan.interpret.naming import contains
-from cospan.interpret.statistics import running_statistics
+from cospan.analysis.statistics import running_statistics
+from cospan.api import foreign
+from cospan.api.diagram import Diagram
+from cospan.backends.array_api.finding import family_of, has_foreign, library_of, torch_library
+from cospan.backends.array_api.torch_compiler import Staged
+from cospan.backends.array_api.torch_library import torch
+from cospan.check.arguments import as_array
+from cospan.check.check import check, has_deferred
+from cospan.check.naming import contains
+from cospan.support.errors import CheckError, located
 from cospan.types.dtypes import as_dtype
 
 

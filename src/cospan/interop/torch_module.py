@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cospan.diagram.core import Diagram
-from cospan.diagram.tracing import as_diagram
-from cospan.interpret.check import has_deferred
-from cospan.interpret.parameters import flatten
-from cospan.interpret.parts import name_layers_among
-from cospan.interpret.secrets import require_unplaced
+from cospan.api.diagram import Diagram
+from cospan.api.tracing import as_diagram
+from cospan.check.check import has_deferred
+from cospan.check.parameters import flatten
+from cospan.check.parts import name_layers_among
+from cospan.dialects.secure.flow import require_unplaced
 
 
 def to_torch(diagram: Any, *types: Any, params: Mapping[str, Any] | None = None, seed: int = 0) -> Any:

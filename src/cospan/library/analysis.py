@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from cospan.errors import TraceError, located
-from cospan.front.building import emit, lift
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, lift
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     Axes,
     as_tuple,
@@ -36,7 +36,7 @@ from cospan.library.reductions import average_of
 from cospan.library.shapes import atleast
 from cospan.library.signatures import box, defined, offered
 from cospan.library.slices import python_slice
-from cospan.ops.use import Mismatch
+from cospan.support.errors import TraceError, located
 from cospan.types.dims import same
 from cospan.types.dtypes import f64
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.definitions import definition
-from cospan.front.memory import EITHER
-from cospan.front.wire import Wire
+from cospan.frontend.aliasing import EITHER
+from cospan.frontend.building import emit
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     agree,
     broadcast,
@@ -24,7 +25,6 @@ from cospan.library.basics import (
 from cospan.library.pointwise import cast_same_kind
 from cospan.library.signatures import offered
 from cospan.library.subscripts import MASK_ADVICE, block_of, encoded, indexed
-from cospan.ops.use import Mismatch
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Size, product, same
 from cospan.types.dtypes import bool_

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cospan.front.building import emit, lift
-from cospan.front.definitions import equal, require, takes_as_one
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, lift
+from cospan.frontend.definitions import equal, require, takes_as_one
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch, as_tensor, axis_of, need_axes, need_dtype, need_rank
 from cospan.ops.elementwise import common_dtype
-from cospan.ops.use import Mismatch, as_tensor, axis_of, need_axes, need_dtype, need_rank
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Dim, Size, same, same_shape
 from cospan.types.dtypes import DType, bf16, f16, f32, f64, i64

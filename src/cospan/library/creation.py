@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from cospan.errors import TraceError, located
-from cospan.front.building import emit, emit_many, lift
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
-from cospan.interpret.entry import as_array
+from cospan.check.arguments import as_array
+from cospan.frontend.building import emit, emit_many, lift
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.op import Constant
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     as_tuple,
     broadcast,
@@ -34,8 +35,7 @@ from cospan.library.basics import (
 )
 from cospan.library.shapes import as_shape
 from cospan.library.signatures import box, defined, offer_box, offered, plain
-from cospan.ops.op import Constant
-from cospan.ops.use import Mismatch
+from cospan.support.errors import TraceError, located
 from cospan.types.dims import Dim, Size, maximum, same
 from cospan.types.dtypes import DType, as_dtype, f64, i64
 from cospan.types.tensors import TensorType

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cospan.errors import TraceError, located
-from cospan.front.definitions import definition, takes_as_one
-from cospan.front.wire import Wire
+from cospan.frontend.definitions import definition, takes_as_one
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     agree,
     broadcast_shape,
@@ -24,7 +24,7 @@ from cospan.library.basics import (
 )
 from cospan.library.indexing import diagonal
 from cospan.library.signatures import box, offered
-from cospan.ops.use import Mismatch
+from cospan.support.errors import TraceError, located
 from cospan.types.dims import Size, product, same
 
 MAX_OPERANDS = 64

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from cospan.front.wire import Wire
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import as_tensor
 from cospan.library.basics import (
     absolute,
     arctan2,
@@ -28,7 +29,6 @@ from cospan.library.basics import (
     working,
 )
 from cospan.library.signatures import Function, defined
-from cospan.ops.use import as_tensor
 from cospan.types.dtypes import float_limits
 from cospan.types.placements import is_secret
 

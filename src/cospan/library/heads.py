@@ -1,10 +1,10 @@
 """Moving between one wide feature axis and the heads of attention."""
 
-from cospan.front.definitions import require
-from cospan.front.wire import Wire
+from cospan.frontend.definitions import require
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import last_axes, moved, reshape
 from cospan.library.signatures import defined
-from cospan.ops.use import Mismatch
 from cospan.types.claims import Condition
 
 

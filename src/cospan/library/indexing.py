@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from cospan.front.building import emit, emit_many
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, emit_many
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import BoundsMismatch, Mismatch
 from cospan.library.basics import (
     along,
     back_axis,
@@ -36,7 +37,6 @@ from cospan.library.basics import (
 )
 from cospan.library.joining import padded
 from cospan.library.signatures import box, defined, offer_box, offered
-from cospan.ops.use import BoundsMismatch, Mismatch
 from cospan.types.dims import Size, maximum, minimum, product
 from cospan.types.dtypes import DType, f32, i64
 from cospan.types.tensors import NatType

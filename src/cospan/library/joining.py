@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cospan.errors import CheckError, TraceError, located
-from cospan.front.building import emit, emit_many, lift
-from cospan.front.definitions import definition, require
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, emit_many, lift
+from cospan.frontend.definitions import definition, require
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import BoundsMismatch, Mismatch
 from cospan.library.basics import (
     Axes,
     agree,
@@ -42,7 +42,7 @@ from cospan.library.reductions import mean
 from cospan.library.shapes import atleast, expand_dims, ravel, squeeze
 from cospan.library.signatures import box, defined, offered, plain
 from cospan.library.slices import python_slice
-from cospan.ops.use import BoundsMismatch, Mismatch
+from cospan.support.errors import CheckError, TraceError, located
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Dim, Size, minimum, same
 from cospan.types.dtypes import bool_

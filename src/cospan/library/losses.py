@@ -2,9 +2,10 @@
 
 import math
 
-from cospan.front.building import emit, is_number
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, is_number
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import (
     absolute,
     agree,
@@ -33,7 +34,6 @@ from cospan.library.basics import (
 from cospan.library.elementary import has_infinities
 from cospan.library.reductions import average_of
 from cospan.library.signatures import defined
-from cospan.ops.use import Mismatch, NeedsRank
 from cospan.types.dims import Size
 from cospan.types.dtypes import i64
 from cospan.types.tensors import has_rank

@@ -1,6 +1,6 @@
 """Which operands of the library's definitions a promotion rule sees. Indices, masks and seeds never mix."""
 
-from cospan.front.promotion import EVERY_PORT, MIXED_PORTS
+from cospan.frontend.promotion import EVERY_PORT, MIXED_PORTS
 
 _MIX_ALL = """
     batch_norm corrcoef cov digitize group_norm gru lstm polyval trapezoid

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.definitions import definition, require
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.definitions import definition, require
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     Axes,
     absolute,
@@ -45,7 +46,6 @@ from cospan.library.basics import (
 from cospan.library.elementary import has_infinities
 from cospan.library.reductions import average_of
 from cospan.library.signatures import box, defined, offered
-from cospan.ops.use import Mismatch
 from cospan.types.claims import Condition
 from cospan.types.dims import product, same
 from cospan.types.dtypes import bool_, f64

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from cospan.errors import TraceError, located
-from cospan.front.building import emit
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.op import lookup
+from cospan.ir.type_rules import Mismatch, need_dtype
 from cospan.library.basics import (
     absolute,
     cast,
@@ -32,8 +33,7 @@ from cospan.library.basics import (
 from cospan.library.elementary import BINARY, UNARY
 from cospan.library.signatures import box, defined, offer_box, offered
 from cospan.ops.elementwise import COMPARISONS, ELEMENTWISE
-from cospan.ops.op import lookup
-from cospan.ops.use import Mismatch, need_dtype
+from cospan.support.errors import TraceError, located
 from cospan.types.dtypes import DType, as_dtype, bool_, f16, f64, float_limits, i8, integer_limits
 from cospan.types.tensors import NatType, TensorType
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     agree,
     as_tuple,
@@ -31,7 +32,6 @@ from cospan.library.basics import (
 from cospan.library.einsum import Label, contract
 from cospan.library.shapes import expand_dims
 from cospan.library.signatures import defined, offer_box, offered
-from cospan.ops.use import Mismatch
 
 offer_box("matmul", "x1 x2; out casting order dtype! subok axes", "linalg.matmul")
 

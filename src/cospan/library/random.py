@@ -7,9 +7,10 @@ seed. That is integer arithmetic on i alone, so every back end gives the same bi
 import math
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch, need_dtype
 from cospan.library.basics import (
     as_tuple,
     back_axis,
@@ -34,7 +35,6 @@ from cospan.library.basics import (
 )
 from cospan.library.shapes import as_shape
 from cospan.library.signatures import box, defined, offered
-from cospan.ops.use import Mismatch, need_dtype
 from cospan.types.dims import Size
 from cospan.types.dtypes import DType, f32, f64, float_limits, i64, integer_limits, u64
 from cospan.types.ragged_shapes import element_count

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from cospan.front.control import scan
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.control import scan
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
 from cospan.library.basics import (
     broadcast,
     cast,

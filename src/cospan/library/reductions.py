@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from cospan.errors import TraceError, located
-from cospan.front.building import emit
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch, UndecidedMismatch
 from cospan.library.basics import (
     Axes,
     absolute,
@@ -41,7 +41,7 @@ from cospan.library.basics import (
 )
 from cospan.library.pointwise import isclose, isnan, truth
 from cospan.library.signatures import Function, box, defined, offer, offered
-from cospan.ops.use import Mismatch, UndecidedMismatch
+from cospan.support.errors import TraceError, located
 from cospan.types.claims import decide_equal
 from cospan.types.dims import product, same_shape
 from cospan.types.dtypes import DType, bool_, f64

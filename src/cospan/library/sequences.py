@@ -1,11 +1,11 @@
 """Positions along a sequence, and rotary embeddings of them."""
 
-from cospan.front.building import emit
-from cospan.front.definitions import require
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.definitions import require
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch, as_tensor, axis_of
 from cospan.library.basics import last_axes
 from cospan.library.signatures import defined
-from cospan.ops.use import Mismatch, as_tensor, axis_of
 from cospan.types.claims import Condition
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from cospan.errors import TraceError, located
-from cospan.front.building import emit, emit_many, lift
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, emit_many, lift
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch, UndecidedMismatch
 from cospan.library.basics import (
     Axes,
     agree,
@@ -26,7 +26,7 @@ from cospan.library.basics import (
     tensor,
 )
 from cospan.library.signatures import box, defined, offer_box, offered, plain
-from cospan.ops.use import Mismatch, UndecidedMismatch
+from cospan.support.errors import TraceError, located
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Dim
 from cospan.types.ragged_shapes import element_count

@@ -5,12 +5,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from cospan.errors import TraceError, located, suggestion
-from cospan.front.building import emit, emit_many
-from cospan.front.definitions import definition
-from cospan.front.dispatch import FUNCTIONS
-from cospan.front.wire import Wire
-from cospan.ops.op import REQUIRED, lookup
+from cospan.frontend.building import emit, emit_many
+from cospan.frontend.definitions import definition
+from cospan.frontend.dispatch import FUNCTIONS
+from cospan.frontend.wire import Wire
+from cospan.ir.op import REQUIRED, lookup
+from cospan.support.errors import TraceError, located, suggestion
 from cospan.types.dtypes import DtypeVar, as_dtype
 
 R = TypeVar("R")

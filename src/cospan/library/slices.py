@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from cospan.front.definitions import require
-from cospan.front.wire import Wire
+from cospan.frontend.definitions import require
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import count, shape_of, sized, sliced
-from cospan.ops.use import Mismatch
 from cospan.types.claims import Condition
 from cospan.types.dims import Size, bounds, maximum, minimum
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cospan.front.building import emit
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     Axes,
     agree,
@@ -45,7 +46,6 @@ from cospan.library.indexing import take_along_axis
 from cospan.library.joining import padded
 from cospan.library.pointwise import isnan
 from cospan.library.signatures import box, defined, offered
-from cospan.ops.use import Mismatch
 from cospan.types.dims import Size, minimum, product
 from cospan.types.dtypes import bool_, f64, i64
 

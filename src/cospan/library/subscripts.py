@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cospan.errors import TraceError, located
-from cospan.front.building import emit, lift
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, lift
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import BoundsMismatch, Mismatch, need_axes, need_rank
 from cospan.library.basics import (
     agree,
     dtype_of,
@@ -32,7 +32,7 @@ from cospan.library.signatures import offered
 from cospan.library.slices import extent, python_slice
 from cospan.ops.elementwise import COMPARISONS
 from cospan.ops.numbers import size_of
-from cospan.ops.use import BoundsMismatch, Mismatch, need_axes, need_rank
+from cospan.support.errors import TraceError, located
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, product
 from cospan.types.dtypes import bool_

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from cospan.front.building import emit
-from cospan.front.definitions import definition
-from cospan.front.dispatch import FUNCTIONS
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.definitions import definition
+from cospan.frontend.dispatch import FUNCTIONS
+from cospan.frontend.wire import Wire
 from cospan.library.basics import (
     back_axis,
     choice,

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from cospan.errors import suggestion
-from cospan.front.building import emit, lift
-from cospan.front.definitions import definition
-from cospan.front.wire import Wire
-from cospan.interpret.paths import is_under
+from cospan.check.paths import is_under
+from cospan.frontend.building import emit, lift
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import (
     absolute,
     cast,
@@ -25,7 +25,7 @@ from cospan.library.basics import (
     where,
     working,
 )
-from cospan.ops.use import Mismatch, NeedsRank
+from cospan.support.errors import suggestion
 from cospan.types.dims import same_shape
 from cospan.types.dtypes import f32, f64
 from cospan.types.patterns import is_generic

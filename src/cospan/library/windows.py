@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.definitions import require
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.definitions import require
+from cospan.frontend.wire import Wire
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     Axes,
     agree,
@@ -40,7 +41,6 @@ from cospan.library.basics import (
 )
 from cospan.library.joining import padded
 from cospan.library.signatures import defined
-from cospan.ops.use import Mismatch
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Size, is_ragged, maximum, minimum, product
 

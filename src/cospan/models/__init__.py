@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from cospan.errors import CospanError, located
 from cospan.models import gpt2, llama
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.language import LanguageModel
+from cospan.support.errors import CospanError, located
 
 __all__ = ["LanguageModel", "gpt2", "load"]
 

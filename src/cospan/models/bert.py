@@ -9,11 +9,11 @@ import numpy as np
 
 import cospan as cs
 from cospan import Diagram, Spider
-from cospan.errors import FormatError, located
 from cospan.models.config import Config
 from cospan.models.decoder import ACTIVATIONS, embedding, layer_count
 from cospan.nn import LayerNorm, Linear, residual
 from cospan.nn.layer import body_of
+from cospan.support.errors import FormatError, located
 
 __all__ = ["Sizes", "bert"]
 

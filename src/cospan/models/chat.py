@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from cospan.errors import CospanError, located
-from cospan.extras import require
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.models.tokenizer import Tokenizer
+from cospan.support.errors import CospanError, located
+from cospan.support.extras import require
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 """It marks the assistant's words for training, and changes no text."""

@@ -13,9 +13,9 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from cospan.errors import CospanError, FormatError, located
-from cospan.extras import require
 from cospan.models.config import Config
+from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.extras import require
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import TensorType
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from cospan.errors import CospanError, FormatError, located
+from cospan.support.errors import CospanError, FormatError, located
 
 _NEEDED: Any = object()
 

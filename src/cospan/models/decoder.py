@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cospan as cs
-from cospan.diagram.core import Diagram
-from cospan.errors import CospanError, located
+from cospan.api.diagram import Diagram
 from cospan.nn.layer import body_of, parameter
+from cospan.support.errors import CospanError, located
 from cospan.types.dtypes import f32
 
 MAX_LAYERS = 1000

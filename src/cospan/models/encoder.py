@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cospan as cs
-from cospan.errors import CospanError, FormatError, located
-from cospan.extras import require
 from cospan.models import bert
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.pooling import read_recipe
 from cospan.models.pretrained import Pretrained
+from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.extras import require
 
 _BATCH_TOKENS = 2048
 """Enough for the products to run at full speed. It bounds the memory for any number of texts."""

@@ -9,11 +9,11 @@ from typing import Any
 
 import cospan as cs
 from cospan import Diagram, Dim, TensorType, Wire, i64
-from cospan.front.replay import emit_node, replay
-from cospan.front.tracing import trace_graph
-from cospan.interpret.check import check
-from cospan.interpret.lower import lower
-from cospan.interpret.program import Node
+from cospan.check.check import check
+from cospan.check.lower import lower
+from cospan.frontend.replay import emit_node, replay
+from cospan.frontend.tracing import trace_graph
+from cospan.ir.program import Node
 from cospan.models.decoder import Decoder
 from cospan.types.tensors import RecordType
 

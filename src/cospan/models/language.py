@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from cospan.errors import CospanError, located
 from cospan.models.chat import chat_prompt
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
@@ -18,6 +17,7 @@ from cospan.models.generation import GenerationRules
 from cospan.models.incremental import step_diagram
 from cospan.models.pretrained import Pretrained, Weights
 from cospan.models.sampling import Sampler, require_number
+from cospan.support.errors import CospanError, located
 
 Prompt = str | Sequence[Mapping[str, str]]
 

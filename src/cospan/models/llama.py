@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 import cospan as cs
 from cospan import Copy, Diagram
-from cospan.errors import FormatError, located
 from cospan.models.config import Config
 from cospan.models.decoder import ACTIVATIONS, Decoder, embedding, layer_count, unembedding
 from cospan.nn import Linear, RMSNorm, residual
 from cospan.nn.layer import body_of
+from cospan.support.errors import FormatError, located
 
 __all__: list[str] = []
 

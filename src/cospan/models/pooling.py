@@ -8,10 +8,10 @@ import numpy as np
 
 import cospan as cs
 from cospan import Diagram
-from cospan.errors import CospanError, FormatError, located
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.nn.layer import body_of
+from cospan.support.errors import CospanError, FormatError, located
 
 
 def _count(tokens: Any) -> Any:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.diagram.core import Diagram
-from cospan.errors import FormatError, located
+from cospan.api.diagram import Diagram
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.tokenizer import Tokenizer
+from cospan.support.errors import FormatError, located
 
 Weights = Mapping[str, NDArray[np.generic]]
 

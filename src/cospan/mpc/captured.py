@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.errors import CheckError, located
-from cospan.front.tracing import Deferred
+from cospan.check.check import elaborate, has_deferred
+from cospan.check.checker import Checker
+from cospan.check.naming import name_layers, new_identity
+from cospan.check.parameters import loads
+from cospan.frontend.tracing import Deferred
 from cospan.graph.hypergraph import Graph
 from cospan.graph.wiring import single
-from cospan.interpret.check import elaborate, has_deferred
-from cospan.interpret.checker import Checker
-from cospan.interpret.naming import name_layers, new_identity
-from cospan.interpret.parameters import loads
-from cospan.ops.op import Constant, Op, make_op
-from cospan.ops.structure import call_op
+from cospan.ir.op import Constant, Op, make_op
+from cospan.ir.structure import call_op
+from cospan.support.errors import CheckError, located
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import TensorType, Type
 

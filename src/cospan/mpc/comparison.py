@@ -8,27 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from cospan.diagram.protocol import Protocol, private_as_arrays
-from cospan.diagram.tables import Table, Tabular
-from cospan.diagram.tracing import as_diagram
-from cospan.errors import CheckError, Origin, located
-from cospan.interpret.arrays import Interpreter
-from cospan.interpret.check import check
-from cospan.interpret.entry import Entry, type_of
-from cospan.interpret.lower import lower
-from cospan.interpret.parameters import loads
-from cospan.interpret.program import Node, Program, live_steps
-from cospan.interpret.secrets import places_named
+from cospan.api.protocol import Protocol, private_as_arrays
+from cospan.api.tables import Table, Tabular
+from cospan.api.tracing import as_diagram
+from cospan.backends.numpy.interpreter import Interpreter
+from cospan.check.arguments import Entry, type_of
+from cospan.check.check import check
+from cospan.check.lower import lower
+from cospan.check.parameters import loads
+from cospan.dialects.fixed.infinities import without_infinities
+from cospan.dialects.fixed.lowering import opened
+from cospan.dialects.fixed.ranges import wire_name
+from cospan.dialects.fixed.retyping import in_f64, is_real
+from cospan.dialects.fixed.rewriting import formats, programs_in
+from cospan.dialects.secure.flow import places_named
+from cospan.dialects.secure.lowering.program import format_of_floats, keeps
+from cospan.dialects.secure.placed_program import placed_program
+from cospan.dialects.secure.plan import Plan
+from cospan.ir.op import Op, make_op
+from cospan.ir.program import Node, Program, live_steps
 from cospan.mpc.protecting import Params, bound_params, protect, waiting_types
-from cospan.ops.op import Op, make_op
-from cospan.secure.homes import placed_program
-from cospan.secure.lowering.program import format_of_floats, keeps
-from cospan.secure.plan import Plan
-from cospan.transform.fixed.infinities import without_infinities
-from cospan.transform.fixed.lowering import opened
-from cospan.transform.fixed.ranges import wire_name
-from cospan.transform.fixed.retyping import in_f64, is_real
-from cospan.transform.fixed.rewriting import formats, programs_in
+from cospan.support.errors import CheckError, Origin, located
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Replicated

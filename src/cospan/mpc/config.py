@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cospan.errors import CheckError, FormatError, suggestion
-from cospan.secure.running.certificates import read_certificate, read_key
-from cospan.secure.running.network import Network, Peer
+from cospan.dialects.secure.running.certificates import read_certificate, read_key
+from cospan.dialects.secure.running.network import Network, Peer
+from cospan.support.errors import CheckError, FormatError, suggestion
 from cospan.types.placements import Host
 
 DEFAULT_TIMEOUT = 60

@@ -11,20 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from cospan.diagram.core import Diagram
-from cospan.diagram.protocol import plan_of
-from cospan.diagram.saving import load
-from cospan.errors import CheckError, FormatError, located
-from cospan.interpret.entry import as_array
-from cospan.interpret.naming import name_layers
-from cospan.interpret.parameters import flatten, loads
+from cospan.api.diagram import Diagram
+from cospan.api.protocol import plan_of
+from cospan.api.saving import load
+from cospan.check.arguments import as_array
+from cospan.check.naming import name_layers
+from cospan.check.parameters import flatten, loads
+from cospan.dialects.secure.lowering.program import Port, parameter_name
+from cospan.dialects.secure.plan import WITHHELD, Plan
+from cospan.dialects.secure.running.network import Network, PartyError
+from cospan.dialects.secure.running.remote import announce, as_bytes, run_alone
+from cospan.dialects.secure.running.segments import Array
 from cospan.mpc.config import Config, read_config
-from cospan.progress import progress_bar
-from cospan.secure.lowering.program import Port, parameter_name
-from cospan.secure.plan import WITHHELD, Plan
-from cospan.secure.running.network import Network, PartyError
-from cospan.secure.running.remote import announce, as_bytes, run_alone
-from cospan.secure.running.segments import Array
+from cospan.support.errors import CheckError, FormatError, located
+from cospan.support.progress import progress_bar
 from cospan.types.dtypes import as_dtype
 from cospan.types.fixed import OutOfRange
 from cospan.types.placements import Mirrored

@@ -7,18 +7,18 @@ from copy import deepcopy
 from fnmatch import fnmatchcase
 from typing import Any
 
-from cospan.diagram.core import Diagram, declared_types
-from cospan.diagram.protocol import Protocol, argument_type, plan_of, private_as_arrays
-from cospan.diagram.secure import moves, owned_by
-from cospan.diagram.tracing import as_diagram
-from cospan.errors import CheckError, located, suggestion
-from cospan.front.building import has_wires
-from cospan.interpret.check import has_deferred
-from cospan.interpret.intervals import as_interval
-from cospan.interpret.naming import name_layers
-from cospan.interpret.parameters import flatten, loads
+from cospan.analysis.intervals.domain import as_interval
+from cospan.api.diagram import Diagram, declared_types
+from cospan.api.protocol import Protocol, argument_type, plan_of, private_as_arrays
+from cospan.api.secure import moves, owned_by
+from cospan.api.tracing import as_diagram
+from cospan.check.check import has_deferred
+from cospan.check.naming import name_layers
+from cospan.check.parameters import flatten, loads
+from cospan.frontend.building import has_wires
+from cospan.ir.op import make_op
 from cospan.mpc.captured import Captured
-from cospan.ops.op import make_op
+from cospan.support.errors import CheckError, located, suggestion
 from cospan.types.dtypes import f64
 from cospan.types.fixed import DEFAULT_FORMAT, Fixed
 from cospan.types.placements import Mirrored, Placement, Replicated, as_placement

@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from cospan.diagram.core import declared_types
-from cospan.diagram.tables import Table, Tabular
-from cospan.diagram.tracing import as_diagram
-from cospan.errors import CheckError, located, place
-from cospan.interpret.check import check
-from cospan.interpret.entry import leaves_of_values
-from cospan.interpret.intervals import as_interval
-from cospan.interpret.lower import lower
-from cospan.interpret.parameters import flatten
-from cospan.interpret.program import Program, live_steps
+from cospan.analysis.intervals.domain import as_interval
+from cospan.api.diagram import declared_types
+from cospan.api.tables import Table, Tabular
+from cospan.api.tracing import as_diagram
+from cospan.check.arguments import leaves_of_values
+from cospan.check.check import check
+from cospan.check.lower import lower
+from cospan.check.parameters import flatten
+from cospan.dialects.fixed.infinities import without_infinities
+from cospan.dialects.fixed.ranges import WireRange, fixed_ranges
+from cospan.dialects.fixed.rewriting import programs_in
+from cospan.dialects.secure.lowering.program import format_of_floats, keeps
+from cospan.ir.program import Program, live_steps
 from cospan.mpc.protecting import Params, bound_params, checked_format
-from cospan.secure.lowering.program import format_of_floats, keeps
-from cospan.transform.fixed.infinities import without_infinities
-from cospan.transform.fixed.ranges import WireRange, fixed_ranges
-from cospan.transform.fixed.rewriting import programs_in
+from cospan.support.errors import CheckError, located, place
 from cospan.types.fixed import SPARE_BITS, Fixed, fixed64, fixed128
 from cospan.types.tensors import TensorType
 

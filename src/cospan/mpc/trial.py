@@ -13,15 +13,15 @@ import numpy as np
 
 import cospan as cs
 from cospan import datasets, nn, optim
-from cospan.diagram.core import Diagram
-from cospan.errors import CospanError
-from cospan.files import replacing, write_atomically
-from cospan.interpret.naming import name_layers
-from cospan.interpret.parameters import loads
-from cospan.interpret.secrets import asked_places, places_named
+from cospan.api.diagram import Diagram
+from cospan.check.naming import name_layers
+from cospan.check.parameters import loads
+from cospan.dialects.secure.flow import asked_places, places_named
+from cospan.dialects.secure.running.certificates import new_identity
 from cospan.mpc.config import DEFAULT_TIMEOUT
 from cospan.mpc.protecting import protect
-from cospan.secure.running.certificates import new_identity
+from cospan.support.errors import CospanError
+from cospan.support.files import replacing, write_atomically
 from cospan.types.placements import Host, Placement, Replicated
 
 _TRAINING_DIGITS = 1297

@@ -1,6 +1,6 @@
 """Layers, activations and losses. Each is a diagram."""
 
-from cospan.diagram.operations import (
+from cospan.api.operations import (
     attention,
     dropout,
     elu,

@@ -7,15 +7,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from cospan.diagram.core import Diagram, checked_name
-from cospan.diagram.tracing import as_diagram
-from cospan.errors import CheckError, caller, located
-from cospan.front.building import emit
-from cospan.front.tracing import parameter_names, trace_graph
-from cospan.front.wire import Wire
+from cospan.api.diagram import Diagram, checked_name
+from cospan.api.tracing import as_diagram
+from cospan.check.naming import new_identity
+from cospan.frontend.building import emit
+from cospan.frontend.tracing import parameter_names, trace_graph
+from cospan.frontend.wire import Wire
 from cospan.graph.wiring import single
-from cospan.interpret.naming import new_identity
-from cospan.ops.structure import call_op
+from cospan.ir.structure import call_op
+from cospan.support.errors import CheckError, caller, located
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import UNKNOWN, TensorType
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from cospan.diagram import operations as ops
-from cospan.diagram.core import Diagram
-from cospan.diagram.wiring import Copy, Id
-from cospan.errors import CheckError, located
-from cospan.front.wire import Wire
+from cospan.api import operations as ops
+from cospan.api.diagram import Diagram
+from cospan.api.wiring import Copy, Id
+from cospan.frontend.wire import Wire
 from cospan.nn.layer import ZEROS, Layer, body_of, count, flag, parameter
+from cospan.support.errors import CheckError, located
 from cospan.types.dtypes import as_dtype, f32
 from cospan.types.tensors import MAX_RANK
 

@@ -1,6 +1,6 @@
 """The losses, as operations from predictions and targets. `reduction` is "mean", "sum" or "none"."""
 
-from cospan.diagram.operation import Operation
+from cospan.api.operation import Operation
 
 cross_entropy = Operation("cross_entropy")
 binary_cross_entropy_with_logits = Operation("binary_cross_entropy_with_logits")

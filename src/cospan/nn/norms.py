@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from cospan.diagram import operations as ops
-from cospan.errors import CheckError, located
-from cospan.front.building import emit
-from cospan.front.wire import Wire
+from cospan.api import operations as ops
+from cospan.frontend.building import emit
+from cospan.frontend.wire import Wire
 from cospan.nn.layer import ONES, ZEROS, Layer, body_of, count, flag, parameter
+from cospan.support.errors import CheckError, located
 from cospan.types.dtypes import f32
 
 Width = int | tuple[int, ...]

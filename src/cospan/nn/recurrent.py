@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.wire import Wire
 from cospan.nn.layer import Layer, body_of, count, parameter
 from cospan.types.dtypes import f32
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from cospan.diagram import operations as ops
-from cospan.diagram.core import Diagram
-from cospan.errors import CheckError, located
-from cospan.front.wire import Wire
+from cospan.api import operations as ops
+from cospan.api.diagram import Diagram
+from cospan.frontend.wire import Wire
 from cospan.nn.layer import Layer, body_of, count, flag, parameter
+from cospan.support.errors import CheckError, located
 from cospan.types.dtypes import f32
 
 Sizes = int | tuple[int, ...]

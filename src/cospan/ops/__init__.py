@@ -1,7 +1,8 @@
 """The primitives, each declared once with its type rule and its NumPy meaning."""
 
-from cospan.ops import elementwise, layout, reductions, structure, values
-from cospan.ops.op import ENVIRONMENT, Primitive
+from cospan.ir import structure
+from cospan.ir.op import ENVIRONMENT, Primitive
+from cospan.ops import elementwise, layout, reductions, values
 
 __all__ = ["PRIMITIVES", "elementwise", "layout", "reductions", "structure", "values"]
 

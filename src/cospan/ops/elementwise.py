@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from cospan.ir.op import REQUIRED
+from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_dtype, primitive
 from cospan.ops import numerics
 from cospan.ops.fixed import require_room
 from cospan.ops.numbers import compared, is_number, on_numbers, require_float
-from cospan.ops.op import REQUIRED
-from cospan.ops.use import Mismatch, NeedsRank, Use, as_tensor, need_dtype, primitive
 from cospan.types.claims import Condition
 from cospan.types.dtypes import (
     DType,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cospan.ops.use import Mismatch
+from cospan.ir.type_rules import Mismatch
 from cospan.types.fixed import Fixed
 
 

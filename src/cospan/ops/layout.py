@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.ops import numerics
-from cospan.ops.elementwise import common_dtype, require_fit
-from cospan.ops.op import REQUIRED
-from cospan.ops.use import (
+from cospan.ir.op import REQUIRED
+from cospan.ir.type_rules import (
     BoundsMismatch,
     EmptyReshape,
     Mismatch,
@@ -21,6 +19,8 @@ from cospan.ops.use import (
     need_rank,
     primitive,
 )
+from cospan.ops import numerics
+from cospan.ops.elementwise import common_dtype, require_fit
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Dim, Size, exact_quotient, joined, minimum, product, same
 from cospan.types.dtypes import i64

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from cospan.errors import CheckError
-from cospan.ops.op import REQUIRED
-from cospan.ops.use import Mismatch, Use, as_tensor, need_dtype, primitive
+from cospan.ir.op import REQUIRED
+from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, primitive
+from cospan.support.errors import CheckError
 from cospan.types import polynomial as ring
 from cospan.types.claims import Condition, decide_at_most, decide_equal
 from cospan.types.dims import Size, as_poly, as_size, bounds, is_ragged, maximum, minimum, power

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, axis_of, need_axes, primitive
 from cospan.ops.elementwise import common_dtype
 from cospan.ops.fixed import require_room
 from cospan.ops.numerics import widened
-from cospan.ops.use import Mismatch, NeedsRank, Use, as_tensor, axis_of, need_axes, primitive
 from cospan.types.claims import Condition
 from cospan.types.dtypes import DtypeVar, as_dtype, i64, integer_limits, u64
 from cospan.types.ragged_shapes import element_count, has_ragged

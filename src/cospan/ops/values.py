@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from cospan.errors import suggestion
-from cospan.ops.op import REQUIRED, Constant
-from cospan.ops.use import Mismatch, Use, as_tensor, axis_of, need_rank, not_a_tensor, primitive
+from cospan.ir.op import REQUIRED, Constant
+from cospan.ir.type_rules import Mismatch, Use, as_tensor, axis_of, need_rank, not_a_tensor, primitive
+from cospan.support.errors import suggestion
 from cospan.types.claims import Condition
 from cospan.types.dtypes import as_dtype, i64
 from cospan.types.tensors import DtypeType, NatType, RecordType, ScalarType, ShapeType, TensorType, Type

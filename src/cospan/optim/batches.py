@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.errors import CheckError, located
-from cospan.interpret.entry import as_array
+from cospan.check.arguments import as_array
 from cospan.optim.settings import whole
+from cospan.support.errors import CheckError, located
 from cospan.types.ragged import Ragged
 
 Batch = tuple[Any, ...]

@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.diagram.core import Diagram
-from cospan.errors import CheckError, CospanError, located
-from cospan.interpret.entry import type_of
-from cospan.interpret.parameters import flatten
-from cospan.interpret.paths import is_under
+from cospan.api.diagram import Diagram
+from cospan.check.arguments import type_of
+from cospan.check.parameters import flatten
+from cospan.check.paths import is_under
 from cospan.library.updates import COPIES
 from cospan.optim.batches import arrays_of, checksum_of
 from cospan.optim.runs import FilePath, Run
+from cospan.support.errors import CheckError, CospanError, located
 from cospan.types.dtypes import as_dtype
 
 DATA, LOSS = "checksum of data", "probes of loss"

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from cospan.diagram.core import Diagram
-from cospan.diagram.derivatives import Differentiable, Paths
-from cospan.diagram.tracing import as_body
-from cospan.errors import CospanError
-from cospan.interpret.entry import type_of
+from cospan.api.derivatives import Differentiable, Paths
+from cospan.api.diagram import Diagram
+from cospan.api.tracing import as_body
+from cospan.check.arguments import type_of
 from cospan.optim.batches import Batch, Feed, feed
 from cospan.optim.loop import train
 from cospan.optim.optimizers import Optimizer, training_step
 from cospan.optim.runs import FilePath, Run
 from cospan.optim.settings import whole
+from cospan.support.errors import CospanError
 from cospan.types.dims import Dim, Size
 from cospan.types.dtypes import i64
 from cospan.types.ragged_examples import for_any_lengths

@@ -10,18 +10,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from cospan.diagram.core import Diagram
-from cospan.diagram.derivatives import Paths, checked_paths
-from cospan.errors import CheckError, CospanError, located
-from cospan.interpret.entry import as_array, type_of
-from cospan.interpret.parameters import flatten
+from cospan.api.derivatives import Paths, checked_paths
+from cospan.api.diagram import Diagram
+from cospan.check.arguments import as_array, type_of
+from cospan.check.parameters import flatten
 from cospan.optim.batches import Batch, Feed
 from cospan.optim.checkpoints import DATA, LOSS, probes, resumed
 from cospan.optim.interrupts import WholeSteps
 from cospan.optim.optimizers import Optimizer
 from cospan.optim.runs import FilePath, Run, smoothed
 from cospan.optim.settings import whole
-from cospan.progress import status_bar
+from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.progress import status_bar
 
 _DIVERGED = "look for NaN in the data, lower the learning rate, or pass clip_norm="
 _BARS = "▁▂▃▄▅▆▇█"

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.diagram import operations as ops
-from cospan.diagram.core import Diagram, boxed
-from cospan.diagram.derivatives import Differentiable, Paths, checked_paths
-from cospan.diagram.tracing import as_body, as_diagram, trace
-from cospan.diagram.wiring import Copy, Id, Swap
-from cospan.errors import CheckError, caller, located
-from cospan.interpret.entry import as_array
-from cospan.interpret.paths import is_under
+from cospan.api import operations as ops
+from cospan.api.derivatives import Differentiable, Paths, checked_paths
+from cospan.api.diagram import Diagram, boxed
+from cospan.api.tracing import as_body, as_diagram, trace
+from cospan.api.wiring import Copy, Id, Swap
+from cospan.check.arguments import as_array
+from cospan.check.paths import is_under
+from cospan.ir.op import make_op
 from cospan.library.basics import working
 from cospan.library.updates import COPIES
-from cospan.ops.op import make_op
 from cospan.optim.settings import amount
+from cospan.support.errors import CheckError, caller, located
 from cospan.types.dtypes import as_dtype, f32
 
 Rate = float | Diagram | Callable[[Any], Any]

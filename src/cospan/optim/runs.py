@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from cospan.errors import CospanError, FormatError, located
-from cospan.files import replacing, write_atomically
 from cospan.library.updates import COPIES
 from cospan.optim.optimizers import f32_copies
+from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.files import replacing, write_atomically
 
 FilePath = str | os.PathLike[str]
 

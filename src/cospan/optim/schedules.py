@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from cospan.diagram import operations as ops
-from cospan.diagram.core import Diagram
-from cospan.diagram.tracing import as_diagram
-from cospan.errors import CheckError, located
+from cospan.api import operations as ops
+from cospan.api.diagram import Diagram
+from cospan.api.tracing import as_diagram
 from cospan.optim.settings import amount, whole
+from cospan.support.errors import CheckError, located
 
 
 def _decay(

@@ -4,7 +4,7 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
-from cospan.errors import CheckError, located
+from cospan.support.errors import CheckError, located
 
 
 def amount(name: str, value: Any, *, below: float = math.inf, zero: bool = True) -> float:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 
-from cospan.errors import CheckError, located
+from cospan.support.errors import CheckError, located
 from cospan.types import polynomial as ring
 from cospan.types.bounding import greatest, interval, least, never_negative
 from cospan.types.polynomial import FLOOR, MAX, MIN, ONE, POWER, TOTAL, ZERO, Atom, Interval, Poly

@@ -2,7 +2,7 @@
 
 import functools
 
-from cospan.errors import CheckError
+from cospan.support.errors import CheckError
 from cospan.types import polynomial as ring
 from cospan.types.polynomial import FLOOR, MAX, MIN, MOD, ONE, POWER, Atom, Interval, Poly
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
-from cospan.errors import CheckError, Undecidable, located
+from cospan.support.errors import CheckError, Undecidable, located
 from cospan.types import atoms, bounding
 from cospan.types import polynomial as ring
 from cospan.types.polynomial import (

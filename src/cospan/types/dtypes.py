@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import ml_dtypes
 import numpy as np
 
-from cospan.errors import CheckError, located, suggestion
+from cospan.support.errors import CheckError, located, suggestion
 
 if TYPE_CHECKING:
     from cospan.types.tensors import TensorType

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from cospan.errors import CheckError
+from cospan.support.errors import CheckError
 from cospan.types import polynomial as ring
 from cospan.types.bounding import interval
 from cospan.types.claims import Condition

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cospan.errors import CheckError, located
+from cospan.support.errors import CheckError, located
 from cospan.types.dtypes import FAMILIES, DType
 
 SPARE_BITS = 2

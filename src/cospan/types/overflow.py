@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 
-from cospan.errors import CheckError, Origin, located
+from cospan.support.errors import CheckError, Origin, located
 from cospan.types import polynomial as ring
 from cospan.types.dims import Dim, Size, bounds, fold
 from cospan.types.polynomial import POWER

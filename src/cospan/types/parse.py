@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 
-from cospan.errors import CheckError, located
+from cospan.support.errors import CheckError, located
 from cospan.types import atoms
 from cospan.types import polynomial as ring
 from cospan.types.bounding import never_negative

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cospan.errors import CheckError, located
+from cospan.support.errors import CheckError, located
 from cospan.types import dims
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, same_shape

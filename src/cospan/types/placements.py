@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from cospan.errors import CheckError, located
+from cospan.support.errors import CheckError, located
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,62}")
 _PLACEMENT = re.compile(r"(\w+)\(([^()]*)\)")

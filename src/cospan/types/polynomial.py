@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cospan.errors import CheckError, located
+from cospan.support.errors import CheckError, located
 
 MAX_TERMS = 256
 MAX_DEGREE = 32

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from cospan.errors import CheckError, located
+from cospan.support.errors import CheckError, located
 from cospan.types.dims import RaggedDim, Size
 from cospan.types.ragged_shapes import strides
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from cospan.errors import CheckError, located
+from cospan.support.errors import CheckError, located
 from cospan.types.dims import Size, exact_quotient, is_ragged, product, same, total
 
 Shape = tuple[Size, ...]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cospan.errors import CheckError
+from cospan.support.errors import CheckError
 from cospan.types import atoms
 from cospan.types import polynomial as ring
 from cospan.types.dims import decide_never_negative, decide_zero

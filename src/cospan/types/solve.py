@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cospan.errors import CheckError
+from cospan.support.errors import CheckError
 from cospan.types import atoms, roots
 from cospan.types import polynomial as ring
 from cospan.types.claims import Condition, decide_equal, equal_under, simplify_conditions

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cospan.errors import CheckError, Undecidable, located
+from cospan.support.errors import CheckError, Undecidable, located
 from cospan.types import ragged_shapes
 from cospan.types.dims import Dim, Size
 from cospan.types.dtypes import DType, DtypeVar, as_dtype

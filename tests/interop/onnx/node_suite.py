@@ -10,8 +10,8 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import cospan as cs
+from cospan.backends.onnx.boundary import DTYPE_OF_CODE
 from cospan.interop.onnx import Backend
-from cospan.interop.onnx.boundary import DTYPE_OF_CODE
 
 
 def numeric_cases():

@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cospan.diagram.core import Diagram
-from cospan.diagram.running import has_ragged_types, lowered_unless_placed
-from cospan.errors import CheckError, located
-from cospan.extras import require
+from cospan.api.diagram import Diagram
+from cospan.api.running import has_ragged_types, lowered_unless_placed
+from cospan.check.arguments import Entry, flat_arguments, type_of
 from cospan.interop.dask.rows import ROWS
-from cospan.interpret.entry import Entry, flat_arguments, type_of
-from cospan.interpret.program import Program
+from cospan.ir.program import Program
+from cospan.support.errors import CheckError, located
+from cospan.support.extras import require
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import RecordType, TensorType, Type
 

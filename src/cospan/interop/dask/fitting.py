@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from cospan import optim
-from cospan.diagram.derivatives import Differentiable, Paths
-from cospan.diagram.tracing import as_body
-from cospan.errors import CheckError, located
-from cospan.extras import require
+from cospan.api.derivatives import Differentiable, Paths
+from cospan.api.tracing import as_body
 from cospan.interop.dask.blocks import block_type, is_split
 from cospan.interop.dask.training import ParallelStep, training_step
 from cospan.optim.batches import Batch, Feed, checksum_of
 from cospan.optim.loop import train
 from cospan.optim.runs import FilePath, Run
 from cospan.optim.settings import whole
+from cospan.support.errors import CheckError, located
+from cospan.support.extras import require
 
 _SAMPLE_ROWS = 32
 _CHECKED_AT_ONCE = 1 << 24

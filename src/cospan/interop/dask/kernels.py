@@ -6,9 +6,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from cospan.interpret.program import Program, Signature, live_steps
-from cospan.native.compiled import Compiled
-from cospan.transform.optimize import optimize_program
+from cospan.backends.llvm.compiled import Compiled
+from cospan.ir.program import Program, Signature, live_steps
+from cospan.passes.simplify.optimize import optimize_program
 from cospan.types.tensors import Type
 
 _COMPILING = threading.Lock()

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from cospan.diagram.compiling import Compiled
-from cospan.diagram.sources import source_of
-from cospan.diagram.tracing import as_diagram
-from cospan.errors import CheckError, located
-from cospan.foreign.compiled import DeviceCompiled
+from cospan.api.compiling import Compiled
+from cospan.api.sources import source_of
+from cospan.api.tracing import as_diagram
+from cospan.backends.array_api.compiled import DeviceCompiled
+from cospan.check.arguments import Entry
+from cospan.check.parameters import flatten
 from cospan.interop.dask.blocks import Batch, block_type, dask_arrays, once, program_on_rows
 from cospan.interop.dask.kernels import Kernel
 from cospan.interop.dask.rows import ROWS, Allowed, Proof
-from cospan.interpret.entry import Entry
-from cospan.interpret.parameters import flatten
+from cospan.support.errors import CheckError, located
 from cospan.types.dims import same
 from cospan.types.tensors import NatType
 

@@ -13,11 +13,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cospan.errors import CheckError, located
-from cospan.interpret.attributes import dims_of
-from cospan.interpret.program import Node, Program, live_steps
-from cospan.ops.op import Constant, make_op
-from cospan.transform.ragged.axes import RULES, Site
+from cospan.analysis.axes import RULES, Site
+from cospan.ir.attributes import dims_of
+from cospan.ir.op import Constant, make_op
+from cospan.ir.program import Node, Program, live_steps
+from cospan.support.errors import CheckError, located
 from cospan.types.dims import Dim, Size, exact_quotient, product, same, symbols
 from cospan.types.tensors import TensorType
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from cospan import optim
-from cospan.diagram.derivatives import Differentiable, Paths
-from cospan.diagram.tracing import as_body
-from cospan.errors import CheckError, located
-from cospan.extras import require
+from cospan.api.derivatives import Differentiable, Paths
+from cospan.api.tracing import as_body
+from cospan.check.arguments import Entry
 from cospan.interop.dask.blocks import Batch, block_type, once, program_on_rows
 from cospan.interop.dask.kernels import Kernel
 from cospan.interop.dask.rows import ROWS, Allowed, Proof, Rows
-from cospan.interpret.attributes import with_sizes
-from cospan.interpret.entry import Entry
-from cospan.interpret.program import Node, Program, live_steps
+from cospan.ir.attributes import with_sizes
+from cospan.ir.program import Node, Program, live_steps
+from cospan.support.errors import CheckError, located
+from cospan.support.extras import require
 from cospan.types.dims import Dim
 from cospan.types.tensors import NatType, Type
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from cospan.extras import require
+from cospan.support.extras import require
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from cospan.diagram.core import Diagram
+    from cospan.api.diagram import Diagram
     from cospan.interop.onnx.backend import Backend
 
 __all__ = ["Backend", "from_onnx", "to_onnx"]
@@ -36,7 +36,7 @@ def to_onnx(diagram: Diagram, *types: Any, params: Mapping[str, Any] | None = No
     `types` may be left out where the diagram declares them. Write the model with `onnx.save`.
     """
     require("onnx", extra="onnx")
-    from cospan.interop.onnx.exporting.model import export
+    from cospan.backends.onnx.model import export
 
     return export(diagram, types, params)
 

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from cospan.errors import CheckError, CospanError, located
+from cospan.check.arguments import as_array, type_of
 from cospan.interop.onnx.importing.model import Importer, NeedsValues
 from cospan.interop.onnx.importing.table import NEWEST_OPSET
-from cospan.interpret.entry import as_array, type_of
+from cospan.support.errors import CheckError, CospanError, located
 
 _MAX_VERSIONS = 16
 

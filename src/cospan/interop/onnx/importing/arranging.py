@@ -12,18 +12,18 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from cospan.front.building import Builder, attribute, emit, lift
-from cospan.front.wire import Wire
+from cospan.backends.onnx.boundary import sources
+from cospan.frontend.building import Builder, attribute, emit, lift
+from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.interop.onnx.boundary import sources
 from cospan.interop.onnx.importing.facts import facts_of
 from cospan.interop.onnx.importing.symbolic import is_symbolic
 from cospan.interop.onnx.importing.walk import Scope
-from cospan.interpret.attributes import dims_of
+from cospan.ir.attributes import dims_of
+from cospan.ir.op import Op, make_op
+from cospan.ir.structure import call_op
 from cospan.library.basics import cast, reshape, shape_of
-from cospan.ops.op import Op, make_op
-from cospan.ops.structure import call_op
 from cospan.types.dims import Dim, Size, fold, same
 from cospan.types.tensors import NatType, ScalarType, TensorType
 

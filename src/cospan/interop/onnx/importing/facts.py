@@ -14,17 +14,17 @@ from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 
-from cospan.errors import CheckError
-from cospan.front.building import Builder
-from cospan.front.wire import Wire
+from cospan.check.checked import Typing
+from cospan.frontend.building import Builder
+from cospan.frontend.wire import Wire
 from cospan.graph.step import Step
 from cospan.interop.onnx.importing import symbolic
 from cospan.interop.onnx.importing.symbolic import Array, Ratio, is_symbolic
 from cospan.interop.onnx.importing.table import Refusal
-from cospan.interpret.attributes import dims_of
-from cospan.interpret.checked import Typing
-from cospan.ops.op import Op, Primitive
-from cospan.ops.use import as_tensor
+from cospan.ir.attributes import dims_of
+from cospan.ir.op import Op, Primitive
+from cospan.ir.type_rules import as_tensor
+from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size
 from cospan.types.tensors import NatType, ScalarType, Type
 

@@ -7,12 +7,14 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from cospan.diagram.core import Diagram, boxed
-from cospan.errors import CheckError, CospanError, FormatError, Undecidable, caller, located, suggestion
-from cospan.front.building import Builder, lift
-from cospan.front.wire import Wire
+from cospan.api.diagram import Diagram, boxed
+from cospan.backends.onnx.boundary import DTYPE_OF_CODE, linear_in
+from cospan.check.arguments import as_array, converted
+from cospan.check.naming import as_new_layers
+from cospan.check.parameters import loads
+from cospan.frontend.building import Builder, lift
+from cospan.frontend.wire import Wire
 from cospan.graph.collector import paused_collector
-from cospan.interop.onnx.boundary import DTYPE_OF_CODE, linear_in
 from cospan.interop.onnx.importing import operators  # noqa: F401 (fills the table)
 from cospan.interop.onnx.importing.arranging import arranged
 from cospan.interop.onnx.importing.facts import NotStatic, facts_of
@@ -21,12 +23,18 @@ from cospan.interop.onnx.importing.survey import survey
 from cospan.interop.onnx.importing.symbolic import Array
 from cospan.interop.onnx.importing.table import opsets_of
 from cospan.interop.onnx.importing.walk import Frame, NodeError, Walk
-from cospan.interpret.entry import as_array, converted
-from cospan.interpret.naming import as_new_layers
-from cospan.interpret.parameters import loads
+from cospan.ir.structure import call_op
+from cospan.ir.type_rules import Mismatch, UndecidedMismatch
 from cospan.library.basics import dtype_of
-from cospan.ops.structure import call_op
-from cospan.ops.use import Mismatch, UndecidedMismatch
+from cospan.support.errors import (
+    CheckError,
+    CospanError,
+    FormatError,
+    Undecidable,
+    caller,
+    located,
+    suggestion,
+)
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import MAX_NAME, Dim, Size, exact_quotient, substitute, symbols
 from cospan.types.patterns import is_generic, share_bounds, symbols_of

@@ -11,8 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from cospan.errors import FormatError, located
-from cospan.interop.onnx.boundary import DTYPE_OF_CODE
+from cospan.backends.onnx.boundary import DTYPE_OF_CODE
+from cospan.support.errors import FormatError, located
 
 _LFS_POINTER = b"version https://git-lfs"
 _UNREAD = ("doc_string", "metadata_props", "value_info")

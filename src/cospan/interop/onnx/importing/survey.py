@@ -6,8 +6,7 @@ from typing import Any
 
 import onnx
 
-from cospan.errors import FormatError, located
-from cospan.interop.onnx.boundary import DTYPE_OF_CODE
+from cospan.backends.onnx.boundary import DTYPE_OF_CODE
 from cospan.interop.onnx.importing.table import (
     DTYPE_ATTRIBUTES,
     NEWEST_OPSET,
@@ -18,6 +17,7 @@ from cospan.interop.onnx.importing.table import (
     function_key,
     opsets_of,
 )
+from cospan.support.errors import FormatError, located
 
 MAX_NODES = 1_000_000
 """With the model's own functions opened."""

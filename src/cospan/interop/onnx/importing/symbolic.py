@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.errors import Undecidable
+from cospan.support.errors import Undecidable
 from cospan.types.claims import decide_at_most, decide_equal
 from cospan.types.dims import Dim, Size, maximum, minimum
 from cospan.types.dtypes import DType

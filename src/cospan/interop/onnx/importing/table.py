@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import onnx
 
-from cospan.errors import FormatError
-from cospan.front.building import current
-from cospan.front.tracing import trace_graph
-from cospan.front.wire import Wire
-from cospan.ops.structure import call_op
+from cospan.frontend.building import current
+from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import Wire
+from cospan.ir.structure import call_op
+from cospan.support.errors import FormatError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import onnx
 
-from cospan.errors import CospanError, FormatError, Undecidable
-from cospan.front.building import Builder, current, emit, lift
-from cospan.front.wire import Wire
-from cospan.interop.onnx.boundary import CODES, DTYPE_OF_CODE
+from cospan.backends.onnx.boundary import CODES, DTYPE_OF_CODE
+from cospan.check.arguments import type_of
+from cospan.frontend.building import Builder, current, emit, lift
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.facts import facts_of
 from cospan.interop.onnx.importing.reading import read_tensor
 from cospan.interop.onnx.importing.survey import MAX_NODES, plain_value
@@ -28,9 +28,9 @@ from cospan.interop.onnx.importing.table import (
     function_key,
     opsets_of,
 )
-from cospan.interpret.entry import type_of
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import cast, dtype_of, shape_of, tensor
-from cospan.ops.use import Mismatch
+from cospan.support.errors import CospanError, FormatError, Undecidable
 from cospan.types.dtypes import DType, i32, i64
 
 Scope = tuple[tuple[str, int], ...]

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from cospan.front import control
-from cospan.front.building import emit, lift
-from cospan.front.wire import Wire
+from cospan.frontend import control
+from cospan.frontend.building import emit, lift
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.facts import is_constant, known, size
 from cospan.interop.onnx.importing.table import Refusal, rule
 from cospan.interop.onnx.importing.walk import NodeError, Subgraph
+from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import cast, moved, positions, reshape, reversed_along
-from cospan.ops.use import Mismatch
 from cospan.types.dims import maximum
 from cospan.types.dtypes import i64
 

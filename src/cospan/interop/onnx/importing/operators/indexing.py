@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from cospan.front.building import emit, lift
-from cospan.front.control import scan
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, lift
+from cospan.frontend.control import scan
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.facts import known, numbers, size
 from cospan.interop.onnx.importing.table import rule
+from cospan.ir.type_rules import axis_of
 from cospan.library.basics import (
     Shape,
     agree,
@@ -31,7 +32,6 @@ from cospan.library.basics import (
     where,
     working,
 )
-from cospan.ops.use import axis_of
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, product, same
 from cospan.types.dtypes import i64, u64

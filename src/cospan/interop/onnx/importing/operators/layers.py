@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from cospan.front.building import emit
-from cospan.front.dispatch import forward
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.dispatch import forward
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.facts import numbers
 from cospan.interop.onnx.importing.operators.indexing import counting
 from cospan.interop.onnx.importing.operators.reductions import log_of_shifted_sum
 from cospan.interop.onnx.importing.table import Refusal, as_box, rule
+from cospan.ir.type_rules import axis_of
 from cospan.library.basics import (
     broadcast,
     cast,
@@ -32,7 +33,6 @@ from cospan.library.basics import (
     working,
 )
 from cospan.library.joining import padded
-from cospan.ops.use import axis_of
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import product, same
 from cospan.types.dtypes import DType, f16

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.operators.windows import AUTO_PAD, Ints, conv
 from cospan.interop.onnx.importing.table import rule
+from cospan.ir.type_rules import axis_of
 from cospan.library.basics import (
     cast,
     dtype_of,
@@ -17,7 +18,6 @@ from cospan.library.basics import (
     shape_of,
     sliced,
 )
-from cospan.ops.use import axis_of
 from cospan.types.dims import product, same
 from cospan.types.dtypes import DType, f32, f64, i32, integer_limits, u8
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.control import scan
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.control import scan
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.operators.shapes import pieces
 from cospan.interop.onnx.importing.table import Refusal, rule
 from cospan.library.basics import (

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.front.building import emit, lift
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, lift
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.facts import integer, sizes
 from cospan.interop.onnx.importing.operators.shapes import pieces
 from cospan.interop.onnx.importing.table import Refusal, rule

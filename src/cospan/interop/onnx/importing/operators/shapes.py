@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from cospan.front.building import emit, lift
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit, lift
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.facts import integers, numbers, size, sizes
 from cospan.interop.onnx.importing.table import Refusal, rule
+from cospan.ir.type_rules import axis_of
 from cospan.library.basics import (
     agree,
     broadcast,
@@ -29,7 +30,6 @@ from cospan.library.basics import (
 )
 from cospan.library.joining import padded
 from cospan.library.slices import python_slice
-from cospan.ops.use import axis_of
 from cospan.types.dims import Dim, Size, maximum, minimum, product, same
 from cospan.types.dtypes import DType, i64
 

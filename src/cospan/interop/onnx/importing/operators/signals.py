@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.facts import integer, size
 from cospan.interop.onnx.importing.table import Refusal, rule
+from cospan.ir.type_rules import axis_of
 from cospan.library.basics import (
     cast,
     column,
@@ -22,7 +23,6 @@ from cospan.library.basics import (
     where,
     working,
 )
-from cospan.ops.use import axis_of
 from cospan.types.dims import Size, minimum
 from cospan.types.dtypes import f64
 

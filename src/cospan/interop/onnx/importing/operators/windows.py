@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cospan.front.building import emit
-from cospan.front.wire import Wire
+from cospan.frontend.building import emit
+from cospan.frontend.wire import Wire
 from cospan.interop.onnx.importing.facts import integers, sizes
 from cospan.interop.onnx.importing.operators.indexing import counting
 from cospan.interop.onnx.importing.operators.shapes import cropped

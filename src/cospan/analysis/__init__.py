@@ -1,0 +1,1 @@
+"""What can be said of a program without running it: its cost, its ranges, its formulas and its axes."""

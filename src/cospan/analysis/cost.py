@@ -1,0 +1,198 @@
+"""The domain of costs: parameters, arithmetic and memory traffic, as polynomials in the dims."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from cospan.check.checked import Checked, Typing
+from cospan.ir.evaluate import evaluate
+from cospan.ir.op import Op
+from cospan.ir.program import Node, Program
+from cospan.types.dims import Dim, Size, bounds, is_ragged, maximum, product, substitute, total
+from cospan.types.patterns import is_generic
+from cospan.types.tensors import OpaqueType, TensorType, Type, leaf_types
+
+TRIPS = Dim("trips")
+"""Stands for the number of times that a `while_loop` goes round, which no type tells."""
+
+# These compute nothing that grows with their result, and the first four do not touch memory either.
+_FREE = frozenset({"constant", "load", "size", "reshape"})
+_MOVES = frozenset({"transpose", "broadcast_to", "slice", "concatenate", "gather", "update_slice"})
+_CONVERSIONS = frozenset({"cast", "bitcast", "arange"})
+_REDUCTIONS = frozenset({"sum", "prod", "max", "min", "argmax", "argmin"})
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a computation needs.
+
+    `flops` counts one for each element of an elementwise result, be it a sum or an `exp`, and two for a
+    multiply-add. `bytes` is what the primitives would read and write if none were fused.
+    """
+
+    parameters: Size = 0
+    flops: Size = 0
+    bytes: Size = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.parameters + other.parameters, self.flops + other.flops, self.bytes + other.bytes)
+
+    def repeated(self, times: Size) -> "Cost":
+        return Cost(self.parameters, self.flops * times, self.bytes * times)
+
+    def at(self, sizes: Mapping[str, Size] | None = None, /, **named: Size) -> "Cost":
+        """The cost with values for some dims, as in `cost.at(b=32)`."""
+        values = {**(sizes or {}), **named}
+        return Cost(*(substitute(size, values) for size in (self.parameters, self.flops, self.bytes)))
+
+
+def elements(type: TensorType) -> Size:
+    count = product(type.shape)
+    if not is_ragged(count):
+        return count
+    # A leading axis that is not ragged counts the rows, over which a total already runs.
+    return total(count if is_ragged(type.shape[0]) else product(type.shape[1:]))
+
+
+def _bytes(types: Iterable[TensorType]) -> Size:
+    return sum((elements(type) * type.dtype.numpy.itemsize for type in types), start=0)
+
+
+def node_cost(op: Op, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Cost:
+    """The cost of a primitive that has no body. One that is not known here counts as elementwise."""
+    kind = op.kind
+    if kind in _FREE:
+        return Cost(elements(outputs[0]) if kind == "load" else 0)
+    read = [*outputs, *inputs[1:]] if kind in ("slice", "gather") else inputs
+    return Cost(0, _flops(op, inputs, outputs), _bytes([*read, *outputs]))
+
+
+def _flops(op: Op, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:
+    kind = op.kind
+    if kind in _MOVES or kind in _CONVERSIONS:
+        return 0
+    if kind == "matmul":
+        return 2 * elements(outputs[0].with_shape((*outputs[0].shape, inputs[0].shape[-1])))
+    if kind in _REDUCTIONS:
+        return elements(inputs[0])
+    if kind == "scatter":
+        return elements(inputs[2]) if op["mode"] == "add" else 0
+    if kind == "argsort":  # n log n comparisons, where a length with no bound has 32 bits.
+        longest = bounds(inputs[0].shape[op["axis"]])[1]
+        return elements(inputs[0]) * (32 if longest is None else max(longest - 1, 0).bit_length())
+    return sum(map(elements, outputs), start=0)
+
+
+def control_cost(op: Op, bodies: Sequence[Cost], inputs: Sequence[Type]) -> Cost:
+    """The cost of a box from those of its bodies: the dearer branch, or every trip of a loop."""
+    if op.kind == "cond":
+        a, b = bodies
+        return Cost(0, maximum(a.flops, b.flops), maximum(a.bytes, b.bytes))
+    if op.kind == "while_loop":
+        return bodies[0] + sum(bodies, Cost()).repeated(TRIPS)
+    work = sum(bodies, Cost())
+    if op.kind != "scan":
+        return work
+    trips, *item = next(leaf for type in inputs[op["carries"] :] for leaf in leaf_types(type)).shape
+    if not is_ragged(trips):
+        return work.repeated(trips)
+    return _of_one_row(work, item[0] if item else 1).repeated(total(trips))
+
+
+def _of_one_row(work: Cost, batch: Size) -> Cost:
+    """A scan along a ragged axis takes the rows of `[j0, b, ...]` one at a time."""
+    if isinstance(batch, Dim):
+        return work.at({str(batch): 1}) if batch.name and not is_ragged(batch) else work
+    return Cost(0, work.flops // max(batch, 1), work.bytes // max(batch, 1))
+
+
+class Costs:
+    """Evaluates a program on types, and counts its nodes by what they cost."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[Hashable] = Counter()
+        self.costs: dict[Hashable, Cost] = {}
+
+    def apply(self, node: Node, args: Sequence[TensorType], /) -> Sequence[TensorType]:
+        if node.op.kind == "constant":
+            return node.types
+        key = node.op, *args, *node.types, *node.bodies
+        if key not in self.costs:
+            self.costs[key] = step_cost(node, args)
+        self.counts[key] += 1
+        return node.types
+
+    @property
+    def total(self) -> Cost:
+        return sum((self.costs[key].repeated(count) for key, count in self.counts.items()), Cost())
+
+
+def step_cost(node: Node, inputs: Sequence[TensorType]) -> Cost:
+    if not node.bodies:
+        return node_cost(node.op, inputs, node.types)
+    return control_cost(node.op, [program_cost(body) for body in node.bodies], inputs)
+
+
+def program_cost(program: Program) -> Cost:
+    if "cost" not in program.memo:
+        costs = Costs()
+        evaluate(program, costs, [program.types[wire] for wire in program.inputs])
+        program.memo["cost"] = costs.total
+    cost: Cost = program.memo["cost"]
+    return cost
+
+
+def parameter_count(loads: Mapping[str, Op]) -> Size:
+    return sum((elements(load["type"]) for load in loads.values() if _is_known(load["type"])), start=0)
+
+
+def _is_known(type: Type) -> bool:
+    return not is_generic(type) and not isinstance(type, OpaqueType)
+
+
+def box_costs(checked: Checked) -> list[Cost]:
+    """The cost of each box of a checked graph. Work that is not known, for want of types, is given as 0."""
+    tally = Tally()
+    return [
+        replace(work or Cost(), parameters=parameter_count(typing.params))
+        for work, typing in zip(tally.boxes(checked), checked.typings)
+    ]
+
+
+class Tally:
+    """The work in checked graphs, found once for boxes and bodies that are alike. None is not known."""
+
+    def __init__(self) -> None:
+        self._boxes: dict[Hashable, Cost | None] = {}
+        self._graphs: dict[Checked, Cost | None] = {}
+
+    def boxes(self, checked: Checked) -> list[Cost | None]:
+        found = []
+        for box, typing in zip(checked.graph.boxes, checked.typings):
+            args = tuple([checked.types[wire] for wire in box.inputs[: typing.op.inputs]])
+            if (key := (id(typing), args)) not in self._boxes:
+                self._boxes[key] = self._box(typing, args)
+            found.append(self._boxes[key])
+        return found
+
+    def graph(self, checked: Checked) -> Cost | None:
+        if checked not in self._graphs:
+            counts = Counter(self.boxes(checked))
+            known = (work.repeated(count) for work, count in counts.items() if work is not None)
+            self._graphs[checked] = None if None in counts else sum(known, Cost())
+        return self._graphs[checked]
+
+    def _box(self, typing: Typing, args: tuple[Type, ...]) -> Cost | None:
+        op = typing.op
+        if op.kind == "box" or not all(map(_is_known, args + typing.outputs)):
+            return None
+        if typing.inner:
+            bodies = [work for body in typing.inner if (work := self.graph(body)) is not None]
+            return control_cost(op, bodies, args) if len(bodies) == len(typing.inner) else None
+        results = [type for type in typing.outputs if isinstance(type, TensorType)]
+        if not results or getattr(op.operation, "meaning", None) is None:
+            return Cost()
+        operands = [
+            type if isinstance(type, TensorType) else TensorType(results[0].dtype, ()) for type in args
+        ]
+        return node_cost(op, operands, results)

@@ -1,0 +1,1 @@
+"""A program's results as SymPy expressions."""

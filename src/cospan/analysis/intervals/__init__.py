@@ -1,0 +1,1 @@
+"""Interval analysis: the range of the values on each wire."""

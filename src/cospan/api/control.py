@@ -1,0 +1,99 @@
+"""Branches and loops. Each works on wires, runs at once on arrays, and given functions alone is a diagram."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cospan.api.diagram import Diagram, boxed
+from cospan.api.tracing import as_body, as_diagram, require_function
+from cospan.check.arguments import type_of
+from cospan.frontend import building, control
+from cospan.frontend.control import flat, like
+from cospan.frontend.tracing import trace_graph
+from cospan.ir.op import make_op
+from cospan.support.errors import CheckError, caller, located
+
+__all__ = ["cond", "scan", "while_loop"]
+
+Function = Callable[..., Any]
+
+_ABSENT: Any = object()
+
+
+def _now(function: Function, *args: Any) -> Any:
+    """Calls a function of wires: in the current trace, or else by tracing it and running the result."""
+    if building.is_tracing() or building.has_wires(args):
+        return function(*args)
+    leaves, returned = flat(args), []
+
+    def whole(*wires: Any) -> list[Any]:
+        returned.append(function(*like(args, iter(wires))))
+        return flat(returned[0])
+
+    diagram = Diagram(trace_graph(whole, list(map(type_of, leaves))))
+    results = diagram(*leaves)
+    return like(returned[0], iter([results] if diagram.outputs == 1 else results))
+
+
+def _spread(function: Function, what: str) -> Function:
+    """A diagram takes the parts of a tuple on wires of their own."""
+    require_function(function, what)
+    return (lambda *args: function(*flat(args))) if isinstance(function, Diagram) else function
+
+
+def cond(pred: Any, if_true: Any, if_false: Any = _ABSENT, *args: Any) -> Any:
+    """`if_true(*args)` if the scalar `pred` holds, else `if_false(*args)`. Only that branch runs.
+
+    `cond(f, g)` is the diagram whose inputs are the predicate and the arguments.
+    """
+    if if_false is _ABSENT:
+        yes, no = as_diagram(pred, "cond"), as_diagram(if_true, "cond")
+        return boxed(make_op("cond", yes.inputs + 1, if_true=yes.graph, if_false=no.graph), origin=caller())
+    branches = _spread(if_true, "cond"), _spread(if_false, "cond")
+    if isinstance(pred, bool | np.bool_):
+        return _now(lambda *rest: control.cond(pred, *branches, *rest), *args)
+    return _now(lambda flag, *rest: control.cond(flag, *branches, *rest), pred, *args)
+
+
+def scan(
+    step: Any, init: Any = _ABSENT, xs: Any = _ABSENT, *, reverse: bool = False, carries: int = 1
+) -> Any:
+    """Runs `carry, y = step(carry, x)` along axis 0 of `xs`, and gives the last carry and the stacked ys.
+
+    `init`, `xs` and `y` may be tuples or dicts, and `y` may be None. `scan(f)` is the diagram whose
+    first `carries` inputs and outputs are carried, and whose others are sequences.
+    """
+    if init is _ABSENT:
+        body = as_body(step, "scan")
+        counts = {"carries": carries, "sequences": body.inputs - carries}
+        return boxed(
+            make_op("scan", body.inputs, body=body.graph, reverse=bool(reverse), **counts), origin=caller()
+        )
+    if xs is _ABSENT:
+        raise CheckError(located("scan needs a sequence after its first carry: scan(step, init, xs)"))
+
+    def paired(carry: Any, x: Any) -> tuple[Any, Any]:
+        results = iter(building.inline(step.graph, flat((carry, x))))
+        if step.outputs < len(flat(init)):
+            raise CheckError(located(f"the step of this scan must give its {len(flat(init))} carries back"))
+        following, ys = like(init, results), tuple(results)
+        return following, ys[0] if len(ys) == 1 else ys or None
+
+    function = paired if isinstance(step, Diagram) else require_function(step, "scan")
+    return _now(lambda first, rows: control.scan(function, first, rows, reverse), init, xs)
+
+
+def while_loop(test: Any, step: Any, init: Any = _ABSENT) -> Any:
+    """Repeats `carry = step(carry)` from `init` while `test(carry)` holds. A carry may be a tuple or dict.
+
+    `while_loop(test, step)` is the diagram whose inputs and outputs are the carry.
+    """
+    if init is _ABSENT:
+        condition, body = as_body(test, "while_loop"), as_body(step, "while_loop")
+        op = make_op("while_loop", body.inputs, test=condition.graph, body=body.graph, carries=body.inputs)
+        return boxed(op, origin=caller())
+    functions = _spread(test, "while_loop"), _spread(step, "while_loop")
+    return _now(lambda first: control.while_loop(*functions, first), init)

@@ -1,0 +1,288 @@
+"""The diagram that users hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import cospan.library  # noqa: F401 (declares the definitions, and what NumPy's functions do on wires)
+from cospan.api import running
+from cospan.check.check import check, elaborate, has_deferred
+from cospan.check.checker import Checker
+from cospan.check.naming import name_layers, new_identity, require_distinct_layers, with_new_identities
+from cospan.check.parameters import initial_values, loads
+from cospan.check.parts import note_places
+from cospan.dialects.secure.placement_inference import check_placed
+from cospan.frontend import building
+from cospan.frontend.wire import Wire
+from cospan.graph import terms
+from cospan.graph.functor import substitute
+from cospan.graph.hypergraph import Graph
+from cospan.graph.terms import Term
+from cospan.graph.wiring import single
+from cospan.ir.op import Op, distinct_ops, make_op
+from cospan.ir.program import Signature
+from cospan.ir.structure import call_op, is_scope
+from cospan.passes.parameters import OPEN_PARAMS
+from cospan.support.errors import CheckError, Origin, caller, counted, located
+from cospan.types.patterns import share_bounds
+from cospan.types.ragged_examples import of_examples
+from cospan.types.tensors import Type, as_type
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_new = object.__new__
+
+
+class Diagram:
+    """An immutable program: boxes joined by wires, with ordered inputs and outputs.
+
+    `f >> g` feeds the outputs of `f` to `g`, and `f @ g` puts them side by side. `==` is isomorphism.
+    """
+
+    __array_ufunc__ = None  # So that `array @ diagram` reaches us, and gets a message.
+
+    _term: Term[Op]
+    _name: str | None = None
+
+    def __init__(self, graph: Graph[Op] | Term[Op], name: str | None = None) -> None:
+        self._term = terms.leaf(graph) if isinstance(graph, Graph) else graph
+        self._name = name
+
+    @property
+    def graph(self) -> Graph[Op]:
+        """The open hypergraph."""
+        return self._term.graph
+
+    @property
+    def name(self) -> str | None:
+        """The name of the traced function, layer or definition that this is, if any."""
+        return self._name
+
+    @property
+    def inputs(self) -> int:
+        """How many wires go in."""
+        return self._term.inputs
+
+    @property
+    def outputs(self) -> int:
+        """How many wires come out."""
+        return self._term.outputs
+
+    @property
+    def boxes(self) -> tuple[Op, ...]:
+        """The boxes, each with a `.name`, `.kind` and `.attrs`. A definition is one box."""
+        return without_scopes(name_layers(self.graph)).labels
+
+    def __rshift__(self, other: Diagram) -> Diagram:
+        if not isinstance(other, Diagram):
+            raise _not_a_diagram(">>", other)
+        first, second = self._term, other._term
+        if first.outputs != second.inputs:
+            left, right = self._title("the left side"), other._title("the right side")
+            gives, takes = counted(first.outputs, "wire"), counted(second.inputs, "wire")
+            raise CheckError(located(f"{left} gives {gives}, but {right} takes {takes}"))
+        result = _new(Diagram)
+        result._term = terms.then(first, second, caller())
+        return result
+
+    def __matmul__(self, other: Diagram) -> Diagram:
+        if not isinstance(other, Diagram):
+            raise _not_a_diagram("@", other)
+        result = _new(Diagram)
+        result._term = terms.beside(self._term, other._term, caller())
+        return result
+
+    def __rrshift__(self, other: object) -> Diagram:
+        raise _not_a_diagram(">>", other)
+
+    def __rmatmul__(self, other: object) -> Diagram:
+        raise _not_a_diagram("@", other)
+
+    def _title(self, otherwise: str) -> str:
+        return self.name or otherwise
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Diagram):
+            return NotImplemented
+        return name_layers(self.graph) == name_layers(other.graph)
+
+    def __hash__(self) -> int:
+        return hash(name_layers(self.graph))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Diagram, (self.graph, self.name)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Diagram:
+        """An equal diagram whose layers are new objects, so that they share no weights with these."""
+        graph = with_new_identities(self.graph, memo.setdefault("cospan layers", {}))
+        return self if graph is self.graph else Diagram(graph, self.name)
+
+    def __repr__(self) -> str:
+        size = self._term.size
+        name = f" {self.name}" if self.name else ""
+        return f"<Diagram{name}: {self.inputs} -> {self.outputs}, {size} {'box' if size == 1 else 'boxes'}>"
+
+    def typed(self, *types: Any, results: Any = None) -> Diagram:
+        """The diagram with declared input types, and `results` if given. Their dims are fresh at each use."""
+        given = declared_types(self, types)
+        if results is not None:
+            results = tuple(map(as_type, results if isinstance(results, tuple | list) else [results]))
+            if len(results) != self.outputs:
+                raise CheckError(
+                    located(f"{len(results)} results are declared for {counted(self.outputs, 'wire')}")
+                )
+            both = share_bounds((*given, *results))
+            given, results = both[: len(given)], both[len(given) :]
+        graph = self.graph
+        if has_deferred(graph):
+            graph = elaborate(Checker(draft=True, open_ended=True).graph(graph, given, tolerant=True))
+        return boxed(call_op(graph, declared=given, results=results), self.name, caller())
+
+    def named(self, name: str) -> Diagram:
+        """The diagram closed into one box, with `name` before the paths of its parameters."""
+        identity = vars(self).setdefault("_identity", new_identity())
+        op = call_op(self.graph, name=checked_name(name), prefix=name, layer=(identity, ""))
+        return boxed(op, name, caller())
+
+    def open_params(self) -> Diagram:
+        """The diagram with its parameters as one more input, the first: a dict by path."""
+        return boxed(
+            make_op(OPEN_PARAMS, self.inputs + 1, self.outputs, opened=self.graph), self.name, caller()
+        )
+
+    def dagger(self) -> Diagram:
+        """The mirror image: inputs and outputs exchanged."""
+        return Diagram(self.graph.dagger())
+
+    def check(self, *types: Any, params: Mapping[str, Any] | None = None) -> Signature:
+        """Proves the diagram well typed for all sizes. With no types, it infers the most general ones."""
+        checked = check_placed(self.graph, declared_types(self, types) if types else (), params)
+        if running.has_ragged_types(checked.inputs):
+            from cospan.dialects.ragged import calling
+
+            calling.check_rows(checked)
+        return checked.signature
+
+    def init(self, seed: int = 0, *types: Any) -> dict[str, NDArray[Any]]:
+        """Fresh parameters by path. `types` are for layers inside a function that waits for them."""
+        graph = self.graph
+        if types or has_deferred(graph):
+            graph = check(graph, declared_types(self, types) if types else ()).graph
+        graph = name_layers(graph)
+        require_distinct_layers(graph)
+        note_places(graph)
+        return initial_values(loads(graph), seed)
+
+    def __call__(self, *args: Any, params: Mapping[str, Any] | None = None) -> Any:
+        """Runs the diagram on arrays, or adds it to the trace that the arguments are wires of."""
+        if building.has_wires(args) or building.has_wires(params) or self._belongs_in_trace(args, params):
+            graph = self.graph if params is None else self.open_params().graph
+            results = building.inline(graph, args if params is None else (params, *args))
+            return results[0] if len(results) == 1 else tuple(results)
+        return running.run(self, args, params)
+
+    def _belongs_in_trace(self, args: Sequence[Any], params: object) -> bool:
+        return params is None and building.is_tracing() and (not args or bool(loads(self.graph)))
+
+    def compile(
+        self,
+        *types: Any,
+        params: Mapping[str, Any] | None = None,
+        state: Mapping[int, int] | None = None,
+        threads: int | None = None,
+        device: str | None = None,
+        optimize: bool = True,
+        reorder: bool = False,
+        fast_math: bool = False,
+    ) -> Any:
+        """One native program for all the sizes that the types allow, with the parameters bound.
+
+        `state={input: output}` feeds an output back to an input, in buffers that the result owns. `reorder`
+        and `fast_math` are those of `optimize`, and `fast_math` also fuses multiply-adds anywhere.
+        """
+        from cospan.api.compiling import compile_diagram
+
+        declared = declared_types(self, of_examples(types)) if types else ()
+        return compile_diagram(self, declared, params, state, threads, device, optimize, reorder, fast_math)
+
+    def draw(self, path: Any = None, *types: Any, **options: Any) -> Any:
+        """The picture, also written to `path` if given: .svg, .png, .pdf, .dot, .tex or .html."""
+        from cospan.api import pictures
+
+        return pictures.draw(self, path, *types, **options)
+
+    def explore(self, *inputs: Any, **options: Any) -> Any:
+        """A page on which blocks open and close. Given inputs, it shows the value on each wire."""
+        from cospan.api import pictures
+
+        return pictures.explore(self, *inputs, **options)
+
+    def _repr_svg_(self) -> str:
+        from cospan.api import pictures
+
+        return pictures.inline(self)
+
+    def to_text(self) -> str:
+        """The diagram in the text format, which `cs.from_text` reads."""
+        from cospan.api import saving
+
+        return saving.to_text(self)
+
+    def rewrite(self, *rules: Any, **options: Any) -> Any:
+        """The diagram after applying the rules until none matches."""
+        from cospan.api import algebra
+
+        return algebra.rewrite(self, *rules, **options)
+
+    def summary(self, *types: Any, **options: Any) -> Any:
+        """A table of parameters, FLOPs and bytes by layer."""
+        from cospan.api import algebra
+
+        return algebra.summary(self, *types, **options)
+
+    def on(self, placement: Any) -> Diagram:
+        """The diagram, computed on a placement."""
+        from cospan.api import secure
+
+        return secure.on(self, placement)
+
+
+def boxed(op: Op, name: str | None = None, origin: Origin | None = None) -> Diagram:
+    """The diagram of one box."""
+    return Diagram(single(op, op.inputs, op.outputs, origin), name)
+
+
+def declared_types(diagram: Diagram, types: Sequence[Any]) -> tuple[Type, ...]:
+    """The types that a user gives for a diagram's inputs."""
+    if len(types) != diagram.inputs:
+        takes = f"{diagram._title('the diagram')} takes {counted(diagram.inputs, 'wire')}"
+        raise CheckError(located(f"{takes}, but is given {counted(len(types), 'type')}"))
+    return share_bounds(list(map(as_type, types)))
+
+
+def without_scopes(graph: Graph[Op]) -> Graph[Op]:
+    """The graph with the boxes that only declare types opened."""
+    if not any(map(is_scope, distinct_ops(graph))):
+        return graph
+    return substitute(
+        graph, lambda _, box: without_scopes(box.label["body"]) if is_scope(box.label) else None
+    )
+
+
+def checked_name(name: Any) -> str:
+    if not isinstance(name, str) or not name.strip("/"):
+        raise CheckError(located(f"a name is a string that is not empty, not {name!r:.80}"))
+    return name
+
+
+def _not_a_diagram(sign: str, other: object) -> CheckError:
+    what = "a traced wire" if isinstance(other, Wire) else f"a value of type {type(other).__name__}"
+    if sign == "@" and hasattr(other, "__array__"):
+        hint = "@ is side by side on diagrams, and the matrix product on wires; to apply a diagram, call it"
+    elif isinstance(other, type) and issubclass(other, Diagram):
+        what, hint = f"the class {other.__name__}", f"call it first, as in {other.__name__}(...)"
+    else:
+        hint = "make a function a diagram with cs.trace" if callable(other) else "to apply a diagram, call it"
+    return CheckError(located(f"{sign} joins two diagrams, but one side is {what}: {hint}"))

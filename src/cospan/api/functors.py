@@ -1,0 +1,216 @@
+"""Functors: a diagram for each box and a bundle for each wire, applied to a whole diagram at once."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from cospan.api.diagram import Diagram, boxed, without_scopes
+from cospan.api.rules import as_diagram, changed, require_count, require_diagram
+from cospan.check.check import has_deferred
+from cospan.check.paths import looks_like_path
+from cospan.graph.functor import substitute, widen
+from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.wiring import single
+from cospan.ir.op import Op, distinct_ops, make_op
+from cospan.ir.structure import call_op, is_scope
+from cospan.passes.rewriting.deferred import change_all, traced
+from cospan.passes.rewriting.nested import keep_names, replace_at
+from cospan.support.errors import CheckError, located
+from cospan.types.tensors import UNKNOWN, OpaqueType, Type
+
+Sorts = Sequence[Type]
+
+_NUMBERED = re.compile(r"\w+_\d+")
+"""What a layer with no name is shown as."""
+
+
+class Functor:
+    """Replaces boxes by diagrams, in linear time, inside layers and loops too. What it is not told of stays.
+
+    `boxes` maps a box, or its name or path, to a diagram or a function to trace. It may also be a function
+    from a box to a diagram or None. `wires` makes every wire that many, or maps the names and types that
+    free boxes give their wires to a count or to new ones.
+
+    >>> import cospan as cs
+    >>> cs.Functor({cs.relu: cs.gelu})(cs.tanh >> cs.relu) == cs.tanh >> cs.gelu
+    True
+    """
+
+    def __init__(
+        self,
+        boxes: Mapping[Any, Any] | Callable[[Diagram], Diagram | None],
+        wires: int | Mapping[Any, Any] = 1,
+    ) -> None:
+        self._images: dict[Op | str, Graph[Op]] = {}
+        self._function = None
+        if isinstance(boxes, Mapping):
+            self._images = {_key(box): as_diagram(image, "a functor").graph for box, image in boxes.items()}
+        elif callable(boxes) and not isinstance(boxes, Diagram):
+            self._function = boxes
+        else:
+            raise CheckError(
+                located(f"a functor takes a dict from boxes to diagrams, or a function, not {boxes!r:.80}")
+            )
+        self._bundles = (
+            {_sort(old): _bundle(new) for old, new in wires.items()} if isinstance(wires, Mapping) else {}
+        )
+        self._width = 1 if isinstance(wires, Mapping) else require_count(wires, "wires")
+
+    def __call__(self, diagram: Diagram) -> Diagram:
+        graph = self._with_paths_as_names(require_diagram(diagram, "a functor").graph)
+        if self._bundles or self._width != 1:
+            result = keep_names(graph, _Application(self).widened(graph, [UNKNOWN] * len(graph.inputs)))
+        else:
+            result = change_all(graph, self._mapped, self, lambda op: self._image(op) is not None)
+        if result is graph:
+            self._warn_of_near_misses(graph)
+        return changed(diagram, result)
+
+    def _with_paths_as_names(self, graph: Graph[Op]) -> Graph[Op]:
+        """Each box that a key finds by its path becomes a free box, with that key as its name."""
+        keys = [key for key in self._images if isinstance(key, str)]
+        if not any(looks_like_path(key) or _NUMBERED.fullmatch(key) for key in keys):
+            return graph
+        whole = traced(graph)
+        ops, waits = list(_all_ops(whole)), has_deferred(whole)
+        may_number = waits or any(op.attrs.get("prefix") or op.attrs.get("layer") for op in ops)
+        paths = [key for key in keys if looks_like_path(key) or (may_number and _NUMBERED.fullmatch(key))]
+        if waits:  # A key that is some box's own name still finds it, whenever that is traced.
+            paths = [key for key in paths if all(op.name != key for op in ops)]
+        if not paths:
+            return graph
+        if waits:
+            cause = f"cannot look for {paths[0]!r} while a function waits for its argument types"
+            raise CheckError(located(f"{cause}: declare the types first, with .typed(...)"))
+        return replace_at(whole, paths, lambda op, key: make_op("box", op.inputs, op.outputs, name=key))
+
+    def _warn_of_near_misses(self, graph: Graph[Op]) -> None:
+        """`cs.gelu` as a key leaves `gelu[approximate='tanh']` alone, which is easy to miss."""
+        bare = {op.kind for op in self._images if isinstance(op, Op) and str(op) == op.kind}
+        if bare and (near := next((op for op in _all_ops(graph) if op.kind in bare), None)):
+            message = (
+                f"the functor changes nothing: the diagram has {near}, which is another box than {near.kind}"
+            )
+            warnings.warn(f"{message}; the key {near.kind!r} stands for all of that name", stacklevel=3)
+
+    def _mapped(self, graph: Graph[Op], types: object) -> Graph[Op]:
+        return keep_names(graph, _Application(self).mapped(graph))
+
+    def _image(self, op: Op) -> Graph[Op] | None:
+        if is_scope(op):
+            return None
+        if self._function is None:
+            return self._images.get(op) or self._images.get(op.name)
+        image = self._function(boxed(op, op.name))
+        graph = None if image is None else as_diagram(image, "a functor").graph
+        # A box that is given back as it came is still opened.
+        return None if graph is None or graph == single(op, op.inputs, op.outputs) else graph
+
+    def _spread(self, sort: Type) -> Sorts:
+        return self._bundles.get(sort, (sort,) * self._width)
+
+
+def _all_ops(graph: Graph[Op]) -> Iterator[Op]:
+    graphs, seen = [graph], {id(graph)}
+    for level in graphs:
+        for op in distinct_ops(level):
+            yield op
+            fresh = {id(body): body for body in op.graphs.values() if id(body) not in seen}
+            graphs += fresh.values()
+            seen.update(fresh)
+
+
+def _key(box: Any) -> Op | str:
+    if isinstance(box, str):
+        return box
+    graph = without_scopes(as_diagram(box, "the key of a functor").graph)
+    if len(graph.boxes) != 1 or graph.boxes[0][1:3] != (graph.inputs, graph.outputs):
+        raise CheckError(
+            located(f"a functor maps single boxes, not {box!r}: to replace a pattern, use cs.Rule")
+        )
+    return graph.labels[0]
+
+
+def _sort(value: Any) -> Type:
+    if not isinstance(value, str | Type):
+        raise CheckError(located(f"a wire is known by a name or a type, not by {value!r:.80}"))
+    return OpaqueType(value) if isinstance(value, str) else value
+
+
+def _bundle(value: Any) -> Sorts:
+    if isinstance(value, list | tuple):
+        return tuple(map(_sort, value))
+    if isinstance(value, str | Type):
+        return (_sort(value),)
+    return (UNKNOWN,) * require_count(value, "the number of wires")
+
+
+class _Application:
+    """One use of a functor. It asks for the image of each distinct box once."""
+
+    def __init__(self, functor: Functor) -> None:
+        self.functor = functor
+        self.images: dict[Any, Graph[Op] | None] = {}
+
+    def mapped(self, graph: Graph[Op]) -> Graph[Op]:
+        return substitute(graph, lambda _, box: self.image(box.label))
+
+    def image(self, op: Op) -> Graph[Op] | None:
+        if op not in self.images:
+            image = self.functor._image(op)
+            if image is None and op.graphs:
+                bodies = {name: self.mapped(body) for name, body in op.graphs.items()}
+                if any(bodies[name] is not body for name, body in op.graphs.items()):
+                    image = single(op.replace(**bodies), op.inputs, op.outputs)
+            self.images[op] = image
+        return self.images[op]
+
+    def widened(self, graph: Graph[Op], entering: Sorts, leaving: Sorts = ()) -> Graph[Op]:
+        """The image of a graph, where wires may change too. Types that it declares no longer apply."""
+        graph = without_scopes(graph)
+        sorts = _sorts(graph, [*zip(graph.inputs, entering), *zip(graph.outputs, leaving)])
+
+        def replace(index: int, box: Step[Op]) -> Graph[Op] | None:
+            takes, gives = (tuple([sorts[wire] for wire in side]) for side in (box.inputs, box.outputs))
+            key = box.label, takes, gives
+            if key not in self.images:
+                self.images[key] = self.functor._image(box.label) or self.resized(*key)
+            return self.images[key]
+
+        return widen(graph, [len(self.functor._spread(sort)) for sort in sorts], replace)
+
+    def resized(self, op: Op, takes: Sorts, gives: Sorts) -> Graph[Op] | None:
+        """A free or a named box with no image of its own follows its wires."""
+        reads, writes = (
+            tuple(new for old in side for new in self.functor._spread(old)) for side in (takes, gives)
+        )
+        if op.kind == "call":
+            body = self.widened(op["body"], takes, gives)
+            op = call_op(body, name=op["name"], prefix=op["prefix"], layer=op["layer"])
+        elif op.kind == "box":
+            sides = {
+                name: side if set(side) - {UNKNOWN} else None
+                for name, side in (("takes", reads), ("gives", writes))
+            }
+            op = Op(op.operation, len(reads), len(writes), op.attrs | sides)
+        else:
+            return self.image(op)
+        return single(op, op.inputs, op.outputs)
+
+
+def _sorts(graph: Graph[Op], given: Sequence[tuple[int, Type]] = ()) -> list[Type]:
+    """For each wire, the name or type that some free box gives it."""
+    if "sorts" not in graph.memo:
+        found = graph.memo["sorts"] = [UNKNOWN] * graph.wire_count
+        for op, inputs, outputs, _ in graph.boxes:
+            takes, gives = op.attrs.get("takes") or (), op.attrs.get("gives") or ()
+            if op.kind == "call":
+                body, inner = op["body"], _sorts(op["body"])
+                takes, gives = ([inner[wire] for wire in side] for side in (body.inputs, body.outputs))
+            for wire, sort in (*zip(inputs, takes), *zip(outputs, gives)):
+                found[wire] = found[wire] if sort is UNKNOWN else sort
+    sorts: list[Type] = list(graph.memo["sorts"]) if given else graph.memo["sorts"]
+    for wire, sort in given:
+        sorts[wire] = sorts[wire] if sort is UNKNOWN else sort
+    return sorts

@@ -1,0 +1,124 @@
+"""The optimiser on diagrams, and its report."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, overload
+
+from cospan.analysis.cost import Cost, program_cost
+from cospan.api.diagram import Diagram
+from cospan.api.diagram import declared_types as given_types
+from cospan.api.rules import changed, require_diagram
+from cospan.api.tables import Table, Tabular
+from cospan.check.check import check
+from cospan.check.checked import Checked
+from cospan.check.lower import lower
+from cospan.check.naming import contains
+from cospan.frontend.replay import program_graph
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.ir.program import Program
+from cospan.passes.derivatives.custom import CUSTOM
+from cospan.passes.derivatives.nodes import emit_again
+from cospan.passes.derivatives.rules import RULES
+from cospan.passes.rewriting.nested import Types, declared_types
+from cospan.passes.simplify.optimize import optimize_program, skipped_rules
+from cospan.passes.simplify.regrouping import regroup
+from cospan.passes.simplify.simplifier import is_plain
+from cospan.passes.simplify.stats import Ledger, Saving
+from cospan.passes.simplify.untyped import optimize_graph
+from cospan.types.patterns import is_generic
+from cospan.types.tensors import leaf_types
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Tabular):
+    """What each rule that fired saved. The costs `before` and `after` are None where types are not known."""
+
+    rules: dict[str, Saving]
+    before: Cost | None
+    after: Cost | None
+
+    def _table(self) -> Table:
+        savings = self.rules.values()
+        rows: list[tuple[Any, ...]] = [
+            (name, s.fired, s.boxes, s.flops, s.bytes) for name, s in self.rules.items()
+        ]
+        total: tuple[Any, ...] = ("total", sum(s.fired for s in savings), sum(s.boxes for s in savings))
+        header = ("rule", "fired", "boxes saved", "FLOPs saved", "bytes saved")
+        if self.before is None or self.after is None:
+            return Table(header[:3], [row[:3] for row in rows], total)
+        return Table(
+            header, rows, (*total, self.before.flops - self.after.flops, self.before.bytes - self.after.bytes)
+        )
+
+
+@overload
+def optimize(diagram: Diagram, *types: Any, report: Literal[False] = False, **options: Any) -> Diagram: ...
+@overload
+def optimize(
+    diagram: Diagram, *types: Any, report: Literal[True], **options: Any
+) -> tuple[Diagram, Report]: ...
+def optimize(  # type: ignore[misc]
+    diagram: Diagram,
+    *types: Any,
+    params: Mapping[str, Any] | None = None,
+    reorder: bool = False,
+    fast_math: bool = False,
+    skip: Iterable[str] = (),
+    report: bool = False,
+) -> Any:
+    """An equal diagram that does less. With `report`, also a table of the rules that fired.
+
+    Most rules need every rank and dtype, from `types` or from the diagram's own declarations. Every bit of
+    every result is kept, unless `reorder` lets matrix products be regrouped, or `fast_math` allows that and
+    the rules that hold only of real numbers. `skip` names rules to leave out.
+    """
+    graph, skipped = require_diagram(diagram, "optimize").graph, skipped_rules(skip)
+    given = given_types(diagram, types) if types else ()
+    graph = diagram.typed(*given).graph if given else graph
+    ledger = Ledger()
+    result = optimize_graph(graph, skipped, ledger)
+    before = after = None
+    if (program := _lowered(graph, given, params)) is not None:
+        ledger = Ledger()
+        best = optimize_program(
+            program, reorder=reorder, fast_math=fast_math, join_matrices=True, skip=skipped, ledger=ledger
+        )
+        # The user's own layers and definitions stay, unless opening them gains something.
+        simple = program if result is graph else _lowered(result, given, params)
+        if simple is None or _work(simple) != _work(best):
+            result = program_graph(regroup(best), emit_again)
+        if report:
+            before, after = program_cost(program), program_cost(best)
+    optimized = changed(diagram, result)
+    return (optimized, Report(ledger.savings(), before, after)) if report else optimized
+
+
+def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -> Program | None:
+    """Its program, if it is a function on ordinary tensors whose ranks and dtypes are all declared."""
+    if not graph.is_function or contains(graph, "has_free_boxes", lambda op: op.kind == "box"):
+        return None
+    if any(map(is_generic, declared_types(graph))):
+        return None
+    checked = check(graph, types, params)
+    if any(is_generic(load["type"]) for load in checked.params.values()) or not _is_plain(checked, set()):
+        return None
+    return lower(checked, keep=_has_own_derivative, nested=True)
+
+
+def _has_own_derivative(op: Op) -> bool:
+    """Such a definition stays closed, so that the result has the same gradients too."""
+    return op.kind in RULES or op.kind in (*CUSTOM, "stop_gradient")
+
+
+def _is_plain(checked: Checked, seen: set[Checked]) -> bool:
+    seen.add(checked)
+    bodies = (body for inner in checked.inner.values() for body in inner if body not in seen)
+    leaves = (leaf for type in set(checked.types) for leaf in leaf_types(type))
+    return all(map(is_plain, leaves)) and all(_is_plain(body, seen) for body in bodies)
+
+
+def _work(program: Program) -> tuple[Any, ...]:
+    cost = program_cost(program)
+    kinds = sorted(node.op.kind for node in program.steps if node.inputs)
+    return cost.flops, cost.bytes, kinds, set(program.signature.conditions)

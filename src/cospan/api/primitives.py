@@ -1,0 +1,157 @@
+"""Users' own primitives, each declared in one place with its type rule and its NumPy meaning."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cospan.api.diagram import Diagram, boxed
+from cospan.api.rules import require_count
+from cospan.frontend.building import attribute, emit_many, has_wires
+from cospan.graph import terms
+from cospan.graph.wiring import single
+from cospan.ir.op import ENVIRONMENT, REQUIRED, Op, Operation, Primitive, declare, make_op
+from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor
+from cospan.support.errors import CheckError, located
+from cospan.types.patterns import Clash, is_generic, match, share_bounds, symbols_of
+from cospan.types.tensors import TensorType, Type, as_type
+
+Function = Callable[..., Any]
+
+_declared: weakref.WeakSet[Operation] = weakref.WeakSet()
+
+
+def primitive(
+    *types: Any, results: Any = None, outputs: int = 1, name: str | None = None
+) -> Callable[[Function], Diagram]:
+    """Makes a pure function on NumPy arrays a box that is never traced into.
+
+    Its type is either the input `types` with `results`, or one function from the input types and the
+    attributes to the result types, of which there are `outputs`. Keyword-only parameters are attributes.
+
+    >>> import numpy as np, cospan as cs
+    >>> @cs.primitive(cs.f64["n", "n"], cs.f64["n"], results=cs.f64["n"])
+    ... def solve(a, b):
+    ...     return np.linalg.solve(a, b)
+    >>> (solve >> cs.tanh).check(cs.f64["k", "k"], cs.f64["k"])
+    f64[k, k], f64[k] -> f64[k]
+    """
+    if results is not None:
+        gives = list(map(as_type, results if isinstance(results, tuple | list) else [results]))
+        both = share_bounds([*map(as_type, types), *gives])
+        rule, outputs = functools.partial(_by_signature, both[: len(types)], both[len(types) :]), len(gives)
+    elif len(types) == 1 and callable(types[0]):
+        rule = functools.partial(_by_function, types[0])
+    else:
+        raise _needs_a_type()
+
+    def decorate(function: Function) -> Diagram:
+        if not callable(function) or not hasattr(function, "__name__"):
+            raise _needs_a_type()
+        kind = function.__name__ if name is None else name
+        if not isinstance(kind, str) or not kind.isidentifier():
+            raise CheckError(located(f"a primitive's name is an identifier, not {kind!r:.80}: pass name="))
+        if kind in ENVIRONMENT and ENVIRONMENT[kind] not in _declared:
+            raise CheckError(located(f"cospan already has an operation {kind!r}: pass another name="))
+        inputs, defaults = _parameters(function)
+        if results is not None and inputs != len(types):
+            raise CheckError(located(f"{kind} takes {inputs} inputs, but is given {len(types)} types"))
+        operation = Primitive(
+            kind,
+            inputs,
+            require_count(outputs, "outputs", 1),
+            defaults,
+            rule=rule,
+            meaning=lambda **attrs: functools.partial(function, **attrs),
+        )
+        _declared.add(declare(operation))
+        return _UserPrimitive(operation, function.__doc__)
+
+    return decorate
+
+
+def _needs_a_type() -> CheckError:
+    usage = "@cs.primitive(f32['n'], results=f32['n']), or with a type rule @cs.primitive(lambda x: x)"
+    return CheckError(located(f"a primitive needs its type: write {usage}"))
+
+
+def _parameters(function: Function) -> tuple[int, dict[str, Any]]:
+    """The number of inputs, and the attributes with their defaults."""
+    if (count := getattr(function, "nin", None)) is not None:
+        return count, {}
+    inputs, defaults = 0, {}
+    for parameter in inspect.signature(function).parameters.values():
+        has_default = parameter.default is not parameter.empty
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise CheckError(
+                located(f"a primitive names each of its inputs and attributes, so it cannot take {parameter}")
+            )
+        if has_default or parameter.kind is parameter.KEYWORD_ONLY:
+            defaults[parameter.name] = attribute(parameter.default) if has_default else REQUIRED
+        else:
+            inputs += 1
+    return inputs, defaults
+
+
+def _by_signature(takes: Sequence[Type], gives: Sequence[Type], use: Use, *types: Type) -> tuple[Type, ...]:
+    try:
+        bound = match(takes, types)
+    except Clash as clash:
+        needs, reason = takes[clash.port], f": {clash}" if str(clash) else ""
+        raise Mismatch(
+            f"needs {needs}, but gets {types[clash.port]}{reason}", clash.port, needs, clash.pair
+        ) from None
+    for name in symbols_of(gives).keys() - bound.sizes.keys():
+        if name not in use.attrs:
+            raise Mismatch(f"cannot tell the dim {name} of its result from its inputs or attributes", None)
+        bound.sizes[name] = use.size(name, use[name])
+    use.conditions += bound.conditions
+    wanted = [as_tensor(bound.apply(type), port) for port, type in enumerate(takes)]
+    use.operands = [None if type.is_generic else type.dtype for type in wanted]
+    return _tensors([bound.apply(type) for type in gives], use)
+
+
+def _by_function(rule: Function, use: Use, *types: Type) -> tuple[Type, ...]:
+    tensors = [as_tensor(type, port) for port, type in enumerate(types)]
+    if any(map(is_generic, tensors)):
+        raise NeedsRank("the ranks and dtypes of its inputs")
+    try:
+        results = rule(*tensors, **use.attrs)
+    except (ValueError, AssertionError) as error:
+        raise Mismatch(f"refuses its inputs{f': {error}' if str(error) else ''}") from None
+    return _tensors(results if isinstance(results, tuple | list) else [results], use)
+
+
+def _tensors(results: Sequence[Any], use: Use) -> tuple[Type, ...]:
+    if len(results) != use.op.outputs:
+        raise Mismatch(f"has a type rule that gives {len(results)} types: say outputs={len(results)}", None)
+    for result in results:
+        if not isinstance(result, TensorType):
+            raise Mismatch(f"has a type rule that gives {result!r:.80}, not a type such as f32['n']", None)
+    return tuple(results)
+
+
+class _UserPrimitive(Diagram):
+    """Like `cs.add`: it composes, runs on arrays, is traced on wires, and takes attributes by keyword."""
+
+    def __init__(self, operation: Primitive, doc: str | None) -> None:
+        self._name, self._operation, self.__doc__ = operation.name, operation, doc
+
+    @functools.cached_property
+    def _term(self) -> terms.Term[Op]:  # type: ignore[override]
+        op = make_op(self._operation)
+        return terms.leaf(single(op, op.inputs, op.outputs))
+
+    def __repr__(self) -> str:
+        return f"<primitive {self._name}>"
+
+    def __call__(self, *args: Any, params: Any = None, **attrs: Any) -> Any:
+        if has_wires(args) or has_wires(attrs):
+            results = emit_many(self._operation, *args, **attrs)
+            return results[0] if len(results) == 1 else tuple(results)
+        if not attrs:
+            return super().__call__(*args)
+        given = {name: attribute(value) for name, value in attrs.items()}
+        diagram = boxed(make_op(self._operation, **given), self._name)
+        return diagram(*args) if args else diagram

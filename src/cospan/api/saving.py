@@ -1,0 +1,77 @@
+"""Diagrams and their parameters as text, and in files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cospan.api.diagram import Diagram
+from cospan.check.naming import as_new_layers, require_distinct_layers
+from cospan.check.parameters import flatten
+from cospan.check.parts import name_layers_among
+from cospan.frontend.text import storage
+from cospan.frontend.text.document import Document
+from cospan.frontend.text.reader import read
+from cospan.frontend.text.writer import write
+from cospan.support.errors import CheckError, FormatError, located
+from cospan.types.dtypes import as_dtype
+
+__all__ = ["from_text", "load", "save", "to_text"]
+
+
+def to_text(diagram: Diagram) -> str:
+    """The diagram in the text format, which `from_text` reads."""
+    return write(_document(diagram, {}))
+
+
+def from_text(text: str) -> Diagram:
+    """The diagram that a text describes. Nothing in the text is run.
+
+    >>> import cospan as cs
+    >>> cs.from_text("cospan 1\\nprogram(x) { return tanh(x) }") == cs.tanh
+    True
+    """
+    if not isinstance(text, str):
+        cause = f"from_text takes a str, not {type(text).__name__}; for a file, use cs.load"
+        raise CheckError(located(cause))
+    return _diagram(read(text))
+
+
+def save(diagram: Diagram, path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) -> None:
+    """Writes a diagram and its parameters: as text to a `.cospan` file, or to a `.safetensors` file."""
+    if not isinstance(diagram, Diagram):
+        raise CheckError(located(f"save takes a diagram and then a path, but gets {diagram!r:.80} first"))
+    storage.store(_document(diagram, {} if params is None else params), Path(path))
+
+
+def load(path: str | os.PathLike[str]) -> tuple[Diagram, dict[str, NDArray[Any]]]:
+    """The diagram in a file, and its parameters by path. Nothing in the file is run."""
+    document = storage.fetch(Path(path))
+    return _diagram(document), document.params
+
+
+def _document(diagram: Diagram, params: Mapping[str, Any]) -> Document:
+    graph = name_layers_among(diagram.graph, flatten(params))
+    require_distinct_layers(graph)
+    return Document(
+        graph, diagram.name, {path: _array(path, value) for path, value in flatten(params).items()}
+    )
+
+
+def _array(path: object, value: Any) -> NDArray[Any]:
+    if not isinstance(path, str):
+        raise FormatError(located(f"the path of a parameter is a string, not {path!r:.80}"))
+    try:
+        array = np.asarray(value)
+        return np.asarray(array, as_dtype(array.dtype).numpy, order="C")
+    except (CheckError, ValueError):
+        raise FormatError(located(f"cannot save the parameter {path!r}: it is no array of numbers")) from None
+
+
+def _diagram(document: Document) -> Diagram:
+    return Diagram(as_new_layers(document.graph), document.name)

@@ -1,0 +1,79 @@
+"""A diagram's table of layers, with the parameters and the work of each."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cospan.analysis.cost import Cost, Tally, parameter_count
+from cospan.api.diagram import Diagram, declared_types
+from cospan.api.rules import require_count
+from cospan.api.tables import Table, Tabular
+from cospan.check.blame import title
+from cospan.check.check import check
+from cospan.check.checked import Checked
+from cospan.ir.structure import is_scope
+from cospan.types.dims import Size
+from cospan.types.tensors import Type
+
+
+@dataclass(frozen=True)
+class Row:
+    """One box. `flops` and `bytes` are None where a rank or a dtype is not known."""
+
+    name: str
+    depth: int
+    outputs: tuple[Type, ...]
+    parameters: Size
+    flops: Size | None
+    bytes: Size | None
+
+
+@dataclass(frozen=True, repr=False)
+class Summary(Tabular):
+    """The rows, and the totals, in which a parameter that several layers share counts once."""
+
+    rows: tuple[Row, ...]
+    parameters: Size
+    flops: Size | None
+    bytes: Size | None
+
+    def _table(self) -> Table:
+        rows = [
+            (
+                "  " * row.depth + row.name,
+                ", ".join(map(str, row.outputs)),
+                row.parameters,
+                row.flops,
+                row.bytes,
+            )
+            for row in self.rows
+        ]
+        total = ("total", "", self.parameters, self.flops, self.bytes)
+        return Table(("layer", "output", "parameters", "FLOPs", "bytes"), rows, total, labels=2)
+
+
+def summary(
+    diagram: Diagram, *types: Any, params: Mapping[str, Any] | None = None, depth: int = 0
+) -> Summary:
+    """A row for each box that does work or has parameters. `depth` opens so many levels of named boxes."""
+    checked, tally = check(diagram.graph, declared_types(diagram, types) if types else (), params), Tally()
+    rows = tuple(_rows(checked, tally, 0, require_count(depth, "depth")))
+    loads = {path.removeprefix("/"): load for path, load in checked.params.items()}
+    return Summary(rows, parameter_count(loads), *_work(tally.graph(checked)))
+
+
+def _work(cost: Cost | None) -> tuple[Size | None, Size | None]:
+    return (None, None) if cost is None else (cost.flops, cost.bytes)
+
+
+def _rows(checked: Checked, tally: Tally, depth: int, deepest: int) -> Iterator[Row]:
+    costs = tally.boxes(checked)
+    for index in checked.graph.order:
+        typing, cost = checked.typings[index], costs[index]
+        op = typing.op
+        if is_scope(op) and not op["prefix"] and typing.inner:
+            yield from _rows(typing.inner[0], tally, depth, deepest)
+        elif op.kind == "call" or typing.params or cost != Cost():
+            yield Row(title(op), depth, typing.outputs, parameter_count(typing.params), *_work(cost))
+            if op.kind == "call" and typing.inner and depth < deepest:
+                yield from _rows(typing.inner[0], tally, depth + 1, deepest)

@@ -1,0 +1,86 @@
+"""The diagrams that everything else is composed from: bare wires, free boxes and parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cospan.api.diagram import Diagram, checked_name
+from cospan.graph import wiring
+from cospan.ir.op import make_op
+from cospan.support.errors import CheckError, caller, located
+from cospan.types.tensors import OpaqueType, TensorType, Type, as_type
+
+__all__ = ["Box", "Copy", "Discard", "Id", "Load", "Spider", "Swap"]
+
+
+class Id(Diagram):
+    """`n` wires that go straight through."""
+
+    def __init__(self, n: int = 1) -> None:
+        super().__init__(wiring.identity(n))
+
+
+class Swap(Diagram):
+    """The first `m` wires cross the next `n`."""
+
+    def __init__(self, m: int = 1, n: int = 1) -> None:
+        super().__init__(wiring.swap(m, n))
+
+
+class Copy(Diagram):
+    """A bundle of `n` wires, twice: `Copy(2)` turns a, b into a, b, a, b."""
+
+    def __init__(self, n: int = 1) -> None:
+        super().__init__(wiring.copy(n))
+
+
+class Discard(Diagram):
+    """Ends `n` wires."""
+
+    def __init__(self, n: int = 1) -> None:
+        super().__init__(wiring.discard(n))
+
+
+class Spider(Diagram):
+    """One wire with `m` ends on the left and `n` on the right."""
+
+    def __init__(self, m: int, n: int) -> None:
+        super().__init__(wiring.spider(m, n))
+
+
+class Box(Diagram):
+    """A generator with no meaning yet. Each side is a number of wires, or their types or names."""
+
+    def __init__(self, name: str, inputs: Any, outputs: Any) -> None:
+        (reads, takes), (writes, gives) = _side(inputs), _side(outputs)
+        op = make_op("box", reads, writes, name=checked_name(name), takes=takes, gives=gives)
+        super().__init__(wiring.single(op, reads, writes, caller()), name)
+
+
+def _side(side: Any) -> tuple[int, tuple[Type, ...] | None]:
+    if not isinstance(side, str | Type | Sequence):
+        return len(wiring.identity(side).inputs), None
+    items = [side] if isinstance(side, str | Type) else side
+    types = tuple(OpaqueType(item) if isinstance(item, str) else as_type(item) for item in items)
+    return len(types), types or None
+
+
+class Load(Diagram):
+    """The parameter at `path`. Without a `type`, it has that of its value in `params`.
+
+    A path that starts with `/` is absolute, which ties weights across named parts. `init` is what
+    `.init()` draws: ("uniform", bound), ("normal", deviation) or ("constant", value).
+    """
+
+    def __init__(self, path: str, type: Any = None, *, init: tuple[str, float] | None = None) -> None:
+        declared = None if type is None else as_type(type)
+        if declared is not None and not isinstance(declared, TensorType):
+            raise CheckError(located(f"a parameter is a tensor, not {declared}"))
+        if init is not None:
+            kinds = ("uniform", "normal", "constant")
+            if not isinstance(init, tuple) or len(init) != 2 or init[0] not in kinds:
+                raise CheckError(located(f"init is a pair of one of {kinds} and a number, not {init!r:.80}"))
+            init = (init[0], float(init[1]))
+        op = make_op("load", path=checked_name(path), type=declared, init=init)
+        super().__init__(wiring.single(op, 0, 1, caller()))

@@ -1,0 +1,1 @@
+"""Each package turns a verified program into something that runs."""

@@ -1,0 +1,52 @@
+"""Finding the framework whose compiler serves a device such as "cuda"."""
+
+import importlib.util
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from cospan.backends.array_api.library import Library
+from cospan.ir.program import Program
+from cospan.support.errors import CospanError, located
+
+_NAME = re.compile(r"(?:(?P<framework>jax|torch):(?P<any>[a-z]+)|cuda)(?::(?P<index>\d{1,4}))?")
+_INSTALL = {"jax": 'pip install "jax[cuda12]"', "torch": "pip install torch array-api-compat"}
+
+
+class Compiler(Protocol):
+    """A framework's compiler, for one device."""
+
+    library: Library
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Arrays are made, and compiled functions called, in this."""
+
+    def compiled(self, function: Callable[..., Any], program: Program) -> Callable[..., Any]:
+        """`function(state, params, inputs, sizes)`. It may write over the state, and `sizes` is a tuple."""
+
+
+class NoDevice(Exception):
+    """Says what a framework found instead."""
+
+
+def compiler_for(device: Any) -> Compiler:
+    """JAX is asked first: it compiles sooner, stages loops, and writes the state in place."""
+    parts = _NAME.fullmatch(str(device))  # A `torch.device` prints as its name.
+    if parts is None:
+        examples = '"cpu", "cuda", "cuda:1", or a framework and its device, as in "torch:cuda" or "jax:cpu"'
+        raise CospanError(located(f"a device is {examples}; not {device!r:.80}"))
+    kind, index, reasons = parts["any"] or "cuda", int(parts["index"] or 0), []
+    for framework in [parts["framework"]] if parts["framework"] else ["jax", "torch"]:
+        if importlib.util.find_spec(framework) is None:
+            reasons.append(f"{framework} is not installed ({_INSTALL[framework]})")
+            continue
+        try:
+            module = importlib.import_module(f"cospan.backends.array_api.{framework}_compiler")
+            compiler: Compiler = module.DeviceCompiler(kind, index)
+        except NoDevice as reason:
+            reasons.append(str(reason))
+        else:
+            return compiler
+    missing = "no GPU" if kind == "cuda" else "no device"
+    raise CospanError(located(f"{missing} was found for {device!r}: {', and '.join(reasons)}"))

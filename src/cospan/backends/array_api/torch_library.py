@@ -1,0 +1,151 @@
+"""PyTorch as an array library."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cospan.backends.array_api.library import Array, Body, Derivative, Fault, Library
+from cospan.check.arguments import as_array
+from cospan.ir.op import Op
+from cospan.support.extras import require
+from cospan.types.dtypes import DType, as_dtype, bf16, i16, i32, i64, u16, u32, u64
+
+torch = require("torch", extra="torch")
+unpack_dual = torch.autograd.forward_ad.unpack_dual
+
+_CARRIERS = {u16: i16, u32: i32, u64: i64}
+"""torch has these unsigned dtypes, but almost no arithmetic on them."""
+
+
+class _WithDerivative(torch.autograd.Function):  # type: ignore[name-defined,misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(compute: Body, derivative: Derivative, *args: Array) -> tuple[Array, ...]:
+        return tuple(compute(args))
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
+        _, context.derivative, *args = inputs
+        context.floats = [y.is_floating_point() for y in outputs]
+        context.save_for_backward(*args)
+        context.save_for_forward(*args)
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Array) -> tuple[Array, ...]:
+        wanted = context.needs_input_grad[2:]
+        given = [*context.saved_tensors, *compress(cotangents, context.floats)]
+        pulled = iter(context.derivative(wanted, True, given))
+        return None, None, *(next(pulled) if flag else None for flag in wanted)
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Array) -> tuple[Array, ...]:
+        wanted = tuple(x.is_floating_point() for x in context.saved_tensors)
+        pushed = iter(
+            context.derivative(wanted, False, [*context.saved_tensors, *compress(tangents[2:], wanted)])
+        )
+        return tuple(next(pushed) if flag else None for flag in context.floats)
+
+
+class Torch(Library):
+    def __init__(self, device: Any) -> None:
+        super().__init__(require("array_api_compat.torch", extra="torch"), device, "torch")
+
+    def carrier(self, dtype: DType) -> DType:
+        return _CARRIERS.get(dtype, dtype)
+
+    def dtype(self, dtype: DType) -> Any:
+        return getattr(torch, self.carrier(dtype).numpy.name)
+
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        dtype = as_dtype(array.dtype)
+        bits = np.array(array, order="C").view((i16 if dtype is bf16 else self.carrier(dtype)).numpy)
+        with torch.inference_mode(False):  # A constant is kept, and a later call may need gradients.
+            tensor = torch.tensor(bits, device=self.device) if self.is_tracing() else torch.from_numpy(bits)
+            return (tensor.view(torch.bfloat16) if dtype is bf16 else tensor).to(self.device)
+
+    def to_numpy(self, x: Array) -> NDArray[Any]:
+        return as_array(x)
+
+    def entering(self, x: Array) -> Array:
+        dtype = as_dtype(x.dtype)
+        return (x.view(self.dtype(dtype)) if dtype in _CARRIERS else x).to(self.device)
+
+    def leaving(self, x: Array, dtype: DType) -> Array:
+        return x.view(getattr(torch, dtype.numpy.name)) if dtype in _CARRIERS else x
+
+    def is_tracing(self) -> bool:
+        return torch._guards.active_fake_mode() is not None
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return x.to(self.dtype(dtype))
+
+    def copy(self, x: Array) -> Array:
+        return x.clone(memory_format=torch.contiguous_format)
+
+    def holds(self, flag: Array) -> bool | None:
+        if self.is_tracing() or flag.is_meta:
+            return None
+        return bool(torch.func.debug_unwrap(flag).all())  # Under vmap, it must hold for the whole batch.
+
+    def report(self, code: Array, faults: Sequence[Fault]) -> None:
+        for number, fault in enumerate(faults, 1):
+            torch._assert_async(code != number, fault.message.partition("\n")[0])
+
+    def detached(self, x: Array) -> Array:
+        return x.detach()
+
+    def may_have_gradient(self, x: Array) -> bool:
+        if torch._C._functorch.is_batchedtensor(x):
+            return self.may_have_gradient(torch._C._functorch.get_unwrapped(x))
+        return (x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None
+
+    def layer(self, op: Op, args: Sequence[Array]) -> Array | None:
+        functional, (x, *rest) = torch.nn.functional, args
+        if op.kind == "relu":
+            return functional.threshold(x, 0, 0)  # Unlike torch's relu, it makes -0.0 into 0.0.
+        if op.kind == "sigmoid":
+            return functional.sigmoid(x)
+        if op.kind == "silu":
+            return functional.silu(x.clamp(min=torch.finfo(x.dtype).min))  # torch's is NaN at -inf.
+        if op.kind == "linear" and all(bias.shape == rest[0].shape[:1] for bias in rest[1:]):
+            return functional.linear(x, *rest)
+        if op.kind in ("softmax", "log_softmax") and isinstance(op["axis"], int) and x.ndim:
+            return getattr(functional, op.kind)(x, op["axis"])
+        if op.kind == "layer_norm" and len(rest) == 2 and all(w.shape == x.shape[-1:] != () for w in rest):
+            return functional.layer_norm(x, x.shape[-1:], *rest, eps=float(op["eps"]))
+        return None
+
+    def with_derivative(self, compute: Body, args: Sequence[Array], derivative: Derivative) -> list[Array]:
+        if torch._functorch.eager_transforms.JVP_NESTING > 1:
+            return compute(args)  # In nested forward modes, torch takes the slope of a custom `jvp` for 0.
+        return list(_WithDerivative.apply(compute, derivative, *args))
+
+    def erf(self, x: Array) -> Array:
+        return torch.erf(x)
+
+    def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
+        if dtype.kind == "f" or self.device.type == "cpu":
+            return a @ b
+        # Other devices have no product of integers.
+        shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        terms = (column[..., None] * row[..., None, :] for column, row in zip(a.unbind(-1), b.unbind(-2)))
+        return sum(terms, a.new_zeros(shape))
+
+    def take(self, x: Array, indices: Array, axis: int) -> Array:
+        return x.index_select(axis, indices)
+
+    def rows(self, x: Array) -> Sequence[Array]:
+        return tuple(x.unbind())
+
+    def last_writers(self, rows: Array, count: Any) -> Array:
+        return self.full((count,), -1, i64).scatter_reduce(0, rows, self.arange(rows.shape[0]), "amax")
+
+    def add_rows(self, x: Array, rows: Array, updates: Array) -> Array:
+        return x.index_add(0, rows, updates)
+
+    def update_slice(self, x: Array, update: Array, start: Array, axis: int) -> Array:
+        return x.index_copy(axis, start + self.arange(update.shape[axis]), update)

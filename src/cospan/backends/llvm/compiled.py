@@ -1,0 +1,202 @@
+"""A compiled program as the user calls it: arguments in, results out, and state in between."""
+
+import operator
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from cospan.backends.llvm.explain import Explanation, explain
+from cospan.backends.llvm.lowering.rules import lower_to_stages
+from cospan.backends.llvm.running.loading import Gateway
+from cospan.backends.llvm.running.machine import Machine
+from cospan.backends.llvm.running.memory import Array, guards_pages
+from cospan.backends.llvm.running.records import flattened, outline_of, rebuilt
+from cospan.backends.llvm.running.state import State, checked_feedback, leaf_feedback
+from cospan.backends.llvm.runtime.pool import MAX_THREADS
+from cospan.backends.llvm.runtime.stacks import require_room, this_thread
+from cospan.backends.llvm.scheduling.plan import make_plan
+from cospan.check.arguments import Entry
+from cospan.graph.collector import paused_collector
+from cospan.ir.program import Program, Signature
+from cospan.support.errors import CheckError, located
+from cospan.types.patterns import symbols_of
+from cospan.types.tensors import TensorType
+
+_BOXES_OF_LLVM = 2_000
+"""The IR of even a small program has as many objects as a graph of this many boxes."""
+_PROFILE_SECONDS = 0.2
+_PROFILE_CALLS = 200
+
+
+def _no_shortcut(arrays: tuple[Any, ...]) -> None:
+    return None
+
+
+class Compiled:
+    """Native code for a diagram, called like the diagram but without the inputs that hold state."""
+
+    def __init__(
+        self,
+        program: Program,
+        params: Mapping[str, Any] | None = None,
+        state: Mapping[int, int] | None = None,
+        threads: int | None = None,
+        fast_math: bool = False,
+    ) -> None:
+        self.signature = signature = program.signature
+        """The types of all the inputs and outputs, those of the state among them."""
+        feedback = checked_feedback(signature, state)
+        self._takes = [type for position, type in enumerate(signature.inputs) if position not in feedback]
+        gives = tuple(
+            type for position, type in enumerate(signature.outputs) if position not in feedback.values()
+        )
+        self._entry = Entry(
+            Signature(signature.inputs, gives, signature.params, signature.conditions), program
+        )
+        threads = _checked_threads(threads)
+        with paused_collector(len(program.steps) + _BOXES_OF_LLVM):
+            lowered = lower_to_stages(
+                program, self._entry.bind_params(params), leaf_feedback(signature, feedback), fast_math
+            )
+            plan = make_plan(lowered, sorted(symbols_of(signature.inputs)), share_memory=not guards_pages())
+            self._machine = Machine(plan, threads)
+        self._state = State(signature, list(feedback), self._machine)
+        self._is_pure = not feedback
+        self._has_products = any(stage.product for kernel in plan.kernels for stage in kernel.stages)
+        self._rules: Mapping[str, int] = {}
+        self._arguments, self._results = outline_of(enumerate(self._takes)), outline_of(enumerate(gives))
+        # Records, and tensors that may come as NumPy scalars, are made into arrays before the shortcut.
+        is_flat = all(type(declared) is TensorType and declared.shape for declared in self._takes)
+        self._flattens = None if is_flat else self._arguments
+        self._gives_one_tensor = [type(declared) for declared in gives] == [TensorType]
+        # The gateway of the latest call, and its dims: the next call probably has the same shapes.
+        self._shortcut: tuple[Gateway, Mapping[str, int]] = _no_shortcut, {}
+
+    def __call__(self, *args: Any) -> Any:
+        if self._has_products and not this_thread.has_room:
+            require_room()
+        arrays = args if self._flattens is None else flattened(self._flattens, args)
+        if self._is_pure:
+            gateway, sizes = self._shortcut
+            outcome = gateway(arrays)
+            if type(outcome) is not tuple:
+                outcome, sizes = self._finish_call(args, outcome)
+        else:
+            with self._state.lock:
+                gateway, sizes = self._shortcut
+                try:
+                    outcome = gateway(arrays)
+                    if type(outcome) is not tuple:
+                        outcome, sizes = self._finish_call(args, outcome)
+                except BaseException:
+                    self._note_failure(gateway)
+                    raise
+        if self._gives_one_tensor:
+            return outcome[0]
+        if self._results is None:
+            return self._entry.results(outcome, sizes)
+        values = tuple(rebuilt(self._results, iter(outcome)).values())
+        return values[0] if len(values) == 1 else values
+
+    def _finish_call(
+        self, args: Sequence[Any], outcome: object
+    ) -> tuple[tuple[Array, ...], Mapping[str, int]]:
+        """The long way, for arguments that the shortcut did not take, and for failures."""
+        if isinstance(outcome, bytes):
+            self._machine.fail(outcome)
+        arrays, sizes = self._bind(args)
+        for gateway in self._machine.gateways(arrays, sizes):
+            try:
+                outcome = gateway(arrays)
+            except BaseException:
+                self._note_failure(gateway)
+                raise
+            if outcome is not False:
+                break
+        if isinstance(outcome, bytes):
+            self._note_failure(gateway)
+            self._machine.fail(outcome)
+        if not isinstance(outcome, tuple):
+            raise CheckError(located("another thread reshaped an argument during the call"))
+        if self._arguments is not None and not self._machine.guards:
+            self._shortcut = gateway, sizes
+        return outcome, sizes
+
+    def _note_failure(self, gateway: Gateway) -> None:
+        if not self._is_pure and gateway is not _no_shortcut and self._machine.spoiled_state(gateway):
+            self._state.is_spoiled = True
+            self._shortcut = _no_shortcut, {}
+
+    def _bind(self, args: Sequence[Any]) -> tuple[tuple[Array, ...], Mapping[str, int]]:
+        if len(args) != len(self._takes):
+            takes = ", ".join(map(str, self._takes))
+            raise CheckError(
+                located(f"this takes {len(self._takes)} arguments ({takes}), but gets {len(args)}")
+            )
+        leaves, sizes = self._entry.bind(args) if self._is_pure else self._state.bind(self._entry, args)
+        return self._machine.prepared(leaves), sizes
+
+    @property
+    def state(self) -> dict[int, Any]:
+        """A copy of the state, by input position."""
+        with self._state.lock:
+            return self._state.copy()
+
+    def set_state(self, values: Mapping[int, Any]) -> None:
+        """Copies values into the state, by input position. The other positions stay as they are."""
+        with self._state.lock:
+            self._shortcut = _no_shortcut, {}
+            self._state.set(values)
+
+    def reset_state(self) -> None:
+        """Makes the state zeros again, shaped by the next call."""
+        with self._state.lock:
+            self._shortcut = _no_shortcut, {}
+            self._state.reset()
+
+    def explain(self, *args: Any) -> Explanation:
+        """Which boxes fused into which kernels; with arguments, their times too. The state stays as it is."""
+        if not args and (self._takes or not self._state.is_ready):
+            return explain(self._machine.plan, self._rules)
+        if self._has_products:
+            require_room()
+        with self._state.lock, self._state.borrowed() as restore:
+            self._shortcut = _no_shortcut, {}
+            arrays, sizes = self._bind(args)
+            gateway, ticks = self._machine.profiler(arrays, sizes)
+            seconds: list[float] = []
+            samples = []
+            while len(seconds) < 3 or (sum(seconds) < _PROFILE_SECONDS and len(seconds) < _PROFILE_CALLS):
+                ticks[:] = 0
+                restore()
+                start = time.perf_counter()
+                outcome = gateway(arrays)
+                seconds.append(time.perf_counter() - start)
+                samples.append(ticks.copy())
+                if isinstance(outcome, bytes):
+                    self._machine.fail(outcome)
+                del outcome  # The next call then reuses its memory, as it would in a loop.
+        return explain(
+            self._machine.plan, self._rules, np.median(samples, axis=0).tolist(), float(np.median(seconds))
+        )
+
+    def _note_rules(self, fired: Counter[str]) -> None:
+        self._rules = dict(fired.most_common())
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.signature}>"
+
+    def __reduce__(self) -> NoReturn:
+        hint = "pickle the diagram, and compile it where it arrives; on Dask, use interop.dask.map_rows"
+        raise TypeError(f"machine code cannot be pickled: {hint}")
+
+
+def _checked_threads(threads: Any) -> int | None:
+    if threads is None:
+        return None
+    if isinstance(threads, bool) or not hasattr(threads, "__index__") or not 1 <= threads <= MAX_THREADS:
+        raise CheckError(located(f"threads is a count from 1 to {MAX_THREADS}, not {threads!r:.80}"))
+    return operator.index(threads)

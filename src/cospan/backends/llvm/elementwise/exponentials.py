@@ -1,0 +1,160 @@
+"""Branch-free exp, expm1, tanh, erf, log, log1p and power, for f32 and f64."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from cospan.backends.llvm.elementwise import coefficients
+from cospan.backends.llvm.elementwise.lanes import Lanes, Operand
+from cospan.backends.llvm.runtime import ir
+from cospan.backends.llvm.runtime.builder import lanes_of
+from cospan.backends.llvm.runtime.ir import F32, F64, I32
+
+
+class Format(NamedTuple):
+    """An IEEE format, and ln(2) split so that any exponent times its first part is exact."""
+
+    mantissa: int
+    bias: int
+    ln2_high: float
+    ln2_low: float
+    sqrt_half_bits: int
+    tanh_saturates: float
+    erf_saturates: float
+
+    @property
+    def shifter(self) -> float:
+        """Adding this rounds a number to an integer, and leaves that integer in the low bits."""
+        return 1.5 * 2.0**self.mantissa
+
+
+FORMATS = {
+    32: Format(23, 127, 0.693145751953125, 1.4286068203094173e-06, 0x3F3504F3, 10.0, 4.0),
+    64: Format(52, 1023, 0.6931471803691238, 1.9082149292705877e-10, 0x3FE6A09E667F3BCD, 20.0, 6.0),
+}
+LN2 = math.log(2)
+
+
+def _split(x: Lanes, offset: int) -> tuple[Lanes, Lanes, Lanes]:
+    """x = n ln(2) + r. Gives an integer whose low bits are n + offset, then n and r."""
+    form = FORMATS[x.bits]
+    shifted = x.times_plus(1 / LN2, form.shifter + offset)
+    n = shifted - (form.shifter + offset)
+    return shifted.as_bits(), n, n.times_plus(-form.ln2_low, n.times_plus(-form.ln2_high, x))
+
+
+def _power_of_two(biased: Lanes) -> Lanes:
+    return (biased << FORMATS[biased.bits].mantissa).as_float()
+
+
+def _scaled(x: Lanes, exponent: Lanes) -> Lanes:
+    """x * 2^exponent with one rounding, by AVX-512's instruction for it, one register at a time."""
+    b, lanes = x.b, 512 // x.bits
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.bits == 32 else 'pd'}.512"
+    parts = []
+    for first in range(0, x.value.type.count, lanes):
+        value, power = (b.shuffle(each.value, range(first, first + lanes)) for each in (x, exponent))
+        every_lane, current_rounding = ir.integer(lanes)(-1), I32(4)
+        parts.append(b.intrinsic(name, value.type, [value, power, value, every_lane, current_rounding]))
+    return Lanes(b, b.joined(parts))
+
+
+def exp(x: Lanes, precision: int | None = None) -> Lanes:
+    form = FORMATS[x.bits]
+    series = (1, 1, *coefficients.EXP[precision or x.bits])
+    # Far below the subnormals the result is an exact zero, so that masked scores meet no slow arithmetic.
+    lowest, highest = -2 * form.bias * LN2, (form.bias + 2) * LN2
+    if x.b.target.has("avx512f") and (lanes_of(x.value) or 0) * x.bits >= 512:
+        _, n, r = _split(x.at_most(highest), 0)
+        return (x < lowest).choose(0, _scaled(r.polynomial(series), n))
+    biased, _, r = _split(x.at_least(lowest).at_most(highest), 2 * form.bias)
+    # Scaling in two halves reaches the subnormals and infinity with one rounding.
+    half = biased.apply("lshr", 1)
+    return r.polynomial(series) * _power_of_two(half) * _power_of_two(biased - half)
+
+
+def expm1(x: Lanes) -> Lanes:
+    form = FORMATS[x.bits]
+    limited = x.at_least(-(form.mantissa + 4) * LN2).at_most((form.bias + 1.25) * LN2)
+    biased, _, r = _split(limited, form.bias - 1)
+    half_scale = _power_of_two(biased)  # The whole scale would overflow before the result does.
+    series = (r * r).times_plus(r.polynomial(coefficients.EXP[x.bits]), r)
+    result = half_scale.times_plus(series, half_scale - 0.5) * 2
+    return (abs(x) < 2.0 ** -(form.mantissa + 2)).choose(x, result)
+
+
+def tanh(x: Lanes) -> Lanes:
+    """t / (t + 2) with t = expm1(2x), which is accurate near 0 and reaches 1 without passing it."""
+    form = FORMATS[x.bits]
+    x = x.at_least(-form.tanh_saturates).at_most(form.tanh_saturates)
+    shifted = x.times_plus(2 / LN2, form.shifter + form.bias)
+    # One part of ln(2) is enough: where n is large, the result hardly depends on r.
+    r = (shifted - (form.shifter + form.bias)).times_plus(-LN2 / 2, x)
+    scale = _power_of_two(shifted.as_bits())
+    doubled = [c * 2 ** (power + 1) for power, c in enumerate((1, *coefficients.EXP[x.bits]))]
+    t = (scale * r).times_plus(r.polynomial(doubled), -(1 - scale))  # Subtracting keeps the sign of a zero.
+    return t / (t + 2)
+
+
+def erf(x: Lanes) -> Lanes:
+    form = FORMATS[x.bits]
+    size = abs(x).at_most(form.erf_saturates)
+    near = size.times_plus((size * size).polynomial(coefficients.ERF_NEAR[x.bits]), size)
+    biased, _, r = _split((size - 1).polynomial(coefficients.ERF_FAR[x.bits]), form.bias)
+    far = (-r.polynomial((1, 1, *coefficients.EXP[x.bits]))).times_plus(_power_of_two(biased), 1)
+    return (size > 1).choose(far, near).call("copysign", x)
+
+
+def _log_of_normal(x: Lanes, exponent_shift: Operand = 0, correction: Operand = 0) -> Lanes:
+    """log(x) + exponent_shift ln(2) + correction, for a positive normal x and a tiny correction."""
+    form = FORMATS[x.bits]
+    # x = 2^k (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+    moved = x.as_bits() + ((form.bias << form.mantissa) - form.sqrt_half_bits)
+    biased = moved.apply("lshr", form.mantissa).convert("trunc", I32)
+    k = (biased - form.bias).convert("sitofp", x.value.type.element) + exponent_shift
+    f = ((moved & (1 << form.mantissa) - 1) + form.sqrt_half_bits).as_float() - 1
+    s = f / (f + 2)
+    z, half_square = s * s, f * f * 0.5
+    tail = z.times_plus(z.polynomial(coefficients.LOG[x.bits]), half_square)
+    small = s.times_plus(tail, k.times_plus(form.ln2_low, correction))
+    return k.times_plus(form.ln2_high, f - (half_square - small))
+
+
+def _with_log_limits(x: Lanes, result: Lanes) -> Lanes:
+    limit = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
+    return ((x > 0) & (x < math.inf)).choose(result, limit)
+
+
+def log(x: Lanes) -> Lanes:
+    form = FORMATS[x.bits]
+    subnormal = x < 2.0 ** (1 - form.bias)
+    normal = x * subnormal.choose(x.like(2.0**form.mantissa), 1)
+    return _with_log_limits(x, _log_of_normal(normal, subnormal.choose(x.like(-form.mantissa), 0)))
+
+
+def log1p(x: Lanes) -> Lanes:
+    whole = x + 1
+    result = _log_of_normal(whole, correction=(x - (whole - 1)) / whole)
+    return x.equals(0).choose(x, _with_log_limits(whole, result))
+
+
+def power(x: Lanes, y: Lanes) -> Lanes:
+    if y.known == 2:
+        return x * x
+    if y.known == 3:
+        return x * x * x
+    if y.known == -1:
+        return x.like(1) / x
+    if x.bits == 64:
+        return x.call("pow", y)  # The C library's: it needs a logarithm wider than f64.
+
+    size = abs(x).convert("fpext", F64)
+    logarithm = _with_log_limits(size, _log_of_normal(size))
+    result = exp(logarithm * y.convert("fpext", F64), precision=32).convert("fptrunc", F32)
+    result = (abs(x).equals(1) & abs(y).equals(math.inf)).choose(1, result)
+    is_whole = y.call("trunc").equals(y)
+    is_odd = is_whole & (y * 0.5).call("trunc").differs(y * 0.5)
+    result = is_odd.choose(result.call("copysign", x), result)
+    result = ((x < 0) & (x > -math.inf) & ~is_whole).choose(math.nan, result)
+    return (x.equals(1) | y.equals(0)).choose(1, result)

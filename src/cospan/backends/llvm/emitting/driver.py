@@ -1,0 +1,145 @@
+"""The whole program as LLVM modules: its kernels, and the driver that launches them in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from cospan.backends.llvm import frame
+from cospan.backends.llvm.emitting.kernels import emit_kernel
+from cospan.backends.llvm.emitting.sizes import WORD, call_python, emit_size, pointer_at, set_word, word_at
+from cospan.backends.llvm.emitting.trampoline import GATEWAY_LIBRARY
+from cospan.backends.llvm.runtime import ir
+from cospan.backends.llvm.runtime.builder import Builder, Index, Int, Unit
+from cospan.backends.llvm.runtime.ir import I32, I64, PTR, VOID
+from cospan.backends.llvm.runtime.target import Target
+from cospan.backends.llvm.scheduling.plan import Action, Choice, Fetch, Loop, Plan, Run, Test
+from cospan.types.dims import Size
+
+DRIVER = "driver"
+_UNIT_INSTRUCTIONS = 300
+
+
+def kernel_name(number: int) -> str:
+    return f"kernel{number}"
+
+
+def fingerprint(plan: Plan) -> str:
+    """All that the module depends on. Addresses and the table of launches are data, and not part of it."""
+    symbols = {name: register for name, register in plan.registers.items() if isinstance(name, str)}
+    return repr((plan.kernels, plan.tilings, plan.actions, symbols))
+
+
+def emit_units(plan: Plan, target: Target | None = None) -> Iterator[Unit]:
+    """The code in several units, each just large enough to repay its start, for LLVM to take in parallel."""
+    unit = Unit(target)
+    for number, (kernel, tiling) in enumerate(zip(plan.kernels, plan.tilings, strict=True)):
+        emit_kernel(unit, kernel_name(number), kernel, tiling, plan.registers)
+        if unit.instruction_count >= _UNIT_INSTRUCTIONS:
+            yield unit
+            unit = Unit(target)
+    unit.imports.add(GATEWAY_LIBRARY)
+    _Driver(unit, plan).emit()
+    yield unit
+
+
+def _ticks(b: Builder) -> Int:
+    return Int(b, b.intrinsic("llvm.readcyclecounter", I64, []))
+
+
+def _define_launcher(unit: Unit) -> ir.Function:
+    """A loop over a table, so that the code grows with the number of different kernels only."""
+    b = unit.function("launch", VOID, [PTR, I64, I64])
+    registers, first, count = b.args
+    record = b.variable(b.offset(pointer_at(b, registers, frame.LAUNCHES), first * WORD))
+    profiling = word_at(b, registers, frame.PROFILE) > 0
+    with b.loop(0, count):
+        current, started = record.get(), b.variable(0)
+        with b.if_then(profiling, likely=False):
+            started.set(_ticks(b))
+        b.call_with(pointer_at(b, current, 0), registers, current)
+        with b.if_then(profiling, likely=False):
+            profile, number = pointer_at(b, registers, frame.PROFILE), word_at(b, current, 2)
+            set_word(b, profile, number, word_at(b, profile, number) + _ticks(b) - started.get())
+        record.set(b.offset(current, word_at(b, current, 1) * WORD))
+    b.ret_void()
+    return b.function
+
+
+class _Driver:
+    def __init__(self, unit: Unit, plan: Plan) -> None:
+        self.plan = plan
+        self.launcher = _define_launcher(unit)
+        self.b = unit.function(DRIVER, I64, [PTR], export=True)
+        (self.registers,) = self.b.args
+        self.polled = self.b.variable(_ticks(self.b) if plan.has_loops else 0)
+
+    def emit(self) -> None:
+        self._actions(self.plan.actions, None)
+        self.b.ret(I64(0))
+
+    def _symbol(self, name: str) -> Int:
+        return word_at(self.b, self.registers, self.plan.registers[name])
+
+    def _bind(self, name: str, value: Index) -> None:
+        set_word(self.b, self.registers, self.plan.registers[name], value)
+
+    def _size(self, size: Size) -> Index:
+        return emit_size(self.b, size, self._symbol)
+
+    def _is_true(self, name: str) -> ir.Value:
+        return self.b.not_(self.b.equal(self._symbol(name), 0))
+
+    def _actions(self, actions: Sequence[Action], leave_unless: Callable[[ir.Value], None] | None) -> None:
+        b = self.b
+        for action in actions:
+            if isinstance(action, Run):
+                b.call_with(self.launcher, self.registers, action.word, action.launches)
+            elif isinstance(action, Fetch):
+                words = pointer_at(b, self.registers, action.register)
+                self._bind(action.symbol, word_at(b, words, self._size(action.offset)))
+            elif isinstance(action, Test):
+                self._test(action)
+            elif isinstance(action, Loop):
+                self._loop(action)
+            elif isinstance(action, Choice):
+                branches = b.if_else(self._is_true(action.symbol))
+                for branch, body in zip(branches, (action.if_true, action.if_false), strict=True):
+                    with branch:
+                        self._actions(body, None)
+            else:
+                assert leave_unless is not None
+                leave_unless(self._is_true(str(action.symbol)))
+
+    def _test(self, test: Test) -> None:
+        b = self.b
+        low, high = b.i64(self._size(test.low)), b.i64(self._size(test.high))
+        with b.if_then(b.icmp(">", low, high), likely=False):
+            for position, detail in enumerate(test.details):
+                set_word(b, self.registers, frame.DETAILS + position, self._size(detail))
+            b.ret(I64(test.status))
+
+    def _loop(self, loop: Loop) -> None:
+        b = self.b
+        if loop.times is None:
+            with b.repeat() as leave_unless:
+                self._actions(loop.body, leave_unless)
+                self._poll(loop.status)
+        else:
+            with b.loop(0, self._size(loop.times)) as counter:
+                self._bind(loop.counter, counter)
+                self._actions(loop.body, None)
+                self._poll(loop.status)
+
+    def _poll(self, status: int) -> None:
+        """Lets Python's signal handlers run a few dozen times a second, so that Ctrl-C stops a loop."""
+        b = self.b
+        # x86 counts cycles. Arm's counter runs at 24 MHz to 1 GHz.
+        interval = 1 << (26 if b.target.triple.startswith("x86") else 22)
+        waited = _ticks(b) - self.polled.get()
+        with b.if_then(b.icmp(">", waited, I64(interval), signed=False), likely=False):
+            held = call_python(b, self.registers, "PyGILState_Ensure", I32)
+            raised = call_python(b, self.registers, "PyErr_CheckSignals", I32)
+            call_python(b, self.registers, "PyGILState_Release", VOID, held)
+            with b.if_then(b.icmp("!=", raised, I32(0))):
+                b.ret(I64(-status))
+            self.polled.set(_ticks(b))

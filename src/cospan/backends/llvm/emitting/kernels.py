@@ -1,0 +1,77 @@
+"""A kernel's function: its tiles shared among threads, and its stages in turn on each tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+from cospan.backends.llvm.emitting.fetching import fetched_ahead
+from cospan.backends.llvm.emitting.loops import emit_loops
+from cospan.backends.llvm.emitting.points import Nest
+from cospan.backends.llvm.emitting.sizes import emit_size, pointer_at, word_at
+from cospan.backends.llvm.emitting.sorting import emit_argsort
+from cospan.backends.llvm.runtime import ir
+from cospan.backends.llvm.runtime.builder import Index, Unit, ceil_div
+from cospan.backends.llvm.runtime.ir import PTR, VOID
+from cospan.backends.llvm.scheduling.kernels import Kernel, tile_extent, tile_origin
+from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER
+from cospan.backends.llvm.views import Buffer
+from cospan.types.dims import Size
+
+
+def emit_kernel(
+    unit: Unit, name: str, kernel: Kernel, tiling: int, registers: Mapping[Buffer | str, int]
+) -> None:
+    """Defines `name(frame, record of the launch)`. `tiling` is the kernel's first register."""
+    b = unit.function(name, VOID, [PTR, PTR], export=True)
+    frame, record = b.args
+    local: dict[str, Index] = {}
+    worker: Index = 0
+
+    def symbol(name: str) -> Index:
+        return local[name] if name in local else word_at(b, frame, registers[name])
+
+    def base(buffer: Buffer) -> ir.Value:
+        if buffer.role == "scratch":
+            register = tiling + 1 + len(kernel.outer) + 2 * buffer.position
+            return b.offset(pointer_at(b, frame, register), worker * word_at(b, frame, register + 1))
+        word = LAUNCH_HEADER + 2 * buffer.position
+        return b.offset(pointer_at(b, frame, word_at(b, record, word)), word_at(b, record, word + 1))
+
+    with ExitStack() as tiles:
+        if kernel.outer:
+            extents = [emit_size(b, extent, symbol) for extent in kernel.outer]
+            lengths = [word_at(b, frame, tiling + 1 + axis) for axis in range(len(extents))]
+            counts = [ceil_div(extent, length) for extent, length in zip(extents, lengths, strict=True)]
+            tasks: Index = 1
+            for count in counts:
+                tasks = tasks * count
+            task, worker = tiles.enter_context(b.parallel_for(tasks, word_at(b, frame, tiling)))
+            for axis in reversed(range(len(extents))):
+                origin = (task % counts[axis] if axis else task) * lengths[axis]
+                task = task // counts[axis] if axis else task
+                local[str(tile_origin(axis))] = origin
+                local[str(tile_extent(axis))] = b.least(lengths[axis], extents[axis] - origin)
+        for stage, ahead in zip(kernel.stages, fetched_ahead(kernel), strict=True):
+            nest = Nest(b, stage, _remembering(lambda size: emit_size(b, size, symbol)), base, ahead)
+            if stage.product:
+                # Imported here, so that a program with no product compiles sooner.
+                from cospan.backends.llvm.emitting.products import emit_product
+
+                emit_product(nest, 1 if kernel.outer or len(kernel.stages) > 1 else word_at(b, frame, tiling))
+            elif stage.code[0].kind == "argsort":
+                emit_argsort(nest)
+            else:
+                emit_loops(nest)
+    b.ret_void()
+
+
+def _remembering(emit: Callable[[Size], Index]) -> Callable[[Size], Index]:
+    known: dict[Size, Index] = {}
+
+    def size(value: Size) -> Index:
+        if value not in known:
+            known[value] = emit(value)
+        return known[value]
+
+    return size

@@ -1,0 +1,294 @@
+"""The loops of a stage, in explicit vectors: maps, reductions, running totals and scatters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from cospan.backends.llvm.elementwise import FUSED_ADD, emit_cast, emit_elementwise
+from cospan.backends.llvm.emitting.points import Nest, Point, varying_axes
+from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, SCATTERS, Instruction, cost
+from cospan.backends.llvm.runtime import ir, memory
+from cospan.backends.llvm.runtime.builder import Builder, Index
+from cospan.backends.llvm.steps import Stage
+from cospan.backends.llvm.views import element_count, quotient
+from cospan.types.dtypes import DType, f32, f64
+
+_COMBINE = {
+    "sum": FUSED_ADD,
+    "cumsum": "add",
+    "prod": "multiply",
+    "cumprod": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+}
+# A float sum adds at most this many terms in one lane before it moves them to an f64 total.
+_CHAIN = 256
+_STRIDED_COST = 1.5
+_BAND = 16
+
+
+class _Piece(NamedTuple):
+    """A stretch of one axis that is walked with one width."""
+
+    start: Index
+    stop: Index
+    lanes: int | None = None
+    partial: bool = False
+
+
+def emit_loops(nest: Nest) -> None:
+    _Loops(nest).emit()
+
+
+def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
+    """The axis along which vectors cost least, or None for scalar code."""
+    kinds, rank = {sink.kind for sink in stage.sinks}, len(stage.shape)
+    varying = varying_axes(stage)
+    if kinds & SCATTERS:
+        (sink,) = stage.sinks
+        is_row = sink.views[0].strides[-1] == 1 and rank - 1 not in varying[sink.args[1]]
+        return rank - 1 if is_row else None
+
+    def price(axis: int) -> float:
+        extent = stage.shape[axis]
+        filled = max(min(extent, lanes), 1) if isinstance(extent, int) else lanes
+        strided = 0.0
+        for step in stage.code:
+            if step.kind == "take" and axis in varying[step.args[0]]:
+                strided += 1
+            elif step.views and step.views[0].buffer and step.views[0].strides[axis] not in (0, 1):
+                strided += 0 if step.kind in REDUCTIONS else 2 if step.written else 1
+        return (2 + cost(stage.code)) / filled + _STRIDED_COST * strided
+
+    if not kinds & CUMULATIVE:
+        return min(reversed(range(rank)), key=price, default=None)
+    # Running totals go in vectors across rows, which is slower than scalars unless the rows are neighbours.
+    across = [axis for axis in range(stage.free) if stage.sinks[0].views[0].strides[axis] == 1]
+    return min(across, key=price, default=None)
+
+
+def widths(b: Builder, stage: Stage) -> tuple[int, int]:
+    """The lanes of one register, and of the several that keep the processor busy in a long loop."""
+    varying = [step for step, axes in zip(stage.code, varying_axes(stage), strict=True) if axes]
+    lanes = [b.target.lanes(step.dtype) for step in varying if step.dtype.kind != "b"] or [
+        b.target.lanes(f32)
+    ]
+    narrow = min(max(lanes), 2 * min(lanes))
+    registers = 4 if cost(stage.code) <= 60 else 2
+    return narrow, max(narrow, min(64, registers * min(lanes)))
+
+
+class _Loops:
+    def __init__(self, nest: Nest) -> None:
+        self.nest, self.b, stage = nest, nest.b, nest.stage
+        self.narrow, self.wide = widths(nest.b, stage)
+        self.vector_axis = choose_vector_axis(stage, self.narrow)
+        self.totals = [sink for sink in stage.sinks if sink.kind in _COMBINE]
+        split = stage.free if self.totals else len(stage.shape)
+
+        def order(axes: range) -> list[int]:
+            return sorted(axes, key=lambda axis: axis == self.vector_axis)
+
+        self.independent, self.sequential = order(range(split)), order(range(split, len(stage.shape)))
+
+    def emit(self) -> None:
+        body: Callable[[Point], None] = self._accumulate if self.totals else Point.compute
+        if not self.independent:
+            body(Point(self.nest))
+            return
+        *outer, axis = self.independent
+        if (crossed := self._crossed_axis()) is not None:
+            self._in_bands([other for other in outer if other != crossed], crossed, axis)
+            return
+        with self._nested(Point(self.nest), outer) as row, self._unless_empty(axis):
+            hoisted = row if self.totals else row.hoist()
+            for piece in self._pieces(axis, 0, self.nest.extents[axis]):
+                with self._walk(hoisted, axis, piece) as point:
+                    body(point)
+
+    def _crossed_axis(self) -> int | None:
+        """An axis along which some memory is contiguous, while vectors take one element from each line."""
+        stage, axis = self.nest.stage, self.vector_axis
+        if stage.sequential or axis is None:
+            return None
+        for view in stage.views:
+            stride = view.strides[axis]
+            if view.buffer and 1 in view.strides and not (isinstance(stride, int) and abs(stride) < _BAND):
+                return view.strides.index(1)
+        return None
+
+    def _in_bands(self, outer: Sequence[int], crossed: int, axis: int) -> None:
+        """A transposing loop, which uses up the lines that it has fetched before it goes on to others."""
+        b, extents = self.b, self.nest.extents
+        self.wide = self.narrow
+        with self._nested(Point(self.nest), outer) as plane, b.loop(0, extents[crossed], _BAND) as top:
+            bottom = b.least(top + _BAND, extents[crossed])
+            for piece in self._pieces(axis, 0, extents[axis]):
+                with self._walk(plane, axis, piece) as column, b.loop(top, bottom) as row:
+                    column.at(crossed, row).compute()
+
+    @contextmanager
+    def _nested(self, point: Point, axes: Sequence[int]) -> Iterator[Point]:
+        with ExitStack() as loops:
+            for axis in axes:
+                point = point.at(axis, loops.enter_context(self.b.loop(0, self.nest.extents[axis])))
+            yield point
+
+    @contextmanager
+    def _unless_empty(self, axis: int) -> Iterator[None]:
+        """Guards what is hoisted out of a loop: with no elements, its loads may have nothing to read."""
+        extent = self.nest.extents[axis]
+        with ExitStack() as guard:
+            if not isinstance(extent, int) or extent == 0:
+                guard.enter_context(self.b.if_then(self.b.icmp(">", self.b.i64(extent), self.b.i64(0))))
+            yield
+
+    def _pieces(self, axis: int, start: Index, stop: Index) -> list[_Piece]:
+        if axis != self.vector_axis:
+            return [_Piece(start, stop)]
+        if quotient(self.nest.stage.shape[axis], self.wide) is not None:
+            return [_Piece(start, stop, self.wide)]
+        rest = (stop - start) % self.wide
+        whole = stop - rest
+        if not isinstance(rest, int):
+            return [_Piece(start, whole, self.wide), _Piece(whole, stop, self.narrow, partial=True)]
+        lanes = 1 << (rest - 1).bit_length()
+        return [_Piece(start, whole, self.wide), _Piece(whole, stop, lanes, lanes != rest)][whole == start :]
+
+    @contextmanager
+    def _walk(self, point: Point, axis: int, piece: _Piece) -> Iterator[Point]:
+        start, stop, lanes, partial = piece
+        if lanes is None:
+            with self.b.loop(start, stop) as position:
+                yield point.at(axis, position)
+        elif isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= lanes:
+            yield point.across(axis, start, lanes, stop - start if partial else None)
+        else:
+            with self.b.loop(start, stop, lanes) as position:
+                yield point.across(
+                    axis, position, lanes, self.b.least(stop - position, lanes) if partial else None
+                )
+
+    def _accumulate(self, point: Point) -> None:
+        """All the sequential axes, for one point of the others."""
+        b, (*outer, axis) = self.b, self.sequential
+        extent = self.nest.extents[axis]
+        chunk = _CHAIN * (self.wide if axis == self.vector_axis else 1)
+        terms = element_count(self.nest.stage.shape[self.nest.stage.free :])
+        is_long = not isinstance(terms, int) or terms > (_CHAIN if outer else chunk)
+        careful = [is_long and sink.kind == "sum" and sink.dtype.kind == "f" for sink in self.totals]
+        dtypes = [f64 if wanted else sink.dtype for sink, wanted in zip(self.totals, careful, strict=True)]
+        totals = [
+            b.variable(_identity(sink.kind, dtype, point.lanes))
+            for sink, dtype in zip(self.totals, dtypes, strict=True)
+        ]
+        with self._nested(point, outer) as row, self._unless_empty(axis), ExitStack() as chunks:
+            hoisted = row.hoist()
+            start: Index = 0
+            stop = extent
+            if any(careful) and not (isinstance(extent, int) and extent <= chunk):
+                start = chunks.enter_context(b.loop(0, extent, chunk))
+                stop = b.least(start + chunk, extent)
+            parts = self._partial_results(hoisted, axis, self._pieces(axis, start, stop))
+            for sink, dtype, total, part in zip(self.totals, dtypes, totals, parts, strict=True):
+                value = emit_cast(b, part, sink.dtype, dtype)
+                total.set(emit_elementwise(b, _COMBINE[sink.kind], dtype, [total.get(), value]))
+        for sink, dtype, total in zip(self.totals, dtypes, totals, strict=True):
+            if sink.kind in REDUCTIONS:
+                value = total.get() if dtype == sink.dtype else emit_cast(b, total.get(), dtype, sink.dtype)
+                point.store(value, sink.views[0])
+
+    def _partial_results(self, row: Point, axis: int, pieces: Sequence[_Piece]) -> list[ir.Value]:
+        """The pieces get no wider, so each goes on from the totals of the one before."""
+        b = self.b
+        parts = [_running(b, sink, pieces[0].lanes or row.lanes) for sink in self.totals]
+        for piece in pieces:
+            for part in parts if piece.lanes else ():
+                part.fold(piece.lanes)
+            with self._walk(row, axis, piece) as point:
+                point.compute()
+                for sink, part in zip(self.totals, parts, strict=True):
+                    value = point.vector(sink.args[0])
+                    if piece.lanes and point.count is not None:
+                        idle = _identity(sink.kind, sink.dtype, piece.lanes)
+                        value = b.select(b.lane_mask(piece.lanes, point.count), value, idle)
+                    part.include(value)
+                    if sink.kind in CUMULATIVE:
+                        point.store(part.result(), sink.views[0])
+        for part in parts if pieces[0].lanes else ():
+            part.fold(None)
+        return [part.result() for part in parts]
+
+
+def _folded(
+    b: Builder, vector: ir.Value, lanes: int | None, combine: Callable[[ir.Value, ir.Value], ir.Value]
+) -> ir.Value:
+    while (count := vector.type.count) > (lanes or 1):
+        vector = combine(b.shuffle(vector, range(count // 2)), b.shuffle(vector, range(count // 2, count)))
+    return vector if lanes else b.first_lane(vector)
+
+
+class _Running:
+    """A total so far, in each lane."""
+
+    def __init__(self, b: Builder, sink: Instruction, lanes: int | None) -> None:
+        self.b, self.sink = b, sink
+        self.total = b.variable(_identity(sink.kind, sink.dtype, lanes))
+
+    def combined(self, x: ir.Value, y: ir.Value) -> ir.Value:
+        return emit_elementwise(self.b, _COMBINE[self.sink.kind], self.sink.dtype, [x, y])
+
+    def include(self, value: ir.Value) -> None:
+        self.total.set(self.combined(self.total.get(), value))
+
+    def fold(self, lanes: int | None) -> None:
+        """Combines the lanes into fewer, or into a scalar."""
+        self.total = self.b.variable(_folded(self.b, self.total.get(), lanes, self.combined))
+
+    def result(self) -> ir.Value:
+        total: ir.Value = self.total.get()
+        return total
+
+
+class _RunningExtreme(_Running):
+    """NaN is kept on the side, which leaves one instruction in the chain of comparisons."""
+
+    def __init__(self, b: Builder, sink: Instruction, lanes: int | None) -> None:
+        super().__init__(b, sink, lanes)
+        self.nans = b.variable(memory.constant(sink.dtype, 0, lanes))
+
+    def combined(self, x: ir.Value, y: ir.Value) -> ir.Value:
+        return self.b.select(self.b.fcmp(">" if self.sink.kind == "max" else "<", x, y), x, y)
+
+    def include(self, value: ir.Value) -> None:
+        super().include(value)
+        self.nans.set(self.b.select(self.b.fcmp("!=", value, value), value, self.nans.get()))
+
+    def fold(self, lanes: int | None) -> None:
+        super().fold(lanes)
+        self.nans = self.b.variable(_folded(self.b, self.nans.get(), lanes, self.b.fadd))
+
+    def result(self) -> ir.Value:
+        nans = self.nans.get()
+        return self.b.select(self.b.fcmp("!=", nans, nans), nans, super().result())
+
+
+def _running(b: Builder, sink: Instruction, lanes: int | None) -> _Running:
+    is_extreme = sink.kind in ("max", "min") and sink.dtype.kind == "f"
+    return (_RunningExtreme if is_extreme else _Running)(b, sink, lanes)
+
+
+def _identity(kind: str, dtype: DType, lanes: int | None) -> ir.Value:
+    if kind in ("max", "min"):
+        if dtype.kind in "iu":
+            limits = np.iinfo(dtype.numpy)
+            return memory.constant(dtype, limits.min if kind == "max" else limits.max, lanes)
+        least, greatest = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
+        return memory.constant(dtype, least if kind == "max" else greatest, lanes)
+    # A running sum starts with its first term as it is, and only -0.0 leaves a -0.0 alone.
+    return memory.constant(dtype, {"sum": 0.0, "cumsum": -0.0}.get(kind, 1.0), lanes)

@@ -1,0 +1,200 @@
+"""Formulas: straight-line code that computes one element of a tensor from views."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cospan.backends.llvm.views import Shape, View, reshaped_strides
+from cospan.types.dims import Size
+from cospan.types.dtypes import DType, i64
+
+REDUCTIONS = frozenset({"sum", "prod", "max", "min"})
+CUMULATIVE = frozenset({"cumsum", "cumprod"})
+SCATTERS = frozenset({"put", "put_add"})
+PRODUCTS = frozenset({"product", "packed_product"})
+SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | {"store", "argsort"}
+
+_COSTS = {
+    **dict.fromkeys(("load", "index", "literal", "store", "bitcast", *PRODUCTS), 0),
+    **dict.fromkeys(("divide", "sqrt", "take", "multiply_high"), 4),
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 14),
+    **dict.fromkeys(("sin", "cos", "power", "arctan2", "floor_divide", "remainder"), 30),
+    "argsort": 400,
+}
+
+
+class Instruction(NamedTuple):
+    """One operation on the results of the earlier instructions `args`.
+
+    The kind is an elementwise primitive, or a source: `load`, `index` (a view's own position),
+    `literal`, `take` (a load displaced by its argument), a product of its two views. Or it is one
+    of the `SINKS`, which write their first view: `put` and `put_add` take a value and a
+    displacement, and `argsort` has the views result, spare and keys.
+    """
+
+    kind: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    views: tuple[View, ...] = ()
+    value: bytes = b""
+
+    def viewing(self, views: Iterable[View]) -> "Instruction":
+        return Instruction(self.kind, self.dtype, self.args, tuple(views), self.value)
+
+    def taking(self, args: Iterable[int]) -> "Instruction":
+        return Instruction(self.kind, self.dtype, tuple(args), self.views, self.value)
+
+    @property
+    def written(self) -> tuple[View, ...]:
+        if self.kind not in SINKS:
+            return ()
+        return self.views[:2] if self.kind == "argsort" else self.views[:1]
+
+    @property
+    def number(self) -> Any:
+        """The value of a literal."""
+        return np.frombuffer(self.value, self.dtype.numpy)[0].item()
+
+
+Code = tuple[Instruction, ...]
+
+
+def cost(code: Code) -> int:
+    """Roughly how many vector instructions the code takes."""
+    return sum(_COSTS.get(instruction.kind, 1) for instruction in code)
+
+
+def views_of(code: Code) -> Iterator[View]:
+    return (view for instruction in code for view in instruction.views)
+
+
+def mapped(code: Code, change: Callable[[View], View]) -> Code:
+    return tuple([step.viewing(map(change, step.views)) if step.views else step for step in code])
+
+
+def reshaped(code: Code, old: Shape, new: Shape) -> Code | None:
+    """The code for another shape, unless some view would need a copy."""
+    if old == new:
+        return code
+    strides = {}
+    for view in views_of(code):
+        found = reshaped_strides(old, view.strides, new)
+        if found is None:
+            return None
+        strides[view.strides] = found
+    return mapped(code, lambda view: view.restrided(strides[view.strides]))
+
+
+def pruned(code: Code, wanted: Callable[[Instruction], bool]) -> Code:
+    """The wanted sinks, and what they need."""
+    needed: set[int] = set()
+    for position in reversed(range(len(code))):
+        step = code[position]
+        if position in needed or (step.kind in SINKS and wanted(step)):
+            needed.update((position, *step.args))
+    if len(needed) == len(code):
+        return code
+    moved = {old: new for new, old in enumerate(sorted(needed))}
+    return tuple(code[old].taking(moved[arg] for arg in code[old].args) for old in moved)
+
+
+class Assembler:
+    """Joins pieces of code, computing what they have in common once."""
+
+    def __init__(self) -> None:
+        self._steps: list[Instruction] = []
+        self._known: dict[Instruction, int] = {}
+
+    def add(self, step: Instruction) -> int:
+        position = self._known.setdefault(step, len(self._steps))
+        if position == len(self._steps):
+            self._steps.append(step)
+        if step.kind == "store":
+            # A later load of this element is the value itself.
+            self._known[Instruction("load", step.dtype, (), step.views)] = step.args[0]
+        return position
+
+    def include(self, code: Code) -> int:
+        """Adds the code, and gives the position of its result."""
+        moved: list[int] = []
+        for step in code:
+            moved.append(self.add(step.taking([moved[arg] for arg in step.args]) if step.args else step))
+        return moved[-1]
+
+    @property
+    def code(self) -> Code:
+        return tuple(self._steps)
+
+
+class Formula(NamedTuple):
+    """A tensor that is not computed yet: the last instruction gives its elements."""
+
+    shape: Shape
+    code: Code
+    boxes: frozenset[int] = frozenset()
+    """The numbers of the boxes that it stands for."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.code[-1].dtype
+
+    @property
+    def view(self) -> View | None:
+        """Where the tensor lies, if it is only a load."""
+        return self.code[0].views[0] if len(self.code) == 1 and self.code[0].kind == "load" else None
+
+    def mapped(self, shape: Shape, change: Callable[[View], View]) -> "Formula":
+        return Formula(shape, mapped(self.code, change), self.boxes)
+
+    def picking(self, axes: Sequence[int | None], shape: Shape) -> "Formula":
+        return self.mapped(shape, lambda view: view.picking(axes))
+
+    def transposed(self, axes: Sequence[int]) -> "Formula":
+        return self.picking(axes, tuple(self.shape[axis] for axis in axes))
+
+    def broadcast(self, shape: Shape) -> "Formula":
+        rank = len(self.shape)
+        if rank == len(shape):
+            return Formula(shape, self.code, self.boxes)
+        return self.picking([*[None] * (len(shape) - rank), *range(rank)], shape)
+
+    def sliced(self, axis: int, start: Size, size: Size, step: int = 1) -> "Formula":
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return self.mapped(shape, lambda view: view.sliced(axis, start, size, step))
+
+    def reshaped(self, shape: Shape) -> "Formula | None":
+        code = reshaped(self.code, self.shape, shape)
+        return None if code is None else Formula(shape, code, self.boxes)
+
+    def cast(self, dtype: DType) -> "Formula":
+        return self if dtype == self.dtype else apply("cast", dtype, self)
+
+
+def load(view: View, shape: Shape) -> Formula:
+    return Formula(shape, (Instruction("load", view.dtype, (), (view,)),))
+
+
+def literal(value: object, dtype: DType, shape: Shape = ()) -> Formula:
+    return Formula(shape, (Instruction("literal", dtype, value=np.asarray(value, dtype.numpy).tobytes()),))
+
+
+def index(offset: Size, strides: Shape, shape: Shape) -> Formula:
+    """The i64 tensor whose element `i, j, ...` is `offset + i*strides[0] + j*strides[1] + ...`."""
+    return Formula(shape, (Instruction("index", i64, (), (View(None, i64, offset, strides),)),))
+
+
+def size_value(size: Size, shape: Shape = ()) -> Formula:
+    return index(size, (0,) * len(shape), shape)
+
+
+def apply(kind: str, dtype: DType, *operands: Formula, views: tuple[View, ...] = ()) -> Formula:
+    """An instruction with a result of `dtype`, on operands of one shape."""
+    first = operands[0]
+    if len(operands) == 1:
+        step = Instruction(kind, dtype, (len(first.code) - 1,), views)
+        return Formula(first.shape, (*first.code, step), first.boxes)
+    assembler = Assembler()
+    args = tuple(assembler.include(operand.code) for operand in operands)
+    assembler.add(Instruction(kind, dtype, args, views))
+    return Formula(first.shape, assembler.code, first.boxes.union(*(other.boxes for other in operands[1:])))

@@ -1,0 +1,100 @@
+"""How conditionals and loops become control flow around stages. Nothing is unrolled."""
+
+from collections.abc import Sequence
+
+from cospan.backends.llvm.kernel_ir import Formula, load
+from cospan.backends.llvm.lowering.scope import Scope
+from cospan.backends.llvm.steps import Branch, Failure, LeaveUnless, Read, Repeat
+from cospan.backends.llvm.views import Buffer, whole
+from cospan.ir.program import Node
+from cospan.types.dims import Size, maximum
+from cospan.types.dtypes import i64
+from cospan.types.fixed import OutOfRange
+
+
+def _loads(buffers: Sequence[Buffer]) -> list[Formula]:
+    return [load(whole(buffer), buffer.shape) for buffer in buffers]
+
+
+def _results(scope: Scope, node: Node) -> list[Buffer]:
+    return [scope.temporary(result.dtype, result.shape) for result in node.types]
+
+
+def _start(scope: Scope, initial: Sequence[Formula], carries: Sequence[Buffer]) -> None:
+    for formula, carry in zip(initial, carries, strict=True):
+        scope.store(formula.broadcast(carry.shape), whole(carry))
+
+
+def _item(sequence: Formula, position: Size) -> Formula:
+    return sequence.sliced(0, position, 1).picking(range(1, len(sequence.shape)), sequence.shape[1:])
+
+
+def cond(scope: Scope, node: Node) -> list[Formula]:
+    predicate, *args = (scope.wires[wire] for wire in node.inputs)
+    symbol, results = scope.read(predicate), _results(scope, node)
+    branches = []
+    for body in node.bodies:
+        inner = scope.inner()
+        branches.append(inner.finish(inner.run(body, args), results))
+    scope.steps.append(Branch(symbol, *branches))
+    return _loads(results)
+
+
+def scan(scope: Scope, node: Node) -> list[Formula]:
+    operands = [scope.wires[wire] for wire in node.inputs]
+    carried = node.op["carries"]
+    varying = carried + node.op["sequences"]
+    results = _results(scope, node)
+    carries, stacks = results[:carried], results[carried:]
+    _start(scope, operands[:carried], carries)
+
+    count, counter = operands[carried].shape[0], scope.lowering.symbol()
+    position = count - 1 - counter if node.op["reverse"] else counter
+    inner = scope.inner()
+    items = [_item(sequence, position) for sequence in operands[carried:varying]]
+    outputs = inner.run(node.bodies[0], [*_loads(carries), *items, *operands[varying:]])
+    for output, stack in zip(outputs[carried:], _loads(stacks), strict=True):
+        target = _item(stack, position).view
+        assert target is not None
+        inner.store(output, target)
+    scope.steps.append(Repeat(counter, count, inner.finish(outputs[:carried], carries)))
+    return _loads(results)
+
+
+def while_loop(scope: Scope, node: Node) -> list[Formula]:
+    operands = [scope.wires[wire] for wire in node.inputs]
+    carries = _results(scope, node)
+    _start(scope, operands[: len(carries)], carries)
+    args = [*_loads(carries), *operands[len(carries) :]]
+
+    test, step = scope.inner(), scope.inner()
+    symbol = test.read(test.run(node.bodies[0], args)[0])
+    body = [*test.finish(), LeaveUnless(symbol), *step.finish(step.run(node.bodies[1], args), carries)]
+    scope.steps.append(Repeat(scope.lowering.symbol(), None, body))
+    return _loads(carries)
+
+
+def guard(scope: Scope, node: Node) -> list[Formula]:
+    """Passes a value on, and fails unless all of its flags are true."""
+    value, fits = (scope.wires[wire] for wire in node.inputs)
+    least, _, early = scope.extremes(fits.cast(i64))
+    message = node.op["message"].replace("{", "{{").replace("}", "}}")
+    scope.require(1, least, Failure(OutOfRange, message, (), node.origin), early)
+    return [value]
+
+
+def each_row(scope: Scope, node: Node) -> list[Formula]:
+    """A loop over the rows of a ragged batch, which binds each row's lengths and offsets to symbols."""
+    table, *args = (scope.wires[wire] for wire in node.inputs)
+    results, counter, limits = _results(scope, node), scope.lowering.symbol(), scope.lowering.limits
+    row = scope.in_memory(table).sliced(0, counter, 1)
+    reads = []
+    for column, (symbol, limit) in enumerate(zip(node.op["symbols"], node.op["limits"], strict=True)):
+        limits[symbol.name] = maximum(limits.get(symbol.name, limit), limit)
+        reads.append(Read(symbol, row.sliced(1, column, 1)))
+    inner = scope.inner()
+    outputs = inner.run(node.bodies[0], args)
+    for output, result, start in zip(outputs, results, node.op["starts"], strict=True):
+        inner.store(output, whole(result).sliced(0, start, output.shape[0]))
+    scope.steps.append(Repeat(counter, table.shape[0], [*reads, *inner.finish()]))
+    return _loads(results)

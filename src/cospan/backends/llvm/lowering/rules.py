@@ -1,0 +1,78 @@
+"""The rule for each primitive, and the lowering of a whole program."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from cospan.backends.llvm.elementwise import ELEMENTWISE
+from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, load
+from cospan.backends.llvm.lowering import control, indexing, matrices, tensors
+from cospan.backends.llvm.lowering.scope import Lowering, Rule, Scope
+from cospan.backends.llvm.products.weights import Slabs
+from cospan.backends.llvm.steps import Step
+from cospan.backends.llvm.views import Buffer, whole
+from cospan.ir.program import Node, Program
+from cospan.types.dims import Size
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys((*ELEMENTWISE, "cast", "bitcast"), tensors.elementwise),
+    **dict.fromkeys(REDUCTIONS, tensors.reduction),
+    **dict.fromkeys(CUMULATIVE, tensors.cumulative),
+    "constant": tensors.constant,
+    "load": tensors.parameter,
+    "size": tensors.size,
+    "arange": tensors.arange,
+    "reshape": tensors.reshape,
+    "transpose": tensors.transpose,
+    "broadcast_to": tensors.broadcast_to,
+    "slice": tensors.slice_,
+    "concatenate": tensors.concatenate,
+    "argmax": tensors.arg_extremum,
+    "argmin": tensors.arg_extremum,
+    "argsort": tensors.argsort,
+    "gather": indexing.gather,
+    "scatter": indexing.scatter,
+    "update_slice": indexing.update_slice,
+    "matmul": matrices.matmul,
+    "cond": control.cond,
+    "scan": control.scan,
+    "while_loop": control.while_loop,
+    "guard": control.guard,
+    "each_row": control.each_row,
+}
+
+
+class Lowered(NamedTuple):
+    steps: list[Step]
+    inputs: list[Buffer]
+    """One for each input of the program; some hold state."""
+    outputs: list[Buffer]
+    """One for each output that is not fed back."""
+    boxes: list[Node]
+    limits: dict[str, Size]
+
+
+def lower_to_stages(
+    program: Program, params: Mapping[str, NDArray[Any]], feedback: Mapping[int, int], fast_math: bool = False
+) -> Lowered:
+    """`feedback` maps the position of an output tensor to that of the input which it replaces."""
+    lowering = Lowering(RULES, params, Slabs(sum(array.nbytes for array in params.values())), fast_math)
+    scope = Scope(lowering)
+    state = set(feedback.values())
+    inputs = [
+        Buffer("state" if position in state else "input", type_.dtype, type_.shape, position)
+        for position, type_ in enumerate(program.types[wire] for wire in program.inputs)
+    ]
+    results = scope.run(program, [load(whole(buffer), buffer.shape) for buffer in inputs])
+    targets = [
+        inputs[feedback[position]]
+        if position in feedback
+        else Buffer("output", type_.dtype, type_.shape, position)
+        for position, type_ in enumerate(program.types[wire] for wire in program.outputs)
+    ]
+    # What is returned may read the old state, so it is computed first.
+    order = sorted(range(len(targets)), key=feedback.__contains__)
+    steps = scope.finish([results[position] for position in order], [targets[position] for position in order])
+    outputs = [target for target in targets if target.role == "output"]
+    return Lowered(lowering.aliases.applied(steps), inputs, outputs, lowering.boxes, lowering.limits)

@@ -1,0 +1,258 @@
+"""The state of lowering one program or body: its wires as formulas, and the steps written so far."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from cospan.backends.llvm import kernel_ir
+from cospan.backends.llvm.kernel_ir import Assembler, Code, Formula, Instruction, apply, cost, load, views_of
+from cospan.backends.llvm.lowering.demand import Demand, demand_of
+from cospan.backends.llvm.lowering.in_place import Aliases
+from cospan.backends.llvm.products.weights import Slabs
+from cospan.backends.llvm.steps import SYMBOL_PREFIX, Failure, Read, Require, Stage, Step, stage_of
+from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, whole
+from cospan.ir.program import Node, Program
+from cospan.support.errors import CospanError, located
+from cospan.types.dims import Dim, Size, bounds
+from cospan.types.dtypes import DType, i64
+
+Rule = Callable[["Scope", Node], Sequence[Formula]]
+
+# Past these, one loop would run out of registers, and take long to compile.
+MAX_COST = 160
+MAX_LENGTH = 96
+MAX_VIEWS = 16
+
+_RECOMPUTED_COST = 3
+_HOISTED_COST = 10
+_LONG_ROW = 32
+
+
+@dataclass
+class Lowering:
+    """What all the scopes of one program share."""
+
+    rules: Mapping[str, Rule]
+    params: Mapping[str, NDArray[Any]]
+    slabs: Slabs
+    fast_math: bool
+    boxes: list[Node] = field(default_factory=list)
+    aliases: Aliases = field(default_factory=Aliases)
+    constants: dict[object, Buffer] = field(default_factory=dict)
+    limits: dict[str, Size] = field(default_factory=dict)
+    """The greatest value of each symbol that is bound while running and sets the size of buffers."""
+    _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    def symbol(self) -> Dim:
+        return Dim(f"{SYMBOL_PREFIX}{next(self._numbers)}")
+
+
+class Scope:
+    """Runs a program on formulas. A formula is computed into memory only when something needs that."""
+
+    def __init__(self, lowering: Lowering, depth: int = 0) -> None:
+        self.lowering = lowering
+        self.depth = depth
+        self.steps: list[Step] = []
+        self.wires: dict[int, Formula] = {}
+        self.demand = Demand([], set(), set(), {})
+        self.box: frozenset[int] = frozenset()
+        self.products: set[Buffer | None] = set()
+        # Checks that need nothing computed here go first: they fail before any state is written,
+        # and do not stand between stages that could fuse.
+        self._first: list[Step] = []
+        self._computed: dict[tuple[Shape, Code, tuple[int, ...] | None], View] = {}
+        self._extremes: dict[tuple[Shape, Code], tuple[Size, Size, bool]] = {}
+        self._required: set[tuple[Size, Size]] = set()
+
+    def inner(self) -> "Scope":
+        return Scope(self.lowering, self.depth + 1)
+
+    def run(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
+        self.demand = demand_of(program)
+        self.wires = dict(zip(program.inputs, inputs, strict=True))
+        for node in self.demand.nodes:
+            rule = self.lowering.rules.get(node.op.kind)
+            if rule is None:
+                message = f"the native back end cannot run {node.op.kind!r}"
+                raise CospanError(located(message, node.origin))
+            self.box = frozenset((len(self.lowering.boxes),))
+            self.lowering.boxes.append(node)
+            for wire, result in zip(node.outputs, rule(self, node), strict=True):
+                self.wires[wire] = result
+                if self._should_keep(wire, result):
+                    self.settle(wire)
+        self.box = frozenset()
+        return [self.wires[wire] for wire in program.outputs]
+
+    def finish(self, results: Sequence[Formula] = (), targets: Sequence[Buffer] = ()) -> list[Step]:
+        """The steps, ending with the results written to the targets, which the results may read."""
+        staged = [self.copy(result) for result in results]
+        for result, view, target in zip(results, staged, targets, strict=True):
+            self.store(load(view, result.shape), View(target, target.dtype, 0, view.strides))
+        steps = self._first + self.steps
+        self.lowering.aliases.elide_copies(steps, self.depth, targets)
+        return steps
+
+    def _should_keep(self, wire: int, formula: Formula) -> bool:
+        code = formula.code
+        if formula.view:
+            return False
+        if wire in self.demand.stored:
+            # Products and gathers convert weights as they read them.
+            return not (len(code) == 1 or _is_converted_constant(formula))
+        if wire in self.demand.shared:
+            streams = sum(_is_stream(view, formula.shape) for view in views_of(code))
+            # What follows a product is free in its epilogue.
+            is_epilogue = streams == 1 and any(view.buffer in self.products for view in views_of(code))
+            return cost(code) > _RECOMPUTED_COST or streams > 1 or is_epilogue
+        return len(code) > MAX_LENGTH or cost(code) > MAX_COST or len(list(views_of(code))) > MAX_VIEWS
+
+    def temporary(self, dtype: DType, shape: Shape) -> Buffer:
+        return Buffer("temporary", dtype, shape, depth=self.depth)
+
+    def allocate(self, dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> View:
+        """New memory for a tensor, with its axes laid out in the given order."""
+        if order is None:
+            return whole(self.temporary(dtype, shape))
+        view = whole(self.temporary(dtype, tuple(shape[axis] for axis in order)))
+        return view.picking([order.index(axis) for axis in range(len(shape))])
+
+    def emit(self, formula: Formula, sequential: int = 0) -> None:
+        """Adds the stage for a formula that ends in a sink."""
+        if 0 not in formula.shape[: len(formula.shape) - sequential]:
+            self.steps.append(stage_of(formula._replace(boxes=formula.boxes or self.box), sequential))
+
+    def store(self, formula: Formula, target: View) -> None:
+        self.emit(apply("store", formula.dtype, formula, views=(target,)))
+
+    def copy(self, formula: Formula) -> View:
+        """The formula in contiguous memory of its own, which the caller may overwrite."""
+        target = self.allocate(formula.dtype, formula.shape)
+        self.store(formula, target)
+        return target
+
+    def in_memory(self, formula: Formula, order: tuple[int, ...] | None = None) -> View:
+        """The formula as a view. What it repeats along an axis is computed once."""
+        if view := formula.view:
+            return view
+        views = list(views_of(formula.code))
+        shape = tuple(
+            size if _may_be_empty(size, views) or any(view.strides[axis] != 0 for view in views) else 1
+            for axis, size in enumerate(formula.shape)
+        )
+        return self._remembered(formula._replace(shape=shape), order)
+
+    def contiguous(self, formula: Formula) -> View:
+        view = formula.view
+        if view and view.strides == contiguous_strides(formula.shape):
+            return view
+        return self._remembered(formula, None)
+
+    def _remembered(self, formula: Formula, order: tuple[int, ...] | None) -> View:
+        key = formula.shape, formula.code, order
+        if key not in self._computed:
+            self._computed[key] = self.allocate(formula.dtype, formula.shape, order)
+            self.store(formula, self._computed[key])
+        return self._computed[key]
+
+    def settle(self, wire: int) -> View:
+        """Puts a wire in memory, for all its later users."""
+        formula = self.wires[wire]
+        view = self.in_memory(formula, self.demand.orders.get(wire))
+        self.wires[wire] = load(view, formula.shape)
+        return view
+
+    def spread(self, wire: int, shape: Shape) -> Formula:
+        """A wire broadcast to a shape, settled first if that would repeat much work."""
+        formula = self.wires[wire]
+        if formula.shape == shape:
+            return formula
+        own = (1,) * (len(shape) - len(formula.shape)) + formula.shape
+        if any(size == 1 != wanted for size, wanted in zip(own, shape, strict=True)):
+            # What is constant along a long row is computed once a row anyway.
+            hoisted = own[-1] == 1 and not (isinstance(shape[-1], int) and shape[-1] < _LONG_ROW)
+            if cost(formula.code) > (_HOISTED_COST if hoisted else _RECOMPUTED_COST):
+                self.settle(wire)
+        return self.wires[wire].broadcast(shape)
+
+    def read(self, scalar: Formula) -> Dim:
+        """A new symbol with the value of a scalar."""
+        symbol = self.lowering.symbol()
+        view = self.in_memory(scalar.cast(i64))
+        self.steps.append(Read(symbol, view))
+        return symbol
+
+    def extremes(self, formula: Formula) -> tuple[Size, Size, bool]:
+        """The least and the greatest of some i64s, and whether they are known ahead of all stages."""
+        key, only = (formula.shape, formula.code), formula.code[0]
+        if not formula.shape and len(formula.code) == 1 and only.kind in ("index", "literal"):
+            value = only.views[0].offset if only.views else only.number
+            return value, value, True
+        if key not in self._extremes:
+            early = not any(view.buffer and self._is_local(view.buffer) for view in views_of(formula.code))
+            steps, self.steps = self.steps, self._first if early else self.steps
+            self._extremes[key] = (*self._find_extremes(formula), early)
+            self.steps = steps
+        return self._extremes[key]
+
+    def _find_extremes(self, formula: Formula) -> tuple[Size, Size]:
+        if not formula.shape:
+            symbol = self.lowering.symbol()
+            self.steps.append(Read(symbol, formula.view or self.copy(formula)))
+            return symbol, symbol
+        assembler, rank = Assembler(), len(formula.shape)
+        value = assembler.include(formula.code)
+        cells = [self.allocate(i64, ()) for _ in range(2)]
+        for kind, cell in zip(("min", "max"), cells, strict=True):
+            assembler.add(Instruction(kind, i64, (value,), (cell.picking([None] * rank),)))
+        self.steps.append(Stage(formula.shape, assembler.code, rank, self.box).squeezed())
+        least, greatest = self.lowering.symbol(), self.lowering.symbol()
+        self.steps += [Read(least, cells[0]), Read(greatest, cells[1])]
+        return least, greatest
+
+    def require(self, low: Size, high: Size, failure: Failure, early: bool) -> None:
+        holds = isinstance(low, int) and isinstance(high, int) and low <= high
+        if not holds and (low, high) not in self._required:
+            self._required.add((low, high))
+            (self._first if early else self.steps).append(Require(low, high, failure))
+
+    def _is_local(self, buffer: Buffer) -> bool:
+        return buffer.role == "temporary" and buffer.depth == self.depth
+
+    def constant(self, key: object, dtype: DType, array: NDArray[Any]) -> Formula:
+        if array.size == 1:
+            return kernel_ir.literal(array.reshape(()), dtype, array.shape)
+        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+        if not array.flags.c_contiguous and (stored := array.transpose(order)).flags.c_contiguous:
+            # A checkpoint in another layout comes as a transposed view, and needs no copy.
+            back = [order.index(axis) for axis in range(array.ndim)]
+            return self.constant(key, dtype, stored).transposed(back)
+        buffer = self.lowering.constants.setdefault(key, Buffer("constant", dtype, array.shape, array=array))
+        return load(whole(buffer), array.shape)
+
+
+def _may_be_empty(size: Size, views: Sequence[View]) -> bool:
+    # Indices were not checked if there are none, so an axis that may be empty must stay.
+    return size == 0 or (any(view.indirect for view in views) and not bounds(size)[0])
+
+
+def _is_stream(view: View, shape: Shape) -> bool:
+    """Whether the view brings new memory for every element."""
+    return view.buffer is not None and all(
+        stride != 0 or size == 1 for stride, size in zip(view.strides, shape, strict=True)
+    )
+
+
+def _is_converted_constant(formula: Formula) -> bool:
+    source = converted_view(formula)
+    return source is not None and source.buffer is not None and source.buffer.role == "constant"
+
+
+def converted_view(formula: Formula) -> View | None:
+    """The view, if the formula only casts a load."""
+    code = formula.code
+    return code[0].views[0] if len(code) == 2 and (code[0].kind, code[1].kind) == ("load", "cast") else None

@@ -1,0 +1,184 @@
+"""How sources, elementwise operations, changes of layout and reductions become formulas and stages."""
+
+import numpy as np
+
+from cospan.backends.llvm import kernel_ir
+from cospan.backends.llvm.elementwise import FUSED_ADD
+from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, literal, load
+from cospan.backends.llvm.lowering.scope import Scope
+from cospan.backends.llvm.lowering.weights import Owned
+from cospan.backends.llvm.steps import Failure
+from cospan.backends.llvm.views import Shape, element_count, quotient, replaced
+from cospan.ir.program import Node
+from cospan.types.dims import Size
+from cospan.types.dtypes import DType, bool_, f32, f64, i64, u64
+
+_SHARED_REDUCTION = 1 << 18
+
+
+def constant(scope: Scope, node: Node) -> list[Formula]:
+    value = node.op["value"]
+    return [scope.constant(value, node.types[0].dtype, value.array.view(Owned))]
+
+
+def parameter(scope: Scope, node: Node) -> list[Formula]:
+    path = node.op["path"]
+    return [scope.constant(path, node.types[0].dtype, scope.lowering.params[path])]
+
+
+def size(scope: Scope, node: Node) -> list[Formula]:
+    return [kernel_ir.size_value(node.op["value"])]
+
+
+def arange(scope: Scope, node: Node) -> list[Formula]:
+    shape = node.types[0].shape
+    return [kernel_ir.index(0, (0 if shape == (1,) else 1,), shape)]
+
+
+def elementwise(scope: Scope, node: Node) -> list[Formula]:
+    kind, result = node.op.kind, node.types[0]
+    operands = [scope.spread(wire, result.shape) for wire in node.inputs]
+    if kind in ("cast", "bitcast") and operands[0].dtype == result.dtype:
+        return operands
+    if kind == "add" and scope.lowering.fast_math:
+        kind = FUSED_ADD  # Never a subtraction, so that `x * s - max(x * s)` stays at most 0.
+    elif kind == "power":
+        base, exponent = operands
+        known = exponent.code[0].number if exponent.code[-1].kind == "literal" else None
+        if known == 2:
+            kind, operands = "multiply", [base, base]
+        elif known == 0.5 and result.dtype in (f32, f64):
+            kind, operands = "sqrt", [base]
+        elif known is None and result.dtype in (f32, f64) and not scope.wires[node.inputs[1]].shape:
+            # In these dtypes NumPy takes the root for a scalar 0.5. The power differs at -inf and -0.0.
+            is_half = apply("equal", bool_, exponent, literal(0.5, result.dtype, result.shape))
+            root, power = apply("sqrt", result.dtype, base), apply(kind, result.dtype, *operands)
+            kind, operands = "where", [is_half, root, power]
+        elif result.dtype.kind == "i" and (known is None or known < 0):
+            least, _, early = scope.extremes(exponent.cast(i64))
+            message = "Integers to negative integer powers are not allowed."
+            scope.require(0, least, Failure(ValueError, message, (), node.origin), early)
+    formula = apply(kind, result.dtype, *operands)
+    return [formula._replace(boxes=formula.boxes | scope.box)]
+
+
+def reshape(scope: Scope, node: Node) -> list[Formula]:
+    (wire,), shape = node.inputs, node.types[0].shape
+    formula = scope.wires[wire]
+    result = formula.reshaped(shape) or load(scope.contiguous(formula), formula.shape).reshaped(shape)
+    assert result is not None, "contiguous memory takes any shape"
+    return [result]
+
+
+def transpose(scope: Scope, node: Node) -> list[Formula]:
+    return [scope.wires[node.inputs[0]].transposed(node.op["axes"])]
+
+
+def broadcast_to(scope: Scope, node: Node) -> list[Formula]:
+    return [scope.spread(node.inputs[0], node.types[0].shape)]
+
+
+def slice_(scope: Scope, node: Node) -> list[Formula]:
+    op = node.op
+    extent = node.types[0].shape[op["axis"]]
+    return [scope.wires[node.inputs[0]].sliced(op["axis"], op["start"], extent, op["step"])]
+
+
+def concatenate(scope: Scope, node: Node) -> list[Formula]:
+    axis, result = node.op["axis"], node.types[0]
+    target = scope.allocate(result.dtype, result.shape, scope.demand.orders.get(node.outputs[0]))
+    start: Size = 0
+    for wire in node.inputs:
+        part = scope.wires[wire]
+        extent = part.shape[axis]
+        part = Formula(replaced(result.shape, axis, extent), part.code, part.boxes | scope.box)
+        scope.store(part, target.sliced(axis, start, extent))
+        start = start + extent
+    return [load(target, result.shape)]
+
+
+def _working_dtype(dtype: DType) -> DType:
+    return f32 if dtype.kind == "f" and dtype.bits < 32 else dtype
+
+
+def _last(axes: tuple[int, ...], rank: int) -> list[int]:
+    """The order of axes that moves these to the end."""
+    return [*(axis for axis in range(rank) if axis not in axes), *sorted(axes)]
+
+
+def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
+
+
+def reduced(scope: Scope, kind: str, operand: Formula, axes: tuple[int, ...]) -> Formula:
+    """A reduction that keeps its axes, with extent 1."""
+    shape = _without(operand.shape, axes)
+    working = operand.cast(_working_dtype(operand.dtype))
+    if element_count(shape) == 1 and (rows := _in_rows(working)):
+        # Threads can share out rows, but not a single reduction.
+        total = _reduced(scope, kind, _reduced(scope, kind, rows, (1,)), (0, 1))
+        return total.picking([None] * len(shape), shape).cast(operand.dtype)
+    return _reduced(scope, kind, working, axes).cast(operand.dtype)
+
+
+def _in_rows(formula: Formula) -> Formula | None:
+    """A tensor that may be large as a matrix with long rows, if its sizes and layout allow that."""
+    count = element_count(formula.shape)
+    if isinstance(count, int) and count < _SHARED_REDUCTION:
+        return None
+    for length in (*formula.shape[1:][-1:], 4096, 1000, 256):
+        if isinstance(length, int) and length >= 256 and (rows := quotient(count, length)) is not None:
+            return formula.reshaped((rows, length))
+    return None
+
+
+def _reduced(scope: Scope, kind: str, working: Formula, axes: tuple[int, ...]) -> Formula:
+    shape = _without(working.shape, axes)
+    target = scope.allocate(working.dtype, shape)
+    sink = apply(kind, working.dtype, working, views=(target,))
+    scope.emit(sink._replace(boxes=sink.boxes | scope.box).transposed(_last(axes, len(shape))), len(axes))
+    return load(target, shape)
+
+
+def _as_result(formula: Formula, node: Node, axes: tuple[int, ...]) -> list[Formula]:
+    kept = [axis for axis in range(len(formula.shape)) if node.op["keepdims"] or axis not in axes]
+    return [formula.picking(kept, node.types[0].shape)]
+
+
+def reduction(scope: Scope, node: Node) -> list[Formula]:
+    operand, axes = scope.wires[node.inputs[0]], tuple(node.op["axis"])
+    return _as_result(reduced(scope, node.op.kind, operand, axes), node, axes) if axes else [operand]
+
+
+def arg_extremum(scope: Scope, node: Node) -> list[Formula]:
+    """Two reductions, both in vectors: the extreme value, then the first place that holds it."""
+    operand, axis = scope.wires[node.inputs[0]], node.op["axis"]
+    shape = operand.shape
+    best = reduced(scope, node.op.kind.removeprefix("arg"), operand, (axis,)).broadcast(shape)
+    found = apply("equal", bool_, operand, best)
+    if operand.dtype.kind == "f":
+        found = apply("bitwise_or", bool_, found, apply("not_equal", bool_, operand, operand))
+    place = kernel_ir.index(0, replaced((0,) * len(shape), axis, int(shape[axis] != 1)), shape)
+    places = apply("where", i64, found, place, literal(np.iinfo(np.int64).max, i64, shape))
+    return _as_result(reduced(scope, "min", places, (axis,)), node, (axis,))
+
+
+def cumulative(scope: Scope, node: Node) -> list[Formula]:
+    operand, result = scope.wires[node.inputs[0]], node.types[0]
+    working = _working_dtype(result.dtype)
+    target = scope.allocate(working, result.shape)
+    sink = apply(node.op.kind, working, operand.cast(working), views=(target,))
+    order = _last((node.op["axis"],), len(result.shape))
+    scope.emit(sink._replace(boxes=sink.boxes | scope.box).transposed(order), 1)
+    return [load(target, result.shape).cast(result.dtype)]
+
+
+def argsort(scope: Scope, node: Node) -> list[Formula]:
+    operand = scope.wires[node.inputs[0]]
+    order = _last((node.op["axis"],), len(operand.shape))
+    keys = {"f": f64 if operand.dtype == f64 else f32, "u": u64}.get(operand.dtype.kind, i64)
+    rows = operand.cast(keys).transposed(order)
+    result, spare = scope.allocate(i64, rows.shape), scope.allocate(i64, rows.shape)
+    sink = Instruction("argsort", rows.dtype, views=(result, spare, scope.contiguous(rows)))
+    scope.emit(Formula(rows.shape, (sink,)), 1)
+    return [load(result, rows.shape).transposed([order.index(axis) for axis in range(len(order))])]

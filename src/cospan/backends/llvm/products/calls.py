@@ -1,0 +1,166 @@
+"""A product's call site: it describes the operands, emits the epilogue, and calls a shared library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cospan.backends.llvm.elementwise import emit_cast
+from cospan.backends.llvm.products.driver import library_name
+from cospan.backends.llvm.products.job import FEW_ROWS, Job, Kernel, work_dtype
+from cospan.backends.llvm.runtime import ir
+from cospan.backends.llvm.runtime.builder import Builder, Closure, Index, Int
+from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
+from cospan.backends.llvm.runtime.memory import address, load, store
+from cospan.types.dtypes import DType
+
+# epilogue(batch indices, row, column, value, count) stores `value`, a vector of finished elements of one row.
+# It sees each element once. Where `count` is not None, only that many lanes are real.
+Epilogue = Callable[[tuple[Index, ...], Index, Index, ir.Value, "Index | None"], object]
+
+
+class Matrix(NamedTuple):
+    """Matrices in memory, with strides in elements. A right operand's `dtype` may be a narrower float."""
+
+    pointer: ir.Value
+    row_stride: Index
+    column_stride: Index
+    batch_strides: Sequence[Index] = ()
+    dtype: DType | None = None
+
+    def transposed(self) -> Matrix:
+        return Matrix(self.pointer, self.column_stride, self.row_stride, self.batch_strides, self.dtype)
+
+    def at(self, b: Builder, dtype: DType, indices: Sequence[Index]) -> Matrix:
+        """One matrix of the batch."""
+        pointer = address(b, self.pointer, dtype, self.batch_offset(indices))
+        return Matrix(pointer, self.row_stride, self.column_stride, dtype=dtype)
+
+    def batch_offset(self, indices: Sequence[Index]) -> Index:
+        return sum(index * stride for index, stride in zip(indices, self.batch_strides))
+
+
+class Packed(NamedTuple):
+    """The result of `pack_weights`, and the dtype of the array that was packed."""
+
+    pointer: ir.Value
+    dtype: DType
+
+
+def unravel(flat: Index, sizes: Sequence[Index]) -> tuple[Index, ...]:
+    indices = []
+    for size in reversed(sizes[1:]):
+        indices.append(flat % size)
+        flat = flat // size
+    return (flat, *reversed(indices)) if sizes else ()
+
+
+def _storing(b: Builder, out: Matrix, dtype: DType) -> Epilogue:
+    def epilogue(
+        batch: Sequence[Index], row: Index, column: Index, value: ir.Value, count: Index | None
+    ) -> None:
+        offset = out.batch_offset(batch) + row * out.row_stride + column * out.column_stride
+        store(b, value, address(b, out.pointer, dtype, offset), dtype, count, out.column_stride)
+
+    return epilogue
+
+
+def _finisher(
+    b: Builder, kernel: Kernel, epilogue: Epilogue, batch: Sequence[Index], n: Index, lanes: int
+) -> Closure:
+    work = kernel.work
+    with b.closure("finish", [I64] * 5 + [PTR, I64]) as closure:
+        flat, first_row, rows, first_column, columns, sums, stride = closure.args
+        indices = unravel(flat, batch)
+        with b.loop(0, rows) as row:
+
+            def vector(column: Index, count: Index | None) -> None:
+                # Rows of sums are padded to whole panels.
+                readable = None if kernel.width % lanes == 0 else count
+                value = load(b, address(b, sums, work, row * stride + column), work, lanes, readable)
+                value = emit_cast(b, value, work, kernel.dtype)
+                epilogue(indices, first_row + row, first_column + column, value, count)
+
+            if isinstance(n, int) and kernel.width % lanes == 0:
+                # Blocks start on whole panels, so the only partial vector is the row's last, of known length.
+                whole = columns - columns % lanes
+                if n >= lanes:
+                    with b.loop(0, whole, lanes) as column:
+                        vector(column, None)
+                if n % lanes:
+                    with b.if_then(whole < columns):
+                        vector(whole, n % lanes)
+            else:
+                b.vector_loop(0, columns, lanes, vector)
+    return closure
+
+
+def _streamable_layout(left: Matrix, right: Matrix | Packed) -> str | None:
+    if isinstance(right, Packed):
+        return "packed"
+    if right.column_stride == 1:
+        return "rows"
+    return "columns" if right.row_stride == 1 and left.column_stride == 1 else None
+
+
+def emit_matmul(
+    b: Builder,
+    dtype: DType,
+    left: Matrix,
+    right: Matrix | Packed,
+    out: Matrix | Epilogue,
+    *,
+    m: Index,
+    n: Index,
+    k: Index,
+    batch: Sequence[Index] = (),
+    threads: Index | None = None,
+    lanes: int | None = None,
+) -> None:
+    """Emits `left[..., m, k] @ right[..., k, n]`, on at most `threads` threads.
+
+    What is written must not overlap either operand. An epilogue is given vectors of `lanes` elements.
+    """
+    if 0 in (m, n, *batch):
+        return
+    if n == 1 and isinstance(right, Matrix) and isinstance(out, Matrix) and right.dtype in (None, dtype):
+        # A matrix times a column is a row times a matrix, which streams.
+        left, right, out, m, n = right.transposed(), left.transposed(), out.transposed(), n, m
+    kernel = Kernel(b.target, dtype, right.dtype or dtype)
+    assert work_dtype(kernel.stored) == kernel.work, "the right operand must widen to the product's sums"
+    matrix = right if isinstance(right, Matrix) else Matrix(right.pointer, 0, 0)
+    epilogue = _storing(b, out, dtype) if isinstance(out, Matrix) else out
+    finish = _finisher(b, kernel, epilogue, batch, n, lanes or kernel.lanes * min(kernel.vectors, 2))
+
+    locate = PTR.zero, PTR.zero
+    if batch:
+        with b.closure("locate", [I64, PTR]) as closure:
+            indices, pair = unravel(closure.args[0], batch), closure.args[1]
+            b.store(left.at(b, dtype, indices).pointer, pair)
+            b.store(matrix.at(b, kernel.stored, indices).pointer, b.offset(pair, 8))
+        locate = closure.function, closure.environment
+    batches: Index = 1
+    for size in batch:
+        batches = batches * size
+    strides = left.row_stride, left.column_stride, matrix.row_stride, matrix.column_stride
+    callbacks = *locate, finish.function, finish.environment
+    threads = b.thread_count() if threads is None else threads
+    job = Job(left.pointer, matrix.pointer, *callbacks, *strides, m, n, k, batches, threads)
+
+    def library(method: str, layout: str) -> ir.Value:
+        name = library_name(kernel, method, layout)
+        return b.unit.declare(name, VOID, [PTR], library=name)
+
+    layout = _streamable_layout(left, right)
+    tiled_layout = "packed" if layout == "packed" else "strided"
+    if layout is not None and isinstance(m, Int):
+        function = b.select(
+            m <= FEW_ROWS[layout], library("streamed", layout), library("tiled", tiled_layout)
+        )
+    elif layout is not None and m <= FEW_ROWS[layout]:
+        function = library("streamed", layout)
+    else:
+        function = library("tiled", tiled_layout)
+    elements = batches * m * n
+    with b.if_then(elements > 0 if isinstance(elements, Int) else I1(1)):
+        b.call_with(function, job.write(b))

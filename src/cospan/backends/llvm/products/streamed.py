@@ -1,0 +1,168 @@
+"""Products with one row or a few, whose cost is the reading of the right operand, once and in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cospan.backends.llvm.products.job import FEW_ROWS, Job, Kernel, part
+from cospan.backends.llvm.products.panels import read_panel_row
+from cospan.backends.llvm.products.tiles import multiply_add
+from cospan.backends.llvm.runtime import ir
+from cospan.backends.llvm.runtime.builder import Builder, Index, Int, Unit, Variable, ceil_div
+from cospan.backends.llvm.runtime.instructions import CACHE_LINE
+from cospan.backends.llvm.runtime.ir import I64, PTR, VOID
+from cospan.backends.llvm.runtime.memory import address, constant, itemsize, load, store
+
+_MOST_COLUMNS = 1536
+_BYTES_WORTH_A_THREAD = 64 << 10
+_SUMS_IN_FLIGHT = 8
+_STREAMS = 6
+_FETCHED_AHEAD = 6144
+
+
+class _Task(NamedTuple):
+    """All the rows of the result, for a run of its columns."""
+
+    b: Builder
+    kernel: Kernel
+    job: Job
+    left: ir.Value
+    right: ir.Value
+    columns: Index
+    sums: ir.Value
+
+    def factor(self, row: Index, p: Index) -> ir.Value:
+        b, kernel, job = self.b, self.kernel, self.job
+        place = address(b, self.left, kernel.dtype, row * job.left_row_stride + p * job.left_step)
+        return b.splat(kernel.read(b, place, kernel.dtype), kernel.lanes)
+
+    def place(self, row: Index, column: Index) -> ir.Value:
+        return address(self.b, self.sums, self.kernel.work, row * _MOST_COLUMNS + column)
+
+    def zeros(self, count: int) -> list[Variable]:
+        return [self.b.variable(constant(self.kernel.work, 0, self.kernel.lanes)) for _ in range(count)]
+
+    def add(self, x: ir.Value, y: ir.Value) -> ir.Value:
+        return self.b.fadd(x, y) if self.kernel.work.kind == "f" else self.b.add(x, y)
+
+
+def _through_panels(task: _Task) -> None:
+    """Reads packed weights as long runs of memory.
+
+    With narrow panels, one run alone leaves memory a third idle. Wide ones are quickest as one run that is
+    fetched ahead, since every run is slow to start.
+    """
+    b, kernel, k = task.b, task.kernel, task.job.k
+    stored, width, vectors = kernel.stored, kernel.width, kernel.vectors
+    panels = ceil_div(task.columns, width)
+    streams = 1 if kernel.target.vector_bytes >= CACHE_LINE else _STREAMS
+    run = ceil_div(panels, streams)
+    with b.loop(0, run) as panel:
+        # Runs that would pass the end repeat the last panel, which is then in cache.
+        columns = [b.least(panel + stream * run, panels - 1) * width for stream in range(streams)]
+        starts = [address(b, task.right, stored, column * k) for column in columns]
+        sets = [task.zeros(vectors) for _ in starts]
+        with b.loop(0, k) as p:
+            x, along = task.factor(0, p), p * width
+            for start, sums in zip(starts, sets):
+                row = address(b, start, stored, along)
+                for line in range(0, width * itemsize(stored), CACHE_LINE) if streams == 1 else ():
+                    b.prefetch(b.offset(row, _FETCHED_AHEAD + line))
+                for y, running in zip(read_panel_row(b, kernel, row, stored, vectors), sums):
+                    running.set(multiply_add(b, x, y, running.get()))
+        for column, sums in zip(columns, sets):
+            for v, running in enumerate(sums):
+                store(b, running.get(), task.place(0, column + v * kernel.lanes), kernel.work)
+
+
+def _along_rows(task: _Task) -> None:
+    """Adds multiples of the right operand's contiguous rows to the sums, several rows at a time."""
+    b, kernel, job = task.b, task.kernel, task.job
+    work, stored, lanes, unroll = kernel.work, kernel.stored, kernel.lanes, 4
+    with b.loop(0, job.m) as row, b.loop(0, task.columns, lanes) as column:
+        store(b, constant(work, 0, lanes), task.place(row, column), work)
+
+    def accumulate(p: Index, together: int) -> None:
+        starts = [address(b, task.right, stored, (p + i) * job.right_step) for i in range(together)]
+        with b.loop(0, job.m) as row:
+            factors = [task.factor(row, p + i) for i in range(together)]
+
+            def vector(column: Index, count: Index | None) -> None:
+                total = load(b, task.place(row, column), work, lanes)
+                for x, start in zip(factors, starts):
+                    # A task's part of a row is too short for the processor to see the next one coming.
+                    b.prefetch(address(b, start, stored, column + together * job.right_step))
+                    y = kernel.read(b, address(b, start, stored, column), stored, lanes, count)
+                    total = multiply_add(b, x, y, total)
+                store(b, total, task.place(row, column), work)
+
+            b.vector_loop(0, task.columns, lanes, vector)
+
+    with b.loop(0, job.k - job.k % unroll, unroll) as p:
+        accumulate(p, unroll)
+    with b.loop(job.k - job.k % unroll, job.k) as p:
+        accumulate(p, 1)
+
+
+def _along_columns(task: _Task) -> None:
+    """Takes dot products of contiguous rows of the left with several contiguous columns of the right."""
+    b, kernel, job = task.b, task.kernel, task.job
+    dtype, stored, lanes = kernel.dtype, kernel.stored, kernel.lanes
+    together = min(lanes, _SUMS_IN_FLIGHT)
+    with b.loop(0, task.columns, together) as column, b.loop(0, job.m) as row:
+        clamped = [b.least(column + i, task.columns - 1) for i in range(together)]
+        starts = [address(b, task.right, stored, c * job.right_column_stride) for c in clamped]
+        left, sums = address(b, task.left, dtype, row * job.left_row_stride), task.zeros(together)
+
+        def vector(p: Index, count: Index | None) -> None:
+            x = kernel.read(b, address(b, left, dtype, p), dtype, lanes, count)
+            for start, running in zip(starts, sums):
+                y = kernel.read(b, address(b, start, stored, p), stored, lanes, count)
+                running.set(multiply_add(b, x, y, running.get()))
+
+        b.vector_loop(0, job.k, lanes, vector)
+        # Adding neighbouring lanes, and joining vectors as they shrink, leaves one lane for each column.
+        totals = [running.get() for running in sums]
+        while len(totals) > 1 or totals[0].type.count > together:
+            pairs = list(zip(totals[::2], totals[1::2])) or [(totals[0], None)]
+            span = totals[0].type.count * min(len(totals), 2)
+            totals = [task.add(*(b.shuffle(x, range(i, span, 2), y) for i in (0, 1))) for x, y in pairs]
+        store(b, totals[0], task.place(row, column), kernel.work)
+
+
+_READERS: dict[str, Callable[[_Task], None]] = {
+    "packed": _through_panels,
+    "rows": _along_rows,
+    "columns": _along_columns,
+}
+
+
+def _expect_next_weights(b: Builder, kernel: Kernel, job: Job, worker: Index, team: Index) -> None:
+    """Keeps memory busy between products: a worker's share of the next weights is fetched while it waits."""
+    link = address(b, job.right, kernel.stored, ceil_div(job.n, kernel.width) * kernel.width * job.k)
+    start, panels, panel_bytes = (Int(b, b.load(b.offset(link, 8 * word), I64)) for word in range(3))
+    first, count = part(b, panels, 1, team, worker)
+    b.expect(worker, start + first * panel_bytes, count * panel_bytes)
+
+
+def define_streamed(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
+    b = unit.function(name, VOID, [PTR], export=True)
+    job, width = Job.read(b, b.args[0]), kernel.width
+    team = job.team(b, job.n * job.k * itemsize(kernel.stored), _BYTES_WORTH_A_THREAD)
+    # As few tasks as keep every thread equally busy, since each cut shortens the runs of memory.
+    across = ceil_div(ceil_div(job.n, _MOST_COLUMNS) * job.batches, team) * team
+    across = b.least(ceil_div(across, job.batches), ceil_div(job.n, width))
+    with b.parallel_for(job.batches * across, team) as (task, worker):
+        batch = task // across
+        left, right = job.operands(b, batch)
+        first, columns = part(b, job.n, width, across, task % across)
+        right = address(
+            b, right, kernel.stored, first * (job.k if layout == "packed" else job.right_column_stride)
+        )
+        sums = b.stack(FEW_ROWS[layout] * _MOST_COLUMNS * kernel.size)
+        _READERS[layout](_Task(b, kernel, job, left, right, columns, sums))
+        b.call_with(job.finish, job.finish_environment, batch, 0, job.m, first, columns, sums, _MOST_COLUMNS)
+        if layout == "packed":
+            _expect_next_weights(b, kernel, job, worker, team)
+    b.ret_void()

@@ -1,0 +1,242 @@
+"""Products with many rows: blocks that fit the second-level cache, shared among threads, made of tiles."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cospan.backends.llvm.elementwise.lanes import Lanes
+from cospan.backends.llvm.products.job import Job, Kernel, part
+from cospan.backends.llvm.products.panels import define_pack_left, define_pack_right
+from cospan.backends.llvm.products.tiles import define_tile
+from cospan.backends.llvm.runtime import ir
+from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
+from cospan.backends.llvm.runtime.instructions import CACHE_LINE
+from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
+from cospan.backends.llvm.runtime.memory import address, itemsize, load, store
+
+# A block of the right operand. Packed weights take less, as the next block is fetched beside them.
+_RIGHT_BYTES = 256 << 10
+_PACKED_BYTES = 96 << 10
+_SUMS_BYTES = 256 << 10
+_MOST_COLUMNS = 512
+# The bytes of each left row that one pass covers.
+_DEPTH_BYTES = 2048
+_PACKED_DEPTH_BYTES = 3072
+# An operand that spans no more than this stays in the nearest cache whatever its strides, so is not copied.
+_NEAR_BYTES = 32 << 10
+# Nor is one that few rows use: it is read where it lies, this many of its rows at a time.
+_STREAMED_DEPTH = 16
+_STREAMED_COLUMNS = 2048
+_STRIPS_A_GROUP = 16
+_PACKED_STRIPS = 24
+_PRODUCTS_WORTH_A_THREAD = 1 << 18
+_PRODUCTS_WORTH_A_TASK = 1 << 26
+_TASKS_A_THREAD = 4
+# A small result of long sums is cut along them. The cuts depend on the sizes alone, so its rounding does too.
+_CUT_FROM_DEPTH = 4096
+_PARTIAL_BYTES = 256 << 10
+_FEWEST_CUTS, _MOST_CUTS = 4, 16
+
+
+def _spans_little(b: Builder, depth: Index, step: Index, size: int) -> ir.Value:
+    return b.icmp("<=", b.i64(depth * step * size), I64(_NEAR_BYTES), signed=False)
+
+
+def _copies_left(b: Builder, kernel: Kernel, job: Job) -> ir.Value:
+    if kernel.dtype != kernel.work:
+        return I1(1)
+    return b.not_(b.or_(b.equal(job.left_step, 1), _spans_little(b, job.k, job.left_step, kernel.size)))
+
+
+class _Tiles:
+    """The tile functions of one library, and the choice among them."""
+
+    def __init__(self, unit: Unit, kernel: Kernel, packed: bool) -> None:
+        self.kernel = kernel
+        self.panel_dtype = kernel.stored if packed else kernel.work
+        # A tile with fewer than eight vectors of sums would wait on their latency, and be no quicker.
+        heights = [h for h in (2, 4) if h < kernel.height and h * kernel.vectors >= 8] + [kernel.height]
+        self.wide = {h: define_tile(unit, kernel, self.panel_dtype, h, kernel.vectors) for h in heights}
+        has_narrow = not packed and kernel.vectors > 1
+        self.narrow = has_narrow and define_tile(
+            unit, kernel, kernel.work, kernel.height, kernel.vectors // 2
+        )
+
+    def choose(self, b: Builder, rows: Index, columns: Index) -> ir.Value:
+        chosen: ir.Value = self.wide[self.kernel.height]
+        for height, tile in reversed(list(self.wide.items())[:-1]):
+            chosen = b.select(rows <= height, tile, chosen)
+        return b.select(columns <= self.kernel.width // 2, self.narrow, chosen) if self.narrow else chosen
+
+
+def _define_block(unit: Unit, kernel: Kernel, packed: bool) -> ir.Function:
+    """block(job, batch, first row, rows, first column, columns, depth of a pass): all of k, then `finish`."""
+    tiles, pack_left = _Tiles(unit, kernel, packed), define_pack_left(unit, kernel)
+    b = unit.function("block", VOID, [PTR] + [I64] * 6)
+    record, batch, first_row, rows, first_column, columns, pass_depth = b.args
+    job = Job.read(b, record)
+    work, stored, height, width, size = kernel.work, kernel.stored, kernel.height, kernel.width, kernel.size
+    left, right = job.operands(b, batch)
+    padded, strips, group = ceil_div(columns, width) * width, ceil_div(rows, height), _STRIPS_A_GROUP * height
+
+    # After a single pass each strip is finished at once, so all of them share one strip of sums.
+    one_pass = job.k <= pass_depth
+    sums = b.stack(b.pick(one_pass, 1, strips) * height * padded * size)
+    copies_left = _copies_left(b, kernel, job)
+    copy_stride = pass_depth + CACHE_LINE // size  # Rows a power of two apart would share cache sets.
+    left_copy = b.stack(b.pick(copies_left, group * copy_stride * size, 0))
+    in_place: Index = padded if packed else 0  # The leading columns that tiles read where they are.
+    if not packed and stored == work:
+        is_near = b.or_(_spans_little(b, job.k, job.right_step, size), pass_depth <= _STREAMED_DEPTH)
+        is_cheap = b.and_(b.equal(job.right_column_stride, 1), is_near)
+        in_place = b.pick(is_cheap, columns - columns % width, 0)
+    right_copy = right if packed else b.stack((padded - in_place) * pass_depth * size)
+
+    with b.loop(0, b.most(job.k, 1), pass_depth) as done:
+        depth = b.least(pass_depth, job.k - done)
+        is_last = done + depth >= job.k
+        if packed:
+            block = address(b, right, stored, first_column * job.k + done * width)
+            onward = b.pick(is_last, padded * job.k - done * width, depth * width)
+            pace = b.least(ceil_div(width * itemsize(stored), strips), 64)
+        else:
+            block = address(b, right, stored, first_column * job.right_column_stride + done * job.right_step)
+            with b.if_then(columns > in_place):
+                pack = define_pack_right(unit, kernel, stored, work)
+                rest, strides = address(b, block, stored, in_place), (job.right_step, job.right_column_stride)
+                b.call_with(pack, rest, *strides, depth, columns - in_place, right_copy)
+
+        with b.loop(0, strips) as strip:
+            row = strip * height
+            strip_rows = b.least(height, rows - row)
+            start = address(
+                b, left, kernel.dtype, (first_row + row) * job.left_row_stride + done * job.left_step
+            )
+            with b.if_then(b.and_(copies_left, b.equal(row % group, 0))):
+                strides = (job.left_row_stride, job.left_step)
+                b.call_with(
+                    pack_left, start, *strides, b.least(group, rows - row), depth, left_copy, copy_stride
+                )
+            strip_left = (
+                b.select(copies_left, address(b, left_copy, work, row % group * copy_stride), start),
+                b.pick(copies_left, copy_stride, job.left_row_stride),
+                b.pick(copies_left, 1, job.left_step),
+                strip_rows,
+            )
+            strip_sums = address(b, sums, work, b.pick(one_pass, 0, row * padded))
+            with b.loop(0, columns, width) as column:
+                if packed:
+                    panel, panel_step = address(b, block, stored, column * job.k), b.index(width)
+                    ahead = b.offset(address(b, panel, stored, onward), strip * depth * pace), pace
+                else:
+                    copied = address(b, right_copy, work, (column - in_place) * depth)
+                    panel = b.select(column < in_place, address(b, block, stored, column), copied)
+                    panel_step = b.pick(column < in_place, job.right_step, width)
+                    # A tile fetches its part of the next shallow pass, or else a row of the next strip.
+                    below = address(b, panel, work, depth * panel_step)
+                    following = b.least(column // width, height - 1) + height
+                    next_row = address(b, start, kernel.dtype, following * job.left_row_stride)
+                    is_shallow = pass_depth <= _STREAMED_DEPTH
+                    ahead = b.select(is_shallow, below, next_row), b.pick(is_shallow, panel_step, 1) * size
+                tile = tiles.choose(b, strip_rows, columns - column)
+                place = address(b, strip_sums, work, column)
+                b.call_with(tile, *strip_left, panel, panel_step, depth, place, padded, done > 0, *ahead)
+            with b.if_then(is_last):
+                region = (first_row + row, strip_rows, first_column, columns)
+                b.call_with(job.finish, job.finish_environment, batch, *region, strip_sums, padded)
+    b.ret_void()
+    return b.function
+
+
+def _define_keep(unit: Unit, kernel: Kernel) -> ir.Function:
+    """A `finish` whose environment is a matrix with the sums' own stride, into which it copies them."""
+    b = unit.function("keep", VOID, [PTR] + [I64] * 5 + [PTR, I64])
+    partial, _, first_row, rows, _, _, sums, stride = b.args
+    with b.loop(0, rows * stride, kernel.lanes) as i:
+        value = load(b, address(b, sums, kernel.work, i), kernel.work, kernel.lanes)
+        store(b, value, address(b, partial, kernel.work, first_row * stride + i), kernel.work)
+    b.ret_void()
+    return b.function
+
+
+def _emit_deep(b: Builder, kernel: Kernel, job: Job, block: ir.Function, team: Index) -> None:
+    """Finishes a product such as a tall `x.T @ x`: threads share out its depth, so each reads a part once."""
+    work, lanes, padded = kernel.work, kernel.lanes, ceil_div(job.n, kernel.width) * kernel.width
+    area, keep = job.m * padded, _define_keep(b.unit, kernel)
+    is_deep = b.and_(job.k >= _CUT_FROM_DEPTH, area <= _PARTIAL_BYTES // _FEWEST_CUTS // kernel.size)
+    with b.if_then(b.and_(b.and_(is_deep, job.n <= _MOST_COLUMNS // 2), b.equal(job.batches, 1))):
+        cuts = b.least(_MOST_CUTS, _PARTIAL_BYTES // kernel.size // area // _FEWEST_CUTS * _FEWEST_CUTS)
+        partials = b.stack(cuts * area * kernel.size)
+        with b.parallel_for(cuts, team) as (cut, _):
+            first, depth = part(b, job.k, lanes, cuts, cut)
+            own = replace(
+                job,
+                left=address(b, job.left, kernel.dtype, first * job.left_step),
+                right=address(b, job.right, kernel.stored, first * job.right_step),
+                k=depth,
+                locate=PTR.zero,
+                finish=keep,
+                finish_environment=address(b, partials, work, cut * area),
+            )
+            pass_depth = b.least(_DEPTH_BYTES // kernel.size // 2, _RIGHT_BYTES // kernel.size // padded)
+            b.call_with(block, own.write(b), 0, 0, job.m, 0, job.n, pass_depth)
+        with b.loop(1, cuts) as cut, b.loop(0, area, lanes) as i:
+            total, term = (
+                Lanes(b, load(b, address(b, partials, work, at), work, lanes)) for at in (i, cut * area + i)
+            )
+            store(b, (total + term).value, address(b, partials, work, i), work)
+        b.call_with(job.finish, job.finish_environment, 0, 0, job.m, 0, job.n, partials, padded)
+        b.ret_void()
+
+
+def define_tiled(unit: Unit, name: str, kernel: Kernel, packed: bool) -> None:
+    block = _define_block(unit, kernel, packed)
+    b = unit.function(name, VOID, [PTR], export=True)
+    (record,) = b.args
+    job = Job.read(b, record)
+    height, width, size = kernel.height, kernel.width, kernel.size
+    k = b.most(job.k, 1)
+    team = job.team(b, b.most(job.m, 2 * height) * job.n * k * size, 4 * _PRODUCTS_WORTH_A_THREAD)
+
+    # Planning takes a dozen divisions, which a small product would notice.
+    is_small = b.and_(k <= _DEPTH_BYTES // size // 2, (job.n + width) * k <= _PACKED_BYTES // size)
+    with b.if_then(b.and_(b.and_(is_small, job.n <= _MOST_COLUMNS), b.equal(team, 1))):
+        with b.loop(0, job.batches) as batch:
+            b.call_with(block, record, batch, 0, job.m, 0, job.n, k)
+        b.ret_void()
+
+    if not packed:
+        _emit_deep(b, kernel, job, block, team)
+
+    # A shallower, wider block spreads the cost of copying the left operand over more columns.
+    deepest = (min(_PACKED_DEPTH_BYTES, _PACKED_BYTES // width) if packed else _DEPTH_BYTES) // size
+    limit = b.pick(_copies_left(b, kernel, job), deepest // 2, deepest)
+    if not packed:
+        is_flat = b.and_(job.m <= 3 * height, job.n >= _MOST_COLUMNS // 2)
+        limit = b.pick(b.and_(is_flat, b.equal(job.right_column_stride, 1)), _STREAMED_DEPTH, limit)
+    depth = ceil_div(k, ceil_div(k, limit))
+    fitting = (_PACKED_BYTES if packed else _RIGHT_BYTES) // (size * width) // depth
+    is_streamed = limit <= _STREAMED_DEPTH
+    block_panels = b.most(1, b.least(fitting, b.pick(is_streamed, _STREAMED_COLUMNS, _MOST_COLUMNS) // width))
+    panels, strips = ceil_div(job.n, width), ceil_div(job.m, height)
+    block_strips = _SUMS_BYTES // (size * width * height) // b.least(block_panels, panels)
+    across = ceil_div(panels, block_panels)
+    down = ceil_div(strips, b.least(block_strips, _PACKED_STRIPS) if packed else block_strips)
+
+    # Threads need more tasks. Cutting columns comes first, as every block of rows copies the right again.
+    each: Index = _TASKS_A_THREAD
+    if not packed:
+        # Every task copies its operands, so only long ones are worth cutting up for balance.
+        affordable = job.batches * job.m * job.n * k // (team * _PRODUCTS_WORTH_A_TASK)
+        each = b.pick(is_streamed, 1, b.most(1, b.least(each, affordable)))
+    wanted = b.pick(team > 1, ceil_div(team * each, job.batches), 1)
+    across = b.most(across, b.least(ceil_div(wanted, down), panels // 4))
+    down = b.most(down, b.least(ceil_div(wanted, across), strips // 4))
+    across = b.least(
+        panels, b.pick(across * down * job.batches < 8 * team, ceil_div(across, team) * team, across)
+    )
+    with b.parallel_for(job.batches * down * across, team) as (task, _):
+        rows = part(b, job.m, height, down, task // across % down)
+        columns = part(b, job.n, width, across, task % across)
+        b.call_with(block, record, task // across // down, *rows, *columns, depth)
+    b.ret_void()

@@ -1,0 +1,203 @@
+"""A loaded plan, run on flat lists of arrays. It makes a frame for each set of dims, and keeps it."""
+
+import itertools
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+
+from cospan.backends.llvm import frame
+from cospan.backends.llvm.emitting.driver import DRIVER, kernel_name
+from cospan.backends.llvm.lowering.weights import snapshot
+from cospan.backends.llvm.running import memory
+from cospan.backends.llvm.running.layout import Layout, Layouts, value_of
+from cospan.backends.llvm.running.loading import Gateway, gateway_for, load_plan
+from cospan.backends.llvm.running.memory import Arena, Array, address_of
+from cospan.backends.llvm.runtime.threads import thread_count, usable_cpus
+from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER, Plan
+from cospan.backends.llvm.views import Buffer
+from cospan.support.errors import located
+
+_FRAMES_KEPT = 256
+_WORK_WITH_LOCK = 200_000
+"""Below this, handing the interpreter's lock over and back would cost more than the call."""
+_BYTE = np.dtype(np.uint8)
+
+
+class Registers(np.ndarray[Any, Any]):
+    """A frame, which keeps alive all that it points to."""
+
+    kept: list[object]
+
+
+@dataclass
+class _Lane:
+    """What one call at a time may use. There are as many as there were simultaneous calls."""
+
+    arena: Arena = field(default_factory=Arena)
+    gateways: dict[tuple[object, ...], Gateway] = field(default_factory=dict)
+
+
+class Machine:
+    def __init__(self, plan: Plan, threads: int | None) -> None:
+        self.plan = plan
+        self._threads = threads
+        self._cpus = usable_cpus()
+        self.guards = memory.guards_pages()
+        self._library = load_plan(plan)
+        self._layouts = Layouts(plan)
+        self._lanes: list[_Lane] = []
+        self._symbols = [name for name in plan.registers if isinstance(name, str)]
+        self._arguments = [buffer for buffer in plan.lowered.inputs if buffer.role == "input"]
+        self._constants: list[Array] = []
+        self._state: list[Array] = []
+        self._launches = self._table_of_launches()
+        self._blank = np.zeros(plan.register_count, np.int64)
+        self._blank[frame.DRIVER] = self._library.address(DRIVER)
+        self._blank[frame.LAUNCHES] = address_of(self._launches)
+        self._blank[frame.PYTHON] = address_of(frame.PYTHON_TABLE)
+        for buffer, register in plan.registers.items():
+            if isinstance(buffer, Buffer) and buffer.array is not None:
+                self._constants.append(self._snapshot(buffer))
+                self._blank[register] = address_of(self._constants[-1])
+
+    def _snapshot(self, buffer: Buffer) -> Array:
+        """A constant that nobody can change behind our back, as they cannot change the packed weights."""
+        assert buffer.array is not None
+        buffer.array = (memory.guarded_copy if self.guards else snapshot)(buffer.array)
+        return buffer.array
+
+    def _table_of_launches(self) -> Array:
+        words = []
+        for number, launch in enumerate(self.plan.launches):
+            words += [
+                self._library.address(kernel_name(launch.kernel)),
+                LAUNCH_HEADER + 2 * len(launch.operands),
+                number,
+            ]
+            for buffer, offset in launch.operands:
+                words += [self.plan.registers[buffer], offset]
+        return np.array(words, np.int64)
+
+    def new_state(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        return memory.guarded(shape, dtype) if self.guards else memory.aligned(shape, dtype, zeros=True)
+
+    def use_state(self, arrays: Sequence[Array]) -> None:
+        """From now on calls update these arrays, which `new_state` made. With none, no call may be made."""
+        buffers = [buffer for buffer in self.plan.lowered.inputs if buffer.role == "state"]
+        for buffer, array in zip(buffers, arrays):
+            self._blank[self.plan.registers[buffer]] = address_of(array)
+        self._state = list(arrays)
+        for lane in self._lanes:
+            lane.gateways.clear()
+
+    def prepared(self, leaves: Sequence[Array]) -> tuple[Array, ...]:
+        """The arguments as the gateway needs them: plain, contiguous and aligned."""
+        arrays = []
+        for leaf, buffer in zip(leaves, self._arguments, strict=True):
+            dtype, flags = buffer.dtype.numpy, leaf.flags
+            if not (
+                type(leaf) is np.ndarray and leaf.dtype is dtype and flags.c_contiguous and flags.aligned
+            ):
+                leaf = np.require(leaf, dtype, ["C", "A", "E"]).view(dtype)
+            arrays.append(memory.guarded_copy(leaf) if self.guards else leaf)
+        return tuple(arrays)
+
+    def gateways(self, arrays: tuple[Array, ...], sizes: Mapping[str, int]) -> Iterator[Gateway]:
+        """Gateways for these arguments, each with its own memory. The caller takes the first free one."""
+        key = (*(sizes.get(name) for name in self._symbols), *(array.shape for array in arrays))
+        for position in itertools.count():
+            if position == len(self._lanes):
+                self._lanes.append(_Lane())
+            lane = self._lanes[position]
+            gateway = lane.gateways.get(key)
+            if gateway is None:
+                gateway = gateway_for(self._registers(lane, arrays, sizes))
+                if len(lane.gateways) >= _FRAMES_KEPT:
+                    lane.gateways.clear()
+                lane.gateways[key] = gateway
+            yield gateway
+
+    def profiler(self, arrays: tuple[Array, ...], sizes: Mapping[str, int]) -> tuple[Gateway, Array]:
+        """A gateway that adds the clock ticks of each launch to the array."""
+        ticks = np.zeros(len(self.plan.launches), np.int64)
+        registers = self._registers(_Lane(), arrays, sizes)
+        registers[frame.PROFILE] = address_of(ticks)
+        registers.kept.append(ticks)
+        return gateway_for(registers), ticks
+
+    def _registers(self, lane: _Lane, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Registers:
+        # The pool caps the workers, so planning for every core lets its size change later.
+        layout = self._layouts.at(sizes, self._threads or max(thread_count(), self._cpus))
+        registers = self._blank.copy().view(Registers)
+        registers.kept = [self._library, self._launches, self._constants, self._state]
+        for name in self._symbols:
+            registers[self.plan.registers[name]] = sizes.get(name, 0)
+        registers[frame.RELEASES_LOCK] = self.plan.has_loops or layout.work > _WORK_WITH_LOCK
+        arena = self._place_memory(registers, lane, layout)
+        self._describe_arrays(registers, arena, arrays, sizes)
+        return registers
+
+    def _place_memory(self, registers: Registers, lane: _Lane, layout: Layout) -> Arena:
+        plan, rounded = self.plan, int if self.guards else memory.rounded
+        # Kernels run one at a time, so their scratch memory can overlap.
+        scratch = max(
+            (tiling.workers * sum(map(rounded, tiling.scratch)) for tiling in layout.tilings), default=0
+        )
+        arena = lane.arena.fitted(0 if self.guards else scratch + sum(map(rounded, layout.slots)))
+        if arena is not lane.arena:
+            lane.arena = arena
+            lane.gateways.clear()
+        registers.kept.append(arena)
+        registers[frame.BUSY] = arena.flag
+
+        def place(nbytes: int, offset: int) -> int:
+            if not self.guards:
+                return arena.start + offset
+            registers.kept.append(block := memory.guarded((nbytes,), _BYTE))
+            return address_of(block)
+
+        offset = scratch
+        for slot, nbytes in zip(plan.slots, layout.slots, strict=True):
+            registers[plan.registers[slot.buffers[0]]] = place(nbytes, offset)
+            offset += rounded(nbytes)
+        for first, tiling in zip(plan.tilings, layout.tilings, strict=True):
+            words, offset, distance = [tiling.workers, *tiling.tiles], 0, sum(map(rounded, tiling.scratch))
+            for nbytes in tiling.scratch:
+                words += [place(nbytes * tiling.workers, offset), nbytes if self.guards else distance]
+                offset += rounded(nbytes)
+            registers[first : first + len(words)] = words
+        return arena
+
+    def _describe_arrays(
+        self, registers: Registers, arena: Arena, arrays: Sequence[Array], sizes: Mapping[str, int]
+    ) -> None:
+        outputs = self.plan.lowered.outputs
+        words = [len(arrays), len(outputs)]
+        for buffer, array in zip(self._arguments, arrays, strict=True):
+            words += [self.plan.registers[buffer], id(buffer.dtype.numpy), array.ndim, *array.shape]
+        for buffer in outputs:
+            shape = tuple(value_of(size, sizes) for size in buffer.shape)
+            nbytes = memory.checked_bytes(value_of(buffer.bytes, sizes))
+            make: object = memory.guarded if self.guards else np.empty
+            arguments: tuple[object, ...] = shape, buffer.dtype.numpy
+            if nbytes >= memory.RECYCLED_BYTES and not self.guards:
+                make, arguments = arena.recyclers[buffer.position], (*arguments, nbytes)
+            registers.kept += [make, arguments]
+            words += [self.plan.registers[buffer], id(make), id(arguments)]
+        registers.kept.append(description := np.array(words, np.int64))
+        registers[frame.ARRAYS] = address_of(description)
+
+    def spoiled_state(self, gateway: Any) -> bool:
+        """Whether the gateway's call stopped after it had begun to write state. It tells that once."""
+        registers = gateway.__self__
+        status, registers[frame.STATUS] = int(registers[frame.STATUS]), 0
+        return status > 0 and self.plan.exits[status - 1].spoils_state
+
+    def fail(self, report: bytes) -> NoReturn:
+        failure = self.plan.exits[struct.unpack_from("=q", report)[0] - 1].failure
+        assert failure is not None
+        details = struct.unpack_from(f"={frame.MAX_DETAILS}q", report, 8)
+        raise failure.error(located(failure.message.format(*details), failure.origin))

@@ -1,0 +1,114 @@
+"""How many threads compiled code uses, and the starting of the pool's workers."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from cospan.backends.llvm.runtime import pool
+from cospan.backends.llvm.runtime.code import LOCK
+from cospan.backends.llvm.runtime.stacks import roomy_stacks
+from cospan.support.errors import CospanError
+
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+# These are bare, detached threads: they never take the GIL, and the interpreter does not wait for them.
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
+
+
+class _Pool:
+    """The loaded pool, and how many threads it has, counting the caller."""
+
+    def __init__(self, addresses: Mapping[str, int]) -> None:
+        self.addresses = addresses
+        self.state = (ctypes.c_int64 * pool.STATE_WORDS).from_address(addresses["cospan_pool_state"])
+        self.started = 1
+
+    def resize(self, count: int) -> None:
+        """Starts the workers that are missing, as far as the system allows. Spare ones go to sleep."""
+        while self.started < count:
+            semaphore = _new_lock()
+            _acquire(semaphore, 1)
+            self.state[pool.semaphore_word(self.started)] = semaphore
+            with roomy_stacks():
+                if _start_thread(self.addresses["cospan_worker"], self.started) == -1:
+                    break
+            self.started += 1
+        self.state[pool.THREADS] = min(count, self.started)
+        self.state[pool.CROWDED] = count > usable_cpus()
+
+
+_pool: _Pool | None = None
+_count: int | None = None
+
+
+def _cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The CPUs' worth of time that Linux control groups allow this process. Infinite elsewhere."""
+
+    def words(path: Path) -> list[str]:
+        try:
+            return path.read_text().split()
+        except OSError:
+            return []
+
+    limits = [words(root / "cpu/cpu.cfs_quota_us") + words(root / "cpu/cpu.cfs_period_us")]
+    own = next((Path(line[4:]) for line in words(membership) if line.startswith("0::/")), Path())
+    limits += [words(root / group / "cpu.max") for group in (own, *own.parents)]
+    quotas = [int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and limit[0].isdigit()]
+    return min(quotas, default=math.inf)
+
+
+def usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.ceil(min(cpus, _cgroup_quota(), pool.MAX_THREADS)))
+
+
+def _checked(count: object, source: str) -> int:
+    if not isinstance(count, int) or not 1 <= count <= pool.MAX_THREADS:
+        raise CospanError(f"{source} must be a whole number from 1 to {pool.MAX_THREADS}, but is {count!r}")
+    return count
+
+
+def thread_count() -> int:
+    """The most threads that one compiled call uses, counting the caller's."""
+    global _count
+    if _count is None:
+        setting = os.environ.get("COSPAN_THREADS", "").strip()
+        wanted = int(setting) if setting.isdecimal() else setting or usable_cpus()
+        _count = _checked(wanted, "COSPAN_THREADS")
+    return _count
+
+
+def set_thread_count(count: int) -> None:
+    """Sets the number of threads for all compiled diagrams, those that exist already too."""
+    global _count
+    with LOCK:
+        _count = _checked(count.__index__() if hasattr(count, "__index__") else count, "the thread count")
+        if _pool is not None:
+            _pool.resize(_count)
+
+
+def start_pool(addresses: Mapping[str, int]) -> None:
+    """Called by the JIT once it has loaded the pool's code."""
+    global _pool
+    count = thread_count()
+    _pool = _Pool(addresses)
+    _pool.resize(count)
+
+
+def _restart_in_child() -> None:
+    """A forked child has the pool's state, perhaps in the middle of a job, but none of its threads."""
+    if _pool is not None:
+        ctypes.memset(_pool.state, 0, ctypes.sizeof(_pool.state))
+        start_pool(_pool.addresses)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_in_child)

@@ -1,0 +1,208 @@
+"""The plan of a call: its kernels, the order of their launches, and the registers and memory they use."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from cospan.backends.llvm import frame
+from cospan.backends.llvm.lowering.rules import Lowered
+from cospan.backends.llvm.scheduling.grouping import group_stages
+from cospan.backends.llvm.scheduling.kernels import (
+    Kernel,
+    Operand,
+    Template,
+    kernel_of,
+    private_buffers,
+    template_of,
+)
+from cospan.backends.llvm.scheduling.merging import merge_stages
+from cospan.backends.llvm.scheduling.slots import Lives, Slot, share_slots
+from cospan.backends.llvm.steps import (
+    Branch,
+    Failure,
+    Group,
+    LeaveUnless,
+    Read,
+    Repeat,
+    Require,
+    Stage,
+    Step,
+    leaves,
+)
+from cospan.backends.llvm.views import Buffer
+from cospan.types.dims import Size
+
+
+class Launch(NamedTuple):
+    kernel: int
+    operands: list[Operand]
+    stages: tuple[frozenset[int], ...]
+    """The boxes of each stage."""
+
+
+class Run(NamedTuple):
+    """Consecutive launches, from a word of the table of launches on."""
+
+    word: int
+    launches: int
+
+
+class Fetch(NamedTuple):
+    symbol: str
+    register: int
+    offset: Size
+
+
+class Test(NamedTuple):
+    low: Size
+    high: Size
+    details: tuple[Size, ...]
+    status: int
+
+
+class Loop(NamedTuple):
+    counter: str
+    times: Size | None
+    body: "list[Action]"
+    status: int
+    """The status when a signal stops the loop."""
+
+
+class Choice(NamedTuple):
+    symbol: str
+    if_true: "list[Action]"
+    if_false: "list[Action]"
+
+
+Action: TypeAlias = Run | Fetch | Test | LeaveUnless | Loop | Choice
+
+LAUNCH_HEADER = 3
+"""A launch's record holds its kernel's address, its own length and its number; then, for each
+operand, a register and an offset in bytes."""
+
+
+class Exit(NamedTuple):
+    """One way for a call to stop early."""
+
+    failure: Failure | None
+    spoils_state: bool
+
+
+@dataclass
+class Plan:
+    lowered: Lowered
+    actions: list[Action] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    exits: list[Exit] = field(default_factory=list)
+    slots: list[Slot] = field(default_factory=list)
+    registers: dict[Buffer | str, int] = field(default_factory=dict)
+    """For each buffer, and each symbol by name."""
+    tilings: list[int] = field(default_factory=list)
+    """Each kernel's first register: its thread count, its tile extents, and then an address and a
+    distance between threads for each scratch buffer."""
+    register_count: int = frame.FIRST_FREE
+    has_loops: bool = False
+
+    def reserve(self, count: int = 1) -> int:
+        self.register_count += count
+        return self.register_count - count
+
+    def register(self, name: Buffer | str) -> int:
+        if name not in self.registers:
+            self.registers[name] = self.reserve()
+        return self.registers[name]
+
+
+def make_plan(lowered: Lowered, symbols: Sequence[str], share_memory: bool = True) -> Plan:
+    steps = group_stages(merge_stages(lowered.steps))
+    planner = _Planner(Plan(lowered), steps)
+    plan = planner.plan
+    names: list[Buffer | str] = [*symbols, *lowered.inputs, *lowered.outputs]
+    for name in names:
+        plan.register(name)
+    planner.lives.note(steps, planner.private)
+    plan.slots = share_slots(planner.lives, share_memory)
+    for slot in plan.slots:
+        plan.registers.update(dict.fromkeys(slot.buffers, plan.reserve()))
+    plan.actions = planner.actions(steps)
+    return plan
+
+
+def _writes_state(steps: Sequence[Step]) -> bool:
+    stages = (leaf for leaf in leaves(steps) if isinstance(leaf, Stage))
+    return any(buffer.role == "state" for stage in stages for buffer in stage.written)
+
+
+def _groups(steps: Sequence[Step]) -> Iterator[Group]:
+    for step in steps:
+        if isinstance(step, Group):
+            yield step
+        elif isinstance(step, Repeat):
+            yield from _groups(step.body)
+        elif isinstance(step, Branch):
+            yield from _groups([*step.if_true, *step.if_false])
+
+
+class _Planner:
+    def __init__(self, plan: Plan, steps: Sequence[Step]) -> None:
+        self.plan = plan
+        self.lives = Lives()
+        uses: Counter[Buffer] = Counter()
+        for leaf in leaves(steps):
+            uses.update(set(leaf.touched) if isinstance(leaf, Stage) else filter(None, [leaf.view.buffer]))
+        self.private = {buffer for group in _groups(steps) for buffer in private_buffers(group, uses)}
+        self._kernels: dict[Template, int] = {}
+        self._words = 0
+        self._state_written = False
+
+    def actions(self, steps: Sequence[Step]) -> list[Action]:
+        actions: list[Action] = []
+        for is_group, stretch in itertools.groupby(steps, lambda step: isinstance(step, Group)):
+            if is_group:
+                groups = [step for step in stretch if isinstance(step, Group)]
+                actions.append(Run(self._words, len(groups)))
+                for group in groups:
+                    self._launch(group)
+            else:
+                actions += map(self._control, stretch)
+        return actions
+
+    def _launch(self, group: Group) -> None:
+        plan = self.plan
+        template, operands = template_of(group, self.private)
+        number = self._kernels.setdefault(template, len(plan.kernels))
+        if number == len(plan.kernels):
+            kernel = kernel_of(template)
+            plan.kernels.append(kernel)
+            plan.tilings.append(plan.reserve(1 + len(kernel.outer) + 2 * len(kernel.scratch)))
+        for buffer, _ in operands:
+            plan.register(buffer)
+        plan.launches.append(Launch(number, operands, tuple(stage.boxes for stage in group.stages)))
+        self._words += LAUNCH_HEADER + 2 * len(operands)
+        self._state_written |= _writes_state([group])
+
+    def _exit(self, failure: Failure | None) -> int:
+        self.plan.exits.append(Exit(failure, self._state_written))
+        return len(self.plan.exits)
+
+    def _symbol(self, symbol: object) -> str:
+        self.plan.register(str(symbol))
+        return str(symbol)
+
+    def _control(self, step: Step) -> Action:
+        if isinstance(step, Read):
+            assert step.view.buffer is not None
+            return Fetch(self._symbol(step.symbol), self.plan.register(step.view.buffer), step.view.offset)
+        if isinstance(step, Require):
+            return Test(step.low, step.high, step.failure.details, self._exit(step.failure))
+        if isinstance(step, Repeat):
+            self.plan.has_loops = True
+            self._state_written |= _writes_state(step.body)
+            return Loop(self._symbol(step.counter), step.times, self.actions(step.body), self._exit(None))
+        if isinstance(step, Branch):
+            return Choice(str(step.symbol), self.actions(step.if_true), self.actions(step.if_false))
+        assert isinstance(step, LeaveUnless)
+        return step

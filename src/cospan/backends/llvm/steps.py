@@ -1,0 +1,194 @@
+"""The steps of a lowered program: stages, which are loop nests, and the control flow around them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from cospan.backends.llvm import kernel_ir
+from cospan.backends.llvm.kernel_ir import PRODUCTS, SINKS, Code, Formula, Instruction
+from cospan.backends.llvm.views import Buffer, Shape, View, follows
+from cospan.support.errors import Origin
+from cospan.types.dims import Dim, Size
+
+SYMBOL_PREFIX = "_cospan_"
+"""Starts the name of every size that the compiler itself introduces."""
+
+
+class Stage(NamedTuple):
+    """Code that runs at every point of a shape.
+
+    The last `sequential` axes are reduced, scanned or scattered along; the others are independent.
+    A product's last two axes are its columns and the axis that it contracts.
+    """
+
+    shape: Shape
+    code: Code
+    sequential: int = 0
+    boxes: frozenset[int] = frozenset()
+
+    @property
+    def product(self) -> Instruction | None:
+        first = self.code[0]
+        return first if first.kind in PRODUCTS else None
+
+    @property
+    def free(self) -> int:
+        """How many leading axes can be merged, split and tiled."""
+        return len(self.shape) - (2 if self.product else self.sequential)
+
+    @property
+    def sinks(self) -> list[Instruction]:
+        return [step for step in self.code if step.kind in SINKS]
+
+    @property
+    def views(self) -> Iterator[View]:
+        return kernel_ir.views_of(self.code)
+
+    @property
+    def touched(self) -> list[Buffer]:
+        return [view.buffer for view in self.views if view.buffer]
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [view.buffer for step in self.code for view in step.written if view.buffer]
+
+    def mapped(self, change: Callable[[View], View], shape: Shape | None = None) -> "Stage":
+        code = kernel_ir.mapped(self.code, change)
+        return Stage(self.shape if shape is None else shape, code, self.sequential, self.boxes)
+
+    def picking(self, axes: Sequence[int]) -> "Stage":
+        """The stage with only these axes, in this order. The sequential ones stay last."""
+        if list(axes) == list(range(len(self.shape))):
+            return self
+        first_sequential = len(self.shape) - self.sequential
+        return Stage(
+            tuple(self.shape[axis] for axis in axes),
+            kernel_ir.mapped(self.code, lambda view: view.picking(axes)),
+            sum(axis >= first_sequential for axis in axes),
+            self.boxes,
+        )
+
+    def reshaped(self, shape: Shape) -> "Stage | None":
+        code = kernel_ir.reshaped(self.code, self.shape, shape)
+        return None if code is None else Stage(shape, code, self.sequential, self.boxes)
+
+    def squeezed(self) -> "Stage":
+        """Without the axes of extent 1 that it can spare."""
+        kept = 2 if self.product else min(self.sequential, 1)
+        spare = len(self.shape) - kept
+        return self.picking([axis for axis, size in enumerate(self.shape) if size != 1 or axis >= spare])
+
+    def joins(self, axis: int) -> bool:
+        """Whether every view steps through this axis and the next as through one."""
+        extent = self.shape[axis + 1]
+        return all(follows(view.strides[axis], view.strides[axis + 1], extent) for view in self.views)
+
+    def joined(self, axis: int) -> "Stage":
+        """With this axis merged into the next."""
+        shape = (*self.shape[: axis + 1], self.shape[axis] * self.shape[axis + 1], *self.shape[axis + 2 :])
+        return self._replace(shape=shape).picking([other for other in range(len(shape)) if other != axis])
+
+    def coalesced(self) -> "Stage":
+        """With as few axes as its views allow."""
+        stage = self.squeezed()
+        free, first_sequential = stage.free, len(stage.shape) - stage.sequential
+        for axis in reversed(range(len(stage.shape) - 1)):
+            if (axis + 1 < free or axis >= first_sequential) and stage.joins(axis):
+                stage = stage.joined(axis)
+        return stage
+
+
+def stage_of(formula: Formula, sequential: int = 0) -> Stage:
+    """The stage that runs a formula which ends in a sink."""
+    return Stage(formula.shape, formula.code, sequential, formula.boxes).squeezed()
+
+
+class Group(NamedTuple):
+    """Stages that run one after another on each tile of the leading axes that they share."""
+
+    outer: Shape
+    stages: tuple[Stage, ...]
+
+
+class Read(NamedTuple):
+    """Binds a symbol to an i64 in memory. It may be negative, so it must pass a `Require` before
+    any arithmetic on dims may use it."""
+
+    symbol: Dim
+    view: View
+
+
+class Failure(NamedTuple):
+    """What to raise. The message has a `{}` for each detail."""
+
+    error: type[Exception]
+    message: str
+    details: tuple[Size, ...]
+    origin: Origin | None
+
+
+class Require(NamedTuple):
+    """Fails unless `low <= high`."""
+
+    low: Size
+    high: Size
+    failure: Failure
+
+
+class LeaveUnless(NamedTuple):
+    """Leaves the loop whose body holds this step when the symbol is 0."""
+
+    symbol: Dim
+
+
+class Repeat(NamedTuple):
+    """Runs the body some number of times, or until it leaves."""
+
+    counter: Dim
+    times: Size | None
+    body: "list[Step]"
+
+
+class Branch(NamedTuple):
+    symbol: Dim
+    if_true: "list[Step]"
+    if_false: "list[Step]"
+
+
+Step: TypeAlias = Stage | Group | Read | Require | LeaveUnless | Repeat | Branch
+
+
+def leaves(steps: Sequence[Step]) -> Iterator[Stage | Read]:
+    """Every step that touches memory, at any depth."""
+    for step in steps:
+        if isinstance(step, Stage | Read):
+            yield step
+        elif isinstance(step, Group):
+            yield from step.stages
+        elif isinstance(step, Repeat):
+            yield from leaves(step.body)
+        elif isinstance(step, Branch):
+            yield from leaves(step.if_true)
+            yield from leaves(step.if_false)
+
+
+def touched(step: Step) -> Iterator[Buffer]:
+    for leaf in leaves([step]):
+        if isinstance(leaf, Stage):
+            yield from leaf.touched
+        elif leaf.view.buffer:
+            yield leaf.view.buffer
+
+
+def rewritten(steps: Sequence[Step], change: Callable[[list[Step]], list[Step]]) -> list[Step]:
+    """Applies a change to every list of steps, innermost first."""
+    result: list[Step] = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            result.append(step._replace(body=rewritten(step.body, change)))
+        elif isinstance(step, Branch):
+            result.append(
+                Branch(step.symbol, rewritten(step.if_true, change), rewritten(step.if_false, change))
+            )
+        else:
+            result.append(step)
+    return change(result)

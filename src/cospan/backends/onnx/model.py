@@ -1,0 +1,128 @@
+"""The whole model: its named inputs and outputs, its weights and its opset."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from onnx import helper
+
+import cospan
+from cospan.api.diagram import Diagram, declared_types
+from cospan.api.running import has_ragged_types
+from cospan.api.tracing import as_diagram
+from cospan.backends.onnx.boundary import CODES
+from cospan.backends.onnx.layers import LAYERS
+from cospan.backends.onnx.rules import Walk
+from cospan.backends.onnx.sizes import Sizes
+from cospan.backends.onnx.writer import Value, Writer, described
+from cospan.check.arguments import Entry
+from cospan.check.check import check
+from cospan.check.lower import lower
+from cospan.dialects.fixed.lowering import lower_fixed, uses_fixed
+from cospan.dialects.secure.flow import require_unplaced
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.ir.program import Program
+from cospan.ir.structure import is_scope
+from cospan.library.basics import Shape
+from cospan.support.errors import CospanError, located
+from cospan.types.dtypes import DType, f64, i64
+from cospan.types.tensors import NatType, RecordType, ShapeType, TensorType, Type, leaf_types
+
+
+def export(diagram: Diagram, types: Sequence[Any], params: Mapping[str, Any] | None) -> Any:
+    diagram = as_diagram(diagram, "to_onnx")
+    program = _program(diagram, types, params)
+    signature, writer = program.signature, Writer()
+    arrays = Entry(signature).bind_params(params)
+    weights = {path: Value(writer, writer.fresh(path), type.dtype) for path, type in signature.params.items()}
+    takes = _ports(diagram.graph, "input", signature.inputs)
+    gives = _ports(diagram.graph, "output", signature.outputs)
+    inputs = [Value(writer, writer.fresh(name), _tensor(type)[0]) for name, type in takes]
+    outputs = [Value(writer, writer.fresh(name), _tensor(type)[0]) for name, type in gives]
+
+    def read(port: int, axis: int) -> Value:
+        value, type = inputs[port], takes[port][1]
+        if isinstance(type, NatType):
+            return value
+        shape = value if isinstance(type, ShapeType) else value.apply("Shape", gives=i64)
+        return shape.apply("Gather", writer.constant(axis))
+
+    writer.size = Sizes(writer, [_sizes(type) for _, type in takes], read, signature.conditions)
+    tensors = [value for value, (_, type) in zip(inputs, takes) if leaf_types(type)]
+    results = iter(Walk(writer, weights).run(program, tensors))
+    for output, (_, type) in zip(outputs, gives):
+        result = next(results) if leaf_types(type) else _static(writer, type)
+        writer.nodes.append(helper.make_node("Identity", [result.name], [output.name]))
+    boundary = (
+        [described(value, _tensor(type)[1]) for value, (_, type) in zip(*side)]
+        for side in ((inputs, takes), (outputs, gives))
+    )
+    model = helper.make_model_gen_version(
+        helper.make_graph(writer.nodes, diagram.name or "diagram", *boundary),
+        opset_imports=[helper.make_opsetid("", writer.opset)],
+        producer_name="cospan",
+        producer_version=cospan.__version__,
+    )
+    for path, array in arrays.items():  # Added in place, since each helper would copy the weights again.
+        model.graph.initializer.add(
+            name=weights[path].name,
+            data_type=CODES[weights[path].dtype],
+            dims=array.shape,
+            raw_data=array.tobytes(),
+        )
+    return model
+
+
+def _program(diagram: Diagram, types: Sequence[Any], params: Mapping[str, Any] | None) -> Program:
+    declared = declared_types(diagram, types) if types else ()
+    checked = check(diagram.graph, declared, {} if params is None else params)
+    require_unplaced(checked.graph, (*checked.inputs, *checked.outputs), "to_onnx")
+    if has_ragged_types(checked.inputs):
+        raise CospanError(located("ONNX has no ragged tensors: export the diagram at padded types"))
+    program = lower(checked, keep=lambda op: op.kind in LAYERS)
+    return lower_fixed(lower(checked)) if uses_fixed(program) else program
+
+
+def _ports(graph: Graph[Op], side: str, types: Sequence[Type]) -> list[tuple[str, Type]]:
+    """The names and types on one side, with a port for each field of a record."""
+    while len(graph.boxes) == 1 and is_scope(graph.labels[0]) and _is_whole(graph):
+        graph = graph.labels[0]["body"]
+    wires = graph.inputs if side == "input" else graph.outputs
+    names = [
+        graph.wire_names.get(wire, side if len(wires) == 1 else f"{side}_{port}")
+        for port, wire in enumerate(wires)
+    ]
+    return [port for pair in zip(names, types) for port in _fields(*pair)]
+
+
+def _is_whole(graph: Graph[Op]) -> bool:
+    return (graph.boxes[0].inputs, graph.boxes[0].outputs) == (graph.inputs, graph.outputs)
+
+
+def _fields(name: str, type: Type) -> Iterator[tuple[str, Type]]:
+    if isinstance(type, RecordType):
+        for field, part in type.fields.items():
+            yield from _fields(f"{name}.{field}", part)
+    else:
+        yield name, type
+
+
+def _tensor(type: Type) -> tuple[DType, Shape]:
+    """How a value crosses the boundary."""
+    if isinstance(type, NatType | ShapeType):
+        return i64, () if isinstance(type, NatType) else (len(type.shape),)
+    if isinstance(type, TensorType):
+        return f64 if type.dtype.kind == "x" else type.dtype, type.shape
+    if not leaf_types(type) and getattr(type, "value", None) is None:
+        raise CospanError(located(f"an ONNX model takes and gives tensors, so it cannot have a {type}"))
+    return f64, ()
+
+
+def _sizes(type: Type) -> Shape:
+    return (type.size,) if isinstance(type, NatType) else getattr(type, "shape", ())
+
+
+def _static(writer: Writer, type: Any) -> Value:
+    if isinstance(type, NatType):
+        return writer.size(type.size)
+    return writer.vector(type.shape) if isinstance(type, ShapeType) else writer.constant(type.value, f64)

@@ -1,0 +1,1 @@
+"""Type inference and checking of graphs, and their lowering to programs."""

@@ -1,0 +1,352 @@
+"""The domain of types: evaluating a graph in it is checking the graph."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from cospan.check import control
+from cospan.check.blame import as_mismatch, locate
+from cospan.check.checked import Checked, Failure, Typing
+from cospan.check.naming import closed_layers, closed_layers_in
+from cospan.check.parameters import ParamTree, load_type
+from cospan.dialects.secure import flow, type_rules
+from cospan.graph.collector import paused_collector
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
+from cospan.ir.attributes import free_dims, relabelled, resolve, with_sizes
+from cospan.ir.evaluate import evaluate
+from cospan.ir.op import Constant, Macro, Op, Primitive
+from cospan.ir.structure import BODIES, joined_path
+from cospan.ir.type_rules import BoundsMismatch, Mismatch, NeedsRank, Use, refutation
+from cospan.support.errors import CheckError, is_unforeseen
+from cospan.types.claims import Condition, decide_at_most, simplify_conditions
+from cospan.types.dims import Dim, Size
+from cospan.types.feasibility import contradict
+from cospan.types.patterns import Bindings, Clash, is_generic, match, symbols_of
+from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type, WeakType, plain
+
+_MAX_SHOWN = 8
+_SAME_ELEMENTS = ("reshape", "transpose", "broadcast_to")
+_MAX_SHARED = 20_000
+_shared: dict[tuple[Op, tuple[Type, ...]], Typing] = {}
+"""Typings that depend on nothing but the label and the argument types, and that hold no user's data."""
+
+active: ContextVar[Checker | None] = ContextVar("checker", default=None)
+"""The checker that is expanding a definition, so that the definition can check graphs of its own."""
+
+
+class Checker:
+    """One check. Work on a box or a body is done once for each set of argument and parameter types.
+
+    A `draft` is of a graph whose layers have no prefixes yet, so it leaves parameters alone.
+    With `open_ended`, a box that needs a rank gives UNKNOWN, unless it says what inference should try.
+    """
+
+    def __init__(
+        self, params: ParamTree | None = None, *, draft: bool = False, open_ended: bool = False
+    ) -> None:
+        self.root = self.here = params
+        self.prefix = ""
+        self.draft = draft
+        self.open_ended = open_ended
+        self.typings: dict[Any, Typing] = {}
+        self.bodies: dict[Any, Checked] = {}
+        self.trusts_loads = draft
+        """Whether a load that declares a type has that type, since its path is not final."""
+        self.traced: dict[int, Graph[Op]] = {}
+        """For the box being expanded: its graphs by id, with the functions that waited in them traced."""
+
+    def sibling(self, *, draft: bool) -> Checker:
+        """A checker at the same place among the parameters, for a graph whose paths are not final."""
+        other = Checker(self.root, draft=draft)
+        other.here, other.prefix, other.trusts_loads = self.here, self.prefix, True
+        return other
+
+    def graph(self, graph: Graph[Op], types: Sequence[Type], tolerant: bool = False) -> Checked:
+        with paused_collector(len(graph.boxes)):
+            return _Walk(self, graph, tolerant).run(types)
+
+    def body(self, graph: Graph[Op], types: Sequence[Type], tolerant: bool = False) -> Checked:
+        key = graph, tuple(types), self.here and self.here.key, tolerant, closed_layers_in(graph)
+        if (found := self.bodies.get(key)) is None:
+            found = self.bodies[key] = self.graph(graph, types, tolerant)
+        return found
+
+    def typing(self, op: Op, args: tuple[Type, ...]) -> Typing:
+        """Raises `Mismatch`, which does not yet say where."""
+        found = _shared.get((op, args))
+        if found is not None:
+            return found
+        key = op, args, self.here and self.here.key, closed_layers(op)
+        if (found := self.typings.get(key)) is not None:
+            return found
+        try:
+            found = self._typing(op, args)
+        except NeedsRank as error:
+            if not self.open_ended or error.pair is not None:
+                raise
+            found = self._outline(op, args)
+        except CheckError as error:
+            raise as_mismatch(error) from None
+        except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
+            if not is_unforeseen(error):
+                raise
+            # A text can give a box any attributes at all, which no rule is written for.
+            given = ", ".join(map(str, args)) or "no inputs"
+            raise Mismatch(f"cannot take {given} as {op!r:.200} ({error!r:.200})", None) from error
+        if op.graphs or op.kind in ("load", "deferred", "constant") or any(map(is_generic, args)):
+            self.typings[key] = found
+        else:
+            if len(_shared) >= _MAX_SHARED:
+                _shared.clear()
+            _shared[op, args] = found
+        return found
+
+    def _outline(self, op: Op, args: tuple[Type, ...]) -> Typing:
+        if not isinstance(op.operation, Macro) or op.operation.outline is None:
+            return unknown(op)
+        token = active.set(self)
+        try:
+            typing: Typing = op.operation.outline(op, args)
+        except NeedsRank as error:
+            if error.pair is not None:
+                raise
+            return unknown(op)
+        finally:
+            active.reset(token)
+        return typing
+
+    def _typing(self, op: Op, args: tuple[Type, ...]) -> Typing:
+        operation = op.operation
+        if op.kind == "call":
+            return self.call(op, args)
+        if op.kind == "load":
+            return self._load(op)
+        if op.kind == "box":
+            bound = _matched(op["takes"] or (), args)
+            gives = op["gives"] or (UNKNOWN,) * op.outputs
+            outputs = type_rules.place_free(args, list(map(bound.apply, gives)))
+            return Typing(op, outputs, conditions=bound.conditions)
+        if op.kind in control.RULES:
+            typing = control.RULES[op.kind](Use(op), args, self.body)
+            outputs = flow.place_control(op, args, typing.outputs, typing.inner)
+            params = {path: load for body in typing.inner for path, load in body.params.items()}
+            return typing._replace(outputs=outputs, params=params)
+        if any(arg is UNKNOWN for arg in args):
+            return unknown(op)
+        op = resolve(op, args)
+        if isinstance(operation, Macro):
+            token, outer, self.traced = active.set(self), self.traced, {}
+            try:
+                expansion = operation.expand(op, args[: op.inputs])
+                if self.traced:
+                    op = op.replace(**{name: self.traced.get(id(g), g) for name, g in op.graphs.items()})
+            finally:
+                active.reset(token)
+                self.traced = outer
+            body = self.graph(expansion, args[: op.inputs])
+            if len(body.outputs) != op.outputs:
+                cause = f"gives {len(body.outputs)} results, but was taken to give {op.outputs}"
+                raise Mismatch(f"{cause}: say outputs={len(body.outputs)}", None)
+            return _around(op, body.outputs, body, ())
+        assert isinstance(operation, Primitive)
+        use = Use(op)
+        results = operation.rule(use, *args[: op.inputs])
+        outputs = results if isinstance(results, tuple) else (results,)
+        if any(getattr(type, "placement", None) is not None for type in args):
+            outputs = type_rules.place(use, args, outputs)
+        normal = Op(operation, op.inputs, op.outputs, use.attrs)
+        return Typing(normal, outputs, use.operands, (), use.conditions, ones=use.ones, indexed=use.indexed)
+
+    def _load(self, op: Op) -> Typing:
+        if not self.trusts_loads or op["type"] is None:
+            op = op.replace(type=load_type(op, self.root, self.here, self.prefix))
+        return Typing(op, (op["type"],), params={} if self.draft else {op["path"]: op})
+
+    @contextmanager
+    def under(self, prefix: str | None) -> Iterator[None]:
+        saved = self.here, self.prefix
+        if prefix:
+            tree = self.root if prefix.startswith("/") else self.here
+            self.here = tree and tree.under(prefix.removeprefix("/"))
+            self.prefix = joined_path(self.prefix, prefix)
+        try:
+            yield
+        finally:
+            self.here, self.prefix = saved
+
+    def call(self, op: Op, args: Sequence[Type], tolerant: bool = False) -> Typing:
+        graph, declared, bound = op["body"], op["declared"], Bindings()
+        if declared is not None:
+            bound = _matched(declared, args)
+            unsolved = sorted((free_dims(graph) | symbols_of(declared).keys()) - bound.sizes.keys())
+            if unsolved and not any(map(is_generic, args)):
+                cause = f"cannot tell the dim {unsolved[0]} from the types that it declares"
+                raise Mismatch(cause, None, ", ".join(map(str, declared)))
+            args = [_entering(arg, bound.apply(type)) for arg, type in zip(args, declared)]
+            if free_dims(graph):
+                graph = relabelled(graph, lambda inner: with_sizes(inner, bound.sizes))
+        with self.under(op["prefix"]):
+            body = self.body(graph, args, tolerant)
+        if op["results"] is not None and not body.failures:
+            try:
+                bound = match(
+                    [*(declared or ()), *op["results"]], [*(args if declared else ()), *body.outputs]
+                )
+            except Clash as clash:
+                sides = (", ".join(map(str, types)) for types in (op["results"], body.outputs))
+                raise Mismatch(
+                    "is declared to give {}, but gives {}".format(*sides), None, pair=clash.pair
+                ) from None
+        return _around(op, body.outputs, body, bound.conditions, op["prefix"])
+
+
+def unknown(op: Op) -> Typing:
+    return Typing(op, (UNKNOWN,) * op.outputs)
+
+
+def _matched(declared: Sequence[Type], args: Sequence[Type]) -> Bindings:
+    try:
+        return match(declared, args)
+    except Clash as clash:
+        needs, reason = declared[clash.port], f": {clash}" if str(clash) else ""
+        raise Mismatch(
+            f"needs {needs}, but gets {args[clash.port]}{reason}", clash.port, needs, clash.pair
+        ) from None
+
+
+def _entering(arg: Type, declared: Type) -> Type:
+    """A Python number becomes the declared tensor, and a tensor with no place takes the declared one."""
+    if isinstance(declared, RecordType) and isinstance(arg, RecordType):
+        return RecordType({name: _entering(part, declared[name]) for name, part in arg.fields.items()})
+    if isinstance(arg, WeakType) and isinstance(declared, TensorType):
+        arg = plain(arg)
+    if isinstance(arg, NatType | ScalarType) and isinstance(declared, TensorType | ScalarType):
+        return arg if is_generic(declared) else declared
+    if isinstance(declared, TensorType) and isinstance(arg, TensorType):
+        encoded = arg.with_dtype(declared.dtype) if declared.dtype.kind == "x" else arg
+        return (
+            encoded
+            if arg.placement is declared.placement
+            else encoded @ (arg.placement or declared.placement)
+        )
+    return arg
+
+
+def _around(
+    op: Op,
+    outputs: tuple[Type, ...],
+    body: Checked,
+    conditions: Sequence[Condition],
+    prefix: str | None = None,
+) -> Typing:
+    params = {joined_path(prefix, path): load for path, load in body.params.items()}
+    return Typing(op, outputs, (), (body,), [*conditions, *body.conditions], params, indexed=body.indexed)
+
+
+class _Walk:
+    """The types domain on one graph. A tolerant walk notes each failure, and goes on with UNKNOWN."""
+
+    def __init__(self, checker: Checker, graph: Graph[Op], tolerant: bool) -> None:
+        self.checker, self.graph, self.tolerant = checker, graph, tolerant
+        self.typings: list[Typing] = []
+        self.params: dict[str, Op] = {}
+        self.conditions: dict[Condition, int] = {}
+        """Each with the number of the step that asked for it first."""
+        self.sources: dict[int, int | Constant] = {wire: port for port, wire in enumerate(graph.inputs)}
+        """The wires that have the elements of an input or of a constant."""
+        self.indexed: dict[tuple[int, Size], None] = {}
+        self.failures: dict[int, Failure] = {}
+
+    def run(self, inputs: Sequence[Type]) -> Checked:
+        graph, types = self.graph, [UNKNOWN] * self.graph.wire_count
+        if self.tolerant and not graph.is_function:
+            return Checked(graph, types, list(map(unknown, graph.labels)), {}, ())
+        self.types = types
+        evaluate(graph, self, inputs, types)
+        typings, conditions = self.typings, simplify_conditions(self.conditions)
+        if conditions and contradict(conditions):
+            self.refuse_contradiction()
+        if not graph.is_ordered:
+            typings = [typing for _, typing in sorted(zip(graph.order, typings), key=lambda pair: pair[0])]
+        return Checked(graph, types, typings, self.params, conditions, self.failures, tuple(self.indexed))
+
+    def refuse_contradiction(self) -> None:
+        """Blames the first box whose condition cannot hold beside those before it."""
+        asked = tuple(self.conditions)
+        last = min(
+            bisect_left(range(len(asked)), True, key=lambda k: contradict(asked[: k + 1])), len(asked) - 1
+        )
+        shown = " and ".join(map(str, simplify_conditions(asked[: last + 1])[-_MAX_SHOWN:]))
+        number = self.conditions[asked[last]]
+        error = refutation(f"cannot run at any sizes, since the program would need {shown}", None)
+        self.fail(error, number, self.graph.steps[number], ())
+
+    def fail(self, error: Mismatch, number: int, step: Step[Op], args: Sequence[Type]) -> None:
+        port = error.port
+        if isinstance(error, type_rules.Leak):
+            flow.follow(error, step, self.graph, self.types)
+        locate(error, step, args, self.graph.boxes, self.graph.inputs)
+        if not self.tolerant:
+            raise error
+        if not isinstance(error, NeedsRank):
+            self.failures[self.graph.order[number]] = Failure(
+                error.headline, port, error.got, error.needs, error
+            )
+
+    def follow_indices(self, step: Step[Op], typing: Typing) -> None:
+        """Refuses a constant index that is out of range. Types hold no values, so no type rule can."""
+        op = step[0]
+        if op.kind == "constant":
+            self.sources[step.outputs[0]] = op["value"]
+        elif op.kind in _SAME_ELEMENTS and step.inputs[0] in self.sources:
+            shape = typing.op.attrs.get("shape") if op.kind == "broadcast_to" else ()
+            if all(isinstance(size, int | Dim) and decide_at_most(1, size) for size in shape or ()):
+                self.sources[step.outputs[0]] = self.sources[step.inputs[0]]
+        for port, length in typing.indexed:
+            source = self.sources.get(step.inputs[port])
+            if isinstance(source, int):
+                self.indexed[source, length] = None
+            elif source is not None and source.array.size:
+                for index in int(source.array.min()), int(source.array.max()):
+                    if Condition.at_most(max(index + 1, -index), length).decide() is False:
+                        cause = f"has the index {index}, which is out of bounds for an axis of {length}"
+                        raise refutation(cause, 0, BoundsMismatch)
+
+    def apply(self, step: Step[Op], args: Sequence[Type]) -> Sequence[Type]:
+        try:
+            typing = self.checker.typing(step[0], tuple(args))
+            if typing.params:
+                self.add_params(typing)
+            self.follow_indices(step, typing)
+        except Mismatch as error:
+            self.fail(error, len(self.typings), step, args)
+            typing = self.inside_failed(step.label, args)
+        for condition in typing.conditions:
+            self.conditions.setdefault(condition, len(self.typings))
+        self.typings.append(typing)
+        return typing.outputs
+
+    def add_params(self, typing: Typing) -> None:
+        for path, load in typing.params.items():
+            known = self.params.setdefault(path, load)["type"]
+            if known is UNKNOWN:
+                self.params[path] = load
+            elif load["type"] not in (known, UNKNOWN):
+                raise Mismatch(f"loads {path!r} as {load['type']}, but it is also loaded as {known}", None)
+
+    def inside_failed(self, op: Op, args: Sequence[Type]) -> Typing:
+        """As much as can be said of the bodies of a box that failed."""
+        if op.kind == "call":
+            try:
+                return self.checker.call(op, args, tolerant=True)
+            except Mismatch:
+                pass
+        bodies = [op[name] for name in BODIES.get(op.kind, ())]
+        with self.checker.under(op.attrs.get("prefix")):
+            inner = tuple(self.checker.body(body, [UNKNOWN] * len(body.inputs), True) for body in bodies)
+        return unknown(op)._replace(inner=inner)

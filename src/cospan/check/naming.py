@@ -1,0 +1,211 @@
+"""Giving each layer its prefix: those without a name are numbered in order of first use."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cospan.check.parameters import loads_of
+from cospan.graph.hypergraph import Graph
+from cospan.ir.attributes import relabelled
+from cospan.ir.op import Op, distinct_ops
+from cospan.support.errors import CheckError, Origin, located, place
+
+Paths = frozenset[str]
+
+
+class Identity(bytes):
+    """Tells one layer object from all others, those of other processes too."""
+
+    @cached_property
+    def homes(self) -> dict[tuple[str | None, Paths], set[Paths]]:
+        """By the layer's name and all the paths of a model that was initialised, its prefixes in that."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    """A layer in its scope. `name` is the prefix that it came with, if any."""
+
+    identity: Identity
+    name: str | None
+    stem: str
+    prefix: str
+    body: Graph[Op]
+
+    def may_be(self, part: str) -> bool:
+        """Whether its paths could start with this part, in some model."""
+        if self.name is None:
+            return re.fullmatch(rf"{re.escape(self.stem)}_\d+", part) is not None
+        return part == self.name.partition(".")[0]
+
+
+Prefixes = Mapping[tuple[Identity, str | None], str]
+
+
+def contains(graph: Graph[Op], key: str, test: Callable[[Op], bool]) -> bool:
+    """Whether any box at any depth passes the test. The answer is kept under `key`."""
+    if key not in graph.memo:
+        graph.memo[key] = any(
+            test(op) or any(contains(body, key, test) for body in op.graphs.values())
+            for op in distinct_ops(graph)
+        )
+    return bool(graph.memo[key])
+
+
+def _is_layer(op: Op) -> bool:
+    return op.kind == "call" and op["layer"] is not None
+
+
+def _has_own_names(op: Op) -> bool:
+    if op.kind == "call":
+        return op["layer"] is not None or op["prefix"] is not None
+    return bool(getattr(op.operation, "closed", False))
+
+
+def name_layers(graph: Graph[Op]) -> Graph[Op]:
+    """The graph in which paths alone tell layers apart. It is what is compared, saved and checked."""
+    if not contains(graph, "has_layers", _is_layer):
+        return graph
+    if "named" not in graph.memo:
+        scope = _Scope(graph, {})
+        scope.result.memo.update(source=graph, layers=list(scope.named.values()))
+        graph.memo["named"] = scope.result
+    named: Graph[Op] = graph.memo["named"]
+    return named
+
+
+def named_as(graph: Graph[Op], prefixes: Prefixes) -> Graph[Op]:
+    """As `name_layers`, but some layers, known by identity and name, get these prefixes instead."""
+    if (key := ("named as", *prefixes.items())) not in graph.memo:
+        graph.memo[key] = _Scope(graph, prefixes).result
+    named: Graph[Op] = graph.memo[key]
+    return named
+
+
+def closed_layers(op: Op) -> tuple[Named, ...]:
+    """The layers in boxes such as `open_params`. Equal boxes with other layers may read other fields."""
+    found: list[Named] = []
+    for body in op.graphs.values():
+        found += body.memo.get("layers", ()) if getattr(op.operation, "closed", False) else ()
+        found += closed_layers_in(body)
+    return tuple(found)
+
+
+def closed_layers_in(graph: Graph[Op]) -> tuple[Named, ...]:
+    if "closed_layers" not in graph.memo:
+        inner = (layer for op in distinct_ops(graph) if op.graphs for layer in closed_layers(op))
+        graph.memo["closed_layers"] = tuple(dict.fromkeys(inner))
+    found: tuple[Named, ...] = graph.memo["closed_layers"]
+    return found
+
+
+def new_identity() -> Identity:
+    return Identity(os.urandom(12))
+
+
+def as_new_layers(named: Graph[Op]) -> Graph[Op]:
+    """Makes the layers of a loaded graph objects of their own, which no other layer may share a path with."""
+    identity = new_identity()
+    seen: dict[int, Graph[Op]] = {}
+
+    def marked(op: Op) -> Op:
+        if _has_own_names(op):
+            return op.replace(layer=(identity, "")) if op.kind == "call" else op
+        for body in op.graphs.values():
+            if id(body) not in seen:
+                seen[id(body)] = relabelled(body, marked)
+        return op.replace(**{name: seen[id(body)] for name, body in op.graphs.items()}) if op.graphs else op
+
+    return relabelled(named, marked)
+
+
+def with_new_identities(graph: Graph[Op], renewed: dict[Any, Any]) -> Graph[Op]:
+    """A copy of each layer object. `renewed` has what the identities and the graphs met so far became."""
+
+    def copied(op: Op) -> Op:
+        attrs: dict[str, Any] = {name: with_new_identities(body, renewed) for name, body in op.graphs.items()}
+        if _is_layer(op):
+            identity, stem = op["layer"]
+            attrs["layer"] = renewed.setdefault(identity, new_identity()), stem
+        return op.replace(**attrs) if attrs else op
+
+    if not contains(graph, "has_layers", _is_layer):
+        return graph
+    if id(graph) not in renewed:
+        renewed[id(graph)] = relabelled(graph, copied)
+    result: Graph[Op] = renewed[id(graph)]
+    return result
+
+
+def require_distinct_layers(named: Graph[Op]) -> None:
+    if "layer_clash" in named.memo:
+        raise CheckError(named.memo["layer_clash"])
+
+
+class _Scope:
+    """One set of names: a graph, and the bodies in it that have no prefix of their own."""
+
+    def __init__(self, graph: Graph[Op], chosen: Prefixes) -> None:
+        self.named: dict[tuple[Identity, str], Named] = {}
+        self.clash: str | None = None
+        self.renamed: dict[int, Graph[Op]] = {}
+        self.layers: dict[int, Op] = {}
+        uses = list(self.walk(graph, set()))
+        taken = {str(op.attrs.get("prefix") or op.attrs.get("path")).partition(".")[0] for op, _ in uses}
+        counters: dict[str, Iterator[int]] = {}
+        prefixes: dict[object, str] = {}
+        owners: dict[str, tuple[object, Origin | None]] = {}
+        for op, origin in uses:
+            if id(op) in self.layers or op.kind == "load":
+                continue
+            bodies = {name: name_layers(body) for name, body in op.graphs.items()}
+            for body in bodies.values():
+                self.clash = self.clash or body.memo.get("layer_clash")
+            if not _is_layer(op):
+                self.layers[id(op)] = op.replace(**bodies)
+                continue
+            identity, stem = op["layer"]
+            if op["prefix"] is None and identity not in prefixes:
+                numbers = counters.setdefault(stem, itertools.count())
+                prefixes[identity] = next(name for n in numbers if (name := f"{stem}_{n}") not in taken)
+            prefix = op["prefix"] or prefixes[identity]
+            self.named[identity, prefix] = Named(identity, op["prefix"], stem, prefix, bodies["body"])
+            prefix = chosen.get((identity, op["prefix"]), prefix)
+            self.layers[id(op)] = named = op.replace(**bodies, prefix=prefix, layer=None)
+            for path in loads_of(named):
+                owner, first = owners.setdefault(path, (identity, origin))
+                if owner != identity and not path.startswith("/") and not self.clash:
+                    other = f", and the other at {place(first)}" if first else ""
+                    cause = f"two different layers have the parameter {path!r}: one is made here{other}"
+                    self.clash = located(
+                        f"{cause}; rename one, or use one layer object twice to share it", origin
+                    )
+        self.result = self.rename(graph)
+        if self.clash:
+            self.result.memo["layer_clash"] = self.clash
+
+    def walk(self, graph: Graph[Op], seen: set[int]) -> Iterator[tuple[Op, Origin | None]]:
+        seen.add(id(graph))
+        for index in graph.use_order:
+            op, _, _, origin = graph.boxes[index]
+            if op.kind == "load" or _has_own_names(op):
+                yield op, origin
+            else:
+                for body in op.graphs.values():
+                    if id(body) not in seen:
+                        yield from self.walk(body, seen)
+
+    def rename(self, graph: Graph[Op]) -> Graph[Op]:
+        if id(graph) not in self.renamed:
+            self.renamed[id(graph)] = relabelled(graph, self.relabel)
+        return self.renamed[id(graph)]
+
+    def relabel(self, op: Op) -> Op:
+        if id(op) in self.layers:
+            return self.layers[id(op)]
+        bodies = {name: self.rename(body) for name, body in op.graphs.items()}
+        return op if all(bodies[name] is body for name, body in op.graphs.items()) else op.replace(**bodies)

@@ -1,0 +1,146 @@
+"""From a program with fixed-point wires to one on integers, which takes and gives floats in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cospan.dialects.fixed.builder import Builder, Value
+from cospan.dialects.fixed.checking import checked
+from cospan.dialects.fixed.encoding import decode, encode
+from cospan.dialects.fixed.infinities import without_infinities
+from cospan.dialects.fixed.rewriting import CONTROL, formats
+from cospan.dialects.fixed.rules import RULES
+from cospan.dialects.fixed.words import Word, limb_dtypes
+from cospan.dialects.secure.type_rules import MOVES
+from cospan.graph.collector import paused_collector
+from cospan.ir.op import Op
+from cospan.ir.program import Node, Program, Signature, live_steps
+from cospan.support.errors import CospanError, located
+from cospan.types.dtypes import f64
+from cospan.types.fixed import Fixed
+from cospan.types.tensors import TensorType
+
+
+def uses_fixed(program: Program) -> bool:
+    if "uses_fixed" not in program.memo:
+        inner = (body for node in program.steps for body in node.bodies)
+        own = any(type.dtype.kind == "x" for type in program.types)
+        program.memo["uses_fixed"] = own or any(map(uses_fixed, inner))
+    return bool(program.memo["uses_fixed"])
+
+
+def lower_fixed(program: Program) -> Program:
+    """The program with f64 wherever its boundary has fixed point. One that has none is given back."""
+    if not uses_fixed(program):
+        return program
+    with paused_collector(len(program.steps)):
+        return opened(checked(without_infinities(program, formats(None)), formats(None)))
+
+
+def opened(program: Program) -> Program:
+    """The program on ordinary tensors alone: no fixed point, no move and no closed definition is left."""
+    lowering = Lowering(Builder())
+    with paused_collector(len(program.steps)):
+        types = [program.types[wire] for wire in program.inputs]
+        inputs = [lowering.builder.input(outside(type)) for type in types]
+        args = [entered(x, type, f"input {k}") for k, (x, type) in enumerate(zip(inputs, types))]
+        results = zip(lowering.run(program, args), program.outputs)
+        outputs = [left(result, program.types[wire]) for result, wire in results]
+        return lowering.builder.finish(outputs, program.signature)
+
+
+def outside(type: TensorType) -> TensorType:
+    """The array that stands for a tensor at a boundary."""
+    return TensorType(f64 if isinstance(type.dtype, Fixed) else type.dtype, type.shape)
+
+
+def entered(x: Value, type: TensorType, what: str) -> Word | Value:
+    return encode(x, type.dtype, what) if isinstance(type.dtype, Fixed) else x
+
+
+def left(x: Any, type: TensorType) -> Value:
+    return decode(x, type.dtype.fractional) if isinstance(type.dtype, Fixed) else x
+
+
+def stored_as(type: TensorType) -> list[TensorType]:
+    """The wires that hold a tensor inside."""
+    dtypes = limb_dtypes(type.dtype.bits) if isinstance(type.dtype, Fixed) else (type.dtype,)
+    return [TensorType(dtype, type.shape) for dtype in dtypes]
+
+
+def _gathered(type: TensorType, values: Iterator[Value]) -> Word | Value:
+    return Word(*(next(values) for _ in stored_as(type))) if isinstance(type.dtype, Fixed) else next(values)
+
+
+def _spread(args: Sequence[Word | Value]) -> list[Value]:
+    return [limb for arg in args for limb in (arg.limbs if isinstance(arg, Word) else [arg])]
+
+
+class Lowering:
+    """Evaluates programs on wires of a new one: a `Word` for fixed point, and a `Value` for the rest."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self._bodies: dict[Program, Program] = {}
+
+    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
+        values = dict(zip(program.inputs, args, strict=True))
+        origin, path = self.builder.origin, self.builder.path
+        for node in live_steps(program):
+            self.builder.origin, self.builder.path = node.origin or origin, path + node.path
+            values.update(
+                zip(node.outputs, self.apply(program, node, [values[wire] for wire in node.inputs]))
+            )
+        self.builder.origin, self.builder.path = origin, path
+        return [values[wire] for wire in program.outputs]
+
+    def apply(self, program: Program, node: Node, args: list[Any]) -> Sequence[Any]:
+        builder, kind = self.builder, node.op.kind
+        if kind in CONTROL:
+            return self._control(program, node, args)
+        if node.bodies:
+            return self.run(node.bodies[0], args)
+        if kind in MOVES:
+            return args
+        if kind == "constant":
+            return [builder.constant(node.op["value"])]
+        if kind == "load":
+            type = outside(node.types[0])
+            loaded = builder.append(node.op.replace(type=type), [], [type])[0]
+            return [entered(loaded, node.types[0], f"the parameter {node.op['path']!r}")]
+        types = [*(program.types[wire] for wire in node.inputs), *node.types]
+        fixed = next((type.dtype for type in types if isinstance(type.dtype, Fixed)), None)
+        if fixed is None:
+            results = list(map(outside, node.types))
+            return (
+                [builder.emit(node.op, args, results[0])]
+                if len(results) == 1
+                else builder.append(node.op, args, results)
+            )
+        if kind not in RULES:
+            raise CospanError(
+                located(f"{node.op.name} cannot run on {fixed}: cast to a float first", node.origin)
+            )
+        return [RULES[kind](node, fixed, *args)]
+
+    def _control(self, program: Program, node: Node, args: list[Any]) -> list[Word | Value]:
+        attrs, start = dict(node.op.attrs), 0
+        for group in ("carries", "sequences"):
+            if group in attrs:
+                stop = start + attrs[group]
+                attrs[group], start = len(_spread(args[start:stop])), stop
+        inputs, types = _spread(args), [part for type in node.types for part in stored_as(type)]
+        op = Op(node.op.operation, len(inputs), len(types), attrs)
+        results = iter(self.builder.append(op, inputs, types, tuple(map(self._body, node.bodies))))
+        return [_gathered(type, results) for type in node.types]
+
+    def _body(self, body: Program) -> Program:
+        if body not in self._bodies:
+            builder = Builder()
+            types = [body.types[wire] for wire in body.inputs]
+            args = [_gathered(type, map(builder.input, stored_as(type))) for type in types]
+            outputs = _spread(Lowering(builder).run(body, args))
+            sides = (tuple(builder.types[wire] for wire in builder.inputs), tuple(x.type for x in outputs))
+            self._bodies[body] = builder.finish(outputs, Signature(*sides))
+        return self._bodies[body]

@@ -1,0 +1,347 @@
+"""Finds which values of a program vary by row, and where their batch axis is.
+
+A ragged program means a loop over rows. A value that varies by row usually has a batch axis, as
+`[b, j0, d]` does, but need not: `arange(j0)` is `[j0]`, and is each row's own. Summing the batch axis
+away leaves each row with a *share* of a sum, which is added up once no ragged axis is left. That is
+what the gradient of such a value looks like. Anything else that mixes rows is refused here.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from cospan.analysis.axes import CONTROL, REDUCTIONS, RULES, Labels, Site, reduced_axes
+from cospan.ir.program import Node, Program, live_steps
+from cospan.support.errors import CheckError, located
+from cospan.types.dims import Dim, Size, is_ragged, same, symbols
+from cospan.types.patterns import parts
+from cospan.types.ragged_shapes import Shape, has_ragged
+from cospan.types.tensors import NatType, ShapeType
+
+Role = Literal["value", "share", "mask"]
+"""A mask comes from testing shares against zero, and may only steer them."""
+
+_KEEPS_ZERO = frozenset(("cast", "reshape", "transpose", "broadcast_to", "slice", "negative"))
+_LINEAR_IN_FIRST = _KEEPS_ZERO | {"sum", "cumsum", "divide", "gather"}
+_ADDENDS = {"add": (0, 1), "subtract": (0, 1), "where": (1, 2), "scatter": (0, 2), "update_slice": (0, 1)}
+
+
+class Rows(NamedTuple):
+    """How a value varies by row."""
+
+    batch: Size
+    axis: int | None
+    role: Role = "value"
+    guesses: frozenset[int] = frozenset()
+    """The nodes, by id, at which the axis was taken for the batch because of its size. Empty if certain."""
+
+
+class Step(NamedTuple):
+    node: Node
+    how: Literal["dense", "rows", "merge", "split", "control", "scan_rows"] = "dense"
+    batch: Size = 0
+    axes: tuple[int | None, ...] = ()
+    """For each operand, the axis that meets the batch."""
+    results: tuple[Rows | None, ...] = ()
+    bodies: "tuple[Analysis, ...]" = ()
+
+
+class Conflict(CheckError):
+    """The batch axis cannot be followed. If some of the evidence was a guess, the analysis starts again."""
+
+    node: Node
+    cause: str
+    guesses: frozenset[int]
+
+
+@dataclass
+class Analysis:
+    program: Program
+    batches: Mapping[str, Size]
+    """The batch that each ragged symbol belongs to."""
+    wrong_guesses: set[int]
+    rows: dict[int, Rows] = field(default_factory=dict)
+    """The wires that vary by row. A pooled `[b, d]` is an ordinary tensor again, unless `one_row`."""
+    one_row: bool = False
+    """Whether this is a body that runs on one row at a time."""
+    zeros: set[int] = field(default_factory=set)
+    steps: list[Step] = field(default_factory=list)
+    pooled_axes: dict[int, int] = field(default_factory=dict)
+    learned: set[int] = field(default_factory=set)
+    """The wires that a gradient could flow back through."""
+
+    def shape(self, wire: int) -> Shape:
+        return self.program.types[wire].shape
+
+    def run(self) -> "Analysis":
+        from cospan.dialects.ragged.control import analyse_control
+
+        self.learned.update(wire for wire in self.program.inputs if self._is_float(wire))
+        for node in live_steps(self.program):
+            if node.op.kind == "load" or not self.learned.isdisjoint(node.inputs):
+                self.learned.update(filter(self._is_float, node.outputs))
+            if self._is_zero(node):
+                self.zeros.update(node.outputs)
+            step = analyse_control(self, node) if node.op.kind in CONTROL else self._primitive(node)
+            for wire, rows in zip(node.outputs, step.results):
+                if rows is not None:
+                    self._note(node, wire, rows)
+            self.steps.append(step)
+        return self
+
+    def has_guesses(self) -> bool:
+        """Whether some axis was taken for the batch because of its size."""
+        return any(rows and rows.guesses for step in self.steps for rows in step.results) or any(
+            body.has_guesses() for step in self.steps for body in step.bodies
+        )
+
+    def _is_float(self, wire: int) -> bool:
+        return self.program.types[wire].dtype.kind == "f"
+
+    def _is_zero(self, node: Node) -> bool:
+        if node.op.kind == "constant":
+            return bool(node.op["value"].array.size <= 1 and not node.op["value"].array.any())
+        return node.op.kind in _KEEPS_ZERO and node.inputs[0] in self.zeros
+
+    def _note(self, node: Node, wire: int, rows: Rows) -> None:
+        if self.one_row or has_ragged(self.shape(wire)):
+            self.rows[wire] = rows
+        elif rows.axis is not None:
+            self.pooled_axes[wire] = rows.axis
+        elif rows.role != "share" and not same(rows.batch, 1):
+            # Its gradient would be summed over the rows too early, and its type would hide that.
+            if wire in self.learned:
+                raise self.refusal(
+                    node,
+                    "gives a different value for each row, but its result has no batch axis to hold them",
+                )
+            self.rows[wire] = rows
+
+    def refusal(self, node: Node, cause: str, guesses: frozenset[int] = frozenset()) -> Conflict:
+        lines = [located(f"{node.op.kind} {cause}", node.origin)]
+        if node.path:
+            lines.append(f"  in      {' / '.join((*node.path, node.op.kind))}")
+        if node.inputs:
+            lines.append(f"  got     {', '.join(str(self.program.types[wire]) for wire in node.inputs)}")
+        error = Conflict("\n".join(lines))
+        error.node, error.cause, error.guesses = node, cause, guesses
+        return error
+
+    def batch_of(self, node: Node) -> Size | None:
+        """The batch whose rows the node works on, or None for an ordinary node."""
+        found = {self.rows[wire].batch for wire in node.inputs if wire in self.rows}
+        for size in filter(is_ragged, sizes_of(node)):
+            found.update(self.batches[str(symbol)] for symbol in symbols(size) if is_ragged(symbol))
+        if len(found) > 1:
+            raise self.refusal(
+                node, f"mixes rows of different batches, {' and '.join(sorted(map(str, found)))}"
+            )
+        return found.pop() if found else None
+
+    def _primitive(self, node: Node) -> Step:
+        batch = self.batch_of(node)
+        if batch is None:
+            return Step(node)
+        if node.op.kind not in RULES:
+            raise self.refusal(node, "has no rule for ragged operands")
+        site = Site(node.op, [self.shape(wire) for wire in node.inputs], node.types[0].shape)
+        if node.op.kind == "reshape" and has_ragged(site.operands[0]) != has_ragged(site.result):
+            return self._regrouping(node, site, batch)
+        if same(batch, 1):
+            return Step(node, "rows", batch, (None,) * len(node.inputs), (Rows(batch, None),))
+        labels, role = RULES[node.op.kind](site), self._role(node)
+        label, guesses = self._batch_label(node, labels)
+        if label is None and role == "value" and id(node) not in self.wrong_guesses:
+            label, guesses = self._guess(node, labels, batch), frozenset((id(node),))
+        axes = tuple(
+            own.index(label)
+            if label is not None and label in own and not same(shape[own.index(label)], 1)
+            else None
+            for own, shape in zip(labels, site.operands)
+        )
+        if label is None:
+            return Step(node, "rows", batch, axes, (Rows(batch, None, role),))
+        if role != "value":
+            raise self.refusal(node, _NO_SUM_OF_ROWS, guesses)
+        if isinstance(label, int):
+            return Step(node, "rows", batch, axes, (Rows(batch, label, role, guesses),))
+        self._check_combines_rows(node, site, guesses)
+        return Step(node, "rows", batch, axes, (Rows(batch, None, "share"),))
+
+    def _batch_label(self, node: Node, labels: Sequence[Labels]) -> tuple[object, frozenset[int]]:
+        known = [(own, self.rows.get(wire)) for own, wire in zip(labels, node.inputs)]
+        claims = [(own[rows.axis], rows.guesses) for own, rows in known if rows and rows.axis is not None]
+        if not claims:
+            return None, frozenset()
+        for label, guesses in claims:
+            if label is None:
+                raise self.refusal(node, "cannot work along the batch axis of a ragged tensor", guesses)
+        # Trust what is certain, and then what lies further left.
+        claims.sort(key=lambda claim: (bool(claim[1]), str(claim[0])))
+        for label, guesses in claims:
+            if label != claims[0][0]:
+                raise self.refusal(node, "has operands whose batch axes do not line up", guesses)
+        label, is_guess = claims[0][0], bool(claims[0][1])
+        return label, frozenset().union(*(guesses for _, guesses in claims if is_guess))
+
+    def _guess(self, node: Node, labels: Sequence[Labels], batch: Size) -> int | None:
+        """The batch axis of a result that inherits none: the first of that size, before any ragged one."""
+        shape = node.types[0].shape
+        for own, wire in zip(labels, node.inputs):
+            label = own[self.pooled_axes[wire]] if wire in self.pooled_axes else None
+            if isinstance(label, int):
+                return label
+        taken = {
+            label
+            for own, wire in zip(labels, node.inputs)
+            for label, size in zip(own, self.shape(wire))
+            if wire in self.rows and not same(size, 1)
+        }
+        reachable = {label for own in labels for label in own}
+        for axis, size in enumerate(shape):
+            if is_ragged(size):
+                break
+            if (
+                same(size, batch)
+                and axis not in taken
+                and (axis in reachable or node.op.kind == "broadcast_to")
+            ):
+                return axis
+        return None
+
+    def _role(self, node: Node) -> Role:
+        roles = [self.rows[wire].role if wire in self.rows else "value" for wire in node.inputs]
+        shares = [port for port, role in enumerate(roles) if role == "share"]
+        if not shares:
+            return "mask" if "mask" in roles else "value"
+        kind = node.op.kind
+        # The chain rule asks whether a cotangent is 0, and whether it equals itself.
+        if kind in ("equal", "not_equal") and len(set(node.inputs) - self.zeros) == 1:
+            return "mask"
+        addends = range(len(roles)) if kind == "concatenate" else _ADDENDS.get(kind, ())
+        if (
+            (kind in _LINEAR_IN_FIRST and shares == [0] and self._is_float(node.outputs[0]))
+            or (kind in _LINEAR_IN_FIRST - {"cast"} and shares == [0])
+            or (kind in ("multiply", "matmul") and len(shares) == 1)
+            or (shares == [2] and self.scatters_tokens(node) and node.op["mode"] == "add")
+            or (
+                set(shares) <= set(addends)
+                and all(p in shares or node.inputs[p] in self.zeros for p in addends)
+            )
+        ):
+            return "share"
+        raise self.refusal(node, _NO_SUM_OF_ROWS)
+
+    def scatters_tokens(self, node: Node) -> bool:
+        """Whether the node scatters every token of the batch into one ordinary tensor."""
+        if node.op.kind != "scatter" or node.op["batch"] or node.inputs[0] in self.rows or self.one_row:
+            return False
+        return sum(map(is_ragged, self.shape(node.inputs[1]))) == 1
+
+    def _check_combines_rows(self, node: Node, site: Site, guesses: frozenset[int]) -> None:
+        kind = node.op.kind
+        if kind in ("sum", "matmul"):
+            return
+        if kind in REDUCTIONS and not has_ragged(site.result) and not self.one_row:
+            return
+        if kind == "scatter":
+            adds, indices = node.op["mode"] == "add", self.rows.get(node.inputs[1])
+            # The last write wins, so the packed order must be that of the indices.
+            in_order = indices is not None and indices.axis == 0 and has_ragged(site.operands[1][1:2])
+            if (adds and node.inputs[0] in self.zeros) or (self.scatters_tokens(node) and (adds or in_order)):
+                return
+        axes = f" (axes {reduced_axes(node.op)})" if kind in REDUCTIONS else ""
+        raise self.refusal(node, f"over the batch{axes} has no meaning while rows differ in length", guesses)
+
+    def _regrouping(self, node: Node, site: Site, batch: Size) -> Step:
+        """A reshape that merges the batch with its ragged axes, or splits them again."""
+        merges, rows = has_ragged(site.operands[0]), self.rows.get(node.inputs[0])
+        shape = site.operands[0] if merges else site.result
+        axes = [is_ragged(size) for size in shape[1:] if not same(size, 1)]
+        packed_order = same(shape[0], batch) and axes == sorted(axes, reverse=True)
+        axis = None if same(batch, 1) else 0
+        if self.one_row or not packed_order or (rows is not None and rows[1:3] != (axis, "value")):
+            raise self.refusal(
+                node,
+                "can merge or split the batch axis only when it is first, with the ragged axes next",
+                rows.guesses if rows else frozenset(),
+            )
+        return Step(
+            node, "merge" if merges else "split", batch, (axis,), (None if merges else Rows(batch, axis),)
+        )
+
+
+_NO_SUM_OF_ROWS = (
+    "uses a sum over the batch of rows that differ in length, which has no meaning; "
+    "reduce the ragged axis too"
+)
+
+
+def sizes_of(node: Node) -> Iterator[Dim]:
+    """The dims in a node's results and attributes."""
+    for values in (*(result.shape for result in node.types), *node.op.attrs.values()):
+        yield from (
+            size for size in (values if isinstance(values, tuple) else (values,)) if isinstance(size, Dim)
+        )
+
+
+def analyse(program: Program) -> Analysis:
+    """Raises CheckError when the program has no meaning as a loop over rows."""
+    try:
+        return follow_rows(program)
+    except Conflict as conflict:
+        raise CheckError(str(conflict)) from None
+
+
+def follow_rows(program: Program) -> Analysis:
+    """Like `analyse`, but where one node is to blame the error is a Conflict, which has it."""
+    batches: dict[str, Size] = {}
+    inputs: dict[int, Rows] = {}
+    for wire in program.inputs:
+        type_ = program.types[wire]
+        if has_ragged(type_.shape):
+            batch = type_.shape[0]
+            if is_ragged(batch):
+                raise CheckError(
+                    located(f"a ragged dim needs its batch as the first axis, but {type_} has none")
+                )
+            inputs[wire] = Rows(batch, None if same(batch, 1) else 0)
+            for symbol in (symbol for size in type_.shape for symbol in symbols(size) if is_ragged(symbol)):
+                if not same(owner := batches.setdefault(str(symbol), batch), batch):
+                    raise CheckError(
+                        located(f"{symbol} belongs to the batch {owner}, so {type_} cannot have it")
+                    )
+    for given in program.signature.inputs:
+        if isinstance(given, NatType | ShapeType) and has_ragged(list(parts(given))):
+            raise CheckError(
+                located(f"{given} varies by row, so it cannot be an input; pass a ragged tensor")
+            )
+    wrong_guesses: set[int] = set()
+    while True:
+        try:
+            analysis = Analysis(program, _Batches(batches), wrong_guesses, dict(inputs)).run()
+        except Conflict as conflict:
+            if conflict.guesses <= wrong_guesses:
+                raise
+            wrong_guesses |= conflict.guesses
+        else:
+            _check_results(analysis)
+            return analysis
+
+
+class _Batches(dict[str, Size]):
+    def __missing__(self, name: str) -> Size:
+        raise CheckError(located(f"the ragged dim {name} is not an axis of any input, so it has no rows"))
+
+
+def _check_results(analysis: Analysis) -> None:
+    producers = {wire: step.node for step in analysis.steps for wire in step.node.outputs}
+    for wire in analysis.program.outputs:
+        rows, type_ = analysis.rows.get(wire), analysis.program.types[wire]
+        if rows is None or rows.axis == 0 or same(rows.batch, 1):
+            continue
+        if rows.role == "value":
+            cause = f"gives the result {type_}, which varies by row, so it needs the batch as its first axis"
+        else:
+            cause = f"gives {type_}, a sum over rows that differ in length; reduce the ragged axis too"
+        raise analysis.refusal(producers[wire], cause)

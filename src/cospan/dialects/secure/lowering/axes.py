@@ -1,0 +1,181 @@
+"""The rules that move, pick and reduce the elements of shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cospan.dialects.fixed.products import matmul
+from cospan.dialects.fixed.rules import on_limbs
+from cospan.dialects.fixed.words import Word
+from cospan.dialects.secure.lowering.arithmetic import multiplied
+from cospan.dialects.secure.lowering.context import ON_BOOLS, Site, chosen, rule
+from cospan.dialects.secure.lowering.values import Held, is_hidden, mapped, secret_of
+from cospan.dialects.secure.protocols import bits, functions
+from cospan.dialects.secure.protocols.numbers import Number
+from cospan.dialects.secure.protocols.shares import Secret, Shared, combine
+from cospan.types.dims import Size, product
+from cospan.types.dtypes import bool_
+
+REARRANGING = ("reshape", "transpose", "broadcast_to", "slice", "concatenate")
+INDEX_PORTS = {"gather": 1, "scatter": 1, "update_slice": 2}
+
+
+@rule(*REARRANGING, *INDEX_PORTS, "sum", "cumsum")
+@rule(*REARRANGING, table=ON_BOOLS)
+def _linear(site: Site, *args: Held) -> Held:
+    """Each party does to its parts what the node does to values."""
+    node, port = site.node, INDEX_PORTS.get(site.node.op.kind)
+    if port is not None and is_hidden(args[port]):
+        return _with_secret_indices(site, *args)
+    data = [args[0]] if len(args) == 1 else [site.hidden(arg) for k, arg in enumerate(args) if k != port]
+    secrets = [secret_of(operand) for operand in data]  # type: ignore[arg-type]
+    adds = node.op.kind in ("sum", "cumsum") or node.op.attrs.get("mode") == "add"
+
+    def on_parts(*parts: Word | None) -> Word:
+        operands: list[Any] = [secret.total([part]) for secret, part in zip(secrets, parts)]
+        if port is not None:
+            operands.insert(port, site.public(args[port]))
+        return on_limbs(node, *operands, adds=adds)
+
+    result = combine(secrets, on_parts)
+    if not isinstance(data[0], Number):
+        return result
+    number = Number(result, data[0].fraction)
+    return site.wrapped(number) if adds else number
+
+
+def _reshaped(x: Any, *shape: Size) -> Any:
+    return mapped(x, lambda value: value.reshape(shape))
+
+
+def _positions(x: Number, size: Size, ring: int = 64) -> Number:
+    return Number(Shared.known_to_pair(Word.of(x.secret.circuit.arange(size), ring), x.secret.trio), 0)
+
+
+def _with_secret_indices(site: Site, x: Held, indices: Any, updates: Held | None = None) -> Held:
+    """A product with one-hot rows, so the cost grows with the axis."""
+    op = site.node.op
+    if op.kind == "update_slice" or op.attrs.get("mode") == "set":
+        raise site.refusal("cannot write at a secret index: add there, or choose with np.where")
+    table, axis, batch = site.number(x), op["axis"], op["batch"]
+    shape = table.shape
+    outer, middle, length, inner = (
+        product(shape[:batch]),
+        product(shape[batch:axis]),
+        shape[axis],
+        product(shape[axis + 1 :]),
+    )
+    count = product(indices.shape[batch:])
+    offsets = _reshaped(indices, outer, 1, count, 1) - _positions(indices, length)
+    from_the_end = offsets + _positions(indices, length + 1).map(
+        lambda w: w.map(lambda v: v.slice(0, length, 1))
+    )
+    hits = bits.is_zero(offsets.secret) + bits.is_zero(from_the_end.secret)
+    one_hot = Number(bits.as_number(hits, table.secret.bits), 0).shared()
+    if updates is None:
+        return _reshaped(one_hot.product(_reshaped(table, outer, middle, length, inner), matmul), *site.shape)  # type: ignore[no-any-return]
+    rows = _reshaped(site.number(updates), outer, middle, count, inner)
+    added = mapped(one_hot, lambda value: value.transpose((0, 1, 3, 2))).product(rows, matmul)
+    return site.wrapped(table + _reshaped(added, *shape))
+
+
+def _along_last(site: Site, x: Any, axes: Sequence[int]) -> Any:
+    """The axes as one, which comes last."""
+    others = [k for k in range(len(x.shape)) if k not in axes]
+    shape = (*(x.shape[k] for k in others), site.count(product(x.shape[k] for k in axes)))
+    return mapped(x, lambda value: value.transpose((*others, *axes)).reshape(shape))
+
+
+def _tournament(entries: list[Any], play: Callable[[list[Any], list[Any]], list[Any]]) -> list[Any]:
+    """Reduces the last axis by pairs of neighbours, in as many stages as its length has bits."""
+
+    def part(start: int, size: int, step: int = 2) -> list[Any]:
+        return [mapped(entry, lambda value: value.slice(-1, start, size, step)) for entry in entries]
+
+    def followed(x: Any, y: Any) -> Any:
+        secret = bits.joined(secret_of(x), secret_of(y), -1)
+        return Number(secret, x.fraction) if isinstance(x, Number) else secret
+
+    while (length := entries[0].shape[-1]) > 1:
+        winners = [winner.shared() for winner in play(part(0, length // 2), part(1, length // 2))]
+        entries = list(map(followed, winners, part(length - 1, 1, 1))) if length % 2 else winners
+    return entries
+
+
+def _best(site: Site, entries: list[Number], greatest: bool) -> list[Number]:
+    """The first entry decides, the others follow it, and the earlier of two equals wins."""
+
+    def play(left: list[Number], right: list[Number]) -> list[Number]:
+        later_wins = site.less(left[0], right[0]) if greatest else site.less(right[0], left[0])
+        return [chosen(later_wins, y, x) for x, y in zip(left, right)]
+
+    return _tournament(entries, play)
+
+
+@rule("max", "min")
+def _max(site: Site, x: Number) -> Any:
+    rows = _along_last(site, x, site.node.op["axis"])
+    return _reshaped(_best(site, [rows], site.node.op.kind == "max")[0], *site.shape)
+
+
+@rule("max", "min", table=ON_BOOLS)
+def _any(site: Site, x: Secret) -> Any:
+    meet = bits.either if site.node.op.kind == "max" else Secret.__mul__
+    rows = _along_last(site, x, site.node.op["axis"])
+    return _reshaped(_tournament([rows], lambda left, right: [meet(left[0], right[0])])[0], *site.shape)
+
+
+def any_along_last(x: Secret) -> Secret:
+    (found,) = _tournament([x.shared()], lambda left, right: [bits.either(left[0], right[0])])
+    return _reshaped(found, *x.shape[:-1])  # type: ignore[no-any-return]
+
+
+@rule("argmax", "argmin")
+def _argmax(site: Site, x: Number) -> Any:
+    rows = _along_last(site, x, [site.node.op["axis"]])
+    positions = mapped(_positions(x, rows.shape[-1]), lambda value: value.broadcast(rows.shape))
+    return _reshaped(_best(site, [rows, positions], site.node.op.kind == "argmax")[1], *site.shape)
+
+
+@rule("prod")
+def _prod(site: Site, x: Number) -> Any:
+    rows = _along_last(site, site.number(x), site.node.op["axis"])
+    if not rows.shape[-1]:
+        return rows.map(lambda word: word.sum([-1]).map(lambda limb: limb.reshape(site.shape))) + 1
+    (total,) = _tournament([rows], lambda left, right: [site.number(multiplied(site, left[0], right[0]))])
+    return _reshaped(total, *site.shape)
+
+
+@rule("argsort")
+def _argsort(site: Site, x: Number) -> Any:
+    """Compares every pair at once, which gives each element its rank, and then finds who has each rank."""
+    axis, last = site.node.op["axis"], len(x.shape) - 1
+    swap = [{axis: last, last: axis}.get(k, k) for k in range(last + 1)]
+    x = mapped(x, lambda value: value.transpose(swap))
+    *outer, length = x.shape
+    beaten = site.less(_reshaped(x, *outer, 1, length), _reshaped(x, *outer, length, 1)).shared()
+    steps = x.secret.circuit.arange(length)
+    earlier = Word.of(steps < steps.reshape((length, 1)), 8)
+    wins = mapped(beaten, lambda value: value.transpose([*range(last), last + 1, last]))
+    ties = bits.flipped(beaten + wins).map(lambda word: word & earlier)
+    ranks = Number(bits.as_number(beaten + ties, 64).map(lambda word: word.sum([-1], True)), 0)
+    has_rank = bits.as_number(bits.is_zero((ranks - _positions(x, length)).secret), 64)
+    order = has_rank.map(lambda word: (word * Word.of(steps.reshape((length, 1)), 64)).sum([-2]))
+    return mapped(Number(order, 0), lambda value: value.transpose(swap))
+
+
+@rule("softmax")
+def _softmax(site: Site, x: Held, kept: Held | None = None) -> Held:
+    given, rank = site.node.op["axis"], len(x.shape)
+    chosen_axes = range(rank) if given is None else given if isinstance(given, tuple) else [given]
+    axes = tuple(sorted(axis % rank for axis in chosen_axes))
+    x = site.number(x)
+    rows = _along_last(site, x, axes)
+    if not rows.shape[-1]:
+        return x
+    peak = _reshaped(
+        _best(site, [rows], True)[0], *(1 if k in axes else size for k, size in enumerate(x.shape))
+    )
+    mask = None if kept is None else site.hidden(kept, bool_)
+    return functions.softmax_of_shifted(x - peak, axes, rows.shape[-1], site.roomy(), mask)

@@ -1,0 +1,276 @@
+"""NumPy's writes in place, on a pure graph.
+
+A write moves the `Wire` object on to a new wire, so every name for that object sees it. A view is written
+through to its base, and is read from it again. Whether some results, such as a reshape, are views depends on
+a layout that wires may not know, so reading across such a write is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from cospan.frontend import building
+from cospan.frontend.dispatch import forward
+from cospan.ir.type_rules import NeedsRank
+from cospan.support.errors import Origin, TraceError, caller, located, place
+from cospan.types.tensors import UNKNOWN, TensorType
+
+if TYPE_CHECKING:
+    from cospan.frontend.building import Builder
+    from cospan.frontend.wire import Wire
+
+ZeroD = Literal["scalar", "array", "either"]
+"""What a value is in NumPy if it has no axes. A 0-d array changes in place, and a scalar is replaced."""
+
+Read = Callable[["Wire"], "Wire"]
+
+EITHER = "may be a NumPy scalar or a 0-d array"
+OUTER_WRITE = (
+    "a branch or a loop body cannot change an array from outside it: "
+    "pass the array in, and return the changed one"
+)
+_NO_KEY: Any = object()
+
+
+@dataclass(eq=False)
+class Memory:
+    """What an array shares with its views. It is `in_doubt` after a `+=` on what may be a scalar."""
+
+    builder: Builder
+    is_argument: bool = False
+    has_views: bool = False
+    writes: int = 0
+    last_write: Origin | None = None
+    in_doubt: bool = False
+    pending: Wire | None = None
+    """The array that the last write has reached. Its bases get it when one of them is needed."""
+
+
+@dataclass(eq=False)
+class Alias:
+    """One array's hold on a memory: how many writes it has `seen`, and how it is `read` from its `base`."""
+
+    memory: Memory
+    seen: int = 0
+    base: Wire | None = None
+    read: Read | None = None
+    """None if the view is all of its base, as it is."""
+    key: Any = _NO_KEY
+    is_view: bool = False
+    writable: bool = True
+    contiguous: bool = False
+    """Whether it is known to lie in C order."""
+
+
+def _alias(wire: Wire) -> Alias:
+    wire.alias = wire.alias or Alias(Memory(wire.builder))
+    return wire.alias
+
+
+def may_be_scalar(wire: Wire) -> bool:
+    """Whether it is open if the wire has axes."""
+    type = wire.type
+    return type is UNKNOWN or (isinstance(type, TensorType) and not type.has_rank and len(type.shape) == 1)
+
+
+def is_scalar(wire: Wire) -> bool:
+    """NumPy's scalars, like Python's numbers, are never changed in place."""
+    if wire.static or not isinstance(wire.type, TensorType):
+        return wire.static or wire.type is not UNKNOWN
+    return not wire.type.shape and wire.zero_d == "scalar"
+
+
+def is_either(wire: Wire) -> bool:
+    return isinstance(wire.type, TensorType) and not wire.type.shape and wire.zero_d == "either"
+
+
+def is_contiguous(wire: Wire) -> bool:
+    return wire.alias is not None and wire.alias.contiguous
+
+
+def is_all_of(view: Any, array: Wire) -> bool:
+    """Whether NumPy would have given the array itself."""
+    alias = getattr(view, "alias", None)
+    return isinstance(alias, Alias) and alias.base is array and alias.read is None and not may_be_scalar(view)
+
+
+def mark_contiguous(wire: Wire) -> None:
+    _alias(wire).contiguous = True
+
+
+def as_argument(wire: Wire, zero_d: ZeroD = "scalar") -> Wire:
+    """The object that a user's function gets for an input."""
+    argument = wire.detached()
+    argument.alias, argument.zero_d = Alias(Memory(wire.builder, is_argument=True)), zero_d
+    return argument
+
+
+def may_share(view: Wire, array: Wire) -> bool:
+    """Notes that `view` may or may not be a copy of `array`. False if it cannot be a view."""
+    if view is array or is_scalar(view) or is_scalar(array):
+        return False
+    memory = _alias(array).memory
+    view.alias, memory.has_views = Alias(memory, memory.writes, is_view=True), True
+    return True
+
+
+def share(view: Wire, array: Wire, read: Read | None, writable: bool = True, key: Any = _NO_KEY) -> None:
+    """Notes that `view` is `read(array)`, on the same memory."""
+    if may_share(view, array) and not is_either(array):
+        alias = _alias(view)
+        alias.base, alias.read, alias.writable, alias.key = array, read, writable, key
+
+
+def share_indexed(view: Wire, array: Wire, key: Any) -> None:
+    """Notes that `view` is `array[key]`, unless an array in the key makes it a copy."""
+    parts = key if isinstance(key, tuple) else (key,)
+    if any(part is Ellipsis for part in parts):
+        view.zero_d = "array"
+    if any(map(_copies, parts)):
+        return
+    share(view, array, lambda base: forward("getitem", base, key), key=key)
+    takes_rows = type(key) is int or (isinstance(key, slice) and key.step is None)
+    if takes_rows and is_contiguous(array) and view.alias is not None:
+        mark_contiguous(view)
+
+
+def _copies(index: Any) -> bool:
+    if isinstance(index, list | tuple | range | np.ndarray):
+        return True
+    return isinstance(type := getattr(index, "type", None), TensorType) and (
+        bool(type.shape) or index.zero_d == "array"
+    )
+
+
+def latest(wire: Wire) -> Wire:
+    """The wire that holds what the array holds now."""
+    if wire.alias is None or wire.alias.seen == wire.alias.memory.writes:
+        return wire
+    memory, reads = wire.alias.memory, []
+    if may_be_scalar(wire):
+        raise NeedsRank()
+    _write_through(memory)
+    while (alias := _alias(wire)).seen != memory.writes:
+        if memory.in_doubt or alias.base is None:
+            raise _unknown_content(memory)
+        reads.append(alias.read)
+        wire = alias.base
+    for read in filter(None, reversed(reads)):
+        wire = read(wire.detached())
+    return wire
+
+
+def _unknown_content(memory: Memory) -> Exception:
+    if memory.in_doubt and memory.pending is not None and may_be_scalar(memory.pending):
+        return NeedsRank()
+    where = f" at {place(memory.last_write)}" if memory.last_write else ""
+    cause = f"this array may share memory with one that was changed in place{where}"
+    if memory.in_doubt:
+        cause = f"this value {EITHER}, so the update{where} may or may not have changed it"
+    return TraceError(located(f"{cause}: write y = y + z for y += z, or change a .copy()"))
+
+
+def _write_through(memory: Memory, only_indexed: bool = False) -> None:
+    """Takes the last write on from a view to its bases."""
+    while not memory.in_doubt and (view := memory.pending) is not None:
+        alias = _alias(view)
+        if alias.base is None or (only_indexed and alias.key is _NO_KEY):
+            return
+        with view.builder.open():
+            _hold(alias.base, _with_view(alias.base.detached(), view.detached(), alias))
+        memory.pending = alias.base
+
+
+def _with_view(base: Wire, view: Wire, alias: Alias) -> Wire:
+    """The base, with new content in a view of it."""
+    if alias.read is None:
+        return view
+    if alias.key is not _NO_KEY:
+        return building.lift(forward("setitem", base, view, key=alias.key))
+    # The same view of the elements' positions says where each of its elements belongs.
+    places = alias.read(forward("reshape", forward("arange", base.size), base.shape))
+    written = forward("setitem", forward("ravel", base), view, key=places)
+    return building.lift(forward("reshape", written, base.shape))
+
+
+def _hold(wire: Wire, content: Wire) -> None:
+    wire.index, wire.type = content.index, content.type
+    _alias(wire).seen = _alias(wire).memory.writes
+
+
+def refuse_argument(wire: Wire) -> None:
+    if wire.alias is not None and wire.alias.memory.is_argument:
+        if wire.alias.is_view and may_be_scalar(wire):  # With its types, it may prove a copy.
+            raise NeedsRank()
+        advice = "write x = x.copy() first, or use np.where, cs.update_slice or cs.scatter"
+        raise TraceError(located(f"a diagram never writes into its inputs: {advice}"))
+
+
+def is_written_through(view: Any, array: Wire, key: Any) -> bool:
+    """Whether `array[key] = view` would change nothing, as at the end of `array[key] += y`."""
+    alias = getattr(view, "alias", None)
+    return isinstance(alias, Alias) and alias.base is array and alias.key is key and not may_be_scalar(view)
+
+
+def update(wire: Wire, value: Wire) -> Wire:
+    """What `wire += ...` binds the name to, where `value` is the sum in the dtype that it is left in."""
+    if is_scalar(wire):
+        return value
+    if not may_be_scalar(wire) and not is_either(wire):
+        overwrite(wire, value)
+        return wire
+    if is_either(wire) and value.type != wire.type:  # An array could not have taken it.
+        return value
+    memory = _alias(wire).memory
+    if may_be_scalar(wire) and memory.builder is not building.current():
+        raise NeedsRank()
+    _count_write(memory, value)
+    memory.in_doubt, memory.pending = True, wire
+    if memory.is_argument:
+        return as_argument(value, wire.zero_d)
+    value.zero_d = wire.zero_d
+    return value
+
+
+def overwrite(wire: Wire, value: Wire) -> None:
+    """Makes `value` the content of the array, and of the part of each array that it is a view of."""
+    chain = [wire]
+    while (alias := _alias(chain[-1])).base is not None:
+        if may_be_scalar(chain[-1]) and (alias.key is not _NO_KEY or not alias.writable):
+            raise NeedsRank()
+        if not alias.writable:
+            raise TraceError(located("this view is read-only, or its elements overlap: change a .copy()"))
+        chain.append(alias.base)
+    _refuse_outer(alias.memory)
+    _write_through(alias.memory)
+    for base in reversed(chain[1:]):
+        _hold(base, latest(base))
+    _count_write(alias.memory, value)
+    _hold(wire, value)
+    alias.memory.pending = wire
+    _write_through(alias.memory, only_indexed=True)
+
+
+def _refuse_outer(memory: Memory) -> None:
+    if memory.builder is not building.current():
+        raise TraceError(located(OUTER_WRITE))
+
+
+def _count_write(memory: Memory, value: Wire) -> None:
+    _refuse_outer(memory)
+    memory.writes, memory.last_write = memory.writes + 1, caller()
+    if memory.is_argument:
+        memory.builder.updates.append((value.index, memory.last_write))
+
+
+def reshape_in_place(wire: Wire, shape: Any) -> None:
+    """`wire.shape = shape`"""
+    if wire.alias is not None and (wire.alias.memory.has_views or wire.alias.memory.is_argument):
+        cause = "the shape of an input, of a view or of an array with views cannot be assigned"
+        raise TraceError(located(f"{cause}: write x = x.reshape(shape)"))
+    overwrite(wire, forward("reshape", wire, shape))
+    wire.zero_d = "array"

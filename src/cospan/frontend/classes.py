@@ -1,0 +1,56 @@
+"""What `isinstance` and `np.isscalar` say of a wire: the class of the value that it stands for.
+
+`isinstance` tries `type(x)` and then `x.__class__`, so a wire can be both a `Wire` and an `np.ndarray`.
+cospan's own code must tell wires from arrays, and gets the first answer alone.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cospan.frontend import aliasing, building
+from cospan.ir.type_rules import NeedsRank
+from cospan.support.errors import TraceError, located
+from cospan.types.dtypes import DType
+from cospan.types.tensors import NatType, ScalarType, ShapeType, TensorType
+
+if TYPE_CHECKING:
+    from cospan.frontend.wire import Wire
+
+OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+
+_TELL_SCALARS_FROM_ARRAYS = frozenset(
+    ("ndarray", "generic", "number", "floating", "integer", "float", "Number", "Real", "Integral")
+)
+
+
+def seen_class(wire: Wire, frame: FrameType) -> type:
+    """The class of a wire, to the code in this frame."""
+    package = _package(frame)
+    if package == "abc" and frame.f_back is not None:
+        package = _package(frame := frame.f_back)
+    if package == "cospan" or package in sys.stdlib_module_names or not building.is_tracing():
+        return type(wire)
+    # NumPy's dispatch also asks for the class, in the frame of any call, and must not make a trace wait.
+    is_asking = "isinstance" in frame.f_code.co_names
+    if isinstance(wire.type, NatType | ScalarType | ShapeType):
+        return {NatType: int, ScalarType: float, ShapeType: tuple}[type(wire.type)]
+    if aliasing.is_either(wire) and is_asking and _TELL_SCALARS_FROM_ARRAYS & set(frame.f_code.co_names):
+        raise TraceError(located(f"this input {aliasing.EITHER}: test np.ndim(x) == 0 in place of its class"))
+    if isinstance(wire.type, TensorType) and not aliasing.may_be_scalar(wire):
+        if not aliasing.is_scalar(wire):
+            return np.ndarray
+        if isinstance(dtype := wire.type.dtype, DType):
+            return np.float64 if dtype.kind == "x" else dtype.numpy.type
+    if is_asking and (aliasing.may_be_scalar(wire) or isinstance(wire.type, TensorType)):
+        raise NeedsRank("the type of its input")
+    return type(wire)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -1,0 +1,118 @@
+"""Refusing a loop body that would do something else each time that Python ran it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.support.errors import TraceError, located
+
+_TRIES = 8
+"""Another thread may draw from a generator too, but hardly during every one of so many traces."""
+
+_MAX_VISITS = 2_000
+_DRAWS = (
+    "draws from a random generator of NumPy or Python, so every step would get the same draw: draw before "
+    "the loop and pass the array in, or use cs.normal, cs.uniform and so on with cs.fold_seed(seed, step)"
+)
+_VARIES = (
+    "gives another program each time that it is traced, so it depends on Python state that changes, such as "
+    "a counter, an iterator or a random generator: put that in the carry, or pass its values in as an array"
+)
+
+_is_checking: ContextVar[bool] = ContextVar("is_checking", default=False)
+
+
+def require_repeatable(
+    function: Callable[..., Any], first: Graph[Op], trace: Callable[[], Graph[Op]]
+) -> None:
+    """The `first` trace of a function is to stand for all the steps of a loop. `trace` makes another."""
+    if _is_checking.get():  # The loop around this one compares the whole.
+        return
+    generators, token = list(_generators(function)), _is_checking.set(True)
+    try:
+        for _ in range(_TRIES):
+            before = _states(generators)
+            is_same = _is_same(first, trace())
+            has_drawn = _states(generators) != before
+            if not is_same or not has_drawn:
+                break
+    finally:
+        _is_checking.reset(token)
+    if has_drawn or not is_same:
+        raise TraceError(
+            located(f"a function that a loop, vmap or training repeats {_DRAWS if has_drawn else _VARIES}")
+        )
+
+
+def _is_same(first: Graph[Op], second: Graph[Op]) -> bool:
+    """Layers, primitives and waiting functions that a body makes are new each time, and may differ."""
+    if len(first.boxes) != len(second.boxes) or first.outputs != second.outputs:
+        return False
+    for (a, reads, _, _), (b, other_reads, _, _) in zip(first.boxes, second.boxes):
+        if (a.kind, reads, a.graphs.keys()) != (b.kind, other_reads, b.graphs.keys()):
+            return False
+        if not all(graph is b[name] or _is_same(graph, b[name]) for name, graph in a.graphs.items()):
+            return False
+        if not a.graphs and a.kind not in ("deferred", "load") and a.operation is b.operation and a != b:
+            return False
+    return True
+
+
+def _states(generators: list[Any]) -> list[bytes]:
+    return [pickle.dumps(each.getstate() if isinstance(each, random.Random) else each) for each in generators]
+
+
+def _generators(function: Callable[..., Any]) -> Iterator[Any]:
+    """The global generators, and those that a function refers to, nearest first."""
+    numpy: tuple[type, ...] = ()
+    if "numpy.random" in sys.modules:
+        numpy = np.random.Generator, np.random.RandomState
+        yield np.random.random.__self__  # type: ignore[attr-defined]
+    waiting = deque[Any]([random.random, function])
+    seen: dict[int, Any] = {}
+    while waiting and len(seen) < _MAX_VISITS:
+        if id(value := waiting.popleft()) not in seen:
+            seen[id(value)] = value
+            if type(value) is random.Random or issubclass(type(value), numpy):
+                yield value
+            else:
+                waiting += islice(_referred_to(value), _MAX_VISITS)
+
+
+def _referred_to(value: Any) -> Iterator[Any]:
+    if inspect.ismodule(value) or type(value).__module__.startswith("cospan."):
+        return
+    yield from held_by(value)
+    if inspect.isfunction(value):
+        yield from (value.__globals__.get(name) for name in value.__code__.co_names)
+    elif inspect.isroutine(value):
+        yield from (getattr(value, name, None) for name in ("__self__", "__func__"))
+    elif not isinstance(value, type):
+        yield from getattr(value, "__dict__", {}).values()
+
+
+def held_by(value: Any) -> Iterator[Any]:
+    """What a container holds, or a function in its defaults and its closure."""
+    if isinstance(value, dict | list | tuple):
+        yield from value.values() if isinstance(value, dict) else value
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif inspect.isfunction(value):
+        yield from (value.__defaults__, value.__kwdefaults__)
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # A variable that has no value yet.
+                yield cell.cell_contents

@@ -1,0 +1,90 @@
+"""Writing a lowered program back onto wires, which is how a transformation makes a graph again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from cospan.frontend.building import current, emit, lift
+from cospan.frontend.definitions import require
+from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import Wire
+from cospan.graph.hypergraph import Graph
+from cospan.graph.wiring import single
+from cospan.ir.attributes import static_value
+from cospan.ir.evaluate import evaluate
+from cospan.ir.op import Op
+from cospan.ir.program import Node, Program
+from cospan.ir.structure import BODIES, call_op
+from cospan.types.dtypes import f64
+from cospan.types.tensors import RecordType, ScalarType, ShapeType, Type, leaf_types
+
+
+def leaves_of(wire: Wire) -> list[Wire]:
+    """The tensors on a wire, in the order of `leaf_types`."""
+    if isinstance(wire.type, RecordType):
+        return [leaf for part in wire.values() for leaf in leaves_of(part)]
+    if not leaf_types(wire.type):
+        return []
+    return [emit("cast", wire, dtype=f64) if isinstance(wire.type, ScalarType) else wire]
+
+
+def assemble(type: Type, leaves: Iterator[Wire]) -> Wire:
+    """The wire of a type, from its tensors."""
+    if isinstance(type, RecordType):
+        return lift({name: assemble(part, leaves) for name, part in type.fields.items()})
+    if leaf_types(type):
+        return next(leaves)
+    return emit("pack", *type.shape) if isinstance(type, ShapeType) else lift(static_value(type))
+
+
+def emit_node(node: Node, args: Sequence[Wire]) -> list[Wire]:
+    """Adds a node to the current trace. A kept definition becomes a box whose parameters are inputs."""
+    op = node.op
+    if node.bodies:
+        graphs = list(map(body_graph, node.bodies))
+        if op.kind in BODIES and op.kind != "call":
+            op = op.replace(**dict(zip(BODIES[op.kind], graphs)))
+        else:
+            op = call_op(graphs[0], name=op.name)
+    return current().add(op, args, node.origin)
+
+
+class _Replay:
+    def __init__(self, rule: Callable[[Node, Sequence[Any]], Sequence[Any]]) -> None:
+        self.apply = rule
+
+
+def replay(
+    program: Program, inputs: Sequence[Any], rule: Callable[[Node, Sequence[Any]], Sequence[Any]] = emit_node
+) -> list[Any]:
+    """Evaluates a program in the current trace, with `rule(node, args)` for each node."""
+    return evaluate(program, _Replay(rule), inputs)
+
+
+def body_graph(program: Program) -> Graph[Op]:
+    """A program as a graph on its tensors, in the dims that the program has."""
+    if "graph" not in program.memo:
+        types = [program.types[wire] for wire in program.inputs]
+        program.memo["graph"] = trace_graph(lambda *inputs: replay(program, inputs), types, definition=True)
+    graph: Graph[Op] = program.memo["graph"]
+    return graph
+
+
+def boundary_graph(program: Program, rule: Callable[..., Sequence[Wire]] = emit_node) -> Graph[Op]:
+    """A program as a graph with the boundary and the conditions of its signature."""
+    signature = program.signature
+
+    def whole(*inputs: Wire) -> list[Wire]:
+        for condition in signature.conditions:
+            require(condition)
+        results = iter(replay(program, [leaf for wire in inputs for leaf in leaves_of(wire)], rule))
+        return [assemble(type, results) for type in signature.outputs]
+
+    return trace_graph(whole, signature.inputs, definition=True)
+
+
+def program_graph(program: Program, rule: Callable[..., Sequence[Wire]] = emit_node) -> Graph[Op]:
+    """A program as a diagram's graph: `boundary_graph` in a scope that declares its input types."""
+    op = call_op(boundary_graph(program, rule), declared=program.signature.inputs)
+    return single(op, op.inputs, op.outputs)

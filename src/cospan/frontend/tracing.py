@@ -1,0 +1,214 @@
+"""Running a Python function on wires, to get its graph."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+
+from cospan.frontend.aliasing import ZeroD, as_argument
+from cospan.frontend.building import Builder, Promotion, has_wires, lift
+from cospan.frontend.repeating import require_repeatable
+from cospan.frontend.snapshots import Snapshot
+from cospan.frontend.wire import Wire
+from cospan.graph.collector import paused_collector
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import REQUIRED, Macro, Op, declare
+from cospan.support.errors import TraceError, counted, located
+from cospan.types.tensors import RecordType, Type
+
+Function = Callable[..., Any]
+
+
+def results_of(value: Any, name: str = "the function") -> list[Wire]:
+    """The output wires of what a function returned: one value, or a tuple or list of them."""
+    if value is None:
+        raise TraceError(located(f"{name} returned None: return its result, or () for no outputs"))
+    return list(map(lift, _parts(value))) if isinstance(value, tuple | list) else [lift(value)]
+
+
+def _parts(values: Sequence[Any]) -> Iterator[Any]:
+    """A tuple of wires inside the results is spread, where `lift` would stack it. None is no output."""
+    for value in values:
+        if isinstance(value, tuple | list) and has_wires(value):
+            yield from _parts(value)
+        elif value is not None:
+            yield value
+
+
+def unpacked(wire: Wire, example: Any = None, zero_d: ZeroD = "scalar") -> Any:
+    """A record as a dict of wires, which is how users' functions get it.
+
+    A value with no axes is a 0-d array or a scalar as its example is, and without one as `zero_d` says.
+    """
+    if isinstance(wire.type, RecordType):
+        examples = example if isinstance(example, Mapping) else {}
+        return {name: unpacked(part, examples.get(name), zero_d) for name, part in wire.items()}
+    if isinstance(example, np.ndarray | np.generic):
+        zero_d = "array" if isinstance(example, np.ndarray) else "scalar"
+    return as_argument(wire, zero_d)
+
+
+def trace_graph(
+    function: Function,
+    types: Sequence[Type],
+    *,
+    definition: bool = False,
+    promotion: Promotion | None = None,
+    examples: Sequence[Any] = (),
+    is_body: bool = False,
+) -> Graph[Op]:
+    """The graph of a function with one input for each type.
+
+    A `definition` is the library's own: its records stay wires, and its sizes are plain Dims.
+    A function that `is_body` stands for every step of a loop.
+    """
+    if definition:
+        builder = Builder(types, definition=True, promotion=promotion)
+        with builder.open(), paused_collector(sys.maxsize):
+            return builder.finish(results_of(function(*builder.inputs)))
+
+    def trace() -> Graph[Op]:
+        with Builder(types, promotion=promotion).open() as builder:
+            zero_d: ZeroD = "scalar" if is_body else "either"
+            args = list(map(unpacked, builder.inputs, chain(examples, repeat(None)), repeat(zero_d)))
+            value, variables = _with_variables(builder, function, args)
+            outputs = results_of(value, name_of(function))
+            for wire, name in zip(builder.inputs, parameter_names(function)):
+                builder.names[wire.index] = name
+            for name, wire in variables.items():
+                if isinstance(wire, Wire) and wire.builder is builder and not name.startswith("_"):
+                    builder.names.setdefault(wire.index, name)
+            return builder.finish(outputs)
+
+    graph = trace()
+    if is_body:
+        require_repeatable(function, graph, trace)
+    return graph
+
+
+def _with_variables(builder: Builder, function: Function, args: list[Any]) -> tuple[Any, dict[str, Any]]:
+    """The function's result, and its local variables as it left them, which give wires the user's names."""
+    given = {id(wire): wire for wire in _fields(args)}
+    builder.call_site = sys._getframe() if inspect.isfunction(function) else None
+    try:
+        value = function(*args)
+        variables = dict(builder.frame.f_locals) if builder.frame else {}
+    finally:
+        builder.call_site = builder.frame = None
+    for wire in _fields(args):  # Setting a field of the caller's dict updates an input too.
+        if wire.builder is builder and id(wire) not in given:
+            builder.updates.append((wire.index, None))
+    return value, variables
+
+
+def _fields(values: Iterable[Any]) -> list[Wire]:
+    found = []
+    for value in values:
+        if isinstance(value, Wire | dict):
+            found += [value] if isinstance(value, Wire) else _fields(value.values())
+    return found
+
+
+def name_of(function: Function) -> str:
+    if isinstance(function, functools.partial):
+        return name_of(function.func)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def parameter_names(function: Function) -> list[str]:
+    """The positional parameters with no default, which are the inputs. The others are static."""
+    if (count := getattr(function, "nin", None)) is not None:
+        return [f"x{position}" for position in range(count)]
+    positional = (p for p in _parameters(function) if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    return [parameter.name for parameter in positional if parameter.default is parameter.empty]
+
+
+def _parameters(function: Function) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def static_names(function: Function) -> list[str] | None:
+    """The parameters that have defaults. None if the function takes any keyword."""
+    parameters = _parameters(function)
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return None
+    return [p.name for p in parameters if p.default is not p.empty]
+
+
+def require_inputs(function: Function, count: int, is_declared: bool) -> None:
+    """Refuses a function that cannot be called on so many wires alone."""
+    name, parameters, least = name_of(function), _parameters(function), len(parameter_names(function))
+    is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    most = count if is_variadic or not parameters else sum(p.kind < p.VAR_POSITIONAL for p in parameters)
+    if not least <= count <= most:
+        cause = f"{name} takes {counted(least, 'input')}, but is given {counted(count, 'type')}"
+        raise TraceError(located(cause))
+    if is_variadic and not count and not is_declared:
+        raise TraceError(located(f"{name} takes any number of inputs: give a type, or None, for each"))
+    for parameter in parameters:
+        if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty:
+            raise TraceError(located(f"{name} needs {parameter.name!r}: bind it with functools.partial"))
+
+
+@dataclass(eq=False)
+class Deferred:
+    """A function that needs its argument types. It is traced once for each set of them, as it is now."""
+
+    function: Function
+    promotion: Promotion | None = None
+    is_body: bool = False
+    graphs: dict[tuple[Type, ...], Graph[Op]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.snapshot = Snapshot(self.function)
+
+    def graph(self, types: tuple[Type, ...]) -> Graph[Op]:
+        if types not in self.graphs:
+            self.graphs[types] = trace_graph(
+                self.snapshot.function, types, promotion=self.promotion, is_body=self.is_body
+            )
+        return self.graphs[types]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Deferred):
+            return False
+        mine, theirs = ((each.function, each.promotion, each.is_body) for each in (self, other))
+        return self is other or (mine == theirs and self.snapshot.agrees_with(other.snapshot))
+
+    def __hash__(self) -> int:
+        return hash(name_of(self.function))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A decorator has put the diagram under the function's name, so that is where pickle finds it again.
+        module, name = getattr(self.function, "__module__", ""), getattr(self.function, "__qualname__", "")
+        holder = getattr(sys.modules.get(module), name, None)
+        if getattr(holder, "__wrapped__", None) is self.function:
+            return _rebound, (module, name, self.promotion, self.is_body)
+        if holder is self.function:
+            return Deferred, (self.function, self.promotion, self.is_body)
+        cause = f"{name_of(self.function)} waits for its argument types, and pickle cannot find it by name"
+        raise TraceError(located(f"{cause}: declare the types first, with .typed(...)"))
+
+
+def _rebound(module: str, name: str, promotion: Promotion | None, is_body: bool = False) -> Deferred:
+    __import__(module)
+    return Deferred(getattr(sys.modules[module], name).__wrapped__, promotion, is_body)
+
+
+DEFERRED = declare(
+    Macro(
+        "deferred",
+        defaults={"function": REQUIRED, "name": REQUIRED},
+        expand=lambda op, ts: op["function"].graph(ts),
+    )
+)

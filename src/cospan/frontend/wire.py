@@ -1,0 +1,557 @@
+"""The wire that a traced function gets in place of an array."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+
+import numpy as np
+
+from cospan.frontend import aliasing, building, classes, numpy_calls
+from cospan.frontend.dispatch import FUNCTIONS
+from cospan.frontend.dispatch import forward as forward
+from cospan.frontend.namespace import NAMESPACE
+from cospan.ir.op import ENVIRONMENT
+from cospan.ir.type_rules import NeedsRank, as_tensor, need_axes, need_dtype, need_rank
+from cospan.support.errors import CheckError, TraceError, Undecidable, located
+from cospan.types.claims import decide_equal
+from cospan.types.dims import Size
+from cospan.types.dtypes import bool_
+from cospan.types.tensors import (
+    UNKNOWN,
+    NatType,
+    RecordType,
+    ScalarType,
+    ShapeType,
+    Type,
+    has_rank,
+)
+
+if TYPE_CHECKING:
+    from cospan.frontend.building import Builder
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_UNKNOWN_SIZE = (
+    "NumPy does not dispatch np.ones((t, t)) or table[:t]: use like=x, cs.ones, cs.zeros, cs.arange or "
+    "cs.constant(table)[:t], and x.size for np.prod(x.shape). Loop with cs.scan, or declare a fixed size"
+)
+_UNKNOWN_INT = "Python's int() needs a number: write math.trunc(n / 2) or n // 2, which stay sizes"
+_UNKNOWN_FLOAT = "Python's math and float() need a number: write d ** 0.5 for math.sqrt(d), or use NumPy's"
+_NO_NUMBER = (
+    "a wire has no value while it is traced, so it is no Python number: write np.exp(x) for math.exp(x), "
+    "x.astype(dtype) for float(x), and np.stack(items)[wire] for a list's items[wire]; loop with cs.scan"
+)
+_NO_ARRAY = (
+    "a wire has no value while it is traced, and NumPy does not dispatch this call. For table[wire], write "
+    "np.take(cs.constant(table), wire, axis=0) or cs.take(table, wire, axis=0): np.take itself dispatches "
+    "only on its table. For np.array([x, y]) write np.stack([x, y]), and for np.asarray(x), x or like=x"
+)
+_IN_PLACE = {"sort": "np.sort(x)", "partition": "np.partition(x, kth)", "fill": "np.full_like(x, value)"}
+
+
+def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
+    if name in ("item", "tolist", "tobytes"):
+        raise TraceError(located(f"a wire has no value while it is traced, so it has no {name}(): return it"))
+    if name in _IN_PLACE:
+        raise TraceError(
+            located(f"a wire cannot be changed in place by {name}(): write x = {_IN_PLACE[name]}")
+        )
+    return numpy_calls.method(name, wire, *args, **options)
+
+
+def _only_if(applies: Callable[[Wire], bool]) -> Callable[[F], F]:
+    """A method that only some wires have, since code tells arrays, scalars and dicts apart by `hasattr`."""
+
+    def guard(method: F) -> F:
+        def bound(self: Wire) -> Any:
+            if applies(self):
+                return partial(method, self)
+            raise _Absent(f"a wire of {self.type} has no {method.__name__.strip('_')}()")
+
+        return cast(F, property(bound))
+
+    return guard
+
+
+class _Absent(AttributeError, TypeError):
+    """`hasattr` looks for the one, and the callers of `len` for the other."""
+
+
+def _is_record(wire: Wire) -> bool:
+    if wire.type is UNKNOWN and not wire.static:
+        raise NeedsRank("the fields of its input")
+    return isinstance(wire.type, RecordType)
+
+
+def _has_length(wire: Wire) -> bool:
+    with building.insisting():
+        return isinstance(wire.type, RecordType | ShapeType) or wire.ndim > 0
+
+
+def _operator(kind: str, reflected: bool = False) -> Callable[[Wire, Any], Wire]:
+    def method(self: Wire, other: Any) -> Wire:
+        if not building.can_lift(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        return building.emit(kind, other, self) if reflected else building.emit(kind, self, other)
+
+    return method
+
+
+def _power(base: Wire, exponent: Any) -> Wire:
+    """On an array, NumPy's `** 2` is `square`, which makes bools i8 where `power` makes them i64."""
+    builder = building.current(base)
+    is_root = type(exponent) is float and exponent == 0.5 and not building.is_number(base)
+    if is_root and not builder.definition and builder.promotion is None:
+        return building.emit("rooted", base)
+    is_square = type(exponent) is int and exponent == 2 and not building.is_number(base)
+    if not is_square or builder.definition:
+        return _operator("power")(base, exponent)
+    if builder.promotion is None and (base.zero_d != "array" or base.type != bool_[()]):
+        return building.emit("squared", base)
+    if base.dtype == np.bool_ and not aliasing.is_scalar(base):
+        base = building.emit("cast", base, dtype=np.int8)
+    return _operator("power")(base, exponent)
+
+
+def _multiplication(reflected: bool = False) -> Callable[[Wire, Any], Wire]:
+    """An integer repeats a list or a tuple, which Python does once this has declined."""
+    multiply = _operator("multiply", reflected)
+
+    def method(self: Wire, other: Any) -> Wire:
+        if isinstance(other, list | tuple) and self.static and self.type is UNKNOWN:
+            raise NeedsRank("a size of its input")
+        if isinstance(other, list | tuple) and aliasing.is_scalar(self):
+            return NotImplemented  # type: ignore[no-any-return]
+        return multiply(self, other)
+
+    return method
+
+
+def _in_place(kind: str) -> Callable[[Wire, Any], Wire]:
+    """`x += y` keeps the dtype and the shape of `x`, and every name for `x` sees the change."""
+    operate = _operator(kind)
+
+    def method(self: Wire, other: Any) -> Wire:
+        result = operate(self, other)
+        if result is NotImplemented or result.builder.definition or aliasing.is_scalar(self):
+            return result
+        if result.type != self.type or (self.type is UNKNOWN and type(other) not in (int, float)):
+            has_axes = self.type is not UNKNOWN and not aliasing.may_be_scalar(self) and self.type.shape
+            result = building.emit("assigned", result, self, zero_d="scalar" if has_axes else self.zero_d)
+        return aliasing.update(self, result)
+
+    return method
+
+
+def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Callable[[Wire, Any], Any]:
+    """Sizes compare to a Python bool when their bounds decide it."""
+
+    def method(self: Wire, other: Any) -> Any:
+        if other is None and sign in ("==", "!=") and not self.builder.definition and not self.static:
+            if _is_record(self) or not _has_length(self):
+                return NotImplemented
+            return forward("full_like", self, sign == "!=", dtype=np.bool_)
+        if not building.can_lift(other) and not isinstance(other, numbers.Number):
+            return NotImplemented
+        left, right = building.lift(self), building.lift(other)
+        claim = "a comparison of sizes holds"
+        if isinstance(left.type, NatType) and isinstance(right.type, NatType):
+            a, b = left.type.size, right.type.size
+            claim = f"{a} {sign} {b}"
+            try:
+                if sign not in ("==", "!="):
+                    return compare(a, b)
+                if (equal := decide_equal(a, b)) is not None:
+                    return equal == (sign == "==")
+            except Undecidable:
+                pass
+        result = building.emit(kind, left, right)
+        if building.is_number(left) and building.is_number(right):
+            result.claim = claim
+        return result
+
+    return method
+
+
+class Wire:
+    """Stands for an array, a number or a record while a function is traced. Using it adds boxes."""
+
+    __slots__ = ("alias", "builder", "claim", "index", "static", "type", "zero_d")
+
+    def __init__(self, builder: Builder, index: int, type: Type, static: bool = False) -> None:
+        self.builder = builder
+        self.index = index
+        self.type: Any = type
+        self.static = static
+        """Whether it comes from sizes and Python numbers alone."""
+        self.claim: str | None = None
+        """For an undecided comparison of sizes: what was asked."""
+        self.alias: aliasing.Alias | None = None
+        self.zero_d: aliasing.ZeroD = "scalar"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        frame = sys._getframe(1)
+        is_ours = self.builder.definition or frame.f_code.co_filename.startswith(classes.OUR_FOLDER)
+        return type(self) if is_ours else classes.seen_class(self, frame)
+
+    def detached(self) -> Wire:
+        """Another object for this wire, which no write in place reaches."""
+        return Wire(self.builder, self.index, self.type, self.static)
+
+    def __copy__(self, *_: Any) -> Wire:
+        copy = +self
+        copy.zero_d = self.zero_d
+        return copy
+
+    __deepcopy__ = __copy__
+
+    def __pos__(self) -> Wire:
+        return building.lift(self).detached()
+
+    def _axes(self) -> tuple[Any, ...]:
+        if self.type is UNKNOWN:
+            raise NeedsRank()
+        return as_tensor(self.type).shape
+
+    @property
+    def ndim(self) -> int:
+        need_rank(axes := self._axes())
+        return len(axes)
+
+    @property
+    def dtype(self) -> Any:
+        if self.type is UNKNOWN:
+            raise NeedsRank("the dtype of its input")
+        dtype = need_dtype(as_tensor(self.type).dtype)
+        return dtype if dtype.kind == "x" else dtype.numpy
+
+    @dtype.setter
+    def dtype(self, _: object) -> None:
+        raise TraceError(located("the dtype of a wire cannot be assigned: write x = x.view(dtype)"))
+
+    @property
+    def shape(self) -> Any:
+        """A tuple of ints and Nat wires, or a Shape wire while the rank is not known."""
+        if building.current(self).definition:
+            return axes if has_rank(axes := self._axes()) else _OpenShape(axes)
+        if self.type is UNKNOWN or not has_rank(axes := self._axes()):
+            return _ShapeWire(building.emit("shape_of", self.detached()), self.detached())
+        return tuple(
+            size if type(size) is int else building.emit("size_of", self.detached(), axis=k)
+            for k, size in enumerate(axes)
+        )
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        aliasing.reshape_in_place(self, shape)
+
+    @property
+    def flat(self) -> Wire:
+        def read(base: Wire) -> Wire:
+            return building.emit("reshape", base, shape=(-1,))
+
+        flat = read(self)
+        flat = _FlatWire(flat.builder, flat.index, flat.type)
+        aliasing.share(flat, self, read)
+        return flat
+
+    @flat.setter
+    def flat(self, _: object) -> None:
+        raise TraceError(located("flat cannot be assigned: write x[...] = value, or x.flat[:] = values"))
+
+    size = property(lambda self: forward("size", self.detached()))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    T = property(lambda self: numpy_calls.call("transpose", self))
+    mT = property(lambda self: numpy_calls.call("matrix_transpose", self))
+
+    real = property(lambda self: self)
+    imag = property(lambda self: numpy_calls.call("imag", self))
+    device = "cpu"
+
+    def reshape(self, *shape: Any, **options: Any) -> Wire:
+        result: Wire = numpy_calls.call("reshape", self, *([shape] if len(shape) > 1 else shape), **options)
+        return result
+
+    def transpose(self, *axes: Any) -> Wire:
+        result: Wire = numpy_calls.call("transpose", self, *([axes] if len(axes) > 1 else axes))
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        # `torch.compile` asks for the class of a wire that is still being made.
+        if not name.startswith("_") and name not in ("builder", "type"):
+            if isinstance(self.type, RecordType) and name in self.type.fields:
+                return self[name]
+            if callable(getattr(np.ndarray, name, None)):
+                return partial(_method, name, self)
+        raise AttributeError(f"a wire has no attribute {name!r}")
+
+    @_only_if(_is_record)
+    def keys(self) -> list[str]:
+        return list(self.type.fields)
+
+    @_only_if(_is_record)
+    def items(self) -> list[tuple[str, Wire]]:
+        return [(name, self[name]) for name in self.keys()]
+
+    @_only_if(_is_record)
+    def values(self) -> list[Wire]:
+        return [self[name] for name in self.keys()]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            field = building.emit("field", self, name=key)
+            if self.type is UNKNOWN:  # A write to the field then waits until the record is a dict.
+                field.zero_d = self.zero_d
+                aliasing.may_share(field, self)
+            return field
+        if isinstance(self.type, ShapeType):
+            return tuple(self)[key] if isinstance(key, slice) else building.emit("size_of", self, axis=key)
+        part = forward("getitem", self, key)
+        if not self.builder.definition:
+            aliasing.share_indexed(part, self, key)
+        return part
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(key, str):
+            self._need_record()
+            raise TraceError(
+                located("a record on a wire cannot be changed: make it a dict first, with dict(r)")
+            )
+        self._write(key, value, "set")
+
+    def _need_record(self) -> None:
+        if not _is_record(self):
+            raise TraceError(located(f"{self.type} is not a record"))
+
+    def _write(self, key: Any, value: Any, mode: str) -> None:
+        aliasing.refuse_argument(self)
+        if mode != "set" or not aliasing.is_written_through(value, self, key):
+            aliasing.overwrite(self, forward("setitem", self, value, key=key, mode=mode))
+
+    def __contains__(self, value: Any) -> bool:
+        if isinstance(value, str):
+            self._need_record()
+            return value in self.type.fields
+        return bool(forward("any", self == value))
+
+    @_only_if(lambda wire: _has_length(wire) or not aliasing.is_scalar(wire))
+    def __len__(self) -> int:
+        if isinstance(self.type, RecordType | ShapeType):
+            return len(list(iter(self)))
+        with building.insisting():
+            if not self.ndim:
+                raise TypeError("len() of a wire with no axes")
+            if type(length := self._axes()[0]) is not int:
+                cause = f"this wire's length is {length}: use x.shape[0], and loop with cs.scan"
+                raise Undecidable(located(cause))
+        return length
+
+    def __iter__(self) -> Iterator[Any]:
+        if isinstance(self.type, RecordType):
+            return iter(self.keys())
+        if isinstance(self.type, ShapeType):
+            need_rank(self.type.shape)
+            return iter(building.emit_many("unpack", self, count=len(self.type.shape)))
+        with building.insisting():
+            if not self.ndim:
+                raise TypeError("iteration over a scalar wire")
+        return self._rows()
+
+    def _rows(self) -> Iterator[Wire]:
+        """Each is read when its turn comes, so it shows what the loop has written so far."""
+        for index in range(len(self)):
+            yield self[index]
+
+    def __hash__(self) -> int:
+        if aliasing.may_be_scalar(self):
+            with building.insisting():
+                raise NeedsRank("the type of its input")
+        if not aliasing.is_scalar(self) and not aliasing.is_either(self):
+            raise CheckError(located("an array cannot be a key of a dict or a member of a set"))
+        advice = "it cannot be looked up in a dict or a set: use np.where, np.select, np.isin or cs.take"
+        return hash(self._number(f"So {advice}", f"a wire has no value while it is traced, so {advice}"))
+
+    def __bool__(self) -> bool:
+        if isinstance(self.type, NatType) or isinstance(getattr(self.type, "size", None), int):
+            return bool(self.type.size)
+        if self.claim or building.is_number(self):
+            hint = "give the dim bounds or a fixed size, or branch with cs.cond"
+            raise Undecidable(located(f"cannot decide whether {self.claim or 'a size is 0'}: {hint}"))
+        raise TraceError(
+            located(
+                "a wire has no value while it is traced, so Python cannot branch on it: "
+                "use np.where or cs.cond for `if`, cs.while_loop for `while`, and & | ~ for and, or, not"
+            )
+        )
+
+    def _number(self, advice: str = _UNKNOWN_SIZE, no_value: str = _NO_NUMBER) -> Any:
+        value: Size | float | None = None
+        if isinstance(self.type, NatType | ScalarType):
+            value = self.type.size if isinstance(self.type, NatType) else self.type.value
+        if isinstance(value, int | float):
+            return value
+        if building.is_number(self):
+            what = "this size" if value is None else f"the size {value}"
+            raise TraceError(located(f"{what} is not known until the program runs. {advice}"))
+        raise TraceError(located(no_value))
+
+    def __index__(self) -> int:
+        return operator.index(self._number())
+
+    def __float__(self) -> float:
+        if self.static and self.type is UNKNOWN:
+            raise NeedsRank("a size of its input")
+        return float(self._number(_UNKNOWN_FLOAT))
+
+    def __int__(self) -> int:
+        return int(float(self)) if self.type is UNKNOWN else int(self._number(_UNKNOWN_INT))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self._number(no_value=_NO_ARRAY), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if not all(map(building.can_lift, operands)) and method == "__call__":
+            return NotImplemented
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if name == "add.at" and operands[0] is self:
+            return self._write(operands[1], operands[2], "add")
+        if name not in FUNCTIONS and name in ENVIRONMENT and not options:
+            return building.emit(name, *operands)
+        return numpy_calls.call(name, *operands, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        module = function.__module__.removeprefix("numpy").removeprefix(".")
+        return numpy_calls.call(f"{module}.{function.__name__}".removeprefix("."), *args, **options)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return NAMESPACE
+
+    def __divmod__(self, other: Any) -> Any:
+        return forward("divmod", self, other) if building.can_lift(other) else NotImplemented
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return forward("divmod", other, self) if building.can_lift(other) else NotImplemented
+
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
+    __itruediv__, __ifloordiv__ = _in_place("divide"), _in_place("floor_divide")
+    __imod__, __ipow__, __imatmul__ = _in_place("remainder"), _in_place("power"), _in_place("matmul")
+    __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
+    __ilshift__, __irshift__ = _in_place("left_shift"), _in_place("right_shift")
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _multiplication(), _multiplication(True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __pow__, __rpow__ = _power, _operator("power", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", True)
+    __lt__ = _comparison("less", "<", operator.lt)
+    __le__ = _comparison("less_equal", "<=", operator.le)
+    __gt__ = _comparison("greater", ">", operator.gt)
+    __ge__ = _comparison("greater_equal", ">=", operator.ge)
+    __eq__ = _comparison("equal", "==", operator.eq)
+    __ne__ = _comparison("not_equal", "!=", operator.ne)
+
+    def __neg__(self) -> Wire:
+        return building.emit("negative", self)
+
+    def __round__(self, decimals: int | None = None) -> Any:
+        if decimals is None:
+            return building.emit("whole", self, rounding="rint")
+        if building.is_number(self):
+            return self._rounded_number(decimals)
+        rounded: Wire = forward("round", self, decimals)
+        return rounded
+
+    def _rounded_number(self, decimals: int) -> Any:
+        """An int stays an int and a float a float, and both stay weak."""
+        if self.type is UNKNOWN:
+            raise NeedsRank("a size of its input")
+        if isinstance(self.type, ScalarType) and self.type.value is not None:
+            return round(self.type.value, decimals)
+        scale, kind = 10 ** abs(decimals), 1.0 if isinstance(self.type, ScalarType) else 1
+        if decimals < 0:
+            return round(self / scale) * scale * kind
+        return round(self * scale) / scale if isinstance(self.type, ScalarType) else +self
+
+    def __floor__(self) -> Wire:
+        return building.emit("whole", self, rounding="floor")
+
+    def __ceil__(self) -> Wire:
+        return building.emit("whole", self, rounding="ceil")
+
+    def __trunc__(self) -> Wire:
+        return building.emit("whole", self, rounding="trunc")
+
+    def __format__(self, spec: str) -> str:
+        return format(self._number(), spec) if spec else repr(self)
+
+    def __abs__(self) -> Wire:
+        return building.emit("absolute", self)
+
+    def __invert__(self) -> Wire:
+        return building.emit("invert", self)
+
+    def __repr__(self) -> str:
+        return str(self.type.size) if isinstance(self.type, NatType) else f"Wire({self.type})"
+
+
+class _FlatWire(Wire):
+    """`x.flat`: writes to it reach `x`, and what is read from it is a copy."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        return forward("getitem", self, key)
+
+
+class _ShapeWire(Wire):
+    """The shape of a wire whose rank is not known. Single axes can be read; all else needs the rank."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, shape: Wire, source: Wire) -> None:
+        super().__init__(shape.builder, shape.index, shape.type, static=True)
+        self.source = source
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            raise NeedsRank()
+        size = building.emit("size_of", self.source, axis=key)
+        return size.type.size if type(getattr(size.type, "size", None)) is int else size
+
+    def _needs_rank(self, *_: Any) -> NoReturn:
+        raise NeedsRank()
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        raise NeedsRank()
+
+    __len__ = __iter__ = __add__ = __radd__ = __bool__ = __eq__ = __ne__ = __hash__ = _needs_rank
+
+
+class _OpenShape(tuple[Any, ...]):
+    """In a definition, a shape that starts with `...`: it is read from its end."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        axes = super().__getitem__(slice(None))
+        for end in (key.start or None, key.stop) if isinstance(key, slice) else (key,):
+            if end is not None:
+                need_rank(axes) if end >= 0 else need_axes(axes, -end)
+        return axes[key]
+
+    def __len__(self) -> int:
+        raise NeedsRank()

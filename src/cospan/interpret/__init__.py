@@ -1,1 +1,0 @@
-"""One evaluator loop, and its domains: types, NumPy, formulas, intervals and cost."""

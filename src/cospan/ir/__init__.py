@@ -1,0 +1,1 @@
+"""The intermediate representation: operations, programs in SSA form, and how they are built and verified."""

@@ -1,0 +1,241 @@
+"""The label of a box: an operation with its attributes, and the environment of known operations."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cospan.graph.hypergraph import Graph
+from cospan.support.errors import CheckError, CospanError, located, suggestion
+from cospan.types.dims import Dim
+from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import Type
+
+MAX_NESTING = 64
+"""How deep definitions, branches and loops may lie inside each other."""
+
+REQUIRED: Any = object()
+"""The default of an attribute that has none."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """In an attribute: the Nat, Shape or Dtype on this input of the box."""
+
+    port: int
+
+
+class Constant:
+    """A private, read-only copy of an array, compared bit for bit."""
+
+    def __init__(self, value: Any) -> None:
+        array = np.asarray(value)
+        self.array: NDArray[Any] = np.array(array, as_dtype(array.dtype).numpy, order="C")
+        self.array.flags.writeable = False
+
+    @cached_property
+    def _key(self) -> Hashable:
+        array = self.array
+        if as_dtype(array.dtype).kind == "f":  # All NaNs are one value.
+            array = np.where(array != array, array.dtype.type("nan"), array)
+        return array.dtype.name, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (self.array,)
+
+    def __repr__(self) -> str:
+        return (
+            str(self.array)
+            if not self.array.ndim
+            else f"{as_dtype(self.array.dtype)}{list(self.array.shape)}"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """What a kind of box has: its numbers of wires (None for any), and its attributes with their defaults."""
+
+    name: str
+    inputs: int | None = None
+    outputs: int | Callable[[Mapping[str, Any]], int] = 1
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Primitive(Operation):
+    """`rule(use, *types)` gives the result types. `meaning(**attrs)` gives a function on NumPy arrays.
+
+    One with no meaning is static: its type says all about its result, so no back end sees it.
+    """
+
+    rule: Callable[..., Any]
+    meaning: Callable[..., Callable[..., Any]] | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Macro(Operation):
+    """A definition whose body, `expand(op, types)`, is made once its argument types are known.
+
+    One that is `closed` hides the parameters of the graphs in its attributes from the diagram around it.
+    `outline(op, types)` gives its typing during inference, while the types are too open to expand it.
+    """
+
+    expand: Callable[[Op, tuple[Type, ...]], Graph[Op]]
+    closed: bool = False
+    outline: Callable[[Op, tuple[Type, ...]], Any] | None = None
+
+
+ENVIRONMENT: dict[str, Operation] = {}
+
+_DECLARING = ("api.diagram", "api.derivatives", "api.secure", "dialects.secure.messages")
+"""Between them, these modules import all that declare operations."""
+
+
+def declare(operation: Operation) -> Operation:
+    ENVIRONMENT[operation.name] = operation
+    return operation
+
+
+def is_declared(kind: str) -> bool:
+    """A file or a pickle may name an operation before the module that declares it has been imported."""
+    modules = iter(_DECLARING)
+    while kind not in ENVIRONMENT and (module := next(modules, None)):
+        importlib.import_module(f"cospan.{module}")
+    return kind in ENVIRONMENT
+
+
+def lookup(kind: str) -> Operation:
+    if not is_declared(kind):
+        raise CheckError(located(f"there is no definition named {kind!r}{suggestion(kind, ENVIRONMENT)}"))
+    return ENVIRONMENT[kind]
+
+
+class Op:
+    """An immutable box label, equal to another when the operations and the attributes are."""
+
+    def __init__(self, operation: Operation, inputs: int, outputs: int, attrs: dict[str, Any]) -> None:
+        """Takes its arguments as they are; `make_op` checks them and fills in defaults."""
+        self.operation = operation
+        self.kind = operation.name
+        self.inputs = inputs
+        self.outputs = outputs
+        self.attrs = attrs
+        self._hash: int | None = None
+
+    @property
+    def name(self) -> str:
+        """What pictures and messages call the box."""
+        if self.kind in ("call", "box", "deferred", "load"):
+            return str(self.attrs.get("name") or self.attrs.get("path") or self.kind)
+        return self.kind
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attrs[attribute]
+
+    def replace(self, **attrs: Any) -> Op:
+        return Op(self.operation, self.inputs, self.outputs, self.attrs | attrs)
+
+    @cached_property
+    def graphs(self) -> dict[str, Graph[Op]]:
+        """The attributes that are graphs."""
+        return {name: value for name, value in self.attrs.items() if isinstance(value, Graph)}
+
+    @cached_property
+    def _key(self) -> Hashable:
+        return self.operation, self.inputs, self.outputs, *[_key(self.attrs[n]) for n in sorted(self.attrs)]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Op) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(self._key)
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.kind, self.inputs, self.outputs, self.attrs)
+
+    def __repr__(self) -> str:
+        if self.name != self.kind:
+            return self.name
+        defaults = self.operation.defaults
+        shown = [f"{n}={v}" for n, v in self.attrs.items() if _key(v) != _key(defaults.get(n, REQUIRED))]
+        return f"{self.kind}[{', '.join(shown)}]" if shown else self.kind
+
+
+def _restore(kind: str, inputs: int, outputs: int, attrs: dict[str, Any]) -> Op:
+    return Op(lookup(kind), inputs, outputs, attrs)
+
+
+def _key(value: Any) -> Any:
+    """Tells 1 from 1.0 and True, and 0.0 from -0.0, and lets NaN equal itself."""
+    if isinstance(value, tuple):
+        return tuple(map(_key, value))
+    if isinstance(value, float | bool):
+        return type(value), repr(value)
+    return (Dim, value.poly) if isinstance(value, Dim) else value
+
+
+def flat(value: Any) -> Iterator[Any]:
+    """The parts of an attribute, through its tuples."""
+    if isinstance(value, tuple):
+        for part in value:
+            yield from flat(part)
+    else:
+        yield value
+
+
+def make_op(
+    kind: str | Operation, inputs: int | None = None, outputs: int | None = None, /, **attrs: Any
+) -> Op:
+    """A checked label. `inputs` counts the wires that `Operand`s refer to as well, which come last."""
+    operation = lookup(kind) if isinstance(kind, str) else kind
+    name, defaults = operation.name, operation.defaults
+    for attribute in attrs.keys() - defaults.keys():
+        raise CheckError(located(f"{name} has no attribute {attribute!r}{suggestion(attribute, defaults)}"))
+    attrs = {**defaults, **attrs}
+    for attribute, value in attrs.items():
+        if value is REQUIRED:
+            raise CheckError(located(f"{name} needs the attribute {attribute!r}"))
+    ports = {part.port for part in flat(tuple(attrs.values())) if isinstance(part, Operand)}
+    expected = None if operation.inputs is None else operation.inputs + len(ports)
+    inputs = expected if inputs is None else inputs
+    if inputs is None or expected not in (None, inputs):
+        raise CheckError(located(f"{name} takes {expected} input{'s' * (expected != 1)}, but gets {inputs}"))
+    if ports != set(range(inputs - len(ports), inputs)):
+        raise CheckError(located(f"the wires in the attributes of {name} must be its last inputs"))
+    if outputs is None:
+        outputs = operation.outputs if isinstance(operation.outputs, int) else operation.outputs(attrs)
+    op = Op(operation, inputs, outputs, attrs)
+    if op.graphs and nesting(list(op.graphs.values())) >= MAX_NESTING:
+        raise CospanError(located(f"definitions and loops may be nested at most {MAX_NESTING} deep"))
+    return op
+
+
+def distinct_ops(graph: Graph[Op]) -> list[Op]:
+    """Each label object of a graph, once."""
+    if "distinct" not in graph.memo:
+        graph.memo["distinct"] = list({id(box[0]): box[0] for box in graph.boxes}.values())
+    ops: list[Op] = graph.memo["distinct"]
+    return ops
+
+
+def nesting(graphs: Sequence[Graph[Op]]) -> int:
+    for graph in graphs:
+        if "nesting" not in graph.memo:
+            inner = [1 + nesting(list(op.graphs.values())) for op in distinct_ops(graph) if op.graphs]
+            graph.memo["nesting"] = max(inner, default=0)
+    return max(int(graph.memo["nesting"]) for graph in graphs)

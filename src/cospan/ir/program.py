@@ -1,0 +1,88 @@
+"""A lowered program, which is what back ends and transformations read, and its signature."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cospan.ir.op import Op
+from cospan.support.errors import Origin, place
+from cospan.types.claims import Condition
+from cospan.types.tensors import TensorType, Type
+
+
+class Disclosure(NamedTuple):
+    """What one party learns from one reveal: a value of this type, inside these definitions."""
+
+    party: str
+    type: Type
+    path: tuple[str, ...]
+    origin: Origin | None
+
+    def __str__(self) -> str:
+        inside = f" in {' / '.join(self.path)}" if self.path else ""
+        return f"{self.party} learns {self.type}{inside}" + (
+            f" ({place(self.origin)})" if self.origin else ""
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Signature:
+    """The types of a diagram's boundary and parameters, and the conditions that are tested on entry."""
+
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
+    params: dict[str, TensorType] = field(default_factory=dict, hash=False)
+    conditions: tuple[Condition, ...] = ()
+    learns: tuple[Disclosure, ...] = field(default=(), compare=False)
+
+    def __repr__(self) -> str:
+        where = f"  where {', '.join(map(str, self.conditions))}" if self.conditions else ""
+        learns = "".join(f"\n  {disclosure}" for disclosure in self.learns)
+        return f"{_side(self.inputs)} -> {_side(self.outputs)}{where}{learns}"
+
+
+def _side(types: tuple[Type, ...]) -> str:
+    return ", ".join(map(str, types)) or "()"
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A primitive on tensors, with the types of its outputs and the definitions that it lies in."""
+
+    op: Op
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    types: tuple[TensorType, ...]
+    bodies: tuple[Program, ...] = ()
+    origin: Origin | None = None
+    path: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Program:
+    """Nodes in SSA order over tensor wires, of which every rank and dtype is known."""
+
+    steps: list[Node]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    types: list[TensorType]
+    signature: Signature = field(default_factory=lambda: Signature((), ()))
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def wire_count(self) -> int:
+        return len(self.types)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.steps, self.inputs, self.outputs, self.types, self.signature)
+
+
+def live_steps(program: Program) -> list[Node]:
+    """The nodes that the outputs depend on."""
+    live, kept = set(program.outputs), []
+    for node in reversed(program.steps):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]

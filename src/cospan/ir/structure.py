@@ -1,0 +1,83 @@
+"""The boxes that the checker itself gives meaning: definitions, parameters, free boxes and control flow."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import REQUIRED, Op, Operation, declare, make_op
+
+
+def _results_of(attribute: str) -> Any:
+    def count(attrs: Mapping[str, Any]) -> int:
+        return len(attrs[attribute].outputs)
+
+    return count
+
+
+CALL = declare(
+    Operation(
+        "call",
+        outputs=_results_of("body"),
+        defaults={
+            "body": REQUIRED,
+            "name": None,
+            "prefix": None,
+            "declared": None,
+            "results": None,
+            "layer": None,
+        },
+    )
+)
+"""A graph closed into one box.
+
+`declared` and `results` are types whose variables are local to each use. The paths inside are under
+`prefix`. `layer` tells layer objects apart until `interpret.naming` has given each its prefix.
+"""
+
+LOAD = declare(
+    Operation("load", 0, defaults={"path": REQUIRED, "type": None, "init": None, "any_float": False})
+)
+"""A parameter. `init` is ("uniform", bound), ("normal", deviation) or ("constant", value)."""
+
+BOX = declare(Operation("box", defaults={"name": REQUIRED, "takes": None, "gives": None}))
+"""A free generator, with the types of its wires if it has any."""
+
+COND = declare(
+    Operation("cond", outputs=_results_of("if_true"), defaults={"if_true": REQUIRED, "if_false": REQUIRED})
+)
+
+SCAN = declare(
+    Operation(
+        "scan",
+        outputs=_results_of("body"),
+        defaults={"body": REQUIRED, "carries": 1, "sequences": 1, "reverse": False},
+    )
+)
+
+WHILE_LOOP = declare(
+    Operation(
+        "while_loop", outputs=_results_of("body"), defaults={"test": REQUIRED, "body": REQUIRED, "carries": 1}
+    )
+)
+
+BODIES = {
+    "call": ("body",),
+    "cond": ("if_true", "if_false"),
+    "scan": ("body",),
+    "while_loop": ("test", "body"),
+}
+"""The attributes that hold graphs, in the order of a node's bodies."""
+
+
+def call_op(body: Graph[Op], **attrs: Any) -> Op:
+    return make_op(CALL, len(body.inputs), body=body, **attrs)
+
+
+def is_scope(op: Op) -> bool:
+    """Whether the box only declares types for its body, so that users never see it."""
+    return op.operation is CALL and op["name"] is None
+
+
+def joined_path(prefix: str | None, path: str) -> str:
+    """A path under a prefix. One that starts with `/` is absolute, and keeps that mark."""
+    return path if not prefix or path.startswith("/") else f"{prefix}.{path}"

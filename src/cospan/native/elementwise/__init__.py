@@ -1,6 +1,0 @@
-"""The elementwise primitives and casts on scalars and vectors of every dtype, with NumPy's meaning."""
-
-from cospan.native.elementwise.casts import emit_bitcast, emit_cast
-from cospan.native.elementwise.rules import ELEMENTWISE, FUSED_ADD, emit_elementwise
-
-__all__ = ["ELEMENTWISE", "FUSED_ADD", "emit_bitcast", "emit_cast", "emit_elementwise"]

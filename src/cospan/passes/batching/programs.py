@@ -1,0 +1,208 @@
+"""Running a program on a batch of rows at once, through its definitions, branches and loops."""
+
+from collections.abc import Sequence
+
+from cospan.frontend import control
+from cospan.frontend.building import current, inline
+from cospan.frontend.wire import Wire
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.structure import call_op
+from cospan.library.basics import cast, moved, peak, where
+from cospan.passes.batching.rules import RULES, Batch, aligned, stacked
+from cospan.passes.derivatives.activity import around_loop, flags_of
+from cospan.passes.derivatives.custom import CUSTOM, rule_graph
+from cospan.passes.derivatives.halves import pruned
+from cospan.passes.derivatives.nodes import (
+    emit_again,
+    has_rule,
+    is_transparent,
+    own_arguments,
+    program_of,
+    stamp,
+    tensor_ports,
+    types_of,
+)
+from cospan.passes.derivatives.rules import Flags, chosen, spread
+from cospan.types.dims import Size
+
+_NEED_THEIR_GUARD = ("gather", "scatter", "update_slice", "while_loop", "matmul", *CUSTOM)
+"""On a row that a branch does not take, these could raise, never end, or put NaN into a gradient."""
+
+
+def run_batched(
+    program: Program, inputs: Sequence[Wire], mapped: Flags, size: Size, wanted: Flags
+) -> list[Wire]:
+    """The outputs, of which those `wanted` have the batch's axis. They must include all that depend on it."""
+    values, varied = dict(zip(program.inputs, inputs)), _varied(program, mapped)
+    for node in live_steps(program):
+        args, flags = [values[wire] for wire in node.inputs], flags_of(node.inputs, varied)
+        since = len(current().steps)
+        values.update(
+            zip(node.outputs, _batched(node, args, flags, size) if any(flags) else emit_again(node, args))
+        )
+        stamp(since, node)
+    return [
+        stacked(values[wire], wire in varied or not flag, size) for wire, flag in zip(program.outputs, wanted)
+    ]
+
+
+def _varied(program: Program, mapped: Flags) -> set[int]:
+    """The wires that differ from row to row."""
+    if (key := ("mapped wires", mapped)) not in program.memo:
+        wires = program.memo[key] = set(chosen(program.inputs, mapped))
+        for node in program.steps:
+            if not wires.isdisjoint(node.inputs):
+                flags = flags_of(node.inputs, wires)
+                is_plain = is_transparent(node)
+                wires.update(
+                    chosen(node.outputs, _reached(node.bodies[0], flags)) if is_plain else node.outputs
+                )
+    varied: set[int] = program.memo[key]
+    return varied
+
+
+def _reached(program: Program, mapped: Flags) -> Flags:
+    return flags_of(program.outputs, _varied(program, mapped))
+
+
+def _every(program: Program) -> Flags:
+    return (True,) * len(program.outputs)
+
+
+def _graph(program: Program, mapped: Flags, size: Size, wanted: Flags) -> Graph[Op]:
+    """Equal layers share one program, so each is batched once."""
+    if (key := ("batched", mapped, str(size), wanted)) not in program.memo:
+        rows = zip(types_of(program, program.inputs), mapped)
+        types = [type.with_shape((size, *type.shape)) if flag else type for type, flag in rows]
+        program.memo[key] = pruned(lambda *args: run_batched(program, args, mapped, size, wanted), types)
+    graph: Graph[Op] = program.memo[key]
+    return graph
+
+
+def _batched(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
+    kind = node.op.kind
+    if kind in _WITH_BODIES:
+        return _WITH_BODIES[kind](node, args, mapped, size)
+    if not node.bodies:
+        result = RULES[kind](Batch(node.op, args, mapped, size, node.types[0])) if kind in RULES else None
+        return _row_by_row(node, args, mapped) if result is None else [result]
+    if has_rule(node):
+        flags = tuple(map(bool, spread(mapped, tensor_ports(node))))
+        if (
+            result := RULES[kind](Batch(node.op, own_arguments(node, args), flags, size, node.types[0]))
+        ) is not None:
+            return [cast(result, node.types[0].dtype)]
+    body = node.bodies[0]
+    return current().add(call_op(_graph(body, mapped, size, _reached(body, mapped)), name=node.op.name), args)
+
+
+def _row_by_row(node: Node, args: Sequence[Wire], mapped: Flags) -> Sequence[Wire]:
+    def step(_: None, rows: list[Wire]) -> tuple[None, list[Wire]]:
+        return None, emit_again(
+            node, [x if row is None else row for x, row in zip(args, spread(rows, mapped))]
+        )
+
+    results: list[Wire] = control.scan(step, None, chosen(args, mapped))[1]
+    return results
+
+
+def _is_harmless(program: Program) -> bool:
+    """Whether it may run on rows whose results are then thrown away."""
+    if "harmless" not in program.memo:
+        fits_all_sizes = not program.signature.conditions
+        program.memo["harmless"] = fits_all_sizes and all(map(_is_harmless_node, live_steps(program)))
+    return bool(program.memo["harmless"])
+
+
+def _is_harmless_node(node: Node) -> bool:
+    kind = node.op.kind
+    if kind in _NEED_THEIR_GUARD or (kind == "power" and node.types[0].dtype.kind == "i"):
+        return False
+    return all(map(_is_harmless, node.bodies)) if node.bodies else kind in RULES or not node.inputs
+
+
+def _select(flags: Wire, yes: Sequence[Wire], no: Sequence[Wire]) -> list[Wire]:
+    return [where(aligned(flags, a.ndim - 1), a, b) for a, b in zip(yes, no)]
+
+
+def _cond(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
+    if mapped[0] and not all(map(_is_harmless, node.bodies)):
+        return _row_by_row(node, args, mapped)
+    yes, no = (_graph(body, mapped[1:], size, _every(body)) for body in node.bodies)
+    if mapped[0]:
+        return _select(args[0], inline(yes, args[1:]), inline(no, args[1:]))
+    return current().add(node.op.replace(if_true=yes, if_false=no), args)
+
+
+def _carried(node: Node, mapped: Flags) -> Flags:
+    """A carry needs the batch's axis from the start if any round gives it one."""
+    return around_loop(mapped, node.op["carries"], lambda flags: _reached(node.bodies[-1], flags))
+
+
+def _entering(args: Sequence[Wire], mapped: Flags, settled: Flags, size: Size) -> list[Wire]:
+    return [stacked(x, had or not needs, size) for x, had, needs in zip(args, mapped, settled)]
+
+
+def _scan(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
+    body, carries, settled = node.bodies[0], node.op["carries"], _carried(node, mapped)
+    operands = _entering(args, mapped, settled, size)
+    for port in range(carries, carries + node.op["sequences"]):
+        operands[port] = moved(operands[port], [0], [1]) if mapped[port] else operands[port]
+    graph = _graph(body, settled, size, settled[:carries] + _every(body)[carries:])
+    results = current().add(node.op.replace(body=graph), operands)
+    return [
+        *(stacked(x, flag, size) for x, flag in zip(results[:carries], settled)),
+        *(moved(ys, [1], [0]) for ys in results[carries:]),
+    ]
+
+
+def _while_loop(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
+    (test, body), carries, settled = node.bodies, node.op["carries"], _carried(node, mapped)
+    if not any(_reached(test, settled)):
+        graphs = {
+            "test": _graph(test, settled, size, (False,)),
+            "body": _graph(body, settled, size, settled[:carries]),
+        }
+        results = current().add(node.op.replace(**graphs), _entering(args, mapped, settled, size))
+        return [stacked(x, flag, size) for x, flag in zip(results, settled)]
+    if not (_is_harmless(test) and _is_harmless(body)):
+        return _row_by_row(node, args, mapped)
+    settled = _every(body) + mapped[carries:]
+
+    def run(program: Program, carry: Sequence[Wire]) -> list[Wire]:
+        return inline(_graph(program, settled, size, _every(program)), [*carry, *args[carries:]])
+
+    last: list[Wire] = control.while_loop(
+        lambda carry: peak(run(test, carry)[0], 0),
+        lambda carry: _select(run(test, carry)[0], run(body, carry), carry),
+        _entering(args, mapped, settled, size)[:carries],
+    )
+    return last
+
+
+def _custom(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
+    """The rule is batched beside the body. The box itself sums the cotangent of an input that rows share."""
+    body, results = node.bodies[0], _every(node.bodies[0])
+    takes, gives = types_of(body, body.inputs), types_of(body, body.outputs)
+    arriving, flags = (gives, results) if node.op.kind == "custom_vjp" else (takes, mapped)
+    rule = program_of(rule_graph(node), [*takes, *gives, *arriving])
+    graphs = {
+        "body": _graph(body, mapped, size, results),
+        "rule": _graph(rule, mapped + results + flags, size, _every(rule)),
+    }
+    return current().add(node.op.replace(**graphs), args)
+
+
+def _stop_gradient(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
+    return emit_again(node, [stacked(x, flag, size) for x, flag in zip(args, mapped)])
+
+
+_WITH_BODIES = {
+    "cond": _cond,
+    "scan": _scan,
+    "while_loop": _while_loop,
+    "stop_gradient": _stop_gradient,
+    **dict.fromkeys(CUSTOM, _custom),
+}

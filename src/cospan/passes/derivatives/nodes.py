@@ -1,0 +1,152 @@
+"""The program that a derivative or a batch is made from, and writing its nodes again with their rules."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cospan.check.check import check_body
+from cospan.check.checked import Checked
+from cospan.check.lower import lower
+from cospan.check.naming import contains
+from cospan.dialects.secure.type_rules import MOVES
+from cospan.frontend.building import current, emit
+from cospan.frontend.replay import assemble, replay
+from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import Wire
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.structure import BODIES, call_op
+from cospan.ir.type_rules import Mismatch, NeedsRank
+from cospan.library.basics import cast, dtype_of, widened, working
+from cospan.ops.elementwise import FLOATING
+from cospan.passes.derivatives.custom import CUSTOM, rule_graph
+from cospan.passes.derivatives.rules import CONTROL, RULES, Flags, Site, is_real
+from cospan.types.patterns import is_generic
+from cospan.types.tensors import TensorType, Type, leaf_types
+
+_OPENED = frozenset(
+    (
+        *("grad", "value_and_grad", "vjp", "jvp", "vjp_forward", "vjp_backward", "vmap", "open_params"),
+        *("chain_product", "chain_quotient", "getitem"),
+    )
+)
+"""Definitions that are plumbing. Every other stays one box, and so does its derivative."""
+
+_WITH_SLOPES = frozenset((*FLOATING, "multiply", "divide", "remainder", "power", "prod", "cumprod"))
+
+
+def program_of(body: Graph[Op], types: Sequence[Type]) -> Program:
+    """The program of a graph in an attribute, for the definition that is being expanded."""
+    if len(body.inputs) != len(types):
+        raise Mismatch(f"has a body with {len(body.inputs)} inputs, which is given {len(types)}", None)
+    checked = check_body(body, types)
+    if contains(body, "has_free_boxes", lambda op: op.kind == "box"):
+        raise Mismatch("cannot see inside a free box: give it a meaning with cs.Functor first", None)
+    if any(map(is_generic, (*types, *checked.outputs, *checked.signature.params.values()))):
+        raise NeedsRank("the types of its inputs")
+    return lower(checked, keep=lambda op: op.kind not in _OPENED, nested=True)
+
+
+def types_of(program: Program, wires: Sequence[int]) -> list[TensorType]:
+    return [program.types[wire] for wire in wires]
+
+
+def has_rule(node: Node) -> bool:
+    """Whether the node is a library definition with a rule of its own."""
+    return bool(node.bodies) and node.op.kind in RULES
+
+
+def is_transparent(node: Node) -> bool:
+    """Whether the derivative of the node is that of its body."""
+    kind = node.op.kind
+    return bool(node.bodies) and kind not in (*CONTROL, *CUSTOM, "stop_gradient") and not has_rule(node)
+
+
+def own_arguments(node: Node, args: Sequence[Wire]) -> list[Wire]:
+    """The operands of a definition. Lowering has left out those that are Python numbers."""
+    checked: Checked = node.bodies[0].memo["checked"]
+    leaves = iter(args)
+    return [assemble(type, leaves) for type in checked.inputs]
+
+
+def tensor_ports(node: Node) -> Flags:
+    """Which operands of a library definition are inputs of its node."""
+    return tuple(bool(leaf_types(type)) for type in node.bodies[0].memo["checked"].inputs)
+
+
+def definition_site(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags) -> Site:
+    """Where the rule of a library definition applies. It computes in the dtype that the definition does."""
+    dtype, flags = working(dtype_of(y)), iter(wanted)
+    inputs = own_arguments(node, args)
+    labels = node.op.kind == "softmax_cross_entropy"
+    inputs = [x if labels and not is_real(x.type) else cast(x, dtype) for x in inputs]
+    wanted = tuple(is_tensor and next(flags) for is_tensor in tensor_ports(node))
+    y = y if dtype == dtype_of(y) else emit(node.op.kind, *inputs, **node.op.attrs)
+    return Site(node.op, inputs, y, wanted, [None] * len(inputs))
+
+
+def primitive_site(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags, makers: dict[int, Op]) -> Site:
+    """Where the rule of a primitive applies. The slopes of halves are in f32, from a result in f32."""
+    if node.op.kind in _WITH_SLOPES and working(dtype_of(y)) != dtype_of(y):
+        args = list(map(widened, args))
+        y = emit(node.op.kind, *args, **node.op.attrs)
+    return Site(node.op, args, y, wanted, [*map(makers.get, node.inputs)])
+
+
+def emit_again(node: Node, args: Sequence[Wire]) -> list[Wire]:
+    """Adds a node to the current trace, such that a later derivative finds every rule that it had."""
+    op, kind = node.op, node.op.kind
+    if not node.bodies:
+        return current().add(op, args, node.origin)
+    if kind == "stop_gradient":
+        return [emit(kind, arg) for arg in args]
+    if has_rule(node):
+        args = own_arguments(node, args)
+        (y,) = current().add(Op(op.operation, len(args), 1, op.attrs), args, node.origin)
+        return [cast(y, node.types[0].dtype)]
+    graphs = list(map(graph_of, node.bodies))
+    if kind in CUSTOM:
+        op = op.replace(body=graphs[0], rule=rule_graph(node))
+    elif kind in CONTROL:
+        op = op.replace(**dict(zip(BODIES[kind], graphs)))
+    else:
+        op = call_op(graphs[0], name=op.name)
+    return current().add(op, args, node.origin)
+
+
+def graph_of(program: Program) -> Graph[Op]:
+    if "graph_with_rules" not in program.memo:
+        live = replace(program, steps=live_steps(program))
+        types = types_of(program, program.inputs)
+        graph = trace_graph(lambda *args: replay(live, args, emit_again), types, definition=True)
+        program.memo["graph_with_rules"] = graph
+    result: Graph[Op] = program.memo["graph_with_rules"]
+    return result
+
+
+def sources_of(program: Program) -> dict[int, Op]:
+    return {node.outputs[0]: node.op for node in program.steps if node.outputs and not node.bodies}
+
+
+def stamp(since: int, node: Node) -> None:
+    """Gives the boxes that a rule has just added the source line of the node that they come from."""
+    steps = current().steps
+    for index in range(since, len(steps) if node.origin else 0):
+        if steps[index].origin is None:
+            steps[index] = steps[index]._replace(origin=node.origin)
+
+
+def refusal(node: Node, cause: str) -> Mismatch:
+    error = Mismatch(cause, None)
+    error.origin = node.origin
+    return error
+
+
+def no_rule(node: Node) -> Mismatch:
+    if node.op.kind in MOVES:
+        return refusal(
+            node, "has no derivative for a placed diagram: differentiate first, and place the result"
+        )
+    return refusal(
+        node, f"has no derivative for {node.op.name}: give it one with cs.custom_vjp or cs.custom_jvp"
+    )

@@ -1,0 +1,121 @@
+"""Turning the parameters of a graph into one more input: a record by path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cospan.analysis.statistics import running_statistics
+from cospan.check.check import check
+from cospan.check.checked import Checked, Typing
+from cospan.check.parameters import flatten
+from cospan.dialects.secure.flow import with_places
+from cospan.frontend.building import current, emit
+from cospan.frontend.definitions import require
+from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import Wire
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import REQUIRED, Macro, Op, declare
+from cospan.ir.structure import BODIES
+from cospan.ir.type_rules import Mismatch, NeedsRank
+from cospan.types.tensors import RecordType, TensorType, Type
+
+
+class _Opener:
+    """Writes a checked graph again, with each definition taking its parameters as its last inputs."""
+
+    def __init__(self) -> None:
+        self.bodies: dict[tuple[Checked, tuple[str, ...]], Graph[Op]] = {}
+
+    def inline(self, checked: Checked, inputs: Sequence[Wire], param: Callable[[str], Wire]) -> list[Wire]:
+        graph = checked.graph
+        values = dict(zip(graph.inputs, inputs))
+        for index in graph.order:
+            box, typing = graph.boxes[index], checked.typings[index]
+            args = [values[wire] for wire in box.inputs]
+            if typing.params and box.label.kind == "call":
+                args = list(map(_as_declared, args, typing.inner[0].inputs))
+            if not typing.params:
+                results = current().add(box.label, args, box.origin)
+            elif box.label.kind == "load":
+                results = [param(box.label["path"])]
+            elif box.label.kind in BODIES:
+                own = {condition for body in typing.inner for condition in body.conditions}
+                for condition in typing.conditions:
+                    if condition not in own:
+                        require(condition)
+                results = current().add(self.widened(typing), [*args, *map(param, typing.params)], box.origin)
+            else:
+                results = self.inline(typing.inner[0], args, param)
+            values.update(zip(box.outputs, results))
+        return [values[wire] for wire in graph.outputs]
+
+    def widened(self, typing: Typing) -> Op:
+        op = typing.op
+        params = {path: load["type"] for body in typing.inner for path, load in body.params.items()}
+        attrs: dict[str, Any] = {n: self.body(body, params) for n, body in zip(BODIES[op.kind], typing.inner)}
+        if op.kind == "call":
+            # The body was checked in the dims of the diagram around it, so it declares none of its own.
+            attrs |= {"prefix": None, "results": None, "declared": None}
+        return Op(op.operation, op.inputs + len(params), op.outputs, op.attrs | attrs)
+
+    def body(self, checked: Checked, params: dict[str, Type]) -> Graph[Op]:
+        def traced(*wires: Wire) -> list[Wire]:
+            count = len(checked.inputs)
+            return self.inline(checked, wires[:count], dict(zip(params, wires[count:])).__getitem__)
+
+        if (key := (checked, tuple(params))) not in self.bodies:
+            self.bodies[key] = trace_graph(traced, [*checked.inputs, *params.values()], definition=True)
+        return self.bodies[key]
+
+
+def _as_declared(wire: Wire, type: Type) -> Wire:
+    """Does with boxes what a declared type did: it encodes in fixed point, and gives a place."""
+    if not isinstance(type, TensorType) or not isinstance(wire.type, TensorType):
+        return wire
+    encodes = type.dtype.kind == "x" and wire.type.dtype != type.dtype
+    if type.placement is not None and wire.type.placement is None:
+        wire = emit("move", wire, to=str(type.placement))
+    return emit("cast", wire, dtype=type.dtype) if encodes else wire
+
+
+def _as_dict(type: Type) -> Any:
+    return (
+        {name: _as_dict(part) for name, part in type.fields.items()} if isinstance(type, RecordType) else type
+    )
+
+
+def _as_wires(wire: Wire) -> Any:
+    return (
+        {name: _as_wires(part) for name, part in wire.items()} if isinstance(wire.type, RecordType) else wire
+    )
+
+
+def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
+    record, *inputs = types
+    if isinstance(record, TensorType) and record.is_generic:
+        raise NeedsRank("its parameters", (record, RecordType(check(op["opened"], inputs).signature.params)))
+    if not isinstance(record, RecordType):
+        raise Mismatch(f"needs a dict of parameters as its first input, but gets {record}")
+    try:
+        checked = check(op["opened"], inputs, flatten(_as_dict(record)))
+    except Mismatch as error:
+        error.port = None if error.port is None else error.port + 1
+        raise
+    for given, narrowed in zip(with_places(op["opened"], inputs), checked.inputs):
+        if given != narrowed:
+            raise NeedsRank(pair=(given, narrowed))
+
+    def opened(params: Wire, *wires: Wire) -> list[Wire]:
+        values, statistics = flatten(_as_wires(params)), running_statistics(checked)
+
+        def param(path: str) -> Wire:
+            value = _as_declared(values[path.removeprefix("/")], checked.params[path]["type"])
+            return emit("stop_gradient", value) if path.removeprefix("/") in statistics else value
+
+        return _Opener().inline(checked, wires, param)
+
+    return trace_graph(opened, types, definition=True)
+
+
+OPEN_PARAMS = declare(Macro("open_params", defaults={"opened": REQUIRED}, expand=_expand, closed=True))

@@ -1,0 +1,1 @@
+"""Rewriting diagrams by users' rules."""

@@ -1,0 +1,1 @@
+"""The optimiser: algebraic laws, constant folding, CSE and dead-code elimination."""

@@ -1,0 +1,172 @@
+"""The optimiser: dead code, the table of laws, constants, sharing, and then the matrix products."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cache
+
+from cospan.graph.collector import paused_collector
+from cospan.ir.program import Node, Program
+from cospan.ir.structure import BODIES
+from cospan.passes.simplify.canonicalize import AROUND_A_MAP, FAMILIES
+from cospan.passes.simplify.laws import EXACT, FAST_MATH
+from cospan.passes.simplify.patterns import Pattern
+from cospan.passes.simplify.products import MERGE, ORDER, Recipe, chain_recipes, merge_recipes, read_counts
+from cospan.passes.simplify.simplifier import FOLD, PRUNE, SHARE, Rewrite, Simplifier, Value
+from cospan.passes.simplify.stats import Ledger
+from cospan.support.errors import CospanError, located, suggestion
+
+_NAMES = [law.name for law in (*EXACT, *FAST_MATH)] + [family.name for family in FAMILIES]
+RULE_NAMES = (*dict.fromkeys(_NAMES), FOLD, SHARE, ORDER, MERGE)
+"""Every rule that `skip` may name."""
+
+_MAX_PASSES = 12
+
+
+def optimize_program(
+    program: Program,
+    *,
+    reorder: bool = False,
+    fast_math: bool = False,
+    join_matrices: bool = False,
+    skip: Iterable[str] = (),
+    ledger: Ledger | None = None,
+) -> Program:
+    """An equal program that does less, with the same signature and no dead node. It takes linear time.
+
+    Every bit of every result stays as it was, unless `reorder` lets products of floats be regrouped, or
+    `fast_math` allows that and the laws of real numbers. `join_matrices` merges products even where that
+    copies their operands at each call. A `ledger` is told what each rule did.
+    """
+    skipped, reorder = skipped_rules(skip), reorder or fast_math
+    with paused_collector(len(program.steps)):
+        return _Optimiser(reorder, fast_math, join_matrices, skipped, ledger or Ledger()).run(program)
+
+
+def skipped_rules(skip: Iterable[str]) -> frozenset[str]:
+    is_many = isinstance(skip, Iterable) and not isinstance(skip, str)
+    skipped = frozenset(map(str, skip if is_many else [skip]))
+    for name in skipped.difference(RULE_NAMES):
+        raise CospanError(located(f"the optimiser has no rule {name!r}{suggestion(name, RULE_NAMES)}"))
+    return skipped
+
+
+@cache
+def _equations(fast_math: bool) -> list[Rewrite]:
+    patterns = map(Pattern, FAST_MATH if fast_math else EXACT)
+    return [Rewrite(each.law.name, each, each.left.kind, fast_math, each.fits) for each in patterns]
+
+
+@cache
+def _laws_by_kind(fast_math: bool, skip: frozenset[str]) -> dict[str, list[Rewrite]]:
+    laws = defaultdict(list)
+    for law in (*_equations(False), *FAMILIES, *(_equations(True) if fast_math else ())):
+        if law.name not in skip and (fast_math or not law.fast_math):
+            laws[law.kind].append(law)
+    return dict(laws)
+
+
+class _Optimiser:
+    def __init__(
+        self, reorder: bool, fast_math: bool, join_matrices: bool, skip: frozenset[str], ledger: Ledger
+    ) -> None:
+        self.laws = _laws_by_kind(fast_math, skip)
+        self.reorder, self.join_matrices, self.skip, self.ledger = reorder, join_matrices, skip, ledger
+        self._bodies: dict[int, Program] = {}
+
+    def run(self, program: Program) -> Program:
+        program = self._prune(program, {})
+        for _ in range(_MAX_PASSES):
+            fired = self.ledger.fired[AROUND_A_MAP]
+            program = self._rebuild(program, "", {})
+            if self.ledger.fired[AROUND_A_MAP] == fired:
+                break
+        if ORDER not in self.skip and (recipes := chain_recipes(program, floats=self.reorder)):
+            program = self._rebuild(program, ORDER, recipes)
+        merges = self.reorder and MERGE not in self.skip
+        if merges and (recipes := merge_recipes(program, self.join_matrices)):
+            program = self._rebuild(program, MERGE, recipes)
+        return program
+
+    def _bodies_of(self, node: Node) -> tuple[Program, ...]:
+        """Branches and loops are entered. A definition that was kept closed stays as it is."""
+        return tuple(map(self._body, node.bodies)) if node.op.kind in BODIES else node.bodies
+
+    def _body(self, body: Program) -> Program:
+        """Equal layers share a body, and so do their optimised forms."""
+        if id(body) not in self._bodies:
+            rule, self.ledger.rule = self.ledger.rule, ""
+            better = self.run(body)
+            self._bodies[id(body)] = self._bodies[id(better)] = better
+            self.ledger.rule = rule
+        return self._bodies[id(body)]
+
+    def _rebuild(self, program: Program, rule: str, recipes: Mapping[int, Recipe]) -> Program:
+        """Passes every node through the simplifier. A wire with a recipe is computed by that instead."""
+        simplifier = Simplifier(self.laws, self.skip, self.ledger)
+        values = {wire: simplifier.add_wire(Value(program.types[wire])) for wire in program.inputs}
+        makers = {wire: node for node in program.steps for wire in node.outputs} if recipes else {}
+        reads, before = read_counts(program), self.ledger.fired.total()
+
+        def copy(node: Node) -> None:
+            operands = tuple([lookup(wire) for wire in node.inputs])
+            bodies = self._bodies_of(node) if node.bodies else ()
+            for wire, value in zip(node.outputs, simplifier.copy(node, operands, bodies)):
+                values[wire] = value
+                value.readers += reads[wire]
+
+        def lookup(wire: int) -> Value:
+            if wire not in values:  # A recipe wants a weight that the old program fetched later.
+                copy(makers[wire])
+            return values[wire]
+
+        for node in program.steps:
+            first = node.outputs[0]
+            if first in recipes:
+                simplifier.source, self.ledger.rule = node, rule
+                values[first] = recipes[first](simplifier, lookup)
+                self.ledger.fire(rule, (node, program.types))
+                simplifier.blame.update({values[wire].wire: rule for wire in node.inputs})
+            elif first not in values:
+                copy(node)
+        same_bodies = all(self._bodies_of(node) == node.bodies for node in program.steps if node.bodies)
+        if self.ledger.fired.total() == before and same_bodies:
+            return program
+        inputs, outputs = (tuple(values[w].wire for w in side) for side in (program.inputs, program.outputs))
+        rebuilt = replace(
+            program, steps=simplifier.steps, inputs=inputs, outputs=outputs, types=simplifier.types
+        )
+        return self._prune(rebuilt, simplifier.blame)
+
+    def _prune(self, program: Program, blame: dict[int, str]) -> Program:
+        """Drops the nodes that no output needs. Each counts for the rule that stopped reading it, if any."""
+        needed = set(program.outputs)
+        steps = []
+        for node in reversed(program.steps):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                steps.append(node)
+            elif rule := next((blame[wire] for wire in node.outputs if wire in blame), None):
+                self.ledger.credit(rule, (node, program.types))
+                blame.update({wire: blame.get(wire, rule) for wire in node.inputs})
+            else:
+                self.ledger.fire(PRUNE, (node, program.types))
+        return program if len(steps) == len(program.steps) else compacted(program, steps[::-1])
+
+
+def compacted(program: Program, steps: list[Node]) -> Program:
+    """The program of these nodes, with no gaps in the numbers of its wires."""
+    wires = [*program.inputs, *(wire for node in steps for wire in node.outputs)]
+    move = {wire: number for number, wire in enumerate(wires)}.__getitem__
+
+    def moved(node: Node) -> Node:
+        inputs, outputs = tuple(map(move, node.inputs)), tuple(map(move, node.outputs))
+        return Node(node.op, inputs, outputs, node.types, node.bodies, node.origin, node.path)
+
+    return replace(
+        program,
+        steps=list(map(moved, steps)),
+        inputs=tuple(map(move, program.inputs)),
+        outputs=tuple(map(move, program.outputs)),
+        types=[program.types[wire] for wire in wires],
+    )

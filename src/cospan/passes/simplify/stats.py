@@ -1,0 +1,69 @@
+"""The optimiser's account of which rules fired and what each saved."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cospan.analysis.cost import Cost, node_cost, step_cost
+from cospan.ir.program import Node
+from cospan.types.dims import Size
+from cospan.types.tensors import TensorType
+
+Box = tuple[Node, Sequence[TensorType]] | Any
+"""A node with the types of its program's wires, or a value that has not become a node."""
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What one rule took away or left unread, less what it added."""
+
+    fired: int
+    boxes: int
+    flops: Size
+    bytes: Size
+
+
+class Ledger:
+    """Notes boxes as they come and go. Their costs are worked out only if a report is asked for."""
+
+    def __init__(self) -> None:
+        self.rule = ""
+        """The rule at work, to which new boxes are charged."""
+        self.fired: Counter[str] = Counter()
+        self._entries: list[tuple[str, int, Box]] = []
+
+    def add(self, box: Box) -> None:
+        self._entries.append((self.rule, -1, box))
+
+    def credit(self, rule: str, removed: Box) -> None:
+        self._entries.append((rule, 1, removed))
+
+    def fire(self, rule: str, removed: Box) -> None:
+        self.fired[rule] += 1
+        self.credit(rule, removed)
+
+    def note(self, rule: str, boxes: int, fired: int = 1) -> None:
+        """Counts boxes whose types, and so whose costs, are not known."""
+        self.fired[rule] += fired
+        self._entries.append((rule, boxes, None))
+
+    def savings(self) -> dict[str, Saving]:
+        boxes: Counter[str] = Counter()
+        costs: defaultdict[str, Cost] = defaultdict(Cost)
+        for rule, sign, box in self._entries:
+            boxes[rule] += sign
+            costs[rule] += _cost(box).repeated(sign)
+        return {
+            rule: Saving(count, boxes[rule], costs[rule].flops, costs[rule].bytes)
+            for rule, count in self.fired.most_common()
+        }
+
+
+def _cost(box: Box) -> Cost:
+    if box is None:
+        return Cost()
+    if isinstance(box, tuple):
+        node, types = box
+        return step_cost(node, [types[wire] for wire in node.inputs])
+    return node_cost(box.op, [operand.type for operand in box.operands], [box.type])

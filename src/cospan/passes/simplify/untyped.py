@@ -1,0 +1,163 @@
+"""The optimiser's rules that hold at every type, for graphs whose ranks or dtypes are not known."""
+
+from collections.abc import Hashable
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from cospan.backends.numpy.interpreter import Interpreter
+from cospan.check.check import check
+from cospan.check.lower import lower
+from cospan.graph.collector import paused_collector
+from cospan.graph.hypergraph import Graph, Step
+from cospan.ir.attributes import dims_of, relabelled
+from cospan.ir.op import Constant, Op, make_op
+from cospan.ops import PRIMITIVES
+from cospan.passes.rewriting.nested import keep_names
+from cospan.passes.simplify.simplifier import FOLD, GROWN, PRUNE, SHARE, SMALL
+from cospan.passes.simplify.stats import Ledger
+from cospan.support.errors import CheckError
+from cospan.types.tensors import TensorType
+
+_LITERALS = ("constant", "nat", "scalar", "dtype")
+
+
+def optimize_graph(graph: Graph[Op], skip: frozenset[str], ledger: Ledger) -> Graph[Op]:
+    """An equal graph, simplified at every depth. Definitions stay where they are."""
+    done: dict[int, Graph[Op]] = {}
+
+    def inside(op: Op) -> Op:
+        bodies = {name: optimized(body) for name, body in op.graphs.items()}
+        return op if all(bodies[name] is body for name, body in op.graphs.items()) else op.replace(**bodies)
+
+    def optimized(graph: Graph[Op]) -> Graph[Op]:
+        if id(graph) not in done:
+            with paused_collector(len(graph.boxes)):
+                done[id(graph)] = _Pass(skip, ledger).run(relabelled(graph, inside))
+        return done[id(graph)]
+
+    return keep_names(graph, optimized(graph))
+
+
+class _Pass:
+    """Rebuilds one graph in SSA order. Wires keep their numbers until the end."""
+
+    def __init__(self, skip: frozenset[str], ledger: Ledger) -> None:
+        self.skip, self.ledger = skip, ledger
+        self.boxes: list[Step[Op]] = []
+        self.makers: dict[int, Step[Op]] = {}
+        self.same: dict[int, int] = {}
+        self.known: dict[Hashable, tuple[int, ...]] = {}
+        self.blame: dict[int, str] = {}
+
+    def run(self, graph: Graph[Op]) -> Graph[Op]:
+        if not graph.is_function:
+            return graph
+        before = self.ledger.fired.total()
+        for box in graph.steps:
+            self.add(box._replace(inputs=tuple([self.same.get(wire, wire) for wire in box.inputs])))
+        outputs = [self.same.get(wire, wire) for wire in graph.outputs]
+        boxes = self.live(outputs)
+        if self.ledger.fired.total() == before:
+            return graph
+        wires = [*graph.inputs, *(wire for box in boxes for wire in box.outputs)]
+        number = {wire: position for position, wire in enumerate(wires)}
+        move = number.__getitem__
+        return Graph.build(
+            len(wires),
+            (
+                Step(op, tuple(map(move, reads)), tuple(map(move, writes)), at)
+                for op, reads, writes, at in boxes
+            ),
+            map(move, graph.inputs),
+            map(move, outputs),
+            graph.wire_labels and [graph.wire_labels[wire] for wire in wires],
+            {number[wire]: name for wire, name in graph.wire_names.items() if wire in number},
+        )
+
+    def add(self, box: Step[Op]) -> None:
+        while (found := self.simpler(box)) and found[0] not in self.skip:
+            rule, simpler = found
+            self.blame.update(dict.fromkeys(box.inputs, rule))
+            self.ledger.note(rule, boxes=int(isinstance(simpler, int)))
+            if isinstance(simpler, int):
+                self.same[box.outputs[0]] = simpler
+                return
+            box = simpler
+        earlier = self.known.setdefault((box.label, box.inputs), box.outputs)
+        if earlier is not box.outputs and SHARE not in self.skip:
+            self.ledger.note(SHARE, boxes=1)
+            self.same.update(zip(box.outputs, earlier))
+        else:
+            self.boxes.append(box)
+            self.makers.update(dict.fromkeys(box.outputs, box))
+
+    def simpler(self, box: Step[Op]) -> tuple[str, Step[Op] | int] | None:
+        """A rule that applies, with the box or the wire that takes this box's place."""
+        op, inner = box.label, self.makers.get(box.inputs[0]) if box.inputs else None
+        if inner is None or op.kind not in PRIMITIVES or op.graphs:
+            return None
+        if (array := self.folded(box)) is not None:
+            return FOLD, box._replace(label=make_op("constant", value=Constant(array)), inputs=())
+        if inner.label.kind != op.kind:
+            return None
+        source = inner.inputs[0]
+        if op.kind in ("negative", "invert"):
+            return "cancel a double negation", source
+        if op.kind == "cast" and (op, box.inputs[1:]) == (inner.label, inner.inputs[1:]):
+            return "merge casts", box.inputs[0]
+        if op.kind == "reshape":
+            return "merge reshapes", box._replace(inputs=(source, *box.inputs[1:]))
+        if op.kind == "transpose" and (axes := _composed(inner.label["axes"], op["axes"])) is not None:
+            merged = box._replace(label=op.replace(axes=axes), inputs=(source,))
+            return "merge transposes", source if axes == tuple(range(len(axes))) else merged
+        return None
+
+    def folded(self, box: Step[Op]) -> Any:
+        """The result of a box that reads only small literals, if it is a small tensor."""
+        makers = [self.makers.get(wire) for wire in box.inputs]
+        labels = [maker.label for maker in makers if maker and maker.label.kind in _LITERALS]
+        if len(labels) < len(makers) or any(map(dims_of, (box.label, *labels))):
+            return None
+        sizes = [op["value"].array.size for op in labels if op.kind == "constant"]
+        if not sizes or max(sizes) > SMALL:
+            return None
+        count = len(labels)
+        steps = [Step(op, (), (wire,)) for wire, op in enumerate(labels)]
+        steps.append(Step(box.label, tuple(range(count)), (count,)))
+        try:
+            checked = check(Graph.build(count + 1, steps, (), (count,)))
+            (type,) = checked.outputs
+            if not isinstance(type, TensorType) or type.dtype.kind == "x":
+                return None
+            small = prod(type.shape) <= max(GROWN, sum(sizes))
+            return np.asarray(Interpreter(lower(checked))([])[0]) if small else None
+        except (CheckError, IndexError, ValueError):  # The error belongs to the check or the run.
+            return None
+
+    def live(self, outputs: list[int]) -> list[Step[Op]]:
+        """The boxes that the outputs need, and those that state a condition."""
+        needed, boxes = set(outputs), []
+        for box in reversed(self.boxes):
+            if not needed.isdisjoint(box.outputs) or box.label.kind == "require":
+                needed.update(box.inputs)
+                boxes.append(box)
+            elif rule := next((self.blame[wire] for wire in box.outputs if wire in self.blame), None):
+                self.ledger.note(rule, boxes=1, fired=0)
+                self.blame.update({wire: self.blame.get(wire, rule) for wire in box.inputs})
+            else:
+                self.ledger.note(PRUNE, boxes=1)
+        return boxes[::-1]
+
+
+def _composed(first: Any, second: Any) -> tuple[int, ...] | None:
+    """The axes of one transpose after another, where None reverses them. It is () for two reversals."""
+    rank = next((len(axes) for axes in (first, second) if isinstance(axes, tuple)), 0)
+    first, second = (tuple(reversed(range(rank))) if axes is None else axes for axes in (first, second))
+    for axes in (first, second):
+        if not isinstance(axes, tuple) or any(type(axis) is not int for axis in axes):
+            return None
+        if sorted(axis + rank * (axis < 0) for axis in axes) != list(range(rank)):
+            return None
+    return tuple(first[axis] % rank for axis in second)

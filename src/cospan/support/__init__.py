@@ -1,0 +1,1 @@
+"""Errors, files, caches, progress bars and optional dependencies."""

@@ -1,1 +1,0 @@
-"""Graph to graph and program to program: derivatives, batching, rewriting and lowering."""

@@ -1,0 +1,117 @@
+"""What fuses, what is shared, and that tiling never changes a result."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cospan as cs
+from cospan import f32, nn
+from cospan.backends.llvm.views import reshaped_strides
+from tests.backends.llvm.compiled_tools import assert_same, check, compiled, loops_of, normal, rng, softmax
+
+
+def normalised(x):
+    centred = x - x.mean(axis=-1, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(axis=-1, keepdims=True) + 1e-5)
+
+
+def test_reshaped_strides_agree_with_numpy():
+    shapes = [(24,), (2, 12), (4, 6), (2, 3, 4), (2, 1, 2, 6), (3, 2, 2, 2), (6, 4, 1)]
+    for _ in range(300):
+        old, new = (shapes[i] for i in rng.integers(len(shapes), size=2))
+        order = rng.permutation(len(old))
+        view = np.empty([2 * old[axis] for axis in order], "u1").transpose(np.argsort(order))
+        view = view[tuple(slice(size) if rng.random() < 0.3 else slice(None, None, 2) for size in old)]
+        copy = view.reshape(new)
+        wanted = tuple(0 if size == 1 else stride for size, stride in zip(new, copy.strides, strict=True))
+        assert reshaped_strides(old, view.strides, new) == (wanted if np.shares_memory(view, copy) else None)
+
+
+def test_chained_row_reductions_are_one_kernel():
+    fast = check(lambda x, b: softmax(normalised(np.tanh(x + b))), normal(3, 50, 300), normal(300))
+    assert len(loops_of(fast)) == 1
+
+
+def test_the_stages_of_a_kernel_take_over_each_others_scratch():
+    fast = check(lambda x: softmax(np.tanh(softmax(normalised(np.tanh(x))) * 9)), normal(700, 300))
+    (kernel,) = fast._machine.plan.kernels
+    assert len(kernel.scratch) <= 3
+
+
+def test_bias_activation_and_residual_join_the_product():
+    fast = check(lambda x, w, b: x + np.tanh(x @ w + b), normal(2, 9, 200), normal(200, 200) / 9, normal(200))
+    assert loops_of(fast) == [(("matmul", "add", "tanh", "add"),)]
+
+
+def test_attention_is_one_kernel_at_any_length():
+    def attend(q, k, v):
+        q, k, v = (x.reshape(x.shape[0], -1, 3, 8).transpose(0, 2, 1, 3) for x in (q, k, v))
+        mixed = (softmax(q @ k.swapaxes(2, 3) / 3) @ v).transpose(0, 2, 1, 3)
+        return mixed.reshape(mixed.shape[0], -1, 24)
+
+    fast = compiled(attend, f32["b", "t", 24], *[f32["b", cs.Dim("s", min=1), 24]] * 2)
+    assert len(loops_of(fast)) == 1
+    for b, t, s in [(1, 1, 1), (2, 1, 45), (2, 211, 130)]:
+        args = normal(b, t, 24), normal(b, s, 24), normal(b, s, 24)
+        assert_same(fast(*args), attend(*args))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: softmax(softmax(x).T),
+        lambda x: softmax(x) - softmax(x)[::-1],
+        lambda x: softmax(softmax(x).reshape(-1)[7:-313].reshape(-1, 320)),
+        lambda x: normalised(normalised(x).reshape(640, 160)).reshape(320, 320) + softmax(x),
+        lambda x: softmax(x) @ softmax(x),
+    ],
+)
+def test_stages_that_mix_rows_are_kept_apart(function):
+    check(function, normal(320, 320))
+
+
+def test_equal_layers_share_their_kernels():
+    def model(layers):
+        diagram = cs.Id()
+        for _ in range(layers):
+            diagram >>= nn.residual(nn.LayerNorm(200) >> nn.Linear(200, 200) >> cs.relu)
+        params = diagram.init(seed=0)
+        fast, x = diagram.compile(f32["b", 200], params=params), normal(3, 200)
+        assert_same(fast(x), diagram(x, params=params), 1e-3)
+        return fast
+
+    assert len(loops_of(model(12))) == len(loops_of(model(3)))
+
+
+def test_a_long_chain_is_cut_into_few_kernels():
+    def chain(x):
+        for _ in range(2000):
+            x = np.tanh(x) + 0.01
+        return x
+
+    assert len(loops_of(check(chain, normal(8)))) <= 4
+
+
+def test_explain_shares_out_the_time():
+    fast = compiled(lambda x: softmax(x).sum(axis=0), f32["n", 64])
+    report = fast.explain(normal(100, 64))
+    assert sum(kernel.seconds for kernel in report.kernels) == pytest.approx(report.seconds)
+    assert "exp" in str(report)
+    assert "compiled_tools.py" in str(report)
+
+
+def test_a_kernel_of_many_products_fits_a_small_stack():
+    def function(x, w):
+        for _ in range(20):
+            x = x @ w.T
+        return x
+
+    x, w = normal(9, 180, dtype="f8"), normal(180, 180, dtype="f8") / 13
+    fast, before = compiled(function, cs.f64[9, 180], cs.f64[180, 180]), threading.stack_size(1 << 20)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert_same(pool.submit(fast, x, w).result(), function(x, w))
+    finally:
+        threading.stack_size(before)

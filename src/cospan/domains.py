@@ -23,7 +23,7 @@ from cospan.ir.op import Primitive
 from cospan.ir.program import Node, Program, live_steps
 from cospan.ir.structure import is_scope
 from cospan.ops import PRIMITIVES
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
 __all__ = [
@@ -57,9 +57,7 @@ class Domain:
         return [results] if len(node.outputs) == 1 else results
 
     def otherwise(self, node: Node, *args: Any) -> Any:
-        raise CospanError(
-            located(f"the domain {type(self).__name__} has no rule for {node.op.kind}", node.origin)
-        )
+        raise CospanError(f"the domain {type(self).__name__} has no rule for {node.op.kind}", node.origin)
 
     def body(self, program: Program, *args: Any) -> list[Any]:
         """The values that one of `node.bodies`, a branch or the step of a loop, gives in this domain."""
@@ -69,9 +67,9 @@ class Domain:
     def numpy(node: Node, *arrays: Any) -> Any:
         """What the node computes on arrays. It needs types with fixed sizes."""
         operation = node.op.operation
-        if not isinstance(operation, Primitive) or operation.meaning is None:
-            raise CospanError(located(f"{node.op.kind} is not a function of arrays alone", node.origin))
-        return operation.meaning(**node.op.attrs)(*map(np.asarray, arrays))
+        if not isinstance(operation, Primitive) or operation.impl is None:
+            raise CospanError(f"{node.op.kind} is not a function of arrays alone", node.origin)
+        return operation.impl(**node.op.attrs)(*map(np.asarray, arrays))
 
 
 class _Counted:
@@ -86,15 +84,13 @@ class _Counted:
             cause = (
                 f"{node.op.kind} has {len(node.outputs)} outputs, so {type(self.domain).__name__} must give"
             )
-            raise CospanError(
-                located(f"{cause} a sequence of as many values, not {results!r:.80}", node.origin)
-            )
+            raise CospanError(f"{cause} a sequence of as many values, not {results!r:.80}", node.origin)
         return results
 
 
 def _evaluate(program: Program, domain: Any, inputs: Sequence[Any]) -> list[Any]:
     if len(inputs) != len(program.inputs):
-        raise CheckError(located(f"this body takes {len(program.inputs)} values, but gets {len(inputs)}"))
+        raise CheckError(f"this body takes {len(program.inputs)} values, but gets {len(inputs)}")
     return evaluate(_live(program), _Counted(domain), inputs)
 
 
@@ -124,9 +120,7 @@ def run(diagram: Diagram, domain: Any, *values: Any, types: Sequence[Any] = (), 
     parameters: their values are the domain's to give, in its method `load`.
     """
     if isinstance(domain, type) or not callable(getattr(domain, "apply", None)):
-        raise CheckError(
-            located(f"a domain is an object with a method apply(node, args), not {domain!r:.80}")
-        )
+        raise CheckError(f"a domain is an object with a method apply(node, args), not {domain!r:.80}")
     program = _program(diagram, types if isinstance(types, list | tuple) else [types], params)
     return _results(
         program, _evaluate(program, domain, list(leaves_of_values(program.signature.inputs, values)))
@@ -149,7 +143,7 @@ def formulas(diagram: Diagram, *types: Any, names: Sequence[str] | None = None, 
     given = _input_names(diagram) if names is None else list(map(str, names))
     inputs = program.signature.inputs
     if len(given) != len(inputs) or len(set(given)) != len(given):
-        raise CheckError(located(f"names= takes {len(inputs)} different names, not {names!r:.80}"))
+        raise CheckError(f"names= takes {len(inputs)} different names, not {names!r:.80}")
     leaves = [leaf for name, type in zip(given, inputs) for leaf in _leaf_names(name, type)]
     return _results(program, program_formulas(program, leaves))
 
@@ -214,7 +208,7 @@ def intervals(
     loads = {node.op["path"]: node.types[0] for node in program.steps if node.op.kind == "load"}
     values = [None] * diagram.inputs if inputs is None else inputs
     if not isinstance(values, list | tuple):
-        raise CheckError(located(f"inputs= takes a list with a range for each input, not {inputs!r:.80}"))
+        raise CheckError(f"inputs= takes a list with a range for each input, not {inputs!r:.80}")
     leaves = zip(leaves_of_values(program.signature.inputs, values), program.inputs)
     ranges = program_ranges(
         program,

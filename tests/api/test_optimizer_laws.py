@@ -8,7 +8,7 @@ from cospan import f32, i32
 from cospan.api.running import lowered
 from cospan.passes.rewriting.random_testing import agree, random_arguments
 from cospan.passes.simplify.optimize import optimize_program
-from cospan.passes.simplify.stats import Ledger
+from cospan.passes.simplify.stats import RewriteStats
 from cospan.types.dtypes import DTYPES
 
 EXACT, ALL = cs.laws(), cs.laws(fast_math=True)
@@ -27,9 +27,9 @@ def test_each_law_holds_in_every_dtype_that_it_admits_and_drives_the_optimiser(r
     for type in admitted:
         (x,) = random_arguments([type], (), 7, np.random.default_rng(0), extreme=True)
         assert agree(rule.lhs(x), rule.rhs(x), strict=True)
-        ledger = Ledger()
-        optimize_program(lowered(rule.lhs, [type], None), ledger=ledger)
-        assert ledger.fired[rule.name.partition(":")[0]]
+        stats = RewriteStats()
+        optimize_program(lowered(rule.lhs, [type], None), stats=stats)
+        assert stats.fired[rule.name.partition(":")[0]]
 
 
 def test_laws_that_change_a_zero_are_not_among_the_exact_ones():

@@ -8,7 +8,7 @@ import pytest
 import cospan as cs
 from cospan import f16, f32, f64, i32, i64
 from cospan.frontend.promotion import MIXED_PORTS
-from cospan.ir.op import ENVIRONMENT, Macro
+from cospan.ir.op import Macro, registry
 
 MIXES = [
     lambda x, y: x + y,
@@ -94,8 +94,8 @@ def is_library(operation):
 def test_every_definition_with_several_operands_says_whether_they_mix():
     several = {
         name
-        for name, operation in ENVIRONMENT.items()
+        for name, operation in registry.items()
         if isinstance(operation, Macro) and operation.inputs not in (0, 1) and is_library(operation)
     }
     assert several - set(MIXED_PORTS) == set(NEVER_MIX.split())
-    assert set(MIXED_PORTS) <= set(ENVIRONMENT)
+    assert set(MIXED_PORTS) <= set(registry)

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import cospan as cs
-from cospan.ir.op import ENVIRONMENT
+from cospan.ir.op import registry
 from tests.random_programs.passes import joins
 
 _GOLDEN = Path(__file__).parents[1] / "frontend" / "text" / "golden"
@@ -92,7 +92,7 @@ def mutant(text, random):
             case 4:
                 return "".join(tokens)[: random.randrange(len(text))]
             case 5 | 6:
-                tokens[word] = random.choice(sorted(ENVIRONMENT))
+                tokens[word] = random.choice(sorted(registry))
             case 7 | 8:
                 tokens[word] = tokens[other]
             case _:

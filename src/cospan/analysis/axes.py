@@ -21,7 +21,7 @@ REDUCTIONS = frozenset(("sum", "prod", "max", "min"))
 CONTROL = frozenset(("cond", "scan", "while_loop"))
 
 
-class Site(NamedTuple):
+class RuleContext(NamedTuple):
     """One use of a primitive."""
 
     op: Op
@@ -29,23 +29,23 @@ class Site(NamedTuple):
     result: Shape
 
 
-def _broadcast(site: Site) -> list[Labels]:
-    rank = len(site.result)
-    return [list(range(rank - len(shape), rank)) for shape in site.operands]
+def _broadcast(ctx: RuleContext) -> list[Labels]:
+    rank = len(ctx.result)
+    return [list(range(rank - len(shape), rank)) for shape in ctx.operands]
 
 
-def _along_axis(site: Site) -> list[Labels]:
+def _along_axis(ctx: RuleContext) -> list[Labels]:
     return [
-        [None if axis == site.op["axis"] else axis for axis in range(len(shape))] for shape in site.operands
+        [None if axis == ctx.op["axis"] else axis for axis in range(len(shape))] for shape in ctx.operands
     ]
 
 
-def _transpose(site: Site) -> list[Labels]:
-    return [[site.op["axes"].index(axis) for axis in range(len(site.result))]]
+def _transpose(ctx: RuleContext) -> list[Labels]:
+    return [[ctx.op["axes"].index(axis) for axis in range(len(ctx.result))]]
 
 
-def _reshape(site: Site) -> list[Labels]:
-    (old,), new = site.operands, site.result
+def _reshape(ctx: RuleContext) -> list[Labels]:
+    (old,), new = ctx.operands, ctx.result
     labels: Labels = [None] * len(old)
     for axis, size in enumerate(old):
         for other, new_size in enumerate(new):
@@ -59,9 +59,9 @@ def _reshape(site: Site) -> list[Labels]:
     return [labels]
 
 
-def _reduction(site: Site) -> list[Labels]:
-    rank, reduced = len(site.operands[0]), reduced_axes(site.op)
-    kept = [axis for axis in range(rank) if site.op["keepdims"] or axis not in reduced]
+def _reduction(ctx: RuleContext) -> list[Labels]:
+    rank, reduced = len(ctx.operands[0]), reduced_axes(ctx.op)
+    kept = [axis for axis in range(rank) if ctx.op["keepdims"] or axis not in reduced]
     return [[("reduced", axis) if axis in reduced else kept.index(axis) for axis in range(rank)]]
 
 
@@ -69,26 +69,26 @@ def reduced_axes(op: Op) -> tuple[int, ...]:
     return (op["axis"],) if isinstance(op["axis"], int) else tuple(op["axis"])
 
 
-def _matmul(site: Site) -> list[Labels]:
-    rank = len(site.result)
-    left, right = (range(rank - len(shape), rank - 2) for shape in site.operands)
+def _matmul(ctx: RuleContext) -> list[Labels]:
+    rank = len(ctx.result)
+    left, right = (range(rank - len(shape), rank - 2) for shape in ctx.operands)
     return [[*left, rank - 2, "contracted"], [*right, "contracted", rank - 1]]
 
 
-def _gather(site: Site) -> list[Labels]:
-    axis, batch = site.op["axis"], site.op["batch"]
-    after = axis + len(site.operands[1]) - batch
-    return [[*range(axis), None, *range(after, len(site.result))], [*range(batch), *range(axis, after)]]
+def _gather(ctx: RuleContext) -> list[Labels]:
+    axis, batch = ctx.op["axis"], ctx.op["batch"]
+    after = axis + len(ctx.operands[1]) - batch
+    return [[*range(axis), None, *range(after, len(ctx.result))], [*range(batch), *range(axis, after)]]
 
 
-def _scatter(site: Site) -> list[Labels]:
-    axis, batch = site.op["axis"], site.op["batch"]
-    own = [("index", position) for position in range(batch, len(site.operands[1]))]
-    before, after = range(axis), range(axis + 1, len(site.result))
+def _scatter(ctx: RuleContext) -> list[Labels]:
+    axis, batch = ctx.op["axis"], ctx.op["batch"]
+    own = [("index", position) for position in range(batch, len(ctx.operands[1]))]
+    before, after = range(axis), range(axis + 1, len(ctx.result))
     return [[*before, None, *after], [*range(batch), *own], [*before, *own, *after]]
 
 
-RULES: dict[str, Callable[[Site], list[Labels]]] = {
+RULES: dict[str, Callable[[RuleContext], list[Labels]]] = {
     **dict.fromkeys((*ELEMENTWISE, "broadcast_to", "constant", "load", "size", "arange"), _broadcast),
     **dict.fromkeys(("slice", "concatenate", "update_slice", "cumsum", "cumprod", "argsort"), _along_axis),
     **dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), _reduction),

@@ -190,7 +190,7 @@ class Tally:
             bodies = [work for body in typing.inner if (work := self.graph(body)) is not None]
             return control_cost(op, bodies, args) if len(bodies) == len(typing.inner) else None
         results = [type for type in typing.outputs if isinstance(type, TensorType)]
-        if not results or getattr(op.operation, "meaning", None) is None:
+        if not results or getattr(op.operation, "impl", None) is None:
             return Cost()
         operands = [
             type if isinstance(type, TensorType) else TensorType(results[0].dtype, ()) for type in args

@@ -11,7 +11,7 @@ from cospan.frontend.tracing import name_of, require_inputs
 from cospan.frontend.wire import Wire
 from cospan.graph.terms import Term
 from cospan.ir.op import Op
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.tensors import Type
 
 
@@ -38,7 +38,7 @@ class Closure(Diagram):
     @property
     def _term(self) -> Term[Op]:  # type: ignore[override]
         cause = f"{self.__name__} uses wires of the trace around it, so this can only be called there"
-        raise TraceError(located(f"{cause}: to compose or keep it, pass those wires as arguments"))
+        raise TraceError(f"{cause}: to compose or keep it, pass those wires as arguments")
 
     def __repr__(self) -> str:
         return f"<{self.__name__}, transformed inside a trace>"

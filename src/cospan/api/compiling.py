@@ -11,7 +11,7 @@ from cospan.backends.llvm.compiled import Compiled
 from cospan.backends.llvm.runtime.threads import set_thread_count, thread_count
 from cospan.ir.program import Program
 from cospan.passes.simplify.optimize import optimize_program
-from cospan.passes.simplify.stats import Ledger
+from cospan.passes.simplify.stats import RewriteStats
 from cospan.types.tensors import Type
 
 if TYPE_CHECKING:
@@ -31,12 +31,12 @@ def compile_diagram(
     reorder: bool,
     fast_math: bool,
 ) -> Any:
-    ledger = Ledger()
+    stats = RewriteStats()
 
     def optimized(program: Program) -> Program:
         if not optimize:
             return program
-        return optimize_program(program, reorder=reorder, fast_math=fast_math, ledger=ledger)
+        return optimize_program(program, reorder=reorder, fast_math=fast_math, stats=stats)
 
     if device is not None and str(device) != "cpu":
         from cospan.api import foreign
@@ -56,7 +56,7 @@ def compile_diagram(
 
         kind, program = RaggedCompiled, with_named_batch(diagram, program, params)
     compiled = kind(optimized(program), params, state, threads, fast_math)
-    compiled._note_rules(ledger.fired)
+    compiled._note_rules(stats.fired)
     if not state:
         remember(compiled, diagram, types, params)
     return compiled

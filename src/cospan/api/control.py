@@ -14,7 +14,7 @@ from cospan.frontend import building, control
 from cospan.frontend.control import flat, like
 from cospan.frontend.tracing import trace_graph
 from cospan.ir.op import make_op
-from cospan.support.errors import CheckError, caller, located
+from cospan.support.errors import CheckError, caller
 
 __all__ = ["cond", "scan", "while_loop"]
 
@@ -73,12 +73,12 @@ def scan(
             make_op("scan", body.inputs, body=body.graph, reverse=bool(reverse), **counts), origin=caller()
         )
     if xs is _ABSENT:
-        raise CheckError(located("scan needs a sequence after its first carry: scan(step, init, xs)"))
+        raise CheckError("scan needs a sequence after its first carry: scan(step, init, xs)")
 
     def paired(carry: Any, x: Any) -> tuple[Any, Any]:
         results = iter(building.inline(step.graph, flat((carry, x))))
         if step.outputs < len(flat(init)):
-            raise CheckError(located(f"the step of this scan must give its {len(flat(init))} carries back"))
+            raise CheckError(f"the step of this scan must give its {len(flat(init))} carries back")
         following, ys = like(init, results), tuple(results)
         return following, ys[0] if len(ys) == 1 else ys or None
 

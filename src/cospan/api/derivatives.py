@@ -14,7 +14,7 @@ from cospan.ir.type_rules import Mismatch
 from cospan.passes.batching.box import axes_problem, in_axes_problem, row_types
 from cospan.passes.derivatives.custom import rule_wires
 from cospan.passes.derivatives.variables import wrt_problem
-from cospan.support.errors import CheckError, caller, located
+from cospan.support.errors import CheckError, caller
 from cospan.types.tensors import Type
 
 Differentiable = Diagram | Callable[..., Any]
@@ -27,7 +27,7 @@ stop_gradient = Operation("stop_gradient")
 def _targets(kind: str, inputs: int, wrt: Wrt | None) -> tuple[Any, ...]:
     targets = attribute(range(inputs) if wrt is None else wrt)
     if problem := wrt_problem(targets := targets if isinstance(targets, tuple) else (targets,), inputs):
-        raise CheckError(located(f"{kind} {problem}"))
+        raise CheckError(f"{kind} {problem}")
     return tuple(targets)
 
 
@@ -52,7 +52,7 @@ def _of_closure(
 def checked_paths(name: str, given: Paths) -> tuple[str, ...]:
     paths = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(path, str) for path in paths):
-        raise CheckError(located(f"{name} is a path or a list of paths, not {given!r:.80}"))
+        raise CheckError(f"{name} is a path or a list of paths, not {given!r:.80}")
     return tuple(sorted(map(str, paths)))
 
 
@@ -70,7 +70,7 @@ def _gradient(kind: str, f: Differentiable, wrt: Wrt, has_aux: bool, frozen: Pat
         body = trace(f, outputs=2)  # It may be waiting for its types, with one output assumed.
     if not body.outputs or (body.outputs > 1 and not has_aux):
         hint = "pass has_aux=True, or use cs.vjp"
-        raise CheckError(located(f"{kind} needs one result, but its diagram has {body.outputs}: {hint}"))
+        raise CheckError(f"{kind} needs one result, but its diagram has {body.outputs}: {hint}")
     options = _options(kind, body, wrt, frozen)
     return _box(kind, body, body.inputs, body=body.graph, has_aux=bool(has_aux), **options)
 
@@ -138,7 +138,7 @@ def _with_rule(kind: str, f: Differentiable, rule: Differentiable, layout: str) 
     if (derivative.inputs, derivative.outputs) != (takes, gives):
         found = f"{derivative.inputs} -> {derivative.outputs}"
         cause = f"{kind} needs a rule with {takes} -> {gives} wires ({layout}), but this one has {found}"
-        raise CheckError(located(cause))
+        raise CheckError(cause)
     return boxed(make_op(kind, body.inputs, body=body.graph, rule=derivative.graph), body.name, caller())
 
 
@@ -159,11 +159,11 @@ def _for_each(axes: Any, wires: int) -> tuple[Any, ...]:
 
 def _rows(types: Sequence[Type], in_axes: tuple[Any, ...]) -> list[Type]:
     if problem := in_axes_problem(in_axes, len(types)):
-        raise CheckError(located(f"vmap {problem}"))
+        raise CheckError(f"vmap {problem}")
     try:
         return row_types(types, in_axes)
     except Mismatch as error:
-        raise CheckError(located(f"vmap {error.cause}")) from None
+        raise CheckError(f"vmap {error.cause}") from None
 
 
 def vmap(
@@ -193,5 +193,5 @@ def vmap(
         "out_axes": _for_each(out_axes, body.outputs),
     }
     if problem := axes_problem(attrs):
-        raise CheckError(located(f"vmap {problem}"))
+        raise CheckError(f"vmap {problem}")
     return _box("vmap", body, body.inputs, **attrs)

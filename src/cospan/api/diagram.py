@@ -24,7 +24,7 @@ from cospan.ir.op import Op, distinct_ops, make_op
 from cospan.ir.program import Signature
 from cospan.ir.structure import call_op, is_scope
 from cospan.passes.parameters import OPEN_PARAMS
-from cospan.support.errors import CheckError, Origin, caller, counted, located
+from cospan.support.errors import CheckError, Origin, caller, counted
 from cospan.types.patterns import share_bounds
 from cospan.types.ragged_examples import of_examples
 from cospan.types.tensors import Type, as_type
@@ -82,7 +82,7 @@ class Diagram:
         if first.outputs != second.inputs:
             left, right = self._title("the left side"), other._title("the right side")
             gives, takes = counted(first.outputs, "wire"), counted(second.inputs, "wire")
-            raise CheckError(located(f"{left} gives {gives}, but {right} takes {takes}"))
+            raise CheckError(f"{left} gives {gives}, but {right} takes {takes}")
         result = _new(Diagram)
         result._term = terms.then(first, second, caller())
         return result
@@ -130,9 +130,7 @@ class Diagram:
         if results is not None:
             results = tuple(map(as_type, results if isinstance(results, tuple | list) else [results]))
             if len(results) != self.outputs:
-                raise CheckError(
-                    located(f"{len(results)} results are declared for {counted(self.outputs, 'wire')}")
-                )
+                raise CheckError(f"{len(results)} results are declared for {counted(self.outputs, 'wire')}")
             both = share_bounds((*given, *results))
             given, results = both[: len(given)], both[len(given) :]
         graph = self.graph
@@ -258,7 +256,7 @@ def declared_types(diagram: Diagram, types: Sequence[Any]) -> tuple[Type, ...]:
     """The types that a user gives for a diagram's inputs."""
     if len(types) != diagram.inputs:
         takes = f"{diagram._title('the diagram')} takes {counted(diagram.inputs, 'wire')}"
-        raise CheckError(located(f"{takes}, but is given {counted(len(types), 'type')}"))
+        raise CheckError(f"{takes}, but is given {counted(len(types), 'type')}")
     return share_bounds(list(map(as_type, types)))
 
 
@@ -273,7 +271,7 @@ def without_scopes(graph: Graph[Op]) -> Graph[Op]:
 
 def checked_name(name: Any) -> str:
     if not isinstance(name, str) or not name.strip("/"):
-        raise CheckError(located(f"a name is a string that is not empty, not {name!r:.80}"))
+        raise CheckError(f"a name is a string that is not empty, not {name!r:.80}")
     return name
 
 
@@ -285,4 +283,4 @@ def _not_a_diagram(sign: str, other: object) -> CheckError:
         what, hint = f"the class {other.__name__}", f"call it first, as in {other.__name__}(...)"
     else:
         hint = "make a function a diagram with cs.trace" if callable(other) else "to apply a diagram, call it"
-    return CheckError(located(f"{sign} joins two diagrams, but one side is {what}: {hint}"))
+    return CheckError(f"{sign} joins two diagrams, but one side is {what}: {hint}")

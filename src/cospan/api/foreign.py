@@ -18,7 +18,7 @@ from cospan.check.check import check
 from cospan.check.parameters import flatten
 from cospan.ir.program import Program
 from cospan.ir.type_rules import EmptyReshape
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype, i32
 from cospan.types.patterns import with_zero_as
@@ -40,7 +40,7 @@ def run(
     """The results, as the library's arrays. Without `check_values`, traced code ignores a stray index."""
     if len(args) != diagram.inputs:
         name = diagram.name or "the diagram"
-        raise CheckError(located(f"{name} takes {diagram.inputs} arguments, but gets {len(args)}"))
+        raise CheckError(f"{name} takes {diagram.inputs} arguments, but gets {len(args)}")
     values = flatten({} if params is None else params)
     program, sizes = _program(diagram, args, values, library)
     signature, narrows = program.signature, library.narrows()
@@ -79,9 +79,7 @@ def _restored(library: Library, program: Program, wire: int, x: Any) -> Any:
         return x
     if library.is_traced(x) and needs_all_bits(program, wire):
         cause = f"an input is declared as {declared}, but JAX has made it {as_dtype(x.dtype)}"
-        raise CospanError(
-            located(f'{cause}: declare that, or call jax.config.update("jax_enable_x64", True)')
-        )
+        raise CospanError(f'{cause}: declare that, or call jax.config.update("jax_enable_x64", True)')
     return library.cast(x, declared)
 
 
@@ -98,13 +96,11 @@ def compile_for_device(
     from cospan.backends.array_api.compiled import DeviceCompiled
 
     if threads is not None:
-        raise CheckError(
-            located(f"threads= is for native code, so it cannot go with the device {device!r:.80}")
-        )
+        raise CheckError(f"threads= is for native code, so it cannot go with the device {device!r:.80}")
     program = lowered_unless_placed(diagram, types, params)
     if program is None or has_ragged_types(program.signature.inputs):
         kind = "placed" if program is None else "ragged"
-        raise CheckError(located(f'a {kind} diagram compiles for the device "cpu" alone, not {device!r:.80}'))
+        raise CheckError(f'a {kind} diagram compiles for the device "cpu" alone, not {device!r:.80}')
     compiler = compiler_for(device)
     return DeviceCompiled(optimized(program), params, state, compiler, fast_math)
 
@@ -169,7 +165,7 @@ def _cached(
     if (program := programs.get(key)) is not None:
         return program
     if has_ragged_types(types):
-        raise CheckError(located(f"ragged batches run on NumPy arrays, not on those of {library.name}"))
+        raise CheckError(f"ragged batches run on NumPy arrays, not on those of {library.name}")
     try:
         program = lowered_unless_placed(diagram, types, params, stays_closed)
     except EmptyReshape:
@@ -184,7 +180,7 @@ def _cached(
             raise
         return _cached(diagram, wider, wider_params, library)
     if program is None:
-        raise CheckError(located(f"a placed diagram runs on NumPy arrays, not on those of {library.name}"))
+        raise CheckError(f"a placed diagram runs on NumPy arrays, not on those of {library.name}")
     require_rules(program, library)
     if len(programs) >= _MAX_PROGRAMS:
         programs.clear()

@@ -16,7 +16,7 @@ from cospan.ir.op import Op, distinct_ops, make_op
 from cospan.ir.structure import call_op, is_scope
 from cospan.passes.rewriting.deferred import change_all, traced
 from cospan.passes.rewriting.nested import keep_names, replace_at
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.tensors import UNKNOWN, OpaqueType, Type
 
 Sorts = Sequence[Type]
@@ -50,7 +50,7 @@ class Functor:
             self._function = boxes
         else:
             raise CheckError(
-                located(f"a functor takes a dict from boxes to diagrams, or a function, not {boxes!r:.80}")
+                f"a functor takes a dict from boxes to diagrams, or a function, not {boxes!r:.80}"
             )
         self._bundles = (
             {_sort(old): _bundle(new) for old, new in wires.items()} if isinstance(wires, Mapping) else {}
@@ -82,7 +82,7 @@ class Functor:
             return graph
         if waits:
             cause = f"cannot look for {paths[0]!r} while a function waits for its argument types"
-            raise CheckError(located(f"{cause}: declare the types first, with .typed(...)"))
+            raise CheckError(f"{cause}: declare the types first, with .typed(...)")
         return replace_at(whole, paths, lambda op, key: make_op("box", op.inputs, op.outputs, name=key))
 
     def _warn_of_near_misses(self, graph: Graph[Op]) -> None:
@@ -126,15 +126,13 @@ def _key(box: Any) -> Op | str:
         return box
     graph = without_scopes(as_diagram(box, "the key of a functor").graph)
     if len(graph.boxes) != 1 or graph.boxes[0][1:3] != (graph.inputs, graph.outputs):
-        raise CheckError(
-            located(f"a functor maps single boxes, not {box!r}: to replace a pattern, use cs.Rule")
-        )
+        raise CheckError(f"a functor maps single boxes, not {box!r}: to replace a pattern, use cs.Rule")
     return graph.labels[0]
 
 
 def _sort(value: Any) -> Type:
     if not isinstance(value, str | Type):
-        raise CheckError(located(f"a wire is known by a name or a type, not by {value!r:.80}"))
+        raise CheckError(f"a wire is known by a name or a type, not by {value!r:.80}")
     return OpaqueType(value) if isinstance(value, str) else value
 
 

@@ -14,7 +14,7 @@ from cospan.passes.rewriting.nested import Types, survey
 from cospan.passes.simplify.laws import EXACT, FAST_MATH, Law
 from cospan.passes.simplify.optimize import RULE_NAMES
 from cospan.passes.simplify.patterns import Tree, attribute_type, input_names, tree_of
-from cospan.support.errors import CospanError, located, suggestion
+from cospan.support.errors import CospanError, suggestion
 from cospan.types.dims import Dim
 from cospan.types.dtypes import DType, f32, f64, i8, i32
 from cospan.types.tensors import TensorType, Type
@@ -112,6 +112,6 @@ def laws(*names: str, fast_math: bool = False) -> tuple[Rule, ...]:
     for name in names:
         if name not in known:
             cause = f"the optimiser has no law {name!r:.80}{suggestion(str(name), known)}"
-            raise CospanError(located(f"{name!r} is not a single equation" if name in RULE_NAMES else cause))
+            raise CospanError(f"{name!r} is not a single equation" if name in RULE_NAMES else cause)
     table = (*EXACT, *FAST_MATH) if fast_math or names else EXACT
     return _Laws(_rule(law) for law in table if not names or law.name in names)

@@ -19,7 +19,7 @@ from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph
 from cospan.graph.wiring import identity
 from cospan.ir.op import Op
-from cospan.support.errors import CheckError, TraceError, caller, located, suggestion
+from cospan.support.errors import CheckError, TraceError, caller, suggestion
 from cospan.types.patterns import share_bounds
 from cospan.types.tensors import UNKNOWN, as_type
 
@@ -50,7 +50,7 @@ class Block:
 
     def _chain(self) -> Iterator[Block]:
         if self._has_ended:
-            raise CheckError(located("this block has ended: bind its result in the block around it"))
+            raise CheckError("this block has ended: bind its result in the block around it")
         block: Block | None = self
         while block is not None:
             yield block
@@ -76,7 +76,7 @@ class Block:
         for block in self._chain():
             if name in block._variables:
                 return handed_out(block._variables[name])
-        raise NoSuchName(located(f"there is no variable {name!r}{suggestion(str(name), self)}"))
+        raise NoSuchName(f"there is no variable {name!r}{suggestion(str(name), self)}")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -86,11 +86,11 @@ class Block:
     def __setitem__(self, name: str, value: Any) -> None:
         if not isinstance(name, str) or not NAME.fullmatch(name) or name in RESERVED or name[0] == "_":
             cause = f"{name!r:.80} cannot name a variable, which is an identifier that starts with a letter"
-            raise CheckError(located(f"{cause}, and none of {', '.join(sorted(RESERVED))}"))
+            raise CheckError(f"{cause}, and none of {', '.join(sorted(RESERVED))}")
         with self._step() as builder:
             if builder is not self._builder:
                 cause = f"{name} is bound inside a function, but belongs to a block outside it"
-                raise TraceError(located(f"{cause}: use `with let.block() as inner` there"))
+                raise TraceError(f"{cause}: use `with let.block() as inner` there")
             value = resolved(self._root, value, name)
             if isinstance(value, Wire) and builder is self._root:
                 self._root.bound.append(value.index)
@@ -98,7 +98,7 @@ class Block:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(type(self), name):
-            raise CheckError(located(f"a Let has its own .{name}, so write [{name!r}] for the variable"))
+            raise CheckError(f"a Let has its own .{name}, so write [{name!r}] for the variable")
         self[name] = value
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -106,10 +106,10 @@ class Block:
         if isinstance(function, str):
             if function not in self and function not in _OPERATIONS:
                 hint = suggestion(function, [*self, *_OPERATIONS])
-                raise NoSuchName(located(f"there is no variable or operation {function!r}{hint}"))
+                raise NoSuchName(f"there is no variable or operation {function!r}{hint}")
             function = self[function] if function in self else _OPERATIONS[function]
         if not callable(function):
-            raise CheckError(located(f"{function!r:.80} is not a function or a diagram"))
+            raise CheckError(f"{function!r:.80} is not a function or a diagram")
         with self._step():
             return function(*args, **keywords)
 
@@ -145,7 +145,7 @@ class Let(Block):
 
     def __init__(self, start: str | Diagram | None = None) -> None:
         if isinstance(start, Diagram):
-            name, definition = start.name, Definition.meaning(start.graph)
+            name, definition = start.name, Definition.impl(start.graph)
         else:
             name, definition = None if start is None else checked_name(start), Definition(identity(0))
         body = definition.body
@@ -167,11 +167,11 @@ class Let(Block):
         root = self._root
         with self._step():
             if name in self:
-                raise CheckError(located(f"there is a variable {name!r} already"))
+                raise CheckError(f"there is a variable {name!r} already")
             earlier = self._declared()
             *same, declared = share_bounds([*earlier, as_type(type)])
             if same != earlier:
-                raise CheckError(located("a dim has its bounds in the first input that it is used in"))
+                raise CheckError("a dim has its bounds in the first input that it is used in")
             wire = root.wire(declared)
             root.inputs.append(wire)
             root.names[wire.index] = name

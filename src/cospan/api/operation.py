@@ -20,7 +20,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.type_rules import NeedsRank
 from cospan.library.signatures import Function
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import Dim
 from cospan.types.parse import parse_size
 from cospan.types.tensors import UNKNOWN
@@ -83,11 +83,9 @@ class Operation(Diagram):
         given = function.named((), keywords)
         for name in (*function.required, *(["subscripts"] if self._name == "einsum" else [])):
             if name not in given and name not in _ON_WIRES:
-                raise CheckError(
-                    located(f"cs.{self._name} needs {name!r}, as in cs.{self._name}({name}=...)")
-                )
+                raise CheckError(f"cs.{self._name} needs {name!r}, as in cs.{self._name}({name}=...)")
         if inputs is not None and (type(inputs) is not int or not 0 <= inputs <= _MAX_INPUTS):
-            raise CheckError(located(f"inputs= is a number of wires up to {_MAX_INPUTS}, not {inputs!r:.80}"))
+            raise CheckError(f"inputs= is a number of wires up to {_MAX_INPUTS}, not {inputs!r:.80}")
         if function.variadic or function.takes_list:
             count = _usual_count(given) if inputs is None else inputs
             return _graph(
@@ -108,7 +106,7 @@ class Operation(Diagram):
             inputs = len(least) + (len(spare) if whole or self._name == "where" else 0)
         if not len(least) <= inputs <= len(least) + len(spare):
             counts = f"{len(least)} to {len(least) + len(spare)}" if spare else len(least)
-            raise CheckError(located(f"cs.{self._name} takes {counts} inputs, not {inputs}"))
+            raise CheckError(f"cs.{self._name} takes {counts} inputs, not {inputs}")
         return [*least, *spare][:inputs]
 
 
@@ -137,9 +135,7 @@ def _graph(function: Callable[..., Any], inputs: int) -> Graph[Op]:
     try:
         return trace_graph(function, (UNKNOWN,) * inputs, definition=True)
     except NeedsRank:
-        raise CheckError(
-            located("this operation needs its input's shape, so call it on a wire or an array")
-        ) from None
+        raise CheckError("this operation needs its input's shape, so call it on a wire or an array") from None
 
 
 @functools.lru_cache(maxsize=256)

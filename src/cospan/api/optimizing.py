@@ -24,7 +24,7 @@ from cospan.passes.rewriting.nested import Types, declared_types
 from cospan.passes.simplify.optimize import optimize_program, skipped_rules
 from cospan.passes.simplify.regrouping import regroup
 from cospan.passes.simplify.simplifier import is_plain
-from cospan.passes.simplify.stats import Ledger, Saving
+from cospan.passes.simplify.stats import RewriteStats, Saving
 from cospan.passes.simplify.untyped import optimize_graph
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import leaf_types
@@ -76,13 +76,13 @@ def optimize(  # type: ignore[misc]
     graph, skipped = require_diagram(diagram, "optimize").graph, skipped_rules(skip)
     given = given_types(diagram, types) if types else ()
     graph = diagram.typed(*given).graph if given else graph
-    ledger = Ledger()
-    result = optimize_graph(graph, skipped, ledger)
+    stats = RewriteStats()
+    result = optimize_graph(graph, skipped, stats)
     before = after = None
     if (program := _lowered(graph, given, params)) is not None:
-        ledger = Ledger()
+        stats = RewriteStats()
         best = optimize_program(
-            program, reorder=reorder, fast_math=fast_math, join_matrices=True, skip=skipped, ledger=ledger
+            program, reorder=reorder, fast_math=fast_math, join_matrices=True, skip=skipped, stats=stats
         )
         # The user's own layers and definitions stay, unless opening them gains something.
         simple = program if result is graph else _lowered(result, given, params)
@@ -91,7 +91,7 @@ def optimize(  # type: ignore[misc]
         if report:
             before, after = program_cost(program), program_cost(best)
     optimized = changed(diagram, result)
-    return (optimized, Report(ledger.savings(), before, after)) if report else optimized
+    return (optimized, Report(stats.savings(), before, after)) if report else optimized
 
 
 def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -> Program | None:

@@ -16,7 +16,7 @@ from cospan.draw.reading import Reader
 from cospan.draw.rows import with_rows_checked
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
-from cospan.support.errors import CheckError, CospanError, located, suggestion
+from cospan.support.errors import CheckError, CospanError, suggestion
 from cospan.types.ragged_examples import of_examples
 from cospan.types.tensors import Type, as_type
 
@@ -38,7 +38,7 @@ _DEFAULTS: dict[str, Any] = {
 
 def _options(given: Mapping[str, Any]) -> Options:
     for name in given.keys() - _DEFAULTS.keys():
-        raise CospanError(located(f"a picture has no option {name!r}{suggestion(name, _DEFAULTS)}"))
+        raise CospanError(f"a picture has no option {name!r}{suggestion(name, _DEFAULTS)}")
     chosen = _DEFAULTS | dict(given)
     depth, expand, fold, direction, width, max_boxes = (chosen[name] for name in _DEFAULTS)
     names = [expand] if isinstance(expand, str) else [] if expand is None else expand
@@ -56,7 +56,7 @@ def _options(given: Mapping[str, Any]) -> Options:
     ]
     for name, wanted, holds in demands:
         if not holds:
-            raise CospanError(located(f"{name}= takes {wanted}, not {chosen[name]!r:.80}"))
+            raise CospanError(f"{name}= takes {wanted}, not {chosen[name]!r:.80}")
     return Options(depth, tuple(names), fold, direction == "down", float(width or "inf"), int(max_boxes))
 
 
@@ -67,7 +67,7 @@ def _are(kind: type, values: Collection[Any]) -> bool:
 def _graph(diagram: Diagram) -> Graph[Op]:
     graph = getattr(diagram, "graph", None)
     if not isinstance(graph, Graph):
-        raise CospanError(located(f"only a diagram can be drawn, not {diagram!r:.80}"))
+        raise CospanError(f"only a diagram can be drawn, not {diagram!r:.80}")
     return graph
 
 
@@ -75,7 +75,7 @@ def _require_path(path: object) -> None:
     if isinstance(path, str | os.PathLike):
         format_of(path)
     elif path is not None:
-        raise CospanError(located(f"expected a file name, not {path!r:.80}"))
+        raise CospanError(f"expected a file name, not {path!r:.80}")
 
 
 def _saved(picture: Picture, path: _Path) -> Picture:
@@ -107,9 +107,9 @@ def draw(
         checked = with_rows_checked(checked_if_small(graph, declared, params))
         return _saved(Picture([Reader().read(checked)], chosen), path)
     if not isinstance(inputs, tuple):
-        raise CospanError(located("inputs= takes a tuple with one value for each input, as in inputs=(x,)"))
+        raise CospanError("inputs= takes a tuple with one value for each input, as in inputs=(x,)")
     if len(inputs) != len(graph.inputs):
-        raise CheckError(located(f"the diagram has {len(graph.inputs)} inputs, but is given {len(inputs)}"))
+        raise CheckError(f"the diagram has {len(graph.inputs)} inputs, but is given {len(inputs)}")
     from cospan.draw.values import observe
 
     # Each of several equal layers has its own values.
@@ -150,11 +150,9 @@ def draw_equation(
     _require_path(path)
     chosen, graphs = _options(options), list(map(_graph, diagrams))
     if len(graphs) < 2:
-        raise CospanError(located("an equation has two diagrams or more"))
+        raise CospanError("an equation has two diagrams or more")
     if isinstance(reasons, str) or len(reasons) >= len(graphs):
-        raise CospanError(
-            located(f"reasons= takes a list of texts, one for each of the {len(graphs) - 1} signs")
-        )
+        raise CospanError(f"reasons= takes a list of texts, one for each of the {len(graphs) - 1} signs")
     reader, picked = Reader(), [*highlights, *[()] * len(graphs)]
     sheets = [
         reader.read(checked_if_small(graph, list(map(as_type, types))), set(boxes))

@@ -11,9 +11,9 @@ from cospan.api.rules import require_count
 from cospan.frontend.building import attribute, emit_many, has_wires
 from cospan.graph import terms
 from cospan.graph.wiring import single
-from cospan.ir.op import ENVIRONMENT, REQUIRED, Op, Operation, Primitive, declare, make_op
+from cospan.ir.op import REQUIRED, Op, Operation, Primitive, declare, make_op, registry
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.patterns import Clash, is_generic, match, share_bounds, symbols_of
 from cospan.types.tensors import TensorType, Type, as_type
 
@@ -51,19 +51,19 @@ def primitive(
             raise _needs_a_type()
         kind = function.__name__ if name is None else name
         if not isinstance(kind, str) or not kind.isidentifier():
-            raise CheckError(located(f"a primitive's name is an identifier, not {kind!r:.80}: pass name="))
-        if kind in ENVIRONMENT and ENVIRONMENT[kind] not in _declared:
-            raise CheckError(located(f"cospan already has an operation {kind!r}: pass another name="))
+            raise CheckError(f"a primitive's name is an identifier, not {kind!r:.80}: pass name=")
+        if kind in registry and registry[kind] not in _declared:
+            raise CheckError(f"cospan already has an operation {kind!r}: pass another name=")
         inputs, defaults = _parameters(function)
         if results is not None and inputs != len(types):
-            raise CheckError(located(f"{kind} takes {inputs} inputs, but is given {len(types)} types"))
+            raise CheckError(f"{kind} takes {inputs} inputs, but is given {len(types)} types")
         operation = Primitive(
             kind,
             inputs,
             require_count(outputs, "outputs", 1),
             defaults,
-            rule=rule,
-            meaning=lambda **attrs: functools.partial(function, **attrs),
+            infer=rule,
+            impl=lambda **attrs: functools.partial(function, **attrs),
         )
         _declared.add(declare(operation))
         return _UserPrimitive(operation, function.__doc__)
@@ -73,7 +73,7 @@ def primitive(
 
 def _needs_a_type() -> CheckError:
     usage = "@cs.primitive(f32['n'], results=f32['n']), or with a type rule @cs.primitive(lambda x: x)"
-    return CheckError(located(f"a primitive needs its type: write {usage}"))
+    return CheckError(f"a primitive needs its type: write {usage}")
 
 
 def _parameters(function: Function) -> tuple[int, dict[str, Any]]:
@@ -85,7 +85,7 @@ def _parameters(function: Function) -> tuple[int, dict[str, Any]]:
         has_default = parameter.default is not parameter.empty
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise CheckError(
-                located(f"a primitive names each of its inputs and attributes, so it cannot take {parameter}")
+                f"a primitive names each of its inputs and attributes, so it cannot take {parameter}"
             )
         if has_default or parameter.kind is parameter.KEYWORD_ONLY:
             defaults[parameter.name] = attribute(parameter.default) if has_default else REQUIRED
@@ -98,7 +98,7 @@ def _by_signature(takes: Sequence[Type], gives: Sequence[Type], use: Use, *types
     try:
         bound = match(takes, types)
     except Clash as clash:
-        needs, reason = takes[clash.port], f": {clash}" if str(clash) else ""
+        needs, reason = takes[clash.port], f": {clash.cause}" if clash.cause else ""
         raise Mismatch(
             f"needs {needs}, but gets {types[clash.port]}{reason}", clash.port, needs, clash.pair
         ) from None

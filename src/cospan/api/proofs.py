@@ -18,7 +18,7 @@ from cospan.ir.op import Op
 from cospan.passes.rewriting.equations import listed, require_same_wires
 from cospan.passes.rewriting.matching import bodies
 from cospan.passes.rewriting.nested import Types, declared_types, declares_types, see_through, survey
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 from cospan.support.progress import progress_bar
 from cospan.types.patterns import Clash, match
 from cospan.types.tensors import UNKNOWN
@@ -104,10 +104,10 @@ class Proof:
                 for source, target, backward in ways
                 for _, result in _neighbours(source, [(step.rule, backward)], self._types)
             ):
-                raise CospanError(located(f"step {number} does not follow by {step}"))
+                raise CospanError(f"step {number} does not follow by {step}")
             current = step.after
         if current != _opened(self.goal):
-            raise CospanError(located("the steps do not end at the goal"))
+            raise CospanError("the steps do not end at the goal")
         return self.goal
 
     def draw(self, path: str | os.PathLike[str] | None = None, **options: Any) -> Any:
@@ -130,7 +130,7 @@ class Proof:
 
     def _require_found(self, action: str) -> None:
         if not self.found:
-            raise CospanError(located(f"there is nothing to {action}: {self!r}"))
+            raise CospanError(f"there is nothing to {action}: {self!r}")
 
 
 def prove(
@@ -177,7 +177,7 @@ def _common_types(f: Graph[Op], g: Graph[Op]) -> Types:
             match(other, types)
             return types
     cause = f"the sides of an equation need the same type, but take {listed(left)} and {listed(right)}"
-    raise CheckError(located(cause))
+    raise CheckError(cause)
 
 
 def _opened(diagram: Diagram) -> Diagram:

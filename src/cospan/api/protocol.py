@@ -19,7 +19,7 @@ from cospan.dialects.secure.running.dealing import Shares, arrays_of, deal, is_t
 from cospan.dialects.secure.running.local import Watcher, run_together
 from cospan.dialects.secure.running.segments import Array
 from cospan.frontend.replay import program_graph
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.fixed import OutOfRange
 from cospan.types.placements import is_secret
 from cospan.types.tensors import RecordType, Type
@@ -80,7 +80,7 @@ class Protocol:
         count = len(values) - plan.verdicts
         if any(map(is_true, values[count:])):
             run_together(plan.in_the_open, own, sizes)
-            raise OutOfRange(located(WITHHELD))
+            raise OutOfRange(WITHHELD)
         return self._entry.results(values[:count], sizes), cost
 
     def __getstate__(self) -> dict[str, object]:
@@ -178,9 +178,9 @@ def compile_placed(
     diagram: Diagram, types: Sequence[Type], params: Params, state: Any, threads: Any
 ) -> Protocol:
     if state:
-        raise CheckError(located("a placed diagram keeps no state=: pass the shares that it gives back in"))
+        raise CheckError("a placed diagram keeps no state=: pass the shares that it gives back in")
     if threads is not None:
-        raise CheckError(located("a placed diagram takes no threads=: use cs.set_thread_count"))
+        raise CheckError("a placed diagram takes no threads=: use cs.set_thread_count")
     plan = plan_of(diagram, types, {} if params is None else params)
     plan.compile()
     return Protocol(plan, params, native=True)

@@ -25,7 +25,7 @@ from cospan.passes.rewriting.deferred import change_all, traced
 from cospan.passes.rewriting.equations import Equation, listed
 from cospan.passes.rewriting.nested import Types, see_through
 from cospan.passes.rewriting.random_testing import STYLES, agree, random_arguments
-from cospan.support.errors import CheckError, CospanError, counted, located
+from cospan.support.errors import CheckError, CospanError, counted
 from cospan.types.tensors import Type, as_type
 
 Path = str | os.PathLike[str]
@@ -33,7 +33,7 @@ Path = str | os.PathLike[str]
 
 def require_diagram(value: Any, what: str) -> Diagram:
     if not isinstance(value, Diagram):
-        raise CheckError(located(f"{what} needs a diagram, but gets {value!r:.80}"))
+        raise CheckError(f"{what} needs a diagram, but gets {value!r:.80}")
     return value
 
 
@@ -56,7 +56,7 @@ def changed(diagram: Diagram, graph: Graph[Op]) -> Diagram:
 
 def require_count(value: Any, name: str, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise CheckError(located(f"{name} is an integer from {least} up, not {value!r:.80}"))
+        raise CheckError(f"{name} is an integer from {least} up, not {value!r:.80}")
     return int(value)
 
 
@@ -146,17 +146,13 @@ class Rule:
                     return Counterexample(self, tuple(inputs), left, right)
                 ran = ran or not isinstance(left, Exception)
         if not ran:
-            raise CospanError(
-                located(f"no random input fits rule {self.name!r}: pass types with fixed sizes")
-            )
+            raise CospanError(f"no random input fits rule {self.name!r}: pass types with fixed sizes")
         return None
 
     def _sample_types(self) -> list[tuple[Type, ...]]:
         found = self._equation.sample_types()
         if not found:
-            raise CheckError(
-                located(f"cannot tell at which types rule {self.name!r} applies: pass them to verify")
-            )
+            raise CheckError(f"cannot tell at which types rule {self.name!r} applies: pass them to verify")
         return found
 
     def draw(self, path: Path | None = None, **options: Any) -> Any:
@@ -177,7 +173,7 @@ def _require_condition(when: Any, inputs: int) -> None:
         inspect.signature(when).bind(*range(inputs))
     except (TypeError, ValueError):
         cause = f"when is a function of {counted(inputs, 'type')}, one for each input, not {when!r:.80}"
-        raise CheckError(located(cause)) from None
+        raise CheckError(cause) from None
 
 
 def _outcome(side: Diagram, inputs: list[Any], params: dict[str, Any]) -> Any:
@@ -246,7 +242,7 @@ def as_rules(given: Iterable[Any]) -> list[Rule]:
         rules += part if isinstance(part, Iterable) and not isinstance(part, str) else [part]
     for rule in rules:
         if not isinstance(rule, Rule):
-            raise CheckError(located(f"expected a cs.Rule(lhs, rhs), but got {rule!r:.80}"))
+            raise CheckError(f"expected a cs.Rule(lhs, rhs), but got {rule!r:.80}")
     return rules
 
 

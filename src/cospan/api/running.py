@@ -18,7 +18,7 @@ from cospan.dialects.fixed.lowering import lower_fixed
 from cospan.dialects.secure.flow import is_placed
 from cospan.ir.program import Program
 from cospan.ir.type_rules import EmptyReshape
-from cospan.support.errors import CheckError, counted, located
+from cospan.support.errors import CheckError, counted
 from cospan.types.dims import Dim, is_ragged
 from cospan.types.patterns import parts, with_zero_as
 from cospan.types.tensors import UNKNOWN, TensorType, Type
@@ -114,7 +114,7 @@ def run(diagram: Diagram, args: Sequence[Any], params: Mapping[str, Any] | None)
     if len(args) != diagram.inputs:
         takes = f"{diagram.name or 'the diagram'} takes {counted(diagram.inputs, 'argument')}"
         has_params = len(args) > diagram.inputs and any(isinstance(arg, Mapping) for arg in args)
-        raise CheckError(located(f"{takes}, but gets {len(args)}{'; write params=' if has_params else ''}"))
+        raise CheckError(f"{takes}, but gets {len(args)}{'; write params=' if has_params else ''}")
     for arg in args:
         if type(arg) is not np.ndarray:
             if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():

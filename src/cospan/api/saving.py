@@ -18,7 +18,7 @@ from cospan.frontend.text import storage
 from cospan.frontend.text.document import Document
 from cospan.frontend.text.reader import read
 from cospan.frontend.text.writer import write
-from cospan.support.errors import CheckError, FormatError, located
+from cospan.support.errors import CheckError, FormatError
 from cospan.types.dtypes import as_dtype
 
 __all__ = ["from_text", "load", "save", "to_text"]
@@ -38,14 +38,14 @@ def from_text(text: str) -> Diagram:
     """
     if not isinstance(text, str):
         cause = f"from_text takes a str, not {type(text).__name__}; for a file, use cs.load"
-        raise CheckError(located(cause))
+        raise CheckError(cause)
     return _diagram(read(text))
 
 
 def save(diagram: Diagram, path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) -> None:
     """Writes a diagram and its parameters: as text to a `.cospan` file, or to a `.safetensors` file."""
     if not isinstance(diagram, Diagram):
-        raise CheckError(located(f"save takes a diagram and then a path, but gets {diagram!r:.80} first"))
+        raise CheckError(f"save takes a diagram and then a path, but gets {diagram!r:.80} first")
     storage.store(_document(diagram, {} if params is None else params), Path(path))
 
 
@@ -65,12 +65,12 @@ def _document(diagram: Diagram, params: Mapping[str, Any]) -> Document:
 
 def _array(path: object, value: Any) -> NDArray[Any]:
     if not isinstance(path, str):
-        raise FormatError(located(f"the path of a parameter is a string, not {path!r:.80}"))
+        raise FormatError(f"the path of a parameter is a string, not {path!r:.80}")
     try:
         array = np.asarray(value)
         return np.asarray(array, as_dtype(array.dtype).numpy, order="C")
     except (CheckError, ValueError):
-        raise FormatError(located(f"cannot save the parameter {path!r}: it is no array of numbers")) from None
+        raise FormatError(f"cannot save the parameter {path!r}: it is no array of numbers") from None
 
 
 def _diagram(document: Document) -> Diagram:

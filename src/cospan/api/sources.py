@@ -11,7 +11,7 @@ import numpy as np
 
 from cospan.backends.llvm.lowering.weights import release_pages
 from cospan.check.arguments import Array, Entry
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.tensors import Type
 
 if TYPE_CHECKING:
@@ -41,9 +41,9 @@ def source_of(compiled: Any) -> tuple[Diagram, dict[str, Array]]:
     """The diagram at its compiled types, and its parameters."""
     if compiled not in _SOURCES:
         cause = "code that is compiled with state= or for a device cannot travel"
-        raise CheckError(located(f"{cause}: pass the diagram, and each worker compiles it"))
+        raise CheckError(f"{cause}: pass the diagram, and each worker compiles it")
     diagram, types, arrays, checksums = _SOURCES[compiled]
     for path, checksum in checksums.items():
         if _checksum(arrays[path]) != checksum:
-            raise CheckError(located(f"the parameter {path!r} was written to after compiling: compile again"))
+            raise CheckError(f"the parameter {path!r} was written to after compiling: compile again")
     return diagram.typed(*types) if types else diagram, arrays

@@ -20,7 +20,7 @@ from cospan.frontend.tracing import (
 from cospan.graph.wiring import single
 from cospan.ir.op import make_op
 from cospan.ir.type_rules import NeedsRank
-from cospan.support.errors import TraceError, caller, located, suggestion
+from cospan.support.errors import TraceError, caller, suggestion
 from cospan.types.patterns import share_bounds
 from cospan.types.tensors import UNKNOWN, as_type
 
@@ -51,11 +51,9 @@ class _Traced(Diagram):
         known = static_names(self.__wrapped__)
         for name, value in static.items():
             if known is not None and name not in known:
-                raise TraceError(
-                    located(f"{self.name} has no static argument {name!r}{suggestion(name, known)}")
-                )
+                raise TraceError(f"{self.name} has no static argument {name!r}{suggestion(name, known)}")
             if has_wires(value):
-                raise TraceError(located(f"{name} has a default, so it is static, and cannot be a wire"))
+                raise TraceError(f"{name} has a default, so it is static, and cannot be a wire")
         function = functools.partial(self.__wrapped__, **static)
         if not all(value is None or type(value) in (bool, int, float, str) for value in static.values()):
             return self._again(function)
@@ -80,11 +78,9 @@ def trace(*given: Any, outputs: int = 1, results: Any = None, promotion: Any = N
     """
     for name in unknown:
         hint = suggestion(name, ("outputs", "results", "promotion"))
-        raise TraceError(
-            located(f"trace has no option {name!r}{hint or '; name static arguments in the call'}")
-        )
+        raise TraceError(f"trace has no option {name!r}{hint or '; name static arguments in the call'}")
     if type(outputs) is not int or outputs < 0:
-        raise TraceError(located(f"outputs is a number of wires, not {outputs!r:.80}"))
+        raise TraceError(f"outputs is a number of wires, not {outputs!r:.80}")
 
     def traced(function: Any, *types: Any) -> Any:
         return trace(
@@ -135,7 +131,7 @@ def _promotion(choice: Any) -> Promotion | None:
 
 def require_function(function: Any, what: str) -> Any:
     if not callable(function):
-        raise TraceError(located(f"{what} needs a diagram or a function, not {function!r:.80}"))
+        raise TraceError(f"{what} needs a diagram or a function, not {function!r:.80}")
     return function
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from cospan.api.diagram import Diagram, checked_name
 from cospan.graph import wiring
 from cospan.ir.op import make_op
-from cospan.support.errors import CheckError, caller, located
+from cospan.support.errors import CheckError, caller
 from cospan.types.tensors import OpaqueType, TensorType, Type, as_type
 
 __all__ = ["Box", "Copy", "Discard", "Id", "Load", "Spider", "Swap"]
@@ -76,11 +76,11 @@ class Load(Diagram):
     def __init__(self, path: str, type: Any = None, *, init: tuple[str, float] | None = None) -> None:
         declared = None if type is None else as_type(type)
         if declared is not None and not isinstance(declared, TensorType):
-            raise CheckError(located(f"a parameter is a tensor, not {declared}"))
+            raise CheckError(f"a parameter is a tensor, not {declared}")
         if init is not None:
             kinds = ("uniform", "normal", "constant")
             if not isinstance(init, tuple) or len(init) != 2 or init[0] not in kinds:
-                raise CheckError(located(f"init is a pair of one of {kinds} and a number, not {init!r:.80}"))
+                raise CheckError(f"init is a pair of one of {kinds} and a number, not {init!r:.80}")
             init = (init[0], float(init[1]))
         op = make_op("load", path=checked_name(path), type=declared, init=init)
         super().__init__(wiring.single(op, 0, 1, caller()))

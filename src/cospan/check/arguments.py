@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cospan.check.parameters import flatten
 from cospan.ir.op import flat
 from cospan.ir.program import Program, Signature, live_steps
-from cospan.support.errors import CheckError, Origin, located, suggestion
+from cospan.support.errors import CheckError, Origin, suggestion
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Dim, substitute, symbols
 from cospan.types.dtypes import DType, as_dtype, bf16, bool_
@@ -37,20 +37,16 @@ def as_array(value: Any) -> Array:
     """The value as a plain array in this machine's byte order. It is copied only if it has to be."""
     if type(value) is not np.ndarray:
         if hasattr(value, "mask") and isinstance(value, np.ndarray):
-            raise CheckError(
-                located("a masked array would lose its mask: pass x.filled(), or the mask itself")
-            )
+            raise CheckError("a masked array would lose its mask: pass x.filled(), or the mask itself")
         if isinstance(value, np.matrix):
-            raise CheckError(located("an np.matrix has its own *, ** and indexing: pass np.asarray(m)"))
+            raise CheckError("an np.matrix has its own *, ** and indexing: pass np.asarray(m)")
         if hasattr(value, "requires_grad"):  # A tensor of torch, which gives NumPy no bf16 and no parameter.
             tensor, dtype = value.detach().cpu(), as_dtype(value.dtype)
             value = tensor.float().numpy().astype(dtype.numpy) if dtype is bf16 else tensor.numpy()
         try:
             value = np.asarray(value)
         except ValueError as error:
-            raise CheckError(
-                located(f"this is not an array ({error}); for rows use cs.Ragged.from_rows")
-            ) from None
+            raise CheckError(f"this is not an array ({error}); for rows use cs.Ragged.from_rows") from None
     array: Array = value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
     return array
 
@@ -74,7 +70,7 @@ def type_of(value: Any) -> Type:
         return TensorType(as_dtype(value.dtype), value.shape)
     if isinstance(value, list | tuple | range) or hasattr(value, "__array__"):
         return type_of(as_array(value))
-    raise CheckError(located(f"an argument is an array, a number or a dict of them, not {value!r:.80}"))
+    raise CheckError(f"an argument is an array, a number or a dict of them, not {value!r:.80}")
 
 
 def flat_arguments(types: Sequence[Type], args: Sequence[Any]) -> list[Array]:
@@ -91,11 +87,11 @@ def flat_arguments(types: Sequence[Type], args: Sequence[Any]) -> list[Array]:
 def leaves_of_values(types: Sequence[Type], values: Sequence[Any]) -> Iterator[Any]:
     """A value for each tensor among the inputs. A record takes a dict, or one value for all its fields."""
     if len(values) != len(types):
-        raise CheckError(located(f"the diagram has {len(types)} inputs, but is given {len(values)} values"))
+        raise CheckError(f"the diagram has {len(types)} inputs, but is given {len(values)} values")
     for type, value in zip(types, values):
         if isinstance(type, RecordType) and isinstance(value, Mapping):
             if value.keys() != type.fields.keys():
-                raise CheckError(located(f"the record {type} is given the fields {list(value)}"))
+                raise CheckError(f"the record {type} is given the fields {list(value)}")
             yield from leaves_of_values(list(type.fields.values()), [value[name] for name in type.fields])
         else:
             yield from [value] * len(leaf_types(type))
@@ -120,7 +116,7 @@ def converted(declared: Type, value: Any) -> Any:
     try:
         return np.asarray(value, declared.dtype.numpy)
     except OverflowError as error:
-        raise CheckError(located(str(error))) from None
+        raise CheckError(str(error)) from None
 
 
 class Entry:
@@ -135,9 +131,7 @@ class Entry:
         """The tensors of a call, and the value of each dim. Raises CheckError if the arguments do not fit."""
         declared = self.signature.inputs
         if len(args) != len(declared):
-            raise CheckError(
-                located(f"{self.signature} takes {len(declared)} arguments, but gets {len(args)}")
-            )
+            raise CheckError(f"{self.signature} takes {len(declared)} arguments, but gets {len(args)}")
         args = list(map(converted, declared, args))
         sizes = self.solve(tuple(map(type_of, args)))
         return flat_arguments(declared, args), sizes
@@ -149,21 +143,19 @@ class Entry:
         try:
             bound = match(declared, types)
         except Clash as clash:
-            reason = f": {clash}" if str(clash) else ""
+            reason = f": {clash.cause}" if clash.cause else ""
             cause = (
                 f"argument {clash.port} must be {declared[clash.port]}, but is {types[clash.port]}{reason}"
             )
-            raise CheckError(located(cause)) from None
+            raise CheckError(cause) from None
         solved: dict[str, Any] = bound.sizes
         for name in self._names:
             if name not in solved:
-                raise CheckError(
-                    located(f"the arguments {', '.join(map(str, types))} do not tell the dim {name}")
-                )
+                raise CheckError(f"the arguments {', '.join(map(str, types))} do not tell the dim {name}")
         for condition in self.signature.conditions:
             if not condition.substitute(solved).decide():
                 facts = " and ".join(f"{n} is {solved.get(n)}" for n in sorted(map(str, condition.symbols)))
-                raise CheckError(located(f"the program needs {condition}, but {facts}"))
+                raise CheckError(f"the program needs {condition}, but {facts}")
         for (size, conditions), origin in self._words.items():
             is_known = all(symbol.name in solved for symbol in symbols(size))
             if is_known and all(
@@ -187,12 +179,10 @@ class Entry:
             if path not in given:
                 spare = given.keys() - self.signature.params.keys()
                 hint = suggestion(path, map(str, spare)) if given else "; pass params="
-                raise CheckError(located(f"the parameter {path!r} is missing{hint}"))
+                raise CheckError(f"the parameter {path!r} is missing{hint}")
             found[path] = array = as_array(given[path])
             if array.shape != declared.shape or array.dtype != declared.dtype.numpy:
-                raise CheckError(
-                    located(f"the parameter {path!r} must be {declared}, but is {type_of(array)}")
-                )
+                raise CheckError(f"the parameter {path!r} must be {declared}, but is {type_of(array)}")
         return found
 
 

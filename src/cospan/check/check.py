@@ -17,7 +17,7 @@ from cospan.graph.wiring import single
 from cospan.ir.op import Op
 from cospan.ir.structure import BODIES
 from cospan.ir.type_rules import Mismatch
-from cospan.support.errors import CheckError, caller, located
+from cospan.support.errors import CheckError, caller
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import UNKNOWN, Type
 
@@ -37,7 +37,7 @@ def check(
     A `tolerant` check never raises for a box, and gives its `failures`.
     """
     if types and len(types) != len(graph.inputs):
-        raise CheckError(located(f"the diagram has {len(graph.inputs)} inputs, but is given {len(types)}"))
+        raise CheckError(f"the diagram has {len(graph.inputs)} inputs, but is given {len(types)}")
     types = types or [UNKNOWN] * len(graph.inputs)
     tree = None if params is None else ParamTree(flatten(params))
     try:

@@ -155,7 +155,7 @@ class Checker:
             return _around(op, body.outputs, body, ())
         assert isinstance(operation, Primitive)
         use = Use(op)
-        results = operation.rule(use, *args[: op.inputs])
+        results = operation.infer(use, *args[: op.inputs])
         outputs = results if isinstance(results, tuple) else (results,)
         if any(getattr(type, "placement", None) is not None for type in args):
             outputs = type_rules.place(use, args, outputs)
@@ -213,7 +213,7 @@ def _matched(declared: Sequence[Type], args: Sequence[Type]) -> Bindings:
     try:
         return match(declared, args)
     except Clash as clash:
-        needs, reason = declared[clash.port], f": {clash}" if str(clash) else ""
+        needs, reason = declared[clash.port], f": {clash.cause}" if clash.cause else ""
         raise Mismatch(
             f"needs {needs}, but gets {args[clash.port]}{reason}", clash.port, needs, clash.pair
         ) from None

@@ -17,12 +17,12 @@ from cospan.check.control import row_type
 from cospan.dialects.secure.type_rules import MOVES
 from cospan.graph.collector import paused_collector
 from cospan.ir.attributes import dims_of
-from cospan.ir.op import ENVIRONMENT, Constant, Op, make_op
+from cospan.ir.op import Constant, Op, make_op, registry
 from cospan.ir.program import Node, Program, Signature
 from cospan.ir.structure import is_scope, joined_path
 from cospan.ops.elementwise import COMPARISONS
 from cospan.ops.numbers import size_of
-from cospan.support.errors import CheckError, CospanError, Origin, located
+from cospan.support.errors import CheckError, CospanError, Origin
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Dim, as_size, maximum, same, same_shape
 from cospan.types.dtypes import DType, bf16, bool_, f16, f32, f64, i64, integer_limits, u64
@@ -58,12 +58,10 @@ def lower(
     In a `nested` program, which is to be put back inside a diagram, absolute paths keep their `/`.
     """
     if checked.size > MAX_NODES:
-        raise CospanError(located(f"opened, this diagram has more than {MAX_NODES:,} boxes; loop with scan"))
+        raise CospanError(f"opened, this diagram has more than {MAX_NODES:,} boxes; loop with scan")
     for position, type in enumerate(checked.inputs):
         if is_generic(type):
-            raise CheckError(
-                located(f"input {position} is {type}: give its dtype and axes, as in f32['b', 64]")
-            )
+            raise CheckError(f"input {position} is {type}: give its dtype and axes, as in f32['b', 64]")
     signature = checked.signature
     if nested:
         params = {path: load["type"] for path, load in checked.params.items()}
@@ -136,7 +134,7 @@ class _Lowering:
 
     def helper(self, kind: str, inputs: Sequence[int], type: TensorType, **attrs: Any) -> int:
         """A node that no box asked for. Equal ones are shared."""
-        op = Op(ENVIRONMENT[kind], len(inputs), 1, attrs)
+        op = Op(registry[kind], len(inputs), 1, attrs)
         if (key := (op, *inputs)) not in self.made:
             (self.made[key],) = self.emit(op, inputs, [type])
         return self.made[key]
@@ -249,7 +247,7 @@ class _Lowering:
         if path not in self.params:
             if is_generic(load["type"]):
                 raise CheckError(
-                    located(f"the type of the parameter {path!r} is not known: pass params=", self.origin)
+                    f"the type of the parameter {path!r} is not known: pass params=", self.origin
                 )
             (self.params[path],) = self.emit(load.replace(path=path), (), [load["type"]])
             if path.removeprefix("/") in self.statistics:
@@ -269,7 +267,7 @@ class _Lowering:
             return [self.param(op, joined_path(prefix, op["path"]))]
         if kind == "box":
             cause = f"the box {op.name!r} is free, so it cannot run: give it a meaning with cs.Functor"
-            raise CheckError(located(cause, self.origin))
+            raise CheckError(cause, self.origin)
         if kind in MOVES:
             return [self.moved(op, args[0], typing.outputs[0]) if self.keep and self.keep(op) else args[0]]
         if kind == "record":
@@ -277,11 +275,11 @@ class _Lowering:
         if kind in ("field", "with_field"):
             return [args[0][op["name"]] if kind == "field" else args[0] | {op["name"]: args[1]}]
         if op.attrs and self.dims is not None and (unbound := _unbound(op, self.dims)):
-            raise CheckError(located(f"{kind} uses the dim {unbound}, which no input has", self.origin))
+            raise CheckError(f"{kind} uses the dim {unbound}, which no input has", self.origin)
         types: Any = typing.outputs
         if len(types) != 1 or type(types[0]) is not TensorType:
             if any(map(is_generic, types)):
-                raise CheckError(located(f"the types of {op.name} are not known", self.origin))
+                raise CheckError(f"the types of {op.name} are not known", self.origin)
             types = [leaf for type in types for leaf in leaf_types(type)]
             if not types:
                 return typing.outputs
@@ -434,7 +432,7 @@ class _Lowering:
             held = natural if dtype is None or dtype.kind == "x" else dtype
             if isinstance(number, int) and not _can_become(number, held):
                 cause = f"an int of {number.bit_length()} bits does not fit {held}"
-                raise CheckError(located(cause, self.origin))
+                raise CheckError(cause, self.origin)
             value = self.constant(number, held)
         type = self.types[value]
         if dtype is None or type.dtype is dtype or type.dtype == dtype:

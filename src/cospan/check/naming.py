@@ -12,7 +12,7 @@ from cospan.check.parameters import loads_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.attributes import relabelled
 from cospan.ir.op import Op, distinct_ops
-from cospan.support.errors import CheckError, Origin, located, place
+from cospan.support.errors import CheckError, Origin, place
 
 Paths = frozenset[str]
 
@@ -143,7 +143,7 @@ def with_new_identities(graph: Graph[Op], renewed: dict[Any, Any]) -> Graph[Op]:
 
 def require_distinct_layers(named: Graph[Op]) -> None:
     if "layer_clash" in named.memo:
-        raise CheckError(named.memo["layer_clash"])
+        raise CheckError(*named.memo["layer_clash"])
 
 
 class _Scope:
@@ -151,7 +151,7 @@ class _Scope:
 
     def __init__(self, graph: Graph[Op], chosen: Prefixes) -> None:
         self.named: dict[tuple[Identity, str], Named] = {}
-        self.clash: str | None = None
+        self.clash: tuple[str, Origin | None] | None = None
         self.renamed: dict[int, Graph[Op]] = {}
         self.layers: dict[int, Op] = {}
         uses = list(self.walk(graph, set()))
@@ -181,9 +181,7 @@ class _Scope:
                 if owner != identity and not path.startswith("/") and not self.clash:
                     other = f", and the other at {place(first)}" if first else ""
                     cause = f"two different layers have the parameter {path!r}: one is made here{other}"
-                    self.clash = located(
-                        f"{cause}; rename one, or use one layer object twice to share it", origin
-                    )
+                    self.clash = f"{cause}; rename one, or use one layer object twice to share it", origin
         self.result = self.rename(graph)
         if self.clash:
             self.result.memo["layer_clash"] = self.clash

@@ -14,7 +14,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, distinct_ops
 from cospan.ir.structure import joined_path
 from cospan.ir.type_rules import Mismatch
-from cospan.support.errors import CheckError, located, suggestion
+from cospan.support.errors import CheckError, suggestion
 from cospan.types.dtypes import DtypeVar
 from cospan.types.patterns import Clash, match, symbols_of
 from cospan.types.tensors import UNKNOWN, TensorType, Type, as_type
@@ -23,7 +23,7 @@ from cospan.types.tensors import UNKNOWN, TensorType, Type, as_type
 def flatten(params: Any) -> dict[str, Any]:
     """Parameters by path, from a dict that may be nested."""
     if not isinstance(params, Mapping):
-        raise CheckError(located(f"params is a dict of arrays by path, not {type(params).__name__}"))
+        raise CheckError(f"params is a dict of arrays by path, not {type(params).__name__}")
     found: dict[str, Any] = {}
     for name, value in params.items():
         if isinstance(value, np.ndarray) or not isinstance(value, Mapping):
@@ -142,15 +142,13 @@ def loads_of(op: Op) -> dict[str, Op]:
 def initial_values(found: Mapping[str, Op], seed: int) -> dict[str, NDArray[Any]]:
     """Each value depends only on the seed and its own path, so a new layer changes no other."""
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
-        raise CheckError(located(f"a seed is an integer from 0 up, not {seed!r:.80}"))
+        raise CheckError(f"a seed is an integer from 0 up, not {seed!r:.80}")
     chosen = _by_full_path(found)
     for path, load in chosen.items():
         type = load["type"]
         if not isinstance(type, TensorType) or type.is_generic or symbols_of([type]):
             hint = suggestion(path, chosen.keys() - {path}) if type is None else f", not {type}"
-            raise CheckError(
-                located(f"cannot initialise {path!r}: its Load needs a type with known sizes{hint}")
-            )
+            raise CheckError(f"cannot initialise {path!r}: its Load needs a type with known sizes{hint}")
     return {path: _initial(path, load, int(seed)) for path, load in chosen.items()}
 
 

@@ -13,7 +13,7 @@ from cospan.check.parameters import loads
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.structure import joined_path
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 
 
 def _layers(named: Graph[Op]) -> list[Named]:
@@ -95,4 +95,4 @@ def _ambiguous(layer: Named) -> CheckError:
     cause = f"cannot tell which of these parameters belong to the layer that is {layer.prefix} here"
     reason = "they are of another model, in which it may have another path"
     hint = "give the layers names with name=, or pass only this diagram's own parameters"
-    return CheckError(located(f"{cause}: {reason}; {hint}"))
+    return CheckError(f"{cause}: {reason}; {hint}")

@@ -12,7 +12,7 @@ from cospan.draw.layout import lay_out, region_colours
 from cospan.draw.marks import Figure
 from cospan.draw.sheet import Sheet
 from cospan.draw.view import Budget, default_depth, view
-from cospan.support.errors import CospanError, located, suggestion
+from cospan.support.errors import CospanError, suggestion
 from cospan.support.files import write_atomically
 
 FORMATS = ("svg", "png", "pdf", "dot", "gv", "tikz", "tex", "html")
@@ -40,7 +40,7 @@ def format_of(path: str | os.PathLike[str]) -> str:
     if suffix not in FORMATS:
         known = ", ".join(f".{name}" for name in FORMATS)
         message = f"cannot draw to {os.fspath(path)!r}: its name must end in one of {known}"
-        raise CospanError(located(message + suggestion(suffix, FORMATS)))
+        raise CospanError(message + suggestion(suffix, FORMATS))
     return suffix
 
 

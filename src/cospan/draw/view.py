@@ -8,7 +8,7 @@ from cospan.draw.abridging import bundled, fits_summary, summary
 from cospan.draw.folding import folded, stem
 from cospan.draw.grid import Network
 from cospan.draw.sheet import Box, Sheet
-from cospan.support.errors import CospanError, located, suggestion
+from cospan.support.errors import CospanError, suggestion
 
 DEEPEST = 24
 """Frames nest no deeper than this."""
@@ -113,9 +113,7 @@ class Opener:
             alone = Opener([name])
             if not alone.holds(sheet, alone.asked):
                 hint = suggestion(name, alone.names) or suggestion(stem(name).split(".")[-1], alone.names)
-                raise CospanError(
-                    located(f"expand= names {name!r}, but no box that opens has that name{hint}")
-                )
+                raise CospanError(f"expand= names {name!r}, but no box that opens has that name{hint}")
 
 
 def default_depth(sheet: Sheet) -> int:

@@ -16,7 +16,7 @@ import numpy as np
 from cospan.frontend import building
 from cospan.frontend.dispatch import forward
 from cospan.ir.type_rules import NeedsRank
-from cospan.support.errors import Origin, TraceError, caller, located, place
+from cospan.support.errors import Origin, TraceError, caller, place
 from cospan.types.tensors import UNKNOWN, TensorType
 
 if TYPE_CHECKING:
@@ -171,7 +171,7 @@ def _unknown_content(memory: Memory) -> Exception:
     cause = f"this array may share memory with one that was changed in place{where}"
     if memory.in_doubt:
         cause = f"this value {EITHER}, so the update{where} may or may not have changed it"
-    return TraceError(located(f"{cause}: write y = y + z for y += z, or change a .copy()"))
+    return TraceError(f"{cause}: write y = y + z for y += z, or change a .copy()")
 
 
 def _write_through(memory: Memory, only_indexed: bool = False) -> None:
@@ -207,7 +207,7 @@ def refuse_argument(wire: Wire) -> None:
         if wire.alias.is_view and may_be_scalar(wire):  # With its types, it may prove a copy.
             raise NeedsRank()
         advice = "write x = x.copy() first, or use np.where, cs.update_slice or cs.scatter"
-        raise TraceError(located(f"a diagram never writes into its inputs: {advice}"))
+        raise TraceError(f"a diagram never writes into its inputs: {advice}")
 
 
 def is_written_through(view: Any, array: Wire, key: Any) -> bool:
@@ -243,7 +243,7 @@ def overwrite(wire: Wire, value: Wire) -> None:
         if may_be_scalar(chain[-1]) and (alias.key is not _NO_KEY or not alias.writable):
             raise NeedsRank()
         if not alias.writable:
-            raise TraceError(located("this view is read-only, or its elements overlap: change a .copy()"))
+            raise TraceError("this view is read-only, or its elements overlap: change a .copy()")
         chain.append(alias.base)
     _refuse_outer(alias.memory)
     _write_through(alias.memory)
@@ -257,7 +257,7 @@ def overwrite(wire: Wire, value: Wire) -> None:
 
 def _refuse_outer(memory: Memory) -> None:
     if memory.builder is not building.current():
-        raise TraceError(located(OUTER_WRITE))
+        raise TraceError(OUTER_WRITE)
 
 
 def _count_write(memory: Memory, value: Wire) -> None:
@@ -271,6 +271,6 @@ def reshape_in_place(wire: Wire, shape: Any) -> None:
     """`wire.shape = shape`"""
     if wire.alias is not None and (wire.alias.memory.has_views or wire.alias.memory.is_argument):
         cause = "the shape of an input, of a view or of an array with views cannot be assigned"
-        raise TraceError(located(f"{cause}: write x = x.reshape(shape)"))
+        raise TraceError(f"{cause}: write x = x.reshape(shape)")
     overwrite(wire, forward("reshape", wire, shape))
     wire.zero_d = "array"

@@ -22,7 +22,7 @@ from cospan.graph.step import Step
 from cospan.ir.op import Constant, Op, Operand, Operation, make_op
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.ops.elementwise import BITWISE, COMPARISONS
-from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, located, place
+from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
 from cospan.types.dims import Dim
 from cospan.types.dtypes import DType, DtypeVar, as_dtype
 from cospan.types.tensors import UNKNOWN, NatType, ScalarType, Type, WeakType
@@ -169,7 +169,7 @@ class Builder:
         for wire, origin in self.updates:
             if wire not in needed:
                 cause = f"the update of an input{f' at {place(origin)}' if origin else ''} reaches no result"
-                raise TraceError(located(f"{cause}, and a diagram never writes into its inputs: return it"))
+                raise TraceError(f"{cause}, and a diagram never writes into its inputs: return it")
 
 
 @contextmanager
@@ -185,7 +185,7 @@ def insisting() -> Iterator[None]:
 
 def _escaped(wire: Wire) -> TraceError:
     born = f" (the one at {place(wire.builder.origin)})" if wire.builder.origin else ""
-    return TraceError(located(f"this wire belongs to another trace{born}; {wire.builder.remedy}"))
+    return TraceError(f"this wire belongs to another trace{born}; {wire.builder.remedy}")
 
 
 def is_tracing() -> bool:
@@ -198,7 +198,7 @@ def current(*operands: Any) -> Builder:
         for operand in operands:
             if isinstance(operand, wires.Wire):
                 raise _escaped(operand)
-        raise TraceError(located("this makes a wire, so it works only inside a function under cs.trace"))
+        raise TraceError("this makes a wire, so it works only inside a function under cs.trace")
     return builder
 
 
@@ -228,7 +228,7 @@ def lift(value: Any) -> Wire:
     if isinstance(value, DType | np.dtype):
         op = make_op("dtype", value=as_dtype(value))
     elif not can_lift(value):
-        raise TraceError(located(f"{value!r:.80} cannot be on a wire: use arrays, numbers, or dicts of them"))
+        raise TraceError(f"{value!r:.80} cannot be on a wire: use arrays, numbers, or dicts of them")
     elif isinstance(value, list | tuple) and has_wires(value):
         return lift(wires.forward("stack", list(value)))
     elif isinstance(value, int | Dim) and not isinstance(value, bool):
@@ -260,7 +260,7 @@ def attribute(value: Any, operands: list[Wire] | None = None) -> Any:
     try:
         hash(value)
     except TypeError:
-        raise CheckError(located(f"{value!r:.80} cannot be an attribute of a box")) from None
+        raise CheckError(f"{value!r:.80} cannot be an attribute of a box") from None
     return value
 
 
@@ -288,7 +288,7 @@ def inline(graph: Graph[Op], args: Sequence[Any]) -> list[Wire]:
     """Adds all the boxes of a graph to the current trace."""
     builder = current(*args)
     if len(args) != len(graph.inputs):
-        raise CheckError(located(f"the diagram takes {len(graph.inputs)} inputs, but gets {len(args)}"))
+        raise CheckError(f"the diagram takes {len(graph.inputs)} inputs, but gets {len(args)}")
     values = dict(zip(graph.inputs, map(lift, args)))
     for op, inputs, outputs, origin in graph.steps:
         operands = [values[wire] for wire in inputs]

@@ -15,7 +15,7 @@ import numpy as np
 
 from cospan.frontend import aliasing, building
 from cospan.ir.type_rules import NeedsRank
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.dtypes import DType
 from cospan.types.tensors import NatType, ScalarType, ShapeType, TensorType
 
@@ -41,7 +41,7 @@ def seen_class(wire: Wire, frame: FrameType) -> type:
     if isinstance(wire.type, NatType | ScalarType | ShapeType):
         return {NatType: int, ScalarType: float, ShapeType: tuple}[type(wire.type)]
     if aliasing.is_either(wire) and is_asking and _TELL_SCALARS_FROM_ARRAYS & set(frame.f_code.co_names):
-        raise TraceError(located(f"this input {aliasing.EITHER}: test np.ndim(x) == 0 in place of its class"))
+        raise TraceError(f"this input {aliasing.EITHER}: test np.ndim(x) == 0 in place of its class")
     if isinstance(wire.type, TensorType) and not aliasing.may_be_scalar(wire):
         if not aliasing.is_scalar(wire):
             return np.ndarray

@@ -20,7 +20,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op, make_op
 from cospan.ir.type_rules import Mismatch, NeedsRank
-from cospan.support.errors import CheckError, TraceError, located
+from cospan.support.errors import CheckError, TraceError
 from cospan.types.tensors import UNKNOWN, Type
 
 Function = Callable[..., Any]
@@ -76,7 +76,7 @@ def _without_writes(*functions: Function) -> Iterator[None]:
     snapshots = [] if current().definition else list(map(Snapshot, functions))
     yield
     if any(snapshot.has_stale_arrays() for snapshot in snapshots):
-        raise TraceError(located(OUTER_WRITE))
+        raise TraceError(OUTER_WRITE)
 
 
 def _closed(*bodies: _Body) -> tuple[list[Graph[Op]], list[Wire]]:
@@ -127,9 +127,7 @@ def cond(pred: Any, if_true: Function, if_false: Function, *args: Any) -> Any:
     with _without_writes(*branches):
         yes, no = _branches(branches, args, [wire.type for wire in operands], taken)
     if len(yes.outputs) != len(no.outputs):
-        raise CheckError(
-            located(f"the branches of cond give {len(yes.outputs)} and {len(no.outputs)} results")
-        )
+        raise CheckError(f"the branches of cond give {len(yes.outputs)} and {len(no.outputs)} results")
     if taken is not None and active.get() is not None and all(map(is_number, yes.outputs + no.outputs)):
         return branches[taken](*args)  # What sizes choose stays a Python number.
     (first, second), captured = _closed(yes, no)
@@ -159,14 +157,12 @@ def _settled(step: Function, pattern: Sequence[Any], carries: list[Wire], rest: 
 def scan(step: Function, init: Any, xs: Any, reverse: bool = False) -> tuple[Any, Any]:
     carries, sequences = ([lift(leaf) for leaf in flat(part)] for part in (init, xs))
     if not sequences:
-        raise CheckError(located("scan needs a sequence to go along; for n steps, give it cs.arange(n)"))
+        raise CheckError("scan needs a sequence to go along; for n steps, give it cs.arange(n)")
 
     def checked(carry: Any, x: Any) -> Any:
         value = step(carry, x)
         if not isinstance(value, tuple | list) or len(value) != 2 or len(flat(value[0])) != len(carries):
-            raise CheckError(
-                located("the step of a scan returns (carry, y), with a carry like init; y may be None")
-            )
+            raise CheckError("the step of a scan returns (carry, y), with a carry like init; y may be None")
         return value
 
     rows = [UNKNOWN if wire.type is UNKNOWN else row_type(wire.type) for wire in sequences]
@@ -186,7 +182,7 @@ def while_loop(test: Function, step: Function, init: Any) -> Any:
         body = _settled(step, (init,), carries, ()).repeated(step)
     if len(body.outputs) != len(carries):
         raise CheckError(
-            located(f"the step of a while_loop gets {len(carries)} values, but returns {len(body.outputs)}")
+            f"the step of a while_loop gets {len(carries)} values, but returns {len(body.outputs)}"
         )
     with _without_writes(test):
         condition = _Body(test, (init,), [wire.type for wire in body.builder.inputs]).repeated(test)

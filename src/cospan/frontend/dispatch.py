@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
@@ -31,5 +31,5 @@ def forward(name: str, /, *args: Any, **options: Any) -> Any:
     """Calls what the library has for a NumPy function."""
     if name not in FUNCTIONS:
         advice = _INSTEAD.get(name, "write it with other NumPy functions, or declare it with cs.primitive")
-        raise TraceError(located(f"np.{name} cannot be traced: {advice}"))
+        raise TraceError(f"np.{name} cannot be traced: {advice}")
     return FUNCTIONS[name](*args, **options)

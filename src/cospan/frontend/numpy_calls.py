@@ -10,7 +10,7 @@ import numpy as np
 from cospan.frontend import aliasing, building
 from cospan.frontend import wire as wires
 from cospan.frontend.dispatch import FUNCTIONS, forward
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.dtypes import DType
 from cospan.types.tensors import TensorType
 
@@ -130,9 +130,9 @@ def _numpy_dtype(dtype: Any) -> Any:
     except (TypeError, ValueError, SyntaxError):
         return dtype
     if dtype == "f16" and isinstance(dtype, str):
-        raise TraceError(located('to NumPy "f16" is a float of 16 bytes: for 16 bits write np.float16'))
+        raise TraceError('to NumPy "f16" is a float of 16 bytes: for 16 bits write np.float16')
     if not meant.isnative:
-        raise TraceError(located(f"a wire has this machine's byte order, so it cannot be {meant}"))
+        raise TraceError(f"a wire has this machine's byte order, so it cannot be {meant}")
     return meant
 
 

@@ -9,7 +9,7 @@ from cospan.frontend.wire import Wire
 from cospan.ir.op import Op, Operand, flat, lookup, make_op
 from cospan.ir.type_rules import NeedsRank, need_dtype
 from cospan.ops.elementwise import ELEMENTWISE, common_dtype
-from cospan.support.errors import CheckError, TraceError, located, suggestion
+from cospan.support.errors import CheckError, TraceError, suggestion
 from cospan.types.dtypes import DType, as_dtype
 from cospan.types.tensors import UNKNOWN, NatType, ScalarType, TensorType
 
@@ -71,9 +71,7 @@ class _Promoting:
             answer = self.rule(*types)
         except CheckError as error:
             cause = str(error).splitlines()[0]
-            raise CheckError(
-                located(f"{op.name} gets {' and '.join(map(str, types))}, but {cause}")
-            ) from None
+            raise CheckError(f"{op.name} gets {' and '.join(map(str, types))}, but {cause}") from None
         return answer if answer is None or isinstance(answer, TensorType) else as_dtype(answer)[()]
 
 
@@ -92,5 +90,5 @@ def promotion_rule(choice: str | Rule) -> Promotion | None:
         return _Promoting(choice)
     if choice not in ("numpy", "strict"):
         hint = suggestion(str(choice), ("numpy", "strict"))
-        raise TraceError(located(f'promotion is "numpy", "strict" or a function, not {choice!r:.80}{hint}'))
+        raise TraceError(f'promotion is "numpy", "strict" or a function, not {choice!r:.80}{hint}')
     return _Promoting(strict) if choice == "strict" else None

@@ -18,7 +18,7 @@ import numpy as np
 
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 
 _TRIES = 8
 """Another thread may draw from a generator too, but hardly during every one of so many traces."""
@@ -54,7 +54,7 @@ def require_repeatable(
         _is_checking.reset(token)
     if has_drawn or not is_same:
         raise TraceError(
-            located(f"a function that a loop, vmap or training repeats {_DRAWS if has_drawn else _VARIES}")
+            f"a function that a loop, vmap or training repeats {_DRAWS if has_drawn else _VARIES}"
         )
 
 

@@ -20,7 +20,7 @@ from cospan.frontend.wire import Wire
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
-from cospan.support.errors import TraceError, counted, located
+from cospan.support.errors import TraceError, counted
 from cospan.types.tensors import RecordType, Type
 
 Function = Callable[..., Any]
@@ -29,7 +29,7 @@ Function = Callable[..., Any]
 def results_of(value: Any, name: str = "the function") -> list[Wire]:
     """The output wires of what a function returned: one value, or a tuple or list of them."""
     if value is None:
-        raise TraceError(located(f"{name} returned None: return its result, or () for no outputs"))
+        raise TraceError(f"{name} returned None: return its result, or () for no outputs")
     return list(map(lift, _parts(value))) if isinstance(value, tuple | list) else [lift(value)]
 
 
@@ -152,12 +152,12 @@ def require_inputs(function: Function, count: int, is_declared: bool) -> None:
     most = count if is_variadic or not parameters else sum(p.kind < p.VAR_POSITIONAL for p in parameters)
     if not least <= count <= most:
         cause = f"{name} takes {counted(least, 'input')}, but is given {counted(count, 'type')}"
-        raise TraceError(located(cause))
+        raise TraceError(cause)
     if is_variadic and not count and not is_declared:
-        raise TraceError(located(f"{name} takes any number of inputs: give a type, or None, for each"))
+        raise TraceError(f"{name} takes any number of inputs: give a type, or None, for each")
     for parameter in parameters:
         if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty:
-            raise TraceError(located(f"{name} needs {parameter.name!r}: bind it with functools.partial"))
+            raise TraceError(f"{name} needs {parameter.name!r}: bind it with functools.partial")
 
 
 @dataclass(eq=False)
@@ -197,7 +197,7 @@ class Deferred:
         if holder is self.function:
             return Deferred, (self.function, self.promotion, self.is_body)
         cause = f"{name_of(self.function)} waits for its argument types, and pickle cannot find it by name"
-        raise TraceError(located(f"{cause}: declare the types first, with .typed(...)"))
+        raise TraceError(f"{cause}: declare the types first, with .typed(...)")
 
 
 def _rebound(module: str, name: str, promotion: Promotion | None, is_body: bool = False) -> Deferred:

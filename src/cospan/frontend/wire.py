@@ -15,9 +15,9 @@ from cospan.frontend import aliasing, building, classes, numpy_calls
 from cospan.frontend.dispatch import FUNCTIONS
 from cospan.frontend.dispatch import forward as forward
 from cospan.frontend.namespace import NAMESPACE
-from cospan.ir.op import ENVIRONMENT
+from cospan.ir.op import registry
 from cospan.ir.type_rules import NeedsRank, as_tensor, need_axes, need_dtype, need_rank
-from cospan.support.errors import CheckError, TraceError, Undecidable, located
+from cospan.support.errors import CheckError, TraceError, Undecidable
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Size
 from cospan.types.dtypes import bool_
@@ -56,11 +56,9 @@ _IN_PLACE = {"sort": "np.sort(x)", "partition": "np.partition(x, kth)", "fill": 
 
 def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
     if name in ("item", "tolist", "tobytes"):
-        raise TraceError(located(f"a wire has no value while it is traced, so it has no {name}(): return it"))
+        raise TraceError(f"a wire has no value while it is traced, so it has no {name}(): return it")
     if name in _IN_PLACE:
-        raise TraceError(
-            located(f"a wire cannot be changed in place by {name}(): write x = {_IN_PLACE[name]}")
-        )
+        raise TraceError(f"a wire cannot be changed in place by {name}(): write x = {_IN_PLACE[name]}")
     return numpy_calls.method(name, wire, *args, **options)
 
 
@@ -233,7 +231,7 @@ class Wire:
 
     @dtype.setter
     def dtype(self, _: object) -> None:
-        raise TraceError(located("the dtype of a wire cannot be assigned: write x = x.view(dtype)"))
+        raise TraceError("the dtype of a wire cannot be assigned: write x = x.view(dtype)")
 
     @property
     def shape(self) -> Any:
@@ -263,7 +261,7 @@ class Wire:
 
     @flat.setter
     def flat(self, _: object) -> None:
-        raise TraceError(located("flat cannot be assigned: write x[...] = value, or x.flat[:] = values"))
+        raise TraceError("flat cannot be assigned: write x[...] = value, or x.flat[:] = values")
 
     size = property(lambda self: forward("size", self.detached()))
     itemsize = property(lambda self: self.dtype.itemsize)
@@ -321,14 +319,12 @@ class Wire:
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, str):
             self._need_record()
-            raise TraceError(
-                located("a record on a wire cannot be changed: make it a dict first, with dict(r)")
-            )
+            raise TraceError("a record on a wire cannot be changed: make it a dict first, with dict(r)")
         self._write(key, value, "set")
 
     def _need_record(self) -> None:
         if not _is_record(self):
-            raise TraceError(located(f"{self.type} is not a record"))
+            raise TraceError(f"{self.type} is not a record")
 
     def _write(self, key: Any, value: Any, mode: str) -> None:
         aliasing.refuse_argument(self)
@@ -350,7 +346,7 @@ class Wire:
                 raise TypeError("len() of a wire with no axes")
             if type(length := self._axes()[0]) is not int:
                 cause = f"this wire's length is {length}: use x.shape[0], and loop with cs.scan"
-                raise Undecidable(located(cause))
+                raise Undecidable(cause)
         return length
 
     def __iter__(self) -> Iterator[Any]:
@@ -374,7 +370,7 @@ class Wire:
             with building.insisting():
                 raise NeedsRank("the type of its input")
         if not aliasing.is_scalar(self) and not aliasing.is_either(self):
-            raise CheckError(located("an array cannot be a key of a dict or a member of a set"))
+            raise CheckError("an array cannot be a key of a dict or a member of a set")
         advice = "it cannot be looked up in a dict or a set: use np.where, np.select, np.isin or cs.take"
         return hash(self._number(f"So {advice}", f"a wire has no value while it is traced, so {advice}"))
 
@@ -383,12 +379,10 @@ class Wire:
             return bool(self.type.size)
         if self.claim or building.is_number(self):
             hint = "give the dim bounds or a fixed size, or branch with cs.cond"
-            raise Undecidable(located(f"cannot decide whether {self.claim or 'a size is 0'}: {hint}"))
+            raise Undecidable(f"cannot decide whether {self.claim or 'a size is 0'}: {hint}")
         raise TraceError(
-            located(
-                "a wire has no value while it is traced, so Python cannot branch on it: "
-                "use np.where or cs.cond for `if`, cs.while_loop for `while`, and & | ~ for and, or, not"
-            )
+            "a wire has no value while it is traced, so Python cannot branch on it: "
+            "use np.where or cs.cond for `if`, cs.while_loop for `while`, and & | ~ for and, or, not"
         )
 
     def _number(self, advice: str = _UNKNOWN_SIZE, no_value: str = _NO_NUMBER) -> Any:
@@ -399,8 +393,8 @@ class Wire:
             return value
         if building.is_number(self):
             what = "this size" if value is None else f"the size {value}"
-            raise TraceError(located(f"{what} is not known until the program runs. {advice}"))
-        raise TraceError(located(no_value))
+            raise TraceError(f"{what} is not known until the program runs. {advice}")
+        raise TraceError(no_value)
 
     def __index__(self) -> int:
         return operator.index(self._number())
@@ -422,7 +416,7 @@ class Wire:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if name == "add.at" and operands[0] is self:
             return self._write(operands[1], operands[2], "add")
-        if name not in FUNCTIONS and name in ENVIRONMENT and not options:
+        if name not in FUNCTIONS and name in registry and not options:
             return building.emit(name, *operands)
         return numpy_calls.call(name, *operands, **options)
 

@@ -7,7 +7,7 @@ from cospan.graph.collector import paused_collector
 from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import L, Step, Wires, label_name
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 
 Replace = Callable[[int, Step[L]], Graph[L] | None]
 
@@ -58,4 +58,4 @@ def _require_ports(box: Step[Any], has_inputs: int, has_outputs: int, inputs: Wi
             f"the image of {label_name(box.label)} must have {len(inputs)} -> {len(outputs)} wires, "
             f"but has {has_inputs} -> {has_outputs}"
         )
-        raise CheckError(located(message))
+        raise CheckError(message)

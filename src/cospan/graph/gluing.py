@@ -5,7 +5,7 @@ from typing import Generic
 
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import L, Step
-from cospan.support.errors import CheckError, Origin, located
+from cospan.support.errors import CheckError, Origin
 
 
 class Gluing(Generic[L]):
@@ -44,7 +44,7 @@ class Gluing(Generic[L]):
         if label is not None:
             known = self.wire_labels.setdefault(self.root(wire), label)
             if known != label:
-                raise CheckError(located(f"a wire of {known} cannot be joined to a wire of {label}", origin))
+                raise CheckError(f"a wire of {known} cannot be joined to a wire of {label}", origin)
 
     def annotate(self, graph: Graph[L], wires: Sequence[int], origin: Origin | None = None) -> None:
         """Carries the labels and names of a graph's wires over to their images `wires`."""

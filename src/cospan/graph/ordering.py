@@ -8,7 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from cospan.graph.step import label_name
-from cospan.support.errors import CheckError, Origin, located
+from cospan.support.errors import CheckError, Origin
 
 if TYPE_CHECKING:
     from cospan.graph.hypergraph import Graph
@@ -24,7 +24,7 @@ class Fault:
     origin: Origin | None = None
 
     def error(self) -> CheckError:
-        return CheckError(located(f"this diagram is not a function: {self.cause}", self.origin))
+        return CheckError(f"this diagram is not a function: {self.cause}", self.origin)
 
 
 def schedule(graph: Graph[Any]) -> Sequence[int] | Fault:

@@ -9,7 +9,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import UNBOUND, Production, Site, results_by_wire, site_on_loops, sites_at
 from cospan.graph.step import READ, WRITE, L
 from cospan.graph.workspace import Workspace
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 
 BASE_STEPS, STEPS_PER_BOX = 20_000, 10
 """Unless told otherwise, rules that fire more often than this are taken to loop."""
@@ -33,7 +33,7 @@ def normalise(
     for rule in rules:
         if not rule.lhs.boxes and (rule.lhs.inputs or rule.lhs.outputs or not rule.inner):
             cause = f"rule {rule.name!r} loops: its left side has no box, so it always fits"
-            raise CospanError(located(cause))
+            raise CospanError(cause)
         for anchor in reversed(range(len(rule.lhs.boxes))):
             anchors[rule.lhs.boxes[anchor].label].append((rule, anchor))
     scalars = [rule for rule in rules if not rule.lhs.boxes]
@@ -66,7 +66,7 @@ class _History:
                 f"the rules loop: {names} still fired after {self.limit:,} rewrites; "
                 "if they do come to an end, pass a larger max_steps="
             )
-            raise CospanError(located(message))
+            raise CospanError(message)
 
 
 def _sweep(

@@ -6,7 +6,7 @@ from cospan.graph.collector import paused_collector
 from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import L, Step
-from cospan.support.errors import CospanError, Origin, located
+from cospan.support.errors import CospanError, Origin
 
 MAX_WEIGHT = 1 << 25
 """The most boxes, wires and boundary ports, summed over its leaves, that a term may have."""
@@ -86,7 +86,7 @@ def _too_large(origin: Origin | None) -> CospanError:
         f"this diagram would have more than {MAX_WEIGHT:,} boxes and wires; "
         "close a repeated part with .named(), or loop with scan"
     )
-    return CospanError(located(message, origin))
+    return CospanError(message, origin)
 
 
 def _is_one_box(graph: Graph[L]) -> bool:

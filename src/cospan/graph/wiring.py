@@ -4,7 +4,7 @@ from typing import Any
 
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import L, Step, Wires
-from cospan.support.errors import CheckError, CospanError, Origin, located
+from cospan.support.errors import CheckError, CospanError, Origin
 
 MAX_WIDTH = 1 << 22
 """The most wires that one of these graphs may have on a side."""
@@ -12,9 +12,9 @@ MAX_WIDTH = 1 << 22
 
 def _bundle(count: int, start: int = 0) -> Wires:
     if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
-        raise CheckError(located(f"a number of wires is an integer from 0 up, not {count!r}"))
+        raise CheckError(f"a number of wires is an integer from 0 up, not {count!r}")
     if count > MAX_WIDTH:
-        raise CospanError(located(f"{count:,} wires are more than the limit of {MAX_WIDTH:,}"))
+        raise CospanError(f"{count:,} wires are more than the limit of {MAX_WIDTH:,}")
     return tuple(range(start, start + count))
 
 

@@ -13,7 +13,7 @@ from cospan.backends.array_api.torch_library import torch
 from cospan.check.arguments import as_array
 from cospan.check.check import check, has_deferred
 from cospan.check.naming import contains
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dtypes import as_dtype
 
 
@@ -42,7 +42,7 @@ class DiagramModule(torch.nn.Module):  # type: ignore[name-defined,misc]
             else:
                 holder.register_buffer(name, tensor)
         except KeyError as error:
-            raise CheckError(located(f"torch cannot have a parameter at {path!r}: {error.args[0]}")) from None
+            raise CheckError(f"torch cannot have a parameter at {path!r}: {error.args[0]}") from None
 
     def forward(self, *args: Any) -> Any:
         params = {}

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.graph.hypergraph import Graph
-from cospan.support.errors import CheckError, CospanError, located, suggestion
+from cospan.support.errors import CheckError, CospanError, suggestion
 from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import Type
@@ -76,13 +76,13 @@ class Operation:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Primitive(Operation):
-    """`rule(use, *types)` gives the result types. `meaning(**attrs)` gives a function on NumPy arrays.
+    """`infer(use, *types)` gives the result types. `impl(**attrs)` gives a function on NumPy arrays.
 
-    One with no meaning is static: its type says all about its result, so no back end sees it.
+    One with no `impl` is static: its type says all about its result, so no back end sees it.
     """
 
-    rule: Callable[..., Any]
-    meaning: Callable[..., Callable[..., Any]] | None = None
+    infer: Callable[..., Any]
+    impl: Callable[..., Callable[..., Any]] | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -98,29 +98,29 @@ class Macro(Operation):
     outline: Callable[[Op, tuple[Type, ...]], Any] | None = None
 
 
-ENVIRONMENT: dict[str, Operation] = {}
+registry: dict[str, Operation] = {}
 
 _DECLARING = ("api.diagram", "api.derivatives", "api.secure", "dialects.secure.messages")
 """Between them, these modules import all that declare operations."""
 
 
 def declare(operation: Operation) -> Operation:
-    ENVIRONMENT[operation.name] = operation
+    registry[operation.name] = operation
     return operation
 
 
 def is_declared(kind: str) -> bool:
     """A file or a pickle may name an operation before the module that declares it has been imported."""
     modules = iter(_DECLARING)
-    while kind not in ENVIRONMENT and (module := next(modules, None)):
+    while kind not in registry and (module := next(modules, None)):
         importlib.import_module(f"cospan.{module}")
-    return kind in ENVIRONMENT
+    return kind in registry
 
 
 def lookup(kind: str) -> Operation:
     if not is_declared(kind):
-        raise CheckError(located(f"there is no definition named {kind!r}{suggestion(kind, ENVIRONMENT)}"))
-    return ENVIRONMENT[kind]
+        raise CheckError(f"there is no definition named {kind!r}{suggestion(kind, registry)}")
+    return registry[kind]
 
 
 class Op:
@@ -205,23 +205,23 @@ def make_op(
     operation = lookup(kind) if isinstance(kind, str) else kind
     name, defaults = operation.name, operation.defaults
     for attribute in attrs.keys() - defaults.keys():
-        raise CheckError(located(f"{name} has no attribute {attribute!r}{suggestion(attribute, defaults)}"))
+        raise CheckError(f"{name} has no attribute {attribute!r}{suggestion(attribute, defaults)}")
     attrs = {**defaults, **attrs}
     for attribute, value in attrs.items():
         if value is REQUIRED:
-            raise CheckError(located(f"{name} needs the attribute {attribute!r}"))
+            raise CheckError(f"{name} needs the attribute {attribute!r}")
     ports = {part.port for part in flat(tuple(attrs.values())) if isinstance(part, Operand)}
     expected = None if operation.inputs is None else operation.inputs + len(ports)
     inputs = expected if inputs is None else inputs
     if inputs is None or expected not in (None, inputs):
-        raise CheckError(located(f"{name} takes {expected} input{'s' * (expected != 1)}, but gets {inputs}"))
+        raise CheckError(f"{name} takes {expected} input{'s' * (expected != 1)}, but gets {inputs}")
     if ports != set(range(inputs - len(ports), inputs)):
-        raise CheckError(located(f"the wires in the attributes of {name} must be its last inputs"))
+        raise CheckError(f"the wires in the attributes of {name} must be its last inputs")
     if outputs is None:
         outputs = operation.outputs if isinstance(operation.outputs, int) else operation.outputs(attrs)
     op = Op(operation, inputs, outputs, attrs)
     if op.graphs and nesting(list(op.graphs.values())) >= MAX_NESTING:
-        raise CospanError(located(f"definitions and loops may be nested at most {MAX_NESTING} deep"))
+        raise CospanError(f"definitions and loops may be nested at most {MAX_NESTING} deep")
     return op
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -57,6 +58,13 @@ class Node:
     bodies: tuple[Program, ...] = ()
     origin: Origin | None = None
     path: tuple[str, ...] = ()
+
+    def details(self, types: Sequence[TensorType]) -> Iterator[str]:
+        """For an error: where the node lies and what it gets, given the types of its program's wires."""
+        if self.path:
+            yield f"in      {' / '.join((*self.path, self.op.name))}"
+        if self.inputs:
+            yield f"got     {', '.join(str(types[wire]) for wire in self.inputs)}"
 
 
 @dataclass(eq=False)

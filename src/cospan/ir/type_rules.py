@@ -236,7 +236,7 @@ class Use:
 def primitive(
     name: str,
     inputs: int | None,
-    meaning: Callable[..., Callable[..., Any]] | None = None,
+    impl: Callable[..., Callable[..., Any]] | None = None,
     outputs: Any = 1,
     /,
     **defaults: Any,
@@ -244,7 +244,7 @@ def primitive(
     """Declares a primitive by decorating its type rule."""
 
     def register(rule: R) -> R:
-        declare(Primitive(name, inputs, outputs, defaults, rule=rule, meaning=meaning))
+        declare(Primitive(name, inputs, outputs, defaults, infer=rule, impl=impl))
         return rule
 
     return register

@@ -36,7 +36,7 @@ from cospan.library.reductions import average_of
 from cospan.library.shapes import atleast
 from cospan.library.signatures import box, defined, offered
 from cospan.library.slices import python_slice
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.dims import same
 from cospan.types.dtypes import f64
 
@@ -96,7 +96,7 @@ def central_difference(x: Wire, spacing: Wire, *, axis: int) -> Wire:
 def gradient(x: Any, *spacings: Any, axis: Axes = None) -> Any:
     axes = range(lift(x).ndim) if axis is None else as_tuple(axis)
     if len(spacings) not in (0, 1, len(axes)):
-        raise TraceError(located(f"gradient is given {len(spacings)} spacings for {len(axes)} axes"))
+        raise TraceError(f"gradient is given {len(spacings)} spacings for {len(axes)} axes")
     steps = (spacings or (1.0,)) * len(axes)
     slopes = tuple(box("central_difference", x, step, axis=each) for each, step in zip(axes, steps))
     return slopes[0] if len(slopes) == 1 else slopes

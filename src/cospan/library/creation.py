@@ -35,7 +35,7 @@ from cospan.library.basics import (
 )
 from cospan.library.shapes import as_shape
 from cospan.library.signatures import box, defined, offer_box, offered, plain
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.dims import Dim, Size, maximum, same
 from cospan.types.dtypes import DType, as_dtype, f64, i64
 from cospan.types.tensors import TensorType
@@ -49,7 +49,7 @@ offer_box("record", "*values; names")
 @offered("shape; count")
 def unpack(shape: Any, *, count: int) -> tuple[Wire, ...]:
     if type(count) is not int or not 0 <= count <= 64:
-        raise TraceError(located(f"unpack needs a count of axes from 0 to 64, not {count!r:.80}"))
+        raise TraceError(f"unpack needs a count of axes from 0 to 64, not {count!r:.80}")
     return tuple(
         emit_many("unpack", emit("pack", *shape) if isinstance(shape, tuple) else shape, count=count)
     )
@@ -140,10 +140,10 @@ def _range(*, start: Any = 0, stop: Any, step: Any = 1, dtype: DType | None = No
 def arange(*, start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None) -> Wire:
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
     if stop is None:
-        raise TraceError(located("arange needs the argument 'stop'"))
+        raise TraceError("arange needs the argument 'stop'")
     if any(isinstance(end, Wire) and isinstance(end.type, TensorType) for end in (start, stop, step)):
         raise TraceError(
-            located("the length of arange may not depend on a tensor's value: write start + cs.arange(size)")
+            "the length of arange may not depend on a tensor's value: write start + cs.arange(size)"
         )
     return box("range", start=start, stop=stop, step=1 if step is None else step, dtype=dtype)
 

@@ -24,7 +24,7 @@ from cospan.library.basics import (
 )
 from cospan.library.indexing import diagonal
 from cospan.library.signatures import box, offered
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.dims import Size, product, same
 
 MAX_OPERANDS = 64
@@ -69,7 +69,7 @@ def _from_lists(arguments: Sequence[Any]) -> str:
     if len(arguments) < 2 or not all(
         isinstance(each, list | tuple) and {*each} <= {*letters} for each in lists
     ):
-        raise TraceError(located('einsum needs subscripts first, as in einsum("ij,jk->ik", a, b)'))
+        raise TraceError('einsum needs subscripts first, as in einsum("ij,jk->ik", a, b)')
     terms = ["".join(letters[label] for label in each) for each in lists]
     return ",".join(terms) if len(arguments) % 2 == 0 else f"{','.join(terms[:-1])}->{terms[-1]}"
 

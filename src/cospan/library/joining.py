@@ -42,7 +42,7 @@ from cospan.library.reductions import mean
 from cospan.library.shapes import atleast, expand_dims, ravel, squeeze
 from cospan.library.signatures import box, defined, offered, plain
 from cospan.library.slices import python_slice
-from cospan.support.errors import CheckError, TraceError, located
+from cospan.support.errors import CheckError, TraceError
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Dim, Size, minimum, same
 from cospan.types.dtypes import bool_
@@ -103,7 +103,7 @@ def block(arrays: Any) -> Wire:
     def depth(part: Any) -> int:
         depths = set(map(depth, part)) if isinstance(part, list) else {-1}
         if len(depths) != 1:
-            raise TraceError(located("block needs lists that are not empty, all nested equally deep"))
+            raise TraceError("block needs lists that are not empty, all nested equally deep")
         return depths.pop() + 1
 
     def joined(part: Any) -> Wire:
@@ -135,7 +135,7 @@ def _part_count(attrs: Mapping[str, Any]) -> int:
     parts = len(sections) + 1 if isinstance(sections, tuple) else sections
     if type(parts) is not int or not 0 < parts <= MAX_PARTS:
         ways = f"at a list of positions, or into 1 to {MAX_PARTS} parts"
-        raise CheckError(located(f"an array splits {ways}, not {sections!r:.80}"))
+        raise CheckError(f"an array splits {ways}, not {sections!r:.80}")
     return parts
 
 
@@ -177,7 +177,7 @@ def hsplit(x: Any, *, sections: Any) -> list[Wire]:
 @offered("ary; sections|indices_or_sections")
 def vsplit(x: Any, *, sections: Any) -> list[Wire]:
     if lift(x).ndim < 2:
-        raise CheckError(located("vsplit needs at least 2 axes"))
+        raise CheckError("vsplit needs at least 2 axes")
     return split(x, sections, 0)
 
 
@@ -185,7 +185,7 @@ def vsplit(x: Any, *, sections: Any) -> list[Wire]:
 def unstack(x: Any, *, axis: int = 0) -> tuple[Wire, ...]:
     length = shape_of(x := lift(x))[back_axis(x, axis)] if lift(x).ndim else back_axis(lift(x), axis)
     if not isinstance(length, int):
-        raise TraceError(located(f"unstack cannot make {length} wires: loop over that axis with cs.scan"))
+        raise TraceError(f"unstack cannot make {length} wires: loop over that axis with cs.scan")
     return tuple(squeeze(part, axis=axis) for part in split(x, length, axis)) if length else ()
 
 

@@ -33,7 +33,7 @@ from cospan.library.basics import (
 from cospan.library.elementary import BINARY, UNARY
 from cospan.library.signatures import box, defined, offer_box, offered
 from cospan.ops.elementwise import COMPARISONS, ELEMENTWISE
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.dtypes import DType, as_dtype, bool_, f16, f64, float_limits, i8, integer_limits
 from cospan.types.tensors import NatType, TensorType
 
@@ -59,7 +59,7 @@ offer_box("multiply_high", "x1 x2")
 @offered("x; dtype order casting subok copy device", "astype")
 def _cast(x: Any, *, dtype: Any, casting: str = "unsafe") -> Wire:
     if casting not in ("unsafe", "same_kind"):
-        raise TraceError(located(f"astype does not support casting={casting!r}"))
+        raise TraceError(f"astype does not support casting={casting!r}")
     return box("cast" if casting == "unsafe" else "cast_same_kind", x, dtype=dtype)
 
 
@@ -67,10 +67,8 @@ def _cast(x: Any, *, dtype: Any, casting: str = "unsafe") -> Wire:
 def _where(condition: Any, x: Any = None, y: Any = None) -> Wire:
     if x is None or y is None:
         raise TraceError(
-            located(
-                "np.where(mask) has a length that depends on the values, so it cannot be traced: "
-                "write np.where(mask, x, other), or np.argmax(mask) for the first position"
-            )
+            "np.where(mask) has a length that depends on the values, so it cannot be traced: "
+            "write np.where(mask, x, other), or np.argmax(mask) for the first position"
         )
     return emit("where", condition, x, y)
 
@@ -318,5 +316,5 @@ def _select(default: Wire, *cases: Wire) -> Wire:
 @offered("condlist choicelist default?")
 def select(conditions: Any, choices: Any, default: Any = 0) -> Wire:
     if len(conditions) != len(choices):
-        raise TraceError(located(f"select has {len(conditions)} conditions, but {len(choices)} choices"))
+        raise TraceError(f"select has {len(conditions)} conditions, but {len(choices)} choices")
     return box("select", default, *(wire for case in zip(conditions, choices) for wire in case))

@@ -41,7 +41,7 @@ from cospan.library.basics import (
 )
 from cospan.library.pointwise import isclose, isnan, truth
 from cospan.library.signatures import Function, box, defined, offer, offered
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.claims import decide_equal
 from cospan.types.dims import product, same_shape
 from cospan.types.dtypes import DType, bool_, f64
@@ -84,7 +84,7 @@ def _offer_extreme(kind: str, combine: str) -> None:
     ) -> Wire:
         if initial is None:
             if where is not True:
-                raise TraceError(located(f"{kind} with where= needs initial= too, for rows left empty"))
+                raise TraceError(f"{kind} with where= needs initial= too, for rows left empty")
             return box(kind, x, axis=axis, keepdims=keepdims)
         initial = convert_like(initial, x)
         x = x if where is True else emit("where", where, x, initial)

@@ -26,7 +26,7 @@ from cospan.library.basics import (
     tensor,
 )
 from cospan.library.signatures import box, defined, offer_box, offered, plain
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Dim
 from cospan.types.ragged_shapes import element_count
@@ -45,10 +45,8 @@ def as_shape(shape: Any) -> Any:
     for size in as_tuple(shape):
         if isinstance(size, Wire) and isinstance(size.type, TensorType):
             raise TraceError(
-                located(
-                    f"a size cannot be the tensor {size.type}, since shapes may not depend on values: "
-                    "compute it from x.shape, or declare that input as a cs.Dim"
-                )
+                f"a size cannot be the tensor {size.type}, since shapes may not depend on values: "
+                "compute it from x.shape, or declare that input as a cs.Dim"
             )
     return (shape,) if isinstance(shape, int | Dim) else shape
 
@@ -60,9 +58,7 @@ def _reshape(x: Any, *, shape: Any, order: str | None = "C") -> Wire:
         backwards = as_tuple(as_shape(tuple(shape) if is_packed else shape))[::-1]
         return emit("transpose", emit("reshape", emit("transpose", x), shape=backwards))
     if order not in ("C", None):
-        raise TraceError(
-            located(f"a wire has no layout in memory, so its order is 'C' or 'F', not {order!r:.80}")
-        )
+        raise TraceError(f"a wire has no layout in memory, so its order is 'C' or 'F', not {order!r:.80}")
     return emit("reshape", x, shape=as_shape(shape))
 
 

@@ -10,7 +10,7 @@ from cospan.frontend.definitions import definition
 from cospan.frontend.dispatch import FUNCTIONS
 from cospan.frontend.wire import Wire
 from cospan.ir.op import REQUIRED, lookup
-from cospan.support.errors import TraceError, located, suggestion
+from cospan.support.errors import TraceError, suggestion
 from cospan.types.dtypes import DtypeVar, as_dtype
 
 R = TypeVar("R")
@@ -75,7 +75,7 @@ class Function(Generic[R]):
                 operands.pop()
         absent = [name for port, name in enumerate(self.operands[: self.needed]) if _lacks(operands, port)]
         for name in absent or [name for name in self.required if name not in given]:
-            raise TraceError(located(f"{self.name} needs the argument {name!r}"))
+            raise TraceError(f"{self.name} needs the argument {name!r}")
         if self.takes_list:
             operands = self._listed(operands[0])
         if self.casts and (dtype := given.pop("dtype", None)) is not None:
@@ -105,16 +105,16 @@ class Function(Generic[R]):
         """The arguments by the first spelling of their parameters."""
         if len(args) > len(self.parameters):
             raise TraceError(
-                located(f"{self.name} takes ({', '.join(self.parameters)}), but gets {len(args)} arguments")
+                f"{self.name} takes ({', '.join(self.parameters)}), but gets {len(args)} arguments"
             )
         given = {name: value for name, value in zip(self.parameters, args) if value is not _NOT_GIVEN}
         for spelling, value in keywords.items():
             name = self.spellings.get(spelling)
             if name is None or (self.variadic and name in self.operands):
                 hint = suggestion(spelling, self.spellings)
-                raise TraceError(located(f"{self.name} has no option {spelling!r}{hint}"))
+                raise TraceError(f"{self.name} has no option {spelling!r}{hint}")
             if name in given:
-                raise TraceError(located(f"{self.name} is given {name!r} twice"))
+                raise TraceError(f"{self.name} is given {name!r} twice")
             if value is not _NOT_GIVEN:
                 given[name] = value
         return given
@@ -127,11 +127,11 @@ class Function(Generic[R]):
             return False
         shown = f"{name}={value!r}" if isinstance(value, str | int | float) else f"{name}="
         instead = f": {_INSTEAD[name]}" if name in _INSTEAD else ""
-        raise TraceError(located(f"{self.name} does not support {shown}{instead}"))
+        raise TraceError(f"{self.name} does not support {shown}{instead}")
 
     def _listed(self, arrays: Any) -> list[Any]:
         if not isinstance(arrays, list | tuple | Wire | np.ndarray):
-            raise TraceError(located(f"{self.name} needs a list of arrays, but gets {type(arrays).__name__}"))
+            raise TraceError(f"{self.name} needs a list of arrays, but gets {type(arrays).__name__}")
         return list(arrays)
 
 

@@ -32,7 +32,7 @@ from cospan.library.signatures import offered
 from cospan.library.slices import extent, python_slice
 from cospan.ops.elementwise import COMPARISONS
 from cospan.ops.numbers import size_of
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, product
 from cospan.types.dtypes import bool_
@@ -77,7 +77,7 @@ def _encode(part: Any, entries: list[Any], indices: list[Any]) -> None:
         _encode(emit("stack", *part), entries, indices)
     elif isinstance(part, Wire):
         if _is_mask(part):
-            raise TraceError(located(MASK_ADVICE))
+            raise TraceError(MASK_ADVICE)
         entries.append("wire")
         indices.append(part)
     else:
@@ -90,9 +90,7 @@ def _encode(part: Any, entries: list[Any], indices: list[Any]) -> None:
             indices.append(array if array.size else array.astype(np.int64))
         else:
             raise TraceError(
-                located(
-                    f"an index is an integer, a slice, None, ... or an array of integers, not {part!r:.80}"
-                )
+                f"an index is an integer, a slice, None, ... or an array of integers, not {part!r:.80}"
             )
 
 
@@ -109,15 +107,13 @@ def _is_mask(wire: Wire) -> bool:
 def _bound(value: Any) -> Any:
     if isinstance(value, Wire) and isinstance(value.type, TensorType) and size_of(value.type) is None:
         raise TraceError(
-            located(
-                f"a slice cannot end at the tensor {value.type}, since its length may not depend on values: "
-                "write cs.dynamic_slice(x, start, size, axis)"
-            )
+            f"a slice cannot end at the tensor {value.type}, since its length may not depend on values: "
+            "write cs.dynamic_slice(x, start, size, axis)"
         )
     if value is None or isinstance(value, Wire | Dim):
         return value
     if not hasattr(value, "__index__"):
-        raise TraceError(located(f"the bounds of a slice are integers or sizes, not {value!r:.80}"))
+        raise TraceError(f"the bounds of a slice are integers or sizes, not {value!r:.80}")
     return operator.index(value)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from cospan.models import gpt2, llama
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.language import LanguageModel
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 
 __all__ = ["LanguageModel", "gpt2", "load"]
 
@@ -26,7 +26,7 @@ def load(name: str | os.PathLike[str], *, device: str | None = None) -> Any:
         from cospan.models.encoder import Encoder
 
         if device not in (None, "cpu"):
-            raise CospanError(located(f"encoders run on ragged batches, which {device!r} does not take"))
+            raise CospanError(f"encoders run on ragged batches, which {device!r} does not take")
         return Encoder(checkpoint)
     known = ", ".join([*_LANGUAGE_MODELS, "bert"])
-    raise CospanError(located(f"{name} has the architecture {kind!r}, and cospan implements {known}"))
+    raise CospanError(f"{name} has the architecture {kind!r}, and cospan implements {known}")

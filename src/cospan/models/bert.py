@@ -13,7 +13,7 @@ from cospan.models.config import Config
 from cospan.models.decoder import ACTIVATIONS, embedding, layer_count
 from cospan.nn import LayerNorm, Linear, residual
 from cospan.nn.layer import body_of
-from cospan.support.errors import FormatError, located
+from cospan.support.errors import FormatError
 
 __all__ = ["Sizes", "bert"]
 
@@ -90,9 +90,7 @@ def from_config(config: Config) -> Sizes:
         eps=config.get("layer_norm_eps", float, 1e-12),
     )
     if sizes.width % sizes.heads:
-        raise FormatError(
-            located(f"in {config.source}, {sizes.heads} heads do not divide a width of {sizes.width}")
-        )
+        raise FormatError(f"in {config.source}, {sizes.heads} heads do not divide a width of {sizes.width}")
     # The heads that pretraining adds are not part of the encoder. A classifier's would change the result.
     config.choose("architectures", ["BertModel"], ["BertForMaskedLM"], ["BertForPreTraining"])
     config.choose("position_embedding_type", "absolute")

@@ -9,7 +9,7 @@ from typing import NoReturn
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.models.tokenizer import Tokenizer
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 from cospan.support.extras import require
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -21,7 +21,7 @@ def _as_plain_block(tag: re.Match[str]) -> str:
 
 
 def _refuse(message: str) -> NoReturn:
-    raise CospanError(located(f"the chat template refuses these messages: {message}"))
+    raise CospanError(f"the chat template refuses these messages: {message}")
 
 
 def _to_json(
@@ -47,7 +47,7 @@ def _template(checkpoint: Checkpoint, settings: Config) -> str:
     if isinstance(template, dict):
         template = template.get("default")
     if not isinstance(template, str):
-        raise CospanError(located(f"{checkpoint.name} has no chat template"))
+        raise CospanError(f"{checkpoint.name} has no chat template")
     return template
 
 
@@ -66,4 +66,4 @@ def chat_prompt(checkpoint: Checkpoint, tokenizer: Tokenizer, messages: Sequence
     try:
         return str(environment.from_string(source).render(tokenizer.special_tokens | given))
     except (jinja.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
-        raise CospanError(located(f"the chat template of {checkpoint.name} fails: {error}")) from None
+        raise CospanError(f"the chat template of {checkpoint.name} fails: {error}") from None

@@ -14,7 +14,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from cospan.models.config import Config
-from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.errors import CospanError, FormatError
 from cospan.support.extras import require
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import TensorType
@@ -34,7 +34,7 @@ class Checkpoint:
         self.folder = Path(name).expanduser()
         self.is_local = self.folder.is_dir()
         if not self.is_local and (not isinstance(name, str) or name.startswith((".", "/", "~"))):
-            raise CospanError(located(f"there is no folder {self.name}"))
+            raise CospanError(f"there is no folder {self.name}")
         self._revision: str | None = None
         if not self.is_local:
             self.folder = self.path("config.json").parent
@@ -44,7 +44,7 @@ class Checkpoint:
     def find(self, filename: str) -> Path | None:
         """Where a file of the model is on this machine, if the model has it."""
         if Path(filename).is_absolute() or ".." in Path(filename).parts:
-            raise FormatError(located(f"{self.name} refers to {filename!r}, which is outside its folder"))
+            raise FormatError(f"{self.name} refers to {filename!r}, which is outside its folder")
         if not self.is_local:
             return self._from_hub(filename)
         return self.folder / filename if os.path.lexists(self.folder / filename) else None
@@ -72,7 +72,7 @@ class Checkpoint:
                 return None
             else:
                 cause = f"the hub gives no {filename} for {self.name}: {cause}"
-            raise CospanError(located(cause)) from None
+            raise CospanError(cause) from None
 
     def _is_unlisted(self, filename: str) -> bool:
         """Newer clients keep the list of a commit's files when they download all of it."""
@@ -108,7 +108,7 @@ class Checkpoint:
     def path(self, filename: str) -> Path:
         found = self.find(filename)
         if found is None:
-            raise FormatError(located(f"{self.name} has no {filename}"))
+            raise FormatError(f"{self.name} has no {filename}")
         return found
 
     def text(self, filename: str) -> str | None:
@@ -117,7 +117,7 @@ class Checkpoint:
         try:
             return None if path is None else path.read_text("utf-8-sig")
         except UnicodeDecodeError as error:
-            raise FormatError(located(f"the {filename} of {self.name} is not UTF-8: {error}")) from None
+            raise FormatError(f"the {filename} of {self.name} is not UTF-8: {error}") from None
         except OSError as error:
             raise self._unreadable(filename, error) from None
 
@@ -127,7 +127,7 @@ class Checkpoint:
         try:
             return default if path is None else json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
-            raise FormatError(located(f"the {filename} of {self.name} is not JSON: {error}")) from None
+            raise FormatError(f"the {filename} of {self.name} is not JSON: {error}") from None
         except OSError as error:
             raise self._unreadable(filename, error) from None
 
@@ -135,9 +135,7 @@ class Checkpoint:
         return Config(self.json(filename, default), f"the {filename} of {self.name}")
 
     def _unreadable(self, filename: str, error: OSError) -> CospanError:
-        return CospanError(
-            located(f"the {filename} of {self.name} cannot be read: {error.strerror or error}")
-        )
+        return CospanError(f"the {filename} of {self.name} cannot be read: {error.strerror or error}")
 
     @cached_property
     def weights(self) -> dict[str, NDArray[Any]]:
@@ -145,14 +143,14 @@ class Checkpoint:
         if self.find(_WEIGHTS) is not None:
             return self._tensors(_WEIGHTS)
         if self.find(_SHARD_INDEX) is None:
-            raise FormatError(located(f"{self.name} has no {_WEIGHTS}; pickled weights are never loaded"))
+            raise FormatError(f"{self.name} has no {_WEIGHTS}; pickled weights are never loaded")
         homes = self.options(_SHARD_INDEX).get("weight_map", dict)
         arrays: dict[str, NDArray[Any]] = {}
         for shard in sorted({*map(str, homes.values())}):
             tensors = self._tensors(shard)
             for name in arrays.keys() & tensors.keys():
                 if not np.array_equal(arrays[name], tensors[name]):
-                    raise FormatError(located(f"{self.name} has two different {name}, one in {shard}"))
+                    raise FormatError(f"{self.name} has two different {name}, one in {shard}")
             arrays |= tensors
         return arrays
 
@@ -173,7 +171,7 @@ def _mapped(path: Path) -> dict[str, NDArray[Any]]:
         with safetensors.safe_open(path, "np"):
             pass
     except safetensors.SafetensorError as error:
-        raise FormatError(located(f"{path.name} is truncated or is not safetensors: {error}")) from None
+        raise FormatError(f"{path.name} is truncated or is not safetensors: {error}") from None
     with path.open("rb") as file:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     start = 8 + int.from_bytes(content[:8], "little")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.errors import CospanError, FormatError
 
 _NEEDED: Any = object()
 
@@ -36,7 +36,7 @@ class Config:
 
     def __init__(self, options: Any, source: str = "config.json") -> None:
         if not isinstance(options, Mapping):
-            raise FormatError(located(f"{source} must hold an object, not {options!r:.80}"))
+            raise FormatError(f"{source} must hold an object, not {options!r:.80}")
         self.options, self.source = options, source
         self._seen: set[str] = set()
 
@@ -46,13 +46,13 @@ class Config:
         value: Any = self.options.get(name)
         if value is None:
             if default is _NEEDED:
-                raise FormatError(located(f"{self.source} has no {name!r}"))
+                raise FormatError(f"{self.source} has no {name!r}")
             return default
         if kind is float and type(value) is int:
             value = float(value)
         if (type(value) in (int, float) and not 0 < value < math.inf) or type(value) is not kind:
             wanted = {int: "a positive integer", float: "a positive number"}.get(kind, f"a {kind.__name__}")
-            raise FormatError(located(f"{name} in {self.source} must be {wanted}, not {value!r:.80}"))
+            raise FormatError(f"{name} in {self.source} must be {wanted}, not {value!r:.80}")
         return value
 
     def choose(self, name: str, *implemented: Any) -> Any:
@@ -62,7 +62,7 @@ class Config:
         if value is not None and value not in implemented:
             choices = ", ".join(map(repr, implemented))
             raise CospanError(
-                located(f"{name}={value!r:.80} in {self.source} is not implemented; cospan has {choices}")
+                f"{name}={value!r:.80} in {self.source} is not implemented; cospan has {choices}"
             )
         return implemented[0] if value is None else value
 
@@ -74,6 +74,4 @@ class Config:
         given = (name for name, value in self.options.items() if value not in (None, {}, []))
         unknown = [name for name in given if name not in known and not name.startswith("_")]
         if unknown:
-            raise CospanError(
-                located(f"{self.source} sets {', '.join(unknown)}, which cospan does not implement")
-            )
+            raise CospanError(f"{self.source} sets {', '.join(unknown)}, which cospan does not implement")

@@ -6,7 +6,7 @@ from typing import Any
 import cospan as cs
 from cospan.api.diagram import Diagram
 from cospan.nn.layer import body_of, parameter
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 from cospan.types.dtypes import f32
 
 MAX_LAYERS = 1000
@@ -43,7 +43,7 @@ class Decoder:
 
 def layer_count(count: int) -> range:
     if count > MAX_LAYERS:
-        raise CospanError(located(f"a model has at most {MAX_LAYERS} layers, not {count}"))
+        raise CospanError(f"a model has at most {MAX_LAYERS} layers, not {count}")
     return range(count)
 
 

@@ -14,7 +14,7 @@ from cospan.models import bert
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.pooling import read_recipe
 from cospan.models.pretrained import Pretrained
-from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.errors import CospanError, FormatError
 from cospan.support.extras import require
 
 _BATCH_TOKENS = 2048
@@ -65,9 +65,7 @@ class Encoder(Pretrained):
         return np.concatenate([nothing, *parts, *batches])
 
     def generate(self, *args: Any, **options: Any) -> str:
-        raise CospanError(
-            located(f"{self._checkpoint.name} is an encoder: it can embed texts, but not write them")
-        )
+        raise CospanError(f"{self._checkpoint.name} is an encoder: it can embed texts, but not write them")
 
     stream = generate
 
@@ -80,7 +78,7 @@ class Encoder(Pretrained):
         tokenizer = self._tokenizer.backend
         if self.max_tokens <= tokenizer.num_special_tokens_to_add(False):
             limit = f"the limit of {self._checkpoint.name}, {self.max_tokens},"
-            raise FormatError(located(f"{limit} leaves room for special tokens at most"))
+            raise FormatError(f"{limit} leaves room for special tokens at most")
         tokenizer.enable_truncation(self.max_tokens, direction=self._tokenizer.truncation_side)
         if self._recipe.lower_case:
             # In the normaliser, lowering leaves special tokens such as [SEP] alone.
@@ -113,14 +111,14 @@ def _path_of(name: str) -> str:
 
 def _checked(texts: Any) -> Iterator[str]:
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise CospanError(located(f"expected a list of texts, not {texts!r:.60}; for one text, pass [text]"))
+        raise CospanError(f"expected a list of texts, not {texts!r:.60}; for one text, pass [text]")
     for index, text in enumerate(texts):
         if not isinstance(text, str):
-            raise CospanError(located(f"text {index} must be a string, not {text!r:.60}"))
+            raise CospanError(f"text {index} must be a string, not {text!r:.60}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise CospanError(located(f"text {index} is not valid text: {error}")) from None
+            raise CospanError(f"text {index} is not valid text: {error}") from None
         yield text
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.models.checkpoint import Checkpoint
-from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.errors import CospanError, FormatError
 
 _NEUTRAL = {
     "guidance_scale": 1,
@@ -49,7 +49,7 @@ class GenerationRules:
         """For a caller who does not say how to choose a token."""
         if (beams := self._config.get("num_beams", int, 1)) > 1:
             cause = f"num_beams={beams} in {self._config.source} is not implemented"
-            raise CospanError(located(f"{cause}; for the likeliest token at each step, pass temperature=0"))
+            raise CospanError(f"{cause}; for the likeliest token at each step, pass temperature=0")
 
     def applied(
         self, logits: NDArray[np.float32], ids: Sequence[int], written: int, is_last: bool
@@ -98,7 +98,7 @@ class GenerationRules:
         return self._words("sequence_bias", entry[0]), entry[1]
 
     def _invalid(self, name: str, value: object) -> FormatError:
-        return FormatError(located(f"{name} in {self._config.source} needs token ids, not {value!r:.80}"))
+        return FormatError(f"{name} in {self._config.source} needs token ids, not {value!r:.80}")
 
 
 def _ends_in(ids: Sequence[int], words: Sequence[int]) -> bool:

@@ -17,7 +17,7 @@ from cospan.models.generation import GenerationRules
 from cospan.models.incremental import step_diagram
 from cospan.models.pretrained import Pretrained, Weights
 from cospan.models.sampling import Sampler, require_number
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 
 Prompt = str | Sequence[Mapping[str, str]]
 
@@ -94,7 +94,7 @@ class LanguageModel(Pretrained):
             isinstance(m, Mapping) and "content" in m for m in messages
         ):
             raise CospanError(
-                located(f'a prompt is text, or a list of {{"role": ..., "content": ...}}, not {prompt!r:.80}')
+                f'a prompt is text, or a list of {{"role": ..., "content": ...}}, not {prompt!r:.80}'
             )
         return self._tokenizer.encode(
             chat_prompt(self._checkpoint, self._tokenizer, messages), add_special_tokens=False
@@ -110,7 +110,7 @@ class LanguageModel(Pretrained):
         return "".join(self.stream(prompt, max_new_tokens, ignore_eos, **options))
 
     def embed(self, *args: Any, **options: Any) -> Any:
-        raise CospanError(located(f"{self._checkpoint.name} writes text: load an encoder to embed texts"))
+        raise CospanError(f"{self._checkpoint.name} writes text: load an encoder to embed texts")
 
     def stream(
         self,
@@ -143,21 +143,15 @@ class LanguageModel(Pretrained):
         """The ids that follow these ids."""
         require_number("max_new_tokens", "None" if max_new_tokens is None else max_new_tokens, int, 0)
         if not len(ids):
-            raise CospanError(
-                located("the prompt is empty: the model needs at least one token to go on from")
-            )
+            raise CospanError("the prompt is empty: the model needs at least one token to go on from")
         if len(ids) > self.context:
-            raise CospanError(
-                located(f"the prompt has {len(ids)} tokens, past the model's context of {self.context}")
-            )
+            raise CospanError(f"the prompt has {len(ids)} tokens, past the model's context of {self.context}")
         if len(ids) + max_new_tokens - 1 > self.context:
             cause = f"{len(ids)} tokens and {max_new_tokens} new ones are past the context of {self.context}"
-            raise CospanError(located(f"{cause}: at most {self.context + 1 - len(ids)} new ones fit"))
+            raise CospanError(f"{cause}: at most {self.context + 1 - len(ids)} new ones fit")
         given, size = np.asarray(ids), self._vocabulary
         if given.ndim != 1 or given.dtype.kind not in "iu" or not 0 <= given.min() <= given.max() < size:
-            raise CospanError(
-                located(f"token ids are a list of integers from 0 to {size - 1}, not {ids!r:.80}")
-            )
+            raise CospanError(f"token ids are a list of integers from 0 to {size - 1}, not {ids!r:.80}")
         sampler = Sampler(temperature, top_k, top_p, seed)
         if temperature is None and top_k is None and top_p is None:
             self._rules.require_no_beams()

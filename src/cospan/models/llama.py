@@ -11,7 +11,7 @@ from cospan.models.config import Config
 from cospan.models.decoder import ACTIVATIONS, Decoder, embedding, layer_count, unembedding
 from cospan.nn import Linear, RMSNorm, residual
 from cospan.nn.layer import body_of
-from cospan.support.errors import FormatError, located
+from cospan.support.errors import FormatError
 
 __all__: list[str] = []
 
@@ -74,9 +74,7 @@ def from_config(config: Config) -> Decoder:
     vocabulary, context, width, hidden, heads = (config.get(name, int) for name in names)
     groups, size = config.get("num_key_value_heads", int, heads), config.get("head_dim", int, width // heads)
     if heads % groups or size % 2 or not 0 < size <= 1 << 16:
-        raise FormatError(
-            located(f"{config.source} has {heads} heads of {size} in {groups} groups, which do not fit")
-        )
+        raise FormatError(f"{config.source} has {heads} heads of {size} in {groups} groups, which do not fit")
     eps, tied = config.get("rms_norm_eps", float, 1e-6), config.get("tie_word_embeddings", bool, False)
     activation = ACTIVATIONS[config.choose("hidden_act", "silu", *ACTIVATIONS)]
     frequencies = rotary_frequencies(config, size)

@@ -11,7 +11,7 @@ from cospan import Diagram
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.nn.layer import body_of
-from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.errors import CospanError, FormatError
 
 
 def _count(tokens: Any) -> Any:
@@ -110,13 +110,13 @@ def _modules(checkpoint: Checkpoint) -> dict[str, str]:
     """The folder of each module, by its kind."""
     listed, source = checkpoint.json("modules.json", []), f"the modules.json of {checkpoint.name}"
     if not isinstance(listed, list):
-        raise FormatError(located(f"{source} must hold a list, not {listed!r:.80}"))
+        raise FormatError(f"{source} must hold a list, not {listed!r:.80}")
     modules = [Config(module, source) for module in listed]
     names = [module.get("type", str) for module in modules]
     kinds = [name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name for name in names]
     if kinds not in ([], ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         cause = f"{source} lists {', '.join(kinds)}"
-        raise CospanError(located(f"{cause}, and cospan implements Transformer, Pooling and then Normalize"))
+        raise CospanError(f"{cause}, and cospan implements Transformer, Pooling and then Normalize")
     if modules:
         modules[0].choose("path", "")
     return {kind: module.get("path", str) for kind, module in zip(kinds, modules, strict=True)}
@@ -130,5 +130,5 @@ def _modes(pooling: Config) -> list[str]:
     for mode in modes:
         if not isinstance(mode, str) or mode not in POOLINGS:
             cause = f"pooling_mode={mode!r:.80} in {pooling.source} is not implemented"
-            raise CospanError(located(f"{cause}; cospan has {', '.join(POOLINGS)}"))
+            raise CospanError(f"{cause}; cospan has {', '.join(POOLINGS)}")
     return modes

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from cospan.api.diagram import Diagram
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.tokenizer import Tokenizer
-from cospan.support.errors import FormatError, located
+from cospan.support.errors import FormatError
 
 Weights = Mapping[str, NDArray[np.generic]]
 
@@ -20,9 +20,7 @@ class Pretrained:
         self._checkpoint, self._diagram, self._tokenizer = checkpoint, diagram, Tokenizer(checkpoint)
         self.signature = diagram.check(params=stored)
         if unused := [path for path in stored if path not in self.signature.params and not is_spare(path)]:
-            raise FormatError(
-                located(f"{checkpoint.name} has weights that its config has no place for: {unused[:5]}")
-            )
+            raise FormatError(f"{checkpoint.name} has weights that its config has no place for: {unused[:5]}")
         self._loaded = {path: stored[path] for path in self.signature.params}
         self.params = dict(self._loaded)
         """The weights by path. Each call of the model reads them as they are then."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 
 
 class Sampler:
@@ -41,7 +41,7 @@ class Sampler:
     def __call__(self, logits: NDArray[Any]) -> int:
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
-            raise CospanError(located("the model's logits are not finite: its weights may be damaged"))
+            raise CospanError("the model's logits are not finite: its weights may be damaged")
         if not self.temperature:
             return best
         tokens, probabilities = self.choices(logits)
@@ -54,4 +54,4 @@ def require_number(name: str, value: Any, kind: type, least: float, most: float 
     if value is not None and not (fits and value < math.inf):
         what = "an integer" if kind is int else "a number"
         span = f"from {least} up" if most == math.inf else f"above 0 and at most {most}"
-        raise CospanError(located(f"{name} is {what} {span}, not {value!r:.80}"))
+        raise CospanError(f"{name} is {what} {span}, not {value!r:.80}")

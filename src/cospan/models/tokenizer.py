@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.models.tokenizer_classes import AS_WRITTEN, CLASSES, Stages, TokenizerClass
-from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.errors import CospanError, FormatError
 from cospan.support.extras import require
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Tokenizer:
         try:
             backend: tokenizers.Tokenizer = library.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing more specific.
-            raise FormatError(located(f"{self._file.source} cannot be read: {error}")) from None
+            raise FormatError(f"{self._file.source} cannot be read: {error}") from None
         self._add_tokens(backend)
         if self._class.around is not None:
             roles = self.special_tokens
@@ -82,9 +82,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise CospanError(located(f"the prompt is not valid text: {error}")) from None
+            raise CospanError(f"the prompt is not valid text: {error}") from None
         if (gap := self.special_tokens.get("fill_token")) and gap in text:
-            raise CospanError(located(f"the prompt has {gap}, and cospan does not implement infilling"))
+            raise CospanError(f"the prompt has {gap}, and cospan does not implement infilling")
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -113,7 +113,7 @@ class Tokenizer:
         name = name.removesuffix("Fast")
         if name not in CLASSES:
             cause = f"{self._checkpoint.name} has a {named:.80}, which is not implemented"
-            raise CospanError(located(f"{cause}; cospan has {', '.join(CLASSES)}"))
+            raise CospanError(f"{cause}; cospan has {', '.join(CLASSES)}")
         found = CLASSES[name]
         if found is AS_WRITTEN:
             return found
@@ -126,7 +126,7 @@ class Tokenizer:
             return AS_WRITTEN
         if self._model_type != found.model:
             cause = f"{self._file.source} is {self._model_type:.80}, but a {named} needs {found.model}"
-            raise FormatError(located(cause))
+            raise FormatError(cause)
         return found
 
     def _stages(self) -> Stages:
@@ -184,9 +184,7 @@ class Tokenizer:
             }
         for id in listed:
             if not id.isdecimal():
-                raise FormatError(
-                    located(f"{self._checkpoint.name} has an added token with the id {id!r:.80}")
-                )
+                raise FormatError(f"{self._checkpoint.name} has an added token with the id {id!r:.80}")
         return {int(id): listed[id] for id in sorted(listed, key=int)}
 
     def _add_tokens(self, backend: tokenizers.Tokenizer) -> None:
@@ -199,7 +197,7 @@ class Tokenizer:
         for id, token in zip(numbered, tokens):
             if (actual := backend.token_to_id(token.content)) != id:
                 cause = f"{self._checkpoint.name} gives the added token {token.content!r:.80} the id {id}"
-                raise FormatError(located(f"{cause}, but its vocabulary makes that {actual}"))
+                raise FormatError(f"{cause}, but its vocabulary makes that {actual}")
         known = {token.content for token in backend.get_added_tokens_decoder().values()}
         backend.add_tokens(
             [self._token(token, True) for token in specials if self._content(token) not in known]

@@ -16,7 +16,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.wiring import single
 from cospan.ir.op import Constant, Op, make_op
 from cospan.ir.structure import call_op
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import TensorType, Type
 
@@ -61,7 +61,7 @@ class Captured:
             if op.kind == "constant" and outputs[0] in weights:
                 if refuser:
                     cause = f"{refuser} captures an array, which would be public"
-                    raise CheckError(located(f"{cause}: make it a parameter or an input", origin))
+                    raise CheckError(f"{cause}: make it a parameter or an input", origin)
                 labels.append(self._load(op["value"]))
                 continue
             if id(op) not in inside:

@@ -28,7 +28,7 @@ from cospan.dialects.secure.plan import Plan
 from cospan.ir.op import Op, make_op
 from cospan.ir.program import Node, Program, live_steps
 from cospan.mpc.protecting import Params, bound_params, protect, waiting_types
-from cospan.support.errors import CheckError, Origin, located
+from cospan.support.errors import CheckError, Origin
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Replicated
@@ -76,7 +76,7 @@ def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None
     subject = as_diagram(diagram, "compare")
     if dtype is not None:
         if places_named(subject.graph):
-            raise CheckError(located("this diagram is placed, so it has its dtype already: leave out dtype="))
+            raise CheckError("this diagram is placed, so it has its dtype already: leave out dtype=")
         trio, owner = Replicated("a", "b", "c"), "a" if params or loads(subject.graph) else None
         subject = protect(
             subject, inputs=[trio] * subject.inputs, output=trio, on=trio, dtype=dtype, owner=owner
@@ -97,7 +97,7 @@ def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None
         if _is_fixed(program.types[wire])
     ]
     if not watched:
-        raise CheckError(located("nothing here is in fixed point: give a dtype=, such as cs.fixed64(24, 16)"))
+        raise CheckError("nothing here is in fixed point: give a dtype=, such as cs.fixed64(24, 16)")
     wires = [wire for _, wire in watched]
     shown = _showing(program, wires)
     exact = _in_the_clear(in_f64(shown), args, values)

@@ -23,7 +23,7 @@ from cospan.dialects.secure.running.network import Network, PartyError
 from cospan.dialects.secure.running.remote import announce, as_bytes, run_alone
 from cospan.dialects.secure.running.segments import Array
 from cospan.mpc.config import Config, read_config
-from cospan.support.errors import CheckError, FormatError, located
+from cospan.support.errors import CheckError, FormatError
 from cospan.support.progress import progress_bar
 from cospan.types.dtypes import as_dtype
 from cospan.types.fixed import OutOfRange
@@ -55,9 +55,7 @@ def run_party(
     given = {parameter_name(path): value for path, value in flatten(params or {}).items() if path in used}
     for position, value in (inputs or {}).items():
         if type(position) is not int or not 0 <= position < diagram.inputs:
-            raise CheckError(
-                located(f"the program has {diagram.inputs} inputs, so no input {position!r:.80}")
-            )
+            raise CheckError(f"the program has {diagram.inputs} inputs, so no input {position!r:.80}")
         given[f"input {position}"] = value
     shapes, arrays = {what: _described(value) for what, value in given.items()}, dict(_leaves(given))
     sent: Counter[str] = Counter()
@@ -81,7 +79,7 @@ def run_party(
     outputs = [_own_part(type, ports, results, name) for type in plan.signature.outputs]
     # Only once the run has ended, so that the other parties do not learn it.
     if any(results):
-        raise OutOfRange(located(WITHHELD))
+        raise OutOfRange(WITHHELD)
     return Outcome({k: value for k, value in enumerate(outputs) if value is not None}, dict(sent))
 
 

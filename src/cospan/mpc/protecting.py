@@ -18,7 +18,7 @@ from cospan.check.parameters import flatten, loads
 from cospan.frontend.building import has_wires
 from cospan.ir.op import make_op
 from cospan.mpc.captured import Captured
-from cospan.support.errors import CheckError, located, suggestion
+from cospan.support.errors import CheckError, suggestion
 from cospan.types.dtypes import f64
 from cospan.types.fixed import DEFAULT_FORMAT, Fixed
 from cospan.types.placements import Mirrored, Placement, Replicated, as_placement
@@ -88,7 +88,7 @@ def bound_params(diagram: Diagram, params: Params, types: Sequence[Any] = ()) ->
 
 def checked_format(dtype: Any) -> Fixed:
     if not isinstance(dtype, Fixed):
-        raise CheckError(located(f"dtype= needs fixed point, such as cs.fixed64(24, 16), not {dtype!r:.80}"))
+        raise CheckError(f"dtype= needs fixed point, such as cs.fixed64(24, 16), not {dtype!r:.80}")
     return dtype
 
 
@@ -96,7 +96,7 @@ def reveal(to: Placement | str) -> Diagram:
     """The box that shows a value to a host, or to all three parties of a `Mirrored`."""
     target = as_placement(to)
     if target.is_shared:
-        raise CheckError(located(f"reveal needs a Host or a Mirrored, not {target}, where nobody can read"))
+        raise CheckError(f"reveal needs a Host or a Mirrored, not {target}, where nobody can read")
     return moves([make_op("reveal", to=str(target))])
 
 
@@ -123,10 +123,10 @@ def protect(
     """
     body = as_diagram(diagram, "protect")
     if not isinstance(on, Replicated):
-        raise CheckError(located(f"on= needs three parties, as in cs.Replicated(a, b, c), not {on!r:.80}"))
+        raise CheckError(f"on= needs three parties, as in cs.Replicated(a, b, c), not {on!r:.80}")
     sources, targets = _places("inputs", inputs, body.inputs), _places("output", output, body.outputs)
     if owner is None and (params or loads(body.graph)):
-        raise CheckError(located("the diagram has parameters: say who has them, with owner="))
+        raise CheckError("the diagram has parameters: say who has them, with owner=")
     captured = Captured()
     if owner is not None:
         body = owned_by(Diagram(captured.hoisted(body.graph), body.name), as_placement(owner))
@@ -152,7 +152,7 @@ def _declared(
 ) -> tuple[dict[int, tuple[float, float]], tuple[tuple[str, float, float], ...]]:
     """The ranges of inputs, and those of parameters, as a move takes them."""
     if not isinstance(ranges, Mapping):
-        raise CheckError(located(f"ranges= takes a dict such as {{0: (0, 255)}}, not {ranges!r:.80}"))
+        raise CheckError(f"ranges= takes a dict such as {{0: (0, 255)}}, not {ranges!r:.80}")
     paths = [path.removeprefix("/") for path in loads(name_layers(body.graph))]
     inputs, params = {}, []
     for key, given in ranges.items():
@@ -163,14 +163,14 @@ def _declared(
             params.append((key, ends.low, ends.high))
         else:
             hint = suggestion(str(key), paths)
-            raise CheckError(located(f"ranges= names {key!r:.80}, which is no input and no parameter{hint}"))
+            raise CheckError(f"ranges= names {key!r:.80}, which is no input and no parameter{hint}")
     return inputs, tuple(params)
 
 
 def _places(option: str, given: Any, count: int) -> list[Placement]:
     places = given if isinstance(given, list | tuple) else [given] * count
     if len(places) != count:
-        raise CheckError(located(f"{option}= has {len(places)} placements, but the diagram needs {count}"))
+        raise CheckError(f"{option}= has {len(places)} placements, but the diagram needs {count}")
     return list(map(as_placement, places))
 
 

@@ -24,7 +24,7 @@ from cospan.dialects.fixed.rewriting import programs_in
 from cospan.dialects.secure.lowering.program import format_of_floats, keeps
 from cospan.ir.program import Program, live_steps
 from cospan.mpc.protecting import Params, bound_params, checked_format
-from cospan.support.errors import CheckError, located, place
+from cospan.support.errors import CheckError, place
 from cospan.types.fixed import SPARE_BITS, Fixed, fixed64, fixed128
 from cospan.types.tensors import TensorType
 
@@ -84,9 +84,9 @@ def precision(
     """
     subject = as_diagram(diagram, "precision")
     if type(fractional) is not int or not 1 <= fractional <= 60:
-        raise CheckError(located(f"fractional= is a count of bits from 1 to 60, not {fractional!r:.80}"))
+        raise CheckError(f"fractional= is a count of bits from 1 to 60, not {fractional!r:.80}")
     if not isinstance(inputs, list | tuple):
-        raise CheckError(located(f"inputs= takes a list with a range for each input, not {inputs!r:.80}"))
+        raise CheckError(f"inputs= takes a list with a range for each input, not {inputs!r:.80}")
     given = flatten(bound_params(subject, params, types) or {})
     arrays = {path: value for path, value in given.items() if isinstance(value, np.ndarray)}
     known = {**subject.check(*types).params, **arrays} if arrays else None

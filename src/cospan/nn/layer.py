@@ -15,7 +15,7 @@ from cospan.frontend.tracing import parameter_names, trace_graph
 from cospan.frontend.wire import Wire
 from cospan.graph.wiring import single
 from cospan.ir.structure import call_op
-from cospan.support.errors import CheckError, caller, located
+from cospan.support.errors import CheckError, caller
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import UNKNOWN, TensorType
 
@@ -50,20 +50,18 @@ def body_of(function: Callable[..., Any]) -> Diagram:
 def parameter(path: str, dtype: Any, shape: tuple[int, ...], init: tuple[str, float]) -> Wire:
     """A weight, which is initialised in `dtype`, and may be given in any float dtype."""
     if as_dtype(dtype).kind != "f":
-        raise CheckError(located(f"a layer's weights are floats, not {as_dtype(dtype)}"))
+        raise CheckError(f"a layer's weights are floats, not {as_dtype(dtype)}")
     return emit("load", path=path, type=TensorType(as_dtype(dtype), shape), init=init, any_float=True)
 
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise CheckError(
-            located(f"{name} is True or False, not {value!r:.80}; a layer's name is given as name=")
-        )
+        raise CheckError(f"{name} is True or False, not {value!r:.80}; a layer's name is given as name=")
     return value
 
 
 def count(name: str, value: Any) -> int:
     value = int(value) if isinstance(value, Wire) else value  # A size waits until it is known.
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise CheckError(located(f"{name} is an integer from 1 up, not {value!r:.80}"))
+        raise CheckError(f"{name} is an integer from 1 up, not {value!r:.80}")
     return operator.index(value)

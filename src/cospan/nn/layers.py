@@ -12,7 +12,7 @@ from cospan.api.diagram import Diagram
 from cospan.api.wiring import Copy, Id
 from cospan.frontend.wire import Wire
 from cospan.nn.layer import ZEROS, Layer, body_of, count, flag, parameter
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dtypes import as_dtype, f32
 from cospan.types.tensors import MAX_RANK
 
@@ -63,7 +63,7 @@ class Attention(Layer):
         self, width: int, heads: int, causal: bool = False, *, name: str | None = None, dtype: Any = f32
     ) -> None:
         if count("width", width) % count("heads", heads):
-            raise CheckError(located(f"{heads} heads do not divide a width of {width}"))
+            raise CheckError(f"{heads} heads do not divide a width of {width}")
 
         def attend(x: Wire) -> Any:
             weight = parameter("in_proj_weight", dtype, (3 * width, width), ("uniform", (1.5 / width) ** 0.5))
@@ -92,7 +92,7 @@ class Dropout(Diagram):
 
     def __init__(self, rate: float = 0.5) -> None:
         if not isinstance(rate, int | float) or not 0 <= rate <= 1:
-            raise CheckError(located(f"a rate is a number from 0 to 1, not {rate!r:.80}"))
+            raise CheckError(f"a rate is a number from 0 to 1, not {rate!r:.80}")
         body = body_of(lambda x, seed: (ops.dropout(x, seed, rate=rate), ops.fold_seed(seed, 0)))
         super().__init__(body.named("Dropout").graph, "Dropout")
 
@@ -102,7 +102,7 @@ class Flatten(Diagram):
 
     def __init__(self, start_dim: int = 1) -> None:
         if type(start_dim) is not int or not 0 <= start_dim < MAX_RANK:
-            raise CheckError(located(f"start_dim is an axis from 0 up, not {start_dim!r:.80}"))
+            raise CheckError(f"start_dim is an axis from 0 up, not {start_dim!r:.80}")
         body = body_of(lambda x: x.reshape((*(ops.size_of(x, axis) for axis in range(start_dim)), -1)))
         super().__init__(body.named("Flatten").graph, "Flatten")
 
@@ -110,5 +110,5 @@ class Flatten(Diagram):
 def residual(block: Diagram) -> Diagram:
     """`x + block(x)`. Any further inputs and outputs of the block pass on below."""
     if not isinstance(block, Diagram) or not block.inputs or not block.outputs:
-        raise CheckError(located(f"residual needs a diagram with an input and an output, not {block!r:.80}"))
+        raise CheckError(f"residual needs a diagram with an input and an output, not {block!r:.80}")
     return Copy() @ Id(block.inputs - 1) >> Id() @ block >> ops.add @ Id(block.outputs - 1)

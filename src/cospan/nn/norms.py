@@ -8,7 +8,7 @@ from cospan.api import operations as ops
 from cospan.frontend.building import emit
 from cospan.frontend.wire import Wire
 from cospan.nn.layer import ONES, ZEROS, Layer, body_of, count, flag, parameter
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dtypes import f32
 
 Width = int | tuple[int, ...]
@@ -58,7 +58,7 @@ class GroupNorm(Layer):
     ) -> None:
         groups, channels = count("num_groups", num_groups), count("num_channels", num_channels)
         if channels % groups:
-            raise CheckError(located(f"{groups} groups do not divide {channels} channels"))
+            raise CheckError(f"{groups} groups do not divide {channels} channels")
         super().__init__(
             body_of(lambda x: ops.group_norm(x, *_affine((channels,), dtype), groups=groups, eps=eps)), name
         )

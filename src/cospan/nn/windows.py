@@ -9,7 +9,7 @@ from cospan.api import operations as ops
 from cospan.api.diagram import Diagram
 from cospan.frontend.wire import Wire
 from cospan.nn.layer import Layer, body_of, count, flag, parameter
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dtypes import f32
 
 Sizes = int | tuple[int, ...]
@@ -38,7 +38,7 @@ class _Convolution(Layer):
             cause = (
                 f"{groups} groups must divide both channel counts, and the kernel needs {self._RANK} sizes"
             )
-            raise CheckError(located(cause))
+            raise CheckError(cause)
         shape = (outputs, inputs // groups, *(count("kernel_size", size) for size in window))
         init = ("uniform", math.prod(shape[1:]) ** -0.5)
 

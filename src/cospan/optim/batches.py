@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from cospan.check.arguments import as_array
 from cospan.optim.settings import whole
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.ragged import Ragged
 
 Batch = tuple[Any, ...]
@@ -94,7 +94,7 @@ def feed(
     is_saved: bool,
 ) -> Feed:
     if steps is not None and epochs is not None:
-        raise CheckError(located("fit takes steps= or epochs=, not both"))
+        raise CheckError("fit takes steps= or epochs=, not both")
     steps = None if steps is None else whole("steps", steps, 0)
     epochs = None if epochs is None else whole("epochs", epochs, 0)
     if _is_array(data) or isinstance(data, Mapping):
@@ -104,12 +104,10 @@ def feed(
     if isinstance(data, tuple) or (isinstance(data, list) and inputs > 1 and data and _is_array(data[0])):
         return _shuffled(_batch(data, inputs), start, steps, epochs, batch_size, seed)
     if batch_size is not None:
-        raise CheckError(located("batch_size= is for a tuple of arrays: these data come in batches already"))
+        raise CheckError("batch_size= is for a tuple of arrays: these data come in batches already")
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
         if isinstance(data, Iterator) and epochs not in (None, 1):
-            raise CheckError(
-                located("an iterator can be read only once: for epochs=, give a list of batches")
-            )
+            raise CheckError("an iterator can be read only once: for epochs=, give a list of batches")
         rounds = 1 if epochs is None and (steps is None or isinstance(data, Iterator)) else epochs
         tally, every = _Tally(), (_batch(batch, inputs) for batch in _repeated(data, rounds))
         batches = _between(map(tally, every) if is_saved else every, start, steps)
@@ -118,18 +116,18 @@ def feed(
         return Feed(batches, steps, {}, lambda: tally.first, lambda done: tally.totals[done])
     if callable(data):
         if steps is None:
-            raise CheckError(located("fit needs steps= when a function gives the batches"))
+            raise CheckError("fit needs steps= when a function gives the batches")
         first = cache(lambda: copy.deepcopy(_batch(data(0), inputs)))
         batches = (_batch(data(step), inputs) if step else first() for step in range(start, steps))
         return Feed(batches, steps, {}, first, lambda _: checksum_of(first()))
     kinds = "a tuple of arrays, an iterable of batches, or a function from the step to its batch"
-    raise CheckError(located(f"the data are {kinds}, not {data!r:.80}"))
+    raise CheckError(f"the data are {kinds}, not {data!r:.80}")
 
 
 def _batch(given: Any, inputs: int) -> Batch:
     parts = given if isinstance(given, tuple | list) else (given,)
     if len(parts) != inputs:
-        raise CheckError(located(f"the loss takes {inputs} inputs from the data, which give {len(parts)}"))
+        raise CheckError(f"the loss takes {inputs} inputs from the data, which give {len(parts)}")
     return tuple(map(_as_value, parts))
 
 
@@ -140,13 +138,13 @@ def _repeated(data: Iterable[Any], rounds: int | None) -> Iterator[Any]:
             is_empty = False
             yield batch
         if is_empty:
-            raise CheckError(located("the data give no batches: an iterator may have been used up"))
+            raise CheckError("the data give no batches: an iterator may have been used up")
 
 
 def _between(batches: Iterator[Any], start: int, stop: int | None) -> Iterator[Any]:
     if (skipped := sum(1 for _ in itertools.islice(batches, start))) < start:
         cause = f"the checkpoint is at step {start}, but the data end after {skipped} batches"
-        raise CheckError(located(f"{cause}: give them from the start of the run"))
+        raise CheckError(f"{cause}: give them from the start of the run")
     yield from itertools.islice(batches, None if stop is None else max(stop - start, 0))
 
 
@@ -172,7 +170,7 @@ def _shuffled(
     lengths = [leaf.shape[:1] for leaf in leaves]
     if len(set(lengths)) != 1 or lengths[0] in ((), (0,)):
         shapes = ", ".join(str(leaf.shape) for leaf in leaves)
-        raise CheckError(located(f"the data need the same number of examples, at least 1, but are {shapes}"))
+        raise CheckError(f"the data need the same number of examples, at least 1, but are {shapes}")
     examples = len(leaves[0])
     size = _USUAL_BATCH_SIZE if batch_size is None else whole("batch_size", batch_size)
     per_epoch = math.ceil(examples / size)

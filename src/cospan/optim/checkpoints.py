@@ -14,7 +14,7 @@ from cospan.check.paths import is_under
 from cospan.library.updates import COPIES
 from cospan.optim.batches import arrays_of, checksum_of
 from cospan.optim.runs import FilePath, Run
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 from cospan.types.dtypes import as_dtype
 
 DATA, LOSS = "checksum of data", "probes of loss"
@@ -62,21 +62,21 @@ def resumed(
     for name in here | there:
         if there.get(name) != here.get(name):
             values = f"{there.get(name, 'absent')} there, and {here.get(name, 'absent')} here"
-            raise CheckError(located(f"{another}: its {name} is {values}"))
+            raise CheckError(f"{another}: its {name} is {values}")
     if steps is not None and saved.steps > steps:
         cause = f"the checkpoint {path} is at step {saved.steps}, past the {steps} of this run"
-        raise CheckError(located(f"{cause}: ask for more, or name another file"))
+        raise CheckError(f"{cause}: ask for more, or name another file")
     old, new = saved.settings, fresh.settings
     if strict and saved.steps:
         hint = "name another file, or pass strict=False to go on from it all the same"
         if DATA in old and DATA in new and old[DATA] != new[DATA]:
-            raise CheckError(located(f"{another}: it was trained on other data; {hint}"))
+            raise CheckError(f"{another}: it was trained on other data; {hint}")
         if LOSS in old and LOSS in new and not _agree(old[LOSS], new[LOSS]):
-            raise CheckError(located(f"{another}: it was trained on another loss; {hint}"))
+            raise CheckError(f"{another}: it was trained on another loss; {hint}")
         for name, given in fresh.params.items():
             is_frozen = any(is_under(name, pattern) for pattern in frozen)
             if is_frozen and checksum_of(given) != checksum_of(saved.params[name]):
-                raise CheckError(located(f"{another}: its frozen {name!r} is not the one given; {hint}"))
+                raise CheckError(f"{another}: its frozen {name!r} is not the one given; {hint}")
     state = {name: part for name, part in saved.state.items() if name != COPIES}
     if COPIES in fresh.state:
         copies = saved.state.get(COPIES, {})

@@ -20,7 +20,7 @@ from cospan.optim.interrupts import WholeSteps
 from cospan.optim.optimizers import Optimizer
 from cospan.optim.runs import FilePath, Run, smoothed
 from cospan.optim.settings import whole
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 from cospan.support.progress import status_bar
 
 _DIVERGED = "look for NaN in the data, lower the learning rate, or pass clip_norm="
@@ -56,7 +56,7 @@ def train(
     """`feed_from` gives the batches from a step on, and `trainer_from` what goes on from a run."""
     checkpoint_every = whole("checkpoint_every", checkpoint_every)
     if loss.outputs != 1:
-        raise CheckError(located(f"fit needs a loss with one result, but this has {loss.outputs}"))
+        raise CheckError(f"fit needs a loss with one result, but this has {loss.outputs}")
     saved = Run.load(checkpoint) if checkpoint is not None and os.path.exists(checkpoint) else None
     losses = array("d", saved.losses if saved else ())
     feed = feed_from(len(losses))
@@ -97,7 +97,7 @@ def train(
             for batch in itertools.chain(first, feed.batches):
                 guard.begin()
                 if not math.isfinite(value := trainer(batch)):
-                    raise CospanError(located(f"the loss is {value} at step {len(losses) + 1}: {_DIVERGED}"))
+                    raise CospanError(f"the loss is {value} at step {len(losses) + 1}: {_DIVERGED}")
                 losses.append(value)
                 guard.end()
                 if checkpoint is not None and len(losses) % checkpoint_every == 0:
@@ -129,4 +129,4 @@ def _require_finite(run: Run, start: Run) -> None:
             if not np.isfinite(values).all() and np.isfinite(earlier[path]).all():
                 cause = f"the {what} {path!r} is no longer finite after step {run.steps}"
                 hint = f"look for an infinite slope, as of sqrt at 0; {_DIVERGED}"
-                raise CospanError(located(f"{cause}: {hint}"))
+                raise CospanError(f"{cause}: {hint}")

@@ -17,7 +17,7 @@ from cospan.ir.op import make_op
 from cospan.library.basics import working
 from cospan.library.updates import COPIES
 from cospan.optim.settings import amount
-from cospan.support.errors import CheckError, caller, located
+from cospan.support.errors import CheckError, caller
 from cospan.types.dtypes import as_dtype, f32
 
 Rate = float | Diagram | Callable[[Any], Any]
@@ -56,7 +56,7 @@ class Optimizer:
     ) -> None:
         rule = trace(rule, outputs=2) if callable(rule) else as_diagram(rule, "an optimiser")
         if (rule.inputs, rule.outputs) != (4, 2):
-            raise CheckError(located("an update rule maps (params, state, grads, rate) to (params, state)"))
+            raise CheckError("an update rule maps (params, state, grads, rate) to (params, state)")
         if not _is_built_in(rule):
             widened = _box("widen_halves") @ Id() >> rule
             rule = Copy(2) @ Id(2) >> Id(2) @ widened >> _box("round_halves")
@@ -94,7 +94,7 @@ def _with_rate(lr: Rate) -> Diagram:
         return Id() @ _box("scalar", value=amount("lr", lr))
     schedule = as_diagram(lr)
     if (schedule.inputs, schedule.outputs) != (1, 1):
-        raise CheckError(located("a schedule maps the number of the step to one learning rate"))
+        raise CheckError("a schedule maps the number of the step to one learning rate")
     with_rate: Diagram = Copy() >> Id() @ (ops.field(name="step") >> schedule)
     return with_rate
 
@@ -159,7 +159,7 @@ class AdamW(Optimizer):
         clip_value: float | None = None,
     ) -> None:
         if not isinstance(betas, tuple | list) or len(betas) != 2:
-            raise CheckError(located(f"betas is a pair of numbers, not {betas!r:.80}"))
+            raise CheckError(f"betas is a pair of numbers, not {betas!r:.80}")
         beta1, beta2 = (amount("each of betas", beta, below=1) for beta in betas)
         eps = amount("eps", eps, zero=False)
         rule = _box("adamw", beta1=beta1, beta2=beta2, eps=eps, **_decay(weight_decay, no_decay))
@@ -173,9 +173,9 @@ def training_step(loss: Differentiable, optimizer: Optimizer, *, frozen: Paths =
     """
     loss = as_body(loss, "a training step")
     if not isinstance(optimizer, Optimizer):
-        raise CheckError(located(f"training needs an optimiser such as optim.AdamW(), not {optimizer!r:.80}"))
+        raise CheckError(f"training needs an optimiser such as optim.AdamW(), not {optimizer!r:.80}")
     if not loss.outputs:
-        raise CheckError(located("training needs a loss, but this diagram has no result"))
+        raise CheckError("training needs a loss, but this diagram has no result")
     # What the loss does not depend on has no gradient, so weight decay leaves it alone too.
     options = {"has_aux": loss.outputs > 1, "frozen": checked_paths("frozen", frozen), "skip_unused": True}
     gradient = _box("value_and_grad", 1 + loss.inputs, body=loss.open_params().graph, **options)

@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 from cospan.library.updates import COPIES
 from cospan.optim.optimizers import f32_copies
-from cospan.support.errors import CospanError, FormatError, located
+from cospan.support.errors import CospanError, FormatError
 from cospan.support.files import replacing, write_atomically
 
 FilePath = str | os.PathLike[str]
@@ -109,13 +109,13 @@ class Run:
                 groups |= f32_copies(params)
             return Run(params, groups, losses, dict(json.loads(metadata["settings"])))
         except (SafetensorError, ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
-            raise FormatError(located(f"{path} is not a checkpoint that can be read: {error}")) from None
+            raise FormatError(f"{path} is not a checkpoint that can be read: {error}") from None
 
     def plot(self, path: FilePath) -> None:
         """Writes the loss curve as .svg, .png or .pdf."""
         suffix = Path(path).suffix.lower()
         if suffix not in (".svg", ".png", ".pdf"):
-            raise CospanError(located(f"a loss curve is written as .svg, .png or .pdf, not as {suffix!r}"))
+            raise CospanError(f"a loss curve is written as .svg, .png or .pdf, not as {suffix!r}")
         write_atomically(path, self._curve(suffix[1:]))
 
     def _repr_svg_(self) -> str:

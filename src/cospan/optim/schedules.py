@@ -10,7 +10,7 @@ from cospan.api import operations as ops
 from cospan.api.diagram import Diagram
 from cospan.api.tracing import as_diagram
 from cospan.optim.settings import amount, whole
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 
 
 def _decay(
@@ -18,7 +18,7 @@ def _decay(
 ) -> Diagram:
     peak, end = amount("peak", peak), amount("end", end)
     if whole("warmup", warmup, 0) >= whole("steps", steps):
-        raise CheckError(located(f"a warmup of {warmup} leaves none of the {steps} steps to decay in"))
+        raise CheckError(f"a warmup of {warmup} leaves none of the {steps} steps to decay in")
 
     def schedule(step: Any) -> Any:
         step = ops.cast(step, dtype=np.float64)

@@ -4,7 +4,7 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 
 
 def amount(name: str, value: Any, *, below: float = math.inf, zero: bool = True) -> float:
@@ -16,11 +16,11 @@ def amount(name: str, value: Any, *, below: float = math.inf, zero: bool = True)
         or not (zero or value)
     ):
         bounds = ("from 0 up" if zero else "above 0") + (f", below {below}" if below < math.inf else "")
-        raise CheckError(located(f"{name} is a number {bounds}, not {value!r:.80}"))
+        raise CheckError(f"{name} is a number {bounds}, not {value!r:.80}")
     return float(value)
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise CheckError(located(f"{name} is an integer from {least} up, not {value!r:.80}"))
+        raise CheckError(f"{name} is an integer from {least} up, not {value!r:.80}")
     return int(value)

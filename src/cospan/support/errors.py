@@ -24,6 +24,14 @@ _COMMANDS = os.path.join(_PACKAGE, "cli", "")
 class CospanError(Exception):
     """The base of every error that cospan raises about a program, a value or a file."""
 
+    def __init__(self, cause: str = "", origin: Origin | None = None, details: Iterable[str] = ()) -> None:
+        """The message is the cause, the line of `origin` or else of the caller, and then the details."""
+        super().__init__(cause)
+        self.cause, self.origin, self.details = cause, origin or caller(), tuple(details)
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.cause, *([quote(self.origin)] if self.origin else []), *self.details])
+
 
 class CheckError(CospanError, TypeError):
     """A diagram is ill-typed, or its arguments or parameters do not fit it."""
@@ -39,6 +47,10 @@ class TraceError(CospanError):
 
 class FormatError(CospanError):
     """A file or a text is not a program that this version can read."""
+
+
+for _error in (CospanError, CheckError, Undecidable, TraceError, FormatError):
+    _error.__module__ = "cospan"  # A traceback should name the class as a user catches it.
 
 
 def caller() -> Origin | None:
@@ -74,9 +86,8 @@ def quote(origin: Origin) -> str:
 
 
 def located(message: str, origin: Origin | None = None) -> str:
-    """The message, followed by the user's line: `origin`, or else the caller's."""
-    origin = origin or caller()
-    return f"{message}\n  {quote(origin)}" if origin else message
+    """A message with the user's line, for a warning or for one of Python's own exceptions."""
+    return str(CospanError(message, origin))
 
 
 def counted(count: int, noun: str) -> str:

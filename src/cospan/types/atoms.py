@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types import polynomial as ring
 from cospan.types.bounding import greatest, interval, least, never_negative
 from cospan.types.polynomial import FLOOR, MAX, MIN, ONE, POWER, TOTAL, ZERO, Atom, Interval, Poly
@@ -14,7 +14,7 @@ from cospan.types.printing import show
 @functools.lru_cache(maxsize=4096)
 def floor_divide(dividend: Poly, divisor: Poly) -> Poly:
     if not divisor:
-        raise CheckError(located(f"the size {show(dividend)} is divided by zero"))
+        raise CheckError(f"the size {show(dividend)} is divided by zero")
     if divisor[0][1] < 0:
         dividend, divisor = ring.scale(dividend, -1), ring.scale(divisor, -1)
     if (step := ring.as_constant(divisor)) is not None:
@@ -129,7 +129,7 @@ def bounded_power(base: int, exponent: int) -> int | None:
 def total(lengths: Poly) -> Poly:
     """The sum of a ragged size over all rows."""
     if not ring.is_ragged(lengths):
-        raise CheckError(located(f"sum({show(lengths)}) needs a ragged dim, and {show(lengths)} is not one"))
+        raise CheckError(f"sum({show(lengths)}) needs a ragged dim, and {show(lengths)} is not one")
     if not all(ring.is_ragged((term,)) for term in lengths):
         # Splitting sum(j0 + 1) would need the number of rows, which a size does not know.
         return _total_atom(lengths)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
-from cospan.support.errors import CheckError, Undecidable, located
+from cospan.support.errors import CheckError, Undecidable
 from cospan.types import atoms, bounding
 from cospan.types import polynomial as ring
 from cospan.types.polynomial import (
@@ -62,10 +62,8 @@ def _summing(combine: Callable[[Poly, Poly], Poly]) -> Callable[[Poly, Poly], Po
             ours, theirs = ({a for a in ring.nested_atoms(p) if a.kind == RAGGED} for p in (left, right))
             if not (ours <= theirs or theirs <= ours):
                 raise CheckError(
-                    located(
-                        f"the sum of two different ragged dims, {show(left)} and {show(right)}, "
-                        "has no meaning outside a concatenation"
-                    )
+                    f"the sum of two different ragged dims, {show(left)} and {show(right)}, "
+                    "has no meaning outside a concatenation"
                 )
         return combine(left, right)
 
@@ -75,9 +73,7 @@ def _summing(combine: Callable[[Poly, Poly], Poly]) -> Callable[[Poly, Poly], Po
 def _dividing(combine: Callable[[Poly, Poly], Poly], what: str) -> Callable[[Poly, Poly], Poly]:
     def checked(left: Poly, right: Poly) -> Poly:
         if ring.is_ragged(left) or ring.is_ragged(right):
-            raise CheckError(
-                located(f"{what} has no meaning for a ragged dim: {show(left)} by {show(right)}")
-            )
+            raise CheckError(f"{what} has no meaning for a ragged dim: {show(left)} by {show(right)}")
         return combine(left, right)
 
     return checked
@@ -85,7 +81,7 @@ def _dividing(combine: Callable[[Poly, Poly], Poly], what: str) -> Callable[[Pol
 
 def _power(base: Poly, exponent: Poly) -> Poly:
     if not bounding.never_negative(exponent):
-        raise CheckError(located(f"({show(base)})**{operand(exponent)} is not an integer"))
+        raise CheckError(f"({show(base)})**{operand(exponent)} is not an integer")
     return atoms.power(base, exponent)
 
 
@@ -114,12 +110,10 @@ class Dim:
     def __init__(self, name: str, min: int = 0, max: int | None = None) -> None:
         if not isinstance(name, str) or not name.isidentifier() or len(name) > MAX_NAME:
             raise CheckError(
-                located(f"a dim's name is an identifier of at most {MAX_NAME} characters, not {name!r:.220}")
+                f"a dim's name is an identifier of at most {MAX_NAME} characters, not {name!r:.220}"
             )
         if not _is_count(min) or not (max is None or (_is_count(max) and min <= max)):
-            raise CheckError(
-                located(f"the bounds of {name} must be integers with 0 <= min <= max: {min!r}, {max!r}")
-            )
+            raise CheckError(f"the bounds of {name} must be integers with 0 <= min <= max: {min!r}, {max!r}")
         self._fill(
             ring.of_atom(ring.intern(self._KIND, name, (), int(min), None if max is None else int(max)))
         )
@@ -168,7 +162,7 @@ class Dim:
         return not zero
 
     def __int__(self) -> int:
-        raise Undecidable(located(f"int({self}) is not known until the program runs; keep it as a dim"))
+        raise Undecidable(f"int({self}) is not known until the program runs; keep it as a dim")
 
     def __neg__(self) -> Size:
         return as_size(ring.scale(self.poly, -1))
@@ -216,14 +210,14 @@ class RaggedDim(Dim):
         return verdict
 
     def __int__(self) -> int:
-        raise Undecidable(located(f"int({self}) has no meaning: a ragged dim has a length for each row"))
+        raise Undecidable(f"int({self}) has no meaning: a ragged dim has a length for each row")
 
     def __float__(self) -> float:
-        raise Undecidable(located(f"float({self}) has no meaning: a ragged dim has a length for each row"))
+        raise Undecidable(f"float({self}) has no meaning: a ragged dim has a length for each row")
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, float):
-            raise CheckError(located(f"the coefficient of the ragged dim {self} is an integer, not {other}"))
+            raise CheckError(f"the coefficient of the ragged dim {self} is an integer, not {other}")
         return super().__mul__(other)
 
     __rmul__ = __mul__
@@ -231,7 +225,7 @@ class RaggedDim(Dim):
     def __truediv__(self, other: object) -> Any:
         if not isinstance(other, (*_OPERANDS, float)):
             return NotImplemented
-        raise CheckError(located(f"division has no meaning for the ragged dim {self}"))
+        raise CheckError(f"division has no meaning for the ragged dim {self}")
 
     __rtruediv__ = __divmod__ = __rdivmod__ = __truediv__
 
@@ -252,9 +246,7 @@ def _is_count(value: object) -> bool:
 def _undecidable(claim: str, *sizes: Size) -> Undecidable:
     names = ", ".join(sorted({str(symbol) for size in sizes for symbol in symbols(size)}))
     rows = " for every row" if any(map(is_ragged, sizes)) else ""
-    return Undecidable(
-        located(f"cannot decide whether {claim}{rows}: the bounds of {names} do not settle it")
-    )
+    return Undecidable(f"cannot decide whether {claim}{rows}: the bounds of {names} do not settle it")
 
 
 def decide_never_negative(poly: Poly) -> bool | None:

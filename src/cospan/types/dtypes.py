@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import ml_dtypes
 import numpy as np
 
-from cospan.support.errors import CheckError, located, suggestion
+from cospan.support.errors import CheckError, suggestion
 
 if TYPE_CHECKING:
     from cospan.types.tensors import TensorType
@@ -115,10 +115,10 @@ def as_dtype(value: Any) -> DType:
         if not isinstance(value, str) and (name := str(value).rpartition(".")[2]) in _BY_NAME:
             return _BY_NAME[name]  # Another library's, such as torch.float32.
         hint = suggestion(value, _BY_NAME) if isinstance(value, str) else ""
-        raise CheckError(located(f"{value!r:.80} is not a dtype{hint}")) from None
+        raise CheckError(f"{value!r:.80} is not a dtype{hint}") from None
     found = _BY_NUMPY.get(numpy) or _BY_NAME.get(numpy.name)
     if found is None:
-        raise CheckError(located(f"{numpy} is not supported; the dtypes are {', '.join(map(str, DTYPES))}"))
+        raise CheckError(f"{numpy} is not supported; the dtypes are {', '.join(map(str, DTYPES))}")
     return found
 
 

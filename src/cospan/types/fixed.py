@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dtypes import FAMILIES, DType
 
 SPARE_BITS = 2
@@ -103,17 +103,17 @@ class Fixed(DType):
         integral, fractional = max(self.integral, other.integral), max(self.fractional, other.fractional)
         ring = max(self.bits, other.bits)
         if integral + fractional > ring:
-            raise CheckError(located(f"no dtype of {ring} bits holds both {self} and {other}: cast one"))
+            raise CheckError(f"no dtype of {ring} bits holds both {self} and {other}: cast one")
         return _fixed(ring, integral, fractional)
 
 
 def _fixed(ring: int, integral: int, fractional: int) -> Fixed:
     for count in (integral, fractional):
         if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 0:
-            raise CheckError(located(f"fixed{ring} needs two counts of bits, but gets {count!r:.80}"))
+            raise CheckError(f"fixed{ring} needs two counts of bits, but gets {count!r:.80}")
     name = f"fixed{ring}({integral}, {fractional})"
     if not 0 < integral + fractional <= ring:
-        raise CheckError(located(f"{name} has {integral + fractional} bits, but its ring holds 1 to {ring}"))
+        raise CheckError(f"{name} has {integral + fractional} bits, but its ring holds 1 to {ring}")
     return Fixed(name, np.dtype(np.float64), "x", ring, int(integral), int(fractional))
 
 
@@ -134,7 +134,7 @@ DEFAULT_FORMAT = fixed128(24, 40)
 def _read(name: str) -> Fixed:
     found = _NAME.fullmatch(name)
     if found is None:
-        raise CheckError(located(f"{name!r:.80} is not a dtype: write it as fixed64(24, 16)"))
+        raise CheckError(f"{name!r:.80} is not a dtype: write it as fixed64(24, 16)")
     return _fixed(*map(int, found.groups()))
 
 

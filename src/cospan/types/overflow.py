@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 
-from cospan.support.errors import CheckError, Origin, located
+from cospan.support.errors import CheckError, Origin
 from cospan.types import polynomial as ring
 from cospan.types.dims import Dim, Size, bounds, fold
 from cospan.types.polynomial import POWER
@@ -33,7 +33,7 @@ def require_word(size: Size, values: Mapping[str, int], origin: Origin | None = 
     def word(value: int) -> int:
         if value not in WORD:
             facts = "".join(f" {'and' if k else 'where'} {n} is {used[n]}" for k, n in enumerate(used))
-            raise CheckError(located(f"the size {size} does not fit 64 bits{facts}", origin))
+            raise CheckError(f"the size {size} does not fit 64 bits{facts}", origin)
         return value
 
     def checked(operate: Callable[[int, int], int]) -> Callable[[int, int], int]:

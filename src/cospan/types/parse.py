@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types import atoms
 from cospan.types import polynomial as ring
 from cospan.types.bounding import never_negative
@@ -48,7 +48,7 @@ class _Parser:
 
     def error(self, cause: str) -> CheckError:
         shown = self.text if len(self.text) <= 60 else f"{self.text[:57]}..."
-        return CheckError(located(f"cannot read the dim {shown!r}: {cause}"))
+        return CheckError(f"cannot read the dim {shown!r}: {cause}")
 
     def unexpected(self, wanted: str) -> CheckError:
         token = self.tokens[-1]

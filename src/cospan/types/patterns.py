@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types import dims
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, same_shape
@@ -100,7 +100,7 @@ def share_bounds(types: Sequence[Type]) -> tuple[Type, ...]:
     for symbol in {symbol for type in types for part in parts(type) for symbol in dims.symbols(part)}:
         name = str(symbol)
         if name.isidentifier() and symbol != Dim(name) and meant.setdefault(name, symbol) != symbol:
-            raise CheckError(located(f"the dim {name} is declared twice, with different bounds"))
+            raise CheckError(f"the dim {name} is declared twice, with different bounds")
     return tuple(map(Bindings(meant).apply, types)) if meant else tuple(types)
 
 
@@ -114,7 +114,7 @@ def match(declared: Sequence[Type], actual: Sequence[Type]) -> Bindings:
     try:
         matcher.found.sizes, matcher.found.conditions = solve(matcher.equations)
     except CheckError as error:
-        raise _blame(matcher.equations, ends, str(error)) from None
+        raise _blame(matcher.equations, ends, error.cause) from None
     return matcher.found
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,62}")
 _PLACEMENT = re.compile(r"(\w+)\(([^()]*)\)")
@@ -23,7 +23,7 @@ class Placement:
     def __init__(self, parties: Iterable[Host | str]) -> None:
         self.parties: tuple[str, ...] = tuple(map(_name_of, parties))
         if len(set(self.parties)) < len(self.parties):
-            raise CheckError(located(f"{self} needs different parties"))
+            raise CheckError(f"{self} needs different parties")
 
     @property
     def hosts(self) -> tuple[Host, ...]:
@@ -96,7 +96,7 @@ def _name_of(party: Any) -> str:
         return party.name
     if not isinstance(party, str) or not _NAME.fullmatch(party):
         rule = "up to 63 letters, digits, _ and -, starting with a letter"
-        raise CheckError(located(f"a party is a Host, or a name of {rule}, not {party!r:.80}"))
+        raise CheckError(f"a party is a Host, or a name of {rule}, not {party!r:.80}")
     return party
 
 
@@ -110,7 +110,7 @@ def as_placement(value: Any) -> Placement:
     if isinstance(value, Placement):
         return value
     if not isinstance(value, str):
-        raise CheckError(located(f'expected a placement such as Host("alice"), but got {value!r:.80}'))
+        raise CheckError(f'expected a placement such as Host("alice"), but got {value!r:.80}')
     found = _PLACEMENT.fullmatch(value)
     if found is None:
         return Host(value)
@@ -118,6 +118,4 @@ def as_placement(value: Any) -> Placement:
     for kind, count in ((Replicated, 3), (Additive, 2), (Mirrored, 3)):
         if (kind.word, count) == (found[1], len(names)):
             return kind(*names)
-    raise CheckError(
-        located(f"{value!r:.80} is not a placement: write rep(a, b, c), add(a, b) or mir(a, b, c)")
-    )
+    raise CheckError(f"{value!r:.80} is not a placement: write rep(a, b, c), add(a, b) or mir(a, b, c)")

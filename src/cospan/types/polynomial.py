@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 
 MAX_TERMS = 256
 MAX_DEGREE = 32
@@ -73,7 +73,7 @@ def intern(kind: int, name: str, operands: tuple[Poly, ...], lo: int | None, hi:
 
 
 def too_large(how: str) -> CheckError:
-    return CheckError(located(f"a dim is too complex: it {how}"))
+    return CheckError(f"a dim is too complex: it {how}")
 
 
 def constant(value: int) -> Poly:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import RaggedDim, Size
 from cospan.types.ragged_shapes import strides
 
@@ -306,7 +306,7 @@ def _holds(dtype: np.dtype[Any], fill: Any) -> bool:
 
 
 def _refusal(message: str) -> CheckError:
-    return CheckError(located(message))
+    return CheckError(message)
 
 
 def _brief(lengths: Lengths) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import Size, exact_quotient, is_ragged, product, same, total
 
 Shape = tuple[Size, ...]
@@ -24,9 +24,9 @@ def strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
     """
     order = range(len(shape)) if order is None else order
     if sorted(order) != list(range(len(shape))):
-        raise CheckError(located(f"the order {tuple(order)} must name each of the {len(shape)} axes once"))
+        raise CheckError(f"the order {tuple(order)} must name each of the {len(shape)} axes once")
     if shape and has_ragged([shape[0], *(shape[axis] for axis in order[: order.index(0)])]):
-        raise CheckError(located("a ragged axis must lie inside its batch, which is axis 0"))
+        raise CheckError("a ragged axis must lie inside its batch, which is axis 0")
     result: list[Size] = [0] * len(shape)
     span: Size = 1
     for axis in reversed(order):

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cospan.support.errors import CheckError, Undecidable, located
+from cospan.support.errors import CheckError, Undecidable
 from cospan.types import ragged_shapes
 from cospan.types.dims import Dim, Size
 from cospan.types.dtypes import DType, DtypeVar, as_dtype
@@ -86,14 +86,14 @@ class TensorType(Type):
     def ndim(self) -> int:
         """How many axes there are."""
         if not self.has_rank:
-            raise Undecidable(located(f"the rank of {self} is not known"))
+            raise Undecidable(f"the rank of {self} is not known")
         return len(self.shape)
 
     @property
     def strides(self) -> tuple[Size, ...]:
         """The strides of the row-major layout, in elements."""
         if not self.has_rank:
-            raise CheckError(located(f"{self} has no strides, since its rank is not known"))
+            raise CheckError(f"{self} has no strides, since its rank is not known")
         return ragged_shapes.strides(self.shape)
 
     def with_shape(self, shape: Iterable[Any]) -> TensorType:
@@ -195,7 +195,7 @@ class RecordType(Type):
     def __init__(self, fields: Mapping[str, Type] | Iterable[tuple[str, Type]]) -> None:
         given = dict(fields)
         if not all(isinstance(name, str) for name in given):
-            raise CheckError(located(f"the fields of a record are named by strings, not {list(given)!r:.80}"))
+            raise CheckError(f"the fields of a record are named by strings, not {list(given)!r:.80}")
         self.fields: dict[str, Type] = dict(sorted(given.items()))
         self._identify(*self.fields.items(), is_generic=any(part.is_generic for part in given.values()))
 
@@ -244,11 +244,11 @@ def tensor_type(dtype: Any, dims: Iterable[Any]) -> TensorType:
     """The type that a user writes: dims are ints, Dims, text such as "2*n + 1", or a leading `...`."""
     dims = list(dims)
     if len(dims) > MAX_RANK:
-        raise CheckError(located(f"a type has at most {MAX_RANK} axes, not {len(dims)}"))
+        raise CheckError(f"a type has at most {MAX_RANK} axes, not {len(dims)}")
     known = {dim.name: dim for dim in dims if isinstance(dim, Dim) and dim.name}
     shape = [_dim(dim, known) for dim in dims]
     if any(isinstance(dim, ShapeVar) for dim in shape[1:]):
-        raise CheckError(located("`...` stands for leading axes, so it comes first, as in f32[..., 64]"))
+        raise CheckError("`...` stands for leading axes, so it comes first, as in f32[..., 64]")
     return TensorType(dtype, shape)
 
 
@@ -261,7 +261,7 @@ def _dim(dim: Any, known: Mapping[str, Size]) -> Size | ShapeVar:
     if isinstance(dim, Dim | ShapeVar):
         return dim
     if isinstance(dim, bool) or not hasattr(dim, "__index__") or not 0 <= dim < 2**63:
-        raise CheckError(located(f'a dim is a count, a Dim or text such as "2*n + 1", not {dim!r:.80}'))
+        raise CheckError(f'a dim is a count, a Dim or text such as "2*n + 1", not {dim!r:.80}')
     return operator.index(dim)
 
 
@@ -286,7 +286,7 @@ def as_type(value: Any) -> Type:
         return UNKNOWN
     if hasattr(value, "dtype") and isinstance(getattr(value, "shape", None), tuple):
         return TensorType(as_dtype(value.dtype), value.shape)
-    raise CheckError(located(f'expected a type such as f32["b", 64], but got {value!r:.80}'))
+    raise CheckError(f'expected a type such as f32["b", 64], but got {value!r:.80}')
 
 
 def leaf_types(type: Type) -> list[TensorType]:

@@ -73,7 +73,7 @@ def test_processes_share_the_cache_and_mend_it(tmp_path):
     with ThreadPoolExecutor(2) as together:
         list(together.map(run, ["", ""]))
     entries = list(tmp_path.iterdir())
-    assert len(entries) == 3  # The program, the pool and the gateway.
+    assert len(entries) == 3  # The program, the pool and the trampoline.
     for entry in entries:
         entry.write_bytes(entry.read_bytes()[:-9] + os.urandom(9))
     run()

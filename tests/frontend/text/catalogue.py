@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from cospan.frontend.text.value_writer import ValueWriter
-from cospan.ir.op import ENVIRONMENT, REQUIRED, is_declared
+from cospan.ir.op import REQUIRED, is_declared, registry
 
 CATALOGUE = Path(__file__).parent / "golden" / "operations.json"
 
@@ -15,7 +15,7 @@ CATALOGUE = Path(__file__).parent / "golden" / "operations.json"
 def entry(kind):
     """The inputs of an operation, and the text of each default, which is None for a required attribute."""
     assert is_declared(kind), f"the operation {kind} is gone"
-    operation, text = ENVIRONMENT[kind], ValueWriter(str, None).value
+    operation, text = registry[kind], ValueWriter(str, None).value
     defaults = {
         name: None if value is REQUIRED else text(value) for name, value in operation.defaults.items()
     }
@@ -25,7 +25,7 @@ def entry(kind):
 def extend():
     is_declared("")  # Imports every module that declares operations.
     entries = json.loads(CATALOGUE.read_text())
-    for kind in ENVIRONMENT.keys() - {"deferred"}:
+    for kind in registry.keys() - {"deferred"}:
         new = entry(kind)
         old = entries.setdefault(kind, new)
         old["attributes"] = new["attributes"] | old["attributes"]

@@ -22,7 +22,7 @@ from cospan.analysis.formulas.rules import (
 )
 from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 from cospan.types.dims import Size
 
 MAX_WEIGHT = 200
@@ -50,7 +50,7 @@ class Formula:
         shape = [size for size in self.shape if isinstance(size, int)]
         if len(shape) < len(self.shape) or np.prod(shape, dtype=object) > MAX_ELEMENTS:
             message = f"only a fixed shape of up to {MAX_ELEMENTS} elements can be written out"
-            raise CospanError(located(f"{message}, not {list(self.shape)}"))
+            raise CospanError(f"{message}, not {list(self.shape)}")
         places = product(*(map(sympy.Integer, range(size)) for size in shape))
         elements = [self._written_out(dict(zip(self.indices, place))) for place in places]
         return sympy.Array(elements, shape) if shape else elements[0]
@@ -120,14 +120,14 @@ class Formulas:
             ]
         expr = self._expression(node, args) if len(node.types) == 1 else None
         if expr is None:
-            raise CospanError(located(f"{node.op.name} has no formula", node.origin))
+            raise CospanError(f"{node.op.name} has no formula", node.origin)
         return [self._element(node, expr, node.types[0].shape, args)]
 
     def _element(self, node: Node, expr: Expr, shape: tuple[Size, ...], args: Sequence[Element]) -> Element:
         weight = 1 + sum(arg.weight for arg in args)
         if weight > MAX_WEIGHT:
             message = f"this diagram is too large for a formula, which may have {MAX_WEIGHT} operations"
-            raise CospanError(located(message, node.origin))
+            raise CospanError(message, node.origin)
         return Element(expr, shape, weight)
 
     def _expression(self, node: Node, args: Sequence[Element]) -> Expr:

@@ -17,10 +17,10 @@ from cospan.analysis.intervals.arithmetic import (
     of_array,
 )
 from cospan.analysis.intervals.relations import Relations
-from cospan.analysis.intervals.rules import RULES, Use, span
+from cospan.analysis.intervals.rules import RULES, RuleContext, span
 from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 from cospan.types.dtypes import DType, f64
 from cospan.types.tensors import TensorType
 
@@ -44,12 +44,12 @@ def as_interval(value: Any, dtype: DType) -> Interval:
     ends, nan = ((value.low, value.high), value.nan) if isinstance(value, Interval) else (value, False)
     is_pair = isinstance(ends, tuple | list) and len(ends) == 2 and all(isinstance(end, Real) for end in ends)
     if not is_pair or not ends[0] <= ends[1]:
-        raise CheckError(located(f"a range is a pair (low, high) with low <= high, not {value!r:.80}"))
+        raise CheckError(f"a range is a pair (low, high) with low <= high, not {value!r:.80}")
     low, high = (exact(end.item() if isinstance(end, np.generic) else end) for end in ends)
     if dtype.kind != "f":
         least, most = integer_range(dtype)
         if high < least or low > most:
-            raise CheckError(located(f"{dtype} has no value from {ends[0]} to {ends[1]}"))
+            raise CheckError(f"{dtype} has no value from {ends[0]} to {ends[1]}")
         low, high = max(low, least), min(high, most)
     return fit(low, high, dtype, nan)
 
@@ -60,7 +60,7 @@ def program_ranges(
     """A range for each wire. `params` gives arrays or intervals by path; the rest may hold anything."""
     for type in program.types:
         if type.dtype.kind == "x":
-            raise CospanError(located(f"for the ranges of {type.dtype}, which rounds, use cs.mpc.precision"))
+            raise CospanError(f"for the ranges of {type.dtype}, which rounds, use cs.mpc.precision")
     domain = Intervals(program, params or {})
     domain.run(inputs)
     return [domain.wires.get(wire) or everything(type.dtype) for wire, type in enumerate(program.types)]
@@ -95,7 +95,7 @@ class Intervals:
             args[1] = self._given(node.inputs[1], lower, upper, nan=False)
             args[2] = self._given(node.inputs[2], upper, lower, nan=True)
         if kind in RULES:
-            rough = RULES[kind](Use(node, tuple(self.types[wire] for wire in node.inputs)), *args)
+            rough = RULES[kind](RuleContext(node, tuple(self.types[wire] for wire in node.inputs)), *args)
             return [self.relations.narrowed(node, rough)]
         if kind == "load" and node.op["path"] in self.params:
             value = self.params[node.op["path"]]

@@ -38,7 +38,7 @@ _LARGEST_EXPONENT = 4096
 
 
 @dataclass(frozen=True)
-class Use:
+class RuleContext:
     """One node, with the types of its operands."""
 
     node: Node
@@ -95,14 +95,14 @@ def _count(size: Size) -> tuple[End, End]:
 
 
 @rule("add")
-def _add(use: Use, a: Interval, b: Interval) -> Interval:
+def _add(use: RuleContext, a: Interval, b: Interval) -> Interval:
     clash = (a.high == INF and b.low == -INF) or (a.low == -INF and b.high == INF)
     ends = plus(a.ends[0], b.ends[0], -INF), plus(a.ends[1], b.ends[1], INF)
     return use.fit(ends, a.nan or b.nan or clash)
 
 
 @rule("subtract")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return _add(use, a, Interval(-b.high, -b.low, b.nan))
 
 
@@ -112,7 +112,7 @@ def _products(a: Interval, b: Interval) -> tuple[list[End], bool]:
 
 
 @rule("multiply")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     if use.node.inputs[0] == use.node.inputs[1]:
         return use.fit([times(end, end) for end in _magnitudes(a)], a.nan)
     return use.fit(*_products(a, b))
@@ -124,7 +124,7 @@ def _quotients(a: Interval, b: Interval) -> list[End]:
 
 
 @rule("divide")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     nan = a.nan or b.nan or (a.unbounded and b.unbounded) or (a.has_zero and b.has_zero)
     if b.has_zero or (a.unbounded and b.unbounded):
         return Interval(-INF, INF, nan)
@@ -132,7 +132,7 @@ def _(use: Use, a: Interval, b: Interval) -> Interval:
 
 
 @rule("floor_divide")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     if use.is_float:
         if b.has_zero or a.unbounded or b.unbounded:
             return everything(use.dtype)
@@ -144,7 +144,7 @@ def _(use: Use, a: Interval, b: Interval) -> Interval:
 
 
 @rule("remainder")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     if use.is_float:
         return use.fit([0, *b.ends], a.nan or b.nan or a.unbounded or b.has_zero)
     if 0 <= a.low <= a.high < b.low:
@@ -153,7 +153,7 @@ def _(use: Use, a: Interval, b: Interval) -> Interval:
 
 
 @rule("power")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     if not use.is_float:
         if b.high > _LARGEST_EXPONENT:
             return use.fit([-1, 1] if max(_magnitudes(a)) <= 1 else [-INF, INF])
@@ -169,22 +169,22 @@ def _(use: Use, a: Interval, b: Interval) -> Interval:
 
 
 @rule("maximum")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return Interval(max(a.low, b.low), max(a.high, b.high), a.nan or b.nan)
 
 
 @rule("minimum")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return Interval(min(a.low, b.low), min(a.high, b.high), a.nan or b.nan)
 
 
 @rule("arctan2")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return use.approximate([-math.pi, math.pi], a.nan or b.nan)
 
 
 @rule("bitwise_and", "bitwise_or", "bitwise_xor")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     masks = [x.high for x in (a, b) if x.low >= 0]
     if use.node.op.kind == "bitwise_and" and masks:
         return Interval(0, min(masks))
@@ -193,7 +193,7 @@ def _(use: Use, a: Interval, b: Interval) -> Interval:
 
 
 @rule("left_shift", "right_shift")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     width = use.dtype.bits  # A shift by less than 0, or by this or more, moves every bit out.
     shifts = [int(min(max(end, 0), width)) for end in (b.low, b.high)] + [width] * (b.low < 0)
     if use.node.op.kind == "right_shift":
@@ -202,7 +202,7 @@ def _(use: Use, a: Interval, b: Interval) -> Interval:
 
 
 @rule("multiply_high")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return Interval(int(a.low * b.low) >> 64, int(a.high * b.high) >> 64)
 
 
@@ -212,7 +212,7 @@ def _truth(always: bool, never: bool, a: Interval, b: Interval) -> Interval:
 
 
 @rule("equal")
-def _equal(use: Use, a: Interval, b: Interval) -> Interval:
+def _equal(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return _truth(a.low == a.high == b.low == b.high, a.high < b.low or b.high < a.low, a, b)
 
 
@@ -232,7 +232,7 @@ def _magnitudes(a: Interval) -> list[End]:
 
 
 @rule("invert")
-def _(use: Use, a: Interval) -> Interval:
+def _(use: RuleContext, a: Interval) -> Interval:
     mirror = sum(integer_range(use.dtype))
     return Interval(mirror - a.high, mirror - a.low)
 
@@ -243,7 +243,7 @@ _ROUNDINGS: dict[str, Callable[[End], int]] = {
 
 
 @rule(*_ROUNDINGS)
-def _(use: Use, a: Interval) -> Interval:
+def _(use: RuleContext, a: Interval) -> Interval:
     return use.fit([end if infinite(end) else _ROUNDINGS[use.node.op.kind](end) for end in a.ends], a.nan)
 
 
@@ -260,7 +260,7 @@ _INCREASING: dict[str, tuple[Callable[[float], float], float, float]] = {
 
 
 @rule(*_INCREASING)
-def _(use: Use, a: Interval) -> Interval:
+def _(use: RuleContext, a: Interval) -> Interval:
     function, start, limit = _INCREASING[use.node.op.kind]
     with np.errstate(all="ignore"):
         ends = [float(function(float(max(end, start)))) for end in (a.low, a.high)]
@@ -271,12 +271,12 @@ RULES["sin"] = RULES["cos"] = lambda use, a: use.fit([-1, 1], a.nan or a.unbound
 
 
 @rule("where")
-def _(use: Use, test: Interval, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, test: Interval, a: Interval, b: Interval) -> Interval:
     return hull([a] * (test.high > 0) + [b] * (test.low < 1))
 
 
 @rule("cast")
-def _(use: Use, a: Interval) -> Interval:
+def _(use: RuleContext, a: Interval) -> Interval:
     if use.dtype.kind == "b":
         return Interval(int(not a.has_zero), int(a.nan or a.low != 0 or a.high != 0))
     if not use.is_float:
@@ -302,12 +302,12 @@ def _clamped(low: End, high: End, dtype: DType) -> Interval:
 
 
 @rule("reshape", "broadcast_to", "slice", "gather", "max", "min")
-def _(use: Use, a: Interval, *indices: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, *indices: Interval) -> Interval:
     return hull([a])
 
 
 @rule("transpose")
-def _(use: Use, a: Interval) -> Interval:
+def _(use: RuleContext, a: Interval) -> Interval:
     return Interval(
         a.low, a.high, a.nan, known=None if a.known is None else a.known.transpose(use.node.op["axes"])
     )
@@ -343,17 +343,17 @@ def _total(term: Interval, counts: tuple[End, End], accumulator: DType, dtype: D
 
 
 @rule("sum")
-def _(use: Use, a: Interval) -> Interval:
+def _(use: RuleContext, a: Interval) -> Interval:
     return _total(a, _count(use.reduced()), _accumulator(use.dtype), use.dtype)
 
 
 @rule("cumsum")
-def _(use: Use, a: Interval) -> Interval:
+def _(use: RuleContext, a: Interval) -> Interval:
     return _total(a, (1, _count(use.reduced())[1]), use.dtype, use.dtype)
 
 
 @rule("scatter")
-def _(use: Use, a: Interval, indices: Interval, updates: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, indices: Interval, updates: Interval) -> Interval:
     if use.node.op["mode"] == "set":
         return hull([a, updates])
     count = _count(product(use.operands[1].shape[use.node.op["batch"] :]))[1]
@@ -365,7 +365,7 @@ def _(use: Use, a: Interval, indices: Interval, updates: Interval) -> Interval:
 
 
 @rule("prod", "cumprod")
-def _(use: Use, a: Interval) -> Interval:
+def _(use: RuleContext, a: Interval) -> Interval:
     count, largest = _count(use.reduced())[1], max(1, _magnitudes(a)[1])
     top: End = 1
     if largest > 1:
@@ -376,7 +376,7 @@ def _(use: Use, a: Interval) -> Interval:
 
 
 @rule("matmul")
-def _(use: Use, a: Interval, b: Interval) -> Interval:
+def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     counts, accumulator = _count(use.operands[0].shape[-1]), _accumulator(use.dtype)
     ends, nan = _products(a, b)
     # The terms of an integer product are left unwrapped, so that the total tells how many bits it needs.

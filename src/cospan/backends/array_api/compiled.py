@@ -14,7 +14,7 @@ from cospan.check.arguments import Entry, converted, type_of
 from cospan.check.lower import assemble
 from cospan.check.parameters import flatten
 from cospan.ir.program import Program, Signature
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Dim
 from cospan.types.dtypes import f32
 from cospan.types.patterns import Bindings, symbols_of
@@ -97,9 +97,7 @@ class DeviceCompiled:
         declared, library = self.signature.inputs, self._library
         if len(args) != len(self._passed):
             takes = ", ".join(str(declared[position]) for position in self._passed)
-            raise CheckError(
-                located(f"this takes {len(self._passed)} arguments ({takes}), but gets {len(args)}")
-            )
+            raise CheckError(f"this takes {len(self._passed)} arguments ({takes}), but gets {len(args)}")
         values = {position: converted(declared[position], arg) for position, arg in zip(self._passed, args)}
         types = {position: type_of(value) for position, value in values.items()}
         with self._lock, self._compiler.scope():
@@ -139,16 +137,14 @@ class DeviceCompiled:
     def _completed(self, passed: Mapping[int, Type]) -> tuple[Leaves, dict[int, Type]]:
         """The state and its types, with zeros where there is none yet."""
         if self._is_spoiled:
-            raise CospanError(
-                located("a call stopped while it was writing the state: use set_state or reset_state")
-            )
+            raise CospanError("a call stopped while it was writing the state: use set_state or reset_state")
         state, types = dict(self._state), dict(self._state_types)
         for position in self._feedback.keys() - state.keys():
             sizes: dict[str, Any] = self._sizes_from({**passed, **types})
             types[position] = type = Bindings(dict(sizes)).apply(self.signature.inputs[position])
             if symbols_of([type]):
                 cause = f"the arguments do not tell the shape of the state {type} at input {position}"
-                raise CheckError(located(f"{cause}: give it with set_state"))
+                raise CheckError(f"{cause}: give it with set_state")
             state[position] = [self._library.full(leaf.shape, 0, leaf.dtype) for leaf in leaf_types(type)]
         return state, types
 
@@ -167,9 +163,7 @@ class DeviceCompiled:
         if not isinstance(values, Mapping) or any(position not in self._feedback for position in values):
             given = list(values) if isinstance(values, Mapping) else type(values).__name__
             positions = list(self._feedback)
-            raise CheckError(
-                located(f"set_state takes a dict by the input positions {positions}, not {given!s:.80}")
-            )
+            raise CheckError(f"set_state takes a dict by the input positions {positions}, not {given!s:.80}")
         values = {position: converted(self.signature.inputs[position], v) for position, v in values.items()}
         types = {position: type_of(value) for position, value in values.items()}
         self._sizes_from(types)

@@ -13,7 +13,7 @@ from cospan.types.dims import Size, fold
 from cospan.types.dtypes import DType, i32
 
 Rule = Callable[..., Any]
-"""`rule(site, *arrays)` gives the node's array."""
+"""`rule(ctx, *arrays)` gives the node's array."""
 
 
 def size_at(size: Size, sizes: Mapping[str, Any]) -> Any:
@@ -72,7 +72,7 @@ class Faults:
 
 
 @dataclass(slots=True)
-class Site:
+class RuleContext:
     library: Library
     xp: Any
     program: Program

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from cospan.backends.array_api.library import Library
 from cospan.ir.program import Program
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 
 _NAME = re.compile(r"(?:(?P<framework>jax|torch):(?P<any>[a-z]+)|cuda)(?::(?P<index>\d{1,4}))?")
 _INSTALL = {"jax": 'pip install "jax[cuda12]"', "torch": "pip install torch array-api-compat"}
@@ -35,7 +35,7 @@ def compiler_for(device: Any) -> Compiler:
     parts = _NAME.fullmatch(str(device))  # A `torch.device` prints as its name.
     if parts is None:
         examples = '"cpu", "cuda", "cuda:1", or a framework and its device, as in "torch:cuda" or "jax:cpu"'
-        raise CospanError(located(f"a device is {examples}; not {device!r:.80}"))
+        raise CospanError(f"a device is {examples}; not {device!r:.80}")
     kind, index, reasons = parts["any"] or "cuda", int(parts["index"] or 0), []
     for framework in [parts["framework"]] if parts["framework"] else ["jax", "torch"]:
         if importlib.util.find_spec(framework) is None:
@@ -49,4 +49,4 @@ def compiler_for(device: Any) -> Compiler:
         else:
             return compiler
     missing = "no GPU" if kind == "cuda" else "no device"
-    raise CospanError(located(f"{missing} was found for {device!r}: {', and '.join(reasons)}"))
+    raise CospanError(f"{missing} was found for {device!r}: {', and '.join(reasons)}")

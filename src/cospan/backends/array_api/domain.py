@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from cospan.backends.array_api import axes, elementwise
-from cospan.backends.array_api.context import Faults, Site, holds, size_at
+from cospan.backends.array_api.context import Faults, RuleContext, holds, size_at
 from cospan.backends.array_api.gradients import derivative, ruled_nodes
 from cospan.backends.array_api.layers import LAYERS, as_one_operation
 from cospan.backends.array_api.library import Array, Body, Library
 from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program, live_steps
 from cospan.ops.elementwise import COMPARISONS, FLOATING
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
 _FRESH = frozenset((*COMPARISONS, *FLOATING, *_ARITHMETIC, "where", "matmul", *LAYERS))
@@ -66,7 +66,7 @@ class Arrays:
         if self.zero is not None and kind in _ARITHMETIC and node.types[0].dtype.kind == "f":
             args = self.library.opaque(kind, args[0], args[1], self.zero)
         if kind in _RULES:
-            return [_RULES[kind](self.site(node), *args)]
+            return [_RULES[kind](self.ctx(node), *args)]
         return _STRUCTURE.get(kind, _definition)(self, node, args)
 
     def _with_our_rule(self, node: Node, alone: Program, args: Sequence[Array]) -> list[Array]:
@@ -88,8 +88,8 @@ class Arrays:
 
         return library.with_derivative(compute, args, linear)
 
-    def site(self, node: Node) -> Site:
-        return Site(self.library, self.library.xp, self.program, node, self.sizes, self.faults)
+    def ctx(self, node: Node) -> RuleContext:
+        return RuleContext(self.library, self.library.xp, self.program, node, self.sizes, self.faults)
 
     def body(self, program: Program) -> Body:
         return Arrays(
@@ -128,7 +128,7 @@ def require_rules(program: Program, library: Library) -> None:
     for node in live_steps(program):
         if node.op.kind not in KINDS and not node.bodies:
             cause = f"{node.op.name} runs only on NumPy arrays, not on those of {library.name}"
-            raise CospanError(located(cause, node.origin))
+            raise CospanError(cause, node.origin)
         for body in node.bodies:
             require_rules(body, library)
 
@@ -199,11 +199,11 @@ def _definition(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
 
 
 def _layer(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
-    result = as_one_operation(run.site(node), args)
+    result = as_one_operation(run.ctx(node), args)
     return _definition(run, node, args) if result is None else [result]
 
 
-_RULES = elementwise.RULES | axes.RULES | {"where": lambda site, *args: site.xp.where(*args)}
+_RULES = elementwise.RULES | axes.RULES | {"where": lambda ctx, *args: ctx.xp.where(*args)}
 _STRUCTURE: dict[str, Callable[[Arrays, Node, Sequence[Array]], list[Array]]] = {
     "constant": _constant,
     "load": lambda run, node, args: [run.params[node.op["path"]]],

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cospan.backends.array_api.context import Rule, Site
+from cospan.backends.array_api.context import Rule, RuleContext
 from cospan.backends.array_api.library import Array
 from cospan.types.dtypes import bool_, f32, f64, i8, i64
 from cospan.types.fixed import OutOfRange
@@ -14,21 +14,21 @@ _RENAMED = {"rint": "round", "arctan2": "atan2"}
 
 def _standard(kind: str) -> Rule:
     name = _RENAMED.get(kind, kind)
-    return lambda site, *args: getattr(site.xp, name)(*args)
+    return lambda ctx, *args: getattr(ctx.xp, name)(*args)
 
 
 def _operator(function: Callable[..., Array]) -> Rule:
-    return lambda site, *args: function(*args)
+    return lambda ctx, *args: function(*args)
 
 
 def numeric(rule: Rule) -> Rule:
     """The standard has no arithmetic or order on bools, so they go through integers."""
 
-    def run(site: Site, *args: Array) -> Array:
-        if site.operand() is not bool_:
-            return rule(site, *args)
-        result = rule(site, *(site.library.cast(arg, i8) for arg in args))
-        return site.library.cast(result, site.dtype)
+    def run(ctx: RuleContext, *args: Array) -> Array:
+        if ctx.operand() is not bool_:
+            return rule(ctx, *args)
+        result = rule(ctx, *(ctx.library.cast(arg, i8) for arg in args))
+        return ctx.library.cast(result, ctx.dtype)
 
     return run
 
@@ -36,144 +36,144 @@ def numeric(rule: Rule) -> Rule:
 def widened(rule: Rule) -> Rule:
     """Computes halves in f32, and rounds once."""
 
-    def run(site: Site, *args: Array) -> Array:
-        if site.dtype.kind != "f" or site.dtype.bits != 16:
-            return rule(site, *args)
-        return site.library.cast(rule(site, *(site.library.cast(arg, f32) for arg in args)), site.dtype)
+    def run(ctx: RuleContext, *args: Array) -> Array:
+        if ctx.dtype.kind != "f" or ctx.dtype.bits != 16:
+            return rule(ctx, *args)
+        return ctx.library.cast(rule(ctx, *(ctx.library.cast(arg, f32) for arg in args)), ctx.dtype)
 
     return run
 
 
-def _in_order(site: Site, x: Array) -> Array:
+def _in_order(ctx: RuleContext, x: Array) -> Array:
     """Flipping the top bit of disguised integers makes their signed order the right one, and back."""
-    return x ^ -(1 << (site.operand().bits - 1)) if site.is_disguised() else x
+    return x ^ -(1 << (ctx.operand().bits - 1)) if ctx.is_disguised() else x
 
 
 def ordering(rule: Rule) -> Rule:
     """For a rule that compares its operands, and gives flags or positions."""
-    return numeric(lambda site, *args: rule(site, *(_in_order(site, arg) for arg in args)))
+    return numeric(lambda ctx, *args: rule(ctx, *(_in_order(ctx, arg) for arg in args)))
 
 
 def selecting(rule: Rule) -> Rule:
     """For a rule that compares its operands, and gives some of them."""
-    return ordering(lambda site, *args: _in_order(site, rule(site, *args)))
+    return ordering(lambda ctx, *args: _in_order(ctx, rule(ctx, *args)))
 
 
-def _bits(site: Site, x: Array) -> int:
-    return int(site.xp.iinfo(x.dtype).bits)
+def _bits(ctx: RuleContext, x: Array) -> int:
+    return int(ctx.xp.iinfo(x.dtype).bits)
 
 
-def _logical_shift(site: Site, x: Array, count: Any) -> Array:
+def _logical_shift(ctx: RuleContext, x: Array, count: Any) -> Array:
     """Shifts right by 1 to all but one of the bits, with zeros coming in."""
-    if not site.is_disguised():
+    if not ctx.is_disguised():
         return x >> count
-    return ((x >> 1) & site.xp.iinfo(x.dtype).max) >> (count - 1)
+    return ((x >> 1) & ctx.xp.iinfo(x.dtype).max) >> (count - 1)
 
 
-def _shift(site: Site, x: Array, count: Array) -> Array:
+def _shift(ctx: RuleContext, x: Array, count: Array) -> Array:
     """A count that is negative, or the whole width or more, shifts every bit out."""
-    xp, bits, known = site.xp, _bits(site, x), site.constant(1)
-    is_left = site.node.op.kind == "left_shift"
+    xp, bits, known = ctx.xp, _bits(ctx, x), ctx.constant(1)
+    is_left = ctx.node.op.kind == "left_shift"
     if known is not None and 0 < known < bits:
-        return x << known if is_left else _logical_shift(site, x, known)
+        return x << known if is_left else _logical_shift(ctx, x, known)
     fits = (count >= 0) & (count < bits)
     count = xp.where(fits, count, bits - 1)
     if is_left:
         return xp.where(fits, x << count, 0)
-    if site.dtype.kind == "i":
+    if ctx.dtype.kind == "i":
         return x >> count
-    shifted = _logical_shift(site, x, xp.where(count == 0, 1, count))
+    shifted = _logical_shift(ctx, x, xp.where(count == 0, 1, count))
     return xp.where(fits, xp.where(count == 0, x, shifted), 0)
 
 
-def _integer_quotient(site: Site, a: Array, b: Array) -> Array:
+def _integer_quotient(ctx: RuleContext, a: Array, b: Array) -> Array:
     """Dividing by 0 gives 0, and the least integer divided by -1 wraps, where hardware would trap."""
-    xp = site.xp
-    if site.is_disguised():
-        quotient = xp.where(b > 0, (_logical_shift(site, a, 1) // xp.where(b > 0, b, 1)) << 1, 0)
-        is_short = _in_order(site, a - quotient * b) >= _in_order(site, b)
-        quotient = quotient + site.library.cast(is_short, site.dtype)
-    elif site.dtype.kind == "u":
+    xp = ctx.xp
+    if ctx.is_disguised():
+        quotient = xp.where(b > 0, (_logical_shift(ctx, a, 1) // xp.where(b > 0, b, 1)) << 1, 0)
+        is_short = _in_order(ctx, a - quotient * b) >= _in_order(ctx, b)
+        quotient = quotient + ctx.library.cast(is_short, ctx.dtype)
+    elif ctx.dtype.kind == "u":
         quotient = a // xp.where(b == 0, 1, b)
     else:
         quotient = xp.where(b == -1, -a, a // xp.where((b == 0) | (b == -1), 1, b))
     return xp.where(b == 0, 0, quotient)
 
 
-def _floor_divide(site: Site, a: Array, b: Array) -> Array:
-    xp = site.xp
-    if site.dtype.kind != "f":
-        return _integer_quotient(site, a, b)
+def _floor_divide(ctx: RuleContext, a: Array, b: Array) -> Array:
+    xp = ctx.xp
+    if ctx.dtype.kind != "f":
+        return _integer_quotient(ctx, a, b)
     plain, quotient = a / b, a // b
     quotient = xp.where(quotient == 0, xp.copysign(xp.zeros_like(plain), plain), quotient)
     return xp.where(b == 0, plain, quotient)
 
 
-def _remainder(site: Site, a: Array, b: Array) -> Array:
-    xp = site.xp
-    if site.dtype.kind != "f":
-        return xp.where(b == 0, 0, a - _integer_quotient(site, a, b) * b)
+def _remainder(ctx: RuleContext, a: Array, b: Array) -> Array:
+    xp = ctx.xp
+    if ctx.dtype.kind != "f":
+        return xp.where(b == 0, 0, a - _integer_quotient(ctx, a, b) * b)
     rest = a % b
     return xp.where((rest == 0) & (xp.signbit(rest) != xp.signbit(b)), -rest, rest)
 
 
-def _power(site: Site, base: Array, exponent: Array) -> Array:
+def _power(ctx: RuleContext, base: Array, exponent: Array) -> Array:
     """Integers are raised by squaring, since libraries disagree once the result wraps."""
-    xp, known = site.xp, site.constant(1)
-    if site.dtype.kind == "f":
-        return xp.sqrt(base) if known == 0.5 and site.dtype.bits > 16 else base**exponent
-    result = site.library.full(site.shape, 1, site.dtype)
+    xp, known = ctx.xp, ctx.constant(1)
+    if ctx.dtype.kind == "f":
+        return xp.sqrt(base) if known == 0.5 and ctx.dtype.bits > 16 else base**exponent
+    result = ctx.library.full(ctx.shape, 1, ctx.dtype)
     if known is not None and known >= 0:
         for bit in bin(known)[2:]:
             result = result * result * base if bit == "1" else result * result
         return result
-    if site.dtype.kind == "i":
-        is_fine = xp.all(xp.broadcast_to(exponent >= 0, site.shape))
-        site.require(is_fine, ValueError, "Integers to negative integer powers are not allowed.")
-    for place in range(_bits(site, base)):
+    if ctx.dtype.kind == "i":
+        is_fine = xp.all(xp.broadcast_to(exponent >= 0, ctx.shape))
+        ctx.require(is_fine, ValueError, "Integers to negative integer powers are not allowed.")
+    for place in range(_bits(ctx, base)):
         result, base = xp.where((exponent >> place) & 1 == 1, result * base, result), base * base
     return result
 
 
-def _absolute(site: Site, x: Array) -> Array:
-    return x if site.dtype.kind in "bu" else site.xp.abs(x)
+def _absolute(ctx: RuleContext, x: Array) -> Array:
+    return x if ctx.dtype.kind in "bu" else ctx.xp.abs(x)
 
 
-def _sign(site: Site, x: Array) -> Array:
-    if site.dtype.kind == "u":
-        return site.library.cast(x != 0, site.dtype)
-    return site.xp.where(x == 0, 0, site.xp.where(x != x, x, site.xp.sign(x)))
+def _sign(ctx: RuleContext, x: Array) -> Array:
+    if ctx.dtype.kind == "u":
+        return ctx.library.cast(x != 0, ctx.dtype)
+    return ctx.xp.where(x == 0, 0, ctx.xp.where(x != x, x, ctx.xp.sign(x)))
 
 
 def _rounding(kind: str) -> Rule:
-    return lambda site, x: getattr(site.xp, kind)(x) if site.dtype.kind == "f" else x
+    return lambda ctx, x: getattr(ctx.xp, kind)(x) if ctx.dtype.kind == "f" else x
 
 
-def _cast(site: Site, x: Array) -> Array:
-    xp, cast, source, target = site.xp, site.library.cast, site.operand(), site.dtype
-    if site.is_disguised() and source.bits < 64:
+def _cast(ctx: RuleContext, x: Array) -> Array:
+    xp, cast, source, target = ctx.xp, ctx.library.cast, ctx.operand(), ctx.dtype
+    if ctx.is_disguised() and source.bits < 64:
         return cast(cast(x, i64) & ((1 << source.bits) - 1), target)
-    if site.is_disguised() and target.kind == "f":
+    if ctx.is_disguised() and target.kind == "f":
         # The lowest bit is kept, so that the halved number rounds as the whole one would.
-        halved = cast(_logical_shift(site, x, 1) | (x & 1), target)
+        halved = cast(_logical_shift(ctx, x, 1) | (x & 1), target)
         return xp.where(x < 0, halved * 2, cast(x, target))
-    if source.kind == "f" and site.library.carrier(target) is not target:
+    if source.kind == "f" and ctx.library.carrier(target) is not target:
         x = cast(x, f64)
         return cast(cast(xp.where(x >= 2.0**63, x - 2.0**64, x), i64), target)
     return cast(x, target)
 
 
-def _multiply_high(site: Site, a: Array, b: Array) -> Array:
+def _multiply_high(ctx: RuleContext, a: Array, b: Array) -> Array:
     def high(x: Array) -> Array:
-        return _logical_shift(site, x, 32)
+        return _logical_shift(ctx, x, 32)
 
     a_low, b_low = a & 0xFFFFFFFF, b & 0xFFFFFFFF
     middle = high(a) * b_low + high(a_low * b_low)
     return high(a) * high(b) + high(middle) + high((middle & 0xFFFFFFFF) + a_low * high(b))
 
 
-def _guard(site: Site, x: Array, fits: Array) -> Array:
-    site.require(site.xp.all(fits), OutOfRange, site["message"])
+def _guard(ctx: RuleContext, x: Array, fits: Array) -> Array:
+    ctx.require(ctx.xp.all(fits), OutOfRange, ctx["message"])
     return x
 
 
@@ -194,7 +194,7 @@ RULES: dict[str, Rule] = {
     "minimum": selecting(_standard("minimum")),
     "absolute": _absolute,
     "sign": _sign,
-    "erf": widened(lambda site, x: site.library.erf(x)),
+    "erf": widened(lambda ctx, x: ctx.library.erf(x)),
     "bitwise_and": _operator(operator.and_),
     "bitwise_or": _operator(operator.or_),
     "bitwise_xor": _operator(operator.xor),
@@ -208,7 +208,7 @@ RULES: dict[str, Rule] = {
     "greater": ordering(_operator(operator.gt)),
     "greater_equal": ordering(_operator(operator.ge)),
     "cast": _cast,
-    "bitcast": lambda site, x: site.library.bitcast(x, site.dtype),
+    "bitcast": lambda ctx, x: ctx.library.bitcast(x, ctx.dtype),
     "multiply_high": _multiply_high,
     "guard": _guard,
 }

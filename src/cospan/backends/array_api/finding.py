@@ -9,7 +9,7 @@ import numpy as np
 
 from cospan.backends.array_api.library import Array, Library
 from cospan.check.arguments import flat_arguments
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.support.extras import require
 from cospan.types.tensors import RecordType, Type
 
@@ -45,13 +45,13 @@ def library_of(values: Any) -> Library:
     arrays = list(foreign_arrays(values))
     family, *others = sorted({str(family_of(array)) for array in arrays})
     if others:
-        raise CheckError(located(f"the call mixes arrays of {family} and of {others[0]}: convert one kind"))
+        raise CheckError(f"the call mixes arrays of {family} and of {others[0]}: convert one kind")
     if family == "JAX":
         return jax_library()
     device = arrays[0].device
     for array in arrays:
         if array.device != device:
-            raise CheckError(located(f"the call has arrays on {device} and on {array.device}: move them"))
+            raise CheckError(f"the call has arrays on {device} and on {array.device}: move them")
     if family == "torch":
         return torch_library(device)
     xp = (

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cospan.ir.op import Op
 from cospan.ops import numerics
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 from cospan.types.dtypes import DType, as_dtype, f32, f64, i64
 
 Array = Any
@@ -48,7 +48,7 @@ class Library:
     def dtype(self, dtype: DType) -> Any:
         name = self.carrier(dtype).numpy.name
         if not hasattr(self.xp, name):
-            raise CospanError(located(f"{self.name} has no dtype {name}"))
+            raise CospanError(f"{self.name} has no dtype {name}")
         return getattr(self.xp, name)
 
     def from_numpy(self, array: NDArray[Any]) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cospan.backends.llvm.explain import Explanation, explain
 from cospan.backends.llvm.lowering.rules import lower_to_stages
-from cospan.backends.llvm.running.loading import Gateway
+from cospan.backends.llvm.running.loading import Trampoline
 from cospan.backends.llvm.running.machine import Machine
 from cospan.backends.llvm.running.memory import Array, guards_pages
 from cospan.backends.llvm.running.records import flattened, outline_of, rebuilt
@@ -21,7 +21,7 @@ from cospan.backends.llvm.scheduling.plan import make_plan
 from cospan.check.arguments import Entry
 from cospan.graph.collector import paused_collector
 from cospan.ir.program import Program, Signature
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.patterns import symbols_of
 from cospan.types.tensors import TensorType
 
@@ -72,27 +72,27 @@ class Compiled:
         is_flat = all(type(declared) is TensorType and declared.shape for declared in self._takes)
         self._flattens = None if is_flat else self._arguments
         self._gives_one_tensor = [type(declared) for declared in gives] == [TensorType]
-        # The gateway of the latest call, and its dims: the next call probably has the same shapes.
-        self._shortcut: tuple[Gateway, Mapping[str, int]] = _no_shortcut, {}
+        # The trampoline of the latest call, and its dims: the next call probably has the same shapes.
+        self._shortcut: tuple[Trampoline, Mapping[str, int]] = _no_shortcut, {}
 
     def __call__(self, *args: Any) -> Any:
         if self._has_products and not this_thread.has_room:
             require_room()
         arrays = args if self._flattens is None else flattened(self._flattens, args)
         if self._is_pure:
-            gateway, sizes = self._shortcut
-            outcome = gateway(arrays)
+            trampoline, sizes = self._shortcut
+            outcome = trampoline(arrays)
             if type(outcome) is not tuple:
                 outcome, sizes = self._finish_call(args, outcome)
         else:
             with self._state.lock:
-                gateway, sizes = self._shortcut
+                trampoline, sizes = self._shortcut
                 try:
-                    outcome = gateway(arrays)
+                    outcome = trampoline(arrays)
                     if type(outcome) is not tuple:
                         outcome, sizes = self._finish_call(args, outcome)
                 except BaseException:
-                    self._note_failure(gateway)
+                    self._note_failure(trampoline)
                     raise
         if self._gives_one_tensor:
             return outcome[0]
@@ -108,34 +108,32 @@ class Compiled:
         if isinstance(outcome, bytes):
             self._machine.fail(outcome)
         arrays, sizes = self._bind(args)
-        for gateway in self._machine.gateways(arrays, sizes):
+        for trampoline in self._machine.trampolines(arrays, sizes):
             try:
-                outcome = gateway(arrays)
+                outcome = trampoline(arrays)
             except BaseException:
-                self._note_failure(gateway)
+                self._note_failure(trampoline)
                 raise
             if outcome is not False:
                 break
         if isinstance(outcome, bytes):
-            self._note_failure(gateway)
+            self._note_failure(trampoline)
             self._machine.fail(outcome)
         if not isinstance(outcome, tuple):
-            raise CheckError(located("another thread reshaped an argument during the call"))
+            raise CheckError("another thread reshaped an argument during the call")
         if self._arguments is not None and not self._machine.guards:
-            self._shortcut = gateway, sizes
+            self._shortcut = trampoline, sizes
         return outcome, sizes
 
-    def _note_failure(self, gateway: Gateway) -> None:
-        if not self._is_pure and gateway is not _no_shortcut and self._machine.spoiled_state(gateway):
+    def _note_failure(self, trampoline: Trampoline) -> None:
+        if not self._is_pure and trampoline is not _no_shortcut and self._machine.spoiled_state(trampoline):
             self._state.is_spoiled = True
             self._shortcut = _no_shortcut, {}
 
     def _bind(self, args: Sequence[Any]) -> tuple[tuple[Array, ...], Mapping[str, int]]:
         if len(args) != len(self._takes):
             takes = ", ".join(map(str, self._takes))
-            raise CheckError(
-                located(f"this takes {len(self._takes)} arguments ({takes}), but gets {len(args)}")
-            )
+            raise CheckError(f"this takes {len(self._takes)} arguments ({takes}), but gets {len(args)}")
         leaves, sizes = self._entry.bind(args) if self._is_pure else self._state.bind(self._entry, args)
         return self._machine.prepared(leaves), sizes
 
@@ -166,14 +164,14 @@ class Compiled:
         with self._state.lock, self._state.borrowed() as restore:
             self._shortcut = _no_shortcut, {}
             arrays, sizes = self._bind(args)
-            gateway, ticks = self._machine.profiler(arrays, sizes)
+            trampoline, ticks = self._machine.profiler(arrays, sizes)
             seconds: list[float] = []
             samples = []
             while len(seconds) < 3 or (sum(seconds) < _PROFILE_SECONDS and len(seconds) < _PROFILE_CALLS):
                 ticks[:] = 0
                 restore()
                 start = time.perf_counter()
-                outcome = gateway(arrays)
+                outcome = trampoline(arrays)
                 seconds.append(time.perf_counter() - start)
                 samples.append(ticks.copy())
                 if isinstance(outcome, bytes):
@@ -198,5 +196,5 @@ def _checked_threads(threads: Any) -> int | None:
     if threads is None:
         return None
     if isinstance(threads, bool) or not hasattr(threads, "__index__") or not 1 <= threads <= MAX_THREADS:
-        raise CheckError(located(f"threads is a count from 1 to {MAX_THREADS}, not {threads!r:.80}"))
+        raise CheckError(f"threads is a count from 1 to {MAX_THREADS}, not {threads!r:.80}")
     return operator.index(threads)

@@ -156,9 +156,9 @@ class Interpreter:
         op = node.op
         if op.kind in CONTROL:
             return CONTROL[op.kind](node, self)
-        if not isinstance(op.operation, Primitive) or op.operation.meaning is None:
-            raise CospanError(located(f"the interpreter cannot run {op.name}", node.origin))
-        function = op.operation.meaning(**(with_sizes(op, self.sizes) if self.sizes else op).attrs)
+        if not isinstance(op.operation, Primitive) or op.operation.impl is None:
+            raise CospanError(f"the interpreter cannot run {op.name}", node.origin)
+        function = op.operation.impl(**(with_sizes(op, self.sizes) if self.sizes else op).attrs)
         if op.kind not in PRIMITIVES:
             return self.verified(node, function)
         dtype = node.types[0].dtype
@@ -178,7 +178,7 @@ class Interpreter:
                 cause = (
                     f"{node.op.name} gave {gave}, but its type rule says {', '.join(map(str, node.types))}"
                 )
-                raise CospanError(located(cause, node.origin))
+                raise CospanError(cause, node.origin)
             return arrays[0] if len(node.types) == 1 else arrays
 
         return run
@@ -259,7 +259,7 @@ class Interpreter:
 def _locate(error: IndexError | ValueError, call: _Call) -> None:
     """Raises NumPy's complaint about a primitive again, with the user's line."""
     if isinstance(error, OutOfRange) and call.node.op.kind == "guard":
-        raise OutOfRange(located(call.node.op["message"], call.node.origin)) from None
+        raise OutOfRange(call.node.op["message"], call.node.origin) from None
     if not call.several and call.node.op.kind in PRIMITIVES:
         kind = IndexError if isinstance(error, IndexError) else ValueError
         raise kind(located(str(error), call.node.origin)) from None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnx import helper
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import Size, substitute, symbols
 from cospan.types.dtypes import DTYPES, DType
 
@@ -46,5 +46,5 @@ def sources(shapes: Sequence[Sequence[Size]]) -> dict[str, Source]:
                 found[names[0]] = Source(port, axis, *parts)
         if unsolved == wanted - found.keys():
             cause = f"ONNX needs an input axis that is linear in the dim {min(unsolved)}, to read it from"
-            raise CheckError(located(cause))
+            raise CheckError(cause)
     return found

@@ -12,7 +12,7 @@ from cospan.types.claims import decide_at_most
 from cospan.types.dtypes import f16, f32
 
 if TYPE_CHECKING:
-    from cospan.backends.onnx.rules import Site
+    from cospan.backends.onnx.rules import RuleContext
 
 Rule = Callable[..., Value | None]
 
@@ -20,52 +20,52 @@ Rule = Callable[..., Value | None]
 def _in_singles(rule: Rule) -> Rule:
     """Runtimes have these operators in f32 and f16, and for one type at a time."""
 
-    def guarded(site: Site, *args: Value) -> Value | None:
-        if site.dtype not in (f32, f16) or args[0].dtype != site.dtype:
+    def guarded(ctx: RuleContext, *args: Value) -> Value | None:
+        if ctx.dtype not in (f32, f16) or args[0].dtype != ctx.dtype:
             return None
-        if any(x.dtype.kind != "f" or x.dtype.bits > site.dtype.bits for x in args):
+        if any(x.dtype.kind != "f" or x.dtype.bits > ctx.dtype.bits for x in args):
             return None
-        return rule(site, *(x.to(site.dtype) for x in args))
+        return rule(ctx, *(x.to(ctx.dtype) for x in args))
 
     return guarded
 
 
-def _softmax(kind: str, site: Site, x: Value) -> Value | None:
-    return x.apply(kind, axis=site["axis"]) if isinstance(site["axis"], int) and site.shape else None
+def _softmax(kind: str, ctx: RuleContext, x: Value) -> Value | None:
+    return x.apply(kind, axis=ctx["axis"]) if isinstance(ctx["axis"], int) and ctx.shape else None
 
 
-def _layer_norm(site: Site, x: Value, *affine: Value) -> Value | None:
-    features = site.shapes[1] if affine else site.shape[-1:]
-    if not features or any(shape != features for shape in site.shapes[2:]):
+def _layer_norm(ctx: RuleContext, x: Value, *affine: Value) -> Value | None:
+    features = ctx.shapes[1] if affine else ctx.shape[-1:]
+    if not features or any(shape != features for shape in ctx.shapes[2:]):
         return None
     if not all(decide_at_most(1, size) for size in features):
         return None
     scale_and_bias = affine or (x.like(1).expand(features),)
-    return x.apply("LayerNormalization", *scale_and_bias, axis=-len(features), epsilon=float(site["eps"]))
+    return x.apply("LayerNormalization", *scale_and_bias, axis=-len(features), epsilon=float(ctx["eps"]))
 
 
-def _mean(site: Site, x: Value, *mask: Value) -> Value | None:
-    axes = front_axes(site.shapes[0], site["axis"]) if site.shapes[0] else ()
-    if mask or not axes or not all(decide_at_most(1, site.shapes[0][axis]) for axis in axes):
+def _mean(ctx: RuleContext, x: Value, *mask: Value) -> Value | None:
+    axes = front_axes(ctx.shapes[0], ctx["axis"]) if ctx.shapes[0] else ()
+    if mask or not axes or not all(decide_at_most(1, ctx.shapes[0][axis]) for axis in axes):
         return None
-    back = [axis - len(site.shapes[0]) for axis in axes]
-    return x.apply("ReduceMean", site.writer.constant(back), keepdims=int(site["keepdims"]))
+    back = [axis - len(ctx.shapes[0]) for axis in axes]
+    return x.apply("ReduceMean", ctx.writer.constant(back), keepdims=int(ctx["keepdims"]))
 
 
 def _each(value: Any, count: int) -> list[Any]:
     return list(as_tuple(value) * count)[:count]
 
 
-def _windowed(kind: str, axes: int, site: Site, *args: Value) -> Value | None:
-    attrs = site.node.op.attrs
+def _windowed(kind: str, axes: int, ctx: RuleContext, *args: Value) -> Value | None:
+    attrs = ctx.node.op.attrs
     ends = [_each(each, 2) for each in _each(attrs["padding"], axes)]
     pads = [pair[side] for side in (0, 1) for pair in ends]
-    if len(site.shapes[0]) != axes + 2 or not all(isinstance(width, int) for width in pads):
+    if len(ctx.shapes[0]) != axes + 2 or not all(isinstance(width, int) for width in pads):
         return None
     options: dict[str, Any] = {"pads": pads, "strides": _each(attrs["stride"] or attrs["kernel_size"], axes)}
     options["dilations"] = _each(attrs.get("dilation", 1), axes)
     if kind == "Conv":
-        return site.writer.op(kind, *args, group=attrs["groups"], **options)
+        return ctx.writer.op(kind, *args, group=attrs["groups"], **options)
     kernel = _each(attrs["kernel_size"], axes)
     if any(width >= size for width, size in zip(pads, kernel * 2)):
         return None
@@ -76,16 +76,16 @@ def _windowed(kind: str, axes: int, site: Site, *args: Value) -> Value | None:
 
 
 _RULES: dict[str, Rule] = {
-    "relu": lambda site, x: x.apply("Relu"),
-    "leaky_relu": lambda site, x: x.apply("LeakyRelu", alpha=float(site["negative_slope"])),
-    "sigmoid": lambda site, x: x.apply("Sigmoid"),
-    "silu": lambda site, x: x * x.apply("Sigmoid"),
-    "gelu": lambda site, x: x.apply("Gelu", approximate=site["approximate"]),
+    "relu": lambda ctx, x: x.apply("Relu"),
+    "leaky_relu": lambda ctx, x: x.apply("LeakyRelu", alpha=float(ctx["negative_slope"])),
+    "sigmoid": lambda ctx, x: x.apply("Sigmoid"),
+    "silu": lambda ctx, x: x * x.apply("Sigmoid"),
+    "gelu": lambda ctx, x: x.apply("Gelu", approximate=ctx["approximate"]),
     "softmax": partial(_softmax, "Softmax"),
     "log_softmax": partial(_softmax, "LogSoftmax"),
     "layer_norm": _layer_norm,
     "mean": _mean,
-    "square": lambda site, x: x.apply("Pow", x.like(2)),  # The form in which runtimes look for a layer norm.
+    "square": lambda ctx, x: x.apply("Pow", x.like(2)),  # The form in which runtimes look for a layer norm.
     **{
         f"{name}{axes}d": partial(_windowed, kind, axes)
         for name, kind in {"conv": "Conv", "max_pool": "MaxPool", "avg_pool": "AveragePool"}.items()

@@ -24,7 +24,7 @@ from cospan.ir.op import Op
 from cospan.ir.program import Program
 from cospan.ir.structure import is_scope
 from cospan.library.basics import Shape
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 from cospan.types.dtypes import DType, f64, i64
 from cospan.types.tensors import NatType, RecordType, ShapeType, TensorType, Type, leaf_types
 
@@ -78,7 +78,7 @@ def _program(diagram: Diagram, types: Sequence[Any], params: Mapping[str, Any] |
     checked = check(diagram.graph, declared, {} if params is None else params)
     require_unplaced(checked.graph, (*checked.inputs, *checked.outputs), "to_onnx")
     if has_ragged_types(checked.inputs):
-        raise CospanError(located("ONNX has no ragged tensors: export the diagram at padded types"))
+        raise CospanError("ONNX has no ragged tensors: export the diagram at padded types")
     program = lower(checked, keep=lambda op: op.kind in LAYERS)
     return lower_fixed(lower(checked)) if uses_fixed(program) else program
 
@@ -114,7 +114,7 @@ def _tensor(type: Type) -> tuple[DType, Shape]:
     if isinstance(type, TensorType):
         return f64 if type.dtype.kind == "x" else type.dtype, type.shape
     if not leaf_types(type) and getattr(type, "value", None) is None:
-        raise CospanError(located(f"an ONNX model takes and gives tensors, so it cannot have a {type}"))
+        raise CospanError(f"an ONNX model takes and gives tensors, so it cannot have a {type}")
     return f64, ()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from cospan.backends.onnx.boundary import sources
 from cospan.backends.onnx.writer import Value, Writer
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.claims import Condition, without_zero_divisors
 from cospan.types.dims import Dim, Size, as_poly, as_size, fold, same
 from cospan.types.dtypes import f64, i64
@@ -29,7 +29,7 @@ def _computed(writer: Writer, size: Size, symbol: Callable[[Dim], Value], is_num
 
     def constant(number: int) -> Value:
         if number not in WORD:
-            raise CheckError(located(f"ONNX has 64 bits for a size, and {size} does not fit them"))
+            raise CheckError(f"ONNX has 64 bits for a size, and {size} does not fit them")
         return writer.constant(number)
 
     def watched(operate: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:

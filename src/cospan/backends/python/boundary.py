@@ -12,7 +12,7 @@ from cospan.backends.python.flow import Value
 from cospan.backends.python.functions import Definitions, Writer, gives_new, tree_of
 from cospan.backends.python.syntax import assign, attribute, call, item, numpy
 from cospan.ir.program import Program, Signature
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, symbols
 from cospan.types.solve import solve
@@ -181,7 +181,7 @@ class _Entry:
             writer.statements.append(assign(writer.dim(length), tree))
         for dim in unknown:
             if str(dim) not in values:
-                raise CheckError(located(f"no formula gives the dim {dim} from the shapes of the arguments"))
+                raise CheckError(f"no formula gives the dim {dim} from the shapes of the arguments")
             writer.statements.append(assign(writer.dim(dim), writer.size(values[str(dim)])))
         return unknown
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from cospan.backends.python import literals, syntax
 from cospan.backends.python.flow import Flow, Step, Value
-from cospan.backends.python.rules import RULES, VIEWS, Operand, Site, has_own_form, written
+from cospan.backends.python.rules import RULES, VIEWS, Operand, RuleContext, has_own_form, written
 from cospan.backends.python.syntax import Names, assign, call, item, name, numpy, one_or_tuple
 from cospan.backends.python.variables import Variables
 from cospan.frontend.dispatch import FUNCTIONS
 from cospan.ir.op import Constant
 from cospan.ir.program import Node, Program
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 from cospan.types.dims import Dim, Size, substitute, symbols
 from cospan.types.dtypes import bf16, i64
 from cospan.types.tensors import TensorType, leaf_types
@@ -155,7 +155,7 @@ class Writer:
                 self._primitive(step)
             else:
                 cause = f"{step.node.op.name} has no form in plain NumPy, so it cannot be written"
-                raise CospanError(located(cause, step.node.origin))
+                raise CospanError(cause, step.node.origin)
         return outputs
 
     def _primitive(self, step: Step) -> None:
@@ -164,7 +164,7 @@ class Writer:
         # A gather by one number is a view.
         is_view = kind in VIEWS or (kind == "gather" and not operands[1].type.shape)
         result.is_new = not is_view
-        self._give(step, written(Site(step.node.op, result.type, self.size), operands))
+        self._give(step, written(RuleContext(step.node.op, result.type, self.size), operands))
 
     def _give(self, step: Step, tree: ast.expr, on_own_line: bool = False) -> None:
         first, *others = step.results

@@ -21,7 +21,7 @@ from cospan.dialects.fixed.lowering import uses_fixed
 from cospan.graph.collector import paused_collector
 from cospan.ir.op import Macro, Op
 from cospan.ir.program import Program
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.tensors import RecordType, Type
 
 MAX_EMBEDDED_BYTES = 4 << 20
@@ -50,9 +50,7 @@ def to_python(
     checked = check(diagram.graph, declared, params)
     plain = lowered_unless_placed(diagram, checked.inputs, params or checked.signature.params)
     if plain is None or has_ragged_types(checked.inputs):
-        raise CheckError(
-            located(f"to_python cannot write a {'placed' if plain is None else 'ragged'} diagram")
-        )
+        raise CheckError(f"to_python cannot write a {'placed' if plain is None else 'ragged'} diagram")
     program = lower(checked, _is_definition)
     program = plain if uses_fixed(program) else _unwrapped(program, checked)
     available = _helpers()

@@ -23,7 +23,7 @@ class Operand(NamedTuple):
     weak: ast.expr | None = None
 
 
-class Site(NamedTuple):
+class RuleContext(NamedTuple):
     op: Op
     type: TensorType
     size: Callable[[Size], ast.expr]
@@ -60,15 +60,15 @@ def has_own_form(definition: Node) -> bool:
     return definition.op.kind == "relu" and definition.types[0].dtype in (f32, f64)
 
 
-def written(site: Site, operands: Sequence[Operand]) -> ast.expr:
+def written(ctx: RuleContext, operands: Sequence[Operand]) -> ast.expr:
     """Halves go through f32 where NumPy would round too often, or has no loop for them."""
-    kind = site.op.kind
+    kind = ctx.op.kind
     halves = (bf16, f16) if kind in _ACCUMULATING else () if kind in _MOVING else (bf16,)
     if not operands or operands[0].type.dtype not in halves:
-        return RULES[kind](site, *operands)
+        return RULES[kind](ctx, *operands)
     wide = [Operand(method(x.tree, "astype", dtype_of(f32)), x.type.with_dtype(f32)) for x in operands]
-    result = RULES[kind](site, *wide)
-    return method(result, "astype", dtype_of(site.type.dtype)) if site.type.dtype in halves else result
+    result = RULES[kind](ctx, *wide)
+    return method(result, "astype", dtype_of(ctx.type.dtype)) if ctx.type.dtype in halves else result
 
 
 def _trees(operands: Sequence[Operand]) -> list[ast.expr]:
@@ -78,19 +78,19 @@ def _trees(operands: Sequence[Operand]) -> list[ast.expr]:
     return [x.weak or x.tree for x in operands]
 
 
-def _binary(site: Site, *operands: Operand) -> ast.expr:
+def _binary(ctx: RuleContext, *operands: Operand) -> ast.expr:
     left, right = _trees(operands)
-    if site.op.kind in _COMPARISONS:
-        return ast.Compare(left, [_COMPARISONS[site.op.kind]()], [right])
-    return ast.BinOp(left, _OPERATORS[site.op.kind](), right)
+    if ctx.op.kind in _COMPARISONS:
+        return ast.Compare(left, [_COMPARISONS[ctx.op.kind]()], [right])
+    return ast.BinOp(left, _OPERATORS[ctx.op.kind](), right)
 
 
 def _axis(axis: int, x: Operand) -> int:
     return -1 if axis == len(x.type.shape) - 1 else axis
 
 
-def _reduction(site: Site, x: Operand) -> ast.expr:
-    op, options = site.op, dict[str, Any]()
+def _reduction(ctx: RuleContext, x: Operand) -> ast.expr:
+    op, options = ctx.op, dict[str, Any]()
     axes = op["axis"] if isinstance(op["axis"], tuple) else (op["axis"],)
     if len(axes) < len(x.type.shape):
         options["axis"] = _axis(axes[0], x) if len(axes) == 1 else axes
@@ -103,8 +103,8 @@ def _reduction(site: Site, x: Operand) -> ast.expr:
     return method(x.tree, op.kind, **options)
 
 
-def _transpose(site: Site, x: Operand) -> ast.expr:
-    axes = site.op["axes"]
+def _transpose(ctx: RuleContext, x: Operand) -> ast.expr:
+    axes = ctx.op["axes"]
     if axes == (*range(len(axes) - 2), len(axes) - 1, len(axes) - 2):
         return attribute(x.tree, "T" if len(axes) == 2 else "mT")
     return method(x.tree, "transpose", *axes)
@@ -116,68 +116,68 @@ def _along(x: ast.expr, axis: int, rank: int, index: ast.expr) -> ast.expr:
     return item(x, (*(ast.Slice() for _ in range(axis)), index) if axis else index)
 
 
-def _slice(site: Site, x: Operand) -> ast.expr:
-    axis, start, size, step = (site.op[name] for name in ("axis", "start", "size", "step"))
+def _slice(ctx: RuleContext, x: Operand) -> ast.expr:
+    axis, start, size, step = (ctx.op[name] for name in ("axis", "start", "size", "step"))
     rank, length, stop = len(x.type.shape), x.type.shape[axis], start + size * step
-    first = None if same(start, 0 if step > 0 else length - 1) else site.size(start)
-    stride = None if step == 1 else site.size(step)
+    first = None if same(start, 0 if step > 0 else length - 1) else ctx.size(start)
+    stride = None if step == 1 else ctx.size(step)
     if same(stop, length if step > 0 else -1) and (first is None or step == 1 or decide_at_most(1, size)):
         return _along(x.tree, axis, rank, ast.Slice(first, None, stride))
     if step > 0 or decide_at_most(0, stop):
-        return _along(x.tree, axis, rank, ast.Slice(first, site.size(stop), stride))
+        return _along(x.tree, axis, rank, ast.Slice(first, ctx.size(stop), stride))
     # The stop may be below 0, where Python would count it from the end.
     rest = _along(x.tree, axis, rank, ast.Slice(first, None, stride))
-    return _along(rest, axis, rank, ast.Slice(None, site.size(size)))
+    return _along(rest, axis, rank, ast.Slice(None, ctx.size(size)))
 
 
-def _indexing(site: Site) -> dict[str, int]:
-    return {"axis": site.op["axis"]} | ({"batch": site.op["batch"]} if site.op["batch"] else {})
+def _indexing(ctx: RuleContext) -> dict[str, int]:
+    return {"axis": ctx.op["axis"]} | ({"batch": ctx.op["batch"]} if ctx.op["batch"] else {})
 
 
-def _gather(site: Site, x: Operand, indices: Operand) -> ast.expr:
-    if site.op["batch"] or indices.type.dtype is u64:
-        return call("gather", x.tree, indices.tree, **_indexing(site))
-    return _along(x.tree, site.op["axis"], len(x.type.shape), indices.weak or indices.tree)
+def _gather(ctx: RuleContext, x: Operand, indices: Operand) -> ast.expr:
+    if ctx.op["batch"] or indices.type.dtype is u64:
+        return call("gather", x.tree, indices.tree, **_indexing(ctx))
+    return _along(x.tree, ctx.op["axis"], len(x.type.shape), indices.weak or indices.tree)
 
 
-def _scatter(site: Site, *operands: Operand) -> ast.expr:
-    return call(f"scatter_{site.op['mode']}", *(x.tree for x in operands), **_indexing(site))
+def _scatter(ctx: RuleContext, *operands: Operand) -> ast.expr:
+    return call(f"scatter_{ctx.op['mode']}", *(x.tree for x in operands), **_indexing(ctx))
 
 
-def _update_slice(site: Site, x: Operand, update: Operand, start: Operand) -> ast.expr:
-    return call("update_slice", x.tree, update.tree, start.weak or start.tree, axis=site.op["axis"])
+def _update_slice(ctx: RuleContext, x: Operand, update: Operand, start: Operand) -> ast.expr:
+    return call("update_slice", x.tree, update.tree, start.weak or start.tree, axis=ctx.op["axis"])
 
 
-def _running(site: Site, x: Operand) -> ast.expr:
-    return method(x.tree, site.op.kind, axis=_axis(site.op["axis"], x))
+def _running(ctx: RuleContext, x: Operand) -> ast.expr:
+    return method(x.tree, ctx.op.kind, axis=_axis(ctx.op["axis"], x))
 
 
-def _concatenate(site: Site, *parts: Operand) -> ast.expr:
-    return call(numpy("concatenate"), [x.tree for x in parts], axis=_axis(site.op["axis"], parts[0]))
+def _concatenate(ctx: RuleContext, *parts: Operand) -> ast.expr:
+    return call(numpy("concatenate"), [x.tree for x in parts], axis=_axis(ctx.op["axis"], parts[0]))
 
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys((*_OPERATORS, *_COMPARISONS), _binary),
-    **dict.fromkeys(_UFUNCS, lambda site, *operands: call(numpy(site.op.kind), *_trees(operands))),
+    **dict.fromkeys(_UFUNCS, lambda ctx, *operands: call(numpy(ctx.op.kind), *_trees(operands))),
     **dict.fromkeys(("sum", "prod", "max", "min", "argmax", "argmin"), _reduction),
     **dict.fromkeys(("cumsum", "cumprod"), _running),
-    **dict.fromkeys(("erf", "multiply_high"), lambda site, *xs: call(site.op.kind, *(x.tree for x in xs))),
-    "relu": lambda site, x: call(numpy("maximum"), x.tree, 0),
-    "absolute": lambda site, x: call(numpy("abs"), x.tree),
-    "negative": lambda site, x: ast.UnaryOp(ast.USub(), x.tree),
-    "invert": lambda site, x: ast.UnaryOp(ast.Invert(), x.tree),
-    "where": lambda site, flag, *branches: call(numpy("where"), flag.tree, *_trees(branches)),
-    "cast": lambda site, x: method(x.tree, "astype", dtype_of(site.type.dtype)),
-    "bitcast": lambda site, x: method(x.tree, "view", dtype_of(site.type.dtype)),
-    "reshape": lambda site, x: method(x.tree, "reshape", *(site.shape or [()])),
+    **dict.fromkeys(("erf", "multiply_high"), lambda ctx, *xs: call(ctx.op.kind, *(x.tree for x in xs))),
+    "relu": lambda ctx, x: call(numpy("maximum"), x.tree, 0),
+    "absolute": lambda ctx, x: call(numpy("abs"), x.tree),
+    "negative": lambda ctx, x: ast.UnaryOp(ast.USub(), x.tree),
+    "invert": lambda ctx, x: ast.UnaryOp(ast.Invert(), x.tree),
+    "where": lambda ctx, flag, *branches: call(numpy("where"), flag.tree, *_trees(branches)),
+    "cast": lambda ctx, x: method(x.tree, "astype", dtype_of(ctx.type.dtype)),
+    "bitcast": lambda ctx, x: method(x.tree, "view", dtype_of(ctx.type.dtype)),
+    "reshape": lambda ctx, x: method(x.tree, "reshape", *(ctx.shape or [()])),
     "transpose": _transpose,
-    "broadcast_to": lambda site, x: call(numpy("broadcast_to"), x.tree, site.shape),
+    "broadcast_to": lambda ctx, x: call(numpy("broadcast_to"), x.tree, ctx.shape),
     "slice": _slice,
     "concatenate": _concatenate,
     "gather": _gather,
     "scatter": _scatter,
     "update_slice": _update_slice,
-    "argsort": lambda site, x: method(x.tree, "argsort", axis=_axis(site.op["axis"], x), kind="stable"),
-    "guard": lambda site, x, fits: call("guard", x.tree, fits.tree, site.op["message"]),
-    "arange": lambda site: call(numpy("arange"), *site.shape),
+    "argsort": lambda ctx, x: method(x.tree, "argsort", axis=_axis(ctx.op["axis"], x), kind="stable"),
+    "guard": lambda ctx, x, fits: call("guard", x.tree, fits.tree, ctx.op["message"]),
+    "arange": lambda ctx: call(numpy("arange"), *ctx.shape),
 }

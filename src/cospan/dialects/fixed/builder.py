@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from cospan.ir.op import Constant, Op, Primitive, lookup
 from cospan.ir.program import Node, Program, Signature, live_steps
 from cospan.ops.elementwise import COMPARISONS, FLOATING
-from cospan.support.errors import CospanError, Origin, located
+from cospan.support.errors import CospanError, Origin
 from cospan.types.dims import Size, same, same_shape
 from cospan.types.dtypes import DType, as_dtype, bool_, i64
 from cospan.types.tensors import TensorType
@@ -197,7 +197,7 @@ class Builder:
         """A node exactly as given."""
         if len(self.steps) >= MAX_NODES:
             message = f"this needs more than {MAX_NODES:,} integer operations; write what repeats as cs.scan"
-            raise CospanError(located(message, self.origin))
+            raise CospanError(message, self.origin)
         results = [self._wire(type) for type in types]
         sources, targets = tuple([v.wire for v in inputs]), tuple([v.wire for v in results])
         self.steps.append(Node(op, sources, targets, tuple(types), bodies, self.origin, self.path))
@@ -243,7 +243,7 @@ def _folded(op: Op, inputs: Sequence[Value], type: TensorType) -> NDArray[Any] |
     if any(value.known is None for value in inputs) or not isinstance(op.operation, Primitive):
         return None
     sizes = [size for size in type.shape if isinstance(size, int)]
-    if op.operation.meaning is None or len(sizes) < len(type.shape):
+    if op.operation.impl is None or len(sizes) < len(type.shape):
         return None
     if math.prod(sizes) > max([_LARGEST_FOLDED, *(value.known.size for value in inputs)]):  # type: ignore[union-attr]
         return None
@@ -253,6 +253,6 @@ def _folded(op: Op, inputs: Sequence[Value], type: TensorType) -> NDArray[Any] |
         return None
     with np.errstate(all="ignore"):
         try:
-            return np.asarray(op.operation.meaning(**op.attrs)(*(value.known for value in inputs)))
+            return np.asarray(op.operation.impl(**op.attrs)(*(value.known for value in inputs)))
         except (IndexError, ValueError):
             return None  # It may lie in a branch that is never taken.

@@ -6,7 +6,6 @@ from typing import Any
 from cospan.dialects.fixed.builder import Value, op_of
 from cospan.ir.op import REQUIRED
 from cospan.ir.type_rules import Mismatch, Use, as_tensor, primitive
-from cospan.support.errors import located
 from cospan.types.dtypes import bool_
 from cospan.types.fixed import Fixed, OutOfRange
 from cospan.types.tensors import Type
@@ -15,7 +14,7 @@ from cospan.types.tensors import Type
 def _guarding(message: str) -> Callable[..., Any]:
     def run(x: Any, fits: Any) -> Any:
         if not fits.all():
-            raise OutOfRange(located(message))
+            raise OutOfRange(message)
         return x
 
     return run
@@ -40,5 +39,5 @@ def guarded(x: Value, fits: Value, dtype: Fixed, what: str) -> Value:
     inside = f" in {' / '.join(x.builder.path)}" if x.builder.path else ""
     message = f"{what}{inside} {dtype.out_of_range(dtype.widened())}"
     if fits.known is not None and not fits.known.all():
-        raise OutOfRange(located(message, x.builder.origin))
+        raise OutOfRange(message, x.builder.origin)
     return guard(x, fits, message)

@@ -16,7 +16,7 @@ from cospan.dialects.secure.type_rules import MOVES
 from cospan.graph.collector import paused_collector
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program, Signature, live_steps
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.tensors import TensorType
@@ -119,9 +119,7 @@ class Lowering:
                 else builder.append(node.op, args, results)
             )
         if kind not in RULES:
-            raise CospanError(
-                located(f"{node.op.name} cannot run on {fixed}: cast to a float first", node.origin)
-            )
+            raise CospanError(f"{node.op.name} cannot run on {fixed}: cast to a float first", node.origin)
         return [RULES[kind](node, fixed, *args)]
 
     def _control(self, program: Program, node: Node, args: list[Any]) -> list[Word | Value]:

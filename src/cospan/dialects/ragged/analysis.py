@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from cospan.analysis.axes import CONTROL, REDUCTIONS, RULES, Labels, Site, reduced_axes
+from cospan.analysis.axes import CONTROL, REDUCTIONS, RULES, Labels, RuleContext, reduced_axes
 from cospan.ir.program import Node, Program, live_steps
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, is_ragged, same, symbols
 from cospan.types.patterns import parts
 from cospan.types.ragged_shapes import Shape, has_ragged
@@ -50,7 +50,7 @@ class Conflict(CheckError):
     """The batch axis cannot be followed. If some of the evidence was a guess, the analysis starts again."""
 
     node: Node
-    cause: str
+    reason: str
     guesses: frozenset[int]
 
 
@@ -118,13 +118,8 @@ class Analysis:
             self.rows[wire] = rows
 
     def refusal(self, node: Node, cause: str, guesses: frozenset[int] = frozenset()) -> Conflict:
-        lines = [located(f"{node.op.kind} {cause}", node.origin)]
-        if node.path:
-            lines.append(f"  in      {' / '.join((*node.path, node.op.kind))}")
-        if node.inputs:
-            lines.append(f"  got     {', '.join(str(self.program.types[wire]) for wire in node.inputs)}")
-        error = Conflict("\n".join(lines))
-        error.node, error.cause, error.guesses = node, cause, guesses
+        error = Conflict(f"{node.op.kind} {cause}", node.origin, node.details(self.program.types))
+        error.node, error.reason, error.guesses = node, cause, guesses
         return error
 
     def batch_of(self, node: Node) -> Size | None:
@@ -144,12 +139,12 @@ class Analysis:
             return Step(node)
         if node.op.kind not in RULES:
             raise self.refusal(node, "has no rule for ragged operands")
-        site = Site(node.op, [self.shape(wire) for wire in node.inputs], node.types[0].shape)
-        if node.op.kind == "reshape" and has_ragged(site.operands[0]) != has_ragged(site.result):
-            return self._regrouping(node, site, batch)
+        ctx = RuleContext(node.op, [self.shape(wire) for wire in node.inputs], node.types[0].shape)
+        if node.op.kind == "reshape" and has_ragged(ctx.operands[0]) != has_ragged(ctx.result):
+            return self._regrouping(node, ctx, batch)
         if same(batch, 1):
             return Step(node, "rows", batch, (None,) * len(node.inputs), (Rows(batch, None),))
-        labels, role = RULES[node.op.kind](site), self._role(node)
+        labels, role = RULES[node.op.kind](ctx), self._role(node)
         label, guesses = self._batch_label(node, labels)
         if label is None and role == "value" and id(node) not in self.wrong_guesses:
             label, guesses = self._guess(node, labels, batch), frozenset((id(node),))
@@ -157,7 +152,7 @@ class Analysis:
             own.index(label)
             if label is not None and label in own and not same(shape[own.index(label)], 1)
             else None
-            for own, shape in zip(labels, site.operands)
+            for own, shape in zip(labels, ctx.operands)
         )
         if label is None:
             return Step(node, "rows", batch, axes, (Rows(batch, None, role),))
@@ -165,7 +160,7 @@ class Analysis:
             raise self.refusal(node, _NO_SUM_OF_ROWS, guesses)
         if isinstance(label, int):
             return Step(node, "rows", batch, axes, (Rows(batch, label, role, guesses),))
-        self._check_combines_rows(node, site, guesses)
+        self._check_combines_rows(node, ctx, guesses)
         return Step(node, "rows", batch, axes, (Rows(batch, None, "share"),))
 
     def _batch_label(self, node: Node, labels: Sequence[Labels]) -> tuple[object, frozenset[int]]:
@@ -238,25 +233,25 @@ class Analysis:
             return False
         return sum(map(is_ragged, self.shape(node.inputs[1]))) == 1
 
-    def _check_combines_rows(self, node: Node, site: Site, guesses: frozenset[int]) -> None:
+    def _check_combines_rows(self, node: Node, ctx: RuleContext, guesses: frozenset[int]) -> None:
         kind = node.op.kind
         if kind in ("sum", "matmul"):
             return
-        if kind in REDUCTIONS and not has_ragged(site.result) and not self.one_row:
+        if kind in REDUCTIONS and not has_ragged(ctx.result) and not self.one_row:
             return
         if kind == "scatter":
             adds, indices = node.op["mode"] == "add", self.rows.get(node.inputs[1])
             # The last write wins, so the packed order must be that of the indices.
-            in_order = indices is not None and indices.axis == 0 and has_ragged(site.operands[1][1:2])
+            in_order = indices is not None and indices.axis == 0 and has_ragged(ctx.operands[1][1:2])
             if (adds and node.inputs[0] in self.zeros) or (self.scatters_tokens(node) and (adds or in_order)):
                 return
         axes = f" (axes {reduced_axes(node.op)})" if kind in REDUCTIONS else ""
         raise self.refusal(node, f"over the batch{axes} has no meaning while rows differ in length", guesses)
 
-    def _regrouping(self, node: Node, site: Site, batch: Size) -> Step:
+    def _regrouping(self, node: Node, ctx: RuleContext, batch: Size) -> Step:
         """A reshape that merges the batch with its ragged axes, or splits them again."""
-        merges, rows = has_ragged(site.operands[0]), self.rows.get(node.inputs[0])
-        shape = site.operands[0] if merges else site.result
+        merges, rows = has_ragged(ctx.operands[0]), self.rows.get(node.inputs[0])
+        shape = ctx.operands[0] if merges else ctx.result
         axes = [is_ragged(size) for size in shape[1:] if not same(size, 1)]
         packed_order = same(shape[0], batch) and axes == sorted(axes, reverse=True)
         axis = None if same(batch, 1) else 0
@@ -302,20 +297,14 @@ def follow_rows(program: Program) -> Analysis:
         if has_ragged(type_.shape):
             batch = type_.shape[0]
             if is_ragged(batch):
-                raise CheckError(
-                    located(f"a ragged dim needs its batch as the first axis, but {type_} has none")
-                )
+                raise CheckError(f"a ragged dim needs its batch as the first axis, but {type_} has none")
             inputs[wire] = Rows(batch, None if same(batch, 1) else 0)
             for symbol in (symbol for size in type_.shape for symbol in symbols(size) if is_ragged(symbol)):
                 if not same(owner := batches.setdefault(str(symbol), batch), batch):
-                    raise CheckError(
-                        located(f"{symbol} belongs to the batch {owner}, so {type_} cannot have it")
-                    )
+                    raise CheckError(f"{symbol} belongs to the batch {owner}, so {type_} cannot have it")
     for given in program.signature.inputs:
         if isinstance(given, NatType | ShapeType) and has_ragged(list(parts(given))):
-            raise CheckError(
-                located(f"{given} varies by row, so it cannot be an input; pass a ragged tensor")
-            )
+            raise CheckError(f"{given} varies by row, so it cannot be an input; pass a ragged tensor")
     wrong_guesses: set[int] = set()
     while True:
         try:
@@ -331,7 +320,7 @@ def follow_rows(program: Program) -> Analysis:
 
 class _Batches(dict[str, Size]):
     def __missing__(self, name: str) -> Size:
-        raise CheckError(located(f"the ragged dim {name} is not an axis of any input, so it has no rows"))
+        raise CheckError(f"the ragged dim {name} is not an axis of any input, so it has no rows")
 
 
 def _check_results(analysis: Analysis) -> None:

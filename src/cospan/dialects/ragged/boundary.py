@@ -13,7 +13,7 @@ from cospan.dialects.ragged.each_row import symbols_in
 from cospan.dialects.ragged.packing import Packer, packed_type
 from cospan.dialects.ragged.tables import Sizes, Table, evaluate, longest
 from cospan.ir.program import Program, Signature
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.claims import Condition
 from cospan.types.dims import (
     Dim,
@@ -155,7 +155,7 @@ class Boundary:
         """The packed program's arguments, and the value of each symbol. Raises CheckError for a misfit."""
         if len(args) != len(self.declared):
             cause = f"{self.packed.signature} takes {len(self.declared)} arguments, but gets {len(args)}"
-            raise CheckError(located(cause))
+            raise CheckError(cause)
         args = list(map(converted, self.declared, args))
         equations = [
             (port, size, lengths)
@@ -166,7 +166,7 @@ class Boundary:
         try:
             sizes: dict[str, int | Lengths] = dict(_solved(self.outlines, tuple(map(_outline_of, args))))
         except Clash as clash:
-            raise self._misfit(clash.port, args, str(clash)) from None
+            raise self._misfit(clash.port, args, clash.cause) from None
         self._solve_lengths(equations, sizes, args)
         for symbol in self.symbols:
             if is_ragged(symbol):
@@ -174,9 +174,7 @@ class Boundary:
             elif (lengths := totalled(symbol)) is not None and str(symbol) in sizes:
                 given, actual = sizes[str(symbol)], evaluate(lengths, sizes).sum()
                 if given != actual:
-                    raise CheckError(
-                        located(f"the rows make {symbol} {actual}, but another argument has {given}")
-                    )
+                    raise CheckError(f"the rows make {symbol} {actual}, but another argument has {given}")
         for condition in self.conditions:
             _test(condition, sizes)
         values = list(map(_packed_value, self.declared, args))
@@ -186,7 +184,7 @@ class Boundary:
     def _misfit(self, port: int, args: Sequence[Any], reason: str) -> CheckError:
         given = args[port] if isinstance(args[port], Ragged) else type_of(args[port])
         cause = f"argument {port} must be {self.declared[port]}, but is {given}"
-        return CheckError(located(f"{cause}: {reason}" if reason else cause))
+        return CheckError(f"{cause}: {reason}" if reason else cause)
 
     def _ragged_axes(
         self, port: int, type_: Type, value: Any, args: Sequence[Any]
@@ -243,7 +241,7 @@ def _test(condition: Condition, sizes: Sizes) -> None:
         else f"{symbol} is {evaluate(symbol, sizes)}"
         for symbol in sorted(condition.symbols, key=str)
     ]
-    raise CheckError(located(f"the program needs {condition}, but {' and '.join(facts)}"))
+    raise CheckError(f"the program needs {condition}, but {' and '.join(facts)}")
 
 
 def _packed_value(type_: Any, value: Any) -> Any:

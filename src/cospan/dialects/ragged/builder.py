@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cospan.ir.op import ENVIRONMENT, Op
+from cospan.ir.op import Op, registry
 from cospan.ir.program import Node, Program, Signature, live_steps
 from cospan.types.dims import Size, same_shape
 from cospan.types.dtypes import DType
@@ -38,7 +38,7 @@ class Builder:
         self, kind: str, operands: Sequence[int], dtype: DType, shape: Sequence[Size], /, **attrs: Any
     ) -> int:
         """One primitive. Asking for the same one again gives the same wire."""
-        op = Op(ENVIRONMENT[kind], len(operands), 1, attrs)
+        op = Op(registry[kind], len(operands), 1, attrs)
         if (key := (op, *operands)) not in self._made:
             (self._made[key],) = self.node(op, operands, [TensorType(dtype, shape)])
         return self._made[key]

@@ -8,7 +8,7 @@ from cospan.backends.llvm.explain import Explanation
 from cospan.backends.llvm.running.state import checked_feedback
 from cospan.dialects.ragged.boundary import Boundary, is_ragged_type, pack
 from cospan.ir.program import Program
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 
 
 class RaggedCompiled(Compiled):
@@ -25,7 +25,7 @@ class RaggedCompiled(Compiled):
         feedback = checked_feedback(program.signature, state)
         for port in feedback:
             if is_ragged_type(type_ := program.signature.inputs[port]):
-                raise CheckError(located(f"state cannot be ragged, but input {port} is {type_}"))
+                raise CheckError(f"state cannot be ragged, but input {port} is {type_}")
         packed = pack(program)
         super().__init__(packed.program, params, feedback, threads, fast_math)
         self.signature = program.signature

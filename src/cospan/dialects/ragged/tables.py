@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, fold, is_ragged, product, symbols, total, totalled
 from cospan.types.overflow import grows_fast, require_word
 from cospan.types.ragged import Lengths, offsets_of
@@ -45,7 +45,7 @@ def evaluate(size: Size, sizes: Sizes) -> Any:
         if size.name in sizes:
             return sizes[size.name]
         if (lengths := totalled(size)) is None:
-            raise CheckError(located(f"the arguments do not tell the dim {size}"))
+            raise CheckError(f"the arguments do not tell the dim {size}")
         return int(evaluate(lengths, sizes).sum())
     if grows_fast(size):
         columns = {str(symbol): evaluate(symbol, sizes) for symbol in symbols(size)}

@@ -6,7 +6,7 @@ A rule returns the packed result, or None to leave the step to the loop over row
 from collections.abc import Callable
 from typing import Protocol
 
-from cospan.analysis.axes import ELEMENTWISE, REDUCTIONS, RULES, Site, reduced_axes
+from cospan.analysis.axes import ELEMENTWISE, REDUCTIONS, RULES, RuleContext, reduced_axes
 from cospan.dialects.ragged.analysis import Analysis, Rows, Step
 from cospan.dialects.ragged.builder import Builder
 from cospan.dialects.ragged.tables import (
@@ -109,7 +109,7 @@ def _transpose(t: Tokens) -> int | None:
 
 
 def _reshape(t: Tokens) -> int | None:
-    (labels,) = RULES["reshape"](Site(t.op, t.shapes, t.shape))
+    (labels,) = RULES["reshape"](RuleContext(t.op, t.shapes, t.shape))
     if any(is_ragged(size) and label is None for size, label in zip(t.shapes[0], labels)):
         return None
     return t.builder.reshape(t.operand(0), t.packed)

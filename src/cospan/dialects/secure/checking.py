@@ -20,7 +20,7 @@ from cospan.dialects.fixed.ranges import indexed_size, proved_wires
 from cospan.dialects.fixed.rewriting import CONTROL, formats, is_always, is_shared, placed, programs_in
 from cospan.ir.op import Op, Operation
 from cospan.ir.program import Node, Program, live_steps
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import bounds
 from cospan.types.dtypes import bool_, f64, i64
 from cospan.types.fixed import EXP_CEILING, Fixed
@@ -264,7 +264,7 @@ class _SharesChecker(Checker):
         if self.is_body or growth > 2 ** (format.bits - 1 - format.magnitude_bits):
             cause = f"this sum may wrap around in {format}, which two parties cannot test"
             remedy = "bound its length, use a dtype with more spare bits, or run it .on(Replicated(...))"
-            raise CheckError(located(f"{cause}: {remedy}", self.builder.origin))
+            raise CheckError(f"{cause}: {remedy}", self.builder.origin)
 
     def _is_involved(self, bodies: Iterable[Program]) -> bool:
         """Whether the count of failures must go through these bodies."""

@@ -14,7 +14,7 @@ from cospan.dialects.secure.messages import KEY
 from cospan.ir.op import Op, Operation
 from cospan.ir.program import Node, Program
 from cospan.ops import PRIMITIVES
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dtypes import DType
 from cospan.types.tensors import TensorType
 
@@ -50,7 +50,7 @@ class Circuit(Builder):
     ) -> list[Value]:
         holders = self.parties.intersection(*[self.holders[value.wire] for value in inputs])
         if not holders:
-            raise CheckError(located(f"no party holds every operand of {op.name}", self.origin))
+            raise CheckError(f"no party holds every operand of {op.name}", self.origin)
         results = self.append_held(op, inputs, types, [holders] * len(types), bodies)
         if len(holders) > 1 and self._drifts(op, inputs, bodies):
             self.drifting.update(value.wire for value in results)
@@ -78,7 +78,7 @@ class Circuit(Builder):
         others = tuple(sorted(set(receivers) - {sender}))
         holders = self.holders[value.wire]
         if sender not in holders:
-            raise CheckError(located(f"{sender} would send a value that it does not hold", self.origin))
+            raise CheckError(f"{sender} would send a value that it does not hold", self.origin)
         op = Op(TELL, 1, 1, {"sender": sender, "receivers": others})
         key = op, value.wire
         if key not in self._written:

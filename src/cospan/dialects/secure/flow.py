@@ -15,7 +15,7 @@ from cospan.ir.attributes import relabelled
 from cospan.ir.op import Macro, Op, distinct_ops
 from cospan.ir.program import Disclosure
 from cospan.ir.structure import is_scope
-from cospan.support.errors import CheckError, Origin, located
+from cospan.support.errors import CheckError, Origin
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Host, Mirrored, Placement, as_placement, is_secret
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types, type_var
@@ -51,7 +51,7 @@ def require_unplaced(graph: Graph[Op], types: Iterable[Type], export: str) -> No
     """Another system would compute in the clear what the diagram says is secret."""
     if is_placed(graph, types):
         remedy = "export it before placing it, or run it with cospan party"
-        raise CheckError(located(f"{export} cannot keep the secrets of a placed diagram: {remedy}"))
+        raise CheckError(f"{export} cannot keep the secrets of a placed diagram: {remedy}")
 
 
 def formats_named(graph: Graph[Op]) -> frozenset[Fixed]:
@@ -81,8 +81,8 @@ def require_room_on_shares(checked: Checked) -> None:
     """Refuses a product of secret floats, if the dtype that they are computed in has no room for it."""
     for format in formats_named(checked.graph):
         for path, origin in _secret_products(checked, (), None, set()) if format.missing_bits else ():
-            inside = f"\n  in      {' / '.join(path)}" if len(path) > 1 else ""
-            raise CheckError(located(f"{path[0]} {format.no_room()}", origin) + inside)
+            inside = [f"in      {' / '.join(path)}"] if len(path) > 1 else []
+            raise CheckError(f"{path[0]} {format.no_room()}", origin, inside)
 
 
 def _secret_products(

@@ -12,7 +12,7 @@ from cospan.dialects.secure.placement_inference import Uses, check_placed, place
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.program import Program
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.placements import is_secret
 from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type
 
@@ -24,7 +24,7 @@ def placed_program(graph: Graph[Op], types: Sequence[Type], params: Mapping[str,
     for position, (type, places) in enumerate(zip(checked.inputs, asked_places(graph))):
         if _has_numbers(type) and any(map(is_secret, places)):
             remedy = "declare it as an array, such as f64[()], or place it on a Mirrored"
-            raise CheckError(located(f"input {position} is {type}, but Python numbers are public: {remedy}"))
+            raise CheckError(f"input {position} is {type}, but Python numbers are public: {remedy}")
         _require_place(type, found.inputs[position], f"input {position}")
     for path, type in program.signature.params.items():
         _require_place(type, found.params[path], parameter_name(path))
@@ -44,4 +44,4 @@ def _require_place(type: Type, uses: Uses, what: str) -> None:
             leaf = leaf[name]
         if isinstance(leaf, TensorType) and leaf.placement is None:
             remedy = "place it on a Host, or on a Mirrored if it is public"
-            raise CheckError(located(f"nothing says who has {what}: {remedy}"))
+            raise CheckError(f"nothing says who has {what}: {remedy}")

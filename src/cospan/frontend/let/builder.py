@@ -12,7 +12,7 @@ from cospan.frontend.building import Builder
 from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.op import Op
-from cospan.support.errors import Origin, TraceError, located
+from cospan.support.errors import Origin, TraceError
 from cospan.types.tensors import Type
 
 
@@ -65,7 +65,7 @@ class LetBuilder(Builder):
 
     def own(self, wire: Wire) -> Wire:
         if wire.builder is self and wire.index in self._withdrawn:
-            raise TraceError(located("this value was made in a step that failed, and is gone: make it again"))
+            raise TraceError("this value was made in a step that failed, and is gone: make it again")
         return super().own(wire)
 
     def add(self, op: Op, args: Sequence[Wire], origin: Origin | None = None) -> list[Wire]:

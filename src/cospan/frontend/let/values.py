@@ -16,7 +16,7 @@ from cospan.frontend.tracing import name_of, unpacked
 from cospan.frontend.wire import Wire
 from cospan.ir.op import MAX_NESTING
 from cospan.ir.structure import call_op
-from cospan.support.errors import CheckError, TraceError, located, suggestion
+from cospan.support.errors import CheckError, TraceError, suggestion
 from cospan.types.tensors import RecordType
 
 
@@ -35,7 +35,7 @@ class Record(dict[str, Any]):
 
     def _resolved(self, field: object, value: Any) -> Any:
         if not isinstance(field, str):
-            raise CheckError(located(f"the fields of a record are named by strings, not {field!r:.80}"))
+            raise CheckError(f"the fields of a record are named by strings, not {field!r:.80}")
         return resolved(self._root, value, self._name and f"{self._name}_{field}")
 
     def __getitem__(self, field: str) -> Any:
@@ -43,7 +43,7 @@ class Record(dict[str, Any]):
 
     def __missing__(self, field: str) -> Any:
         cause = f"{self._name or 'the record'} has no field {field!r}{suggestion(str(field), self)}"
-        raise NoSuchName(located(cause))
+        raise NoSuchName(cause)
 
     def __getattr__(self, field: str) -> Any:
         if field.startswith("_"):
@@ -56,7 +56,7 @@ class Record(dict[str, Any]):
 
     def __setattr__(self, field: str, value: Any) -> None:
         if hasattr(dict, field) or field.startswith("_"):
-            raise CheckError(located(f"a record has its own .{field}, so write [{field!r}] for the field"))
+            raise CheckError(f"a record has its own .{field}, so write [{field!r}] for the field")
         self[field] = value
 
 
@@ -122,12 +122,12 @@ class Function:
         try:
             call = inspect.signature(self.function).bind(*args, **keywords)
         except TypeError as error:
-            raise CheckError(located(f"cannot call {self.__name__}: {error}")) from None
+            raise CheckError(f"cannot call {self.__name__}: {error}") from None
         given = [leaf for argument in call.arguments.values() for leaf in leaves(argument)]
         outer = current(*given)
         if _depth(outer) >= MAX_NESTING:
             cause = f"calls of {self.__name__} are nested {MAX_NESTING} deep"
-            raise TraceError(located(f"{cause}: in place of recursion, use cs.while_loop or cs.scan"))
+            raise TraceError(f"{cause}: in place of recursion, use cs.while_loop or cs.scan")
         operands = [lift(leaf) for leaf in given if _is_data(leaf)]
         with Builder([wire.type for wire in operands], parent=outer).open() as inner:
             inputs = iter(inner.inputs)
@@ -136,7 +136,7 @@ class Function:
             value = self.function(*call.args, **call.kwargs)
             if value is None or any(map(callable, leaves(value))):
                 what = "None" if value is None else "a function"
-                raise TraceError(located(f"{self.__name__} returned {what}: return wires, tuples or records"))
+                raise TraceError(f"{self.__name__} returned {what}: return wires, tuples or records")
             outputs = list(map(lift, leaves(value)))
         captured = []
         for wire, stand_in in inner.captured.values():

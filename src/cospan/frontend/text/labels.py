@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cospan.graph.hypergraph import Graph
-from cospan.ir.op import ENVIRONMENT, REQUIRED, Op, Operation, Primitive, is_declared, make_op
+from cospan.ir.op import REQUIRED, Op, Operation, Primitive, is_declared, make_op, registry
 from cospan.support.errors import FormatError, suggestion
 from cospan.types.tensors import TensorType, Type
 
@@ -62,13 +62,13 @@ def require_readable(op: Op) -> None:
         raise FormatError(
             "it is Python code that waits for its argument types; declare them first, with .typed(...)"
         )
-    if op.kind not in ENVIRONMENT:
+    if op.kind not in registry:
         raise FormatError("no operation is declared under that name")
 
 
 def require_operation(kind: str, definitions: list[str]) -> None:
     if kind == "deferred" or not is_declared(kind):
-        hint = suggestion(kind[:80], [*definitions, *(ENVIRONMENT.keys() - {"deferred"})])
+        hint = suggestion(kind[:80], [*definitions, *(registry.keys() - {"deferred"})])
         raise FormatError(
             f"there is no operation or definition {kind[:80]!r}{hint or '.'}"
             " A user's own primitive has to be declared before the program is read"
@@ -77,7 +77,7 @@ def require_operation(kind: str, definitions: list[str]) -> None:
 
 def read_label(kind: str, inputs: int, outputs: int, attrs: dict[str, Any]) -> Op:
     """The label of a box with so many wires. Raises a CospanError for one that cannot be made."""
-    operation = ENVIRONMENT[kind]
+    operation = registry[kind]
     _require_forms(operation, attrs)
     op = make_op(operation, inputs, outputs, **attrs)
     gives = _results(op)

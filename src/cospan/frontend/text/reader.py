@@ -52,7 +52,9 @@ def read(text: str, source: str = "<text>", tensors: Mapping[str, NDArray[Any]] 
             raise
         if text.rstrip().endswith("}") and reader.cursor.kind != "end":
             raise
-        raise FormatError(f"{source} is truncated: it ends before the '}}' of its program\n{error}") from None
+        raise FormatError(
+            f"{source} is truncated: it ends before the '}}' of its program\n{error.cause}"
+        ) from None
 
 
 @dataclass(slots=True)
@@ -77,7 +79,7 @@ class _Defined(NamedTuple):
 class _Reader:
     def __init__(self, cursor: Cursor, tensors: Mapping[str, NDArray[Any]]) -> None:
         self.cursor = cursor
-        self.values = ValueReader(cursor, tensors, self.meaning, self.known_names)
+        self.values = ValueReader(cursor, tensors, self.impl, self.known_names)
         self.definitions: dict[str, _Defined] = {}
         self.labels: dict[Hashable, Op] = {}
         self.operations: set[str] = set()

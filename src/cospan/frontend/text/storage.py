@@ -11,7 +11,7 @@ from cospan.frontend.text.limits import MAX_CHARACTERS
 from cospan.frontend.text.reader import read
 from cospan.frontend.text.value_writer import CONSTANT_KEYS
 from cospan.frontend.text.writer import write
-from cospan.support.errors import CheckError, FormatError, located
+from cospan.support.errors import CheckError, FormatError
 from cospan.support.files import replacing, write_atomically
 from cospan.types.dtypes import as_dtype
 
@@ -28,7 +28,7 @@ def store(document: Document, path: Path) -> None:
     elif suffix == TENSORS:
         _store_tensors(document, path)
     else:
-        raise FormatError(located(f"cannot save to {path}: the name must end in {TEXT} or {TENSORS}"))
+        raise FormatError(f"cannot save to {path}: the name must end in {TEXT} or {TENSORS}")
 
 
 def fetch(path: Path) -> Document:
@@ -41,14 +41,14 @@ def _store_tensors(document: Document, path: Path) -> None:
 
     for name in document.params:
         if name.startswith(CONSTANT_KEYS) or name == "__metadata__":
-            raise FormatError(located(f"cannot save the parameter {name!r}: the format keeps that path"))
+            raise FormatError(f"cannot save the parameter {name!r}: the format keeps that path")
     constants: dict[str, NDArray[Any]] = {}
     text = write(Document(document.graph, document.name), constants)
     with replacing(path) as temporary:
         try:
             save_file(document.params | constants, temporary, {_TEXT_KEY: text})
         except (SafetensorError, UnicodeError) as error:
-            raise FormatError(located(f"cannot save to {path}: {error}")) from None
+            raise FormatError(f"cannot save to {path}: {error}") from None
 
 
 def _fetch_text(path: Path) -> Document:

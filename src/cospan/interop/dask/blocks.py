@@ -10,7 +10,7 @@ from cospan.api.running import has_ragged_types, lowered_unless_placed
 from cospan.check.arguments import Entry, flat_arguments, type_of
 from cospan.interop.dask.rows import ROWS
 from cospan.ir.program import Program
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.support.extras import require
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import RecordType, TensorType, Type
@@ -46,7 +46,7 @@ def block_type(value: Any) -> Type:
         return type_of(value)
     if not value.ndim or any(map(math.isnan, value.shape)):
         hint = "call compute_chunk_sizes() on it" if value.ndim else "compute it first"
-        raise CheckError(located(f"a Dask array of shape {value.shape} cannot be split by rows: {hint}"))
+        raise CheckError(f"a Dask array of shape {value.shape} cannot be split by rows: {hint}")
     return TensorType(as_dtype(value.dtype), (ROWS, *value.shape[1:]))
 
 
@@ -55,10 +55,10 @@ def program_on_rows(
 ) -> Program:
     if len(types) != diagram.inputs:
         name = diagram.name or "the diagram"
-        raise CheckError(located(f"{name} takes {diagram.inputs} arguments, but gets {len(types)}"))
+        raise CheckError(f"{name} takes {diagram.inputs} arguments, but gets {len(types)}")
     program = lowered_unless_placed(diagram, types, params)
     if program is None or has_ragged_types(types):
-        raise CheckError(located(f"a {'placed' if program is None else 'ragged'} diagram cannot run on Dask"))
+        raise CheckError(f"a {'placed' if program is None else 'ragged'} diagram cannot run on Dask")
     return program
 
 
@@ -79,7 +79,7 @@ class Batch:
         self.shared = {wire: leaf for wire, leaf in leaves.items() if not is_split(leaf)}
         arrays = {wire: leaf for wire, leaf in leaves.items() if is_split(leaf)}
         if not arrays:
-            raise CheckError(located("no argument is a Dask array, so there are no rows to split"))
+            raise CheckError("no argument is a Dask array, so there are no rows to split")
         self.sizes = Entry(signature).solve(tuple(map(type_of, args)))
         first = next(iter(arrays.values()))
         if (

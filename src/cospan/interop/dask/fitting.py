@@ -17,7 +17,7 @@ from cospan.optim.batches import Batch, Feed, checksum_of
 from cospan.optim.loop import train
 from cospan.optim.runs import FilePath, Run
 from cospan.optim.settings import whole
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.support.extras import require
 
 _SAMPLE_ROWS = 32
@@ -50,11 +50,11 @@ def fit(
     """
     loss, data = as_body(loss, "fit"), tuple(data) if isinstance(data, tuple | list) else (data,)
     if not data or not all(map(is_split, data)):
-        raise CheckError(located("the data are a tuple of Dask arrays; for NumPy arrays, use optim.fit"))
+        raise CheckError("the data are a tuple of Dask arrays; for NumPy arrays, use optim.fit")
     step, types = training_step(loss, optimizer, frozen=frozen, threads=threads), list(map(block_type, data))
     count, *others = {len(x) for x in data}
     if others or not count:
-        raise CheckError(located(f"the data need the same number of rows, but have {[len(x) for x in data]}"))
+        raise CheckError(f"the data need the same number of rows, but have {[len(x) for x in data]}")
     size = count if batch_size is None else whole("batch_size", batch_size)
     seed = whole("seed", seed, 0)
     steps = whole("epochs", epochs, 0) * math.ceil(count / size)

@@ -15,7 +15,7 @@ from cospan.check.parameters import flatten
 from cospan.interop.dask.blocks import Batch, block_type, dask_arrays, once, program_on_rows
 from cospan.interop.dask.kernels import Kernel
 from cospan.interop.dask.rows import ROWS, Allowed, Proof
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import same
 from cospan.types.tensors import NatType
 
@@ -31,7 +31,7 @@ def map_rows(
     """
     if isinstance(diagram, Compiled | DeviceCompiled):
         if params is not None:
-            raise CheckError(located("a compiled diagram has its parameters already: leave out params="))
+            raise CheckError("a compiled diagram has its parameters already: leave out params=")
         diagram, params = source_of(diagram)
     diagram = as_diagram(diagram, "map_rows")
     program = program_on_rows(diagram, list(map(block_type, args)), params)
@@ -40,7 +40,7 @@ def map_rows(
     types = [program.types[wire] for wire in program.outputs]
     for type in types:
         if not same(type.shape[:1], (ROWS,)):
-            raise CheckError(located(f"each result needs the rows as its first axis, but one is {type}"))
+            raise CheckError(f"each result needs the rows as its first axis, but one is {type}")
     entry = Entry(program.signature)
     weights = entry.bind_params(flatten({} if params is None else params))
     shared = batch.shared | {

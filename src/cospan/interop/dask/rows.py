@@ -13,11 +13,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cospan.analysis.axes import RULES, Site
+from cospan.analysis.axes import RULES, RuleContext
 from cospan.ir.attributes import dims_of
 from cospan.ir.op import Constant, make_op
 from cospan.ir.program import Node, Program, live_steps
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, exact_quotient, product, same, symbols
 from cospan.types.tensors import TensorType
 
@@ -102,12 +102,8 @@ class Proof:
         return self.totals[wire]
 
     def refusal(self, node: Node, cause: str) -> CheckError:
-        lines = [located(f"the rows of the batch are not independent: {node.op.name} {cause}", node.origin)]
-        if node.path:
-            lines.append(f"  in      {' / '.join((*node.path, node.op.name))}")
-        if node.inputs:
-            lines.append(f"  got     {', '.join(str(self.types[wire]) for wire in node.inputs)}")
-        return CheckError("\n".join(lines))
+        cause = f"the rows of the batch are not independent: {node.op.name} {cause}"
+        return CheckError(cause, node.origin, node.details(self.types))
 
     def _with_totals(self, node: Node) -> Node:
         if "share" not in (self.roles[wire] for wire in node.inputs):
@@ -178,7 +174,9 @@ class Proof:
         kind = "where" if node.op.kind == "guard" else node.op.kind  # It too works element by element.
         if kind not in RULES:
             raise self.refusal(node, "is NumPy code, which the checker cannot see into")
-        labels = RULES[kind](Site(node.op, [self.types[w].shape for w in node.inputs], node.types[0].shape))
+        labels = RULES[kind](
+            RuleContext(node.op, [self.types[w].shape for w in node.inputs], node.types[0].shape)
+        )
         known = [
             (own, role)
             for own, wire in zip(labels, node.inputs)

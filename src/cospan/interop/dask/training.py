@@ -16,7 +16,7 @@ from cospan.interop.dask.kernels import Kernel
 from cospan.interop.dask.rows import ROWS, Allowed, Proof, Rows
 from cospan.ir.attributes import with_sizes
 from cospan.ir.program import Node, Program, live_steps
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.support.extras import require
 from cospan.types.dims import Dim
 from cospan.types.tensors import NatType, Type
@@ -65,7 +65,7 @@ class _Plan:
         for wire, role in zip(program.outputs, proof.run()):
             if isinstance(role, Rows):
                 cause = f"a result of the loss is {program.types[wire]}, with a value for each row"
-                raise CheckError(located(f"{cause}: sum it, or compute it with map_rows"))
+                raise CheckError(f"{cause}: sum it, or compute it with map_rows")
         outputs = list(map(proof.added_up, program.outputs))
         cut = Program(list(map(_counting_all_rows, proof.steps)), program.inputs, (), proof.types)
         known, pending = list(program.inputs), dict(proof.totals)

@@ -10,7 +10,7 @@ from onnx.backend import base
 from cospan.check.arguments import as_array, type_of
 from cospan.interop.onnx.importing.model import Importer, NeedsValues
 from cospan.interop.onnx.importing.table import NEWEST_OPSET
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 
 _MAX_VERSIONS = 16
 
@@ -52,11 +52,11 @@ class Prepared(base.BackendRep):  # type: ignore[misc]
         if not isinstance(inputs, Mapping):
             inputs = inputs if isinstance(inputs, Sequence) else [inputs]
             if len(inputs) != len(self._names):
-                raise CheckError(located(f"the model has the inputs {self._names}, but gets {len(inputs)}"))
+                raise CheckError(f"the model has the inputs {self._names}, but gets {len(inputs)}")
             inputs = dict(zip(self._names, inputs))
         for name in self._names:
             if name not in inputs:
-                raise CheckError(located(f"the input {name!r} is missing"))
+                raise CheckError(f"the input {name!r} is missing")
         return {name: as_array(value) for name, value in inputs.items()}
 
     def _version(self, args: list[Any], constants: dict[str, Any]) -> Any:
@@ -91,7 +91,7 @@ class Backend(base.Backend):  # type: ignore[misc]
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", compile: bool = False, **options: Any) -> Prepared:
         if not cls.supports_device(device):
-            raise CospanError(located(f"this backend runs on the device 'CPU', not {device!r}"))
+            raise CospanError(f"this backend runs on the device 'CPU', not {device!r}")
         return Prepared(model, compile)
 
     @classmethod

@@ -13,7 +13,7 @@ from cospan.library.basics import absolute, choice, cos, erf, exp, sqrt, tanh, w
 from cospan.library.elementary import has_infinities
 from cospan.library.neural import GELU_CUBIC, GELU_LINEAR, SATURATED, sigmoid
 from cospan.passes.derivatives.elementwise import finite, pointwise, times, within
-from cospan.passes.derivatives.rules import Site
+from cospan.passes.derivatives.rules import RuleContext
 
 Slope = Callable[[Wire, Wire], Wire]
 """From the operand and the result."""
@@ -108,14 +108,14 @@ def slope_of(x: Wire, y: Wire, *, function: str) -> Wire:
     return _CURVES[function][0](x, y)
 
 
-def _by_slope(site: Site, d: Wire) -> Wire:
-    function = "tanh_gelu" if site.op.attrs.get("approximate") == "tanh" else site.op.kind
-    return times(d, slope_of(site.x, site.y, function=function))
+def _by_slope(ctx: RuleContext, d: Wire) -> Wire:
+    function = "tanh_gelu" if ctx.op.attrs.get("approximate") == "tanh" else ctx.op.kind
+    return times(d, slope_of(ctx.x, ctx.y, function=function))
 
 
-def _by_curvature(site: Site, d: Wire) -> Wire:
+def _by_curvature(ctx: RuleContext, d: Wire) -> Wire:
     """This is the whole derivative, so none is left for the way through `y`."""
-    return times(d, _CURVES[site.op["function"]][1](finite(site.x), site.inputs[1], site.y))
+    return times(d, _CURVES[ctx.op["function"]][1](finite(ctx.x), ctx.inputs[1], ctx.y))
 
 
 pointwise("slope_of", _by_curvature, None)

@@ -14,7 +14,7 @@ from cospan.passes.derivatives.activity import active_in_body, flags_of, loop_ac
 from cospan.passes.derivatives.custom import CUSTOM, apply_rule
 from cospan.passes.derivatives.halves import pruned
 from cospan.passes.derivatives.nodes import (
-    definition_site,
+    definition_context,
     emit_again,
     graph_of,
     is_transparent,
@@ -45,8 +45,8 @@ def push(program: Program, inputs: Sequence[Wire], seeds: dict[int, Wire], activ
             results, pushed = rule(node, args, given, varied, flags_of(node.outputs, active))
         elif node.op.kind in RULES:
             results = emit_again(node, args)
-            site = primitive_site(node, args, results[0], varied, makers)
-            pushed = [RULES[node.op.kind].push(site, given)]
+            ctx = primitive_site(node, args, results[0], varied, makers)
+            pushed = [RULES[node.op.kind].push(ctx, given)]
         else:
             raise no_rule(node)
         values.update(zip(node.outputs, results))
@@ -83,9 +83,9 @@ def _definition(node: Node, args: Sequence[Wire], given: Tangents, inputs: Flags
     results = emit_again(node, args)
     if node.op.kind in CUSTOM:
         return results, apply_rule(node, "custom_jvp", [*args, *results], given, outputs)
-    site = definition_site(node, args, results[0], inputs)
-    tangents = [None if d is None else cast(d, dtype_of(site.y)) for d in spread(given, tensor_ports(node))]
-    return results, [RULES[node.op.kind].push(site, tangents)]
+    ctx = definition_context(node, args, results[0], inputs)
+    tangents = [None if d is None else cast(d, dtype_of(ctx.y)) for d in spread(given, tensor_ports(node))]
+    return results, [RULES[node.op.kind].push(ctx, tangents)]
 
 
 def _cond(node: Node, args: Sequence[Wire], given: Tangents, inputs: Flags, outputs: Flags) -> Pushed:

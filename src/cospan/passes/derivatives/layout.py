@@ -22,7 +22,7 @@ from cospan.library.basics import (
     sliced,
     where,
 )
-from cospan.passes.derivatives.rules import Piece, Scattered, Site, Term, linear, summed, zeros
+from cospan.passes.derivatives.rules import Piece, RuleContext, Scattered, Term, linear, summed, zeros
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size, is_ragged, joined, product, same
 from cospan.types.dtypes import i64
@@ -84,25 +84,25 @@ def _place(piece: Piece) -> float:
 
 
 @linear("reshape")
-def _reshape(site: Site, d: Wire) -> list[Wire]:
-    return [reshape(d, shape_of(site.x))]
+def _reshape(ctx: RuleContext, d: Wire) -> list[Wire]:
+    return [reshape(d, shape_of(ctx.x))]
 
 
 @linear("transpose")
-def _transpose(site: Site, d: Wire) -> list[Wire]:
-    axes = site.op["axes"]
+def _transpose(ctx: RuleContext, d: Wire) -> list[Wire]:
+    axes = ctx.op["axes"]
     return [permuted(d, sorted(range(len(axes)), key=axes.__getitem__))]
 
 
 @linear("broadcast_to")
-def _broadcast_to(site: Site, d: Wire) -> list[Wire]:
+def _broadcast_to(ctx: RuleContext, d: Wire) -> list[Wire]:
     return [d]
 
 
 @linear("slice")
-def _slice(site: Site, d: Wire) -> list[Wire | Piece | None]:
-    axis, start, size, step = (site.op[name] for name in ("axis", "start", "size", "step"))
-    length = shape_of(site.x)[axis]
+def _slice(ctx: RuleContext, d: Wire) -> list[Wire | Piece | None]:
+    axis, start, size, step = (ctx.op[name] for name in ("axis", "start", "size", "step"))
+    length = shape_of(ctx.x)[axis]
     if same(size, 0):
         return [None]
     if step == -1 and same(size, length):
@@ -110,7 +110,7 @@ def _slice(site: Site, d: Wire) -> list[Wire | Piece | None]:
     if step == 1 and not (is_ragged(length) and not _is_plain_stretch(start, size, length)):
         return [Piece(axis, start, d)]
     if not all(isinstance(each, int) for each in (start, size, length)):
-        return [emit("scatter", zeros(site.x.type), positions(size) * step + start, d, axis=axis)]
+        return [emit("scatter", zeros(ctx.x.type), positions(size) * step + start, d, axis=axis)]
     if step < 0:
         d, start, step = reversed_along(d, axis), start + (size - 1) * step, -step
     return [Piece(axis, start, d, step if size > 1 else 1)]
@@ -124,23 +124,23 @@ def _is_plain_stretch(start: Size, size: Size, length: Size) -> bool:
 
 
 @linear("concatenate")
-def _concatenate(site: Site, d: Wire) -> list[Wire | None]:
-    axis = site.op["axis"]
+def _concatenate(ctx: RuleContext, d: Wire) -> list[Wire | None]:
+    axis = ctx.op["axis"]
     start: Size = 0
     parts = []
-    for x, wanted in zip(site.inputs, site.wanted):
+    for x, wanted in zip(ctx.inputs, ctx.wanted):
         parts.append(sliced(d, axis, start, shape_of(x)[axis]) if wanted else None)
         start = joined((start, shape_of(x)[axis]))
     return parts
 
 
-def _where_to(site: Site) -> dict[str, Any]:
-    return {"axis": site.op["axis"], "batch": site.op["batch"]}
+def _where_to(ctx: RuleContext) -> dict[str, Any]:
+    return {"axis": ctx.op["axis"], "batch": ctx.op["batch"]}
 
 
 @linear("gather")
-def _gather(site: Site, d: Wire) -> list[Term]:
-    axis, shape, index = site.op["axis"], shape_of(site.x), site.constant(1)
+def _gather(ctx: RuleContext, d: Wire) -> list[Term]:
+    axis, shape, index = ctx.op["axis"], shape_of(ctx.x), ctx.constant(1)
     if (
         index is not None
         and not index.ndim
@@ -149,24 +149,24 @@ def _gather(site: Site, d: Wire) -> list[Term]:
     ):
         # As a piece, so that a Python loop over `x[i]` does not cost a whole array for each `i`.
         return [Piece(axis, int(index) % length, reshape(d, replaced(shape, axis, 1))), None]
-    if site.op["batch"] or has_ragged(shape) or has_ragged(shape_of(d)):
-        return [emit("scatter", zeros(site.x.type), site.inputs[1], d, **_where_to(site)), None]
-    return [Scattered(tuple(shape), axis, site.inputs[1], d), None]
+    if ctx.op["batch"] or has_ragged(shape) or has_ragged(shape_of(d)):
+        return [emit("scatter", zeros(ctx.x.type), ctx.inputs[1], d, **_where_to(ctx)), None]
+    return [Scattered(tuple(shape), axis, ctx.inputs[1], d), None]
 
 
 @linear("scatter")
-def _scatter(site: Site, d: Wire) -> list[Wire | None]:
-    _, indices, updates = site.inputs
-    taken = gather(d, indices, **_where_to(site)) if site.wanted[2] else None
-    if site.op["mode"] == "add":
+def _scatter(ctx: RuleContext, d: Wire) -> list[Wire | None]:
+    _, indices, updates = ctx.inputs
+    taken = gather(d, indices, **_where_to(ctx)) if ctx.wanted[2] else None
+    if ctx.op["mode"] == "add":
         return [d, None, taken]
-    left = emit("scatter", d, indices, zeros(updates.type), **site.op.attrs) if site.wanted[0] else None
-    return [left, None, None if taken is None else where(_survivors(site), taken, 0)]
+    left = emit("scatter", d, indices, zeros(updates.type), **ctx.op.attrs) if ctx.wanted[0] else None
+    return [left, None, None if taken is None else where(_survivors(ctx), taken, 0)]
 
 
-def _survivors(site: Site) -> Wire:
+def _survivors(ctx: RuleContext) -> Wire:
     """Which of the updates are not written over by a later one."""
-    axis, batch, (x, indices, _) = site.op["axis"], site.op["batch"], site.inputs
+    axis, batch, (x, indices, _) = ctx.op["axis"], ctx.op["batch"], ctx.inputs
     shared, own = shape_of(indices)[:batch], shape_of(indices)[batch:]
     turns = broadcast(reshape(positions(product(own)), own), shape_of(indices))
     places = zeros(TensorType(i64, (*shared, shape_of(x)[axis])))
@@ -177,10 +177,10 @@ def _survivors(site: Site) -> Wire:
 
 
 @linear("update_slice")
-def _update_slice(site: Site, d: Wire) -> list[Wire | None]:
-    (_, update, start), axis = site.inputs, site.op["axis"]
-    left = emit("update_slice", d, zeros(update.type), start, axis=axis) if site.wanted[0] else None
-    if not site.wanted[1]:
+def _update_slice(ctx: RuleContext, d: Wire) -> list[Wire | None]:
+    (_, update, start), axis = ctx.inputs, ctx.op["axis"]
+    left = emit("update_slice", d, zeros(update.type), start, axis=axis) if ctx.wanted[0] else None
+    if not ctx.wanted[1]:
         return [left, None, None]
     # A gather would count a negative start from the end, where the update itself is refused.
     first = where(start < 0, shape_of(d)[axis], cast(start, i64))

@@ -20,7 +20,7 @@ from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import cast, dtype_of, widened, working
 from cospan.ops.elementwise import FLOATING
 from cospan.passes.derivatives.custom import CUSTOM, rule_graph
-from cospan.passes.derivatives.rules import CONTROL, RULES, Flags, Site, is_real
+from cospan.passes.derivatives.rules import CONTROL, RULES, Flags, RuleContext, is_real
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import TensorType, Type, leaf_types
 
@@ -74,7 +74,7 @@ def tensor_ports(node: Node) -> Flags:
     return tuple(bool(leaf_types(type)) for type in node.bodies[0].memo["checked"].inputs)
 
 
-def definition_site(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags) -> Site:
+def definition_context(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags) -> RuleContext:
     """Where the rule of a library definition applies. It computes in the dtype that the definition does."""
     dtype, flags = working(dtype_of(y)), iter(wanted)
     inputs = own_arguments(node, args)
@@ -82,15 +82,17 @@ def definition_site(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags) ->
     inputs = [x if labels and not is_real(x.type) else cast(x, dtype) for x in inputs]
     wanted = tuple(is_tensor and next(flags) for is_tensor in tensor_ports(node))
     y = y if dtype == dtype_of(y) else emit(node.op.kind, *inputs, **node.op.attrs)
-    return Site(node.op, inputs, y, wanted, [None] * len(inputs))
+    return RuleContext(node.op, inputs, y, wanted, [None] * len(inputs))
 
 
-def primitive_site(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags, makers: dict[int, Op]) -> Site:
+def primitive_site(
+    node: Node, args: Sequence[Wire], y: Wire, wanted: Flags, makers: dict[int, Op]
+) -> RuleContext:
     """Where the rule of a primitive applies. The slopes of halves are in f32, from a result in f32."""
     if node.op.kind in _WITH_SLOPES and working(dtype_of(y)) != dtype_of(y):
         args = list(map(widened, args))
         y = emit(node.op.kind, *args, **node.op.attrs)
-    return Site(node.op, args, y, wanted, [*map(makers.get, node.inputs)])
+    return RuleContext(node.op, args, y, wanted, [*map(makers.get, node.inputs)])
 
 
 def emit_again(node: Node, args: Sequence[Wire]) -> list[Wire]:

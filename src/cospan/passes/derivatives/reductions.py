@@ -31,52 +31,61 @@ from cospan.library.basics import (
 )
 from cospan.library.elementary import has_infinities
 from cospan.passes.derivatives.elementwise import times
-from cospan.passes.derivatives.rules import RULES, Rule, Site, Tangents, linear, or_zeros, summed, zeros
+from cospan.passes.derivatives.rules import (
+    RULES,
+    Rule,
+    RuleContext,
+    Tangents,
+    linear,
+    or_zeros,
+    summed,
+    zeros,
+)
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import product
 from cospan.types.ragged_shapes import has_ragged
 
 
-def unreduced(site: Site, result: Wire) -> Wire:
+def unreduced(ctx: RuleContext, result: Wire) -> Wire:
     """What is shaped as the result of a reduction, with the reduced axes back as 1s."""
-    shape = shape_of(site.x)
-    axes = front_axes(shape, site.op["axis"]) if shape else ()
+    shape = shape_of(ctx.x)
+    axes = front_axes(shape, ctx.op["axis"]) if shape else ()
     return reshape(result, [1 if axis in axes else size for axis, size in enumerate(shape)])
 
 
-def reduced(site: Site, terms: Wire) -> Wire:
-    return total(terms, site.op["axis"], site.op["keepdims"])
+def reduced(ctx: RuleContext, terms: Wire) -> Wire:
+    return total(terms, ctx.op["axis"], ctx.op["keepdims"])
 
 
-def tangent(site: Site, tangents: Tangents) -> Wire:
-    return or_zeros(tangents[0], site.x.type)
+def tangent(ctx: RuleContext, tangents: Tangents) -> Wire:
+    return or_zeros(tangents[0], ctx.x.type)
 
 
 @linear("sum")
-def _sum(site: Site, d: Wire) -> list[Wire]:
-    return [unreduced(site, d)]
+def _sum(ctx: RuleContext, d: Wire) -> list[Wire]:
+    return [unreduced(ctx, d)]
 
 
 @linear("cumsum")
-def _cumsum(site: Site, d: Wire) -> list[Wire]:
-    axis = site.op["axis"]
+def _cumsum(ctx: RuleContext, d: Wire) -> list[Wire]:
+    axis = ctx.op["axis"]
     return [reversed_along(emit("cumsum", reversed_along(d, axis), axis=axis), axis)]
 
 
-def _winners(site: Site) -> tuple[Wire, Wire]:
+def _winners(ctx: RuleContext) -> tuple[Wire, Wire]:
     """Where the extreme is reached, and how often."""
-    won = equals(site.x, unreduced(site, site.y)) | differs(site.x, site.x)
-    return won, greatest(reduced(site, cast(won, working(dtype_of(site.x)))), 1)
+    won = equals(ctx.x, unreduced(ctx, ctx.y)) | differs(ctx.x, ctx.x)
+    return won, greatest(reduced(ctx, cast(won, working(dtype_of(ctx.x)))), 1)
 
 
-def _pull_extreme(site: Site, d: Wire) -> list[Wire]:
-    won, ties = _winners(site)
-    return [where(won, unreduced(site, d / ties), 0)]
+def _pull_extreme(ctx: RuleContext, d: Wire) -> list[Wire]:
+    won, ties = _winners(ctx)
+    return [where(won, unreduced(ctx, d / ties), 0)]
 
 
-def _push_extreme(site: Site, tangents: Tangents) -> Wire:
-    won, ties = _winners(site)
-    return reduced(site, where(won, widened(tangent(site, tangents)), 0)) / ties
+def _push_extreme(ctx: RuleContext, tangents: Tangents) -> Wire:
+    won, ties = _winners(ctx)
+    return reduced(ctx, where(won, widened(tangent(ctx, tangents)), 0)) / ties
 
 
 RULES["max"] = RULES["min"] = Rule(_pull_extreme, _push_extreme)
@@ -89,11 +98,11 @@ def _shifted(x: Wire, axis: int, backwards: bool = False) -> Wire:
     return sliced(concatenate([x, ones] if backwards else [ones, x], axis), axis, int(backwards), shape[axis])
 
 
-def _all_but_one(site: Site) -> Wire:
+def _all_but_one(ctx: RuleContext) -> Wire:
     """For each factor of a product, the product of the others. It never divides, so zeros do no harm."""
-    x = site.x
+    x = ctx.x
     others = cast(1, dtype_of(x))
-    for axis in site.op["axis"]:
+    for axis in ctx.op["axis"]:
         before = _shifted(emit("cumprod", x, axis=axis), axis)
         after = _shifted(emit("cumprod", reversed_along(x, axis), axis=axis), axis)
         others = others * before * reversed_along(after, axis)
@@ -102,8 +111,8 @@ def _all_but_one(site: Site) -> Wire:
 
 
 RULES["prod"] = Rule(
-    lambda site, d: [times(unreduced(site, d), _all_but_one(site))],
-    lambda site, tangents: reduced(site, times(tangent(site, tangents), _all_but_one(site))),
+    lambda ctx, d: [times(unreduced(ctx, d), _all_but_one(ctx))],
+    lambda ctx, tangents: reduced(ctx, times(tangent(ctx, tangents), _all_but_one(ctx))),
 )
 
 
@@ -119,15 +128,15 @@ def _recurrence(factors: Wire, terms: Wire, axis: int, reverse: bool) -> Wire:
     return moved(sums, [0], [axis])
 
 
-def _pull_cumprod(site: Site, d: Wire) -> list[Wire]:
-    axis = site.op["axis"]
-    onward = _recurrence(_shifted(site.x, axis, backwards=True), widened(d), axis, reverse=True)
-    return [times(onward, _shifted(site.y, axis))]
+def _pull_cumprod(ctx: RuleContext, d: Wire) -> list[Wire]:
+    axis = ctx.op["axis"]
+    onward = _recurrence(_shifted(ctx.x, axis, backwards=True), widened(d), axis, reverse=True)
+    return [times(onward, _shifted(ctx.y, axis))]
 
 
-def _push_cumprod(site: Site, tangents: Tangents) -> Wire:
-    axis = site.op["axis"]
-    return _recurrence(site.x, times(tangent(site, tangents), _shifted(site.y, axis)), axis, reverse=False)
+def _push_cumprod(ctx: RuleContext, tangents: Tangents) -> Wire:
+    axis = ctx.op["axis"]
+    return _recurrence(ctx.x, times(tangent(ctx, tangents), _shifted(ctx.y, axis)), axis, reverse=False)
 
 
 RULES["cumprod"] = Rule(_pull_cumprod, _push_cumprod)
@@ -151,37 +160,37 @@ def _by_left(a: Wire, b: Wire, d: Wire) -> Wire:
     return d @ _flipped(b)
 
 
-def _factor(site: Site, port: int, d: Wire) -> tuple[Wire, Wire]:
+def _factor(ctx: RuleContext, port: int, d: Wire) -> tuple[Wire, Wire]:
     """An operand and the cotangent, such that in their product a zero of `d` wins over inf or NaN.
 
     A row or column that is not finite spoils its whole line of the result, so the NaN moves to where
     `d` uses that line. It costs passes over both, so only products before a `where` do this.
     """
-    x, known = site.inputs[port], site.constant(port)
-    if not site.masked or not has_infinities(d) or (known is not None and np.isfinite(known).all()):
+    x, known = ctx.inputs[port], ctx.constant(port)
+    if not ctx.masked or not has_infinities(d) or (known is not None and np.isfinite(known).all()):
         return x, d
     finite = absolute(x) < math.inf
     spoilt = peak(~finite, -1 - port, keepdims=True)
     return where(finite, x, 0), times(d, where(spoilt, cast(math.nan, dtype_of(d)), 1))
 
 
-def _pull_matmul(site: Site, d: Wire) -> list[Wire | None]:
-    a, b = site.inputs
-    by_left = _by_left(a, *_factor(site, 1, d)) if site.wanted[0] else None
-    if not site.wanted[1]:
+def _pull_matmul(ctx: RuleContext, d: Wire) -> list[Wire | None]:
+    a, b = ctx.inputs
+    by_left = _by_left(a, *_factor(ctx, 1, d)) if ctx.wanted[0] else None
+    if not ctx.wanted[1]:
         return [by_left, None]
-    a, d = _factor(site, 0, d)
+    a, d = _factor(ctx, 0, d)
     if len(shape_of(b)) == 2 and not has_ragged(shape_of(a)):
         a, d = as_rows(a), as_rows(d)  # One large product, in place of one for each matrix and their sum.
-    source = site.sources[1]
+    source = ctx.sources[1]
     if source is not None and source.kind == "transpose":
         # A weight's gradient comes out in the weight's own layout.
         return [by_left, _flipped(_flipped(d) @ a)]
     return [by_left, _flipped(a) @ d]
 
 
-def _push_matmul(site: Site, tangents: Tangents) -> Wire | None:
-    (a, b), (da, db) = site.inputs, tangents
+def _push_matmul(ctx: RuleContext, tangents: Tangents) -> Wire | None:
+    (a, b), (da, db) = ctx.inputs, tangents
     return summed((None if da is None else da @ b, None if db is None else a @ db))
 
 

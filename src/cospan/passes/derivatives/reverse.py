@@ -15,7 +15,7 @@ from cospan.passes.derivatives.activity import active_in_body, flags_of, loop_ac
 from cospan.passes.derivatives.custom import CUSTOM, apply_rule
 from cospan.passes.derivatives.halves import Halves, Pullback, split
 from cospan.passes.derivatives.nodes import (
-    definition_site,
+    definition_context,
     emit_again,
     is_transparent,
     no_rule,
@@ -116,9 +116,9 @@ class Tape:
         if node.op.kind not in RULES:
             raise no_rule(node)
         args, y = [self.values[wire] for wire in node.inputs], self.values[node.outputs[0]]
-        site = primitive_site(node, args, y, flags_of(node.inputs, self.active), makers)
-        site.masked = node.outputs[0] in self.masked
-        return RULES[node.op.kind].pull(site, d)
+        ctx = primitive_site(node, args, y, flags_of(node.inputs, self.active), makers)
+        ctx.masked = node.outputs[0] in self.masked
+        return RULES[node.op.kind].pull(ctx, d)
 
 
 def halves_of(
@@ -167,8 +167,8 @@ def _ruled_halves(node: Node, inputs: Flags, outputs: Flags) -> Halves:
         def pullback(cotangents: Tangents) -> Tangents:
             if node.op.kind in CUSTOM:
                 return apply_rule(node, "custom_vjp", [*args, *results], cotangents, inputs)
-            site = definition_site(node, args, results[0], inputs)
-            pulled: Any = RULES[node.op.kind].pull(site, cast(cotangents[0], dtype_of(site.y)))
+            ctx = definition_context(node, args, results[0], inputs)
+            pulled: Any = RULES[node.op.kind].pull(ctx, cast(cotangents[0], dtype_of(ctx.y)))
             pairs = zip(chosen(pulled, tensor_ports(node)), args, inputs)
             return [conformed(d, x.type) if wanted and d is not None else None for d, x, wanted in pairs]
 

@@ -21,7 +21,7 @@ Tangents = Sequence[Wire | None]
 
 
 @dataclass(slots=True)
-class Site:
+class RuleContext:
     """One use of an operation: its operands, its result, and the operands whose derivatives are `wanted`."""
 
     op: Op
@@ -64,8 +64,8 @@ class Scattered(NamedTuple):
 
 
 Term = Wire | Piece | Scattered | None
-Pull = Callable[[Site, Wire], Sequence[Term]]
-Push = Callable[[Site, Tangents], Wire | None]
+Pull = Callable[[RuleContext, Wire], Sequence[Term]]
+Push = Callable[[RuleContext, Tangents], Wire | None]
 
 
 class Rule(NamedTuple):
@@ -98,9 +98,9 @@ CONTROL = ("cond", "scan", "while_loop")
 def linear(kind: str) -> Callable[[Pull], Pull]:
     """Registers the transpose of an operation that is linear in its float operands, taken together."""
 
-    def push(site: Site, tangents: Tangents) -> Wire:
-        operands = [or_zeros(dx, x.type) if is_real(x.type) else x for x, dx in zip(site.inputs, tangents)]
-        return emit(kind, *operands, **site.op.attrs)
+    def push(ctx: RuleContext, tangents: Tangents) -> Wire:
+        operands = [or_zeros(dx, x.type) if is_real(x.type) else x for x, dx in zip(ctx.inputs, tangents)]
+        return emit(kind, *operands, **ctx.op.attrs)
 
     def register(pull: Pull) -> Pull:
         RULES[kind] = Rule(pull, push)

@@ -25,7 +25,7 @@ from cospan.library.losses import by_label
 from cospan.library.reductions import average_of
 from cospan.passes.derivatives.elementwise import Partial, finite, over, pointwise, slope, tamed, times
 from cospan.passes.derivatives.reductions import reduced, tangent, unreduced
-from cospan.passes.derivatives.rules import RULES, Rule, Site, Tangents, summed
+from cospan.passes.derivatives.rules import RULES, Rule, RuleContext, Tangents, summed
 
 
 def _sigmoid(x: Wire) -> Wire:
@@ -33,8 +33,8 @@ def _sigmoid(x: Wire) -> Wire:
 
 
 def _share_of_sum(port: int, log_of_base: float) -> Partial:
-    def partial(site: Site, d: Wire) -> Wire:
-        own, other = site.inputs[port], site.inputs[1 - port]
+    def partial(ctx: RuleContext, d: Wire) -> Wire:
+        own, other = ctx.inputs[port], ctx.inputs[1 - port]
         lead = where(equals(own, other) & equals(absolute(own), math.inf), 0, own - other)
         return times(d, _sigmoid(lead if log_of_base == 1 else lead * log_of_base))
 
@@ -54,34 +54,34 @@ def direction_cosine(x: Wire, other: Wire) -> Wire:
 
 
 def _turning(port: int) -> Partial:
-    def partial(site: Site, d: Wire) -> Wire:
-        sine = direction_cosine(*site.inputs[::-1])
-        return times(d, (-site.y if port else sine) * sine / _length(*site.inputs))
+    def partial(ctx: RuleContext, d: Wire) -> Wire:
+        sine = direction_cosine(*ctx.inputs[::-1])
+        return times(d, (-ctx.y if port else sine) * sine / _length(*ctx.inputs))
 
     return partial
 
 
-def _root_of_sum(site: Site, d: Wire) -> Wire:
+def _root_of_sum(ctx: RuleContext, d: Wire) -> Wire:
     """A norm has a corner at 0, where 0 is among its subgradients."""
-    degree = site.op["degree"]
-    divisor = 2 * site.y if degree == 2 else degree * site.x / site.y
-    return over(where(equals(site.x, 0), 0, d), divisor)
+    degree = ctx.op["degree"]
+    divisor = 2 * ctx.y if degree == 2 else degree * ctx.x / ctx.y
+    return over(where(equals(ctx.x, 0), 0, d), divisor)
 
 
 pointwise("root_of_sum", _root_of_sum)
-pointwise("fmod", lambda site, d: d, lambda site, d: times(d, -trunc(site.x / site.inputs[1])))
-pointwise("relu", lambda site, d: where(site.y <= 0, 0, d))
+pointwise("fmod", lambda ctx, d: d, lambda ctx, d: times(d, -trunc(ctx.x / ctx.inputs[1])))
+pointwise("relu", lambda ctx, d: where(ctx.y <= 0, 0, d))
 pointwise("logaddexp", _share_of_sum(0, 1), _share_of_sum(1, 1))
 pointwise("logaddexp2", _share_of_sum(0, math.log(2)), _share_of_sum(1, math.log(2)))
 pointwise(
     "hypot",
-    lambda site, d: times(d, direction_cosine(*site.inputs)),
-    lambda site, d: times(d, direction_cosine(*site.inputs[::-1])),
+    lambda ctx, d: times(d, direction_cosine(*ctx.inputs)),
+    lambda ctx, d: times(d, direction_cosine(*ctx.inputs[::-1])),
 )
 pointwise("direction_cosine", _turning(0), _turning(1))
-pointwise("cbrt", lambda site, d: over(d, 3 * site.y * site.y))
-pointwise("log2", lambda site, d: over(d, site.x * math.log(2)))
-pointwise("log10", lambda site, d: over(d, site.x * math.log(10)))
+pointwise("cbrt", lambda ctx, d: over(d, 3 * ctx.y * ctx.y))
+pointwise("log2", lambda ctx, d: over(d, ctx.x * math.log(2)))
+pointwise("log10", lambda ctx, d: over(d, ctx.x * math.log(10)))
 slope("square", lambda x, y: 2 * x)
 slope("softplus", lambda x, y: _sigmoid(x))
 slope("sinh", lambda x, y: emit("cosh", x))
@@ -89,35 +89,35 @@ slope("cosh", lambda x, y: emit("sinh", x))
 slope("tan", lambda x, y: 1 + y * y)
 
 
-def _softmax(site: Site, d: Wire) -> Wire:
+def _softmax(ctx: RuleContext, d: Wire) -> Wire:
     """The Jacobian is symmetric, so this serves both modes."""
-    y = tamed(site.y, d)
-    return y * (d - total(d * y, site.op["axis"], keepdims=True))
+    y = tamed(ctx.y, d)
+    return y * (d - total(d * y, ctx.op["axis"], keepdims=True))
 
 
 RULES["softmax"] = Rule(
-    lambda site, d: [_softmax(site, d)], lambda site, tangents: _softmax(site, tangent(site, tangents))
+    lambda ctx, d: [_softmax(ctx, d)], lambda ctx, tangents: _softmax(ctx, tangent(ctx, tangents))
 )
 
 
-def _push_log_softmax(site: Site, tangents: Tangents) -> Wire:
-    dx = tangent(site, tangents)
-    return dx - total(times(dx, exp(site.y)), site.op["axis"], keepdims=True)
+def _push_log_softmax(ctx: RuleContext, tangents: Tangents) -> Wire:
+    dx = tangent(ctx, tangents)
+    return dx - total(times(dx, exp(ctx.y)), ctx.op["axis"], keepdims=True)
 
 
 RULES["log_softmax"] = Rule(
-    lambda site, d: [d - times(total(d, site.op["axis"], keepdims=True), exp(site.y))], _push_log_softmax
+    lambda ctx, d: [d - times(total(d, ctx.op["axis"], keepdims=True), exp(ctx.y))], _push_log_softmax
 )
 
 
-def _shares(site: Site) -> Wire:
+def _shares(ctx: RuleContext) -> Wire:
     """Equal infinities share evenly, as tied maxima do."""
-    return emit("softmax", finite(site.x), axis=site.op["axis"])
+    return emit("softmax", finite(ctx.x), axis=ctx.op["axis"])
 
 
 RULES["logsumexp"] = Rule(
-    lambda site, d: [times(unreduced(site, d), _shares(site))],
-    lambda site, tangents: reduced(site, times(tangent(site, tangents), _shares(site))),
+    lambda ctx, d: [times(unreduced(ctx, d), _shares(ctx))],
+    lambda ctx, tangents: reduced(ctx, times(tangent(ctx, tangents), _shares(ctx))),
 )
 
 
@@ -125,9 +125,9 @@ def _column(x: Wire) -> Wire:
     return reshape(x, (*shape_of(x), 1))
 
 
-def _surprise(site: Site) -> Wire:
+def _surprise(ctx: RuleContext) -> Wire:
     """The probabilities less the one-hot labels."""
-    logits, labels = site.inputs
+    logits, labels = ctx.inputs
     classes = positions(shape_of(logits)[-1])
     # The gather refuses a label that is no class, even when nobody asks for the loss itself.
     known = by_label(classes, labels)
@@ -135,20 +135,20 @@ def _surprise(site: Site) -> Wire:
 
 
 RULES["softmax_cross_entropy"] = Rule(
-    lambda site, d: [times(_column(d), _surprise(site)), None],
-    lambda site, tangents: total(times(tangent(site, tangents), _surprise(site)), -1),
+    lambda ctx, d: [times(_column(d), _surprise(ctx)), None],
+    lambda ctx, tangents: total(times(tangent(ctx, tangents), _surprise(ctx)), -1),
 )
 
 
 class _Normalisation:
     """The statistics of a norm layer, computed again: that is cheaper than keeping them in memory."""
 
-    def __init__(self, site: Site) -> None:
-        self.weight = site.inputs[1] if len(site.inputs) > 1 else None
+    def __init__(self, ctx: RuleContext) -> None:
+        self.weight = ctx.inputs[1] if len(ctx.inputs) > 1 else None
         self.axes = tuple(range(-max(len(ranked(self.weight)) if self.weight is not None else 1, 1), 0))
-        self.centres = site.op.kind == "layer_norm"
-        centred = self.centred(site.x)
-        self.scale = 1 / sqrt(self.mean(centred * centred) + float(site.op["eps"]))
+        self.centres = ctx.op.kind == "layer_norm"
+        centred = self.centred(ctx.x)
+        self.scale = 1 / sqrt(self.mean(centred * centred) + float(ctx.op["eps"]))
         self.unit = centred * self.scale
 
     def mean(self, x: Wire) -> Wire:
@@ -165,14 +165,14 @@ class _Normalisation:
         return times(self.centred(d) - unit * self.mean(d * unit), self.scale)
 
 
-def _pull_norm(site: Site, d: Wire) -> list[Wire]:
-    norm = _Normalisation(site)
+def _pull_norm(ctx: RuleContext, d: Wire) -> list[Wire]:
+    norm = _Normalisation(ctx)
     unit = tamed(norm.unit, d)
-    return [norm.projected(norm.weighted(d), unit), d * unit, d][: len(site.inputs)]
+    return [norm.projected(norm.weighted(d), unit), d * unit, d][: len(ctx.inputs)]
 
 
-def _push_norm(site: Site, tangents: Tangents) -> Wire | None:
-    norm, (dx, dweight, dbias) = _Normalisation(site), (*tangents, None, None)[:3]
+def _push_norm(ctx: RuleContext, tangents: Tangents) -> Wire | None:
+    norm, (dx, dweight, dbias) = _Normalisation(ctx), (*tangents, None, None)[:3]
     through_x = None if dx is None else norm.weighted(norm.projected(dx, tamed(norm.unit, dx)))
     return summed((through_x, None if dweight is None else times(dweight, norm.unit), dbias))
 

@@ -9,7 +9,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.attributes import relabelled
 from cospan.ir.op import Op
 from cospan.passes.rewriting.nested import Types, declared_types, survey
-from cospan.support.errors import TraceError, located
+from cospan.support.errors import TraceError
 
 Change = Callable[[Graph[Op], Types | None], Graph[Op]]
 """From a graph, and the types of its inputs if it does not declare them itself, to another graph."""
@@ -60,4 +60,4 @@ class _Changed(Deferred):
 
     def __reduce__(self) -> tuple[Any, ...]:
         cause = f"{name_of(self.function)} waits for its argument types, and is to be rewritten then"
-        raise TraceError(located(f"{cause}: declare the types first, with .typed(...)"))
+        raise TraceError(f"{cause}: declare the types first, with .typed(...)")

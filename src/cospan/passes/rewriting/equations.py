@@ -9,7 +9,7 @@ from cospan.check.check import check
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.passes.rewriting.nested import Types, declared_types, has_scopes, see_through, survey
-from cospan.support.errors import CheckError, Undecidable, located
+from cospan.support.errors import CheckError, Undecidable
 from cospan.types.dims import Dim
 from cospan.types.dtypes import DTYPES, DType, DtypeVar, bool_, f32, f64, i32
 from cospan.types.patterns import Bindings, Clash, is_generic, match, parts
@@ -35,7 +35,7 @@ def require_same_wires(lhs: Graph[Op], rhs: Graph[Op], what: str) -> None:
                 f"{listed(s[: len(lhs.inputs)])} -> {listed(s[len(lhs.inputs) :])}" for s in (left, right)
             ]
     if wires[0] != wires[1]:
-        raise CheckError(located(f"the sides of {what} need the same wires, not {wires[0]} and {wires[1]}"))
+        raise CheckError(f"the sides of {what} need the same wires, not {wires[0]} and {wires[1]}")
 
 
 def _differ(left: Sequence[Type], right: Sequence[Type]) -> bool:
@@ -174,7 +174,7 @@ class Equation:
                 clash = clash or f"on {listed(types)}, {failures[0].message}"
         if clash:
             hint = "" if self.is_conditional else "; if it is meant for other types, declare them with .typed"
-            raise CheckError(located(f"the sides of a rule need the same type, but {clash}{hint}"))
+            raise CheckError(f"the sides of a rule need the same type, but {clash.cause}{hint}")
 
     def _has_typed_boxes(self) -> bool:
         return all(any(type is not UNKNOWN for type in declared_types(side)) for side in self.sides)

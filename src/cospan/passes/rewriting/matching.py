@@ -23,7 +23,7 @@ from cospan.passes.rewriting.nested import (
     see_through,
     survey,
 )
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 
 Rebuild = Callable[[Graph[Op]], Graph[Op]]
 
@@ -78,7 +78,7 @@ class _Rewriter:
                 return graph
         nesting = [rule.name for rule in self.rules if any(op.graphs for op in rule.rhs.labels)]
         names = ", ".join(map(repr, nesting or [rule.name for rule in self.rules]))
-        raise CospanError(located(f"the rules loop: {names} still fired {MAX_NESTING} boxes deep"))
+        raise CospanError(f"the rules loop: {names} still fired {MAX_NESTING} boxes deep")
 
     def flat(self, graph: Graph[Op], types: Types | None) -> Graph[Op]:
         labels = set(distinct_ops(graph))

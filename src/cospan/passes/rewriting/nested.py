@@ -17,7 +17,7 @@ from cospan.graph.wiring import single
 from cospan.ir.attributes import free_dims, relabelled
 from cospan.ir.op import Op, distinct_ops
 from cospan.ir.structure import BODIES, call_op, is_scope, joined_path
-from cospan.support.errors import CheckError, located, suggestion
+from cospan.support.errors import CheckError, suggestion
 from cospan.types.tensors import UNKNOWN, NatType, ScalarType, Type
 
 Types = tuple[Type, ...]
@@ -134,7 +134,7 @@ def replace_at(graph: Graph[Op], patterns: Sequence[str], change: Callable[[Op, 
     for text in patterns:
         if text not in found:
             known = itertools.islice(_box_paths(name_layers(graph), ""), _MAX_SUGGESTED)
-            raise CheckError(located(f"no box has the path {text!r}{suggestion(text, known)}"))
+            raise CheckError(f"no box has the path {text!r}{suggestion(text, known)}")
     return keep_names(graph, result)
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cospan.analysis.intervals.arithmetic import float_limits
 from cospan.ir.attributes import static_value
 from cospan.passes.simplify.simplifier import is_plain
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.claims import Condition
 from cospan.types.patterns import Bindings, symbols_of
 from cospan.types.tensors import (
@@ -70,7 +70,7 @@ def _random_value(type: Type, style: int, extreme: bool, rng: np.random.Generato
         return float(rng.normal(0, 2)) if type.value is None else type.value
     if isinstance(type, NatType | ShapeType | DtypeType):
         return static_value(type)
-    raise CheckError(located(f"cannot make a random {type}: pass types such as f32['n', 3]"))
+    raise CheckError(f"cannot make a random {type}: pass types such as f32['n', 3]")
 
 
 def _random_array(

@@ -13,8 +13,8 @@ from cospan.passes.simplify.laws import EXACT, FAST_MATH
 from cospan.passes.simplify.patterns import Pattern
 from cospan.passes.simplify.products import MERGE, ORDER, Recipe, chain_recipes, merge_recipes, read_counts
 from cospan.passes.simplify.simplifier import FOLD, PRUNE, SHARE, Rewrite, Simplifier, Value
-from cospan.passes.simplify.stats import Ledger
-from cospan.support.errors import CospanError, located, suggestion
+from cospan.passes.simplify.stats import RewriteStats
+from cospan.support.errors import CospanError, suggestion
 
 _NAMES = [law.name for law in (*EXACT, *FAST_MATH)] + [family.name for family in FAMILIES]
 RULE_NAMES = (*dict.fromkeys(_NAMES), FOLD, SHARE, ORDER, MERGE)
@@ -30,24 +30,24 @@ def optimize_program(
     fast_math: bool = False,
     join_matrices: bool = False,
     skip: Iterable[str] = (),
-    ledger: Ledger | None = None,
+    stats: RewriteStats | None = None,
 ) -> Program:
     """An equal program that does less, with the same signature and no dead node. It takes linear time.
 
     Every bit of every result stays as it was, unless `reorder` lets products of floats be regrouped, or
     `fast_math` allows that and the laws of real numbers. `join_matrices` merges products even where that
-    copies their operands at each call. A `ledger` is told what each rule did.
+    copies their operands at each call. A `stats` is told what each rule did.
     """
     skipped, reorder = skipped_rules(skip), reorder or fast_math
     with paused_collector(len(program.steps)):
-        return _Optimiser(reorder, fast_math, join_matrices, skipped, ledger or Ledger()).run(program)
+        return _Optimiser(reorder, fast_math, join_matrices, skipped, stats or RewriteStats()).run(program)
 
 
 def skipped_rules(skip: Iterable[str]) -> frozenset[str]:
     is_many = isinstance(skip, Iterable) and not isinstance(skip, str)
     skipped = frozenset(map(str, skip if is_many else [skip]))
     for name in skipped.difference(RULE_NAMES):
-        raise CospanError(located(f"the optimiser has no rule {name!r}{suggestion(name, RULE_NAMES)}"))
+        raise CospanError(f"the optimiser has no rule {name!r}{suggestion(name, RULE_NAMES)}")
     return skipped
 
 
@@ -68,18 +68,18 @@ def _laws_by_kind(fast_math: bool, skip: frozenset[str]) -> dict[str, list[Rewri
 
 class _Optimiser:
     def __init__(
-        self, reorder: bool, fast_math: bool, join_matrices: bool, skip: frozenset[str], ledger: Ledger
+        self, reorder: bool, fast_math: bool, join_matrices: bool, skip: frozenset[str], stats: RewriteStats
     ) -> None:
         self.laws = _laws_by_kind(fast_math, skip)
-        self.reorder, self.join_matrices, self.skip, self.ledger = reorder, join_matrices, skip, ledger
+        self.reorder, self.join_matrices, self.skip, self.stats = reorder, join_matrices, skip, stats
         self._bodies: dict[int, Program] = {}
 
     def run(self, program: Program) -> Program:
         program = self._prune(program, {})
         for _ in range(_MAX_PASSES):
-            fired = self.ledger.fired[AROUND_A_MAP]
+            fired = self.stats.fired[AROUND_A_MAP]
             program = self._rebuild(program, "", {})
-            if self.ledger.fired[AROUND_A_MAP] == fired:
+            if self.stats.fired[AROUND_A_MAP] == fired:
                 break
         if ORDER not in self.skip and (recipes := chain_recipes(program, floats=self.reorder)):
             program = self._rebuild(program, ORDER, recipes)
@@ -95,18 +95,18 @@ class _Optimiser:
     def _body(self, body: Program) -> Program:
         """Equal layers share a body, and so do their optimised forms."""
         if id(body) not in self._bodies:
-            rule, self.ledger.rule = self.ledger.rule, ""
+            rule, self.stats.rule = self.stats.rule, ""
             better = self.run(body)
             self._bodies[id(body)] = self._bodies[id(better)] = better
-            self.ledger.rule = rule
+            self.stats.rule = rule
         return self._bodies[id(body)]
 
     def _rebuild(self, program: Program, rule: str, recipes: Mapping[int, Recipe]) -> Program:
         """Passes every node through the simplifier. A wire with a recipe is computed by that instead."""
-        simplifier = Simplifier(self.laws, self.skip, self.ledger)
+        simplifier = Simplifier(self.laws, self.skip, self.stats)
         values = {wire: simplifier.add_wire(Value(program.types[wire])) for wire in program.inputs}
         makers = {wire: node for node in program.steps for wire in node.outputs} if recipes else {}
-        reads, before = read_counts(program), self.ledger.fired.total()
+        reads, before = read_counts(program), self.stats.fired.total()
 
         def copy(node: Node) -> None:
             operands = tuple([lookup(wire) for wire in node.inputs])
@@ -123,14 +123,14 @@ class _Optimiser:
         for node in program.steps:
             first = node.outputs[0]
             if first in recipes:
-                simplifier.source, self.ledger.rule = node, rule
+                simplifier.source, self.stats.rule = node, rule
                 values[first] = recipes[first](simplifier, lookup)
-                self.ledger.fire(rule, (node, program.types))
+                self.stats.fire(rule, (node, program.types))
                 simplifier.blame.update({values[wire].wire: rule for wire in node.inputs})
             elif first not in values:
                 copy(node)
         same_bodies = all(self._bodies_of(node) == node.bodies for node in program.steps if node.bodies)
-        if self.ledger.fired.total() == before and same_bodies:
+        if self.stats.fired.total() == before and same_bodies:
             return program
         inputs, outputs = (tuple(values[w].wire for w in side) for side in (program.inputs, program.outputs))
         rebuilt = replace(
@@ -147,10 +147,10 @@ class _Optimiser:
                 needed.update(node.inputs)
                 steps.append(node)
             elif rule := next((blame[wire] for wire in node.outputs if wire in blame), None):
-                self.ledger.credit(rule, (node, program.types))
+                self.stats.credit(rule, (node, program.types))
                 blame.update({wire: blame.get(wire, rule) for wire in node.inputs})
             else:
-                self.ledger.fire(PRUNE, (node, program.types))
+                self.stats.fire(PRUNE, (node, program.types))
         return program if len(steps) == len(program.steps) else compacted(program, steps[::-1])
 
 

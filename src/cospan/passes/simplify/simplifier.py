@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.graph.step import Wires
 from cospan.ir.attributes import dims_of
-from cospan.ir.op import ENVIRONMENT, Constant, Op
+from cospan.ir.op import Constant, Op, registry
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES
 from cospan.ops import PRIMITIVES
-from cospan.passes.simplify.stats import Ledger
+from cospan.passes.simplify.stats import RewriteStats
 from cospan.types.dims import Size
 from cospan.types.patterns import symbols_of
 from cospan.types.ragged_shapes import has_ragged
@@ -87,8 +87,10 @@ class Rewrite:
 class Simplifier:
     """A program under construction. Every value that it hands out is already simplified."""
 
-    def __init__(self, laws: Mapping[str, Sequence[Rewrite]], skip: frozenset[str], ledger: Ledger) -> None:
-        self.laws, self.ledger = laws, ledger
+    def __init__(
+        self, laws: Mapping[str, Sequence[Rewrite]], skip: frozenset[str], stats: RewriteStats
+    ) -> None:
+        self.laws, self.stats = laws, stats
         self.folds, self.shares = FOLD not in skip, SHARE not in skip
         self.steps: list[Node] = []
         self.types: list[TensorType] = []
@@ -118,9 +120,9 @@ class Simplifier:
 
     def emit(self, kind: str, like: Value, shape: Sequence[Size], /, *operands: Value, **attrs: Any) -> Value:
         """A new operation whose result has this shape and the dtype of `like`."""
-        op = Op(ENVIRONMENT[kind], len(operands), 1, attrs)
+        op = Op(registry[kind], len(operands), 1, attrs)
         value = Value(TensorType(like.type.dtype, shape), op, operands)
-        self.ledger.add(value)
+        self.stats.add(value)
         return self._simplify(value)
 
     def again(self, value: Value, *operands: Value, **attrs: Any) -> Value:
@@ -155,14 +157,14 @@ class Simplifier:
         return self._fitting[key]
 
     def _try(self, laws: Sequence[Rewrite], value: Value) -> Value | None:
-        ledger = self.ledger
-        outer = ledger.rule
+        stats = self.stats
+        outer = stats.rule
         for law in laws:
-            ledger.rule = law.name
+            stats.rule = law.name
             simpler = law.apply(self, value, *value.operands)
-            ledger.rule = outer
+            stats.rule = outer
             if simpler is not None:
-                ledger.fire(law.name, value)
+                stats.fire(law.name, value)
                 self.blame.update({operand.wire: law.name for operand in value.operands})
                 return simpler
         return None
@@ -176,7 +178,7 @@ class Simplifier:
             read = frozenset(inputs) if op.kind in COMMUTATIVE else inputs
             known = self._known.setdefault((_identity(op), read, *map(id, bodies)), results)
             if known is not results and all(old.type == new for old, new in zip(known, types)):
-                self.ledger.fire(SHARE, (self._node(op, inputs, (), types, bodies), self.types))
+                self.stats.fire(SHARE, (self._node(op, inputs, (), types, bodies), self.types))
                 return known
         can_raise = bool(bodies) or op.kind not in _NEVER_RAISE or any(x.can_raise for x in operands)
         for result in results:
@@ -240,7 +242,7 @@ def _fold(
         if body is not None:
             return simplifier.constant(Interpreter(body)(arrays)[0], value)
         with np.errstate(all="ignore"):
-            return simplifier.constant(value.op.operation.meaning(**value.op.attrs)(*arrays), value)
+            return simplifier.constant(value.op.operation.impl(**value.op.attrs)(*arrays), value)
     except (IndexError, ValueError):  # The error belongs to the run, which may never come here.
         return None
 

@@ -24,7 +24,7 @@ class Saving:
     bytes: Size
 
 
-class Ledger:
+class RewriteStats:
     """Notes boxes as they come and go. Their costs are worked out only if a report is asked for."""
 
     def __init__(self) -> None:

@@ -16,14 +16,14 @@ from cospan.ir.op import Constant, Op, make_op
 from cospan.ops import PRIMITIVES
 from cospan.passes.rewriting.nested import keep_names
 from cospan.passes.simplify.simplifier import FOLD, GROWN, PRUNE, SHARE, SMALL
-from cospan.passes.simplify.stats import Ledger
+from cospan.passes.simplify.stats import RewriteStats
 from cospan.support.errors import CheckError
 from cospan.types.tensors import TensorType
 
 _LITERALS = ("constant", "nat", "scalar", "dtype")
 
 
-def optimize_graph(graph: Graph[Op], skip: frozenset[str], ledger: Ledger) -> Graph[Op]:
+def optimize_graph(graph: Graph[Op], skip: frozenset[str], stats: RewriteStats) -> Graph[Op]:
     """An equal graph, simplified at every depth. Definitions stay where they are."""
     done: dict[int, Graph[Op]] = {}
 
@@ -34,7 +34,7 @@ def optimize_graph(graph: Graph[Op], skip: frozenset[str], ledger: Ledger) -> Gr
     def optimized(graph: Graph[Op]) -> Graph[Op]:
         if id(graph) not in done:
             with paused_collector(len(graph.boxes)):
-                done[id(graph)] = _Pass(skip, ledger).run(relabelled(graph, inside))
+                done[id(graph)] = _Pass(skip, stats).run(relabelled(graph, inside))
         return done[id(graph)]
 
     return keep_names(graph, optimized(graph))
@@ -43,8 +43,8 @@ def optimize_graph(graph: Graph[Op], skip: frozenset[str], ledger: Ledger) -> Gr
 class _Pass:
     """Rebuilds one graph in SSA order. Wires keep their numbers until the end."""
 
-    def __init__(self, skip: frozenset[str], ledger: Ledger) -> None:
-        self.skip, self.ledger = skip, ledger
+    def __init__(self, skip: frozenset[str], stats: RewriteStats) -> None:
+        self.skip, self.stats = skip, stats
         self.boxes: list[Step[Op]] = []
         self.makers: dict[int, Step[Op]] = {}
         self.same: dict[int, int] = {}
@@ -54,12 +54,12 @@ class _Pass:
     def run(self, graph: Graph[Op]) -> Graph[Op]:
         if not graph.is_function:
             return graph
-        before = self.ledger.fired.total()
+        before = self.stats.fired.total()
         for box in graph.steps:
             self.add(box._replace(inputs=tuple([self.same.get(wire, wire) for wire in box.inputs])))
         outputs = [self.same.get(wire, wire) for wire in graph.outputs]
         boxes = self.live(outputs)
-        if self.ledger.fired.total() == before:
+        if self.stats.fired.total() == before:
             return graph
         wires = [*graph.inputs, *(wire for box in boxes for wire in box.outputs)]
         number = {wire: position for position, wire in enumerate(wires)}
@@ -80,14 +80,14 @@ class _Pass:
         while (found := self.simpler(box)) and found[0] not in self.skip:
             rule, simpler = found
             self.blame.update(dict.fromkeys(box.inputs, rule))
-            self.ledger.note(rule, boxes=int(isinstance(simpler, int)))
+            self.stats.note(rule, boxes=int(isinstance(simpler, int)))
             if isinstance(simpler, int):
                 self.same[box.outputs[0]] = simpler
                 return
             box = simpler
         earlier = self.known.setdefault((box.label, box.inputs), box.outputs)
         if earlier is not box.outputs and SHARE not in self.skip:
-            self.ledger.note(SHARE, boxes=1)
+            self.stats.note(SHARE, boxes=1)
             self.same.update(zip(box.outputs, earlier))
         else:
             self.boxes.append(box)
@@ -144,10 +144,10 @@ class _Pass:
                 needed.update(box.inputs)
                 boxes.append(box)
             elif rule := next((self.blame[wire] for wire in box.outputs if wire in self.blame), None):
-                self.ledger.note(rule, boxes=1, fired=0)
+                self.stats.note(rule, boxes=1, fired=0)
                 self.blame.update({wire: self.blame.get(wire, rule) for wire in box.inputs})
             else:
-                self.ledger.note(PRUNE, boxes=1)
+                self.stats.note(PRUNE, boxes=1)
         return boxes[::-1]
 
 

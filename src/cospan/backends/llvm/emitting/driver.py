@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from cospan.backends.llvm import frame
 from cospan.backends.llvm.emitting.kernels import emit_kernel
 from cospan.backends.llvm.emitting.sizes import WORD, call_python, emit_size, pointer_at, set_word, word_at
-from cospan.backends.llvm.emitting.trampoline import GATEWAY_LIBRARY
+from cospan.backends.llvm.emitting.trampoline import TRAMPOLINE_LIBRARY
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Int, Unit
 from cospan.backends.llvm.runtime.ir import I32, I64, PTR, VOID
@@ -37,7 +37,7 @@ def emit_units(plan: Plan, target: Target | None = None) -> Iterator[Unit]:
         if unit.instruction_count >= _UNIT_INSTRUCTIONS:
             yield unit
             unit = Unit(target)
-    unit.imports.add(GATEWAY_LIBRARY)
+    unit.imports.add(TRAMPOLINE_LIBRARY)
     _Driver(unit, plan).emit()
     yield unit
 

@@ -1,6 +1,6 @@
 """The one function through which Python enters compiled code, written against Python's C interface.
 
-`gateway(frame, arrays)` checks that the arrays have the dtypes and shapes that the frame was made for,
+`trampoline(frame, arrays)` checks that the arrays have the dtypes and shapes that the frame was made for,
 allocates the results, and runs the driver. It returns the tuple of results; None if the arrays do not
 fit; False if the frame's memory is in use; or, after a failure, the bytes of the status and its details.
 
@@ -16,23 +16,23 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Int, Unit
 from cospan.backends.llvm.runtime.ir import I32, I64, PTR, VOID
 
-GATEWAY = "gateway"
+TRAMPOLINE = "trampoline"
 # The header of a Python object ends with its type. The fields of a NumPy array follow it, in an order
 # that NumPy's binary interface fixes.
 _HEADER = object.__basicsize__ // WORD
 _TYPE = _HEADER - 1
 _DATA, _RANK, _EXTENTS, _, _, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 7)
 _CONTIGUOUS_AND_ALIGNED = 0x0001 | 0x0100
-GATEWAY_LIBRARY = f"gateway/host/{_HEADER}"
+TRAMPOLINE_LIBRARY = f"trampoline/host/{_HEADER}"
 """The size of the header is part of the name, since Pythons of different builds may share a cache."""
 
 
 def build_library(unit: Unit, _header: str) -> None:
     unit.is_optimised = False
-    _Gateway(unit.function(GATEWAY, PTR, [PTR, PTR], export=True)).emit()
+    _Trampoline(unit.function(TRAMPOLINE, PTR, [PTR, PTR], export=True)).emit()
 
 
-class _Gateway:
+class _Trampoline:
     def __init__(self, b: Builder) -> None:
         self.b = b
         self.owner, self.arrays = b.args

@@ -15,7 +15,7 @@ from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import SYMBOL_PREFIX, Failure, Read, Require, Stage, Step, stage_of
 from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, whole
 from cospan.ir.program import Node, Program
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 from cospan.types.dims import Dim, Size, bounds
 from cospan.types.dtypes import DType, i64
 
@@ -78,7 +78,7 @@ class Scope:
             rule = self.lowering.rules.get(node.op.kind)
             if rule is None:
                 message = f"the native back end cannot run {node.op.kind!r}"
-                raise CospanError(located(message, node.origin))
+                raise CospanError(message, node.origin)
             self.box = frozenset((len(self.lowering.boxes),))
             self.lowering.boxes.append(node)
             for wire, result in zip(node.outputs, rule(self, node), strict=True):

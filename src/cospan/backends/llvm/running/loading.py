@@ -1,4 +1,4 @@
-"""Machine code for a plan, from the disk cache or from LLVM, and the gateway as a Python function."""
+"""Machine code for a plan, from the disk cache or from LLVM, and the trampoline as a Python function."""
 
 import ctypes
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from functools import cache
 from typing import Any
 
 from cospan.backends.llvm.emitting.driver import emit_units, fingerprint
-from cospan.backends.llvm.emitting.trampoline import GATEWAY, GATEWAY_LIBRARY
+from cospan.backends.llvm.emitting.trampoline import TRAMPOLINE, TRAMPOLINE_LIBRARY
 from cospan.backends.llvm.runtime.code import LOCK
 from cospan.backends.llvm.runtime.jit import Library, load_cached, shared_library
 from cospan.backends.llvm.scheduling.plan import Plan
 
-Gateway = Callable[[tuple[Any, ...]], Any]
+Trampoline = Callable[[tuple[Any, ...]], Any]
 
 _ONE_ARGUMENT = 0x0008  # METH_O
 
@@ -35,17 +35,17 @@ def load_plan(plan: Plan) -> Library:
 
 
 @cache
-def _gateway_method() -> _MethodDef:
-    library = shared_library(GATEWAY_LIBRARY)
-    method = _MethodDef(b"compiled", library.address(GATEWAY), _ONE_ARGUMENT, None)
+def _trampoline_method() -> _MethodDef:
+    library = shared_library(TRAMPOLINE_LIBRARY)
+    method = _MethodDef(b"compiled", library.address(TRAMPOLINE), _ONE_ARGUMENT, None)
     # Functions point at the method, and may be freed after this module is: it must never go.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, method)))
     return method
 
 
-def gateway_for(registers: object) -> Gateway:
-    """The gateway as a built-in function that owns a frame."""
+def trampoline_for(registers: object) -> Trampoline:
+    """The trampoline as a built-in function that owns a frame."""
     with LOCK:
-        method = _gateway_method()
-    function: Gateway = _new_function(ctypes.addressof(method), registers, None)
+        method = _trampoline_method()
+    function: Trampoline = _new_function(ctypes.addressof(method), registers, None)
     return function

@@ -13,7 +13,7 @@ from cospan.backends.llvm.emitting.driver import DRIVER, kernel_name
 from cospan.backends.llvm.lowering.weights import snapshot
 from cospan.backends.llvm.running import memory
 from cospan.backends.llvm.running.layout import Layout, Layouts, value_of
-from cospan.backends.llvm.running.loading import Gateway, gateway_for, load_plan
+from cospan.backends.llvm.running.loading import Trampoline, load_plan, trampoline_for
 from cospan.backends.llvm.running.memory import Arena, Array, address_of
 from cospan.backends.llvm.runtime.threads import thread_count, usable_cpus
 from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER, Plan
@@ -37,7 +37,7 @@ class _Lane:
     """What one call at a time may use. There are as many as there were simultaneous calls."""
 
     arena: Arena = field(default_factory=Arena)
-    gateways: dict[tuple[object, ...], Gateway] = field(default_factory=dict)
+    trampolines: dict[tuple[object, ...], Trampoline] = field(default_factory=dict)
 
 
 class Machine:
@@ -91,10 +91,10 @@ class Machine:
             self._blank[self.plan.registers[buffer]] = address_of(array)
         self._state = list(arrays)
         for lane in self._lanes:
-            lane.gateways.clear()
+            lane.trampolines.clear()
 
     def prepared(self, leaves: Sequence[Array]) -> tuple[Array, ...]:
-        """The arguments as the gateway needs them: plain, contiguous and aligned."""
+        """The arguments as the trampoline needs them: plain, contiguous and aligned."""
         arrays = []
         for leaf, buffer in zip(leaves, self._arguments, strict=True):
             dtype, flags = buffer.dtype.numpy, leaf.flags
@@ -105,28 +105,28 @@ class Machine:
             arrays.append(memory.guarded_copy(leaf) if self.guards else leaf)
         return tuple(arrays)
 
-    def gateways(self, arrays: tuple[Array, ...], sizes: Mapping[str, int]) -> Iterator[Gateway]:
-        """Gateways for these arguments, each with its own memory. The caller takes the first free one."""
+    def trampolines(self, arrays: tuple[Array, ...], sizes: Mapping[str, int]) -> Iterator[Trampoline]:
+        """Trampolines for these arguments, each with its own memory. The caller takes the first free one."""
         key = (*(sizes.get(name) for name in self._symbols), *(array.shape for array in arrays))
         for position in itertools.count():
             if position == len(self._lanes):
                 self._lanes.append(_Lane())
             lane = self._lanes[position]
-            gateway = lane.gateways.get(key)
-            if gateway is None:
-                gateway = gateway_for(self._registers(lane, arrays, sizes))
-                if len(lane.gateways) >= _FRAMES_KEPT:
-                    lane.gateways.clear()
-                lane.gateways[key] = gateway
-            yield gateway
+            trampoline = lane.trampolines.get(key)
+            if trampoline is None:
+                trampoline = trampoline_for(self._registers(lane, arrays, sizes))
+                if len(lane.trampolines) >= _FRAMES_KEPT:
+                    lane.trampolines.clear()
+                lane.trampolines[key] = trampoline
+            yield trampoline
 
-    def profiler(self, arrays: tuple[Array, ...], sizes: Mapping[str, int]) -> tuple[Gateway, Array]:
-        """A gateway that adds the clock ticks of each launch to the array."""
+    def profiler(self, arrays: tuple[Array, ...], sizes: Mapping[str, int]) -> tuple[Trampoline, Array]:
+        """A trampoline that adds the clock ticks of each launch to the array."""
         ticks = np.zeros(len(self.plan.launches), np.int64)
         registers = self._registers(_Lane(), arrays, sizes)
         registers[frame.PROFILE] = address_of(ticks)
         registers.kept.append(ticks)
-        return gateway_for(registers), ticks
+        return trampoline_for(registers), ticks
 
     def _registers(self, lane: _Lane, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Registers:
         # The pool caps the workers, so planning for every core lets its size change later.
@@ -149,7 +149,7 @@ class Machine:
         arena = lane.arena.fitted(0 if self.guards else scratch + sum(map(rounded, layout.slots)))
         if arena is not lane.arena:
             lane.arena = arena
-            lane.gateways.clear()
+            lane.trampolines.clear()
         registers.kept.append(arena)
         registers[frame.BUSY] = arena.flag
 
@@ -190,9 +190,9 @@ class Machine:
         registers.kept.append(description := np.array(words, np.int64))
         registers[frame.ARRAYS] = address_of(description)
 
-    def spoiled_state(self, gateway: Any) -> bool:
-        """Whether the gateway's call stopped after it had begun to write state. It tells that once."""
-        registers = gateway.__self__
+    def spoiled_state(self, trampoline: Any) -> bool:
+        """Whether the trampoline's call stopped after it had begun to write state. It tells that once."""
+        registers = trampoline.__self__
         status, registers[frame.STATUS] = int(registers[frame.STATUS]), 0
         return status > 0 and self.plan.exits[status - 1].spoils_state
 

@@ -74,7 +74,7 @@ def guarded_copy(array: Array) -> Array:
 
 
 class Arena:
-    """Memory for temporaries, with the flag that the gateway sets while a call is using it."""
+    """Memory for temporaries, with the flag that the trampoline sets while a call is using it."""
 
     def __init__(self, nbytes: int = 0) -> None:
         self.nbytes = nbytes

@@ -23,7 +23,7 @@ def outline_of(parts: Iterable[tuple[Any, Type]]) -> "Outline | None":
 
 
 def flattened(outline: Outline, values: Any) -> tuple[Any, ...]:
-    """The leaves of the values. Where those have another outline, a leaf is None, which no gateway takes."""
+    """The leaves of the values. Where their outline differs a leaf is None, which no trampoline takes."""
     if len(values) != len(outline):
         return (None,)
     leaves: list[Any] = []

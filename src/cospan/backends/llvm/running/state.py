@@ -13,7 +13,7 @@ from cospan.backends.llvm.running.memory import Array
 from cospan.check.arguments import Entry
 from cospan.check.lower import assemble
 from cospan.ir.program import Signature
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import substitute
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
@@ -23,27 +23,19 @@ def checked_feedback(signature: Signature, state: Any) -> dict[int, int]:
     if state is None:
         return {}
     if not isinstance(state, Mapping):
-        raise CheckError(
-            located(f"state is a dict such as {{0: 0}}, from inputs to outputs, not {state!r:.80}")
-        )
+        raise CheckError(f"state is a dict such as {{0: 0}}, from inputs to outputs, not {state!r:.80}")
     feedback: dict[int, int] = {}
     for pair in state.items():
         for position, side, types in zip(pair, ("input", "output"), (signature.inputs, signature.outputs)):
             if type(position) is not int or not 0 <= position < len(types):
-                raise CheckError(
-                    located(f"state names the {side} {position!r:.80}, but {signature} has no such")
-                )
+                raise CheckError(f"state names the {side} {position!r:.80}, but {signature} has no such")
         taken, given = signature.inputs[pair[0]], signature.outputs[pair[1]]
         if taken != given:
-            raise CheckError(
-                located(f"state feeds output {pair[1]}, {given}, to input {pair[0]}, which is {taken}")
-            )
+            raise CheckError(f"state feeds output {pair[1]}, {given}, to input {pair[0]}, which is {taken}")
         if not _holds_only_tensors(taken):
-            raise CheckError(
-                located(f"state holds tensors and records of them, but input {pair[0]} is {taken}")
-            )
+            raise CheckError(f"state holds tensors and records of them, but input {pair[0]} is {taken}")
         if pair[1] in feedback.values():
-            raise CheckError(located(f"state feeds output {pair[1]} to two inputs: return it twice"))
+            raise CheckError(f"state feeds output {pair[1]} to two inputs: return it twice")
         feedback[pair[0]] = pair[1]
     return dict(sorted(feedback.items()))
 
@@ -119,7 +111,7 @@ class State:
                 ]
                 if len(shape) < len(leaf.shape) or min(shape, default=0) < 0:
                     cause = f"the arguments do not tell the shape of the state {leaf} at input {position}"
-                    raise CheckError(located(f"{cause}: give it with set_state"))
+                    raise CheckError(f"{cause}: give it with set_state")
                 arrays[position].append(self._machine.new_state(shape, leaf.dtype.numpy))
         return arrays
 
@@ -132,9 +124,7 @@ class State:
 
     def _refuse_if_spoiled(self) -> None:
         if self.is_spoiled:
-            raise CospanError(
-                located("a call stopped while it was writing the state: use set_state or reset_state")
-            )
+            raise CospanError("a call stopped while it was writing the state: use set_state or reset_state")
 
     def copy(self) -> dict[int, Any]:
         self._refuse_if_spoiled()
@@ -149,7 +139,7 @@ class State:
             cause = (
                 f"set_state takes a dict by the input positions {list(self._positions)}, not {given!s:.80}"
             )
-            raise CheckError(located(cause))
+            raise CheckError(cause)
         leaves = iter(self._partly_bound(values)[0])
         arrays = {} if self.is_spoiled else dict(self._arrays)
         for position in values:

@@ -25,7 +25,7 @@ from cospan.backends.llvm.runtime.target import named_target
 
 # The module whose `build_library(unit, *arguments)` writes each family of shared libraries.
 _FAMILIES = {
-    "gateway": "cospan.backends.llvm.emitting.trampoline",
+    "trampoline": "cospan.backends.llvm.emitting.trampoline",
     "pool": "cospan.backends.llvm.runtime.pool",
     "product": "cospan.backends.llvm.products.driver",
     "pack": "cospan.backends.llvm.products.weights",

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from cospan.support.errors import CospanError, located
+from cospan.support.errors import CospanError
 
 _NEEDED_BYTES = 1 << 20
 _WORKER_BYTES = 4 << 20
@@ -38,7 +38,7 @@ def require_room() -> None:
     size = None if threading.get_ident() == threading.main_thread().ident else _own_bytes()
     if size is not None and size < _NEEDED_BYTES:
         cause = f"matrix products need a stack of {_NEEDED_BYTES >> 10} KiB, but this thread has {size >> 10}"
-        raise CospanError(located(f"{cause}: raise threading.stack_size before starting it"))
+        raise CospanError(f"{cause}: raise threading.stack_size before starting it")
     this_thread.has_room = True
 
 

@@ -9,7 +9,7 @@ from cospan.dialects.fixed.products import matmul
 from cospan.dialects.fixed.rules import on_limbs
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.lowering.arithmetic import multiplied
-from cospan.dialects.secure.lowering.context import ON_BOOLS, Site, chosen, rule
+from cospan.dialects.secure.lowering.context import ON_BOOLS, RuleContext, chosen, rule
 from cospan.dialects.secure.lowering.values import Held, is_hidden, mapped, secret_of
 from cospan.dialects.secure.protocols import bits, functions
 from cospan.dialects.secure.protocols.numbers import Number
@@ -23,26 +23,26 @@ INDEX_PORTS = {"gather": 1, "scatter": 1, "update_slice": 2}
 
 @rule(*REARRANGING, *INDEX_PORTS, "sum", "cumsum")
 @rule(*REARRANGING, table=ON_BOOLS)
-def _linear(site: Site, *args: Held) -> Held:
+def _linear(ctx: RuleContext, *args: Held) -> Held:
     """Each party does to its parts what the node does to values."""
-    node, port = site.node, INDEX_PORTS.get(site.node.op.kind)
+    node, port = ctx.node, INDEX_PORTS.get(ctx.node.op.kind)
     if port is not None and is_hidden(args[port]):
-        return _with_secret_indices(site, *args)
-    data = [args[0]] if len(args) == 1 else [site.hidden(arg) for k, arg in enumerate(args) if k != port]
+        return _with_secret_indices(ctx, *args)
+    data = [args[0]] if len(args) == 1 else [ctx.hidden(arg) for k, arg in enumerate(args) if k != port]
     secrets = [secret_of(operand) for operand in data]  # type: ignore[arg-type]
     adds = node.op.kind in ("sum", "cumsum") or node.op.attrs.get("mode") == "add"
 
     def on_parts(*parts: Word | None) -> Word:
         operands: list[Any] = [secret.total([part]) for secret, part in zip(secrets, parts)]
         if port is not None:
-            operands.insert(port, site.public(args[port]))
+            operands.insert(port, ctx.public(args[port]))
         return on_limbs(node, *operands, adds=adds)
 
     result = combine(secrets, on_parts)
     if not isinstance(data[0], Number):
         return result
     number = Number(result, data[0].fraction)
-    return site.wrapped(number) if adds else number
+    return ctx.wrapped(number) if adds else number
 
 
 def _reshaped(x: Any, *shape: Size) -> Any:
@@ -53,12 +53,12 @@ def _positions(x: Number, size: Size, ring: int = 64) -> Number:
     return Number(Shared.known_to_pair(Word.of(x.secret.circuit.arange(size), ring), x.secret.trio), 0)
 
 
-def _with_secret_indices(site: Site, x: Held, indices: Any, updates: Held | None = None) -> Held:
+def _with_secret_indices(ctx: RuleContext, x: Held, indices: Any, updates: Held | None = None) -> Held:
     """A product with one-hot rows, so the cost grows with the axis."""
-    op = site.node.op
+    op = ctx.node.op
     if op.kind == "update_slice" or op.attrs.get("mode") == "set":
-        raise site.refusal("cannot write at a secret index: add there, or choose with np.where")
-    table, axis, batch = site.number(x), op["axis"], op["batch"]
+        raise ctx.refusal("cannot write at a secret index: add there, or choose with np.where")
+    table, axis, batch = ctx.number(x), op["axis"], op["batch"]
     shape = table.shape
     outer, middle, length, inner = (
         product(shape[:batch]),
@@ -74,16 +74,16 @@ def _with_secret_indices(site: Site, x: Held, indices: Any, updates: Held | None
     hits = bits.is_zero(offsets.secret) + bits.is_zero(from_the_end.secret)
     one_hot = Number(bits.as_number(hits, table.secret.bits), 0).shared()
     if updates is None:
-        return _reshaped(one_hot.product(_reshaped(table, outer, middle, length, inner), matmul), *site.shape)  # type: ignore[no-any-return]
-    rows = _reshaped(site.number(updates), outer, middle, count, inner)
+        return _reshaped(one_hot.product(_reshaped(table, outer, middle, length, inner), matmul), *ctx.shape)  # type: ignore[no-any-return]
+    rows = _reshaped(ctx.number(updates), outer, middle, count, inner)
     added = mapped(one_hot, lambda value: value.transpose((0, 1, 3, 2))).product(rows, matmul)
-    return site.wrapped(table + _reshaped(added, *shape))
+    return ctx.wrapped(table + _reshaped(added, *shape))
 
 
-def _along_last(site: Site, x: Any, axes: Sequence[int]) -> Any:
+def _along_last(ctx: RuleContext, x: Any, axes: Sequence[int]) -> Any:
     """The axes as one, which comes last."""
     others = [k for k in range(len(x.shape)) if k not in axes]
-    shape = (*(x.shape[k] for k in others), site.count(product(x.shape[k] for k in axes)))
+    shape = (*(x.shape[k] for k in others), ctx.count(product(x.shape[k] for k in axes)))
     return mapped(x, lambda value: value.transpose((*others, *axes)).reshape(shape))
 
 
@@ -103,27 +103,27 @@ def _tournament(entries: list[Any], play: Callable[[list[Any], list[Any]], list[
     return entries
 
 
-def _best(site: Site, entries: list[Number], greatest: bool) -> list[Number]:
+def _best(ctx: RuleContext, entries: list[Number], greatest: bool) -> list[Number]:
     """The first entry decides, the others follow it, and the earlier of two equals wins."""
 
     def play(left: list[Number], right: list[Number]) -> list[Number]:
-        later_wins = site.less(left[0], right[0]) if greatest else site.less(right[0], left[0])
+        later_wins = ctx.less(left[0], right[0]) if greatest else ctx.less(right[0], left[0])
         return [chosen(later_wins, y, x) for x, y in zip(left, right)]
 
     return _tournament(entries, play)
 
 
 @rule("max", "min")
-def _max(site: Site, x: Number) -> Any:
-    rows = _along_last(site, x, site.node.op["axis"])
-    return _reshaped(_best(site, [rows], site.node.op.kind == "max")[0], *site.shape)
+def _max(ctx: RuleContext, x: Number) -> Any:
+    rows = _along_last(ctx, x, ctx.node.op["axis"])
+    return _reshaped(_best(ctx, [rows], ctx.node.op.kind == "max")[0], *ctx.shape)
 
 
 @rule("max", "min", table=ON_BOOLS)
-def _any(site: Site, x: Secret) -> Any:
-    meet = bits.either if site.node.op.kind == "max" else Secret.__mul__
-    rows = _along_last(site, x, site.node.op["axis"])
-    return _reshaped(_tournament([rows], lambda left, right: [meet(left[0], right[0])])[0], *site.shape)
+def _any(ctx: RuleContext, x: Secret) -> Any:
+    meet = bits.either if ctx.node.op.kind == "max" else Secret.__mul__
+    rows = _along_last(ctx, x, ctx.node.op["axis"])
+    return _reshaped(_tournament([rows], lambda left, right: [meet(left[0], right[0])])[0], *ctx.shape)
 
 
 def any_along_last(x: Secret) -> Secret:
@@ -132,29 +132,29 @@ def any_along_last(x: Secret) -> Secret:
 
 
 @rule("argmax", "argmin")
-def _argmax(site: Site, x: Number) -> Any:
-    rows = _along_last(site, x, [site.node.op["axis"]])
+def _argmax(ctx: RuleContext, x: Number) -> Any:
+    rows = _along_last(ctx, x, [ctx.node.op["axis"]])
     positions = mapped(_positions(x, rows.shape[-1]), lambda value: value.broadcast(rows.shape))
-    return _reshaped(_best(site, [rows, positions], site.node.op.kind == "argmax")[1], *site.shape)
+    return _reshaped(_best(ctx, [rows, positions], ctx.node.op.kind == "argmax")[1], *ctx.shape)
 
 
 @rule("prod")
-def _prod(site: Site, x: Number) -> Any:
-    rows = _along_last(site, site.number(x), site.node.op["axis"])
+def _prod(ctx: RuleContext, x: Number) -> Any:
+    rows = _along_last(ctx, ctx.number(x), ctx.node.op["axis"])
     if not rows.shape[-1]:
-        return rows.map(lambda word: word.sum([-1]).map(lambda limb: limb.reshape(site.shape))) + 1
-    (total,) = _tournament([rows], lambda left, right: [site.number(multiplied(site, left[0], right[0]))])
-    return _reshaped(total, *site.shape)
+        return rows.map(lambda word: word.sum([-1]).map(lambda limb: limb.reshape(ctx.shape))) + 1
+    (total,) = _tournament([rows], lambda left, right: [ctx.number(multiplied(ctx, left[0], right[0]))])
+    return _reshaped(total, *ctx.shape)
 
 
 @rule("argsort")
-def _argsort(site: Site, x: Number) -> Any:
+def _argsort(ctx: RuleContext, x: Number) -> Any:
     """Compares every pair at once, which gives each element its rank, and then finds who has each rank."""
-    axis, last = site.node.op["axis"], len(x.shape) - 1
+    axis, last = ctx.node.op["axis"], len(x.shape) - 1
     swap = [{axis: last, last: axis}.get(k, k) for k in range(last + 1)]
     x = mapped(x, lambda value: value.transpose(swap))
     *outer, length = x.shape
-    beaten = site.less(_reshaped(x, *outer, 1, length), _reshaped(x, *outer, length, 1)).shared()
+    beaten = ctx.less(_reshaped(x, *outer, 1, length), _reshaped(x, *outer, length, 1)).shared()
     steps = x.secret.circuit.arange(length)
     earlier = Word.of(steps < steps.reshape((length, 1)), 8)
     wins = mapped(beaten, lambda value: value.transpose([*range(last), last + 1, last]))
@@ -166,16 +166,16 @@ def _argsort(site: Site, x: Number) -> Any:
 
 
 @rule("softmax")
-def _softmax(site: Site, x: Held, kept: Held | None = None) -> Held:
-    given, rank = site.node.op["axis"], len(x.shape)
+def _softmax(ctx: RuleContext, x: Held, kept: Held | None = None) -> Held:
+    given, rank = ctx.node.op["axis"], len(x.shape)
     chosen_axes = range(rank) if given is None else given if isinstance(given, tuple) else [given]
     axes = tuple(sorted(axis % rank for axis in chosen_axes))
-    x = site.number(x)
-    rows = _along_last(site, x, axes)
+    x = ctx.number(x)
+    rows = _along_last(ctx, x, axes)
     if not rows.shape[-1]:
         return x
     peak = _reshaped(
-        _best(site, [rows], True)[0], *(1 if k in axes else size for k, size in enumerate(x.shape))
+        _best(ctx, [rows], True)[0], *(1 if k in axes else size for k, size in enumerate(x.shape))
     )
-    mask = None if kept is None else site.hidden(kept, bool_)
-    return functions.softmax_of_shifted(x - peak, axes, rows.shape[-1], site.roomy(), mask)
+    mask = None if kept is None else ctx.hidden(kept, bool_)
+    return functions.softmax_of_shifted(x - peak, axes, rows.shape[-1], ctx.roomy(), mask)

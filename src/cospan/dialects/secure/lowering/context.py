@@ -18,13 +18,13 @@ from cospan.dialects.secure.protocols import bits
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret
 from cospan.ir.program import Node
-from cospan.support.errors import CheckError, CospanError, located
+from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Size
 from cospan.types.dtypes import DType, bool_, f64, u64
 from cospan.types.fixed import Fixed
 
 Rule = Callable[..., Held]
-"""Takes the site, and then the operands, of which at least one is secret."""
+"""Takes the ctx, and then the operands, of which at least one is secret."""
 
 RULES: dict[str, Rule] = {}
 ON_BOOLS: dict[str, Rule] = {}
@@ -42,7 +42,7 @@ def rule(*kinds: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
 
 
 @dataclass
-class Site:
+class RuleContext:
     """`dtype` is that of the operands that the node computes on."""
 
     holding: Holding
@@ -77,8 +77,8 @@ class Site:
 
     def refusal(self, cause: str, error: type[CospanError] = CospanError) -> CospanError:
         circuit = self.holding.circuit
-        inside = f"\n  in      {' / '.join((*circuit.path, self.node.op.name))}" if circuit.path else ""
-        return error(located(f"{self.node.op.name} {cause}", circuit.origin) + inside)
+        inside = [f"in      {' / '.join((*circuit.path, self.node.op.name))}"] if circuit.path else []
+        return error(f"{self.node.op.name} {cause}", circuit.origin, inside)
 
     def count(self, size: Size) -> int:
         if isinstance(size, int):

@@ -19,7 +19,7 @@ from cospan.dialects.secure.checking import TESTED, wants_tests, with_tests
 from cospan.dialects.secure.circuit import Circuit, Group
 from cospan.dialects.secure.logistic import with_sigmoids
 from cospan.dialects.secure.lowering import arithmetic, axes, control, margins
-from cospan.dialects.secure.lowering.context import ON_BOOLS, RULES, Site
+from cospan.dialects.secure.lowering.context import ON_BOOLS, RULES, RuleContext
 from cospan.dialects.secure.lowering.values import Held, Holding, Slot, is_hidden
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret
@@ -27,7 +27,7 @@ from cospan.dialects.secure.type_rules import MOVES
 from cospan.graph.collector import paused_collector
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program, live_steps
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dims import same_shape
 from cospan.types.dtypes import bool_, i64
 from cospan.types.fixed import DEFAULT_FORMAT, Fixed
@@ -98,7 +98,7 @@ def format_of_floats(parts: list[Program], given: Fixed | None) -> Fixed:
     if len(named) > 1:
         first, second, *_ = named
         cause = f"one protocol computes its secret floats in one dtype, not in both {first} and {second}"
-        raise CheckError(located(cause, named[second].origin))
+        raise CheckError(cause, named[second].origin)
     on_wires = (type.dtype for part in parts for type in part.types if isinstance(type.dtype, Fixed))
     return next(iter(named), given) or next(on_wires, DEFAULT_FORMAT)
 
@@ -120,14 +120,10 @@ def lower_placed(
     parts, signature = list(programs_in(program)), program.signature
     types = [type for part in parts for type in part.types]
     if any(has_ragged(type.shape) for type in types):
-        raise CheckError(
-            located("a ragged batch cannot be placed, since its lengths would be public: pad it")
-        )
+        raise CheckError("a ragged batch cannot be placed, since its lengths would be public: pad it")
     parties = frozenset(party for type in types if type.placement for party in type.placement.parties)
     if not parties:
-        raise CheckError(
-            located("nothing here is placed: use cs.mpc.protect or .on(...), outside any cs.grad")
-        )
+        raise CheckError("nothing here is placed: use cs.mpc.protect or .on(...), outside any cs.grad")
     floats, results_count = format_of_floats(parts, floats), len(program.outputs)
     lowering = SecureLowering(Circuit(parties), floats)
     with paused_collector(len(program.steps)):
@@ -206,41 +202,39 @@ class SecureLowering(Lowering):
             return super().apply(program, node, args)
         if node.op.operation is TESTED:
             return self._tested(node, args, types)
-        site = Site(self.holding, node, types[kind == "where"].dtype)
-        if site.dtype is bool_ and kind in ON_BOOLS:
-            return [ON_BOOLS[kind](site, *args)]
+        ctx = RuleContext(self.holding, node, types[kind == "where"].dtype)
+        if ctx.dtype is bool_ and kind in ON_BOOLS:
+            return [ON_BOOLS[kind](ctx, *args)]
         if kind not in RULES:
-            raise site.refusal(_NO_RULE)
-        return [
-            self._through_integers(site, args, types) if site.dtype is bool_ else RULES[kind](site, *args)
-        ]
+            raise ctx.refusal(_NO_RULE)
+        return [self._through_integers(ctx, args, types) if ctx.dtype is bool_ else RULES[kind](ctx, *args)]
 
     def _tested(self, tested: Node, args: list[Any], types: list[TensorType]) -> list[Held]:
         """Products, quotients and functions state their own tests, as they go."""
         node = _untested(tested)
-        kind, site = node.op.kind, Site(self.holding, node, types[0].dtype, [])
+        kind, ctx = node.op.kind, RuleContext(self.holding, node, types[0].dtype, [])
         if kind not in RULES:
-            raise site.refusal(_NO_RULE)
+            raise ctx.refusal(_NO_RULE)
         if kind in SUMS:
-            args = [x if type.dtype.kind in "iu" else site.number(x) for x, type in zip(args, types)]
-        result = RULES[kind](site, *args)
+            args = [x if type.dtype.kind in "iu" else ctx.number(x) for x, type in zip(args, types)]
+        result = RULES[kind](ctx, *args)
         if kind in SUMS:
             assert isinstance(result, Number)
-            result = site.number(result).shared()
+            result = ctx.number(result).shared()
             count = terms(node, [type.shape for type in types])
-            margins.require_small_sum(site, args, count, partial(RULES[kind], site), result)
+            margins.require_small_sum(ctx, args, count, partial(RULES[kind], ctx), result)
         elif kind in ROUNDINGS:
-            margins.require_in_range(site, site.number(result), site.format)
+            margins.require_in_range(ctx, ctx.number(result), ctx.format)
         elif kind == "cast":
             source: Any = (
-                site.number(args[0]) if site.dtype.kind in "fx" else args[0] if site.is_integer else result
+                ctx.number(args[0]) if ctx.dtype.kind in "fx" else args[0] if ctx.is_integer else result
             )
-            margins.require_in_range(site, source, self.holding.format(node.types[0].dtype))
-            if site.dtype.kind == "u":
-                margins.require_at_least(site, source, 0)
-        if not site.tests:
-            return [result, self.circuit.scalar(True, bool_).broadcast(site.shape)]
-        return [result, margins.verdict(site, axes.any_along_last)]
+            margins.require_in_range(ctx, source, self.holding.format(node.types[0].dtype))
+            if ctx.dtype.kind == "u":
+                margins.require_at_least(ctx, source, 0)
+        if not ctx.tests:
+            return [result, self.circuit.scalar(True, bool_).broadcast(ctx.shape)]
+        return [result, margins.verdict(ctx, axes.any_along_last)]
 
     def _ready(self, program: Program, node: Node, wire: int, x: Held) -> Held:
         """An operand, truncated and shared again unless this node is its one use and can do without."""
@@ -260,14 +254,14 @@ class SecureLowering(Lowering):
             return x
         return x.at(min(x.fraction, format.fractional)).shared()
 
-    def _through_integers(self, site: Site, args: list[Any], types: list[TensorType]) -> Held:
+    def _through_integers(self, ctx: RuleContext, args: list[Any], types: list[TensorType]) -> Held:
         def widened(x: Any, type: TensorType) -> Any:
             if type.dtype is not bool_:
                 return x
-            return arithmetic.cast(site, x, i64).shared() if is_hidden(x) else x.cast(i64)
+            return arithmetic.cast(ctx, x, i64).shared() if is_hidden(x) else x.cast(i64)
 
-        counting = Site(self.holding, site.node, i64)
-        result = RULES[site.node.op.kind](counting, *map(widened, args, types))
-        if isinstance(result, Number) and site.node.types[0].dtype is bool_:
+        counting = RuleContext(self.holding, ctx.node, i64)
+        result = RULES[ctx.node.op.kind](counting, *map(widened, args, types))
+        if isinstance(result, Number) and ctx.node.types[0].dtype is bool_:
             return arithmetic.cast(counting, result, bool_)
         return result

@@ -16,7 +16,7 @@ from cospan.dialects.secure.lowering.values import Slot
 from cospan.dialects.secure.messages import fresh_key, key_stream
 from cospan.dialects.secure.running.segments import Array
 from cospan.ir.program import Signature
-from cospan.support.errors import CheckError, located
+from cospan.support.errors import CheckError
 from cospan.types.dtypes import DType, as_dtype, bool_
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Host
@@ -49,7 +49,7 @@ class Shares:
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         remedy = "open it with cs.mpc.reveal(host)(shares), or compute on it with .on(...)"
-        raise CheckError(located(f"a value of type {self.type} is secret: {remedy}"))
+        raise CheckError(f"a value of type {self.type} is secret: {remedy}")
 
     def __repr__(self) -> str:
         encoded = f", in {self.format}" if self.type.dtype.kind == "f" else ""
@@ -59,9 +59,9 @@ class Shares:
 def arrays_of(shares: Shares, type: TensorType, format: Fixed, what: str) -> Sequence[Array]:
     """The arrays for an input's slots, if the shares are of the kind that it takes."""
     if (shares.type.dtype, shares.type.placement) != (type.dtype, type.placement):
-        raise CheckError(located(f"{what} must be {type}, but is shares of {shares.type}"))
+        raise CheckError(f"{what} must be {type}, but is shares of {shares.type}")
     if shares.format != format:
-        raise CheckError(located(f"{what} must be shared in {format}, but is shared in {shares.format}"))
+        raise CheckError(f"{what} must be shared in {format}, but is shared in {shares.format}")
     return shares._arrays
 
 

@@ -258,7 +258,7 @@ class Network:
 
     def _close(self, error: BaseException | None) -> None:
         """A party's own error may tell of its values, so the others learn only that there was one."""
-        reason = str(error) if isinstance(error, PartyError) else "it met an error of its own"
+        reason = error.cause if isinstance(error, PartyError) else "it met an error of its own"
         self._is_closed, deadline = True, time.monotonic() + min(self._timeout, _PARTING_SECONDS)
         for link in self._links.values():
             link.outbox.put(_STOPPED + reason.encode())

@@ -109,11 +109,11 @@ def _evaluated(typing: Typing, args: Sequence[Any]) -> Sequence[Array | None]:
             box = body.graph.boxes[index]
             values.update(zip(box.outputs, _evaluated(body.typings[index], [*map(values.get, box.inputs)])))
         return [values.get(wire) for wire in body.graph.outputs]
-    if not isinstance(op.operation, Primitive) or not op.operation.meaning or dims_of(op):
+    if not isinstance(op.operation, Primitive) or not op.operation.impl or dims_of(op):
         return ()
     try:
         with np.errstate(all="ignore"):
-            return [_primitive(typing, op.operation.meaning(**op.attrs), args)]
+            return [_primitive(typing, op.operation.impl(**op.attrs), args)]
     except (
         CheckError,
         IndexError,

@@ -32,7 +32,6 @@ from cospan.support.errors import (
     FormatError,
     Undecidable,
     caller,
-    located,
     suggestion,
 )
 from cospan.types.claims import decide_at_most
@@ -81,7 +80,7 @@ class Importer:
                 else:
                     raise self._public(error) from None
             except FormatError as error:
-                raise FormatError(located(str(error))) from None
+                raise FormatError(error.cause) from None
 
     def _used_alike(self, names: set[str]) -> set[str]:
         """The weights on the same ports of the same operators, so that one more attempt fixes them all."""
@@ -96,11 +95,11 @@ class Importer:
     def _constant(self, name: str, value: Any) -> Array:
         declared = {each.name: each.type.tensor_type.elem_type for each in self.graph.input}
         if name not in declared:
-            raise CheckError(located(f"the model has no input {name!r}{suggestion(str(name), declared)}"))
+            raise CheckError(f"the model has no input {name!r}{suggestion(str(name), declared)}")
         dtype = DTYPE_OF_CODE[declared[name]]
         array = as_array(converted(dtype[...], value))
         if array.dtype != dtype.numpy:
-            raise CheckError(located(f"the input {name!r} must be {dtype}, but is {array.dtype}"))
+            raise CheckError(f"the input {name!r} must be {dtype}, but is {array.dtype}")
         return array
 
     def _attempt(
@@ -130,29 +129,25 @@ class Importer:
         if isinstance(cause, NotStatic) and cause.names:
             inputs = cause.names & {value.name for value in self.inputs}
             hint = "\n  shapes may depend only on shapes; from_onnx(constants=) fixes the value of an input"
-            failure = NeedsValues(located(f"{error}{hint}"))
+            failure = NeedsValues(f"{error.cause}{hint}")
             failure.inputs = inputs
             return failure
         if isinstance(cause, Undecidable):
             return Undecidable(
-                located(f"{error}\n  give from_onnx the input types, with fixed or related sizes")
+                f"{error.cause}\n  give from_onnx the input types, with fixed or related sizes"
             )
-        return (CheckError if isinstance(cause, Mismatch) else FormatError)(located(str(error)))
+        return (CheckError if isinstance(cause, Mismatch) else FormatError)(error.cause)
 
 
 def _given_types(inputs: Sequence[Any], given: Sequence[Any]) -> list[TensorType]:
     if len(given) != len(inputs):
         names = ", ".join(value.name for value in inputs)
-        raise CheckError(
-            located(f"the model has {len(inputs)} inputs ({names}), but is given {len(given)} types")
-        )
+        raise CheckError(f"the model has {len(inputs)} inputs ({names}), but is given {len(given)} types")
     types = []
     for value, type in zip(inputs, share_bounds(list(map(as_type, given)))):
         dtype = DTYPE_OF_CODE.get(value.type.tensor_type.elem_type)
         if not isinstance(type, TensorType) or is_generic(type) or dtype not in (None, type.dtype):
-            raise CheckError(
-                located(f"the input {value.name!r} needs {dtype or 'a dtype'} and its axes, not {type}")
-            )
+            raise CheckError(f"the input {value.name!r} needs {dtype or 'a dtype'} and its axes, not {type}")
         types.append(type)
     return types
 
@@ -181,7 +176,7 @@ def _declared_types(inputs: Sequence[Any]) -> list[TensorType]:
         declared = value.type.tensor_type
         if not declared.HasField("shape") or not declared.elem_type:
             cause = f"the model does not declare the axes of its input {value.name!r}"
-            raise CheckError(located(f"{cause}: give the input types, as in from_onnx(model, f32['b', 64])"))
+            raise CheckError(f"{cause}: give the input types, as in from_onnx(model, f32['b', 64])")
         shape = [size(value.name, position, axis) for position, axis in enumerate(declared.shape.dim)]
         types.append(TensorType(DTYPE_OF_CODE[declared.elem_type], shape))
     return types

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message  # type: ignore[import-
 from numpy.typing import NDArray
 
 from cospan.backends.onnx.boundary import DTYPE_OF_CODE
-from cospan.support.errors import FormatError, located
+from cospan.support.errors import FormatError
 
 _LFS_POINTER = b"version https://git-lfs"
 _UNREAD = ("doc_string", "metadata_props", "value_info")
@@ -26,20 +26,18 @@ def read_model(source: Any) -> tuple[Any, Path | None]:
         path = Path(source)
         data = path.read_bytes()
         if data.startswith(_LFS_POINTER):
-            raise FormatError(located(f"{path.name} is a Git LFS pointer: fetch the model with git lfs pull"))
+            raise FormatError(f"{path.name} is a Git LFS pointer: fetch the model with git lfs pull")
         try:
             model = onnx.ModelProto.FromString(data)
         except DecodeError:
-            raise FormatError(located(f"{path.name} is not an ONNX model, or is cut short")) from None
+            raise FormatError(f"{path.name} is not an ONNX model, or is cut short") from None
     else:
-        raise FormatError(
-            located(f"from_onnx needs a path or an onnx.ModelProto, not {type(source).__name__}")
-        )
+        raise FormatError(f"from_onnx needs a path or an onnx.ModelProto, not {type(source).__name__}")
     if not model.HasField("graph") or not model.opset_import:
         lacks = "opset" if model.HasField("graph") else "graph"
-        raise FormatError(located(f"{path.name if path else 'this'} is not an ONNX model: it has no {lacks}"))
+        raise FormatError(f"{path.name if path else 'this'} is not an ONNX model: it has no {lacks}")
     if not _has_valid_text(model):
-        raise FormatError(located(f"{path.name if path else 'the model'} is damaged: a name is not UTF-8"))
+        raise FormatError(f"{path.name if path else 'the model'} is damaged: a name is not UTF-8")
     return model, path
 
 

@@ -17,7 +17,7 @@ from cospan.interop.onnx.importing.table import (
     function_key,
     opsets_of,
 )
-from cospan.support.errors import FormatError, located
+from cospan.support.errors import FormatError
 
 MAX_NODES = 1_000_000
 """With the model's own functions opened."""
@@ -40,10 +40,10 @@ def survey(model: Any) -> None:
             elif kind:
                 walk.missing[f"{kind.removesuffix('_type')} values as an {side}"] += 1
     if walk.graph(model.graph, opsets, 0) > MAX_NODES:
-        raise FormatError(located(f"with its functions opened, the model has more than {MAX_NODES:,} nodes"))
+        raise FormatError(f"with its functions opened, the model has more than {MAX_NODES:,} nodes")
     if walk.missing:
         lines = [what + f" ({n} times)" * (n > 1) for what, n in sorted(walk.missing.items())]
-        raise FormatError(located("\n  - ".join(["the model needs what cospan does not have:", *lines])))
+        raise FormatError("\n  - ".join(["the model needs what cospan does not have:", *lines]))
 
 
 class _Survey:
@@ -67,7 +67,7 @@ class _Survey:
 
     def nodes(self, nodes: Iterable[Any], opsets: Mapping[str, int], depth: int) -> int:
         if depth > MAX_DEPTH:
-            raise FormatError(located(f"the model's functions and subgraphs nest more than {MAX_DEPTH} deep"))
+            raise FormatError(f"the model's functions and subgraphs nest more than {MAX_DEPTH} deep")
         count = 0
         for node in nodes:
             count += 1 + sum(
@@ -103,7 +103,7 @@ class _Survey:
         elif attribute.ref_attr_name:
             return
         elif attribute.type != operator.attributes[key].type.value:
-            raise FormatError(located(f"the attribute {key} of a {name} node has the wrong type"))
+            raise FormatError(f"the attribute {key} of a {name} node has the wrong type")
         elif attribute.HasField("t"):
             self.dtype(attribute.t.data_type or -1)
         elif key in DTYPE_ATTRIBUTES:

@@ -268,7 +268,7 @@ def _described(node: Any, args: Sequence[Any], scope: Scope, error: Exception) -
     name = node.name or next(iter(node.output), "")
     functions = "".join(f" in {function}" for function, call in reversed(scope) if call)
     if isinstance(error, Refusal | Mismatch):
-        cause = f" {error.cause if isinstance(error, Mismatch) else error}".replace(" : ", ": ", 1)
+        cause = f" {error.cause}".replace(" : ", ": ", 1)
     elif isinstance(error, Undecidable):
         cause = " needs a fixed size where it has a dim"
     else:

@@ -158,7 +158,7 @@ def run(diagram: Diagram, args: Sequence[Any], params: Mapping[str, Any]) -> Any
     args = private_as_arrays(diagram, args)
     types = tuple(map(argument_type, args))
     shared = (shares for value in (*args, params) for shares in _shares_in(value))
-    floats = next((shares.format for shares in shared if shares.type.dtype.kind == "f"), None)
+    floats = next((shares.format for shares in shared if shares.type.dtype.is_float), None)
     arrays = {path: value for path, value in params.items() if isinstance(value, np.ndarray | Shares)}
     key = (
         types,

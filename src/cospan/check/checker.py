@@ -228,7 +228,7 @@ def _entering(arg: Type, declared: Type) -> Type:
     if isinstance(arg, NatType | ScalarType) and isinstance(declared, TensorType | ScalarType):
         return arg if is_generic(declared) else declared
     if isinstance(declared, TensorType) and isinstance(arg, TensorType):
-        encoded = arg.with_dtype(declared.dtype) if declared.dtype.kind == "x" else arg
+        encoded = arg.with_dtype(declared.dtype) if declared.dtype.is_fixed else arg
         return (
             encoded
             if arg.placement is declared.placement

@@ -84,9 +84,7 @@ def row_type(sequence: Type) -> Type:
 
 
 def _require_flag(type: Type, what: str, port: int | None) -> None:
-    if type is not UNKNOWN and not (
-        isinstance(type, TensorType) and type.dtype.kind == "b" and not type.shape
-    ):
+    if type is not UNKNOWN and not (isinstance(type, TensorType) and type.dtype.is_bool and not type.shape):
         pair = None
         if isinstance(type, TensorType):
             pair = (type.shape[0], False) if not type.has_rank else (type.dtype, _BOOL.dtype)

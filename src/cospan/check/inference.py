@@ -120,7 +120,7 @@ class Guess:
                 other = DtypeVar(self.fresh("FGH"), floating=True)
             elif isinstance(other, DtypeVar) and other.floating == part.floating and other.name > part.name:
                 return None
-            return Bindings(dtypes={part: other}) if not part.floating or other.kind == "f" else None
+            return Bindings(dtypes={part: other}) if not part.floating or other.is_float else None
         if isinstance(part, Dim) and part.name in self.open and isinstance(other, int | Dim):
             return self.sized(part, other)
         return None

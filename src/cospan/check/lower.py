@@ -343,7 +343,7 @@ class _Lowering:
         return self.helper("concatenate", [wire, zeros], type.with_shape(full), axis=axis)
 
     def whole(self, rounding: str, wire: int, is_weak: bool) -> int:
-        if self.types[wire].dtype.kind not in "fx":
+        if not self.types[wire].dtype.is_real:
             return self.tensor(wire, i64)
         rounded = self.helper(rounding, [wire], self.types[wire])
         return self.unwrapped(self.tensor(rounded, i64), rounded) if is_weak else self.tensor(rounded, i64)
@@ -364,7 +364,7 @@ class _Lowering:
 
     def narrowed(self, number: int, dtype: DType | None) -> int:
         """A Python int that is computed at run time, in a program that stops unless the dtype holds it."""
-        if dtype is None or dtype is i64 or dtype.kind not in "iu" or self.types[number].dtype is not i64:
+        if dtype is None or dtype is i64 or not dtype.is_integer or self.types[number].dtype is not i64:
             return number
         low, high = integer_limits(dtype)
         held = self.helper("maximum", [number, self.constant(low, i64)], _INTEGER)
@@ -416,20 +416,20 @@ class _Lowering:
     def constant(self, value: Any, dtype: DType) -> int:
         if (key := (repr(value), dtype)) not in self.made:
             with np.errstate(all="ignore"):
-                array = np.asarray(float(value) if dtype.kind == "f" else value).astype(dtype.numpy)
+                array = np.asarray(float(value) if dtype.is_float else value).astype(dtype.numpy)
             self.made[key] = self.helper("constant", [], TensorType(dtype, ()), value=Constant(array))
         return self.made[key]
 
     def tensor(self, value: Value, dtype: DType | None) -> int:
         """The wire of an operand, in the dtype that its box computes in."""
         if isinstance(value, NatType) and not isinstance(value.size, int):
-            is_large = dtype is not None and dtype.kind == "f" and grows_fast(value.size)
+            is_large = dtype is not None and dtype.is_float and grows_fast(value.size)
             value = (
                 self.large(value.size) if is_large else self.helper("size", [], _INTEGER, value=value.size)
             )
         elif isinstance(value, NatType | ScalarType):
             number, natural = (value.size, i64) if isinstance(value, NatType) else (value.value, f64)
-            held = natural if dtype is None or dtype.kind == "x" else dtype
+            held = natural if dtype is None or dtype.is_fixed else dtype
             if isinstance(number, int) and not _can_become(number, held):
                 cause = f"an int of {number.bit_length()} bits does not fit {held}"
                 raise CheckError(cause, self.origin)
@@ -453,7 +453,7 @@ class _Lowering:
 def _can_become(number: int, dtype: DType) -> bool:
     """The type rules test narrower integers, where NumPy does."""
     if dtype.kind in "fb":
-        return dtype.kind == "b" or abs(number) <= sys.float_info.max
+        return dtype.is_bool or abs(number) <= sys.float_info.max
     return number in WORD or (dtype is not i64 and 0 <= number < 2**64)
 
 

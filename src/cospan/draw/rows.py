@@ -66,6 +66,6 @@ def _marked(checked: Checked, where: Sequence[int], conflict: Conflict) -> Check
     )
     types = [checked.types[wire] for wire in checked.graph.boxes[index].inputs]
     port = next((port for port, type in enumerate(types) if is_ragged_type(type)), None)
-    message = f"{conflict.node.op.kind} {conflict.cause}"
+    message = conflict.cause
     failure = Failure(message, port, None if port is None else types[port], None, conflict)
     return replace(checked, typings=typings, failures={index: failure})

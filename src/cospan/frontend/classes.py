@@ -46,7 +46,7 @@ def seen_class(wire: Wire, frame: FrameType) -> type:
         if not aliasing.is_scalar(wire):
             return np.ndarray
         if isinstance(dtype := wire.type.dtype, DType):
-            return np.float64 if dtype.kind == "x" else dtype.numpy.type
+            return np.float64 if dtype.is_fixed else dtype.numpy.type
     if is_asking and (aliasing.may_be_scalar(wire) or isinstance(wire.type, TensorType)):
         raise NeedsRank("the type of its input")
     return type(wire)

@@ -227,7 +227,7 @@ class Wire:
         if self.type is UNKNOWN:
             raise NeedsRank("the dtype of its input")
         dtype = need_dtype(as_tensor(self.type).dtype)
-        return dtype if dtype.kind == "x" else dtype.numpy
+        return dtype if dtype.is_fixed else dtype.numpy
 
     @dtype.setter
     def dtype(self, _: object) -> None:

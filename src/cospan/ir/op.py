@@ -43,7 +43,7 @@ class Constant:
     @cached_property
     def _key(self) -> Hashable:
         array = self.array
-        if as_dtype(array.dtype).kind == "f":  # All NaNs are one value.
+        if as_dtype(array.dtype).is_float:  # All NaNs are one value.
             array = np.where(array != array, array.dtype.type("nan"), array)
         return array.dtype.name, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
 
@@ -72,6 +72,7 @@ class Operation:
     inputs: int | None = None
     outputs: int | Callable[[Mapping[str, Any]], int] = 1
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    traits: int = 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -109,6 +110,11 @@ def declare(operation: Operation) -> Operation:
     return operation
 
 
+def with_trait(traits: int) -> list[str]:
+    """The names of the operations that have any of these traits."""
+    return [name for name, operation in registry.items() if operation.traits & traits]
+
+
 def is_declared(kind: str) -> bool:
     """A file or a pickle may name an operation before the module that declares it has been imported."""
     modules = iter(_DECLARING)
@@ -130,6 +136,7 @@ class Op:
         """Takes its arguments as they are; `make_op` checks them and fills in defaults."""
         self.operation = operation
         self.kind = operation.name
+        self.traits = operation.traits
         self.inputs = inputs
         self.outputs = outputs
         self.attrs = attrs
@@ -141,6 +148,10 @@ class Op:
         if self.kind in ("call", "box", "deferred", "load"):
             return str(self.attrs.get("name") or self.attrs.get("path") or self.kind)
         return self.kind
+
+    def has(self, traits: int) -> bool:
+        """Whether it has any of these traits."""
+        return self.traits & traits != 0
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attrs[attribute]

@@ -5,6 +5,7 @@ from typing import Any
 
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Op, Operation, declare, make_op
+from cospan.ir.traits import Trait
 
 
 def _results_of(attribute: str) -> Any:
@@ -35,7 +36,12 @@ CALL = declare(
 """
 
 LOAD = declare(
-    Operation("load", 0, defaults={"path": REQUIRED, "type": None, "init": None, "any_float": False})
+    Operation(
+        "load",
+        0,
+        traits=Trait.SOURCE | Trait.FLAT,
+        defaults={"path": REQUIRED, "type": None, "init": None, "any_float": False},
+    )
 )
 """A parameter. `init` is ("uniform", bound), ("normal", deviation) or ("constant", value)."""
 
@@ -43,12 +49,18 @@ BOX = declare(Operation("box", defaults={"name": REQUIRED, "takes": None, "gives
 """A free generator, with the types of its wires if it has any."""
 
 COND = declare(
-    Operation("cond", outputs=_results_of("if_true"), defaults={"if_true": REQUIRED, "if_false": REQUIRED})
+    Operation(
+        "cond",
+        traits=Trait.CONTROL,
+        outputs=_results_of("if_true"),
+        defaults={"if_true": REQUIRED, "if_false": REQUIRED},
+    )
 )
 
 SCAN = declare(
     Operation(
         "scan",
+        traits=Trait.CONTROL,
         outputs=_results_of("body"),
         defaults={"body": REQUIRED, "carries": 1, "sequences": 1, "reverse": False},
     )
@@ -56,7 +68,10 @@ SCAN = declare(
 
 WHILE_LOOP = declare(
     Operation(
-        "while_loop", outputs=_results_of("body"), defaults={"test": REQUIRED, "body": REQUIRED, "carries": 1}
+        "while_loop",
+        traits=Trait.CONTROL,
+        outputs=_results_of("body"),
+        defaults={"test": REQUIRED, "body": REQUIRED, "carries": 1},
     )
 )
 

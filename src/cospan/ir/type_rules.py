@@ -239,12 +239,13 @@ def primitive(
     impl: Callable[..., Callable[..., Any]] | None = None,
     outputs: Any = 1,
     /,
+    traits: int = 0,
     **defaults: Any,
 ) -> Callable[[R], R]:
     """Declares a primitive by decorating its type rule."""
 
     def register(rule: R) -> R:
-        declare(Primitive(name, inputs, outputs, defaults, infer=rule, impl=impl))
+        declare(Primitive(name, inputs, outputs, defaults, traits, infer=rule, impl=impl))
         return rule
 
     return register

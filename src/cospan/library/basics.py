@@ -61,7 +61,7 @@ def dtype_of(x: Wire) -> DType:
 
 def is_integer(x: Wire) -> bool:
     """Whether the wire holds integers or bools."""
-    return dtype_of(x).kind in "biu"
+    return dtype_of(x).is_integral
 
 
 def back_axis(x: Wire, axis: Any, port: int = 0) -> int:
@@ -166,7 +166,7 @@ def result_dtype(*wires: Wire) -> DType:
 def float_dtype(*wires: Wire) -> DType:
     """The dtype that a function such as `np.hypot` gives: the smallest float that holds each operand."""
     dtype = result_dtype(*wires)
-    if dtype.kind not in "biu":
+    if not dtype.is_integral:
         return dtype
     smallest = [f16.promote_with(x.type.dtype) for x in wires if isinstance(x.type, TensorType)]
     if dtype is i64:  # Bools beside a Python int come to i64 too.
@@ -202,11 +202,11 @@ def rounded_once(formula: Callable[..., Wire], *wires: Wire) -> Wire:
 
 def extreme(dtype: DType, sign: int) -> float | bool:
     """The greatest value of a dtype for a sign of 1, and the least for -1."""
-    if need_dtype(dtype).kind == "b":
+    if need_dtype(dtype).is_bool:
         return sign > 0
-    if dtype.kind == "u":
+    if dtype.is_unsigned:
         return (1 << dtype.bits) - 1 if sign > 0 else 0
-    if dtype.kind == "i":
+    if dtype.is_signed:
         return (1 << dtype.bits - 1) - 1 if sign > 0 else -(1 << dtype.bits - 1)
     return sign * float("inf")
 

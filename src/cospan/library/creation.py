@@ -182,7 +182,7 @@ def linspace(
     gaps = greatest(num - 1 if endpoint else num, 1)
     values = cast(steps, floats) * (span / gaps) + start
     values = where(equals(steps, gaps), stop, values) if endpoint else values
-    return cast(emit("floor", values) if dtype and dtype.kind in "iu" else values, dtype or floats)
+    return cast(emit("floor", values) if dtype and dtype.is_integer else values, dtype or floats)
 
 
 @definition(name="meshgrid", outputs=lambda attrs: attrs["count"])

@@ -56,7 +56,7 @@ def _of_floats(also: str = "") -> Callable[[Callable[..., Wire]], Function[Wire]
 
 def has_infinities(x: Wire) -> bool:
     """Fixed point has none, nor has a secret float, which runs in it. There a guard would only cost."""
-    return dtype_of(x).kind == "f" and not is_secret(as_tensor(x.type).placement)
+    return dtype_of(x).is_float and not is_secret(as_tensor(x.type).placement)
 
 
 def _odd(x: Wire, positive_half: Callable[[Wire], Wire]) -> Wire:
@@ -68,7 +68,7 @@ def _odd(x: Wire, positive_half: Callable[[Wire], Wire]) -> Wire:
 
 def _logarithm(x: Wire, base: int) -> Wire:
     """Takes out the nearest power of the base first, so that its powers give whole numbers."""
-    if dtype_of(x).kind != "f" or not hasattr(dtype_of(x), "numpy"):
+    if not dtype_of(x).is_float or not hasattr(dtype_of(x), "numpy"):
         return log(x) / math.log(base)
     limit = int(-math.log(float_limits(dtype_of(x)).tiny, base))
     whole = least(greatest(rint(log(x) / math.log(base)), -limit), limit)

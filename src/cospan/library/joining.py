@@ -288,7 +288,7 @@ def pad(x: Wire, *, pad_width: Any, mode: str = "constant", constant_values: Any
             x = padded(x, axis, (before, after), fills[axis])
         elif mode == "mean":
             level = mean(x, axis=axis, keepdims=True)
-            x = padded(x, axis, (before, after), (rint(level) if dtype_of(x).kind in "iu" else level,) * 2)
+            x = padded(x, axis, (before, after), (rint(level) if dtype_of(x).is_integer else level,) * 2)
         elif mode in ("maximum", "minimum"):
             x = padded(x, axis, (before, after), (emit(mode[:3], x, axis=axis, keepdims=True),) * 2)
         else:

@@ -41,7 +41,7 @@ from cospan.types.tensors import has_rank
 
 def refusing_negatives(labels: Wire, classes: Size) -> Wire:
     """Labels as indices. A negative one is moved out of range, where a gather would count it from the end."""
-    if dtype_of(labels).kind == "u":
+    if dtype_of(labels).is_unsigned:
         return labels
     labels = cast(labels, i64)
     return where(labels < 0, labels - classes, labels)
@@ -102,7 +102,7 @@ def cross_entropy(
     shape, smoothing = ranked(logits), number("label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
         raise Mismatch(f"needs a label_smoothing from 0 to 1, not {smoothing}", None)
-    if dtype_of(labels).kind == "?":
+    if dtype_of(labels).is_unknown:
         raise NeedsRank(pair=(dtype_of(labels), i64))
     dtype = float_dtype(logits)
     logits, labels, counted = cast(logits, working(dtype)), tensor(labels), None

@@ -79,7 +79,7 @@ def softplus(x: Wire) -> Wire:
 def _unbounded(formula: Callable[[Wire], Wire], x: Wire) -> Wire:
     """For a formula whose exponential may pass any fixed-point limit, though its result does not."""
     dtype = float_dtype(x)
-    return cast(formula(cast(x, f64)), dtype) if dtype.kind == "x" else in_floats(formula, x)
+    return cast(formula(cast(x, f64)), dtype) if dtype.is_fixed else in_floats(formula, x)
 
 
 @defined("x", "expit")
@@ -229,7 +229,7 @@ def attention(
     scores = (q @ moved(k, [-1], [-2])) * factor
     if mask is not None and dtype_of(mask) is bool_:
         scores = where(mask, scores, -math.inf)
-    elif mask is not None and dtype_of(mask).kind in "iu":
+    elif mask is not None and dtype_of(mask).is_integer:
         raise Mismatch(
             "needs a mask of bools (True attends) or of floats (added to the scores): write mask != 0", 3
         )

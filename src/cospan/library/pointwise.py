@@ -130,7 +130,7 @@ def squared(x: Wire) -> Wire:
 @definition
 def rooted(x: Wire) -> Wire:
     """`x ** 0.5`, which on floats is `sqrt`. The power of a half differs at -inf and -0.0."""
-    return emit("sqrt", x) if isinstance(x.type, TensorType) and dtype_of(x).kind == "f" else power(x, 0.5)
+    return emit("sqrt", x) if isinstance(x.type, TensorType) and dtype_of(x).is_float else power(x, 0.5)
 
 
 @defined(UNARY)
@@ -172,7 +172,7 @@ def isneginf(x: Wire) -> Wire:
 @defined(_UNARY_TEST)
 def signbit(x: Wire) -> Wire:
     dtype = need_dtype(dtype_of(x))
-    signed = emit("bitcast", tensor(x), dtype=as_dtype(f"i{dtype.bits}")) if dtype.kind == "f" else x
+    signed = emit("bitcast", tensor(x), dtype=as_dtype(f"i{dtype.bits}")) if dtype.is_float else x
     return emit("less", signed, 0)
 
 
@@ -249,9 +249,9 @@ def _round(x: Wire, *, decimals: int = 0) -> Wire:
         raise Mismatch(f"rounds to at most 308 decimals, not {decimals}", None)
     if decimals and dtype_of(x) is bool_:
         raise Mismatch("cannot round bools to decimals")
-    if dtype.kind in "iu" and decimals >= 0:
+    if dtype.is_integer and decimals >= 0:
         return tensor(x)
-    x, scale = cast(x, f64 if dtype.kind in "iu" else dtype), 10.0 ** abs(decimals)
+    x, scale = cast(x, f64 if dtype.is_integer else dtype), 10.0 ** abs(decimals)
     if not decimals:
         return rint(x)
     return cast(rint(x * scale) / scale if decimals > 0 else rint(x / scale) * scale, dtype)
@@ -265,7 +265,7 @@ def _clip(x: Wire, low: Wire, high: Wire) -> Wire:
 
 def _within(bound: Wire, x: Wire) -> Any:
     """A Python int that an integer dtype cannot hold clips nothing."""
-    if dtype_of(x).kind in "iu" and isinstance(bound.type, NatType) and isinstance(bound.type.size, int):
+    if dtype_of(x).is_integer and isinstance(bound.type, NatType) and isinstance(bound.type.size, int):
         low, high = integer_limits(dtype_of(x))
         return min(max(bound.type.size, low), high)
     return bound
@@ -282,7 +282,7 @@ def clip(x: Any, low: Any = None, high: Any = None) -> Wire:
 def nan_to_num(
     x: Wire, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Wire:
-    if need_dtype(dtype_of(x)).kind != "f":
+    if not need_dtype(dtype_of(x)).is_float:
         return tensor(x)
     largest, x = float(float_limits(dtype_of(x)).max), tensor(x)
     high = largest if posinf is None else number("posinf", posinf)

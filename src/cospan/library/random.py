@@ -52,7 +52,7 @@ def _scrambled(z: Wire) -> Wire:
 def _word(value: Wire, what: str, port: int) -> Wire:
     """An integer modulo 2**64."""
     exact_axes(value, 0, f"one integer as its {what}", port)
-    if need_dtype(dtype_of(value)).kind not in "iu":
+    if not need_dtype(dtype_of(value)).is_integer:
         raise Mismatch(f"needs an integer as its {what}, but gets {value.type}", port)
     if isinstance(value.type, NatType) and isinstance(value.type.size, int):
         return cast(value.type.size % 2**64, u64)
@@ -67,7 +67,7 @@ def _bits(seed: Wire, shape: Any, port: int = 0) -> Wire:
 
 def _fractions(bits: Wire, dtype: DType) -> Wire:
     """The top bits as a multiple of the dtype's last place in [0, 1). Nothing is rounded."""
-    if dtype.kind != "f":
+    if not dtype.is_float:
         raise Mismatch(f"draws floats, not {dtype}", None)
     digits = int(float_limits(dtype).nmant) + 1
     result: Wire = cast(cast(bits >> (64 - digits), i64), working(dtype)) * 2.0**-digits
@@ -105,7 +105,7 @@ def normal(seed: Wire, *, shape: Any = (), mean: float = 0.0, std: float = 1.0, 
 
 @defined("seed; shape low high dtype")
 def integers(seed: Wire, *, shape: Any = (), low: Size = 0, high: Size, dtype: DType = i64) -> Wire:
-    if dtype.kind not in "iu":
+    if not dtype.is_integer:
         raise Mismatch(f"draws integers, not {dtype}", None)
     lowest, highest = integer_limits(dtype)
     insist(

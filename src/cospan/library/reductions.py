@@ -137,7 +137,7 @@ def average_of(x: Wire, axis: Axes, keepdims: bool = False) -> Wire:
 def _as_floats(x: Wire, dtype: DType | None) -> tuple[Wire, DType]:
     """The operand of a statistic in its working dtype, and the dtype of the result."""
     dtype = dtype or mean_dtype(x)
-    if dtype.kind in "biu":
+    if dtype.is_integral:
         raise Mismatch(f"needs a float as its dtype, not {dtype}: cast the result", None)
     return cast(x, working(dtype)), dtype
 

@@ -131,7 +131,7 @@ def _updated(
             if path not in table or not same_shape(shape_of(table[path]), shape_of(gradient)):
                 raise Mismatch(f"has a gradient {gradient.type} for {path!r}, but no {name} of that shape", 2)
         dtype = working(dtype_of(values[path]))
-        if dtype.kind != "f":
+        if not dtype.is_float:
             raise Mismatch(f"can only update floats, but {path!r} is {values[path].type}")
         value = _widened(values[path], copies.get(path))
         kept = [cast(table[path], dtype) for table in tables[1:]]

@@ -194,7 +194,7 @@ def _define(axes: int) -> None:
         dilation: Any = 1,
         ceil_mode: bool = False,
     ) -> Wire:
-        lowest = extreme(dtype_of(x), -1) if dtype_of(x).kind in "biu" else -float("inf")
+        lowest = extreme(dtype_of(x), -1) if dtype_of(x).is_integral else -float("inf")
         patches = _pooling_patches(
             axes, x, kernel_size, stride, padding, dilation, ceil_mode, (lowest, lowest)
         )
@@ -254,7 +254,7 @@ def _correlated(signal: Wire, taps: Wire, mode: str) -> Wire:
     insist(size, length, "needs its first array to be the longer")
     widths = {"full": (size - 1, size - 1), "same": (size // 2, size - 1 - size // 2), "valid": (0, 0)}[mode]
     windows = _windows_along(padded(signal, 0, widths, (0, 0)), -1, -2, size, 1, 1)
-    if mode == "valid" or dtype_of(taps).kind != "f":
+    if mode == "valid" or not dtype_of(taps).is_float:
         return taps @ windows
     # An infinite tap must not meet the padding, or it would give NaN.
     place = column(size) + positions(shape_of(windows)[1]) - widths[0]

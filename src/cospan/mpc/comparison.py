@@ -135,7 +135,7 @@ def _showing(program: Program, wires: Sequence[int]) -> Program:
     for wire in wires:
         type = program.types[wire]
         if type.placement is not None and type.placement.is_shared:
-            host, type = type.placement.hosts[0], type.with_dtype(f64) if type.dtype.kind == "f" else type
+            host, type = type.placement.hosts[0], type.with_dtype(f64) if type.dtype.is_float else type
             wire = then(
                 then(wire, make_op("cast", dtype=type.dtype), type),
                 make_op("reveal", to=str(host)),

@@ -105,7 +105,7 @@ def precision(
     floats = format_of_floats(parts, None) if dtype is None else checked_format(dtype)
 
     def format_of(type: TensorType) -> Fixed | None:
-        if type.dtype.kind != "f":
+        if not type.dtype.is_float:
             return type.dtype if isinstance(type.dtype, Fixed) else None
         is_shared = type.placement is not None and type.placement.is_shared
         return floats if (is_shared if is_placed else dtype is not None or not has_fixed) else None

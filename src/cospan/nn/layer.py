@@ -49,7 +49,7 @@ def body_of(function: Callable[..., Any]) -> Diagram:
 
 def parameter(path: str, dtype: Any, shape: tuple[int, ...], init: tuple[str, float]) -> Wire:
     """A weight, which is initialised in `dtype`, and may be given in any float dtype."""
-    if as_dtype(dtype).kind != "f":
+    if not as_dtype(dtype).is_float:
         raise CheckError(f"a layer's weights are floats, not {as_dtype(dtype)}")
     return emit("load", path=path, type=TensorType(as_dtype(dtype), shape), init=init, any_float=True)
 

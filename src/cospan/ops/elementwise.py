@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cospan.ir.op import REQUIRED
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_dtype, primitive
 from cospan.ops import numerics
 from cospan.ops.fixed import require_room
@@ -54,23 +55,23 @@ def common_dtype(types: Sequence[Type]) -> Any:
             raise NeedsRank("the dtype of its input", (variable, others[0]))
         return _floating(variable) if any(not isinstance(t, TensorType) for t in types) else variable
     dtype = promote(*strong)
-    if has_float and dtype.kind in "biu":
+    if has_float and dtype.is_integral:
         return f64
     return i64 if dtype is bool_ and any(isinstance(type, NatType) for type in types) else dtype
 
 
 def _floating(dtype: Any) -> Any:
-    if dtype.kind == "?":
+    if dtype.is_unknown:
         raise NeedsRank("the dtype of its input", (DtypeVar("", floating=True), dtype))
-    return dtype if dtype.kind in "fx" else f16.promote_with(dtype)
+    return dtype if dtype.is_real else f16.promote_with(dtype)
 
 
 def require_fit(use: Use, types: Sequence[Type], dtype: DType) -> None:
     """NumPy refuses a Python int that its dtype cannot hold."""
-    if dtype.kind == "f":
+    if dtype.is_float:
         require_float(use, types)
     for port, type in enumerate(types):
-        if isinstance(type, NatType) and dtype.kind in "iu":
+        if isinstance(type, NatType) and dtype.is_integer:
             low, high = integer_limits(dtype)
             cause = f"cannot hold {type.size} in {dtype}"
             if isinstance(type.size, int) or dtype.bits < 64:
@@ -91,8 +92,8 @@ def _loop_dtype(kind: str, types: Sequence[Type]) -> Any:
             else common_dtype(floats)
         )
     if kind == "divide":
-        return f64 if dtype.kind in "biu" else _floating(dtype)
-    if kind in BITWISE and need_dtype(dtype).kind not in "biu":
+        return f64 if dtype.is_integral else _floating(dtype)
+    if kind in BITWISE and not need_dtype(dtype).is_integral:
         raise Mismatch(f"needs integers or bools, but gets {dtype}")
     if dtype is bool_ and kind in _NOT_ON_BOOL:
         raise Mismatch("is not defined on bools: use ^ or ~, or cast them")
@@ -117,9 +118,9 @@ def _elementwise(kind: str, use: Use, *types: Type) -> Type:
 
 def _compared(types: Sequence[Type], dtype: Any) -> tuple[DType, ...]:
     """Integers compare exactly, even where no one dtype holds both sides."""
-    if any(as_tensor(type).dtype.kind not in "iu" for type in types):
+    if any(not as_tensor(type).dtype.is_integer for type in types):
         return dtype, dtype
-    if dtype.kind in "iu" and WeakType(i64) not in types:
+    if dtype.is_integer and WeakType(i64) not in types:
         low, high = integer_limits(dtype)
         sizes = [type.size for type in types if isinstance(type, NatType)]
         if all(isinstance(size, int) and low <= size <= high for size in sizes):
@@ -138,16 +139,29 @@ def _compared(types: Sequence[Type], dtype: Any) -> tuple[DType, ...]:
 _OWN_MEANINGS: dict[str, Callable[..., Any]] = {"erf": numerics.erf, "sign": numerics.widened(np.sign)}
 
 
+_TRAITS = {
+    Trait.COMPARISON: COMPARISONS,
+    Trait.FLOATING: FLOATING,
+    Trait.BITWISE: BITWISE,
+    # Not maximum and minimum, whose choice between 0.0 and -0.0 depends on the order.
+    Trait.COMMUTATIVE: ("add", "multiply", "equal", "not_equal", "bitwise_and", "bitwise_or", "bitwise_xor"),
+    Trait.MAY_RAISE: ("power",),
+    Trait.MACHINE_DEPENDENT: {*FLOATING, "power"} - {"sqrt", "rint"},
+    Trait.FLAT: (*COMPARISONS, *BITWISE, "sign", "floor", "ceil", "trunc", "rint", "floor_divide"),
+}
+
+
 def _declare(kind: str) -> None:
     function = _OWN_MEANINGS.get(kind) or getattr(np, kind)
-    primitive(kind, getattr(function, "nin", 1), lambda: function)(partial(_elementwise, kind))
+    traits = Trait.ELEMENTWISE | Trait.UFUNC | sum(trait for trait, kinds in _TRAITS.items() if kind in kinds)
+    primitive(kind, getattr(function, "nin", 1), lambda: function, traits=traits)(partial(_elementwise, kind))
 
 
 for _kind in ELEMENTWISE:
     _declare(_kind)
 
 
-@primitive("where", 3, lambda: np.where)
+@primitive("where", 3, lambda: np.where, traits=Trait.ELEMENTWISE)
 def _where(use: Use, *types: Type) -> Type:
     shape = use.broadcast([as_tensor(type, port).shape for port, type in enumerate(types)])
     dtype = common_dtype(types[1:])
@@ -161,7 +175,13 @@ def _dtype_attribute(use: Use) -> Any:
     return use["dtype"]
 
 
-@primitive("cast", 1, lambda dtype: lambda x: x.astype(dtype.numpy), dtype=REQUIRED)
+@primitive(
+    "cast",
+    1,
+    lambda dtype: lambda x: x.astype(dtype.numpy),
+    dtype=REQUIRED,
+    traits=Trait.ELEMENTWISE | Trait.CONVERSION,
+)
 def _cast(use: Use, x: Type) -> Type:
     dtype = _dtype_attribute(use)
     if not isinstance(x, TensorType):
@@ -170,7 +190,13 @@ def _cast(use: Use, x: Type) -> Type:
     return TensorType(dtype, as_tensor(x).shape)
 
 
-@primitive("bitcast", 1, lambda dtype: lambda x: x.view(dtype.numpy), dtype=REQUIRED)
+@primitive(
+    "bitcast",
+    1,
+    lambda dtype: lambda x: x.view(dtype.numpy),
+    dtype=REQUIRED,
+    traits=Trait.ELEMENTWISE | Trait.CONVERSION | Trait.VIEW,
+)
 def _bitcast(use: Use, x: Type) -> Type:
     source, dtype = need_dtype(as_tensor(x).dtype), need_dtype(_dtype_attribute(use))
     if source.bits != dtype.bits or (dtype is bool_ and source is not bool_):
@@ -178,7 +204,7 @@ def _bitcast(use: Use, x: Type) -> Type:
     return TensorType(dtype, as_tensor(x).shape)
 
 
-@primitive("multiply_high", 2, lambda: numerics.multiply_high)
+@primitive("multiply_high", 2, lambda: numerics.multiply_high, traits=Trait.ELEMENTWISE | Trait.FLAT)
 def _multiply_high(use: Use, *types: Type) -> Type:
     shape = use.broadcast([as_tensor(type, port).shape for port, type in enumerate(types)])
     if need_dtype(common_dtype(types)) is not u64:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cospan.ir.op import REQUIRED
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import (
     BoundsMismatch,
     EmptyReshape,
@@ -38,7 +39,9 @@ def _shape_attribute(use: Use, open_ended: bool = False) -> tuple[Any, ...]:
     )
 
 
-@primitive("reshape", 1, lambda shape: lambda x: x.reshape(shape), shape=REQUIRED)
+@primitive(
+    "reshape", 1, lambda shape: lambda x: x.reshape(shape), shape=REQUIRED, traits=Trait.LAYOUT | Trait.VIEW
+)
 def _reshape(use: Use, operand: Type) -> Type:
     x, target = as_tensor(operand), _shape_attribute(use, open_ended=True)
     old, leading = x.shape, target[:0]
@@ -75,7 +78,9 @@ def _missing(use: Use, count: Size, target: tuple[Size, ...]) -> Size:
     return count // known
 
 
-@primitive("transpose", 1, lambda axes: lambda x: x.transpose(axes), axes=None)
+@primitive(
+    "transpose", 1, lambda axes: lambda x: x.transpose(axes), axes=None, traits=Trait.LAYOUT | Trait.VIEW
+)
 def _transpose(use: Use, operand: Type) -> Type:
     x = as_tensor(operand)
     if isinstance(use["axes"], tuple) and not has_rank(use["axes"]) and same(use["axes"][:1], x.shape[:1]):
@@ -90,7 +95,13 @@ def _transpose(use: Use, operand: Type) -> Type:
     return TensorType(x.dtype, (x.shape[axis] for axis in axes))
 
 
-@primitive("broadcast_to", 1, lambda shape: lambda x: np.broadcast_to(x, shape), shape=REQUIRED)
+@primitive(
+    "broadcast_to",
+    1,
+    lambda shape: lambda x: np.broadcast_to(x, shape),
+    shape=REQUIRED,
+    traits=Trait.LAYOUT | Trait.VIEW,
+)
 def _broadcast_to(use: Use, operand: Type) -> Type:
     x, shape = as_tensor(operand), _shape_attribute(use)
     if not same(x.shape[:1], shape[:1]) or len(x.shape) != len(shape):
@@ -113,7 +124,7 @@ def _slicer(axis: int, start: int, size: int, step: int) -> Callable[..., Any]:
     return lambda x: x[index]
 
 
-@primitive("slice", 1, _slicer, axis=0, start=0, size=REQUIRED, step=1)
+@primitive("slice", 1, _slicer, axis=0, start=0, size=REQUIRED, step=1, traits=Trait.LAYOUT | Trait.VIEW)
 def _slice(use: Use, operand: Type) -> Type:
     x, step = as_tensor(operand), use["step"]
     use.attrs["axis"] = axis = axis_of(x.shape, use["axis"])
@@ -142,7 +153,9 @@ def _other_axes(use: Use, shape: tuple[Any, ...], other: tuple[Any, ...], axis: 
     ]
 
 
-@primitive("concatenate", None, lambda axis: lambda *xs: np.concatenate(xs, axis), axis=0)
+@primitive(
+    "concatenate", None, lambda axis: lambda *xs: np.concatenate(xs, axis), axis=0, traits=Trait.LAYOUT
+)
 def _concatenate(use: Use, *operands: Type) -> Type:
     if not operands:
         raise Mismatch("needs at least one array", None)
@@ -160,9 +173,9 @@ def _concatenate(use: Use, *operands: Type) -> Type:
 
 def _integers(type: Type, port: int) -> TensorType:
     indices = as_tensor(type, port)
-    if indices.dtype.kind == "?":
+    if indices.dtype.is_unknown:
         raise Mismatch("needs integer indices", port, pair=(indices.dtype, i64))
-    if indices.dtype.kind not in "iu":
+    if not indices.dtype.is_integer:
         raise Mismatch(
             f"needs integer indices, but gets {indices.dtype}", port, TensorType(i64, indices.shape)
         )
@@ -188,7 +201,14 @@ def _gathered(use: Use, x: TensorType, index: Type) -> tuple[Any, ...]:
 
 
 @primitive(
-    "gather", 2, lambda **attrs: partial(numerics.gather, **attrs), axis=0, batch=0, fault=None, lowered=False
+    "gather",
+    2,
+    lambda **attrs: partial(numerics.gather, **attrs),
+    axis=0,
+    batch=0,
+    fault=None,
+    lowered=False,
+    traits=Trait.INDEXING | Trait.MAY_RAISE,
 )
 def _gather(use: Use, x: Type, indices: Type) -> Type:
     """`fault` is what to say of an index out of range, where the gather stands for a test.
@@ -206,7 +226,15 @@ def _written(use: Use, x: TensorType, update: Type, port: int) -> None:
     require_fit(use, [update], x.dtype)
 
 
-@primitive("scatter", 3, lambda **attrs: partial(numerics.scatter, **attrs), axis=0, batch=0, mode="add")
+@primitive(
+    "scatter",
+    3,
+    lambda **attrs: partial(numerics.scatter, **attrs),
+    axis=0,
+    batch=0,
+    mode="add",
+    traits=Trait.INDEXING | Trait.MAY_RAISE,
+)
 def _scatter(use: Use, operand: Type, indices: Type, updates: Type) -> Type:
     x = as_tensor(operand)
     if use["mode"] not in ("add", "set"):
@@ -217,7 +245,13 @@ def _scatter(use: Use, operand: Type, indices: Type, updates: Type) -> Type:
     return TensorType(x.dtype, x.shape)
 
 
-@primitive("update_slice", 3, lambda axis: partial(numerics.update_slice, axis=axis), axis=0)
+@primitive(
+    "update_slice",
+    3,
+    lambda axis: partial(numerics.update_slice, axis=axis),
+    axis=0,
+    traits=Trait.INDEXING | Trait.MAY_RAISE,
+)
 def _update_slice(use: Use, operand: Type, part: Type, start: Type) -> Type:
     x, update = as_tensor(operand), as_tensor(part, 1)
     use.attrs["axis"] = axis = axis_of(x.shape, use["axis"])

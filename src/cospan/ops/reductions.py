@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, axis_of, need_axes, primitive
 from cospan.ops.elementwise import common_dtype
 from cospan.ops.fixed import require_room
@@ -18,7 +19,7 @@ from cospan.types.tensors import ShapeVar, TensorType, Type, has_rank
 
 def _accumulated(use: Use, x: TensorType) -> Any:
     """NumPy adds and multiplies small integers and bools in 64 bits."""
-    if x.dtype.kind == "?":
+    if x.dtype.is_unknown:
         raise NeedsRank("the dtype of its input", (DtypeVar("", floating=True), x.dtype))
     dtype = {"b": i64, "i": i64, "u": u64}.get(x.dtype.kind, x.dtype)
     use.operands = (dtype,)
@@ -72,11 +73,24 @@ def _identity(ufunc: np.ufunc, dtype: np.dtype[Any]) -> Any:
 
 _ufunc: np.ufunc
 for _kind, _ufunc in {"sum": np.add, "prod": np.multiply}.items():
-    primitive(_kind, 1, partial(_reducer, _ufunc), axis=None, keepdims=False)(partial(_reduction, True))
+    primitive(
+        _kind,
+        1,
+        partial(_reducer, _ufunc),
+        axis=None,
+        keepdims=False,
+        traits=Trait.REDUCTION | Trait.ACCUMULATES | Trait.MACHINE_DEPENDENT,
+    )(partial(_reduction, True))
 for _kind, _ufunc in {"max": np.maximum, "min": np.minimum}.items():
-    primitive(_kind, 1, partial(_reducer, _ufunc), axis=None, keepdims=False, allow_empty=False)(
-        partial(_reduction, False)
-    )
+    primitive(
+        _kind,
+        1,
+        partial(_reducer, _ufunc),
+        axis=None,
+        keepdims=False,
+        allow_empty=False,
+        traits=Trait.REDUCTION,
+    )(partial(_reduction, False))
 
 
 def _along(use: Use, operand: Type) -> TensorType:
@@ -90,26 +104,52 @@ def _through_f32(function: Callable[..., Any], **attrs: Any) -> Callable[..., An
     return lambda x: function(x.astype(np.float32) if x.dtype.name == "bfloat16" else x, **attrs)
 
 
-@primitive("argmax", 1, partial(_through_f32, np.argmax), axis=-1, keepdims=False)
-@primitive("argmin", 1, partial(_through_f32, np.argmin), axis=-1, keepdims=False)
+@primitive(
+    "argmax",
+    1,
+    partial(_through_f32, np.argmax),
+    axis=-1,
+    keepdims=False,
+    traits=Trait.ARG_REDUCTION | Trait.FLAT,
+)
+@primitive(
+    "argmin",
+    1,
+    partial(_through_f32, np.argmin),
+    axis=-1,
+    keepdims=False,
+    traits=Trait.ARG_REDUCTION | Trait.FLAT,
+)
 def _position(use: Use, operand: Type) -> Type:
     x = _along(use, operand)
     return TensorType(i64, _reduced(use, x, (use["axis"],), nonempty=True))
 
 
-@primitive("cumsum", 1, lambda axis: widened(lambda x: np.cumsum(x, axis, x.dtype)), axis=-1)
-@primitive("cumprod", 1, lambda axis: widened(lambda x: np.cumprod(x, axis, x.dtype)), axis=-1)
+@primitive(
+    "cumsum",
+    1,
+    lambda axis: widened(lambda x: np.cumsum(x, axis, x.dtype)),
+    axis=-1,
+    traits=Trait.CUMULATIVE | Trait.ACCUMULATES | Trait.MACHINE_DEPENDENT,
+)
+@primitive(
+    "cumprod",
+    1,
+    lambda axis: widened(lambda x: np.cumprod(x, axis, x.dtype)),
+    axis=-1,
+    traits=Trait.CUMULATIVE | Trait.ACCUMULATES | Trait.MACHINE_DEPENDENT,
+)
 def _running(use: Use, operand: Type) -> Type:
     x = _along(use, operand)
     return TensorType(_accumulated(use, x), x.shape)
 
 
-@primitive("argsort", 1, partial(_through_f32, np.argsort, kind="stable"), axis=-1)
+@primitive("argsort", 1, partial(_through_f32, np.argsort, kind="stable"), axis=-1, traits=Trait.FLAT)
 def _argsort(use: Use, operand: Type) -> Type:
     return TensorType(i64, _along(use, operand).shape)
 
 
-@primitive("matmul", 2, lambda: widened(np.matmul))
+@primitive("matmul", 2, lambda: widened(np.matmul), traits=Trait.ACCUMULATES | Trait.MACHINE_DEPENDENT)
 def _matmul(use: Use, first: Type, second: Type) -> Type:
     a, b = as_tensor(first), as_tensor(second, 1)
     need_axes(b.shape, 2)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cospan.ir.op import REQUIRED, Constant
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, Use, as_tensor, axis_of, need_rank, not_a_tensor, primitive
 from cospan.support.errors import suggestion
 from cospan.types.claims import Condition
@@ -12,7 +13,7 @@ from cospan.types.dtypes import as_dtype, i64
 from cospan.types.tensors import DtypeType, NatType, RecordType, ScalarType, ShapeType, TensorType, Type
 
 
-@primitive("constant", 0, lambda value: lambda: value.array, value=REQUIRED)
+@primitive("constant", 0, lambda value: lambda: value.array, value=REQUIRED, traits=Trait.SOURCE | Trait.FLAT)
 def _constant(use: Use) -> Type:
     if not isinstance(use["value"], Constant):
         raise Mismatch(f"needs an array as its value, not {use['value']!r:.80}", None)
@@ -20,13 +21,25 @@ def _constant(use: Use) -> Type:
     return TensorType(as_dtype(array.dtype), array.shape)
 
 
-@primitive("size", 0, lambda value: lambda: np.asarray(value, np.int64), value=REQUIRED)
+@primitive(
+    "size",
+    0,
+    lambda value: lambda: np.asarray(value, np.int64),
+    value=REQUIRED,
+    traits=Trait.SOURCE | Trait.FLAT,
+)
 def _size(use: Use) -> Type:
     use.size("value", use["value"], None)
     return TensorType(i64, ())
 
 
-@primitive("arange", 0, lambda size: lambda: np.arange(size, dtype=np.int64), size=REQUIRED)
+@primitive(
+    "arange",
+    0,
+    lambda size: lambda: np.arange(size, dtype=np.int64),
+    size=REQUIRED,
+    traits=Trait.SOURCE | Trait.FLAT,
+)
 def _arange(use: Use) -> Type:
     return TensorType(i64, (use.size("size", use["size"]),))
 

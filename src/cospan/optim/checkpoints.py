@@ -36,13 +36,13 @@ def probes(loss: Diagram, batch: Sequence[object], params: Mapping[str, NDArray[
         except (CospanError, IndexError):
             found.append(np.nan)  # If the made-up values are not the cause, the first step says what is.
     dtypes = {x.dtype for x in (*params.values(), *arrays_of(batch), np.asarray(found[0]))}
-    errors = [4 * float(np.spacing(np.ones((), dtype))) for dtype in dtypes if as_dtype(dtype).kind == "f"]
+    errors = [4 * float(np.spacing(np.ones((), dtype))) for dtype in dtypes if as_dtype(dtype).is_float]
     return [*map(float, found), max(_ROUNDING, *errors)]
 
 
 def _made_up(path: str, like: NDArray[np.generic], sign: int) -> NDArray[np.generic]:
     """At a sign of 1 vectors are positive, as variances must be. `RandomState` never changes its stream."""
-    if as_dtype(like.dtype).kind != "f":
+    if not as_dtype(like.dtype).is_float:
         return like
     draws = np.random.RandomState(zlib.crc32(path.encode())).random_sample(like.shape)
     if like.ndim < 2:

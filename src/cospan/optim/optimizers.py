@@ -113,7 +113,7 @@ def _for_trained(
         return None if path and not kept else kept
     array = as_array(params)
     is_frozen = any(is_under(path.removesuffix("."), pattern) for pattern in frozen)
-    return None if is_frozen or as_dtype(array.dtype).kind != "f" else make(array)
+    return None if is_frozen or not as_dtype(array.dtype).is_float else make(array)
 
 
 def _decay(weight_decay: float, no_decay: Paths) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def _as_declared(wire: Wire, type: Type) -> Wire:
     """Does with boxes what a declared type did: it encodes in fixed point, and gives a place."""
     if not isinstance(type, TensorType) or not isinstance(wire.type, TensorType):
         return wire
-    encodes = type.dtype.kind == "x" and wire.type.dtype != type.dtype
+    encodes = type.dtype.is_fixed and wire.type.dtype != type.dtype
     if type.placement is not None and wire.type.placement is None:
         wire = emit("move", wire, to=str(type.placement))
     return emit("cast", wire, dtype=type.dtype) if encodes else wire

@@ -16,7 +16,36 @@ if TYPE_CHECKING:
     from cospan.types.tensors import TensorType
 
 
-class _Indexable:
+_QUESTIONS = {
+    "is_float": "f",
+    "is_bool": "b",
+    "is_integer": "iu",
+    "is_unsigned": "u",
+    "is_signed": "i",
+    "is_fixed": "x",
+    "is_integral": "biu",
+    "is_real": "fx",
+    "is_unknown": "?",
+}
+
+
+class _ElementType:
+    is_bool: bool
+    is_signed: bool
+    is_unsigned: bool
+    is_integer: bool
+    is_integral: bool
+    """Whether it is an integer or a bool."""
+    is_float: bool
+    is_fixed: bool
+    is_real: bool
+    """Whether its values can vary smoothly, as floats and fixed point do."""
+    is_unknown: bool
+
+    def _classify(self, kind: str) -> None:
+        """Plain attributes, since passes ask these of every wire."""
+        vars(self).update({question: kind in kinds for question, kinds in _QUESTIONS.items()})
+
     def __getitem__(self, dims: Any) -> TensorType:
         """The type of tensors with these dims: `f32["b", 64]`, `f32[..., 64]`, `f32[()]`."""
         from cospan.types.tensors import tensor_type
@@ -27,13 +56,16 @@ class _Indexable:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DType(_Indexable):
+class DType(_ElementType):
     """An element type. Its `kind` is "b", "i", "u" or "f" as in NumPy, or "x" for fixed point."""
 
     name: str
     numpy: np.dtype[Any]
     kind: str
     bits: int
+
+    def __post_init__(self) -> None:
+        self._classify(self.kind)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -42,7 +74,7 @@ class DType(_Indexable):
 
     def promote_with(self, other: DType) -> DType:
         """The dtype that values of the two are brought to when they meet."""
-        if other.kind == "x":
+        if other.is_fixed:
             return other.promote_with(self)
         if bf16 not in (self, other):
             return as_dtype(np.promote_types(self.numpy, other.numpy))
@@ -53,7 +85,7 @@ class DType(_Indexable):
         if isinstance(other, DType):
             return self.name == other.name
         if isinstance(other, np.dtype | type):
-            return self.kind != "x" and bool(self.numpy == other)
+            return not self.is_fixed and bool(self.numpy == other)
         return NotImplemented
 
     def __hash__(self) -> int:
@@ -67,11 +99,14 @@ class DType(_Indexable):
 
 
 @dataclass(frozen=True, repr=False)
-class DtypeVar(_Indexable):
+class DtypeVar(_ElementType):
     """Stands for any dtype, or with `floating` for any float: `DtypeVar("T")["n"]`."""
 
     name: str
     floating: bool = False
+
+    def __post_init__(self) -> None:
+        self._classify(self.kind)
 
     @property
     def kind(self) -> str:
@@ -124,7 +159,7 @@ def as_dtype(value: Any) -> DType:
 
 def promote(*dtypes: DType) -> DType:
     """Floats go first, as in NumPy: f32 holds both a u16 and an i16, but not the i32 that those meet in."""
-    return functools.reduce(_promote_pair, sorted(dtypes, key=lambda dtype: dtype.kind != "f"))
+    return functools.reduce(_promote_pair, sorted(dtypes, key=lambda dtype: not dtype.is_float))
 
 
 def _promote_pair(first: DType, second: DType) -> DType:
@@ -138,5 +173,5 @@ def float_limits(dtype: DType) -> Any:
 
 def integer_limits(dtype: DType) -> tuple[int, int]:
     return (
-        (0, 2**dtype.bits - 1) if dtype.kind == "u" else (-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1)
+        (0, 2**dtype.bits - 1) if dtype.is_unsigned else (-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1)
     )

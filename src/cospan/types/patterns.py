@@ -141,7 +141,7 @@ class _Matcher:
         if declared is UNKNOWN or actual is UNKNOWN:
             return
         if isinstance(declared, TensorType) and isinstance(actual, NatType | ScalarType):
-            if isinstance(actual, ScalarType) and declared.dtype.kind in "biu":
+            if isinstance(actual, ScalarType) and declared.dtype.is_integral:
                 raise Clash(f"a float does not fit {declared.dtype}", self.port)
             self.shapes(declared.shape, ())
         elif isinstance(declared, TensorType) and isinstance(actual, TensorType):
@@ -171,7 +171,7 @@ class _Matcher:
 
     def dtypes(self, declared: Any, actual: Any) -> None:
         if isinstance(declared, DtypeVar):
-            if declared.floating and actual.kind != "f":
+            if declared.floating and not actual.is_float:
                 raise Clash(f"{declared} stands for a float", self.port, (declared, actual))
             declared = self.found.dtypes.setdefault(declared, actual)
         if declared != actual and (declared.kind, actual.kind) != ("x", "f"):  # Floats are encoded on entry.

@@ -141,7 +141,7 @@ class Formulas:
             return self._constant(node.op["value"].array, type.dtype.kind)
         if kind == "cast":
             return cast(args[0].at(*at), self.types[node.inputs[0]].dtype.kind, type.dtype.kind)
-        if kind in ON_BOOLS and type.dtype.kind == "b":
+        if kind in ON_BOOLS and type.dtype.is_bool:
             return ON_BOOLS[kind](*(truth(arg.at(*at)) for arg in args))
         return ON_NUMBERS[kind](*(number(arg.at(*at)) for arg in args)) if kind in ON_NUMBERS else None
 

@@ -108,7 +108,7 @@ def times(a: End, b: End) -> End:
 
 @cache
 def integer_range(dtype: DType) -> tuple[int, int]:
-    if dtype.kind == "b":
+    if dtype.is_bool:
         return 0, 1
     info = np.iinfo(dtype.numpy)
     return int(info.min), int(info.max)
@@ -122,7 +122,7 @@ def float_limits(dtype: DType) -> tuple[int, Fraction, Fraction]:
 
 
 def everything(dtype: DType) -> Interval:
-    return Interval(-INF, INF, True) if dtype.kind == "f" else Interval(*integer_range(dtype))
+    return Interval(-INF, INF, True) if dtype.is_float else Interval(*integer_range(dtype))
 
 
 def _round_up(end: End, dtype: DType) -> float:
@@ -139,9 +139,9 @@ def _round_up(end: End, dtype: DType) -> float:
 
 def fit(low: End, high: End, dtype: DType, nan: bool = False) -> Interval:
     """The values that results between the exact ends can take in a dtype."""
-    if dtype.kind == "f":
+    if dtype.is_float:
         return Interval(0.0 - _round_up(-low, dtype), _round_up(high, dtype), nan)
-    if dtype.kind == "b":  # Sums and products of bools saturate.
+    if dtype.is_bool:  # Sums and products of bools saturate.
         return Interval(int(low >= 1), int(high > 0))
     ends = (-INF if infinite(low) else math.floor(low), INF if infinite(high) else math.ceil(high))
     least, most = integer_range(dtype)

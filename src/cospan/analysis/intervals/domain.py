@@ -36,7 +36,7 @@ CONTROL = ("cond", "scan", "while_loop")
 
 def as_interval(value: Any, dtype: DType) -> Interval:
     """The values of a dtype that a user means by a pair of ends, an interval, an array, a number or None."""
-    dtype = f64 if dtype.kind == "x" else dtype
+    dtype = f64 if dtype.is_fixed else dtype
     if value is None:
         return everything(dtype)
     if isinstance(value, np.ndarray | np.generic | Real):
@@ -46,7 +46,7 @@ def as_interval(value: Any, dtype: DType) -> Interval:
     if not is_pair or not ends[0] <= ends[1]:
         raise CheckError(f"a range is a pair (low, high) with low <= high, not {value!r:.80}")
     low, high = (exact(end.item() if isinstance(end, np.generic) else end) for end in ends)
-    if dtype.kind != "f":
+    if not dtype.is_float:
         least, most = integer_range(dtype)
         if high < least or low > most:
             raise CheckError(f"{dtype} has no value from {ends[0]} to {ends[1]}")
@@ -59,7 +59,7 @@ def program_ranges(
 ) -> list[Interval]:
     """A range for each wire. `params` gives arrays or intervals by path; the rest may hold anything."""
     for type in program.types:
-        if type.dtype.kind == "x":
+        if type.dtype.is_fixed:
             raise CospanError(f"for the ranges of {type.dtype}, which rounds, use cs.mpc.precision")
     domain = Intervals(program, params or {})
     domain.run(inputs)
@@ -155,7 +155,7 @@ def _join(*rows: list[Interval]) -> list[Interval]:
 
 
 def _widen(old: Interval, new: Interval, type: TensorType) -> Interval:
-    least, most = (-INF, INF) if type.dtype.kind == "f" else integer_range(type.dtype)
+    least, most = (-INF, INF) if type.dtype.is_float else integer_range(type.dtype)
     return Interval(
         least if new.low < old.low else old.low, most if new.high > old.high else old.high, new.nan
     )

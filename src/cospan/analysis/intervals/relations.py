@@ -33,7 +33,7 @@ class Relations:
     def narrowed(self, node: Node, rough: Interval) -> Interval:
         """The range of a node's one result. Whether it may be NaN stays as it is."""
         dtype = node.types[0].dtype
-        if dtype.kind != "f" or dtype.bits < 32:
+        if not dtype.is_float or dtype.bits < 32:
             return rough
         for pattern in self.patterns.get(node.op.kind, ()):
             if (bounds := pattern(node)) is not None:

@@ -50,7 +50,7 @@ class RuleContext:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return self.dtype.is_float
 
     def fit(self, ends: Sequence[End], nan: bool = False) -> Interval:
         return fit(min(ends), max(ends), self.dtype, nan)
@@ -277,7 +277,7 @@ def _(use: RuleContext, test: Interval, a: Interval, b: Interval) -> Interval:
 
 @rule("cast")
 def _(use: RuleContext, a: Interval) -> Interval:
-    if use.dtype.kind == "b":
+    if use.dtype.is_bool:
         return Interval(int(not a.has_zero), int(a.nan or a.low != 0 or a.high != 0))
     if not use.is_float:
         ends = [-INF, INF] if a.nan else [end if infinite(end) else math.trunc(end) for end in a.ends]
@@ -319,21 +319,21 @@ RULES["update_slice"] = lambda use, a, update, start: hull([a, update])
 
 def drift(count: End, dtype: DType) -> End:
     """A bound on the relative error that so many roundings add up to."""
-    if dtype.kind != "f":
+    if not dtype.is_float:
         return 0
     growth = times(count, Fraction(1, 2 ** float_limits(dtype)[0]))
     return INF if growth > 64 else Fraction(math.expm1(growth)) * (1 + Fraction(1, 2**40))
 
 
 def _accumulator(dtype: DType) -> DType:
-    return f32 if dtype.kind == "f" and dtype.bits < 32 else dtype
+    return f32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
 def _total(term: Interval, counts: tuple[End, End], accumulator: DType, dtype: DType) -> Interval:
     """A sum of any number of terms between the two counts. Rounding is monotone, so the ends bound it."""
     totals = [times(count, end) for count in counts for end in term.ends]
     low, high = min(totals), max(totals)
-    if dtype.kind != "f":
+    if not dtype.is_float:
         return fit(low, high, dtype)
     digits = max((abs(Fraction(end).numerator) for end in term.ends if not infinite(end)), default=0)
     if times(counts[1], digits) > 2 ** float_limits(accumulator)[0]:  # Or else every partial sum is exact.

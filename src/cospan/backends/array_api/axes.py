@@ -24,7 +24,7 @@ def _positions(ctx: RuleContext, indices: Array, length: Any) -> Array:
     flat = xp.reshape(ctx.library.cast(indices, i64), (math.prod(indices.shape),))
     if ctx.is_disguised(1) and source.bits < 64:
         flat = flat & ((1 << source.bits) - 1)
-    elif source.kind == "i":
+    elif source.is_signed:
         flat = xp.where(flat < 0, flat + length, flat)
     inside = (flat >= 0) & (flat < length)
     size = f" with size {length}" if isinstance(length, int) else ""

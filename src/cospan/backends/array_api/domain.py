@@ -63,7 +63,7 @@ class Arrays:
 
     def _compute(self, node: Node, args: Sequence[Array]) -> list[Array]:
         kind = node.op.kind
-        if self.zero is not None and kind in _ARITHMETIC and node.types[0].dtype.kind == "f":
+        if self.zero is not None and kind in _ARITHMETIC and node.types[0].dtype.is_float:
             args = self.library.opaque(kind, args[0], args[1], self.zero)
         if kind in _RULES:
             return [_RULES[kind](self.ctx(node), *args)]

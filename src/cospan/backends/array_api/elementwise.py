@@ -37,7 +37,7 @@ def widened(rule: Rule) -> Rule:
     """Computes halves in f32, and rounds once."""
 
     def run(ctx: RuleContext, *args: Array) -> Array:
-        if ctx.dtype.kind != "f" or ctx.dtype.bits != 16:
+        if not ctx.dtype.is_float or ctx.dtype.bits != 16:
             return rule(ctx, *args)
         return ctx.library.cast(rule(ctx, *(ctx.library.cast(arg, f32) for arg in args)), ctx.dtype)
 
@@ -80,7 +80,7 @@ def _shift(ctx: RuleContext, x: Array, count: Array) -> Array:
     count = xp.where(fits, count, bits - 1)
     if is_left:
         return xp.where(fits, x << count, 0)
-    if ctx.dtype.kind == "i":
+    if ctx.dtype.is_signed:
         return x >> count
     shifted = _logical_shift(ctx, x, xp.where(count == 0, 1, count))
     return xp.where(fits, xp.where(count == 0, x, shifted), 0)
@@ -93,7 +93,7 @@ def _integer_quotient(ctx: RuleContext, a: Array, b: Array) -> Array:
         quotient = xp.where(b > 0, (_logical_shift(ctx, a, 1) // xp.where(b > 0, b, 1)) << 1, 0)
         is_short = _in_order(ctx, a - quotient * b) >= _in_order(ctx, b)
         quotient = quotient + ctx.library.cast(is_short, ctx.dtype)
-    elif ctx.dtype.kind == "u":
+    elif ctx.dtype.is_unsigned:
         quotient = a // xp.where(b == 0, 1, b)
     else:
         quotient = xp.where(b == -1, -a, a // xp.where((b == 0) | (b == -1), 1, b))
@@ -102,7 +102,7 @@ def _integer_quotient(ctx: RuleContext, a: Array, b: Array) -> Array:
 
 def _floor_divide(ctx: RuleContext, a: Array, b: Array) -> Array:
     xp = ctx.xp
-    if ctx.dtype.kind != "f":
+    if not ctx.dtype.is_float:
         return _integer_quotient(ctx, a, b)
     plain, quotient = a / b, a // b
     quotient = xp.where(quotient == 0, xp.copysign(xp.zeros_like(plain), plain), quotient)
@@ -111,7 +111,7 @@ def _floor_divide(ctx: RuleContext, a: Array, b: Array) -> Array:
 
 def _remainder(ctx: RuleContext, a: Array, b: Array) -> Array:
     xp = ctx.xp
-    if ctx.dtype.kind != "f":
+    if not ctx.dtype.is_float:
         return xp.where(b == 0, 0, a - _integer_quotient(ctx, a, b) * b)
     rest = a % b
     return xp.where((rest == 0) & (xp.signbit(rest) != xp.signbit(b)), -rest, rest)
@@ -120,14 +120,14 @@ def _remainder(ctx: RuleContext, a: Array, b: Array) -> Array:
 def _power(ctx: RuleContext, base: Array, exponent: Array) -> Array:
     """Integers are raised by squaring, since libraries disagree once the result wraps."""
     xp, known = ctx.xp, ctx.constant(1)
-    if ctx.dtype.kind == "f":
+    if ctx.dtype.is_float:
         return xp.sqrt(base) if known == 0.5 and ctx.dtype.bits > 16 else base**exponent
     result = ctx.library.full(ctx.shape, 1, ctx.dtype)
     if known is not None and known >= 0:
         for bit in bin(known)[2:]:
             result = result * result * base if bit == "1" else result * result
         return result
-    if ctx.dtype.kind == "i":
+    if ctx.dtype.is_signed:
         is_fine = xp.all(xp.broadcast_to(exponent >= 0, ctx.shape))
         ctx.require(is_fine, ValueError, "Integers to negative integer powers are not allowed.")
     for place in range(_bits(ctx, base)):
@@ -140,24 +140,24 @@ def _absolute(ctx: RuleContext, x: Array) -> Array:
 
 
 def _sign(ctx: RuleContext, x: Array) -> Array:
-    if ctx.dtype.kind == "u":
+    if ctx.dtype.is_unsigned:
         return ctx.library.cast(x != 0, ctx.dtype)
     return ctx.xp.where(x == 0, 0, ctx.xp.where(x != x, x, ctx.xp.sign(x)))
 
 
 def _rounding(kind: str) -> Rule:
-    return lambda ctx, x: getattr(ctx.xp, kind)(x) if ctx.dtype.kind == "f" else x
+    return lambda ctx, x: getattr(ctx.xp, kind)(x) if ctx.dtype.is_float else x
 
 
 def _cast(ctx: RuleContext, x: Array) -> Array:
     xp, cast, source, target = ctx.xp, ctx.library.cast, ctx.operand(), ctx.dtype
     if ctx.is_disguised() and source.bits < 64:
         return cast(cast(x, i64) & ((1 << source.bits) - 1), target)
-    if ctx.is_disguised() and target.kind == "f":
+    if ctx.is_disguised() and target.is_float:
         # The lowest bit is kept, so that the halved number rounds as the whole one would.
         halved = cast(_logical_shift(ctx, x, 1) | (x & 1), target)
         return xp.where(x < 0, halved * 2, cast(x, target))
-    if source.kind == "f" and ctx.library.carrier(target) is not target:
+    if source.is_float and ctx.library.carrier(target) is not target:
         x = cast(x, f64)
         return cast(cast(xp.where(x >= 2.0**63, x - 2.0**64, x), i64), target)
     return cast(x, target)

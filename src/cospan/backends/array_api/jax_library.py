@@ -68,7 +68,7 @@ class Jax(Library):
         return isinstance(x, jax.core.Tracer)
 
     def cast(self, x: Array, dtype: DType) -> Array:
-        if x.dtype == bool and dtype.kind == "f":  # XLA would take False times infinity for 0.
+        if x.dtype == bool and dtype.is_float:  # XLA would take False times infinity for 0.
             return self.xp.where(x, self.full((), 1, dtype), self.full((), 0, dtype))
         return super().cast(x, dtype)
 
@@ -123,7 +123,7 @@ class Jax(Library):
 
     def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
         # By default, accelerators round the operands of a product to fewer bits.
-        summed = f32.numpy if dtype.kind == "f" and dtype.bits == 16 else None
+        summed = f32.numpy if dtype.is_float and dtype.bits == 16 else None
         return self.xp.matmul(a, b, precision="highest", preferred_element_type=summed).astype(a.dtype)
 
     def position(self, kind: str, x: Array, axis: int) -> Array:

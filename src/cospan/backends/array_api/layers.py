@@ -10,6 +10,6 @@ LAYERS = ("relu", "sigmoid", "silu", "linear", "softmax", "log_softmax", "layer_
 
 def as_one_operation(ctx: RuleContext, args: Sequence[Array]) -> Array | None:
     """None if the body of the definition must run."""
-    if ctx.dtype.kind != "f" or any(ctx.operand(port) is not ctx.dtype for port in range(len(args))):
+    if not ctx.dtype.is_float or any(ctx.operand(port) is not ctx.dtype for port in range(len(args))):
         return None
     return ctx.library.layer(ctx.node.op, args)

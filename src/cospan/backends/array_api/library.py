@@ -150,7 +150,7 @@ class Library:
         return xp.astype(xp.reshape(total, x.shape), x.dtype)
 
     def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
-        if dtype.kind == "f" and dtype.bits == 16:
+        if dtype.is_float and dtype.bits == 16:
             return self.cast(self.cast(a, f32) @ self.cast(b, f32), dtype)
         return a @ b
 

@@ -9,7 +9,7 @@ _INDEX_PORTS = {"gather": 1, "scatter": 1, "update_slice": 2}
 def needs_all_bits(program: Program, wire: int) -> bool:
     """False for integers that are indices, or are only tested for equality, as labels and masks are."""
     uses = _uses(program, wire)
-    return program.types[wire].dtype.kind == "f" or not ("index" in uses or uses <= {"equal", "not_equal"})
+    return program.types[wire].dtype.is_float or not ("index" in uses or uses <= {"equal", "not_equal"})
 
 
 def positions(program: Program) -> set[int]:
@@ -38,5 +38,5 @@ def _uses(program: Program, wire: int) -> set[str]:
             elif kind in _MOVES or kind in _INDEX_PORTS:
                 holders.update(node.outputs)
             else:
-                uses.add("not_equal" if kind == "cast" and node.types[0].dtype.kind == "b" else kind)
+                uses.add("not_equal" if kind == "cast" and node.types[0].dtype.is_bool else kind)
     return uses if holders.isdisjoint(program.outputs) else uses | {"output"}

@@ -128,7 +128,7 @@ class Torch(Library):
         return torch.erf(x)
 
     def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
-        if dtype.kind == "f" or self.device.type == "cpu":
+        if dtype.is_float or self.device.type == "cpu":
             return a @ b
         # Other devices have no product of integers.
         shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])

@@ -32,7 +32,7 @@ def _alike(kind: str) -> Formula:
 
 
 def _rounding(formula: Formula) -> Formula:
-    return lambda x: formula(x) if x.dtype.kind == "f" else x
+    return lambda x: formula(x) if x.dtype.is_float else x
 
 
 def _in_floats(formula: Formula) -> Formula:
@@ -41,7 +41,7 @@ def _in_floats(formula: Formula) -> Formula:
 
 
 def _by_kind(on_floats: Formula, on_integers: Formula) -> Formula:
-    return lambda x, *rest: (_in_floats(on_floats) if x.dtype.kind == "f" else on_integers)(x, *rest)
+    return lambda x, *rest: (_in_floats(on_floats) if x.dtype.is_float else on_integers)(x, *rest)
 
 
 def _signbit(x: Value) -> Value:
@@ -81,13 +81,13 @@ def _safe_divisor(b: Value) -> Value:
     """1 in place of 0 and -1, on which a processor may trap."""
     if b.array is not None and np.all(b.array > 0):
         return b
-    return where(b.equals(0) | b.equals(-1) if b.dtype.kind == "i" else b.equals(0), 1, b)
+    return where(b.equals(0) | b.equals(-1) if b.dtype.is_signed else b.equals(0), 1, b)
 
 
 def _integer_floor_divide(a: Value, b: Value) -> Value:
     safe = _safe_divisor(b)
     quotient = a / safe
-    if a.dtype.kind == "i":
+    if a.dtype.is_signed:
         quotient = quotient - (~(quotient * safe).equals(a) & ((a < 0) ^ (safe < 0))).to(a.dtype)
     return quotient if safe is b else where(safe.equals(b), quotient, a * b)
 
@@ -97,7 +97,7 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     highest = exponent.dtype.bits
     if exponent.array is not None and np.all(exponent.array >= 0):
         highest = max(int(exponent.array.max(initial=0)).bit_length(), 1)
-    elif exponent.dtype.kind == "i":  # NumPy refuses a negative exponent.
+    elif exponent.dtype.is_signed:  # NumPy refuses a negative exponent.
         exponent = exponent + base.writer.guarded(
             base.like(0), (exponent < 0).to(i64), "needs exponents >= 0"
         )
@@ -117,7 +117,7 @@ def _shifted(x: Value, count: Value, direction: str) -> Value:
 
 
 def _right_shift(x: Value, count: Value) -> Value:
-    if x.dtype.kind == "u":
+    if x.dtype.is_unsigned:
         return _shifted(x, count, "RIGHT")
     signs = -(x < 0).to(x.dtype)
     return _shifted(x.apply("BitwiseXor", signs), count, "RIGHT").apply("BitwiseXor", signs)

@@ -23,7 +23,7 @@ def _in_singles(rule: Rule) -> Rule:
     def guarded(ctx: RuleContext, *args: Value) -> Value | None:
         if ctx.dtype not in (f32, f16) or args[0].dtype != ctx.dtype:
             return None
-        if any(x.dtype.kind != "f" or x.dtype.bits > ctx.dtype.bits for x in args):
+        if any(not x.dtype.is_float or x.dtype.bits > ctx.dtype.bits for x in args):
             return None
         return rule(ctx, *(x.to(ctx.dtype) for x in args))
 

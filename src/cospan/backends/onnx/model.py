@@ -112,7 +112,7 @@ def _tensor(type: Type) -> tuple[DType, Shape]:
     if isinstance(type, NatType | ShapeType):
         return i64, () if isinstance(type, NatType) else (len(type.shape),)
     if isinstance(type, TensorType):
-        return f64 if type.dtype.kind == "x" else type.dtype, type.shape
+        return f64 if type.dtype.is_fixed else type.dtype, type.shape
     if not leaf_types(type) and getattr(type, "value", None) is None:
         raise CospanError(f"an ONNX model takes and gives tensors, so it cannot have a {type}")
     return f64, ()

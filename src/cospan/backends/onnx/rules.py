@@ -136,7 +136,7 @@ def _reduced(kind: str, ctx: RuleContext, x: Value) -> Value:
 
 def _accumulated(kind: str, running: str, ctx: RuleContext, x: Value) -> Value:
     """Runtimes reduce integers in floats, but their running totals are exact."""
-    if x.dtype.kind == "f" or not ctx["axis"]:
+    if x.dtype.is_float or not ctx["axis"]:
         return _reduced(kind, ctx, x)
     shape, identity = ctx.shapes[0], x.like(int(kind == "ReduceProd"))
     for axis in ctx["axis"]:
@@ -160,7 +160,7 @@ def _has_nan(ctx: RuleContext, x: Value) -> Value:
 
 
 def _extremum(kind: str, ctx: RuleContext, x: Value) -> Value:
-    if x.dtype.kind == "f":
+    if x.dtype.is_float:
         return where(_has_nan(ctx, x), math.nan, _reduced(kind, ctx, x))
     if x.dtype is u64:
         return _reduced(kind, ctx, _ordered(x)).to(u64) + 2**63
@@ -172,7 +172,7 @@ def _extremum(kind: str, ctx: RuleContext, x: Value) -> Value:
 def _position(kind: str, ctx: RuleContext, x: Value) -> Value:
     options = {"gives": i64, "axis": ctx["axis"], "keepdims": int(ctx["keepdims"])}
     found = _ordered(x).apply(kind, **options)
-    if x.dtype.kind != "f":
+    if not x.dtype.is_float:
         return found
     return where(_has_nan(ctx, x), x.apply("IsNaN").apply("ArgMax", **options), found)
 
@@ -186,7 +186,7 @@ def _argsort(ctx: RuleContext, x: Value) -> Value:
 
     if same(ctx.shape[axis], 0):
         return writer.constant(0).expand(ctx.shape)
-    if x.dtype.kind != "f":
+    if not x.dtype.is_float:
         return order(_ordered(x).to(i64))
     missing = x.apply("IsNaN")
     first = order(where(missing, math.inf, x.to(f64 if x.dtype is f64 else f32)))

@@ -81,7 +81,7 @@ class Value:
         return self.apply("Expand", self.writer.vector(shape))
 
     def __neg__(self) -> Value:
-        return 0 - self if self.dtype.kind == "u" else self.apply("Neg")
+        return 0 - self if self.dtype.is_unsigned else self.apply("Neg")
 
     def __invert__(self) -> Value:
         return self.apply("Not" if self.dtype is bool_ else "BitwiseNot")

@@ -193,7 +193,7 @@ class Writer:
 
     def _cast(self, step: Step) -> None:
         (source,), (result,) = step.operands, step.results
-        if source.weak and source.type.dtype is i64 and result.type.dtype.kind == "f":
+        if source.weak and source.type.dtype is i64 and result.type.dtype.is_float:
             self._number(result, source.weak)
         else:
             self._primitive(step)

@@ -22,7 +22,7 @@ def dtype_of(dtype: DType) -> ast.expr:
 
 def number(scalar: Any) -> ast.expr:
     """The shortest Python number that rounds to a NumPy scalar."""
-    if as_dtype(scalar.dtype).kind != "f":
+    if not as_dtype(scalar.dtype).is_float:
         return expression(scalar.item())
     exact = float(scalar)
     if not math.isfinite(exact):

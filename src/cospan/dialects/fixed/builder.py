@@ -225,7 +225,7 @@ class Builder:
         """A constant. An int wraps into an unsigned dtype."""
         key = (repr(number), dtype)
         if key not in self._written:
-            number = number % (1 << dtype.bits) if dtype.kind == "u" else number
+            number = number % (1 << dtype.bits) if dtype.is_unsigned else number
             self._written[key] = self.constant(np.array(number, dtype.numpy))
         return self._written[key]
 
@@ -247,7 +247,7 @@ def _folded(op: Op, inputs: Sequence[Value], type: TensorType) -> NDArray[Any] |
         return None
     if math.prod(sizes) > max([_LARGEST_FOLDED, *(value.known.size for value in inputs)]):  # type: ignore[union-attr]
         return None
-    if type.dtype.kind == "f" and op.kind in MACHINE_DEPENDENT:
+    if type.dtype.is_float and op.kind in MACHINE_DEPENDENT:
         return None
     if not all(isinstance(op.attrs.get(name, 0), int) for name in ("start", "value")):
         return None

@@ -72,7 +72,7 @@ def complaint(node: Node, args: Sequence[Value], format: Fixed) -> str:
 
 def in_floats(node: Node, args: Sequence[Value]) -> Value:
     """The node's result in f64."""
-    operands = [x.cast(f64) if x.dtype.kind in "fx" or node.op.kind == "cast" else x for x in args]
+    operands = [x.cast(f64) if x.dtype.is_real or node.op.kind == "cast" else x for x in args]
     if node.op.kind == "cast":
         return operands[0]
     return operands[0].builder.emit(node.op, operands, TensorType(f64, node.types[0].shape))

@@ -23,14 +23,14 @@ def encode(x: Value, dtype: Fixed, what: str = "a value") -> Word:
     """Rounds to the nearest, and refuses what is out of range."""
     if x.known is not None and x.known.size == 1:
         what = f"the constant {x.known.item()}"
-    if x.dtype.kind == "f":
+    if x.dtype.is_float:
         x = x.cast(f64)
         whole = (x * 2.0**dtype.fractional).apply("rint")
         x = guarded(x, whole.apply("absolute") < 2.0**dtype.magnitude_bits, dtype, what)
         return scaled(x, dtype.fractional, dtype.bits, dtype.magnitude_bits)
-    low, high = (0, 1) if x.dtype.kind == "b" else integer_limits(x.dtype)
+    low, high = (0, 1) if x.dtype.is_bool else integer_limits(x.dtype)
     largest = int(dtype.limit) - 1
-    if x.dtype.kind == "b" and largest < 1:
+    if x.dtype.is_bool and largest < 1:
         x = guarded(x, ~x, dtype, what)
     elif high > largest or low < -largest:
         fits = x.apply("less_equal", min(high, largest)) & x.apply("greater_equal", max(low, -largest))
@@ -45,9 +45,9 @@ def saturated(x: Value, dtype: Fixed) -> Value:
 
 def decode(word: Word, fraction: int, dtype: DType = f64) -> Value:
     """What a cast to this dtype gives: integers round towards zero."""
-    if dtype.kind == "b":
+    if dtype.is_bool:
         return ~word.equal(0)
-    if dtype.kind in "iu":
+    if dtype.is_integer:
         return (
             choose(word.is_negative(), word + ((1 << fraction) - 1), word)
             .shift_signed(fraction)

@@ -296,12 +296,12 @@ _Wire = Value | Extended
 
 
 def _is_special(node: Node) -> bool:
-    is_float = node.op.kind == "constant" and node.types[0].dtype.kind == "f"
+    is_float = node.op.kind == "constant" and node.types[0].dtype.is_float
     return is_float and not np.isfinite(node.op["value"].array).all()
 
 
 def _may_be_a_mask(type: TensorType) -> bool:
-    return type.dtype.kind == "f" and isinstance(type.placement, Mirrored)
+    return type.dtype.is_float and isinstance(type.placement, Mirrored)
 
 
 def without_infinities(program: Program, format_of: FormatOf, finite_parts: bool = False) -> Program:
@@ -382,12 +382,12 @@ class _Rewriter:
             doubted = _is_special(node) or any(x in self.doubtful for x in plain)
             is_ordinary = format is None or stays_public or _is_special(node)
             for x in results if is_ordinary else ():
-                if x.dtype.kind == "f" and (doubted or (kind == "load" and _may_be_a_mask(x.type))):
+                if x.dtype.is_float and (doubted or (kind == "load" and _may_be_a_mask(x.type))):
                     self.doubtful.add(x)
             return results
         where = node.types[0].placement
         operands = [self._operand(x, node) for x in args]
-        to_integers = kind == "cast" and node.types[0].dtype.kind in "iu"
+        to_integers = kind == "cast" and node.types[0].dtype.is_integer
         if kind not in _RULES or to_integers or isinstance(where, Additive):
             what = f"an operand of {' / '.join((*builder.path, node.op.name))}"
             return builder.copy(node, [self.finite(x, what) for x in operands])
@@ -401,7 +401,7 @@ class _Rewriter:
             is_private = isinstance(part.type.placement, Host) and node.op.kind not in ("move", "reveal")
             return placed(part, where) if is_private else part
 
-        if isinstance(x, Value) and x.dtype.kind not in "fx":
+        if isinstance(x, Value) and not x.dtype.is_real:
             return met(x)
         if isinstance(x, Value) and x.known is None and node.op.kind in _SCALING:
             return Extended(met(x), self.builder.flag(False), self.builder.flag(False))

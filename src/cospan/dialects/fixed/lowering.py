@@ -25,7 +25,7 @@ from cospan.types.tensors import TensorType
 def uses_fixed(program: Program) -> bool:
     if "uses_fixed" not in program.memo:
         inner = (body for node in program.steps for body in node.bodies)
-        own = any(type.dtype.kind == "x" for type in program.types)
+        own = any(type.dtype.is_fixed for type in program.types)
         program.memo["uses_fixed"] = own or any(map(uses_fixed, inner))
     return bool(program.memo["uses_fixed"])
 

@@ -142,7 +142,7 @@ class _Rounded(Intervals):
 
     def encoded(self, wire: int, x: Interval, dtype: Fixed | None) -> Interval:
         """Notes that a wire must fit a dtype, and gives its range once rounded to it."""
-        if dtype is None or self.types[wire].dtype.kind != "f":
+        if dtype is None or not self.types[wire].dtype.is_float:
             return x
         x, key, found = _on_grid(x, dtype), (self.source, wire, True), self.findings.ranges
         if wire in self.names:

@@ -9,7 +9,7 @@ from cospan.types.tensors import TensorType
 
 
 def is_real(type: TensorType) -> bool:
-    return type.dtype.kind in "fx"
+    return type.dtype.is_real
 
 
 def in_f64(program: Program) -> Program:

@@ -31,7 +31,7 @@ def formats(floats: Fixed | None) -> FormatOf:
     def format_of(type: TensorType) -> Fixed | None:
         if isinstance(type.dtype, Fixed):
             return type.dtype
-        return floats if type.dtype.kind == "f" and is_shared(type) else None
+        return floats if type.dtype.is_float and is_shared(type) else None
 
     return format_of
 

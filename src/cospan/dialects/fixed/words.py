@@ -48,7 +48,7 @@ class Word:
         """Bools or integers, extended by their sign if they have one."""
         if bits <= 64:
             return Word(value.cast(_UNSIGNED[bits]))
-        return Word(value.cast(u64)).resized(bits, signed=value.dtype.kind == "i")
+        return Word(value.cast(u64)).resized(bits, signed=value.dtype.is_signed)
 
     @property
     def low(self) -> Value:

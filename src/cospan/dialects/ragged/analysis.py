@@ -50,7 +50,6 @@ class Conflict(CheckError):
     """The batch axis cannot be followed. If some of the evidence was a guess, the analysis starts again."""
 
     node: Node
-    reason: str
     guesses: frozenset[int]
 
 
@@ -96,7 +95,7 @@ class Analysis:
         )
 
     def _is_float(self, wire: int) -> bool:
-        return self.program.types[wire].dtype.kind == "f"
+        return self.program.types[wire].dtype.is_float
 
     def _is_zero(self, node: Node) -> bool:
         if node.op.kind == "constant":
@@ -119,7 +118,7 @@ class Analysis:
 
     def refusal(self, node: Node, cause: str, guesses: frozenset[int] = frozenset()) -> Conflict:
         error = Conflict(f"{node.op.kind} {cause}", node.origin, node.details(self.program.types))
-        error.node, error.reason, error.guesses = node, cause, guesses
+        error.node, error.guesses = node, guesses
         return error
 
     def batch_of(self, node: Node) -> Size | None:

@@ -112,7 +112,7 @@ def _nearest(x: Value, number: float) -> Value:
     dtype = x.dtype
     if isinstance(dtype, Fixed):
         return x.builder.scalar(min(max(number, -dtype.largest), dtype.largest), f64).cast(dtype)
-    if dtype.kind == "f":
+    if dtype.is_float:
         return x.builder.scalar(number, f64).cast(dtype)
     least, most = integer_range(dtype)
     return x.like(int(min(max(number, least), most)))
@@ -201,7 +201,7 @@ class _SharesChecker(Checker):
             return builder.copy(node, [failed.where(_nearest(x, 0), x)]), None
         if not is_shared(node.types[0]):
             return super().apply(program, node, args)
-        if node.bodies and args[0].dtype.kind not in "fx":
+        if node.bodies and not args[0].dtype.is_real:
             return self.run(node.bodies[0], args), None
         if kind == "guard":  # On public flags it costs nothing.
             needed = self._risks(program, node) or not is_secret(args[1].type.placement)
@@ -211,7 +211,7 @@ class _SharesChecker(Checker):
         size, format = indexed_size(program, node), self.format_of(node.types[0])
         if size is not None and is_secret(args[1].type.placement):
             indices, length = args[1].cast(i64), builder.size(size)
-            lowest = length.like(0) if args[1].dtype.kind == "u" else -length
+            lowest = length.like(0) if args[1].dtype.is_unsigned else -length
             fits = indices.apply("greater_equal", lowest) & (indices < length)
             name = " / ".join((*builder.path, node.op.name))
             cause = f"{name} gets a secret index that is out of range for an axis of {size}"
@@ -243,7 +243,7 @@ class _SharesChecker(Checker):
             if not is_secret(x.type.placement):
                 return x
             x = placed(x, node.types[0].placement)
-            return placed(x.cast(f64) if x.dtype.kind == "f" else x, self.setting.home, "reveal")
+            return placed(x.cast(f64) if x.dtype.is_float else x, self.setting.home, "reveal")
 
         kind, opened = node.op.kind, list(map(shown, args))
         bound = format.safe

@@ -71,7 +71,7 @@ class Circuit(Builder):
     def _drifts(self, op: Op, inputs: Sequence[Value], bodies: tuple[Program, ...]) -> bool:
         if bodies or any(value.wire in self.drifting for value in inputs):
             return True
-        floats = any(value.dtype.kind == "f" for value in inputs)
+        floats = any(value.dtype.is_float for value in inputs)
         return floats and not self.is_exact and op.kind not in _SAME_EVERYWHERE
 
     def told(self, value: Value, sender: str, receivers: Iterable[str]) -> Value:

@@ -74,7 +74,7 @@ def as_shared(type: Type, formats: frozenset[Fixed]) -> Type:
 
 
 def _is_shared_float(type: TensorType) -> bool:
-    return type.dtype.kind == "f" and type.placement is not None and type.placement.is_shared
+    return type.dtype.is_float and type.placement is not None and type.placement.is_shared
 
 
 def require_room_on_shares(checked: Checked) -> None:

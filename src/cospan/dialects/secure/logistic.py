@@ -35,7 +35,7 @@ def with_sigmoids(program: Program) -> Program:
 
     for node in program.steps:
         z = exponent(node.inputs[1]) if node.op.kind == "divide" else None
-        if z is not None and is_shared(types[z]) and types[z].dtype.kind == "f":
+        if z is not None and is_shared(types[z]) and types[z].dtype.is_float:
             gate = then(node, "sigmoid", then(node, "negative", z), _formula(types[z]))
             node = replace(node, op=op_of("multiply", 2), inputs=(node.inputs[0], gate))
         steps.append(replace(node, bodies=tuple(map(with_sigmoids, node.bodies))) if node.bodies else node)

@@ -50,7 +50,7 @@ def _require(type: Type, wanted: TensorType, what: str) -> None:
 def _key_stream(use: Use, key: Type) -> Type:
     _require(key, KEY, "a key")
     use.attrs["dtype"] = dtype = as_dtype(use["dtype"])
-    if dtype.kind != "u" or type(use["stream"]) is not int or not 0 <= use["stream"] < 2**64:
+    if not dtype.is_unsigned or type(use["stream"]) is not int or not 0 <= use["stream"] < 2**64:
         raise Mismatch("needs an unsigned dtype, and a stream number of 64 bits", None)
     return TensorType(dtype, [use.size("shape", size) for size in use["shape"]])
 

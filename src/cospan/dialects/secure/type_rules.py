@@ -120,7 +120,7 @@ def place_free(inputs: Sequence[Type], outputs: Sequence[Type]) -> tuple[Type, .
 def _require_linear(use: Use, inputs: Sequence[Type], result: TensorType, where: Additive, port: int) -> None:
     shares = [type for type in inputs if isinstance(type, TensorType) and is_secret(type.placement)]
     same_dtype = all(type.dtype == result.dtype for type in shares)
-    wraps_early = result.dtype.kind == "b" or (result.dtype.kind in "iu" and result.dtype.bits < 64)
+    wraps_early = result.dtype.is_bool or (result.dtype.is_integer and result.dtype.bits < 64)
     adds = use.op.kind in ("add", "subtract", "negative")
     if use.op.kind not in _ON_TWO_SHARES or not same_dtype or (adds and wraps_early):
         cause = f"cannot run on {where}, where values can only be added and rearranged"

@@ -23,7 +23,7 @@ def write_elements(array: NDArray[Any]) -> str:
     if 3 * array.size > MAX_CHARACTERS:
         raise FormatError(TOO_LONG)
     dtype, values = as_dtype(array.dtype), array.reshape(-1)
-    if dtype.kind != "f":
+    if not dtype.is_float:
         return ", ".join(map(str, values.tolist()))
     with np.errstate(all="ignore"):
         exact = values.astype(np.float64)
@@ -49,7 +49,7 @@ def read_elements(text: str, dtype: DType, shape: tuple[int, ...]) -> NDArray[An
     if len(items) != math.prod(shape):
         raise FormatError(f"{dtype}{list(shape)} has {math.prod(shape)} elements, but {len(items)} are given")
     values = [_element(item.strip(), dtype) for item in items]
-    if dtype.kind == "f":
+    if dtype.is_float:
         with np.errstate(all="ignore"):
             array = np.array(values, np.float64).astype(dtype.numpy)
             for index in np.flatnonzero(np.isinf(array)):
@@ -70,10 +70,10 @@ def read_elements(text: str, dtype: DType, shape: tuple[int, ...]) -> NDArray[An
 
 def _element(item: str, dtype: DType) -> Any:
     try:
-        if dtype.kind == "f":
+        if dtype.is_float:
             is_bits = re.fullmatch(f"{_NAN_BITS}[0-9a-f]{{{dtype.bits // 4}}}", item)
             return math.nan if is_bits else float(item)
-        if dtype.kind == "b":
+        if dtype.is_bool:
             return {"True": True, "False": False}[item]
         low, high = integer_limits(dtype)
         if len(item) <= MAX_DIGITS and low <= (value := int(item)) <= high:

@@ -124,7 +124,7 @@ class Proof:
         if "total" in roles or _row_axes(node.types[0]) or any(isinstance(role, Rows) for role in roles):
             return False
         if kind == "cast" and (
-            node.types[0].dtype.kind != "f" or self.types[node.inputs[0]].dtype.kind != "f"
+            not node.types[0].dtype.is_float or not self.types[node.inputs[0]].dtype.is_float
         ):
             return False
         addends = range(len(roles)) if kind == "concatenate" else _ADDENDS.get(kind, ())

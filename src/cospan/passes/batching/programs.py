@@ -118,7 +118,7 @@ def _is_harmless(program: Program) -> bool:
 
 def _is_harmless_node(node: Node) -> bool:
     kind = node.op.kind
-    if kind in _NEED_THEIR_GUARD or (kind == "power" and node.types[0].dtype.kind == "i"):
+    if kind in _NEED_THEIR_GUARD or (kind == "power" and node.types[0].dtype.is_signed):
         return False
     return all(map(_is_harmless, node.bodies)) if node.bodies else kind in RULES or not node.inputs
 

@@ -24,7 +24,7 @@ def tamed(value: Wire, d: Wire) -> Wire:
 
     Selecting on `d == 0` alone would be shorter, and would make second derivatives wrong at those places.
     """
-    if dtype_of(value).kind != "f":
+    if not dtype_of(value).is_float:
         return value
     return where(equals(d, 0) & differs(value, value), 0, value)
 

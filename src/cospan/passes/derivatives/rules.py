@@ -111,7 +111,7 @@ def linear(kind: str) -> Callable[[Pull], Pull]:
 
 def is_real(type: TensorType) -> bool:
     """Whether values of this type can vary smoothly."""
-    return type.dtype.kind in "fx"
+    return type.dtype.is_real
 
 
 def zeros(type: TensorType) -> Wire:

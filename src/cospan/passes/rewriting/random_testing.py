@@ -77,10 +77,10 @@ def _random_array(
     shape: Any, type: TensorType, style: int, extreme: bool, rng: np.random.Generator
 ) -> NDArray[Any]:
     dtype = type.dtype.numpy
-    if type.dtype.kind == "b":
+    if type.dtype.is_bool:
         return np.asarray(rng.random(shape) < 0.5)
-    small = np.asarray(rng.integers(0 if type.dtype.kind == "u" or style == 1 else -3, 4, shape))
-    if type.dtype.kind == "f":
+    small = np.asarray(rng.integers(0 if type.dtype.is_unsigned or style == 1 else -3, 4, shape))
+    if type.dtype.is_float:
         ordinary = small if style == 0 else rng.normal(0, 2, shape)
         _, tiny, largest = float_limits(type.dtype)
         extremes = (

@@ -82,16 +82,16 @@ def first_cast_is_exact(x: Any, middle: Any, last: Any) -> bool:
     if not all(map(tensors, (x, middle, last))) or not _holds(middle.dtype, x.dtype):
         return False
     # An integer wraps into a narrower one, where a float of the same value is out of range.
-    through_a_float = x.dtype.kind != "f" and middle.dtype.kind == "f" and last.dtype.kind in "iu"
+    through_a_float = not x.dtype.is_float and middle.dtype.is_float and last.dtype.is_integer
     return not through_a_float or _holds(last.dtype, x.dtype)
 
 
 def _holds(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is one of `wide`. NumPy's "safe" casts include i64 to f64."""
-    if narrow.kind == "f":
-        return wide.kind == "f" and wide.bits > narrow.bits
+    if narrow.is_float:
+        return wide.is_float and wide.bits > narrow.bits
     low, high = integer_range(narrow)
-    if wide.kind == "f":
+    if wide.is_float:
         return bool(high <= 2 ** float_limits(wide)[0])
     return integer_range(wide)[0] <= low and high <= integer_range(wide)[1]
 

@@ -204,7 +204,7 @@ def _identity(op: Op) -> object:
 
 def is_plain(type: TensorType) -> bool:
     """Placed, fixed-point and ragged values have laws of their own, so they wait until they are lowered."""
-    return type.placement is None and type.dtype.kind != "x" and not has_ragged(type.shape)
+    return type.placement is None and not type.dtype.is_fixed and not has_ragged(type.shape)
 
 
 def _is_plain(value: Value) -> bool:

@@ -129,7 +129,7 @@ class _Pass:
         try:
             checked = check(Graph.build(count + 1, steps, (), (count,)))
             (type,) = checked.outputs
-            if not isinstance(type, TensorType) or type.dtype.kind == "x":
+            if not isinstance(type, TensorType) or type.dtype.is_fixed:
                 return None
             small = prod(type.shape) <= max(GROWN, sum(sizes))
             return np.asarray(Interpreter(lower(checked))([])[0]) if small else None

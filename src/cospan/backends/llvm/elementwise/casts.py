@@ -23,18 +23,18 @@ def emit_cast(b: Builder, value: ir.Value, source: DType, target: DType) -> ir.V
     """`astype`. A float that does not fit its integer type gives an unspecified value."""
     if source == target:
         return value
-    x, element = Lanes(b, value, source.kind == "i"), register_type(target)
-    if target.kind == "b":
+    x, element = Lanes(b, value, source.is_signed), register_type(target)
+    if target.is_bool:
         return x.differs(0).value
-    if target.kind == "f":
-        if source.kind != "f":
+    if target.is_float:
+        if not source.is_float:
             x = x.convert("sitofp" if x.signed else "uitofp", element)
         elif source.bits == 64 and target.name == "f16":
             x = _rounded_to_odd(x)
         else:
             x = x.convert("fpext" if element == F64 else "fptrunc", element)
         return rounded(b, x.value, target)
-    if source.kind == "f":
+    if source.is_float:
         # Going through a wider signed type wraps modest negative values as NumPy does on x86.
         through = I32 if target.bits < 32 or target.name == "i32" else I64
         whole = x.convert("fptosi", through)

@@ -110,7 +110,7 @@ _RULES = ELEMENTWISE | {FUSED_ADD: ELEMENTWISE["add"]._replace(floats=_fusable("
 def emit_elementwise(b: Builder, kind: str, dtype: DType, operands: Sequence[ir.Value]) -> ir.Value:
     """The primitive `kind` on operands of one shape and of `dtype`, apart from the mask of `where`."""
     rule = _RULES[kind]
-    emit = rule.floats if dtype.kind == "f" else rule.bools if dtype.kind == "b" else rule.integers
+    emit = rule.floats if dtype.is_float else rule.bools if dtype.is_bool else rule.integers
     if emit is None:
         raise CospanError(f"{kind} is not defined on {dtype.name}")
     result = emit(*(Lanes(b, operand, signed=dtype.kind in "if") for operand in operands)).value

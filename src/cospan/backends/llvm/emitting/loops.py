@@ -75,7 +75,7 @@ def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
 def widths(b: Builder, stage: Stage) -> tuple[int, int]:
     """The lanes of one register, and of the several that keep the processor busy in a long loop."""
     varying = [step for step, axes in zip(stage.code, varying_axes(stage), strict=True) if axes]
-    lanes = [b.target.lanes(step.dtype) for step in varying if step.dtype.kind != "b"] or [
+    lanes = [b.target.lanes(step.dtype) for step in varying if not step.dtype.is_bool] or [
         b.target.lanes(f32)
     ]
     narrow = min(max(lanes), 2 * min(lanes))
@@ -181,7 +181,7 @@ class _Loops:
         chunk = _CHAIN * (self.wide if axis == self.vector_axis else 1)
         terms = element_count(self.nest.stage.shape[self.nest.stage.free :])
         is_long = not isinstance(terms, int) or terms > (_CHAIN if outer else chunk)
-        careful = [is_long and sink.kind == "sum" and sink.dtype.kind == "f" for sink in self.totals]
+        careful = [is_long and sink.kind == "sum" and sink.dtype.is_float for sink in self.totals]
         dtypes = [f64 if wanted else sink.dtype for sink, wanted in zip(self.totals, careful, strict=True)]
         totals = [
             b.variable(_identity(sink.kind, dtype, point.lanes))
@@ -279,16 +279,16 @@ class _RunningExtreme(_Running):
 
 
 def _running(b: Builder, sink: Instruction, lanes: int | None) -> _Running:
-    is_extreme = sink.kind in ("max", "min") and sink.dtype.kind == "f"
+    is_extreme = sink.kind in ("max", "min") and sink.dtype.is_float
     return (_RunningExtreme if is_extreme else _Running)(b, sink, lanes)
 
 
 def _identity(kind: str, dtype: DType, lanes: int | None) -> ir.Value:
     if kind in ("max", "min"):
-        if dtype.kind in "iu":
+        if dtype.is_integer:
             limits = np.iinfo(dtype.numpy)
             return memory.constant(dtype, limits.min if kind == "max" else limits.max, lanes)
-        least, greatest = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
+        least, greatest = (0, 1) if dtype.is_bool else (-math.inf, math.inf)
         return memory.constant(dtype, least if kind == "max" else greatest, lanes)
     # A running sum starts with its first term as it is, and only -0.0 leaves a -0.0 alone.
     return memory.constant(dtype, {"sum": 0.0, "cumsum": -0.0}.get(kind, 1.0), lanes)

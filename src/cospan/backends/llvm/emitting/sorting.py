@@ -55,11 +55,11 @@ def _define_sort(unit: Unit, dtype: DType) -> ir.Function:
 def _rank(b: Builder, dtype: DType, keys: ir.Value, position: Index) -> Lanes:
     """A key as a signed word in the same order. Both zeros are equal, and every NaN is last."""
     key = Lanes(b, memory.load(b, memory.address(b, keys, dtype, position), dtype))
-    if dtype.kind == "f":
+    if dtype.is_float:
         size = abs(key).as_bits()
         key = key.is_nan().choose(_NAN_BITS[dtype.bits], (key < 0).choose(-size, size))
         return key if dtype.bits == 64 else Lanes(b, b.convert("sext", key.value, I64))
-    return key ^ (1 << 63) if dtype.kind == "u" else key
+    return key ^ (1 << 63) if dtype.is_unsigned else key
 
 
 def _zeros(b: Builder, intrinsic: str, word: Index | ir.Value) -> Index:
@@ -163,7 +163,7 @@ def _merge(
         first, second = (word_at(b, source, b.least(at, stop - 1)) for at in (at_left, at_right))
         one, other = (memory.load(b, memory.address(b, keys, dtype, at), dtype) for at in (first, second))
         overtakes = emit_elementwise(b, "less", dtype, [other, one])
-        if dtype.kind == "f":
+        if dtype.is_float:
             only_one_is_nan = b.and_(b.fcmp("!=", one, one), b.fcmp("==", other, other))
             overtakes = b.or_(overtakes, only_one_is_nan)
         takes_right = b.select(at_left < middle, b.and_(at_right < stop, overtakes), I1(1))

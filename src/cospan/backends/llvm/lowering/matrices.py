@@ -47,7 +47,7 @@ def _summed(scope: Scope, left: Formula, right: Formula) -> Formula:
     dtype = left.dtype
     working = f32 if dtype in (f16, bf16) else dtype
     terms = apply("multiply", working, left.cast(working), right.cast(working))
-    return reduced(scope, "max" if dtype.kind == "b" else "sum", terms, (len(left.shape) - 1,)).cast(dtype)
+    return reduced(scope, "max" if dtype.is_bool else "sum", terms, (len(left.shape) - 1,)).cast(dtype)
 
 
 def _stored_view(operand: Formula) -> View | None:

@@ -54,7 +54,7 @@ def elementwise(scope: Scope, node: Node) -> list[Formula]:
             is_half = apply("equal", bool_, exponent, literal(0.5, result.dtype, result.shape))
             root, power = apply("sqrt", result.dtype, base), apply(kind, result.dtype, *operands)
             kind, operands = "where", [is_half, root, power]
-        elif result.dtype.kind == "i" and (known is None or known < 0):
+        elif result.dtype.is_signed and (known is None or known < 0):
             least, _, early = scope.extremes(exponent.cast(i64))
             message = "Integers to negative integer powers are not allowed."
             scope.require(0, least, Failure(ValueError, message, (), node.origin), early)
@@ -98,7 +98,7 @@ def concatenate(scope: Scope, node: Node) -> list[Formula]:
 
 
 def _working_dtype(dtype: DType) -> DType:
-    return f32 if dtype.kind == "f" and dtype.bits < 32 else dtype
+    return f32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
 def _last(axes: tuple[int, ...], rank: int) -> list[int]:
@@ -156,7 +156,7 @@ def arg_extremum(scope: Scope, node: Node) -> list[Formula]:
     shape = operand.shape
     best = reduced(scope, node.op.kind.removeprefix("arg"), operand, (axis,)).broadcast(shape)
     found = apply("equal", bool_, operand, best)
-    if operand.dtype.kind == "f":
+    if operand.dtype.is_float:
         found = apply("bitwise_or", bool_, found, apply("not_equal", bool_, operand, operand))
     place = kernel_ir.index(0, replaced((0,) * len(shape), axis, int(shape[axis] != 1)), shape)
     places = apply("where", i64, found, place, literal(np.iinfo(np.int64).max, i64, shape))

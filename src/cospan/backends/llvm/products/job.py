@@ -20,7 +20,7 @@ FEW_ROWS = {"packed": 1, "rows": 3, "columns": 4}
 
 def work_dtype(dtype: DType) -> DType:
     """The dtype of the sums. Bools count in f32, which never wraps to zero; bytes have no vector product."""
-    if dtype.kind == "b" or (dtype.kind == "f" and dtype.bits == 16):
+    if dtype.is_bool or (dtype.is_float and dtype.bits == 16):
         return f32
     return i16 if dtype.bits == 8 else dtype
 
@@ -47,7 +47,7 @@ class Kernel(NamedTuple):
     @property
     def splits_words(self) -> bool:
         """64-bit integers are multiplied in 32-bit halves, which takes two registers for each sum."""
-        return self.work.kind != "f" and self.work.bits == 64
+        return not self.work.is_float and self.work.bits == 64
 
     @property
     def vectors(self) -> int:

@@ -44,7 +44,7 @@ class _Task(NamedTuple):
         return [self.b.variable(constant(self.kernel.work, 0, self.kernel.lanes)) for _ in range(count)]
 
     def add(self, x: ir.Value, y: ir.Value) -> ir.Value:
-        return self.b.fadd(x, y) if self.kernel.work.kind == "f" else self.b.add(x, y)
+        return self.b.fadd(x, y) if self.kernel.work.is_float else self.b.add(x, y)
 
 
 def _through_panels(task: _Task) -> None:

@@ -79,7 +79,7 @@ def define_tile(unit: Unit, kernel: Kernel, panel_dtype: DType, height: int, vec
 
     # The common tile is unrolled for the common strides, unless one fetch a turn would then skip lines.
     unrolled: Index = 0
-    if (height, vectors) == (kernel.height, kernel.vectors) and work.kind == "f":
+    if (height, vectors) == (kernel.height, kernel.vectors) and work.is_float:
         is_dense = b.and_(b.equal(step, 1), b.equal(panel_step, kernel.width))
         unrolled = b.pick(b.and_(is_dense, pace <= CACHE_LINE // _UNROLL), depth - depth % _UNROLL, 0)
         with b.loop(0, unrolled, _UNROLL) as p:

@@ -13,7 +13,7 @@ _F32_INFINITY = 0x7F800000
 
 
 def is_half(dtype: DType) -> bool:
-    return dtype.kind == "f" and dtype.bits == 16
+    return dtype.is_float and dtype.bits == 16
 
 
 def widen(b: Builder, bits: ir.Value, dtype: DType) -> ir.Value:

@@ -17,18 +17,18 @@ def itemsize(dtype: DType) -> int:
 
 
 def register_type(dtype: DType, lanes: int | None = None) -> ir.Type:
-    if dtype.kind == "f":
+    if dtype.is_float:
         return shaped(F64 if dtype.bits == 64 else F32, lanes)
-    return shaped(I1 if dtype.kind == "b" else ir.integer(dtype.bits), lanes)
+    return shaped(I1 if dtype.is_bool else ir.integer(dtype.bits), lanes)
 
 
 def storage_type(dtype: DType) -> ir.Type:
-    return ir.integer(8 * itemsize(dtype)) if dtype.kind == "b" or is_half(dtype) else register_type(dtype)
+    return ir.integer(8 * itemsize(dtype)) if dtype.is_bool or is_half(dtype) else register_type(dtype)
 
 
 def constant(dtype: DType, number: float, lanes: int | None = None) -> ir.Value:
     """`number`, which `dtype` must be able to hold, as a register value."""
-    return register_type(dtype, lanes)(float(number) if dtype.kind == "f" else int(number))
+    return register_type(dtype, lanes)(float(number) if dtype.is_float else int(number))
 
 
 def address(b: Builder, pointer: ir.Value, dtype: DType, offset: Index) -> ir.Value:
@@ -38,13 +38,13 @@ def address(b: Builder, pointer: ir.Value, dtype: DType, offset: Index) -> ir.Va
 
 
 def from_storage(b: Builder, stored: ir.Value, dtype: DType) -> ir.Value:
-    if dtype.kind == "b":
+    if dtype.is_bool:
         return b.icmp("!=", stored, stored.type(0))
     return widen(b, stored, dtype) if is_half(dtype) else stored
 
 
 def to_storage(b: Builder, value: ir.Value, dtype: DType) -> ir.Value:
-    if dtype.kind == "b":
+    if dtype.is_bool:
         return b.zext(value, shaped(I8, lanes_of(value)))
     return narrow(b, value, dtype) if is_half(dtype) else value
 

@@ -62,7 +62,7 @@ class Target:
 
     def lanes(self, dtype: DType) -> int:
         """How many values fill one register. The 16-bit floats are held there as f32."""
-        bits = max(dtype.bits, 32 if dtype.kind == "f" else 8)
+        bits = max(dtype.bits, 32 if dtype.is_float else 8)
         return self.vector_bytes * 8 // bits
 
 

@@ -205,7 +205,7 @@ def _whole_power(ctx: RuleContext, x: Number, exponent: int) -> Number:
 
 def _bound(ctx: RuleContext, x: Held) -> Number:
     """An operand of a comparison. A public one beyond the range stands at the limit, past every secret."""
-    if not isinstance(x, Value) or x.dtype.kind != "f":
+    if not isinstance(x, Value) or not x.dtype.is_float:
         return ctx.number(x)
     format, x = ctx.format, ctx.public(x).cast(f64)
     number = ctx.number(saturated(x, format))
@@ -246,7 +246,7 @@ RULES.update(
 def _extreme(ctx: RuleContext, x: Held, y: Held) -> Held:
     def operand(z: Held) -> Number:
         """A public one may lie beyond the range on the side where it is never chosen."""
-        if isinstance(z, Value) and z.dtype.kind == "f":
+        if isinstance(z, Value) and z.dtype.is_float:
             z, kind = z.cast(f64), ctx.node.op.kind
             z = z.apply(kind, ctx.format.largest * (-1 if kind == "maximum" else 1))
         return ctx.number(z)
@@ -326,7 +326,7 @@ def cast(ctx: RuleContext, x: Number | Secret, dtype: DType) -> Number | Secret:
             else Number(bits.field(x.secret, dropped, ring, ring), target.fractional)
         )
     if x.secret.bits < target.bits:
-        return Number(bits.field(x.secret, 0, 64, 128, ctx.dtype.kind != "u"), x.fraction)
+        return Number(bits.field(x.secret, 0, 64, 128, not ctx.dtype.is_unsigned), x.fraction)
     x = x.map(lambda word: word.resized(target.bits))
     if not result.is_integer:
         return x
@@ -345,14 +345,14 @@ def _guard(ctx: RuleContext, x: Held, fits: Held) -> Held:
 
 @rule("bitcast")
 def _bitcast(ctx: RuleContext, x: Number) -> Held:
-    if not ctx.is_integer or ctx.node.op["dtype"].kind not in "iu":
+    if not ctx.is_integer or not ctx.node.op["dtype"].is_integer:
         raise ctx.refusal("of secrets works only between integers")
     return cast(ctx, x, ctx.node.op["dtype"])
 
 
 @rule("invert")
 def _invert(ctx: RuleContext, x: Number) -> Held:
-    return -x + (-1 if ctx.dtype.kind == "i" else 2**ctx.dtype.bits - 1)
+    return -x + (-1 if ctx.dtype.is_signed else 2**ctx.dtype.bits - 1)
 
 
 def _and(ctx: RuleContext, x: Held, y: Held) -> Secret:

@@ -69,7 +69,7 @@ class RuleContext:
 
     @property
     def is_integer(self) -> bool:
-        return self.dtype.kind in "iu"
+        return self.dtype.is_integer
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -141,7 +141,7 @@ class RuleContext:
         """An integer brought back into the range of a dtype that is narrower than the ring."""
         if not self.is_integer or self.dtype.bits == 64:
             return x
-        return Number(bits.field(x.secret, 0, self.dtype.bits, 64, self.dtype.kind == "i"), 0)
+        return Number(bits.field(x.secret, 0, self.dtype.bits, 64, self.dtype.is_signed), 0)
 
     def less(self, x: Number, y: Number) -> Secret:
         if self.dtype is u64:
@@ -150,7 +150,7 @@ class RuleContext:
         return bits.is_less(x.secret, y.secret, self.dtype.bits if narrow else self.format.magnitude_bits)
 
     def is_negative(self, x: Number) -> Secret:
-        if self.dtype.kind == "u":
+        if self.dtype.is_unsigned:
             return self.hidden(self.holding.circuit.scalar(False, bool_).broadcast(x.shape), bool_)  # type: ignore[no-any-return]
         return bits.is_negative(x.secret, self.format.magnitude_bits)
 

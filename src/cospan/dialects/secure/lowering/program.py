@@ -194,11 +194,7 @@ class SecureLowering(Lowering):
                 *super().apply(program, _untested(node), args),
                 self.circuit.scalar(True, bool_).broadcast(node.types[1].shape),
             ]
-        if (
-            kind == "move"
-            or not any(map(is_hidden, args))
-            or (kind in WHOLE and types[0].dtype.kind not in "fx")
-        ):
+        if kind == "move" or not any(map(is_hidden, args)) or (kind in WHOLE and not types[0].dtype.is_real):
             return super().apply(program, node, args)
         if node.op.operation is TESTED:
             return self._tested(node, args, types)
@@ -216,7 +212,7 @@ class SecureLowering(Lowering):
         if kind not in RULES:
             raise ctx.refusal(_NO_RULE)
         if kind in SUMS:
-            args = [x if type.dtype.kind in "iu" else ctx.number(x) for x, type in zip(args, types)]
+            args = [x if type.dtype.is_integer else ctx.number(x) for x, type in zip(args, types)]
         result = RULES[kind](ctx, *args)
         if kind in SUMS:
             assert isinstance(result, Number)
@@ -226,11 +222,9 @@ class SecureLowering(Lowering):
         elif kind in ROUNDINGS:
             margins.require_in_range(ctx, ctx.number(result), ctx.format)
         elif kind == "cast":
-            source: Any = (
-                ctx.number(args[0]) if ctx.dtype.kind in "fx" else args[0] if ctx.is_integer else result
-            )
+            source: Any = ctx.number(args[0]) if ctx.dtype.is_real else args[0] if ctx.is_integer else result
             margins.require_in_range(ctx, source, self.holding.format(node.types[0].dtype))
-            if ctx.dtype.kind == "u":
+            if ctx.dtype.is_unsigned:
                 margins.require_at_least(ctx, source, 0)
         if not ctx.tests:
             return [result, self.circuit.scalar(True, bool_).broadcast(ctx.shape)]

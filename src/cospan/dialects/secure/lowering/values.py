@@ -59,14 +59,14 @@ class Holding:
 
     def format(self, dtype: DType) -> Fixed:
         """The fixed-point dtype that shares of this dtype are in."""
-        return dtype if isinstance(dtype, Fixed) else self.floats if dtype.kind == "f" else INTEGERS
+        return dtype if isinstance(dtype, Fixed) else self.floats if dtype.is_float else INTEGERS
 
     def word(self, x: Value | Word, dtype: DType, what: str = "a value") -> Word:
         """A value in the clear, as what its shares would add up to."""
         x = mapped(x, self.circuit.agreed)
         if isinstance(x, Word):
             return x
-        if dtype.kind == "f":
+        if dtype.is_float:
             return encode(x, self.format(dtype), what)
         return Word.of(x, 8 if dtype is bool_ else 64)
 
@@ -121,7 +121,7 @@ class Holding:
             word = reveal(secret, target.parties[0]).map(lambda value: self._spread(value, target))
         if isinstance(type.dtype, Fixed):
             return word
-        if type.dtype.kind == "f":
+        if type.dtype.is_float:
             return decode(word, self.format(type.dtype).fractional, type.dtype)
         return word.low.cast(type.dtype)
 

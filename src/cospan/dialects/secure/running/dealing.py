@@ -52,7 +52,7 @@ class Shares:
         raise CheckError(f"a value of type {self.type} is secret: {remedy}")
 
     def __repr__(self) -> str:
-        encoded = f", in {self.format}" if self.type.dtype.kind == "f" else ""
+        encoded = f", in {self.format}" if self.type.dtype.is_float else ""
         return f"<shares of {self.type}{encoded}>"
 
 
@@ -73,7 +73,7 @@ def deal(array: Array, type: TensorType, format: Fixed, what: str) -> Sequence[A
     """Fresh shares of a value that the caller has in the clear, as the arrays for its slots."""
     builder, key, boolean = Builder(), fresh_key(), type.dtype is bool_
     value = builder.input(TensorType(as_dtype(array.dtype), array.shape))
-    word = encode(value, format, what) if type.dtype.kind in "fx" else Word.of(value, 8 if boolean else 64)
+    word = encode(value, format, what) if type.dtype.is_real else Word.of(value, 8 if boolean else 64)
     noise: list[Array] = []
 
     def uniform(dtype: DType) -> Any:

@@ -106,7 +106,7 @@ class Segment:
             shapes = [node.types[0].shape, *(self.program.types[wire].shape for wire in node.inputs[:1])]
             counts: list[Any] = [[substitute(size, sizes) for size in shape] for shape in shapes]
             elements = max(map(math.prod, counts))
-            if node.op.kind == "matmul" and node.types[0].dtype.kind != "f":
+            if node.op.kind == "matmul" and not node.types[0].dtype.is_float:
                 elements = 2 * math.prod(counts[0]) * counts[1][-1]
             total += _PER_NODE + elements * _PER_ELEMENT.get(node.op.kind, _PER_OTHER_ELEMENT)
         return total

@@ -59,16 +59,16 @@ def _numeric(function: Callable[..., Any], *values: Any) -> Any:
 
 
 def _cast(value: Any, dtype: DType) -> Any:
-    if dtype.bits < 32 and dtype.kind != "b":
+    if dtype.bits < 32 and not dtype.is_bool:
         raise Undecidable
-    if dtype.kind == "f":
+    if dtype.is_float:
         return Ratio(value) if isinstance(value, Dim) else value
     size, divisor = (value.size, value.divisor) if isinstance(value, Ratio) else (value, 1)
     if not isinstance(size, Dim):
-        return bool(size) if dtype.kind == "b" else int(size / divisor if divisor > 1 else size)
-    if dtype.kind == "b":
+        return bool(size) if dtype.is_bool else int(size / divisor if divisor > 1 else size)
+    if dtype.is_bool:
         return not _decided(decide_equal(size, 0))
-    if (divisor > 1 or dtype.kind == "u") and not decide_at_most(0, size):
+    if (divisor > 1 or dtype.is_unsigned) and not decide_at_most(0, size):
         raise Undecidable
     return size // divisor
 
@@ -124,7 +124,7 @@ def apply(kind: str, meaning: Callable[..., Any], args: Sequence[Array], takes: 
     if selector is not None and not is_symbolic(args[selector]):
         return meaning(*(x if port == selector else x.astype(object) for port, x in enumerate(args)))
     objects = [x.astype(object) for x in args]
-    if kind in _MOVES or (kind in ("sum", "prod") and takes.kind == "i"):
+    if kind in _MOVES or (kind in ("sum", "prod") and takes.is_signed):
         return meaning(*objects)
     table = {"i": _ON_INTEGERS, "f": _ON_FLOATS}.get(takes.kind, {})
     if kind not in table:

@@ -71,7 +71,7 @@ def _div(a: Wire, b: Wire) -> Wire:
     if not is_integer(a):
         return a / b
     quotient = a // b
-    if dtype_of(a).kind == "u" or _rounds_down(a, b):
+    if dtype_of(a).is_unsigned or _rounds_down(a, b):
         return quotient
     return quotient + cast(~equals(quotient * b, a) & ((a < 0) ^ (b < 0)), dtype_of(a))
 

@@ -103,7 +103,7 @@ def _scattered(x: Wire, places: Wire, updates: Wire, reduction: str) -> Wire:
         x, updates = cast(x, wide), cast(updates, wide)
         counts = _scattered(emit("ones_like", x), places, emit("ones_like", updates), "add")
         return emit(
-            "divide" if wide.kind == "f" else "floor_divide", _scattered(x, places, updates, "add"), counts
+            "divide" if wide.is_float else "floor_divide", _scattered(x, places, updates, "add"), counts
         )
     if reduction == "mul":
 
@@ -117,7 +117,9 @@ def _scattered(x: Wire, places: Wire, updates: Wire, reduction: str) -> Wire:
     width = product(shape_of(x)[1:])
     spots = flattened(reshape(flattened(places), (product(shape_of(places)), 1)) * width + positions(width))
     values, old = flattened(updates), flattened(x)
-    order = emit("argsort", values if reduction == "max" else ~values if dtype_of(x).kind != "f" else -values)
+    order = emit(
+        "argsort", values if reduction == "max" else ~values if not dtype_of(x).is_float else -values
+    )
     spots, values = gather(spots, order, 0), gather(values, order, 0)
     best = (greatest if reduction == "max" else least)(gather(old, spots, 0), values)
     return reshape(_scattered(old, spots, best, "none"), shape_of(x))

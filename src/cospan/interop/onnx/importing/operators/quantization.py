@@ -46,7 +46,7 @@ def _quantize(
     x: Wire, scale: Wire, zero: Wire | None = None, *,
     axis: int = 1, block_size: int = 0, output_dtype: DType | None = None, precision: DType | None = None,
 ) -> Wire:  # fmt: skip
-    floats = precision or (dtype_of(scale) if dtype_of(scale).kind == "f" else f64)
+    floats = precision or (dtype_of(scale) if dtype_of(scale).is_float else f64)
     scaled = cast(x, floats) / cast(_spread(scale, x, axis, block_size), floats)
     if zero is None:
         return _saturated(scaled, 0, output_dtype or u8)

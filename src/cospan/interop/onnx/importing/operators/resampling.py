@@ -186,7 +186,7 @@ def _resize(
         x = _sum([gather(x, _clamped(index, axis.length), place) * w for (index, _), w in zip(taps, weights)])
     for mask in outside:
         x = where(mask, extrapolation_value, x)
-    if dtype.kind in "biu" and mode != "nearest":
+    if dtype.is_integral and mode != "nearest":
         raise Refusal(f"blends {dtype} values, which ONNX does not say how to round")
     return x
 

@@ -1,0 +1,41 @@
+"""Traits: what a pass may ask about an operation, in place of its name."""
+
+
+class Trait:
+    """Bits, which combine with `|`. They are plain ints, since passes ask about every node."""
+
+    ELEMENTWISE = 1 << 0
+    """Each element of the result comes from the operands' elements at its place, after broadcasting."""
+    UFUNC = 1 << 1
+    """An elementwise operation whose operands are promoted to one dtype, as NumPy's ufuncs do."""
+    COMPARISON = 1 << 2
+    FLOATING = 1 << 3
+    """It computes in floats, whatever its operands are."""
+    BITWISE = 1 << 4
+    CONVERSION = 1 << 5
+    """It changes the dtype, and nothing else."""
+    COMMUTATIVE = 1 << 6
+    """Its operands can change places, to the last bit."""
+    REDUCTION = 1 << 7
+    """It folds the axes in `axis` with an associative operation."""
+    ARG_REDUCTION = 1 << 8
+    """It gives a position along `axis`."""
+    CUMULATIVE = 1 << 9
+    ACCUMULATES = 1 << 10
+    """It adds or multiplies many elements, in an order that a back end may choose."""
+    LAYOUT = 1 << 11
+    """It only copies elements, to places that its attributes give."""
+    VIEW = 1 << 12
+    """In NumPy, its result may share the memory of its operand."""
+    INDEXING = 1 << 13
+    """It reads or writes at places that an operand gives."""
+    SOURCE = 1 << 14
+    """It has no operands."""
+    CONTROL = 1 << 15
+    """A branch or a loop."""
+    MAY_RAISE = 1 << 16
+    """Some values make it raise, so it may be neither run early nor dropped by a law."""
+    MACHINE_DEPENDENT = 1 << 17
+    """On floats, its last bit differs between processors and libraries."""
+    FLAT = 1 << 18
+    """Its derivative is zero."""

@@ -1,0 +1,50 @@
+"""Remembering results: on the object that they are about, or in a dict of bounded size."""
+
+import functools
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
+
+K = TypeVar("K")
+V = TypeVar("V")
+P = ParamSpec("P")
+
+Memo = dict[Hashable, object]
+
+
+class HasMemo(Protocol):
+    @property
+    def memo(self) -> Memo: ...
+
+
+S = TypeVar("S", bound=HasMemo)
+
+
+def memoized(function: Callable[Concatenate[S, P], V]) -> Callable[Concatenate[S, P], V]:
+    """Keeps each result in the `memo` of the first argument, an immutable graph or program.
+
+    So a result lives as long as that does, and finding it hashes only the other arguments.
+    """
+
+    @functools.wraps(function)
+    def remembering(subject: S, /, *args: P.args, **keywords: P.kwargs) -> V:
+        key = (function, *args, *keywords.items()) if args or keywords else function
+        memo = subject.memo
+        if key not in memo:
+            memo[key] = function(subject, *args, **keywords)
+        return cast(V, memo[key])
+
+    return remembering
+
+
+class BoundedCache(dict[K, V]):
+    """Drops its oldest entry when full. It reads as quickly as a dict, since each call of a diagram does."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+    def __setitem__(self, key: K, value: V) -> None:
+        if len(self) >= self.limit and key not in self:
+            with suppress(RuntimeError, KeyError, StopIteration):  # Another thread may be making room too.
+                del self[next(iter(self))]
+        super().__setitem__(key, value)

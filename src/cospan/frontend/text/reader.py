@@ -79,7 +79,7 @@ class _Defined(NamedTuple):
 class _Reader:
     def __init__(self, cursor: Cursor, tensors: Mapping[str, NDArray[Any]]) -> None:
         self.cursor = cursor
-        self.values = ValueReader(cursor, tensors, self.impl, self.known_names)
+        self.values = ValueReader(cursor, tensors, self.meaning, self.known_names)
         self.definitions: dict[str, _Defined] = {}
         self.labels: dict[Hashable, Op] = {}
         self.operations: set[str] = set()

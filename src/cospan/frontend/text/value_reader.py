@@ -57,7 +57,7 @@ class ValueReader:
     def __init__(
         self, cursor: Cursor, tensors: Mapping[str, NDArray[Any]], meaning: Callable[[str], Any], names: Any
     ) -> None:
-        self.cursor, self.tensors, self.impl, self.names = cursor, tensors, meaning, names
+        self.cursor, self.tensors, self.meaning, self.names = cursor, tensors, meaning, names
         self.dims: dict[str, Size] = {}
         self.constants: dict[str, Constant] = {}
 
@@ -131,7 +131,7 @@ class ValueReader:
     def named(self, name: str, at: int) -> Any:
         """The value that starts with this name, which has just been read."""
         cursor = self.cursor
-        if cursor.token not in ("(", "[") and (found := self.impl(name)) is not None:
+        if cursor.token not in ("(", "[") and (found := self.meaning(name)) is not None:
             return found
         with cursor.blaming(at):
             if name == "Shape" and cursor.take("["):

@@ -33,7 +33,7 @@ def write(document: Document, tensors: dict[str, NDArray[Any]] | None = None) ->
     writer = _Writer(document.graph, tensors)
     title = "" if document.name is None else f" {name_or_quoted(document.name)}"
     with paused_collector(len(document.graph.boxes)):
-        program = writer.block(f"program{title}", Definition.impl(document.graph))
+        program = writer.block(f"program{title}", Definition.meaning(document.graph))
     if 3 * sum(array.size for array in document.params.values()) > MAX_CHARACTERS:
         raise FormatError(TOO_LONG)
     params = [f"param {quoted(path)} = {write_array(array)}" for path, array in document.params.items()]
@@ -77,7 +77,7 @@ class _Writer:
         self.titles = _titles(op for op in ops if op.kind == "call")
         # A definition hides the operation of its name, so it takes none that the text needs.
         self.names = Names([*_NOT_CALLABLE, *(op.kind for op in ops)])
-        self.values = ValueWriter(lambda body: self.defined[Definition.impl(body)], tensors)
+        self.values = ValueWriter(lambda body: self.defined[Definition.meaning(body)], tensors)
         self.defined: dict[Definition, str] = {}
         self.blocks: list[str] = []
 
@@ -144,7 +144,7 @@ class _Writer:
             attrs |= {key: value for key, value in written_attrs(op).items() if key not in implied}
         for key, value in attrs.items():
             for body in (part for part in flat(value) if isinstance(part, Graph)):
-                mentioned.add(self.define(Definition.impl(body), f"{op.kind}_{key}"))
+                mentioned.add(self.define(Definition.meaning(body), f"{op.kind}_{key}"))
 
         def ports(value: Any) -> list[int]:
             return [part.port for part in flat(value) if isinstance(part, Operand)]

@@ -18,9 +18,10 @@ from cospan.check.arguments import leaves_of_values
 from cospan.check.check import check
 from cospan.check.lower import assemble, lower
 from cospan.check.parameters import flatten
+from cospan.ir.dce import live_steps
 from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Primitive
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.ir.structure import is_scope
 from cospan.ops import PRIMITIVES
 from cospan.support.errors import CheckError, CospanError

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.check.parameters import flatten
+from cospan.ir.dce import live_steps
 from cospan.ir.op import flat
-from cospan.ir.program import Program, Signature, live_steps
+from cospan.ir.program import Program, Signature
 from cospan.support.errors import CheckError, Origin, suggestion
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Dim, substitute, symbols

@@ -17,7 +17,8 @@ from cospan.draw.explorer import Values
 from cospan.draw.flattening import path_key, wire_key
 from cospan.draw.sheet import Sheet
 from cospan.draw.statistics import statistics
-from cospan.ir.program import Program, live_steps
+from cospan.ir.dce import live_steps
+from cospan.ir.program import Program
 
 _MOST_WIRES = 5000
 """The page holds the values of this many wires, outermost first."""

@@ -84,13 +84,3 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self.steps, self.inputs, self.outputs, self.types, self.signature)
-
-
-def live_steps(program: Program) -> list[Node]:
-    """The nodes that the outputs depend on."""
-    live, kept = set(program.outputs), []
-    for node in reversed(program.steps):
-        if not live.isdisjoint(node.outputs):
-            live.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]

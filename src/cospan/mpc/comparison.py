@@ -25,8 +25,9 @@ from cospan.dialects.secure.flow import places_named
 from cospan.dialects.secure.lowering.program import format_of_floats, keeps
 from cospan.dialects.secure.placed_program import placed_program
 from cospan.dialects.secure.plan import Plan
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, make_op
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.mpc.protecting import Params, bound_params, protect, waiting_types
 from cospan.support.errors import CheckError, Origin
 from cospan.types.dtypes import f64

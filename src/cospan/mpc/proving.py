@@ -22,7 +22,8 @@ from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.ranges import WireRange, fixed_ranges
 from cospan.dialects.fixed.rewriting import programs_in
 from cospan.dialects.secure.lowering.program import format_of_floats, keeps
-from cospan.ir.program import Program, live_steps
+from cospan.ir.dce import live_steps
+from cospan.ir.program import Program
 from cospan.mpc.protecting import Params, bound_params, checked_format
 from cospan.support.errors import CheckError, place
 from cospan.types.fixed import SPARE_BITS, Fixed, fixed64, fixed128

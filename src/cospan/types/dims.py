@@ -297,6 +297,17 @@ def same_shape(a: Sequence[object], b: Sequence[object]) -> bool:
     return len(a) == len(b) and all(map(same, a, b))
 
 
+def broadcast_shape(*shapes: tuple[Size, ...]) -> tuple[Size, ...]:
+    """The common shape of ones that are known to broadcast. `Use.broadcast` proves that they do."""
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape and shape is not result:
+            rank = max(len(result), len(shape))
+            first, second = ((1,) * (rank - len(s)) + s for s in (result, shape))
+            result = tuple(b if same(a, 1) else a for a, b in zip(first, second))
+    return result
+
+
 def minimum(a: Size, b: Size) -> Size:
     if type(a) is int and type(b) is int:
         return min(a, b)

@@ -8,11 +8,11 @@ import pytest
 
 import cospan as cs
 from cospan.backends.numpy.interpreter import Interpreter
-from cospan.dialects.fixed.builder import Builder
 from cospan.dialects.fixed.products import matmul
 from cospan.dialects.fixed.rewriting import CONTROL
 from cospan.dialects.fixed.rules import NEVER_FIXED, RULES
 from cospan.dialects.fixed.words import Word
+from cospan.ir.builder import Builder
 from cospan.ir.program import Signature
 from cospan.ops import PRIMITIVES
 

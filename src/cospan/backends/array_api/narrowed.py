@@ -1,6 +1,7 @@
 """Values in 32 bits where a diagram has 64, as JAX makes them unless it is told otherwise."""
 
-from cospan.ir.program import Program, live_steps
+from cospan.ir.dce import live_steps
+from cospan.ir.program import Program
 
 _MOVES = frozenset(("reshape", "transpose", "broadcast_to", "slice", "concatenate", "where"))
 _INDEX_PORTS = {"gather": 1, "scatter": 1, "update_slice": 2}

@@ -16,9 +16,10 @@ from cospan.backends.numpy.peepholes import idiom
 from cospan.backends.numpy.shortcuts import SHORTCUTS, Known
 from cospan.backends.numpy.unrolling import failed_step, unrolled
 from cospan.ir.attributes import with_sizes
+from cospan.ir.dce import live_steps
 from cospan.ir.evaluate import evaluate, last_uses
 from cospan.ir.op import Primitive
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.ops import PRIMITIVES
 from cospan.support.errors import CospanError, located
 from cospan.types.dims import substitute

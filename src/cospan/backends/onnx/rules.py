@@ -11,7 +11,8 @@ from cospan.backends.onnx.boundary import CODES
 from cospan.backends.onnx.elementwise import FORMULAS
 from cospan.backends.onnx.layers import LAYERS
 from cospan.backends.onnx.writer import Value, Writer, where
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.dce import live_steps
+from cospan.ir.program import Node, Program
 from cospan.library.basics import Shape, extreme, replaced
 from cospan.support.errors import CospanError
 from cospan.types.dims import Size, product, same

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cospan.backends.python.rules import VIEWS
+from cospan.ir.dce import live_steps
 from cospan.ir.evaluate import evaluate
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.types.tensors import RecordType, TensorType
 
 CONTROL = ("cond", "scan", "while_loop")

@@ -10,10 +10,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.rewriting import FormatOf, PlacingBuilder, any_along, both, either, placed
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.builder import Value
+from cospan.ir.dce import live_steps
+from cospan.ir.program import Node, Program
 from cospan.ops.elementwise import COMPARISONS, FLOATING
 from cospan.types.dims import Size, bounds, product, same
 from cospan.types.dtypes import f64

@@ -1,8 +1,8 @@
 """Between ordinary tensors and the words that stand for fixed-point numbers."""
 
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.guards import guarded
 from cospan.dialects.fixed.words import Word, choose
+from cospan.ir.builder import Value
 from cospan.types.dtypes import DType, f64, i64, integer_limits, u64
 from cospan.types.fixed import Fixed
 

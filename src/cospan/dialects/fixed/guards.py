@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cospan.dialects.fixed.builder import Value, op_of
+from cospan.ir.builder import Value, op_of
 from cospan.ir.op import REQUIRED
 from cospan.ir.type_rules import Mismatch, Use, as_tensor, primitive
 from cospan.types.dtypes import bool_

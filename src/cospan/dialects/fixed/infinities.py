@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cospan.dialects.fixed.builder import Value, op_of
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.rewriting import (
     CONTROL,
@@ -28,8 +27,10 @@ from cospan.dialects.fixed.rewriting import (
     placed,
     programs_in,
 )
+from cospan.ir.builder import Value, op_of
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.types.dtypes import bool_, f64, i64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Additive, Host, Mirrored, is_secret
@@ -462,7 +463,8 @@ class _Rewriter:
             states[:carries] = gives[:carries]
         wanted = [[(False, False)]] * tests + [gives] * len(found)
         bodies = [
-            inner.builder.body(inner._spread(results, sides)) for (inner, results), sides in zip(runs, wanted)
+            inner.builder.finish(inner._spread(results, sides))
+            for (inner, results), sides in zip(runs, wanted)
         ]
         attrs, done = dict(node.op.attrs), 0
         for group in ("carries", "sequences"):

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cospan.dialects.fixed.builder import Builder, Value
 from cospan.dialects.fixed.checking import checked
 from cospan.dialects.fixed.encoding import decode, encode
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.rewriting import CONTROL, formats
 from cospan.dialects.fixed.rules import RULES
-from cospan.dialects.fixed.words import Word, limb_dtypes
+from cospan.dialects.fixed.words import MAX_NODES, Word, limb_dtypes
 from cospan.dialects.secure.type_rules import MOVES
 from cospan.graph.collector import paused_collector
+from cospan.ir.builder import Builder, Value
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program, Signature, live_steps
+from cospan.ir.program import Node, Program
 from cospan.support.errors import CospanError
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
@@ -40,7 +41,7 @@ def lower_fixed(program: Program) -> Program:
 
 def opened(program: Program) -> Program:
     """The program on ordinary tensors alone: no fixed point, no move and no closed definition is left."""
-    lowering = Lowering(Builder())
+    lowering = Lowering(Builder(MAX_NODES))
     with paused_collector(len(program.steps)):
         types = [program.types[wire] for wire in program.inputs]
         inputs = [lowering.builder.input(outside(type)) for type in types]
@@ -135,10 +136,9 @@ class Lowering:
 
     def _body(self, body: Program) -> Program:
         if body not in self._bodies:
-            builder = Builder()
+            builder = Builder(MAX_NODES)
             types = [body.types[wire] for wire in body.inputs]
             args = [_gathered(type, map(builder.input, stored_as(type))) for type in types]
             outputs = _spread(Lowering(builder).run(body, args))
-            sides = (tuple(builder.types[wire] for wire in builder.inputs), tuple(x.type for x in outputs))
-            self._bodies[body] = builder.finish(outputs, Signature(*sides))
+            self._bodies[body] = builder.finish(outputs)
         return self._bodies[body]

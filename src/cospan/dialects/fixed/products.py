@@ -1,7 +1,7 @@
 """Matrix products of words. In 128 bits one takes four products of u64 and two of f64."""
 
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.words import Word
+from cospan.ir.builder import Value
 from cospan.types.dims import bounds, minimum
 from cospan.types.dtypes import f64, i64, u64
 

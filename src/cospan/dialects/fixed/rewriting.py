@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
-from cospan.dialects.fixed.builder import Builder, Value, op_of
 from cospan.dialects.secure.type_rules import meeting_place
+from cospan.ir.builder import Builder, Value
 from cospan.ir.op import Op, make_op
-from cospan.ir.program import Node, Program, Signature
-from cospan.types.dims import Size
+from cospan.ir.program import Node, Program
 from cospan.types.dtypes import bool_, i64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Placement
@@ -49,14 +48,9 @@ def programs_in(program: Program) -> Iterator[Program]:
 class PlacingBuilder(Builder):
     """Writes nodes on fixed point and on placed values. A result is where its operands meet."""
 
-    def emit(self, op: Op, inputs: Sequence[Value], type: TensorType) -> Value:
+    def create(self, op: Op, inputs: Sequence[Value], type: TensorType) -> Value:
         where = type.placement or reduce(meeting_place, (value.type.placement for value in inputs), None)
-        if where is None and not isinstance(type.dtype, Fixed):
-            return super().emit(op, inputs, type)
-        key = (op, *[value.wire for value in inputs])
-        if key not in self._written:
-            self._written[key] = self.append(op, inputs, [type @ where if where else type])[0]
-        return self._written[key]
+        return super().create(op, inputs, type @ where if where else type)
 
     def copy(self, node: Node, args: Sequence[Value]) -> list[Value]:
         if node.op.kind == "constant":
@@ -65,13 +59,6 @@ class PlacingBuilder(Builder):
 
     def flag(self, truth: bool) -> Value:
         return self.scalar(truth, bool_)
-
-    def size(self, size: Size) -> Value:
-        return self.emit(op_of("size", 0, value=size), [], TensorType(i64, ()))
-
-    def body(self, outputs: Sequence[Value]) -> Program:
-        sides = tuple(self.types[wire] for wire in self.inputs), tuple(value.type for value in outputs)
-        return self.finish(outputs, Signature(*sides))
 
 
 def placed(x: Value, where: Placement | None, kind: str = "move") -> Value:

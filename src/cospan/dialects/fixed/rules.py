@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cospan.dialects.fixed.builder import Value, op_of
 from cospan.dialects.fixed.encoding import decode, encode, recode, scaled
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.products import matmul
 from cospan.dialects.fixed.words import Word, choose
+from cospan.ir.builder import Value, op_of
 from cospan.ir.program import Node
 from cospan.ops.elementwise import BITWISE, FLOATING
 from cospan.types.dtypes import DType, f64, i64, u64

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from cospan.analysis.axes import CONTROL, REDUCTIONS, RULES, Labels, RuleContext, reduced_axes
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.dce import live_steps
+from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, is_ragged, same, symbols
 from cospan.types.patterns import parts

@@ -1,11 +1,11 @@
 """Work that needs a whole row, such as attention, as the body of an `each_row` loop."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 from cospan.dialects.ragged.analysis import Analysis, Rows, Step
-from cospan.dialects.ragged.builder import Builder
 from cospan.dialects.ragged.tables import Column, RowTable, extent, fixed_axes, item_count, longest
+from cospan.ir.builder import Builder, Value
 from cospan.ir.program import Program
 from cospan.types.dims import Dim, Size, is_ragged, substitute, symbols
 from cospan.types.ragged_shapes import Shape
@@ -61,18 +61,18 @@ class RowWriter:
     def __init__(self, analysis: Analysis, row: RowSymbols) -> None:
         self.analysis, self.row = analysis, row
         self.builder = Builder()
-        self.held: dict[int, tuple[int, int | None]] = {}
+        self.held: dict[int, tuple[Value, int | None]] = {}
         """For a wire of the ragged program: its wire here, and the axis that was narrowed to this row."""
 
-    def value(self, wire: int, axis: int | None) -> int:
+    def value(self, wire: int, axis: int | None) -> Value:
         inner, narrowed = self.held[wire]
         if axis is None or narrowed is not None:
             return inner
-        return self.builder.slice(inner, axis, self.row.start(1), 1)
+        return inner.slice(axis, self.row.start(1), 1)
 
     def write(self, step: Step) -> None:
         node = step.node
-        self.builder.source = node
+        self.builder.stand_for(node)
         axes = step.axes or (None,) * len(node.inputs)
         operands = [self.value(wire, axis) for wire, axis in zip(node.inputs, axes, strict=True)]
         narrowed = [rows and rows.axis for rows in step.results] or [None] * len(node.outputs)
@@ -80,10 +80,10 @@ class RowWriter:
         if step.how == "rows":
             attrs = {name: self.row.of_row(value) for name, value in node.op.attrs.items()}
             op = node.op.replace(**(attrs | {"shape": types[0].shape} if "shape" in attrs else attrs))
-            outputs = self.builder.node(op, operands, types)
+            outputs = self.builder.append(op, operands, types)
         else:
             bodies = (self._scan_body(step),) if step.how == "scan_rows" else node.bodies
-            outputs = self.builder.node(node.op, operands, types, bodies)
+            outputs = self.builder.append(node.op, operands, types, bodies)
         self.held.update(zip(node.outputs, zip(outputs, narrowed), strict=True))
 
     def _scan_body(self, step: Step) -> Program:
@@ -96,20 +96,20 @@ class RowWriter:
             writer.write(inner)
         axes = [rows and rows.axis for rows in step.results]
         axes[carries:] = (axis and axis - 1 for axis in axes[carries:])
-        return writer.builder.program(list(map(writer.value, body.program.outputs, axes)))
+        return writer.builder.finish(list(map(writer.value, body.program.outputs, axes)))
 
 
 class RowLoop(RowWriter):
     """A loop that is still taking steps. It cuts its rows out of packed values, and packs its results."""
 
-    def __init__(self, analysis: Analysis, row: RowSymbols, outside: Callable[[int], tuple[int, TensorType]]):
+    def __init__(self, analysis: Analysis, row: RowSymbols, outside: Mapping[int, Value]):
         super().__init__(analysis, row)
         self.outside = outside
-        self.arguments: list[int] = []
+        self.arguments: list[Value] = []
         self.made: dict[int, Rows] = {}
 
     def write(self, step: Step) -> None:
-        self.builder.source = step.node
+        self.builder.stand_for(step.node)
         for wire in step.node.inputs:
             if wire not in self.held:
                 self._take(wire)
@@ -117,26 +117,24 @@ class RowLoop(RowWriter):
         self.made.update((wire, rows) for wire, rows in zip(step.node.outputs, step.results) if rows)
 
     def _take(self, wire: int) -> None:
-        argument, type_ = self.outside(wire)
+        argument = self.outside[wire]
         self.arguments.append(argument)
-        inner, rows = self.builder.input(type_), self.analysis.rows.get(wire)
+        inner, rows = self.builder.input(argument.type), self.analysis.rows.get(wire)
         if rows is not None:
             shape = self.analysis.shape(wire)
             order, each = _packing_order(shape, rows.axis), extent(shape)
             row_shape = self.row.row_type(self.analysis.program.types[wire], rows.axis).shape
-            inner = self.builder.slice(inner, 0, self.row.start(each), self.row.of_row(each))
-            inner = self.builder.reshape(inner, [row_shape[axis] for axis in order])
-            inner = self.builder.transpose(inner, [order.index(axis) for axis in range(len(order))])
+            inner = inner.slice(0, self.row.start(each), self.row.of_row(each))
+            inner = inner.reshape([row_shape[axis] for axis in order])
+            inner = inner.transpose([order.index(axis) for axis in range(len(order))])
         self.held[wire] = inner, rows and rows.axis
 
-    def packed(self, wire: int) -> tuple[int, Dim]:
+    def packed(self, wire: int) -> tuple[Value, Dim]:
         """This row's part of a packed result, and where it goes."""
         shape, axis = self.analysis.shape(wire), self.made[wire].axis
-        inner = self.builder.transpose(self.held[wire][0], _packing_order(shape, axis))
+        inner = self.held[wire][0].transpose(_packing_order(shape, axis))
         fixed = (shape[position] for position in fixed_axes(shape, axis))
-        return self.builder.reshape(inner, (self.row.of_row(extent(shape)), *fixed)), self.row.start(
-            extent(shape)
-        )
+        return inner.reshape((self.row.of_row(extent(shape)), *fixed)), self.row.start(extent(shape))
 
 
 def _packing_order(shape: Shape, batch_axis: int | None) -> list[int]:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from cospan.dialects.ragged.analysis import Analysis, Rows, Step
-from cospan.dialects.ragged.builder import Builder
 from cospan.dialects.ragged.each_row import EACH_ROW
 from cospan.dialects.ragged.loops import RowLoop, RowSymbols
 from cospan.dialects.ragged.tables import Column, Table, packed_shape
 from cospan.dialects.ragged.tokens import TOKEN_RULES, Tokens, combined, summed_product
+from cospan.ir.builder import Builder, Value
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.types.dims import Dim, same
@@ -27,7 +27,7 @@ class Packer:
     def __init__(self, analysis: Analysis, names: dict[Column, Dim]) -> None:
         self.analysis, self.names = analysis, names
         self.builder = Builder()
-        self.tables: dict[Table, int] = {}
+        self.tables: dict[Table, Value] = {}
         program = analysis.program
         self.values = {
             wire: self.builder.input(packed_type(program.types[wire], analysis.rows.get(wire)))
@@ -41,22 +41,22 @@ class Packer:
         self.in_loop: set[int] = set()
         """The open loop's nodes, by id."""
         for step in analysis.steps:
-            self.builder.source = step.node
+            self.builder.stand_for(step.node)
             self._write(step)
         self.outputs = [self.value(wire) for wire in program.outputs]
 
     def body(self, tables: Sequence[Table]) -> Program:
         """The packed program, taking these tables, which include its own."""
         own = self.builder.inputs[: len(self.analysis.program.inputs)]
-        self.builder.inputs = [*own, *map(self.table, tables)]
-        return self.builder.program(self.outputs)
+        self.builder.inputs = [*own, *(self.table(table).wire for table in tables)]
+        return self.builder.finish(self.outputs)
 
-    def table(self, table: Table) -> int:
+    def table(self, table: Table) -> Value:
         if table not in self.tables:
             self.tables[table] = self.builder.input(TensorType(i64, table.shape))
         return self.tables[table]
 
-    def value(self, wire: int) -> int:
+    def value(self, wire: int) -> Value:
         """A wire's packed form if it varies by row, else the tensor itself."""
         if wire not in self.values:
             self._close_loop()
@@ -67,11 +67,11 @@ class Packer:
         if step.how == "dense":
             operands = [self.value(wire) for wire in node.inputs]
             self.values.update(
-                zip(node.outputs, self.builder.node(node.op, operands, node.types, node.bodies))
+                zip(node.outputs, self.builder.append(node.op, operands, node.types, node.bodies))
             )
         elif step.how in ("merge", "split"):
             shape = packed_type(node.types[0], step.results[0]).shape
-            self.values[node.outputs[0]] = self.builder.reshape(self.value(node.inputs[0]), shape)
+            self.values[node.outputs[0]] = self.value(node.inputs[0]).reshape(shape)
         elif step.how == "control":
             self._control(step)
         elif step.how == "scan_rows" or not self._on_tokens(step):
@@ -96,29 +96,24 @@ class Packer:
             self._define(wire, tokens.rows, packed)
         return packed is not None
 
-    def _define(self, wire: int, rows: Rows, packed: int) -> None:
+    def _define(self, wire: int, rows: Rows, packed: Value) -> None:
         type_ = self.analysis.program.types[wire]
         if wire in self.analysis.rows:
             self.values[wire] = packed
         elif rows.axis is not None:
-            self.values[wire] = self.builder.move_axis(packed, 0, rows.axis)
+            self.values[wire] = packed.move_axis(0, rows.axis)
         elif rows.role == "share":
-            self.values[wire] = self.builder.emit(
-                "sum", [packed], type_.dtype, type_.shape, axis=(0,), keepdims=False
-            )
+            self.values[wire] = packed.shaped("sum", type_.shape, axis=(0,), keepdims=False)
         else:
-            self.values[wire] = self.builder.reshape(packed, type_.shape)
+            self.values[wire] = packed.reshape(type_.shape)
 
     def _add_to_loop(self, step: Step) -> None:
         if self.loop is not None and not self._fits(self.loop, step):
             self._close_loop()
         if self.loop is None:
-            self.loop = RowLoop(self.analysis, RowSymbols(step.batch, self.names), self._argument)
+            self.loop = RowLoop(self.analysis, RowSymbols(step.batch, self.names), self.values)
         self.loop.write(step)
         self.in_loop.add(id(step.node))
-
-    def _argument(self, wire: int) -> tuple[int, TensorType]:
-        return self.values[wire], self.builder.types[self.values[wire]]
 
     def _fits(self, loop: RowLoop, step: Step) -> bool:
         """Whether the step needs no more than the same row of what the loop makes."""
@@ -138,8 +133,8 @@ class Packer:
         attrs = {"symbols": symbols, "limits": loop.row.limits, "starts": starts}
         op = Op(EACH_ROW, 1 + len(loop.arguments), len(wires), attrs)
         types = [packed_type(self.analysis.program.types[wire], loop.made[wire]) for wire in wires]
-        body = loop.builder.program([part for part, _ in parts])
-        results = self.builder.node(op, [self.table(loop.row.table), *loop.arguments], types, (body,))
+        body = loop.builder.finish([part for part, _ in parts])
+        results = self.builder.append(op, [self.table(loop.row.table), *loop.arguments], types, (body,))
         for wire, result in zip(wires, results, strict=True):
             self._define(wire, loop.made[wire], result)
 
@@ -154,7 +149,7 @@ class Packer:
             carries = node.op["carries"]
             for port in range(carries, carries + node.op["sequences"]):
                 if node.inputs[port] in self.analysis.rows:
-                    operands[port] = self.builder.move_axis(operands[port], 1, 0)
+                    operands[port] = operands[port].move_axis(1, 0)
             stacks = [port for port in range(carries, len(types)) if step.results[port]]
             for port in stacks:
                 items, steps, *fixed = types[port].shape
@@ -162,6 +157,6 @@ class Packer:
         packers = [Packer(body, self.names) for body in step.bodies]
         tables = list(dict.fromkeys(table for packer in packers for table in packer.tables))
         bodies = tuple(packer.body(tables) for packer in packers)
-        results = self.builder.node(node.op, [*operands, *map(self.table, tables)], types, bodies)
+        results = self.builder.append(node.op, [*operands, *map(self.table, tables)], types, bodies)
         for port, (wire, result) in enumerate(zip(node.outputs, results, strict=True)):
-            self.values[wire] = self.builder.move_axis(result, 0, 1) if port in stacks else result
+            self.values[wire] = result.move_axis(0, 1) if port in stacks else result

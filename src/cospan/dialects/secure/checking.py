@@ -13,13 +13,14 @@ from functools import cached_property
 
 from cospan.analysis.intervals.arithmetic import Interval, everything, integer_range
 from cospan.analysis.intervals.domain import as_interval
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.checking import Checker, Test, complaint, in_floats, is_within, may_fail, terms
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.ranges import indexed_size, proved_wires
 from cospan.dialects.fixed.rewriting import CONTROL, formats, is_always, is_shared, placed, programs_in
+from cospan.ir.builder import Value
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, Operation
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
 from cospan.types.dims import bounds
 from cospan.types.dtypes import bool_, f64, i64
@@ -296,10 +297,10 @@ class _SharesChecker(Checker):
                 inner.run(test, inputs)  # The test has no result that could carry its own failures.
             outputs = inner.run(body, inputs)
             if body is not test:
-                return inner.builder.body([inner._count(), *outputs] if count else outputs)
+                return inner.builder.finish([inner._count(), *outputs] if count else outputs)
             if count and stops:
                 outputs[0] &= ~placed(inner._count().cast(bool_), outputs[0].type.placement, "reveal")
-            return inner.builder.body(outputs)
+            return inner.builder.finish(outputs)
 
         start, attrs = int(kind == "cond"), dict(node.op.attrs)
         if "carries" in attrs:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from cospan.dialects.fixed.builder import MACHINE_DEPENDENT, Builder, Shape, Value, op_of
-from cospan.dialects.fixed.words import Word, limb_dtypes
+from cospan.dialects.fixed.words import MAX_NODES, Word, limb_dtypes
 from cospan.dialects.secure.messages import KEY
-from cospan.ir.op import Op, Operation
+from cospan.ir.builder import Builder, Shape, Value, op_of
+from cospan.ir.op import Op, Operation, with_trait
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.ops import PRIMITIVES
 from cospan.support.errors import CheckError
 from cospan.types.dtypes import DType
@@ -23,13 +24,18 @@ Group = frozenset[str]
 TELL = Operation("tell", 1)
 """The `sender`'s copy of a value, which the `receivers` then hold too. Other holders keep their own."""
 
-_SAME_EVERYWHERE = {*PRIMITIVES, "guard"} - {*MACHINE_DEPENDENT, "add", "subtract", "scatter"}
+_SAME_EVERYWHERE = {*PRIMITIVES, "guard"} - {
+    *with_trait(Trait.MACHINE_DEPENDENT),
+    "add",
+    "subtract",
+    "scatter",
+}
 """On floats. A sum is not among them, since one machine may fuse it with a product where another does not."""
 
 
 class Circuit(Builder):
     def __init__(self, parties: Group) -> None:
-        super().__init__()
+        super().__init__(MAX_NODES)
         self.parties = parties
         self.holders: dict[int, Group] = {}
         self.keys: dict[Group, Value] = {}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cospan.dialects.fixed.builder import op_of
 from cospan.dialects.fixed.rewriting import PlacingBuilder, is_shared
+from cospan.ir.builder import op_of
 from cospan.ir.program import Node, Program
 from cospan.types.dims import same_shape
 from cospan.types.tensors import TensorType
@@ -46,4 +46,4 @@ def _formula(type: TensorType) -> Program:
     """What runs if the argument turns out to be public."""
     builder = PlacingBuilder()
     x = builder.input(type)
-    return builder.body([x.like(1).apply("divide", (-x).apply("exp") + 1)])
+    return builder.finish([x.like(1).apply("divide", (-x).apply("exp") + 1)])

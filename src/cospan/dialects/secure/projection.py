@@ -14,10 +14,10 @@ from itertools import count
 
 import numpy as np
 
-from cospan.dialects.fixed.builder import Builder, Value, op_of
 from cospan.dialects.secure.circuit import TELL, Circuit, Group
 from cospan.dialects.secure.cost import Cost
 from cospan.dialects.secure.messages import TOKEN
+from cospan.ir.builder import Builder, Value, op_of
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program, Signature
 from cospan.types.dims import Dim, product

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from cospan.backends.llvm.compiled import Compiled
-from cospan.ir.program import Program, Signature, live_steps
+from cospan.ir.dce import live_steps
+from cospan.ir.program import Program, Signature
 from cospan.passes.simplify.optimize import optimize_program
 from cospan.types.tensors import Type
 

@@ -15,8 +15,9 @@ import numpy as np
 
 from cospan.analysis.axes import RULES, RuleContext
 from cospan.ir.attributes import dims_of
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Constant, make_op
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, exact_quotient, product, same, symbols
 from cospan.types.tensors import TensorType

@@ -15,7 +15,8 @@ from cospan.interop.dask.blocks import Batch, block_type, once, program_on_rows
 from cospan.interop.dask.kernels import Kernel
 from cospan.interop.dask.rows import ROWS, Allowed, Proof, Rows
 from cospan.ir.attributes import with_sizes
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.dce import live_steps
+from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
 from cospan.support.extras import require
 from cospan.types.dims import Dim

@@ -6,8 +6,9 @@ from cospan.frontend import control
 from cospan.frontend.building import current, inline
 from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.ir.structure import call_op
 from cospan.library.basics import cast, moved, peak, where
 from cospan.passes.batching.rules import RULES, Batch, aligned, stacked

@@ -6,8 +6,9 @@ from cospan.frontend import control
 from cospan.frontend.building import current, inline
 from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.ir.structure import call_op
 from cospan.library.basics import cast, dtype_of
 from cospan.passes.derivatives.activity import active_in_body, flags_of, loop_activity

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.dce import live_steps
+from cospan.ir.program import Node, Program
 from cospan.ops import PRIMITIVES
 from cospan.passes.derivatives.rules import is_real
 

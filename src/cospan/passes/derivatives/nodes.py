@@ -13,8 +13,9 @@ from cospan.frontend.replay import assemble, replay
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES, call_op
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import cast, dtype_of, widened, working

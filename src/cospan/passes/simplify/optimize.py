@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from cospan.graph.collector import paused_collector
+from cospan.ir.dce import compacted
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES
 from cospan.passes.simplify.canonicalize import AROUND_A_MAP, FAMILIES
@@ -152,21 +153,3 @@ class _Optimiser:
             else:
                 self.stats.fire(PRUNE, (node, program.types))
         return program if len(steps) == len(program.steps) else compacted(program, steps[::-1])
-
-
-def compacted(program: Program, steps: list[Node]) -> Program:
-    """The program of these nodes, with no gaps in the numbers of its wires."""
-    wires = [*program.inputs, *(wire for node in steps for wire in node.outputs)]
-    move = {wire: number for number, wire in enumerate(wires)}.__getitem__
-
-    def moved(node: Node) -> Node:
-        inputs, outputs = tuple(map(move, node.inputs)), tuple(map(move, node.outputs))
-        return Node(node.op, inputs, outputs, node.types, node.bodies, node.origin, node.path)
-
-    return replace(
-        program,
-        steps=list(map(moved, steps)),
-        inputs=tuple(map(move, program.inputs)),
-        outputs=tuple(map(move, program.outputs)),
-        types=[program.types[wire] for wire in wires],
-    )

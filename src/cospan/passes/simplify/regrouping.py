@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import groupby
 
+from cospan.ir.dce import compacted
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import CALL
-from cospan.passes.simplify.optimize import compacted
 
 _SOURCES = ("constant", "size", "load")
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.encoding import saturated
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.products import matmul
@@ -21,6 +20,7 @@ from cospan.dialects.secure.lowering.values import Held, is_hidden, mapped, secr
 from cospan.dialects.secure.protocols import bits, functions
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Bilinear, Secret, Shared, combine
+from cospan.ir.builder import Value
 from cospan.types.dtypes import DType, bool_, f64, i64, integer_limits
 from cospan.types.fixed import Fixed
 

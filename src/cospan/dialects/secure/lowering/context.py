@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.encoding import decode, scaled
 from cospan.dialects.fixed.guards import guarded
 from cospan.dialects.fixed.words import Word
@@ -17,6 +16,7 @@ from cospan.dialects.secure.lowering.values import Held, Holding, is_hidden, map
 from cospan.dialects.secure.protocols import bits
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret
+from cospan.ir.builder import Value
 from cospan.ir.program import Node
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Size

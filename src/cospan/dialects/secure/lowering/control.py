@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.rewriting import programs_in
 from cospan.dialects.secure.circuit import Circuit, Group
 from cospan.dialects.secure.lowering.values import Held, mapped
 from cospan.dialects.secure.messages import KEY
+from cospan.ir.builder import Value
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program, Signature
 from cospan.types.dtypes import i64

@@ -10,7 +10,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.checking import ROUNDINGS, SUMS, terms
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.lowering import Lowering, entered, left, outside
@@ -25,8 +24,10 @@ from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret
 from cospan.dialects.secure.type_rules import MOVES
 from cospan.graph.collector import paused_collector
+from cospan.ir.builder import Value
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program, live_steps
+from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
 from cospan.types.dims import same_shape
 from cospan.types.dtypes import bool_, i64

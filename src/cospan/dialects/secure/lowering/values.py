@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.encoding import decode, encode
 from cospan.dialects.fixed.lowering import stored_as
 from cospan.dialects.fixed.words import Word, limb_dtypes
 from cospan.dialects.secure.circuit import Circuit, Group
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret, Shared, Split, reveal
+from cospan.ir.builder import Value
 from cospan.types.dtypes import DType, bool_
 from cospan.types.fixed import Fixed, fixed64
 from cospan.types.placements import Host, Placement, Replicated

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cospan.dialects.fixed.builder import Value
 from cospan.dialects.fixed.words import Word, width_for
 from cospan.dialects.secure.protocols.shares import Secret, Shared, Split, Trio, combine
+from cospan.ir.builder import Value
 from cospan.types.dtypes import u8
 
 

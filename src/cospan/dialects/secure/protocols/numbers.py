@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from cospan.dialects.fixed.builder import Shape
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.protocols import bits
 from cospan.dialects.secure.protocols.shares import Bilinear, Secret, Shared, product
 from cospan.dialects.secure.protocols.truncation import truncate
+from cospan.ir.builder import Shape
 
 Real = Fraction | int | float
 

@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from cospan.dialects.fixed.builder import Shape, broadcast_shape
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.circuit import Circuit, circuit_of, mask_for, tell
-from cospan.types.dims import same_shape
+from cospan.ir.builder import Shape
+from cospan.types.dims import broadcast_shape, same_shape
 
 Trio = tuple[str, ...]
 Bilinear = Callable[[Word, Word], Word]

@@ -9,13 +9,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cospan.backends.numpy.interpreter import Interpreter
-from cospan.dialects.fixed.builder import Builder
 from cospan.dialects.fixed.encoding import encode
 from cospan.dialects.fixed.words import Word, limb_dtypes
 from cospan.dialects.secure.lowering.values import Slot
 from cospan.dialects.secure.messages import fresh_key, key_stream
 from cospan.dialects.secure.running.segments import Array
-from cospan.ir.program import Signature
+from cospan.ir.builder import Builder
 from cospan.support.errors import CheckError
 from cospan.types.dtypes import DType, as_dtype, bool_
 from cospan.types.fixed import Fixed
@@ -82,4 +81,4 @@ def deal(array: Array, type: TensorType, format: Fixed, what: str) -> Sequence[A
 
     masks = [Word(*map(uniform, limb_dtypes(word.bits))) for _ in type.placement.parties[1:]]
     rest = reduce(Word.__xor__ if boolean else Word.__sub__, masks, word)
-    return [*noise, *Interpreter(builder.finish(rest.limbs, Signature((), ())))([array, *noise])]
+    return [*noise, *Interpreter(builder.finish(rest.limbs))([array, *noise])]

@@ -9,7 +9,7 @@ from typing import Any
 
 from cospan.analysis.intervals.arithmetic import INF, Interval, hull, times
 from cospan.analysis.intervals.domain import Intervals, as_interval
-from cospan.analysis.intervals.rules import Use, span
+from cospan.analysis.intervals.rules import RuleContext, span
 from cospan.dialects.fixed.retyping import in_f64
 from cospan.dialects.fixed.rewriting import FormatOf
 from cospan.dialects.secure.type_rules import MOVES
@@ -226,7 +226,7 @@ class _Rounded(Intervals):
         if kind == "sum" and self.relations.patterns["sum"][0](node):
             return 2 * error
         if kind in ("prod", "cumprod"):
-            count = span(Use(node, (self.types[node.inputs[0]],)).reduced())[1]
+            count = span(RuleContext(node, (self.types[node.inputs[0]],)).reduced())[1]
             return float(times(count, error * (1 + _size(result))))
         if kind not in _APPROXIMATE:
             return 0.0

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.graph.hypergraph import Graph
+from cospan.ir.rules import Axes, CostRule, Derivative
 from cospan.support.errors import CheckError, CospanError, suggestion
 from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype
@@ -80,10 +81,18 @@ class Primitive(Operation):
     """`infer(use, *types)` gives the result types. `impl(**attrs)` gives a function on NumPy arrays.
 
     One with no `impl` is static: its type says all about its result, so no back end sees it.
+    `decompose(*wires, **attrs)` computes it from other operations, in NumPy. That stands in for the axes,
+    the cost and the derivative where those are not given, and for a kernel where a back end has none.
     """
 
     infer: Callable[..., Any]
     impl: Callable[..., Callable[..., Any]] | None = None
+    axes: Axes | None = None
+    cost: CostRule | None = None
+    derivative: Derivative | None = None
+    linear: Sequence[slice] = ()
+    """Each group of operands in which it is linear, taken together, while the others are held fixed."""
+    decompose: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

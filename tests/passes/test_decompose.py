@@ -45,7 +45,7 @@ def test_what_a_decomposition_needs_of_the_sizes_is_a_condition():
 
 def test_a_wrong_decomposition_is_refused():
     with pytest.raises(
-        cs.CheckError, match=r"decomposition of total gives f64\[\], but its type is f64\[n\]"
+        cs.CheckError, match=r"decomposition of total gives f64\[\(\)\], but its type is f64\[n\]"
     ):
         decompose(program_of(declared("total", np.sum), cs.f64["n"]), lambda node: False)
     endless = declared("endless", lambda x: endless(x) + 1)

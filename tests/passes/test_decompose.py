@@ -6,7 +6,7 @@ import pytest
 import cospan as cs
 from cospan.check.check import check
 from cospan.check.lower import lower
-from cospan.frontend.building import emit
+from cospan.frontend.wire import emit
 from cospan.ir.op import Primitive
 from cospan.passes.decompose import decompose
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 import cospan as cs
-from cospan.frontend.building import emit
+from cospan.frontend.wire import emit
 from cospan.ir.op import Constant
 from cospan.types.dtypes import as_dtype
 from tests.random_programs.reference import DTYPES, NAMES, Reference

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cospan.api.diagram import Diagram
-from cospan.frontend.building import is_tracing, lift
+from cospan.frontend.building import is_tracing
 from cospan.frontend.control import with_captures
 from cospan.frontend.repeating import held_by
 from cospan.frontend.tracing import name_of, require_inputs
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, lift
 from cospan.graph.terms import Term
 from cospan.ir.op import Op
 from cospan.support.errors import TraceError

@@ -10,9 +10,11 @@ import numpy as np
 from cospan.api.diagram import Diagram, boxed
 from cospan.api.tracing import as_body, as_diagram, require_function
 from cospan.check.arguments import type_of
-from cospan.frontend import building, control
+from cospan.frontend import control
+from cospan.frontend.building import is_tracing
 from cospan.frontend.control import flat, like
 from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import has_wires, inline
 from cospan.ir.op import make_op
 from cospan.support.errors import CheckError, caller
 
@@ -25,7 +27,7 @@ _ABSENT: Any = object()
 
 def _now(function: Function, *args: Any) -> Any:
     """Calls a function of wires: in the current trace, or else by tracing it and running the result."""
-    if building.is_tracing() or building.has_wires(args):
+    if is_tracing() or has_wires(args):
         return function(*args)
     leaves, returned = flat(args), []
 
@@ -76,7 +78,7 @@ def scan(
         raise CheckError("scan needs a sequence after its first carry: scan(step, init, xs)")
 
     def paired(carry: Any, x: Any) -> tuple[Any, Any]:
-        results = iter(building.inline(step.graph, flat((carry, x))))
+        results = iter(inline(step.graph, flat((carry, x))))
         if step.outputs < len(flat(init)):
             raise CheckError(f"the step of this scan must give its {len(flat(init))} carries back")
         following, ys = like(init, results), tuple(results)

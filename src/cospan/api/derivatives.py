@@ -7,8 +7,8 @@ from cospan.api.closures import Closure, holds_wires
 from cospan.api.diagram import Diagram, boxed
 from cospan.api.operation import Operation
 from cospan.api.tracing import as_body, as_diagram, trace
-from cospan.frontend.building import attribute
 from cospan.frontend.tracing import parameter_names
+from cospan.frontend.wire import attribute
 from cospan.ir.op import make_op
 from cospan.ir.type_rules import Mismatch
 from cospan.passes.batching.box import axes_problem, in_axes_problem, row_types

@@ -13,8 +13,8 @@ from cospan.check.naming import name_layers, new_identity, require_distinct_laye
 from cospan.check.parameters import initial_values, loads
 from cospan.check.parts import note_places
 from cospan.dialects.secure.placement_inference import check_placed
-from cospan.frontend import building
-from cospan.frontend.wire import Wire
+from cospan.frontend.building import is_tracing
+from cospan.frontend.wire import Wire, has_wires, inline
 from cospan.graph import terms
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
@@ -175,14 +175,14 @@ class Diagram:
 
     def __call__(self, *args: Any, params: Mapping[str, Any] | None = None) -> Any:
         """Runs the diagram on arrays, or adds it to the trace that the arguments are wires of."""
-        if building.has_wires(args) or building.has_wires(params) or self._belongs_in_trace(args, params):
+        if has_wires(args) or has_wires(params) or self._belongs_in_trace(args, params):
             graph = self.graph if params is None else self.open_params().graph
-            results = building.inline(graph, args if params is None else (params, *args))
+            results = inline(graph, args if params is None else (params, *args))
             return results[0] if len(results) == 1 else tuple(results)
         return running.run(self, args, params)
 
     def _belongs_in_trace(self, args: Sequence[Any], params: object) -> bool:
-        return params is None and building.is_tracing() and (not args or bool(loads(self.graph)))
+        return params is None and is_tracing() and (not args or bool(loads(self.graph)))
 
     def compile(
         self,

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from cospan.api import operations
 from cospan.api.diagram import Diagram, checked_name
 from cospan.check.check import has_deferred
-from cospan.frontend.building import Builder, current, is_tracing, lift
+from cospan.frontend.building import is_tracing
 from cospan.frontend.let.builder import LetBuilder
 from cospan.frontend.let.values import NoSuchName, handed_out, resolved
 from cospan.frontend.text.document import Definition
 from cospan.frontend.text.naming import Names, wire_names
 from cospan.frontend.text.tokens import NAME, RESERVED
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Tracer, Wire, current, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.wiring import identity
 from cospan.ir.op import Op
@@ -40,12 +40,12 @@ class Block:
     """Variables, read and bound as attributes or by `[name]`. Those of the blocks around it are seen too."""
 
     _root: LetBuilder
-    _builder: Builder
+    _builder: Tracer
     _outer: Block | None
     _variables: dict[str, Any]
     _has_ended = False
 
-    def __init__(self, root: LetBuilder, builder: Builder, outer: Block | None) -> None:
+    def __init__(self, root: LetBuilder, builder: Tracer, outer: Block | None) -> None:
         vars(self).update(_root=root, _builder=builder, _outer=outer, _variables={})
 
     def _chain(self) -> Iterator[Block]:
@@ -57,7 +57,7 @@ class Block:
             block = block._outer
 
     @contextmanager
-    def _step(self) -> Iterator[Builder]:
+    def _step(self) -> Iterator[Tracer]:
         """One change, which is made whole or not at all. It gives the innermost function being built."""
         next(self._chain())
         builder = outermost = current() if is_tracing() else self._root

@@ -10,11 +10,11 @@ import numpy as np
 
 from cospan.api.diagram import Diagram
 from cospan.check.arguments import type_of
-from cospan.frontend.building import has_wires, is_tracing
+from cospan.frontend.building import is_tracing
 from cospan.frontend.dispatch import FUNCTIONS
 from cospan.frontend.numpy_calls import created
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, has_wires
 from cospan.graph import terms
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op

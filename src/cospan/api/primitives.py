@@ -8,7 +8,7 @@ from typing import Any
 
 from cospan.api.diagram import Diagram, boxed
 from cospan.api.rules import require_count
-from cospan.frontend.building import attribute, emit_many, has_wires
+from cospan.frontend.wire import attribute, emit_many, has_wires
 from cospan.graph import terms
 from cospan.graph.wiring import single
 from cospan.ir.op import REQUIRED, Op, Operation, Primitive, declare, make_op, registry

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from cospan.api.diagram import Diagram
-from cospan.frontend.building import Promotion, has_wires
 from cospan.frontend.tracing import (
     DEFERRED,
     Deferred,
@@ -17,6 +16,7 @@ from cospan.frontend.tracing import (
     static_names,
     trace_graph,
 )
+from cospan.frontend.wire import Promotion, has_wires
 from cospan.graph.wiring import single
 from cospan.ir.op import make_op
 from cospan.ir.type_rules import NeedsRank

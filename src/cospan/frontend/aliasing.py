@@ -7,26 +7,26 @@ a layout that wires may not know, so reading across such a write is refused.
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
-from cospan.frontend import building
+from cospan.frontend.building import GraphBuilder, open_builder
 from cospan.frontend.dispatch import forward
 from cospan.ir.type_rules import NeedsRank
 from cospan.support.errors import Origin, TraceError, caller, place
-from cospan.types.tensors import UNKNOWN, TensorType
-
-if TYPE_CHECKING:
-    from cospan.frontend.building import Builder
-    from cospan.frontend.wire import Wire
+from cospan.types.tensors import UNKNOWN, TensorType, Type
 
 ZeroD = Literal["scalar", "array", "either"]
 """What a value is in NumPy if it has no axes. A 0-d array changes in place, and a scalar is replaced."""
 
-Read = Callable[["Wire"], "Wire"]
+Read = Callable[[Any], Any]
+"""From an array to a view of it."""
+
+A = TypeVar("A", bound="Array")
 
 EITHER = "may be a NumPy scalar or a 0-d array"
 OUTER_WRITE = (
@@ -36,17 +36,38 @@ OUTER_WRITE = (
 _NO_KEY: Any = object()
 
 
+class Array:
+    """A wire of a builder, as the object that NumPy would have: it has an identity, and may share memory."""
+
+    __slots__ = ("alias", "builder", "claim", "index", "static", "type", "zero_d")
+
+    def __init__(self, builder: GraphBuilder, index: int, type: Type, static: bool = False) -> None:
+        self.builder = builder
+        self.index = index
+        self.type: Any = type
+        self.static = static
+        """Whether it comes from sizes and Python numbers alone."""
+        self.claim: str | None = None
+        """For an undecided comparison of sizes: what was asked."""
+        self.alias: Alias | None = None
+        self.zero_d: ZeroD = "scalar"
+
+    @abstractmethod
+    def detached(self) -> Self:
+        """Another object for this wire, which no write in place reaches."""
+
+
 @dataclass(eq=False)
 class Memory:
     """What an array shares with its views. It is `in_doubt` after a `+=` on what may be a scalar."""
 
-    builder: Builder
+    builder: GraphBuilder
     is_argument: bool = False
     has_views: bool = False
     writes: int = 0
     last_write: Origin | None = None
     in_doubt: bool = False
-    pending: Wire | None = None
+    pending: Array | None = None
     """The array that the last write has reached. Its bases get it when one of them is needed."""
 
 
@@ -56,7 +77,7 @@ class Alias:
 
     memory: Memory
     seen: int = 0
-    base: Wire | None = None
+    base: Array | None = None
     read: Read | None = None
     """None if the view is all of its base, as it is."""
     key: Any = _NO_KEY
@@ -66,50 +87,50 @@ class Alias:
     """Whether it is known to lie in C order."""
 
 
-def _alias(wire: Wire) -> Alias:
+def _alias(wire: Array) -> Alias:
     wire.alias = wire.alias or Alias(Memory(wire.builder))
     return wire.alias
 
 
-def may_be_scalar(wire: Wire) -> bool:
+def may_be_scalar(wire: Array) -> bool:
     """Whether it is open if the wire has axes."""
     type = wire.type
     return type is UNKNOWN or (isinstance(type, TensorType) and not type.has_rank and len(type.shape) == 1)
 
 
-def is_scalar(wire: Wire) -> bool:
+def is_scalar(wire: Array) -> bool:
     """NumPy's scalars, like Python's numbers, are never changed in place."""
     if wire.static or not isinstance(wire.type, TensorType):
         return wire.static or wire.type is not UNKNOWN
     return not wire.type.shape and wire.zero_d == "scalar"
 
 
-def is_either(wire: Wire) -> bool:
+def is_either(wire: Array) -> bool:
     return isinstance(wire.type, TensorType) and not wire.type.shape and wire.zero_d == "either"
 
 
-def is_contiguous(wire: Wire) -> bool:
+def is_contiguous(wire: Array) -> bool:
     return wire.alias is not None and wire.alias.contiguous
 
 
-def is_all_of(view: Any, array: Wire) -> bool:
+def is_all_of(view: Any, array: Array) -> bool:
     """Whether NumPy would have given the array itself."""
     alias = getattr(view, "alias", None)
     return isinstance(alias, Alias) and alias.base is array and alias.read is None and not may_be_scalar(view)
 
 
-def mark_contiguous(wire: Wire) -> None:
+def mark_contiguous(wire: Array) -> None:
     _alias(wire).contiguous = True
 
 
-def as_argument(wire: Wire, zero_d: ZeroD = "scalar") -> Wire:
+def as_argument(wire: A, zero_d: ZeroD = "scalar") -> A:
     """The object that a user's function gets for an input."""
     argument = wire.detached()
     argument.alias, argument.zero_d = Alias(Memory(wire.builder, is_argument=True)), zero_d
     return argument
 
 
-def may_share(view: Wire, array: Wire) -> bool:
+def may_share(view: Array, array: Array) -> bool:
     """Notes that `view` may or may not be a copy of `array`. False if it cannot be a view."""
     if view is array or is_scalar(view) or is_scalar(array):
         return False
@@ -118,14 +139,14 @@ def may_share(view: Wire, array: Wire) -> bool:
     return True
 
 
-def share(view: Wire, array: Wire, read: Read | None, writable: bool = True, key: Any = _NO_KEY) -> None:
+def share(view: Array, array: Array, read: Read | None, writable: bool = True, key: Any = _NO_KEY) -> None:
     """Notes that `view` is `read(array)`, on the same memory."""
     if may_share(view, array) and not is_either(array):
         alias = _alias(view)
         alias.base, alias.read, alias.writable, alias.key = array, read, writable, key
 
 
-def share_indexed(view: Wire, array: Wire, key: Any) -> None:
+def share_indexed(view: Array, array: Array, key: Any) -> None:
     """Notes that `view` is `array[key]`, unless an array in the key makes it a copy."""
     parts = key if isinstance(key, tuple) else (key,)
     if any(part is Ellipsis for part in parts):
@@ -146,7 +167,7 @@ def _copies(index: Any) -> bool:
     )
 
 
-def latest(wire: Wire) -> Wire:
+def latest(wire: Array) -> Array:
     """The wire that holds what the array holds now."""
     if wire.alias is None or wire.alias.seen == wire.alias.memory.writes:
         return wire
@@ -185,24 +206,24 @@ def _write_through(memory: Memory, only_indexed: bool = False) -> None:
         memory.pending = alias.base
 
 
-def _with_view(base: Wire, view: Wire, alias: Alias) -> Wire:
+def _with_view(base: Any, view: Array, alias: Alias) -> Any:
     """The base, with new content in a view of it."""
     if alias.read is None:
         return view
     if alias.key is not _NO_KEY:
-        return building.lift(forward("setitem", base, view, key=alias.key))
+        return forward("setitem", base, view, key=alias.key)
     # The same view of the elements' positions says where each of its elements belongs.
     places = alias.read(forward("reshape", forward("arange", base.size), base.shape))
     written = forward("setitem", forward("ravel", base), view, key=places)
-    return building.lift(forward("reshape", written, base.shape))
+    return forward("reshape", written, base.shape)
 
 
-def _hold(wire: Wire, content: Wire) -> None:
+def _hold(wire: Array, content: Array) -> None:
     wire.index, wire.type = content.index, content.type
     _alias(wire).seen = _alias(wire).memory.writes
 
 
-def refuse_argument(wire: Wire) -> None:
+def refuse_argument(wire: Array) -> None:
     if wire.alias is not None and wire.alias.memory.is_argument:
         if wire.alias.is_view and may_be_scalar(wire):  # With its types, it may prove a copy.
             raise NeedsRank()
@@ -210,13 +231,13 @@ def refuse_argument(wire: Wire) -> None:
         raise TraceError(f"a diagram never writes into its inputs: {advice}")
 
 
-def is_written_through(view: Any, array: Wire, key: Any) -> bool:
+def is_written_through(view: Any, array: Array, key: Any) -> bool:
     """Whether `array[key] = view` would change nothing, as at the end of `array[key] += y`."""
     alias = getattr(view, "alias", None)
     return isinstance(alias, Alias) and alias.base is array and alias.key is key and not may_be_scalar(view)
 
 
-def update(wire: Wire, value: Wire) -> Wire:
+def update(wire: A, value: A) -> A:
     """What `wire += ...` binds the name to, where `value` is the sum in the dtype that it is left in."""
     if is_scalar(wire):
         return value
@@ -226,7 +247,7 @@ def update(wire: Wire, value: Wire) -> Wire:
     if is_either(wire) and value.type != wire.type:  # An array could not have taken it.
         return value
     memory = _alias(wire).memory
-    if may_be_scalar(wire) and memory.builder is not building.current():
+    if may_be_scalar(wire) and memory.builder is not open_builder.get():
         raise NeedsRank()
     _count_write(memory, value)
     memory.in_doubt, memory.pending = True, wire
@@ -236,7 +257,7 @@ def update(wire: Wire, value: Wire) -> Wire:
     return value
 
 
-def overwrite(wire: Wire, value: Wire) -> None:
+def overwrite(wire: Array, value: Array) -> None:
     """Makes `value` the content of the array, and of the part of each array that it is a view of."""
     chain = [wire]
     while (alias := _alias(chain[-1])).base is not None:
@@ -256,18 +277,18 @@ def overwrite(wire: Wire, value: Wire) -> None:
 
 
 def _refuse_outer(memory: Memory) -> None:
-    if memory.builder is not building.current():
+    if memory.builder is not open_builder.get():
         raise TraceError(OUTER_WRITE)
 
 
-def _count_write(memory: Memory, value: Wire) -> None:
+def _count_write(memory: Memory, value: Array) -> None:
     _refuse_outer(memory)
     memory.writes, memory.last_write = memory.writes + 1, caller()
     if memory.is_argument:
         memory.builder.updates.append((value.index, memory.last_write))
 
 
-def reshape_in_place(wire: Wire, shape: Any) -> None:
+def reshape_in_place(wire: Array, shape: Any) -> None:
     """`wire.shape = shape`"""
     if wire.alias is not None and (wire.alias.memory.has_views or wire.alias.memory.is_argument):
         cause = "the shape of an input, of a view or of an array with views cannot be assigned"

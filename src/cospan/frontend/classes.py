@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import sys
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,9 +18,6 @@ from cospan.support.errors import TraceError
 from cospan.types.dtypes import DType
 from cospan.types.tensors import NatType, ScalarType, ShapeType, TensorType
 
-if TYPE_CHECKING:
-    from cospan.frontend.wire import Wire
-
 OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 _TELL_SCALARS_FROM_ARRAYS = frozenset(
@@ -29,7 +25,7 @@ _TELL_SCALARS_FROM_ARRAYS = frozenset(
 )
 
 
-def seen_class(wire: Wire, frame: FrameType) -> type:
+def seen_class(wire: aliasing.Array, frame: FrameType) -> type:
     """The class of a wire, to the code in this frame."""
     package = _package(frame)
     if package == "abc" and frame.f_back is not None:

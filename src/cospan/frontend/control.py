@@ -11,11 +11,10 @@ import numpy as np
 from cospan.check.checker import active
 from cospan.check.control import agreed, row_type
 from cospan.frontend.aliasing import OUTER_WRITE
-from cospan.frontend.building import Builder, current, emit_many, is_number, lift
 from cospan.frontend.repeating import require_repeatable
 from cospan.frontend.snapshots import Snapshot
 from cospan.frontend.tracing import unpacked
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Tracer, Wire, current, emit_many, is_number, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op, make_op
@@ -53,7 +52,7 @@ class _Body:
     """A function traced inside the current trace."""
 
     def __init__(self, function: Function, pattern: Sequence[Any], types: Sequence[Type]) -> None:
-        with Builder(types, parent=current()).open() as self.builder:
+        with Tracer(types, parent=current()).open() as self.builder:
             inputs = self.builder.inputs if self.builder.definition else map(unpacked, self.builder.inputs)
             self.value = function(*like(tuple(pattern), iter(inputs)))
             self.outputs = [lift(leaf) for leaf in flat(self.value)]

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
-from cospan.frontend.building import emit_many
 from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import emit_many
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare, make_op
 from cospan.ir.type_rules import Mismatch, Use, refutation

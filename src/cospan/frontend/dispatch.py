@@ -1,11 +1,31 @@
-"""The NumPy functions that wires understand, by name. The library fills the table."""
+"""The NumPy functions that wires understand, by name, and as the Array API's namespace."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
 
 from cospan.support.errors import TraceError
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+class NumpyFunction(Protocol):
+    """A function of the library. Calling it only computes."""
+
+    operands: list[str]
+    variadic: bool
+
+    def __call__(self, *args: Any, **options: Any) -> Any: ...
+
+    def named(self, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments by the names of their parameters."""
+
+    def as_numpy(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Computes, and also writes and aliases as NumPy's function of this name does."""
+
+
+FUNCTIONS: dict[str, NumpyFunction] = {}
+"""The library fills this table."""
 
 
 _LENGTH = "its length depends on the values"
@@ -27,9 +47,50 @@ _OBSTACLES = {
 _INSTEAD = {name: advice for names, advice in _OBSTACLES.items() for name in names.split()}
 
 
-def forward(name: str, /, *args: Any, **options: Any) -> Any:
-    """Calls what the library has for a NumPy function."""
+def _function(name: str) -> NumpyFunction:
     if name not in FUNCTIONS:
         advice = _INSTEAD.get(name, "write it with other NumPy functions, or declare it with cs.primitive")
         raise TraceError(f"np.{name} cannot be traced: {advice}")
-    return FUNCTIONS[name](*args, **options)
+    return FUNCTIONS[name]
+
+
+def forward(name: str, /, *args: Any, **options: Any) -> Any:
+    """The value of a NumPy function, as an array of its own."""
+    return _function(name)(*args, **options)
+
+
+def call(name: str, /, *args: Any, **options: Any) -> Any:
+    """A user's call of a NumPy function on wires."""
+    return _function(name).as_numpy(name, args, options)
+
+
+_FROM_NUMPY = frozenset(
+    ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32",
+     "float64", "e", "inf", "nan", "newaxis", "pi", "isdtype", "broadcast_shapes", "__array_api_version__",
+     "__array_namespace_info__")
+)  # fmt: skip
+_ABOUT_DTYPES = ("finfo", "iinfo", "can_cast")
+
+
+class _Namespace:
+    """The functions that wires understand, with NumPy's dtypes and constants, for the Array API."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self.__name__ = f"cospan.{prefix}".rstrip(".")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FROM_NUMPY:
+            return getattr(np, name)
+        if name in _ABOUT_DTYPES:
+            return lambda *args: getattr(np, name)(
+                *(x if isinstance(x, type) else getattr(x, "dtype", x) for x in args)
+            )
+        if name == "linalg":
+            return _Namespace("linalg.")
+        if name.startswith("_") or self._prefix + name not in FUNCTIONS:
+            raise AttributeError(f"the namespace of wires has no {name!r}: see the reference of operations")
+        return partial(call, self._prefix + name)
+
+
+NAMESPACE = _Namespace("")

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from cospan.frontend import aliasing, building
-from cospan.frontend import wire as wires
-from cospan.frontend.dispatch import FUNCTIONS, forward
+from cospan.frontend import aliasing
+from cospan.frontend.building import is_tracing
+from cospan.frontend.dispatch import NumpyFunction
+from cospan.frontend.wire import Wire, attribute, current, emit, lift
 from cospan.support.errors import TraceError
 from cospan.types.dtypes import DType
 from cospan.types.tensors import TensorType
-
-if TYPE_CHECKING:
-    from cospan.frontend.wire import Wire
 
 
 def _names(text: str) -> frozenset[str]:
@@ -47,24 +45,22 @@ _KEEP_SCALARS = _names("astype transpose permute_dims moveaxis real imag view re
 """These give a scalar for a scalar, and an array for an array."""
 
 
-def call(name: str, /, *args: Any, **options: Any) -> Any:
-    """Calls a NumPy function on wires."""
-    function: Any = FUNCTIONS.get(name)
-    is_plain = function is None or (name in _UFUNCS and not options)
-    if is_plain or not building.is_tracing() or building.current().definition:
-        return forward(name, *args, **options)
+def call(function: NumpyFunction, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Calls a function on wires, with the effects that NumPy's function of this name has."""
+    if (name in _UFUNCS and not options) or not is_tracing() or current().definition:
+        return function(*args, **options)
     if not function.variadic:
         args, options = (), function.named(args, options)
     if options.get("dtype") is not None:
         options["dtype"] = _numpy_dtype(options["dtype"])
     out = options.get("out")
-    if isinstance(out := out[0] if isinstance(out, tuple) and len(out) == 1 else out, wires.Wire):
-        return _returned(name, _into(out, name, args, options))
+    if isinstance(out := out[0] if isinstance(out, tuple) and len(out) == 1 else out, Wire):
+        return _returned(name, _into(out, function, name, args, options))
     sources = list(args) if function.variadic else [options.get(each) for each in function.operands[:1]]
-    source = sources[0] if sources and isinstance(sources[0], wires.Wire) else None
+    source = sources[0] if sources and isinstance(sources[0], Wire) else None
     if name in ("ravel", "flatten") and options.get("order") in ("K", "A") and source is not None:
         options["order"] = "C" if aliasing.is_contiguous(source) or source.ndim < 2 else options["order"]
-    result = forward(name, *args, **options)
+    result = function(*args, **options)
     if name == "nan_to_num" and not options.get("copy", True) and source is not None:
         return _returned(name, aliasing.update(source, result))
 
@@ -73,39 +69,25 @@ def call(name: str, /, *args: Any, **options: Any) -> Any:
 
         def read(base: Wire) -> Wire:
             if not function.variadic:
-                return _listed(forward(name, **fixed | {function.operands[0]: base}))[place]
-            operands = [x.detached() if isinstance(x, wires.Wire) else x for x in args]
+                return _listed(function(**fixed | {function.operands[0]: base}))[place]
+            operands = [x.detached() if isinstance(x, Wire) else x for x in args]
             operands[port] = base
-            return _listed(forward(name, *operands, **fixed))[place]
+            return _listed(function(*operands, **fixed))[place]
 
         return read
 
     if result is source and source is not None:
-        result = building.lift(result).detached()
+        result = lift(result).detached()
     for place, part in enumerate(_listed(result)):
         port = _port(name, sources, place)
-        if isinstance(part, wires.Wire):
-            array = sources[port] if port < len(sources) and isinstance(sources[port], wires.Wire) else None
+        if isinstance(part, Wire):
+            array = sources[port] if port < len(sources) and isinstance(sources[port], Wire) else None
             part.zero_d = _zero_d(name, array)
             if array is not None:
                 _note_sharing(name, options, part, array, again(port, place))
             if _is_in_c_order(name, options, array):
                 aliasing.mark_contiguous(part)
     return source if source is not None and aliasing.is_all_of(result, source) else result
-
-
-def method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
-    """Calls a method of arrays, which is the function of that name but for these."""
-    if name in ("conj", "conjugate") and not args and not options:
-        return wire
-    if name == "view" and not args and not options:
-        return wire[...]
-    result = call(name, wire, *args, **options)
-    if name == "copy":
-        result.zero_d = wire.zero_d
-        if (args[0] if args else options.get("order", "C")) == "C":
-            aliasing.mark_contiguous(result)
-    return result
 
 
 def created(name: str, result: Any) -> Any:
@@ -136,20 +118,22 @@ def _numpy_dtype(dtype: Any) -> Any:
     return meant
 
 
-def _into(out: Wire, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Wire:
+def _into(
+    out: Wire, function: NumpyFunction, name: str, args: tuple[Any, ...], options: dict[str, Any]
+) -> Wire:
     aliasing.refuse_argument(out)
     mask = options.pop("where", True) if name in _UFUNCS else True
     if name in _TOTALS and options.get("dtype") is None:
 
         def widened(x: Any) -> Any:
-            if not isinstance(x, wires.Wire | np.ndarray):
+            if not isinstance(x, Wire | np.ndarray):
                 return x
-            return building.emit("cast", x, dtype=np.result_type(x.dtype, out.dtype))
+            return emit("cast", x, dtype=np.result_type(x.dtype, out.dtype))
 
         args = tuple(map(widened, args))
         options = {key: widened(x) if key in ("a", "array") else x for key, x in options.items()}
-    value = building.emit("assigned", forward(name, *args, **options | {"out": None}), out, zero_d="array")
-    aliasing.overwrite(out, value if mask is True else building.emit("where", mask, value, out))
+    value = emit("assigned", function(*args, **options | {"out": None}), out, zero_d="array")
+    aliasing.overwrite(out, value if mask is True else emit("where", mask, value, out))
     return out
 
 
@@ -226,9 +210,10 @@ def _note_identity(view: Wire, array: Wire, keeps_layout: bool) -> None:
 
 def _does_nothing(name: str, options: Mapping[str, Any], array: Wire) -> bool:
     if name in ("round", "around") and _ROUNDS_INTEGERS_TO_THEMSELVES and options.get("decimals", 0) >= 0:
-        return getattr(getattr(array.type, "dtype", None), "kind", "?") in "iu?"
+        dtype = getattr(array.type, "dtype", None)
+        return dtype is None or bool(dtype.is_integer or dtype.is_unknown)
     if name in ("diff", "matrix_power", "linalg.matrix_power"):
-        return type(n := building.attribute(options.get("n"))) is int and n == (name != "diff")
+        return type(n := attribute(options.get("n"))) is int and n == (name != "diff")
     return name == "real"
 
 

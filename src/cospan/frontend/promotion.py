@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cospan.frontend.building import Builder, Promotion
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Promotion, Tracer, Wire
 from cospan.ir.op import Op, Operand, flat, lookup, make_op
 from cospan.ir.type_rules import NeedsRank, need_dtype
 from cospan.ops.elementwise import ELEMENTWISE, common_dtype
@@ -45,7 +44,7 @@ class _Promoting:
 
     rule: Rule
 
-    def __call__(self, builder: Builder, op: Op, args: list[Wire]) -> list[Wire] | None:
+    def __call__(self, builder: Tracer, op: Op, args: list[Wire]) -> list[Wire] | None:
         sizes = sum(isinstance(part, Operand) for part in flat(tuple(op.attrs.values())))
         ports = range(len(args) - sizes)[MIXED_PORTS.get(op.kind, slice(0))]
         types = [args[port].type for port in ports]
@@ -75,7 +74,7 @@ class _Promoting:
         return answer if answer is None or isinstance(answer, TensorType) else as_dtype(answer)[()]
 
 
-def _brought_to(builder: Builder, wire: Wire, type: TensorType, target: TensorType) -> Wire:
+def _brought_to(builder: Tracer, wire: Wire, type: TensorType, target: TensorType) -> Wire:
     moves = target.placement not in (None, type.placement)
     if type.dtype != target.dtype or (moves and not isinstance(wire.type, TensorType)):
         (wire,) = builder.add(make_op("cast", dtype=target.dtype), [wire])

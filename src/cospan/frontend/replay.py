@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cospan.frontend.building import current, emit, lift
 from cospan.frontend.definitions import require
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, current, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.wiring import single
 from cospan.ir.attributes import static_value

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.aliasing import ZeroD, as_argument
-from cospan.frontend.building import Builder, Promotion, has_wires, lift
 from cospan.frontend.repeating import require_repeatable
 from cospan.frontend.snapshots import Snapshot
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Promotion, Tracer, Wire, has_wires, lift
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
@@ -70,12 +69,12 @@ def trace_graph(
     A function that `is_body` stands for every step of a loop.
     """
     if definition:
-        builder = Builder(types, definition=True, promotion=promotion)
+        builder = Tracer(types, definition=True, promotion=promotion)
         with builder.open(), paused_collector(sys.maxsize):
             return builder.finish(results_of(function(*builder.inputs)))
 
     def trace() -> Graph[Op]:
-        with Builder(types, promotion=promotion).open() as builder:
+        with Tracer(types, promotion=promotion).open() as builder:
             zero_d: ZeroD = "scalar" if is_body else "either"
             args = list(map(unpacked, builder.inputs, chain(examples, repeat(None)), repeat(zero_d)))
             value, variables = _with_variables(builder, function, args)
@@ -93,7 +92,7 @@ def trace_graph(
     return graph
 
 
-def _with_variables(builder: Builder, function: Function, args: list[Any]) -> tuple[Any, dict[str, Any]]:
+def _with_variables(builder: Tracer, function: Function, args: list[Any]) -> tuple[Any, dict[str, Any]]:
     """The function's result, and its local variables as it left them, which give wires the user's names."""
     given = {id(wire): wire for wire in _fields(args)}
     builder.call_site = sys._getframe() if inspect.isfunction(function) else None

@@ -1,26 +1,32 @@
-"""The wire that a traced function gets in place of an array."""
+"""The wire that a traced function gets in place of an array, and the tracer that records what it meets."""
 
 from __future__ import annotations
 
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from types import FrameType
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from cospan.frontend import aliasing, building, classes, numpy_calls
-from cospan.frontend.dispatch import FUNCTIONS
-from cospan.frontend.dispatch import forward as forward
-from cospan.frontend.namespace import NAMESPACE
-from cospan.ir.op import registry
-from cospan.ir.type_rules import NeedsRank, as_tensor, need_axes, need_dtype, need_rank
-from cospan.support.errors import CheckError, TraceError, Undecidable
+from cospan.check.arguments import as_array
+from cospan.check.blame import locate
+from cospan.check.checker import Checker, active
+from cospan.frontend import aliasing, classes, dispatch
+from cospan.frontend.building import DESCRIPTIONS, LITERALS, GraphBuilder, insisting, open_builder
+from cospan.frontend.dispatch import FUNCTIONS, NAMESPACE, forward
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
+from cospan.ir.op import Constant, Op, Operand, Operation, make_op, registry, with_trait
+from cospan.ir.traits import Trait
+from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need_dtype, need_rank
+from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
 from cospan.types.claims import decide_equal
-from cospan.types.dims import Size
-from cospan.types.dtypes import bool_
+from cospan.types.dims import Dim, Size
+from cospan.types.dtypes import DType, DtypeVar, as_dtype, bool_
 from cospan.types.tensors import (
     UNKNOWN,
     NatType,
@@ -28,13 +34,15 @@ from cospan.types.tensors import (
     ScalarType,
     ShapeType,
     Type,
+    WeakType,
     has_rank,
 )
 
-if TYPE_CHECKING:
-    from cospan.frontend.building import Builder
-
 F = TypeVar("F", bound=Callable[..., Any])
+
+_ON_NUMBERS = frozenset(
+    ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "divide", "power", "whole")
+).union(with_trait(Trait.BITWISE | Trait.COMPARISON))
 
 _UNKNOWN_SIZE = (
     "NumPy does not dispatch np.ones((t, t)) or table[:t]: use like=x, cs.ones, cs.zeros, cs.arange or "
@@ -55,11 +63,19 @@ _IN_PLACE = {"sort": "np.sort(x)", "partition": "np.partition(x, kth)", "fill": 
 
 
 def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
+    """Calls a method of arrays, which is the function of that name but for these."""
     if name in ("item", "tolist", "tobytes"):
         raise TraceError(f"a wire has no value while it is traced, so it has no {name}(): return it")
     if name in _IN_PLACE:
         raise TraceError(f"a wire cannot be changed in place by {name}(): write x = {_IN_PLACE[name]}")
-    return numpy_calls.method(name, wire, *args, **options)
+    if name in ("conj", "conjugate", "view") and not args and not options:
+        return wire[...] if name == "view" else wire
+    result = dispatch.call(name, wire, *args, **options)
+    if name == "copy":
+        result.zero_d = wire.zero_d
+        if (args[0] if args else options.get("order", "C")) == "C":
+            aliasing.mark_contiguous(result)
+    return result
 
 
 def _only_if(applies: Callable[[Wire], bool]) -> Callable[[F], F]:
@@ -87,32 +103,32 @@ def _is_record(wire: Wire) -> bool:
 
 
 def _has_length(wire: Wire) -> bool:
-    with building.insisting():
+    with insisting():
         return isinstance(wire.type, RecordType | ShapeType) or wire.ndim > 0
 
 
 def _operator(kind: str, reflected: bool = False) -> Callable[[Wire, Any], Wire]:
     def method(self: Wire, other: Any) -> Wire:
-        if not building.can_lift(other):
+        if not can_lift(other):
             return NotImplemented  # type: ignore[no-any-return]
-        return building.emit(kind, other, self) if reflected else building.emit(kind, self, other)
+        return emit(kind, other, self) if reflected else emit(kind, self, other)
 
     return method
 
 
 def _power(base: Wire, exponent: Any) -> Wire:
     """On an array, NumPy's `** 2` is `square`, which makes bools i8 where `power` makes them i64."""
-    builder = building.current(base)
-    is_root = type(exponent) is float and exponent == 0.5 and not building.is_number(base)
+    builder = current(base)
+    is_root = type(exponent) is float and exponent == 0.5 and not is_number(base)
     if is_root and not builder.definition and builder.promotion is None:
-        return building.emit("rooted", base)
-    is_square = type(exponent) is int and exponent == 2 and not building.is_number(base)
+        return emit("rooted", base)
+    is_square = type(exponent) is int and exponent == 2 and not is_number(base)
     if not is_square or builder.definition:
         return _operator("power")(base, exponent)
     if builder.promotion is None and (base.zero_d != "array" or base.type != bool_[()]):
-        return building.emit("squared", base)
+        return emit("squared", base)
     if base.dtype == np.bool_ and not aliasing.is_scalar(base):
-        base = building.emit("cast", base, dtype=np.int8)
+        base = emit("cast", base, dtype=np.int8)
     return _operator("power")(base, exponent)
 
 
@@ -140,7 +156,7 @@ def _in_place(kind: str) -> Callable[[Wire, Any], Wire]:
             return result
         if result.type != self.type or (self.type is UNKNOWN and type(other) not in (int, float)):
             has_axes = self.type is not UNKNOWN and not aliasing.may_be_scalar(self) and self.type.shape
-            result = building.emit("assigned", result, self, zero_d="scalar" if has_axes else self.zero_d)
+            result = emit("assigned", result, self, zero_d="scalar" if has_axes else self.zero_d)
         return aliasing.update(self, result)
 
     return method
@@ -154,9 +170,9 @@ def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Ca
             if _is_record(self) or not _has_length(self):
                 return NotImplemented
             return forward("full_like", self, sign == "!=", dtype=np.bool_)
-        if not building.can_lift(other) and not isinstance(other, numbers.Number):
+        if not can_lift(other) and not isinstance(other, numbers.Number):
             return NotImplemented
-        left, right = building.lift(self), building.lift(other)
+        left, right = lift(self), lift(other)
         claim = "a comparison of sizes holds"
         if isinstance(left.type, NatType) and isinstance(right.type, NatType):
             a, b = left.type.size, right.type.size
@@ -168,29 +184,19 @@ def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Ca
                     return equal == (sign == "==")
             except Undecidable:
                 pass
-        result = building.emit(kind, left, right)
-        if building.is_number(left) and building.is_number(right):
+        result = emit(kind, left, right)
+        if is_number(left) and is_number(right):
             result.claim = claim
         return result
 
     return method
 
 
-class Wire:
+class Wire(aliasing.Array):
     """Stands for an array, a number or a record while a function is traced. Using it adds boxes."""
 
-    __slots__ = ("alias", "builder", "claim", "index", "static", "type", "zero_d")
-
-    def __init__(self, builder: Builder, index: int, type: Type, static: bool = False) -> None:
-        self.builder = builder
-        self.index = index
-        self.type: Any = type
-        self.static = static
-        """Whether it comes from sizes and Python numbers alone."""
-        self.claim: str | None = None
-        """For an undecided comparison of sizes: what was asked."""
-        self.alias: aliasing.Alias | None = None
-        self.zero_d: aliasing.ZeroD = "scalar"
+    __slots__ = ()
+    builder: Tracer
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -199,7 +205,6 @@ class Wire:
         return type(self) if is_ours else classes.seen_class(self, frame)
 
     def detached(self) -> Wire:
-        """Another object for this wire, which no write in place reaches."""
         return Wire(self.builder, self.index, self.type, self.static)
 
     def __copy__(self, *_: Any) -> Wire:
@@ -210,7 +215,7 @@ class Wire:
     __deepcopy__ = __copy__
 
     def __pos__(self) -> Wire:
-        return building.lift(self).detached()
+        return lift(self).detached()
 
     def _axes(self) -> tuple[Any, ...]:
         if self.type is UNKNOWN:
@@ -236,12 +241,12 @@ class Wire:
     @property
     def shape(self) -> Any:
         """A tuple of ints and Nat wires, or a Shape wire while the rank is not known."""
-        if building.current(self).definition:
+        if current(self).definition:
             return axes if has_rank(axes := self._axes()) else _OpenShape(axes)
         if self.type is UNKNOWN or not has_rank(axes := self._axes()):
-            return _ShapeWire(building.emit("shape_of", self.detached()), self.detached())
+            return _ShapeWire(emit("shape_of", self.detached()), self.detached())
         return tuple(
-            size if type(size) is int else building.emit("size_of", self.detached(), axis=k)
+            size if type(size) is int else emit("size_of", self.detached(), axis=k)
             for k, size in enumerate(axes)
         )
 
@@ -252,7 +257,7 @@ class Wire:
     @property
     def flat(self) -> Wire:
         def read(base: Wire) -> Wire:
-            return building.emit("reshape", base, shape=(-1,))
+            return emit("reshape", base, shape=(-1,))
 
         flat = read(self)
         flat = _FlatWire(flat.builder, flat.index, flat.type)
@@ -266,19 +271,19 @@ class Wire:
     size = property(lambda self: forward("size", self.detached()))
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.size * self.itemsize)
-    T = property(lambda self: numpy_calls.call("transpose", self))
-    mT = property(lambda self: numpy_calls.call("matrix_transpose", self))
+    T = property(lambda self: dispatch.call("transpose", self))
+    mT = property(lambda self: dispatch.call("matrix_transpose", self))
 
     real = property(lambda self: self)
-    imag = property(lambda self: numpy_calls.call("imag", self))
+    imag = property(lambda self: dispatch.call("imag", self))
     device = "cpu"
 
     def reshape(self, *shape: Any, **options: Any) -> Wire:
-        result: Wire = numpy_calls.call("reshape", self, *([shape] if len(shape) > 1 else shape), **options)
+        result: Wire = dispatch.call("reshape", self, *([shape] if len(shape) > 1 else shape), **options)
         return result
 
     def transpose(self, *axes: Any) -> Wire:
-        result: Wire = numpy_calls.call("transpose", self, *([axes] if len(axes) > 1 else axes))
+        result: Wire = dispatch.call("transpose", self, *([axes] if len(axes) > 1 else axes))
         return result
 
     def __getattr__(self, name: str) -> Any:
@@ -304,13 +309,13 @@ class Wire:
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            field = building.emit("field", self, name=key)
+            field = emit("field", self, name=key)
             if self.type is UNKNOWN:  # A write to the field then waits until the record is a dict.
                 field.zero_d = self.zero_d
                 aliasing.may_share(field, self)
             return field
         if isinstance(self.type, ShapeType):
-            return tuple(self)[key] if isinstance(key, slice) else building.emit("size_of", self, axis=key)
+            return tuple(self)[key] if isinstance(key, slice) else emit("size_of", self, axis=key)
         part = forward("getitem", self, key)
         if not self.builder.definition:
             aliasing.share_indexed(part, self, key)
@@ -341,7 +346,7 @@ class Wire:
     def __len__(self) -> int:
         if isinstance(self.type, RecordType | ShapeType):
             return len(list(iter(self)))
-        with building.insisting():
+        with insisting():
             if not self.ndim:
                 raise TypeError("len() of a wire with no axes")
             if type(length := self._axes()[0]) is not int:
@@ -354,8 +359,8 @@ class Wire:
             return iter(self.keys())
         if isinstance(self.type, ShapeType):
             need_rank(self.type.shape)
-            return iter(building.emit_many("unpack", self, count=len(self.type.shape)))
-        with building.insisting():
+            return iter(emit_many("unpack", self, count=len(self.type.shape)))
+        with insisting():
             if not self.ndim:
                 raise TypeError("iteration over a scalar wire")
         return self._rows()
@@ -367,7 +372,7 @@ class Wire:
 
     def __hash__(self) -> int:
         if aliasing.may_be_scalar(self):
-            with building.insisting():
+            with insisting():
                 raise NeedsRank("the type of its input")
         if not aliasing.is_scalar(self) and not aliasing.is_either(self):
             raise CheckError("an array cannot be a key of a dict or a member of a set")
@@ -377,7 +382,7 @@ class Wire:
     def __bool__(self) -> bool:
         if isinstance(self.type, NatType) or isinstance(getattr(self.type, "size", None), int):
             return bool(self.type.size)
-        if self.claim or building.is_number(self):
+        if self.claim or is_number(self):
             hint = "give the dim bounds or a fixed size, or branch with cs.cond"
             raise Undecidable(f"cannot decide whether {self.claim or 'a size is 0'}: {hint}")
         raise TraceError(
@@ -391,7 +396,7 @@ class Wire:
             value = self.type.size if isinstance(self.type, NatType) else self.type.value
         if isinstance(value, int | float):
             return value
-        if building.is_number(self):
+        if is_number(self):
             what = "this size" if value is None else f"the size {value}"
             raise TraceError(f"{what} is not known until the program runs. {advice}")
         raise TraceError(no_value)
@@ -411,27 +416,27 @@ class Wire:
         return np.array(self._number(no_value=_NO_ARRAY), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        if not all(map(building.can_lift, operands)) and method == "__call__":
+        if not all(map(can_lift, operands)) and method == "__call__":
             return NotImplemented
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if name == "add.at" and operands[0] is self:
             return self._write(operands[1], operands[2], "add")
         if name not in FUNCTIONS and name in registry and not options:
-            return building.emit(name, *operands)
-        return numpy_calls.call(name, *operands, **options)
+            return emit(name, *operands)
+        return dispatch.call(name, *operands, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         module = function.__module__.removeprefix("numpy").removeprefix(".")
-        return numpy_calls.call(f"{module}.{function.__name__}".removeprefix("."), *args, **options)
+        return dispatch.call(f"{module}.{function.__name__}".removeprefix("."), *args, **options)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return NAMESPACE
 
     def __divmod__(self, other: Any) -> Any:
-        return forward("divmod", self, other) if building.can_lift(other) else NotImplemented
+        return forward("divmod", self, other) if can_lift(other) else NotImplemented
 
     def __rdivmod__(self, other: Any) -> Any:
-        return forward("divmod", other, self) if building.can_lift(other) else NotImplemented
+        return forward("divmod", other, self) if can_lift(other) else NotImplemented
 
     __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
     __itruediv__, __ifloordiv__ = _in_place("divide"), _in_place("floor_divide")
@@ -459,12 +464,12 @@ class Wire:
     __ne__ = _comparison("not_equal", "!=", operator.ne)
 
     def __neg__(self) -> Wire:
-        return building.emit("negative", self)
+        return emit("negative", self)
 
     def __round__(self, decimals: int | None = None) -> Any:
         if decimals is None:
-            return building.emit("whole", self, rounding="rint")
-        if building.is_number(self):
+            return emit("whole", self, rounding="rint")
+        if is_number(self):
             return self._rounded_number(decimals)
         rounded: Wire = forward("round", self, decimals)
         return rounded
@@ -481,22 +486,22 @@ class Wire:
         return round(self * scale) / scale if isinstance(self.type, ScalarType) else +self
 
     def __floor__(self) -> Wire:
-        return building.emit("whole", self, rounding="floor")
+        return emit("whole", self, rounding="floor")
 
     def __ceil__(self) -> Wire:
-        return building.emit("whole", self, rounding="ceil")
+        return emit("whole", self, rounding="ceil")
 
     def __trunc__(self) -> Wire:
-        return building.emit("whole", self, rounding="trunc")
+        return emit("whole", self, rounding="trunc")
 
     def __format__(self, spec: str) -> str:
         return format(self._number(), spec) if spec else repr(self)
 
     def __abs__(self) -> Wire:
-        return building.emit("absolute", self)
+        return emit("absolute", self)
 
     def __invert__(self) -> Wire:
-        return building.emit("invert", self)
+        return emit("invert", self)
 
     def __repr__(self) -> str:
         return str(self.type.size) if isinstance(self.type, NatType) else f"Wire({self.type})"
@@ -523,7 +528,7 @@ class _ShapeWire(Wire):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
             raise NeedsRank()
-        size = building.emit("size_of", self.source, axis=key)
+        size = emit("size_of", self.source, axis=key)
         return size.type.size if type(getattr(size.type, "size", None)) is int else size
 
     def _needs_rank(self, *_: Any) -> NoReturn:
@@ -549,3 +554,204 @@ class _OpenShape(tuple[Any, ...]):
 
     def __len__(self) -> int:
         raise NeedsRank()
+
+
+class Tracer(GraphBuilder):
+    """Turns operations on wires into boxes, each typed as it is added, as far as the types are known.
+
+    The body of a branch or a loop has a `parent`, whose wires it captures as further inputs.
+    """
+
+    def __init__(
+        self,
+        types: Sequence[Type],
+        *,
+        parent: Tracer | None = None,
+        definition: bool = False,
+        promotion: Promotion | None = None,
+    ) -> None:
+        super().__init__(definition or (parent is not None and parent.definition))
+        self.parent = parent
+        self.promotion: Promotion | None = promotion or (parent.promotion if parent else None)
+        outer = active.get()
+        self.checker: Checker = (
+            parent.checker if parent else Checker(outer.root if outer else None, draft=True)
+        )
+        if outer is not None and parent is None:
+            self.checker.here, self.checker.prefix = outer.here, outer.prefix
+        self.literals: set[int] = set()
+        self.inputs = [self.wire(type) for type in types]
+        self.captured: dict[int, tuple[Wire, Wire]] = {}
+        """For each wire of the parent that is used here: that wire, and the input that stands for it."""
+        self.call_site: FrameType | None = None
+        self.frame: FrameType | None = None
+        """The frame of the function that `call_site` calls, found when that adds its first box."""
+
+    def wire(self, type: Type, static: bool = False) -> Wire:
+        self.wire_count += 1
+        return Wire(self, self.wire_count - 1, type, static)
+
+    def own(self, wire: Wire) -> Wire:
+        if wire.builder is self:
+            return wire
+        if self.parent is None:
+            raise _escaped(wire)
+        outer = self.parent.own(wire)
+        if outer.index not in self.captured:
+            self.captured[outer.index] = outer, self.wire(outer.type, outer.static)
+        return self.captured[outer.index][1]
+
+    def add(self, op: Op, args: Sequence[Wire], origin: Origin | None = None) -> list[Wire]:
+        """Adds one box as it is. A box that is refused leaves the builder as it was."""
+        args = [arg if arg.builder is self else self.own(arg) for arg in args]
+        types = tuple([arg.type for arg in args])
+        inputs = tuple([arg.index for arg in args])
+        if origin is None and not self.definition:
+            origin = caller()
+        if self.frame is None and self.call_site is not None:
+            self.frame = sys._getframe()
+            while self.frame is not None and self.frame.f_back is not self.call_site:
+                self.frame = self.frame.f_back
+        try:
+            results = self.checker.typing(op, types).outputs
+        except Mismatch as error:
+            if self.definition or not isinstance(error, NeedsRank):
+                locate(error, Step(op, inputs, (), origin), types, self.steps, [w.index for w in self.inputs])
+                raise
+            results = (UNKNOWN,) * op.outputs
+        static = op.kind in DESCRIPTIONS or (op.kind in _ON_NUMBERS and all(arg.static for arg in args))
+        outputs = [self.wire(type, static) for type in results]
+        if op.kind in LITERALS:
+            self.literals.add(outputs[0].index)
+        self.steps.append(Step(op, inputs, tuple([wire.index for wire in outputs]), origin))
+        return outputs
+
+    def finish(self, outputs: Sequence[Wire], inputs: Sequence[Wire] | None = None) -> Graph[Op]:
+        """The graph so far. Unless they are given, its inputs are the declared and the captured wires."""
+        results = [self.own(wire).index for wire in outputs]
+        if inputs is None:
+            inputs = [*self.inputs, *(inner for _, inner in self.captured.values())]
+        return self.between([wire.index for wire in inputs], results)
+
+
+Promotion = Callable[[Tracer, Op, list[Wire]], list[Wire] | None]
+"""Sees each box before it is added. It adds boxes of its own with `tracer.add`, or gives None to pass."""
+
+
+def _escaped(wire: Wire) -> TraceError:
+    born = f" (the one at {place(wire.builder.origin)})" if wire.builder.origin else ""
+    return TraceError(f"this wire belongs to another trace{born}; {wire.builder.remedy}")
+
+
+def current(*operands: Any) -> Tracer:
+    builder = open_builder.get()
+    if not isinstance(builder, Tracer):
+        for operand in operands:
+            if isinstance(operand, Wire):
+                raise _escaped(operand)
+        raise TraceError("this makes a wire, so it works only inside a function under cs.trace")
+    return builder
+
+
+def has_wires(value: Any) -> bool:
+    """Whether there is a wire in a value, through its lists, tuples and dicts."""
+    if not isinstance(value, (list, tuple, dict)):
+        return isinstance(value, Wire)
+    for part in value.values() if isinstance(value, dict) else value:
+        if type(part) is not np.ndarray and has_wires(part):
+            return True
+    return False
+
+
+def can_lift(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
+    return isinstance(value, Wire | int | float | Dim | list | tuple | range)
+
+
+def lift(value: Any) -> Wire:
+    """The value as a wire of the current trace. A Python number stays weak, and a dict becomes a record."""
+    builder = current(value)
+    if isinstance(value, Wire):
+        return builder.own(value if value.alias is None else cast(Wire, aliasing.latest(value)))
+    if isinstance(value, Mapping):
+        return emit("record", *value.values(), names=tuple(value))
+    if isinstance(value, DType | np.dtype):
+        op = make_op("dtype", value=as_dtype(value))
+    elif not can_lift(value):
+        raise TraceError(f"{value!r:.80} cannot be on a wire: use arrays, numbers, or dicts of them")
+    elif isinstance(value, list | tuple) and has_wires(value):
+        return lift(forward("stack", list(value)))
+    elif isinstance(value, int | Dim) and not isinstance(value, bool):
+        op = make_op("nat", value=value if isinstance(value, Dim) else int(value))
+    elif isinstance(value, float) and not isinstance(value, np.generic):
+        op = make_op("scalar", value=value)
+    else:
+        op = make_op("constant", value=Constant(as_array(value)))
+    (wire,) = builder.add(op, ())
+    wire.static = op.kind != "constant"
+    return wire
+
+
+def attribute(value: Any, operands: list[Wire] | None = None) -> Any:
+    """A value in the form in which attributes hold it. Wires in it are appended to `operands`."""
+    if value is None or type(value) in (int, bool, float, str):
+        return value
+    if isinstance(value, Wire) and operands is not None:
+        operands.append(lift(value))
+        return Operand(len(operands) - 1)
+    if isinstance(value, list | tuple | range):
+        return tuple([attribute(part, operands) for part in value])
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.ndim <= 1:
+        return attribute(value.tolist())
+    if isinstance(value, np.generic):
+        return operator.index(value) if isinstance(value, np.integer) else value.item()
+    if isinstance(value, np.dtype | type) and not isinstance(value, DtypeVar):
+        return as_dtype(value)
+    try:
+        hash(value)
+    except TypeError:
+        raise CheckError(f"{value!r:.80} cannot be an attribute of a box") from None
+    return value
+
+
+def emit_many(kind: str | Operation, /, *operands: Any, **attrs: Any) -> list[Wire]:
+    builder = current(*operands)
+    if kind in _ON_NUMBERS and any(isinstance(each, Wire) and is_number(each) for each in operands):
+        # Beside a size, a Python bool counts as 0 or 1, as a comparison of sizes does.
+        operands = tuple(emit("equal", int(each), 1) if type(each) is bool else each for each in operands)
+    args = [lift(operand) for operand in operands]
+    attrs = {name: attribute(value, args) for name, value in attrs.items()}
+    op = make_op(kind, len(args), **attrs)
+    if (
+        op.traits & Trait.COMMUTATIVE
+        and args[0].index in builder.literals
+        and args[1].index not in builder.literals
+    ):
+        args.reverse()
+    promoted = builder.promotion(builder, op, args) if builder.promotion else None
+    return builder.add(op, args) if promoted is None else promoted
+
+
+def emit(kind: str | Operation, /, *operands: Any, **attrs: Any) -> Wire:
+    """Adds a box with one output to the current trace."""
+    (result,) = emit_many(kind, *operands, **attrs)
+    return result
+
+
+def inline(graph: Graph[Op], args: Sequence[Any]) -> list[Wire]:
+    """Adds all the boxes of a graph to the current trace."""
+    builder = current(*args)
+    if len(args) != len(graph.inputs):
+        raise CheckError(f"the diagram takes {len(graph.inputs)} inputs, but gets {len(args)}")
+    values = dict(zip(graph.inputs, map(lift, args)))
+    for op, inputs, outputs, origin in graph.steps:
+        operands = [values[wire] for wire in inputs]
+        promoted = builder.promotion(builder, op, operands) if builder.promotion else None
+        values.update(zip(outputs, builder.add(op, operands, origin) if promoted is None else promoted))
+    return [values[wire].detached() for wire in graph.outputs]
+
+
+def is_number(wire: Wire) -> bool:
+    """Whether the wire stands for a Python number."""
+    return isinstance(wire.type, NatType | ScalarType | WeakType) or (wire.static and wire.type is UNKNOWN)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from cospan.frontend.building import emit, lift
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     Axes,

@@ -3,9 +3,8 @@
 from typing import Any
 
 from cospan.frontend.aliasing import EITHER
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     agree,

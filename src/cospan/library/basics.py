@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cospan.frontend.building import emit, lift
 from cospan.frontend.definitions import equal, require, takes_as_one
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.ir.type_rules import Mismatch, as_tensor, axis_of, need_axes, need_dtype, need_rank
 from cospan.ops.elementwise import common_dtype
 from cospan.types.claims import Condition, decide_equal

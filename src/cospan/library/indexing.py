@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from cospan.frontend.building import emit, emit_many
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, emit_many
 from cospan.ir.type_rules import BoundsMismatch, Mismatch
 from cospan.library.basics import (
     along,

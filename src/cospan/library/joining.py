@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit, emit_many, lift
 from cospan.frontend.definitions import definition, require
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, emit_many, lift
 from cospan.ir.type_rules import BoundsMismatch, Mismatch
 from cospan.library.basics import (
     Axes,

@@ -2,9 +2,8 @@
 
 import math
 
-from cospan.frontend.building import emit, is_number
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, is_number
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import (
     absolute,

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import definition, require
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     Axes,

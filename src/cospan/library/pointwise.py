@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.op import lookup
 from cospan.ir.type_rules import Mismatch, need_dtype
 from cospan.library.basics import (

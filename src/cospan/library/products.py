@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     agree,

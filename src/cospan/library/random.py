@@ -7,9 +7,8 @@ seed. That is integer arithmetic on i alone, so every back end gives the same bi
 import math
 from typing import Any
 
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch, need_dtype
 from cospan.library.basics import (
     as_tuple,

@@ -1,8 +1,7 @@
 """Positions along a sequence, and rotary embeddings of them."""
 
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import require
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch, as_tensor, axis_of
 from cospan.library.basics import last_axes
 from cospan.library.signatures import defined

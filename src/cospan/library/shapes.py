@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit, emit_many, lift
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, emit_many, lift
 from cospan.ir.type_rules import Mismatch, UndecidedMismatch
 from cospan.library.basics import (
     Axes,

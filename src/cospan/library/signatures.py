@@ -5,10 +5,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from cospan.frontend.building import emit, emit_many
+from cospan.frontend import numpy_calls
 from cospan.frontend.definitions import definition
 from cospan.frontend.dispatch import FUNCTIONS
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, emit_many
 from cospan.ir.op import REQUIRED, lookup
 from cospan.support.errors import TraceError, suggestion
 from cospan.types.dtypes import DtypeVar, as_dtype
@@ -83,6 +83,9 @@ class Function(Generic[R]):
         return self.run(
             *operands, **{name: value for name, value in given.items() if self._takes(name, value)}
         )
+
+    def as_numpy(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return numpy_calls.call(self, name, args, options)
 
     @property
     def usage(self) -> str:

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit, lift
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.ir.type_rules import BoundsMismatch, Mismatch, need_axes, need_rank
 from cospan.library.basics import (
     agree,

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import definition
 from cospan.frontend.dispatch import FUNCTIONS
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.library.basics import (
     back_axis,
     choice,

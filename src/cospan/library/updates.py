@@ -6,9 +6,8 @@ from functools import reduce
 from typing import Any
 
 from cospan.check.paths import is_under
-from cospan.frontend.building import emit, lift
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import (
     absolute,

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import require
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     Axes,

@@ -15,7 +15,7 @@ from cospan.api.tracing import as_diagram
 from cospan.check.check import has_deferred
 from cospan.check.naming import name_layers
 from cospan.check.parameters import flatten, loads
-from cospan.frontend.building import has_wires
+from cospan.frontend.wire import has_wires
 from cospan.ir.op import make_op
 from cospan.mpc.captured import Captured
 from cospan.support.errors import CheckError, suggestion

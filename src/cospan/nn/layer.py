@@ -10,9 +10,8 @@ from typing import Any
 from cospan.api.diagram import Diagram, checked_name
 from cospan.api.tracing import as_diagram
 from cospan.check.naming import new_identity
-from cospan.frontend.building import emit
 from cospan.frontend.tracing import parameter_names, trace_graph
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.graph.wiring import single
 from cospan.ir.structure import call_op
 from cospan.support.errors import CheckError, caller

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cospan.api import operations as ops
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.nn.layer import ONES, ZEROS, Layer, body_of, count, flag, parameter
 from cospan.support.errors import CheckError
 from cospan.types.dtypes import f32

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.nn.layer import Layer, body_of, count, parameter
 from cospan.types.dtypes import f32
 

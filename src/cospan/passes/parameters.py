@@ -10,10 +10,9 @@ from cospan.check.check import check
 from cospan.check.checked import Checked, Typing
 from cospan.check.parameters import flatten
 from cospan.dialects.secure.flow import with_places
-from cospan.frontend.building import current, emit
 from cospan.frontend.definitions import require
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, current, emit
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.structure import BODIES

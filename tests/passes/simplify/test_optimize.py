@@ -10,7 +10,7 @@ import pytest
 import cospan as cs
 from cospan import bool_, domains, f16, f32, f64, i8, i32, i64, nn
 from cospan.api.running import lowered
-from cospan.frontend.building import emit
+from cospan.frontend.wire import emit
 from cospan.passes.rewriting.random_testing import agree, random_arguments
 from cospan.passes.simplify import laws
 from cospan.passes.simplify.canonicalize import FAMILIES

@@ -8,15 +8,14 @@ from functools import partial
 from typing import Any
 
 from cospan.check.checker import Checker
-from cospan.frontend.building import Builder
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Tracer, Wire
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.op import Op
 from cospan.support.errors import Origin, TraceError
 from cospan.types.tensors import Type
 
 
-class LetBuilder(Builder):
+class LetBuilder(Tracer):
     """It starts from a `base`, which may be any hypergraph and is kept whole."""
 
     remedy = "use it inside the `with` block of its cs.Let, and pass it to a traced function as an argument"

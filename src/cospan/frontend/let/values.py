@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.aliasing import as_argument
-from cospan.frontend.building import Builder, current, has_wires, lift
 from cospan.frontend.let.builder import LetBuilder
 from cospan.frontend.tracing import name_of, unpacked
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Tracer, Wire, current, has_wires, lift
 from cospan.ir.op import MAX_NESTING
 from cospan.ir.structure import call_op
 from cospan.support.errors import CheckError, TraceError, suggestion
@@ -104,7 +103,7 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, Wire | np.ndarray)
 
 
-def _depth(builder: Builder | None) -> int:
+def _depth(builder: Tracer | None) -> int:
     return 0 if builder is None else 1 + _depth(builder.parent)
 
 
@@ -129,7 +128,7 @@ class Function:
             cause = f"calls of {self.__name__} are nested {MAX_NESTING} deep"
             raise TraceError(f"{cause}: in place of recursion, use cs.while_loop or cs.scan")
         operands = [lift(leaf) for leaf in given if _is_data(leaf)]
-        with Builder([wire.type for wire in operands], parent=outer).open() as inner:
+        with Tracer([wire.type for wire in operands], parent=outer).open() as inner:
             inputs = iter(inner.inputs)
             for name, argument in call.arguments.items():
                 call.arguments[name] = self._parameter(name, argument, inputs)

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from cospan.frontend.building import lift
 from cospan.frontend.definitions import require
 from cospan.frontend.replay import assemble
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, lift
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cospan.dialects.secure.type_rules import MOVES
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.op import Op
 from cospan.library.basics import broadcast, front_axes, gather, moved, positions, reshape, shape_of
 from cospan.library.losses import refusing_negatives

@@ -6,9 +6,8 @@ A slope is one box with a rule of its own, so neither its guards nor its branche
 import math
 from collections.abc import Callable
 
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.library.basics import absolute, choice, cos, erf, exp, sqrt, tanh, where
 from cospan.library.elementary import has_infinities
 from cospan.library.neural import GELU_CUBIC, GELU_LINEAR, SATURATED, sigmoid

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.library.basics import cos, differs, dtype_of, equals, exp, greatest, least, log, power, sin, where
 from cospan.library.elementary import has_infinities
 from cospan.passes.derivatives.rules import RULES, Rule, RuleContext, Tangents, summed

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from cospan.frontend import control
-from cospan.frontend.building import current, inline
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, current, inline
 from cospan.graph.hypergraph import Graph
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from cospan.frontend.building import Builder
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Tracer, Wire
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op
@@ -88,7 +87,7 @@ def _undoes(second: object, first: object) -> bool:
 
 def pruned(function: Callable[..., Sequence[Wire]], types: Sequence[Type]) -> Graph[Op]:
     """The graph of a function of wires, without the boxes that no result needs."""
-    with Builder(types, definition=True).open() as builder:
+    with Tracer(types, definition=True).open() as builder:
         results = function(*builder.inputs)
     return subgraph(builder.steps, _numbers(builder.inputs), _numbers(results), whole=True)
 
@@ -105,7 +104,7 @@ def split(
     What follows from constants and from the `invariant` inputs alone is computed again, and not saved.
     With `unrounded`, the cotangents of f16 and bf16 outputs come in f32.
     """
-    with Builder(types, definition=True).open() as builder:
+    with Tracer(types, definition=True).open() as builder:
         results, pullback = linearise(builder.inputs)
         cut = len(builder.steps)
         arriving = [working_type(y.type) if unrounded else y.type for y in results]

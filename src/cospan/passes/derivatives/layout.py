@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.library.basics import (
     broadcast,
     cast,

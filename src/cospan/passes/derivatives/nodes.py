@@ -8,10 +8,9 @@ from cospan.check.checked import Checked
 from cospan.check.lower import lower
 from cospan.check.naming import contains
 from cospan.dialects.secure.type_rules import MOVES
-from cospan.frontend.building import current, emit
 from cospan.frontend.replay import assemble, replay
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, current, emit
 from cospan.graph.hypergraph import Graph
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op

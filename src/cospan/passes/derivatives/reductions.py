@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from cospan.frontend import control
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.library.basics import (
     absolute,
     broadcast,

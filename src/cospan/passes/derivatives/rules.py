@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.op import Op
 from cospan.library.basics import broadcast, cast, dtype_of, reshape, shape_of, total, widened, working
 from cospan.types.dims import Size, same

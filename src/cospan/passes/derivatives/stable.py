@@ -2,9 +2,8 @@
 
 import math
 
-from cospan.frontend.building import emit
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.library.basics import (
     absolute,
     cast,

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.ir.program import Program
 from cospan.library.basics import cast, reshape, shape_of, widened
 from cospan.passes.derivatives.layout import pieced_together

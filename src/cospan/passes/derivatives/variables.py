@@ -5,8 +5,7 @@ from typing import Any
 
 from cospan.check.checker import active
 from cospan.check.paths import is_under
-from cospan.frontend.building import lift
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, lift
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.program import Program

@@ -13,8 +13,7 @@ from itertools import groupby
 from typing import Any
 
 from cospan.backends.onnx.boundary import sources
-from cospan.frontend.building import Builder, attribute, emit, lift
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Tracer, Wire, attribute, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.interop.onnx.importing.facts import facts_of
@@ -31,13 +30,13 @@ Entry = tuple[Step[Op], Scope]
 
 
 def arranged(
-    flat: Builder,
+    flat: Tracer,
     scopes: Sequence[Scope],
     outputs: Sequence[Wire],
     names: tuple[Sequence[str], Sequence[str]],
 ) -> Graph[Op]:
     source = _Source(flat, scopes, [wire.index for wire in outputs])
-    with Builder([wire.type for wire in flat.inputs], definition=True).open() as builder:
+    with Tracer([wire.type for wire in flat.inputs], definition=True).open() as builder:
         level = _Level(source, builder, None, "")
         for wire, made in zip(flat.inputs, builder.inputs):
             level.bind(wire.index, made)
@@ -51,7 +50,7 @@ def arranged(
 class _Source:
     """The boxes that are needed, apart from loads and what is known, which are made where they are used."""
 
-    def __init__(self, flat: Builder, scopes: Sequence[Scope], outputs: list[int]) -> None:
+    def __init__(self, flat: Tracer, scopes: Sequence[Scope], outputs: list[int]) -> None:
         self.facts = facts_of(flat)
         self.leaves = {
             step.outputs[0]: step[0] for step in flat.steps if step[0].kind in ("load", "constant")
@@ -80,7 +79,7 @@ class _Source:
 class _Level:
     """The body of one layer. `prefix` is what the layers around it put before the paths of its parameters."""
 
-    def __init__(self, source: _Source, builder: Builder, parent: _Level | None, prefix: str) -> None:
+    def __init__(self, source: _Source, builder: Tracer, parent: _Level | None, prefix: str) -> None:
         self.source, self.builder, self.parent, self.prefix = source, builder, parent, prefix
         self.wires: dict[int, Wire] = {}
         self.axes: dict[Size, tuple[Wire, int]] = {}
@@ -178,7 +177,7 @@ class _Level:
         results = [
             index for index in made if source.last_use.get(index, 0) >= stop and not source.is_leaf(index)
         ]
-        with Builder((), parent=self.builder).open() as builder:
+        with Tracer((), parent=self.builder).open() as builder:
             inner = _Level(source, builder, self, longer if owns_weights else self.prefix)
             for step, _ in source.entries[start:stop]:  # First, so that sizes can be read from these.
                 for index in step.inputs:

@@ -15,8 +15,7 @@ from weakref import WeakKeyDictionary, proxy
 import numpy as np
 
 from cospan.check.checked import Typing
-from cospan.frontend.building import Builder
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Tracer, Wire
 from cospan.graph.step import Step
 from cospan.interop.onnx.importing import symbolic
 from cospan.interop.onnx.importing.symbolic import Array, Ratio, is_symbolic
@@ -30,7 +29,7 @@ from cospan.types.tensors import NatType, ScalarType, Type
 
 _MOST_ELEMENTS = 1024
 
-_BY_BUILDER: WeakKeyDictionary[Builder, Facts] = WeakKeyDictionary()
+_BY_BUILDER: WeakKeyDictionary[Tracer, Facts] = WeakKeyDictionary()
 
 
 class NotStatic(Refusal):
@@ -46,7 +45,7 @@ class NotStatic(Refusal):
 class Facts:
     """The types of one builder's wires, and the values of some."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Tracer) -> None:
         self.builder = proxy(builder)
         self.types: dict[int, Type] = {wire.index: wire.type for wire in builder.inputs}
         self.values: dict[int, Array] = {}
@@ -80,7 +79,7 @@ class Facts:
         return names | facts_of(self.builder.parent).sources(outside) if outside else names
 
 
-def facts_of(builder: Builder) -> Facts:
+def facts_of(builder: Tracer) -> Facts:
     if builder not in _BY_BUILDER:
         _BY_BUILDER[builder] = Facts(builder)
     facts = _BY_BUILDER[builder]

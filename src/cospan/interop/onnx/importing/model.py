@@ -12,8 +12,7 @@ from cospan.backends.onnx.boundary import DTYPE_OF_CODE, linear_in
 from cospan.check.arguments import as_array, converted
 from cospan.check.naming import as_new_layers
 from cospan.check.parameters import loads
-from cospan.frontend.building import Builder, lift
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Tracer, Wire, lift
 from cospan.graph.collector import paused_collector
 from cospan.interop.onnx.importing import operators  # noqa: F401 (fills the table)
 from cospan.interop.onnx.importing.arranging import arranged
@@ -105,7 +104,7 @@ class Importer:
     def _attempt(
         self, names: list[str], types: Sequence[TensorType], constants: Mapping[str, Array], fixed: set[str]
     ) -> Imported:
-        with Builder(types, definition=True).open() as flat:
+        with Tracer(types, definition=True).open() as flat:
             facts_of(flat).names.update(enumerate(names))
             walk = Walk(self.model, self.path, flat, fixed)
             given = dict(zip(names, flat.inputs)) | {name: lift(array) for name, array in constants.items()}

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 
 import onnx
 
-from cospan.frontend.building import current
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, current
 from cospan.ir.structure import call_op
 from cospan.support.errors import FormatError
 

@@ -13,8 +13,7 @@ import onnx
 
 from cospan.backends.onnx.boundary import CODES, DTYPE_OF_CODE
 from cospan.check.arguments import type_of
-from cospan.frontend.building import Builder, current, emit, lift
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Tracer, Wire, current, emit, lift
 from cospan.interop.onnx.importing.facts import facts_of
 from cospan.interop.onnx.importing.reading import read_tensor
 from cospan.interop.onnx.importing.survey import MAX_NODES, plain_value
@@ -84,7 +83,7 @@ class Walk:
     Initializers become parameters, but for scalars, indices and those that are `fixed`.
     """
 
-    def __init__(self, model: Any, path: Path | None, root: Builder, fixed: Collection[str]) -> None:
+    def __init__(self, model: Any, path: Path | None, root: Tracer, fixed: Collection[str]) -> None:
         self.path, self.root, self.fixed = path, root, fixed
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.scopes: list[Scope] = []

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.interop.onnx.importing.facts import is_constant, known, sizes
 from cospan.interop.onnx.importing.symbolic import is_symbolic
 from cospan.interop.onnx.importing.table import rule

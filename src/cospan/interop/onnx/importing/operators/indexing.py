@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit, lift
 from cospan.frontend.control import scan
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.interop.onnx.importing.facts import known, numbers, size
 from cospan.interop.onnx.importing.table import rule
 from cospan.ir.type_rules import axis_of

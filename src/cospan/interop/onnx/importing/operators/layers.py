@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit
 from cospan.frontend.dispatch import forward
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.interop.onnx.importing.facts import numbers
 from cospan.interop.onnx.importing.operators.indexing import counting
 from cospan.interop.onnx.importing.operators.reductions import log_of_shifted_sum

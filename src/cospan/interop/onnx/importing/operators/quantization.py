@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.interop.onnx.importing.operators.windows import AUTO_PAD, Ints, conv
 from cospan.interop.onnx.importing.table import rule
 from cospan.ir.type_rules import axis_of

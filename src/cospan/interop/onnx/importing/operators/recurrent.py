@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cospan.frontend.building import emit
 from cospan.frontend.control import scan
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.interop.onnx.importing.operators.shapes import pieces
 from cospan.interop.onnx.importing.table import Refusal, rule
 from cospan.library.basics import (

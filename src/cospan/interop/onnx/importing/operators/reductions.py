@@ -5,8 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cospan.frontend.building import emit, emit_many
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, emit_many
 from cospan.interop.onnx.importing.facts import integer, integers, operand_of, size
 from cospan.interop.onnx.importing.table import as_box, rule
 from cospan.library.basics import (

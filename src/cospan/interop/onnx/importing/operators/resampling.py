@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.interop.onnx.importing.facts import numbers
 from cospan.interop.onnx.importing.facts import sizes as sizes_of
 from cospan.interop.onnx.importing.table import Refusal, rule

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit, lift
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.interop.onnx.importing.facts import integer, sizes
 from cospan.interop.onnx.importing.operators.shapes import pieces
 from cospan.interop.onnx.importing.table import Refusal, rule

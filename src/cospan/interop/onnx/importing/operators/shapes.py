@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.building import emit, lift
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.interop.onnx.importing.facts import integers, numbers, size, sizes
 from cospan.interop.onnx.importing.table import Refusal, rule
 from cospan.ir.type_rules import axis_of

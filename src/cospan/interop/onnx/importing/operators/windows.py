@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cospan.frontend.building import emit
-from cospan.frontend.wire import Wire
+from cospan.frontend.wire import Wire, emit
 from cospan.interop.onnx.importing.facts import integers, sizes
 from cospan.interop.onnx.importing.operators.indexing import counting
 from cospan.interop.onnx.importing.operators.shapes import cropped

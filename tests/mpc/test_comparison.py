@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cospan as cs
+from cospan.dialects.fixed.formats import function_error
 from tests.dialects.secure.cases import NARROW, X, protected
 
 
@@ -25,7 +26,7 @@ def test_it_finds_the_wire_that_overflows_on_shares():
 def test_a_protected_diagram_with_a_mask():
     masked = protected(lambda x: cs.softmax(np.where(np.tril(np.ones((4, 6), bool)), x, -np.inf)))
     wires = cs.mpc.compare(masked, X).wires
-    assert wires[-1].name == "softmax" and all(wire.error <= NARROW.function_error for wire in wires)
+    assert wires[-1].name == "softmax" and all(wire.error <= function_error(NARROW) for wire in wires)
 
 
 def test_it_needs_one_dtype():

@@ -5,6 +5,7 @@ import pytest
 
 import cospan as cs
 from cospan import f32, nn
+from cospan.dialects.fixed.formats import missing_bits
 from tests.dialects.secure.cases import NARROW, protected
 
 MODEL = nn.Linear(16, 32, name="fc1") >> cs.relu >> nn.Linear(32, 4, name="fc2") >> cs.log_softmax
@@ -25,7 +26,7 @@ def test_it_proves_or_names_the_box():
 @pytest.mark.parametrize(("reach", "ring"), [(1, 64), (1e8, 64), (1e12, 128)])
 def test_the_suggestion_is_proved_and_runs_at_the_corners(reach, ring):
     dtype = precision((-reach, reach), fractional=12).suggested
-    assert dtype.bits == ring and dtype.fractional >= 12 and not dtype.missing_bits
+    assert dtype.bits == ring and dtype.fractional >= 12 and not missing_bits(dtype)
     assert precision((-reach, reach), dtype=dtype).proved
     x = (reach * np.sign(PARAMS["fc1.weight"][:4])).astype("float32")
     for wire in cs.mpc.compare(MODEL, x, params=PARAMS, dtype=dtype).wires:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cospan.check.checked import Checked, Typing
-from cospan.dialects.secure.type_rules import MOVES
 from cospan.ir.structure import joined_path
+from cospan.ir.traits import Trait
 from cospan.types.tensors import NatType, ScalarType
 
-_VIEWS = frozenset(("cast", "reshape", "broadcast_to", "expand_dims", "squeeze", "stop_gradient", *MOVES))
+_VIEWS = frozenset(("cast", "reshape", "broadcast_to", "expand_dims", "squeeze", "stop_gradient"))
 
 
 class _Part(NamedTuple):
@@ -58,7 +58,7 @@ def _results(typing: Typing, args: _Parts, prefix: str, found: set[str]) -> _Par
         return [_CONSTANT]
     if not typing.params and not any(args):
         return []
-    if kind in _VIEWS:
+    if kind in _VIEWS or typing.op.has(Trait.TRANSFER):
         return args[:1]
     if kind == "batch_norm":
         found.update(filter(None, map(_param, args[1:3])))

@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cospan.check.checked import Checked
+from cospan.check.checked import Checked, input_types
 from cospan.check.checker import Checker, active
 from cospan.check.inference import Guess
 from cospan.check.naming import contains, name_layers, require_distinct_layers
 from cospan.check.parameters import ParamTree, flatten, tied_types
 from cospan.check.parts import name_layers_among
-from cospan.dialects.secure.flow import with_places
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
@@ -80,11 +79,11 @@ def check_body(graph: Graph[Op], types: Sequence[Type]) -> Checked:
 def _inferred(
     graph: Graph[Op], types: Sequence[Type], tree: ParamTree | None, tolerant: bool, draft: bool
 ) -> Checked:
-    types = with_places(graph, types)
+    types = input_types(graph, types)
     if not any(map(is_generic, types)) or (tolerant and not graph.is_function):
         return Checker(tree, draft=draft).graph(graph, types, tolerant)
     guess = Guess(graph, types)
-    guess.types = list(with_places(graph, guess.types))
+    guess.types = list(input_types(graph, guess.types))
     checker = Checker(tree, draft=draft, open_ended=True)
     for _ in range(_MAX_NARROWINGS):
         try:

@@ -1,22 +1,23 @@
-"""What checking finds: a type for each wire, and for each box its resolved label and checked bodies."""
+"""What checking finds, for each wire and each box, and the hook through which a dialect adds to that."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
 from typing import NamedTuple
 
-from cospan.dialects.secure.flow import disclosures
 from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.op import Op
 from cospan.ir.program import Signature
-from cospan.support.errors import CheckError
+from cospan.ir.type_rules import Mismatch
+from cospan.support.errors import CheckError, CospanError
 from cospan.types.claims import Condition
 from cospan.types.dims import Size
 from cospan.types.dtypes import DType
-from cospan.types.tensors import Type, plain
+from cospan.types.tensors import TensorType, Type, plain
 
 
 class Typing(NamedTuple):
@@ -91,4 +92,63 @@ class Checked:
     def signature(self) -> Signature:
         params = {path.removeprefix("/"): load["type"] for path, load in self.params.items()}
         outputs = tuple(map(plain, self.outputs))
-        return Signature(self.inputs, outputs, params, self.conditions, disclosures(self))
+        notes = tuple(note for rules in DIALECTS.values() for note in rules.notes(self))
+        return Signature(self.inputs, outputs, params, self.conditions, notes)
+
+
+class DialectRules:
+    """What a dialect adds to checking. Each method's default adds nothing."""
+
+    defers_conditions = True
+    """Whether a branch on one of its values may test its conditions when it is taken, and not on entry."""
+
+    def inputs(self, graph: Graph[Op], types: Sequence[Type]) -> Sequence[Type]:
+        """A graph's input types, with what the graph says of them."""
+        return types
+
+    def entering(self, arg: TensorType, declared: TensorType) -> tuple[TensorType, Op] | None:
+        """If a declared type converts its argument: the new type, and the box that would do the same."""
+        return None
+
+    def results(self, args: Sequence[Type], typing: Typing) -> tuple[Type, ...]:
+        """A box's result types, from those that its own rule gave. Raises `Mismatch` to refuse the box."""
+        return typing.outputs
+
+    def joined(self, type: TensorType, other: TensorType) -> TensorType:
+        """The type of a value that is one of two, whose dtypes and shapes agree."""
+        return type
+
+    def explain(self, error: Mismatch, step: Step[Op], graph: Graph[Op], types: Sequence[Type]) -> None:
+        """Adds to an error as it passes out through each graph, given the types of that graph's wires."""
+
+    def notes(self, checked: Checked) -> tuple[object, ...]:
+        """What a signature lists below its types."""
+        return ()
+
+
+DIALECTS: dict[str, DialectRules] = {}
+"""By the names that `Type.dialects` gives. Importing `cospan.dialects` fills it."""
+
+
+def rules_of(types: Iterable[Type]) -> list[DialectRules]:
+    """The rules of the dialects that these types belong to, without which they are never checked."""
+    try:
+        return [DIALECTS[name] for name in dict.fromkeys(name for type in types for name in type.dialects)]
+    except KeyError as missing:
+        raise CospanError(f"the {missing} dialect has no type rules: import cospan.dialects") from None
+
+
+def input_types(graph: Graph[Op], types: Sequence[Type]) -> Sequence[Type]:
+    for rules in DIALECTS.values():
+        types = rules.inputs(graph, types)
+    return types
+
+
+def conversions(arg: TensorType, declared: TensorType) -> tuple[TensorType, list[Op]]:
+    """The type that an argument has behind a declared one, and the boxes that would give it that type."""
+    ops = []
+    for rules in rules_of([declared]):
+        if converted := rules.entering(arg, declared):
+            arg = converted[0]
+            ops.append(converted[1])
+    return arg, ops

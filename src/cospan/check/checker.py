@@ -10,10 +10,9 @@ from typing import Any
 
 from cospan.check import control
 from cospan.check.blame import as_mismatch, locate
-from cospan.check.checked import Checked, Failure, Typing
+from cospan.check.checked import DIALECTS, Checked, Failure, Typing, conversions, rules_of
 from cospan.check.naming import closed_layers, closed_layers_in
 from cospan.check.parameters import ParamTree, load_type
-from cospan.dialects.secure import flow, type_rules
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
@@ -86,6 +85,9 @@ class Checker:
             return found
         try:
             found = self._typing(op, args)
+            inner = (type for body in found.inner for type in body.outputs)
+            for rules in rules_of((*args, *found.outputs, *inner)):
+                found = found._replace(outputs=rules.results(args, found))
         except NeedsRank as error:
             if not self.open_ended or error.pair is not None:
                 raise
@@ -129,13 +131,11 @@ class Checker:
         if op.kind == "box":
             bound = _matched(op["takes"] or (), args)
             gives = op["gives"] or (UNKNOWN,) * op.outputs
-            outputs = type_rules.place_free(args, list(map(bound.apply, gives)))
-            return Typing(op, outputs, conditions=bound.conditions)
+            return Typing(op, tuple(map(bound.apply, gives)), conditions=bound.conditions)
         if op.kind in control.RULES:
             typing = control.RULES[op.kind](Use(op), args, self.body)
-            outputs = flow.place_control(op, args, typing.outputs, typing.inner)
             params = {path: load for body in typing.inner for path, load in body.params.items()}
-            return typing._replace(outputs=outputs, params=params)
+            return typing._replace(params=params)
         if any(arg is UNKNOWN for arg in args):
             return unknown(op)
         op = resolve(op, args)
@@ -157,8 +157,6 @@ class Checker:
         use = Use(op)
         results = operation.infer(use, *args[: op.inputs])
         outputs = results if isinstance(results, tuple) else (results,)
-        if any(getattr(type, "placement", None) is not None for type in args):
-            outputs = type_rules.place(use, args, outputs)
         normal = Op(operation, op.inputs, op.outputs, use.attrs)
         return Typing(normal, outputs, use.operands, (), use.conditions, ones=use.ones, indexed=use.indexed)
 
@@ -220,7 +218,7 @@ def _matched(declared: Sequence[Type], args: Sequence[Type]) -> Bindings:
 
 
 def _entering(arg: Type, declared: Type) -> Type:
-    """A Python number becomes the declared tensor, and a tensor with no place takes the declared one."""
+    """A Python number becomes the declared tensor, and a dialect may convert a tensor."""
     if isinstance(declared, RecordType) and isinstance(arg, RecordType):
         return RecordType({name: _entering(part, declared[name]) for name, part in arg.fields.items()})
     if isinstance(arg, WeakType) and isinstance(declared, TensorType):
@@ -228,12 +226,7 @@ def _entering(arg: Type, declared: Type) -> Type:
     if isinstance(arg, NatType | ScalarType) and isinstance(declared, TensorType | ScalarType):
         return arg if is_generic(declared) else declared
     if isinstance(declared, TensorType) and isinstance(arg, TensorType):
-        encoded = arg.with_dtype(declared.dtype) if declared.dtype.is_fixed else arg
-        return (
-            encoded
-            if arg.placement is declared.placement
-            else encoded @ (arg.placement or declared.placement)
-        )
+        return conversions(arg, declared)[0]
     return arg
 
 
@@ -288,8 +281,8 @@ class _Walk:
 
     def fail(self, error: Mismatch, number: int, step: Step[Op], args: Sequence[Type]) -> None:
         port = error.port
-        if isinstance(error, type_rules.Leak):
-            flow.follow(error, step, self.graph, self.types)
+        for rules in DIALECTS.values():
+            rules.explain(error, step, self.graph, self.types)
         locate(error, step, args, self.graph.boxes, self.graph.inputs)
         if not self.tolerant:
             raise error

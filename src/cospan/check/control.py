@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from cospan.check.checked import Checked, Typing
-from cospan.dialects.secure.type_rules import meeting_place
+from cospan.check.checked import Checked, Typing, rules_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, make_op
 from cospan.ir.structure import BODIES
@@ -63,10 +62,12 @@ def _agreed(use: Use, first: Type, second: Type, cause: str) -> Type:
             and len(first.shape) == len(second.shape)
             and first.has_rank == second.has_rank
         ):
-            where = meeting_place(first.placement, second.placement)
+            joined = first
+            for rules in rules_of((first, second)):
+                joined = rules.joined(joined, second)
             try:
                 shape = [a if a is b else use.equal(a, b) for a, b in zip(first.shape, second.shape)]
-                return TensorType(first.dtype, shape, where)
+                return joined.with_shape(shape)
             except Mismatch as error:
                 pair = error.pair or pair
         raise Mismatch(cause.format(first, second), None, pair=pair)
@@ -105,6 +106,7 @@ def cond(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
     _require_flag(args[0], "its predicate", 0)
     for name in BODIES["cond"]:
         _require_wires(use[name], "branches", len(args) - 1, use.op.outputs)
+    defers = all(rules.defers_conditions for rules in rules_of(args[:1]))
     truth = size_of(args[0])
     truths = (None, None) if truth is None or is_ragged(truth) else (truth, 1 - truth)
     bodies: list[Checked] = []
@@ -112,7 +114,7 @@ def cond(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
         try:
             bodies.append(check(use[name], args[1:]))
         except Mismatch as error:
-            may_skip = same(runs, 0) or (error.is_refutation and not same(runs, 1) and not _is_placed(args))
+            may_skip = same(runs, 0) or (error.is_refutation and not same(runs, 1) and defers)
             if isinstance(error, NeedsRank) or not may_skip or not all(body.can_run for body in bodies):
                 error.port = None if error.port is None else error.port + 1
                 raise
@@ -122,7 +124,7 @@ def cond(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
     for side, (body, runs) in enumerate(zip(bodies, truths)):
         taken = [] if runs is None else [Condition.at_most(1, runs)]
         for condition in body.conditions:
-            if same(runs, 1) or _is_placed(args) or any(map(is_ragged, (condition.left, condition.right))):
+            if same(runs, 1) or not defers or any(map(is_ragged, (condition.left, condition.right))):
                 use.conditions.append(condition)
             elif runs is None:
                 tests[side].append(condition)
@@ -130,11 +132,6 @@ def cond(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
                 use.require(only_where(runs, condition), port=None)
         bodies[side] = replace(body, conditions=(*taken, *body.conditions)) if taken else body
     return Typing(use.op, outputs, (), tuple(bodies), use.conditions, tests=tests)
-
-
-def _is_placed(args: Sequence[Type]) -> bool:
-    """Parties agree on all sizes before they start, so a failed condition stops them all together."""
-    return getattr(args[0], "placement", None) is not None
 
 
 def _branch_results(

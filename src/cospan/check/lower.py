@@ -14,12 +14,12 @@ from cospan.check.blame import title
 from cospan.check.checked import Checked, Typing
 from cospan.check.checker import Checker
 from cospan.check.control import row_type
-from cospan.dialects.secure.type_rules import MOVES
 from cospan.graph.collector import paused_collector
 from cospan.ir.attributes import dims_of
 from cospan.ir.op import Constant, Op, make_op, registry
 from cospan.ir.program import Node, Program, Signature
 from cospan.ir.structure import is_scope, joined_path
+from cospan.ir.traits import Trait
 from cospan.ops.elementwise import COMPARISONS
 from cospan.ops.numbers import size_of
 from cospan.support.errors import CheckError, CospanError, Origin
@@ -268,7 +268,7 @@ class _Lowering:
         if kind == "box":
             cause = f"the box {op.name!r} is free, so it cannot run: give it a meaning with cs.Functor"
             raise CheckError(cause, self.origin)
-        if kind in MOVES:
+        if op.has(Trait.TRANSFER):
             return [self.moved(op, args[0], typing.outputs[0]) if self.keep and self.keep(op) else args[0]]
         if kind == "record":
             return [dict(zip(op["names"], args))]

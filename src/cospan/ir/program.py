@@ -4,27 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from cospan.ir.op import Op
-from cospan.support.errors import Origin, place
+from cospan.support.errors import Origin
 from cospan.types.claims import Condition
 from cospan.types.tensors import TensorType, Type
-
-
-class Disclosure(NamedTuple):
-    """What one party learns from one reveal: a value of this type, inside these definitions."""
-
-    party: str
-    type: Type
-    path: tuple[str, ...]
-    origin: Origin | None
-
-    def __str__(self) -> str:
-        inside = f" in {' / '.join(self.path)}" if self.path else ""
-        return f"{self.party} learns {self.type}{inside}" + (
-            f" ({place(self.origin)})" if self.origin else ""
-        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,11 +20,12 @@ class Signature:
     outputs: tuple[Any, ...]
     params: dict[str, TensorType] = field(default_factory=dict, hash=False)
     conditions: tuple[Condition, ...] = ()
-    learns: tuple[Disclosure, ...] = field(default=(), compare=False)
+    learns: tuple[Any, ...] = field(default=(), compare=False)
+    """What a run makes known, and to whom, as a dialect notes it. Each prints as a line."""
 
     def __repr__(self) -> str:
         where = f"  where {', '.join(map(str, self.conditions))}" if self.conditions else ""
-        learns = "".join(f"\n  {disclosure}" for disclosure in self.learns)
+        learns = "".join(f"\n  {note}" for note in self.learns)
         return f"{_side(self.inputs)} -> {_side(self.outputs)}{where}{learns}"
 
 

@@ -39,3 +39,5 @@ class Trait:
     """On floats, its last bit differs between processors and libraries."""
     FLAT = 1 << 18
     """Its derivative is zero."""
+    TRANSFER = 1 << 30
+    """It only changes where a value lives, so a program has it only if it is lowered to keep it."""

@@ -15,12 +15,13 @@ from cospan.api.tracing import as_diagram
 from cospan.check.check import has_deferred
 from cospan.check.naming import name_layers
 from cospan.check.parameters import flatten, loads
+from cospan.dialects.fixed.formats import DEFAULT_FORMAT
 from cospan.frontend.wire import has_wires
 from cospan.ir.op import make_op
 from cospan.mpc.captured import Captured
 from cospan.support.errors import CheckError, suggestion
 from cospan.types.dtypes import f64
-from cospan.types.fixed import DEFAULT_FORMAT, Fixed
+from cospan.types.fixed import Fixed
 from cospan.types.placements import Mirrored, Placement, Replicated, as_placement
 from cospan.types.tensors import Type
 

@@ -18,6 +18,7 @@ from cospan.check.arguments import leaves_of_values
 from cospan.check.check import check
 from cospan.check.lower import lower
 from cospan.check.parameters import flatten
+from cospan.dialects.fixed.formats import SPARE_BITS
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.ranges import WireRange, fixed_ranges
 from cospan.dialects.fixed.rewriting import programs_in
@@ -26,7 +27,7 @@ from cospan.ir.dce import live_steps
 from cospan.ir.program import Program
 from cospan.mpc.protecting import Params, bound_params, checked_format
 from cospan.support.errors import CheckError, place
-from cospan.types.fixed import SPARE_BITS, Fixed, fixed64, fixed128
+from cospan.types.fixed import Fixed, fixed64, fixed128
 from cospan.types.tensors import TensorType
 
 _MOST_USEFUL = {64: 20, 128: 48}

@@ -10,7 +10,6 @@ from cospan.ir.op import REQUIRED
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_dtype, primitive
 from cospan.ops import numerics
-from cospan.ops.fixed import require_room
 from cospan.ops.numbers import compared, is_number, on_numbers, require_float
 from cospan.types.claims import Condition
 from cospan.types.dtypes import (
@@ -109,8 +108,6 @@ def _elementwise(kind: str, use: Use, *types: Type) -> Type:
     if kind in COMPARISONS:
         use.operands = _compared(types, dtype)
         return compared(kind, types) if are_numbers else TensorType(bool_, shape)
-    if kind == "multiply":
-        require_room(dtype)
     require_fit(use, types, dtype)
     use.operands = (dtype,) * len(types)
     return TensorType(dtype, shape)

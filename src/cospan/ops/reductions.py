@@ -9,7 +9,6 @@ import numpy as np
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, axis_of, need_axes, primitive
 from cospan.ops.elementwise import common_dtype
-from cospan.ops.fixed import require_room
 from cospan.ops.numerics import widened
 from cospan.types.claims import Condition
 from cospan.types.dtypes import DtypeVar, as_dtype, i64, integer_limits, u64
@@ -160,7 +159,6 @@ def _matmul(use: Use, first: Type, second: Type) -> Type:
     inner = b.shape[-2] if len(b.shape) > 1 else b.shape[0]
     use.equal(a.shape[-1], inner, "a last axis", needs=TensorType(a.dtype, (ShapeVar(), inner)))
     dtype = common_dtype((a, b))
-    require_room(dtype)
     use.operands = (dtype, dtype)
     if len(b.shape) <= 2:
         return TensorType(dtype, (*a.shape[:-1], *b.shape[1:]))

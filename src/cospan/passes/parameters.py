@@ -7,9 +7,8 @@ from typing import Any
 
 from cospan.analysis.statistics import running_statistics
 from cospan.check.check import check
-from cospan.check.checked import Checked, Typing
+from cospan.check.checked import Checked, Typing, conversions, input_types
 from cospan.check.parameters import flatten
-from cospan.dialects.secure.flow import with_places
 from cospan.frontend.definitions import require
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, current, emit
@@ -69,13 +68,12 @@ class _Opener:
 
 
 def _as_declared(wire: Wire, type: Type) -> Wire:
-    """Does with boxes what a declared type did: it encodes in fixed point, and gives a place."""
+    """Does with boxes the conversions that a declared type did."""
     if not isinstance(type, TensorType) or not isinstance(wire.type, TensorType):
         return wire
-    encodes = type.dtype.is_fixed and wire.type.dtype != type.dtype
-    if type.placement is not None and wire.type.placement is None:
-        wire = emit("move", wire, to=str(type.placement))
-    return emit("cast", wire, dtype=type.dtype) if encodes else wire
+    for op in conversions(wire.type, type)[1]:
+        (wire,) = current().add(op, [wire])
+    return wire
 
 
 def _as_dict(type: Type) -> Any:
@@ -101,7 +99,7 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
     except Mismatch as error:
         error.port = None if error.port is None else error.port + 1
         raise
-    for given, narrowed in zip(with_places(op["opened"], inputs), checked.inputs):
+    for given, narrowed in zip(input_types(op["opened"], inputs), checked.inputs):
         if given != narrowed:
             raise NeedsRank(pair=(given, narrowed))
 

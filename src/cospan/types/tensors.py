@@ -47,6 +47,11 @@ class Type:
         self._key = (type(self).__name__, *parts)
         self._hash = hash(self._key)
 
+    @property
+    def dialects(self) -> tuple[str, ...]:
+        """Those whose type rules a value of this type is subject to."""
+        return ()
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Type) and self._key == other._key)
 
@@ -77,6 +82,10 @@ class TensorType(Type):
         is_generic = isinstance(dtype, DtypeVar) or not has_rank(self.shape)
         name = dtype if isinstance(dtype, DtypeVar) else dtype.name
         self._identify(name, placement, *map(size_key, self.shape), is_generic=is_generic)
+
+    @property
+    def dialects(self) -> tuple[str, ...]:
+        return ("secure",) * (self.placement is not None) + ("fixed",) * self.dtype.is_fixed
 
     @property
     def has_rank(self) -> bool:
@@ -172,6 +181,10 @@ class ShapeType(Type):
         self.placement: Any = placement
         self._identify(placement, *map(size_key, self.shape), is_generic=not has_rank(self.shape))
 
+    @property
+    def dialects(self) -> tuple[str, ...]:
+        return ("secure",) * (self.placement is not None)
+
     def __repr__(self) -> str:
         return _placed(f"Shape[{', '.join(map(str, self.shape))}]", self.placement)
 
@@ -198,6 +211,10 @@ class RecordType(Type):
             raise CheckError(f"the fields of a record are named by strings, not {list(given)!r:.80}")
         self.fields: dict[str, Type] = dict(sorted(given.items()))
         self._identify(*self.fields.items(), is_generic=any(part.is_generic for part in given.values()))
+
+    @property
+    def dialects(self) -> tuple[str, ...]:
+        return tuple({name: None for part in self.fields.values() for name in part.dialects})
 
     def __getitem__(self, name: str) -> Type:
         return self.fields[name]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cospan as cs
+from cospan.dialects.fixed.formats import function_error
 from cospan.dialects.fixed.rewriting import CONTROL
 from cospan.dialects.secure.lowering.context import RULES
 from cospan.dialects.secure.lowering.program import NO_PROTOCOL
@@ -96,13 +97,13 @@ def test_functions_keep_their_stated_error_over_the_whole_range(name, dtype):
         want = reference(*args)
     fits = np.abs(want) < 0.9 * dtype.limit
     error = np.abs(secret(*args) - want)[fits] / (1 + np.abs(want[fits]))
-    assert error.max() <= dtype.function_error == 4 * dtype.last_place
+    assert error.max() <= function_error(dtype) == 4 * dtype.last_place
 
 
 def test_sin_and_cos_and_the_ceiling_of_exp():
     x = np.linspace(-100, 100, 201)
     sin, cos, exp = unchecked(lambda x: (np.sin(x), np.cos(x), np.exp(x)))(x)
-    assert np.all(np.abs([sin - np.sin(x), cos - np.cos(x)]) <= NARROW.function_error * (1 + np.abs(x)))
+    assert np.all(np.abs([sin - np.sin(x), cos - np.cos(x)]) <= function_error(NARROW) * (1 + np.abs(x)))
     assert np.all(exp[x > 17] == NARROW.limit * 15 / 16)
 
 

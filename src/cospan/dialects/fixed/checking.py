@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cospan.dialects.fixed.formats import out_of_range, safe_bound
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.rewriting import FormatOf, PlacingBuilder, any_along, both, either, placed
 from cospan.ir.builder import Value
@@ -66,9 +67,9 @@ def complaint(node: Node, args: Sequence[Value], format: Fixed) -> str:
     most = bounds(terms(node, [x.shape for x in args]))[1]
     bits = 2 * format.integral + (32 if most is None else max(most - 1, 0).bit_length())
     bits = max(bits, format.integral + format.fractional) if kind in _DIVISIONS else bits
-    wider = format.widened(None if kind in (*_UNBOUNDED, "cast", "bitcast") else bits)
+    needed = None if kind in (*_UNBOUNDED, "cast", "bitcast") else bits
     other = "divides by 0, or " if kind in _DIVISIONS else "has no real result, or " * (kind == "power")
-    return f"{name} {other}{format.out_of_range(wider)}"
+    return f"{name} {other}{out_of_range(format, needed)}"
 
 
 def in_floats(node: Node, args: Sequence[Value]) -> Value:
@@ -176,7 +177,7 @@ class Checker:
         if format is None or not (may_fail(node) or node.op.kind == "bitcast"):
             return results, None
         exact = results[0].cast(f64) if node.op.kind == "bitcast" else in_floats(node, args)
-        return results, Test(is_within(exact, format.safe), complaint(node, args, format))
+        return results, Test(is_within(exact, safe_bound(format)), complaint(node, args, format))
 
     def _body(self, body: Program) -> Program:
         if body not in self._bodies:

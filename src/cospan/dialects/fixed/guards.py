@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from cospan.dialects.fixed.formats import out_of_range
 from cospan.ir.builder import Value, op_of
 from cospan.ir.op import REQUIRED
 from cospan.ir.type_rules import Mismatch, Use, as_tensor, primitive
@@ -37,7 +38,7 @@ def guard(x: Value, fits: Value, message: str) -> Value:
 def guarded(x: Value, fits: Value, dtype: Fixed, what: str) -> Value:
     """A guard for a value that is encoded. A constant is refused at once."""
     inside = f" in {' / '.join(x.builder.path)}" if x.builder.path else ""
-    message = f"{what}{inside} {dtype.out_of_range(dtype.widened())}"
+    message = f"{what}{inside} {out_of_range(dtype)}"
     if fits.known is not None and not fits.known.all():
         raise OutOfRange(message, x.builder.origin)
     return guard(x, fits, message)

@@ -11,12 +11,12 @@ from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.rewriting import CONTROL, formats
 from cospan.dialects.fixed.rules import RULES
 from cospan.dialects.fixed.words import MAX_NODES, Word, limb_dtypes
-from cospan.dialects.secure.type_rules import MOVES
 from cospan.graph.collector import paused_collector
 from cospan.ir.builder import Builder, Value
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.support.errors import CospanError
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
@@ -102,7 +102,7 @@ class Lowering:
             return self._control(program, node, args)
         if node.bodies:
             return self.run(node.bodies[0], args)
-        if kind in MOVES:
+        if node.op.has(Trait.TRANSFER):
             return args
         if kind == "constant":
             return [builder.constant(node.op["value"])]

@@ -10,14 +10,15 @@ from typing import Any
 from cospan.analysis.intervals.arithmetic import INF, Interval, hull, times
 from cospan.analysis.intervals.domain import Intervals, as_interval
 from cospan.analysis.intervals.rules import RuleContext, span
+from cospan.dialects.fixed.formats import EXP_CEILING, function_error
 from cospan.dialects.fixed.retyping import in_f64
 from cospan.dialects.fixed.rewriting import FormatOf
-from cospan.dialects.secure.type_rules import MOVES
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.ops.elementwise import FLOATING
 from cospan.support.errors import Origin
 from cospan.types.dims import Size, same
-from cospan.types.fixed import EXP_CEILING, Fixed, fixed64
+from cospan.types.fixed import Fixed, fixed64
 from cospan.types.placements import is_secret
 
 _APPROXIMATE = {*FLOATING, "divide", "power", "sigmoid", "silu", "softmax"} - {"rint"}
@@ -208,7 +209,7 @@ class _Rounded(Intervals):
         if kind == "move" and node.op["within"]:
             x, declared = args[0], as_interval(node.op["within"], self.declared[node.outputs[0]].dtype)
             return [declared if self.findings.are_tested else x]
-        if kind in (*MOVES, "guard"):
+        if kind == "guard" or node.op.has(Trait.TRANSFER):
             return args[:1]
         if kind in ("sigmoid", "softmax"):
             return [Interval(0.0, 1.0, args[0].nan)]
@@ -218,7 +219,7 @@ class _Rounded(Intervals):
 
     def _slack(self, node: Node, args: list[Interval], result: Interval, dtype: Fixed) -> float:
         """How far a result may lie from the ideal one, beyond its rounding to the last place."""
-        kind, error = node.op.kind, dtype.function_error
+        kind, error = node.op.kind, function_error(dtype)
         if kind == "matmul":  # Known weights bound the result by their own values, before they are rounded.
             depth = span(self.types[node.inputs[0]].shape[-1])[1]
             others = [_size(other) for own, other in (args, args[::-1]) if own.known is not None]

@@ -14,6 +14,7 @@ from functools import cached_property
 from cospan.analysis.intervals.arithmetic import Interval, everything, integer_range
 from cospan.analysis.intervals.domain import as_interval
 from cospan.dialects.fixed.checking import Checker, Test, complaint, in_floats, is_within, may_fail, terms
+from cospan.dialects.fixed.formats import EXP_CEILING, function_error, safe_bound
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.ranges import indexed_size, proved_wires
 from cospan.dialects.fixed.rewriting import CONTROL, formats, is_always, is_shared, placed, programs_in
@@ -24,7 +25,7 @@ from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
 from cospan.types.dims import bounds
 from cospan.types.dtypes import bool_, f64, i64
-from cospan.types.fixed import EXP_CEILING, Fixed
+from cospan.types.fixed import Fixed
 from cospan.types.placements import Additive, Host, Mirrored, Placement, Replicated, is_secret
 
 TESTED = Operation("tested", None)
@@ -247,11 +248,11 @@ class _SharesChecker(Checker):
             return placed(x.cast(f64) if x.dtype.is_float else x, self.setting.home, "reveal")
 
         kind, opened = node.op.kind, list(map(shown, args))
-        bound = format.safe
+        bound = safe_bound(format)
         if kind in ("exp", "expm1"):
             bound = EXP_CEILING * format.limit - (kind == "expm1")
         elif kind == "divide":
-            bound *= 1 - min(format.function_error, 1 / 16)
+            bound *= 1 - min(function_error(format), 1 / 16)
         fits = is_within(in_floats(node, opened), bound)
         return fits & is_within(opened[0].cast(f64) + 1, bound) if kind == "log1p" else fits
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cospan.dialects.secure.type_rules import MOVES
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.op import Op
 from cospan.library.basics import broadcast, front_axes, gather, moved, positions, reshape, shape_of
@@ -68,7 +67,7 @@ def _elementwise(batch: Batch) -> Wire:
     return batch.again(*batch.aligned())
 
 
-@rule(*MOVES)
+@rule("move", "reveal")
 def _move(batch: Batch) -> Wire:
     return batch.again(*batch.inputs)
 

@@ -7,7 +7,6 @@ from cospan.check.check import check_body
 from cospan.check.checked import Checked
 from cospan.check.lower import lower
 from cospan.check.naming import contains
-from cospan.dialects.secure.type_rules import MOVES
 from cospan.frontend.replay import assemble, replay
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, current, emit
@@ -16,6 +15,7 @@ from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES, call_op
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import cast, dtype_of, widened, working
 from cospan.ops.elementwise import FLOATING
@@ -145,7 +145,7 @@ def refusal(node: Node, cause: str) -> Mismatch:
 
 
 def no_rule(node: Node) -> Mismatch:
-    if node.op.kind in MOVES:
+    if node.op.has(Trait.TRANSFER):
         return refusal(
             node, "has no derivative for a placed diagram: differentiate first, and place the result"
         )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cospan.dialects.fixed.encoding import saturated
+from cospan.dialects.fixed.formats import headroom
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.products import matmul
 from cospan.dialects.fixed.words import Word, choose
@@ -157,7 +158,7 @@ for _kind, _body in {
     "cos": functions.cos,
     "sigmoid": functions.sigmoid,
     "silu": lambda x, dtype: (
-        x * functions.sigmoid(x, dtype).at(min(dtype.headroom, functions.working_bits(dtype)))
+        x * functions.sigmoid(x, dtype).at(min(headroom(dtype), functions.working_bits(dtype)))
     ),
 }.items():
     RULES[_kind] = partial(_function, _body)
@@ -319,7 +320,7 @@ def cast(ctx: RuleContext, x: Number | Secret, dtype: DType) -> Number | Secret:
         x = _towards_zero(ctx, x)
     elif x.fraction > target.fractional:
         dropped, ring = x.fraction - target.fractional, x.secret.bits
-        has_room = ctx.format.headroom >= 0
+        has_room = headroom(ctx.format) >= 0
         x = (
             x.at(target.fractional)
             if has_room

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cospan.dialects.fixed.encoding import decode, scaled
+from cospan.dialects.fixed.formats import headroom, missing_bits, no_room
 from cospan.dialects.fixed.guards import guarded
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.lowering.values import Held, Holding, is_hidden, mapped
@@ -88,8 +89,8 @@ class RuleContext:
 
     def roomy(self) -> Fixed:
         """The format, if it has room for a product."""
-        if self.format.missing_bits and not self.is_integer:
-            raise self.refusal(self.format.no_room(), CheckError)
+        if missing_bits(self.format) and not self.is_integer:
+            raise self.refusal(no_room(self.format), CheckError)
         return self.format
 
     def hidden(self, x: Held, dtype: DType | None = None) -> Any:
@@ -119,7 +120,7 @@ class RuleContext:
     @property
     def factor_bits(self) -> int:
         """The fractional bits of a public factor that is known only at run time."""
-        return min(self.format.headroom, self.format.fractional + _FACTOR_GUARD_BITS)
+        return min(headroom(self.format), self.format.fractional + _FACTOR_GUARD_BITS)
 
     def factor(self, x: Held, is_summed: bool = False) -> tuple[Word, int]:
         """A public operand of a product, and its fractional bits: no more than it needs, or than fit."""
@@ -133,7 +134,7 @@ class RuleContext:
         if value.known is not None and value.known.size:
             whole_bits = math.frexp(float(np.abs(value.known).max()))[1]
             most = min(fraction + max(0, -whole_bits), format.bits - 3)
-            most = min(most, format.headroom) if is_summed else most  # Small terms may fill the range.
+            most = min(most, headroom(format)) if is_summed else most  # Small terms may fill the range.
             fraction = next((k for k in range(most) if not np.any(np.ldexp(value.known, k) % 1)), most)
         return scaled(value, fraction, format.bits, whole_bits + fraction + 1), fraction
 

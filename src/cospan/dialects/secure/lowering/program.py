@@ -11,6 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from cospan.dialects.fixed.checking import ROUNDINGS, SUMS, terms
+from cospan.dialects.fixed.formats import DEFAULT_FORMAT, headroom
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.lowering import Lowering, entered, left, outside
 from cospan.dialects.fixed.rewriting import CONTROL, formats, is_shared, programs_in
@@ -22,16 +23,16 @@ from cospan.dialects.secure.lowering.context import ON_BOOLS, RULES, RuleContext
 from cospan.dialects.secure.lowering.values import Held, Holding, Slot, is_hidden
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret
-from cospan.dialects.secure.type_rules import MOVES
 from cospan.graph.collector import paused_collector
 from cospan.ir.builder import Value
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.support.errors import CheckError
 from cospan.types.dims import same_shape
 from cospan.types.dtypes import bool_, i64
-from cospan.types.fixed import DEFAULT_FORMAT, Fixed
+from cospan.types.fixed import Fixed
 from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
@@ -52,7 +53,7 @@ _DEFERRING = ("add", "subtract", "negative", "sum", "reshape", "transpose", "rev
 
 def keeps(op: Op) -> bool:
     """What a program must keep to be lowered here."""
-    return op.kind in MOVES or op.kind in WHOLE
+    return op.has(Trait.TRANSFER) or op.kind in WHOLE
 
 
 @dataclass(frozen=True)
@@ -245,7 +246,7 @@ class SecureLowering(Lowering):
         if isinstance(x, Secret):
             return x if defers else x.shared()
         format = self.holding.format(type.dtype)
-        if defers and x.fraction <= format.fractional + max(format.headroom, 0):
+        if defers and x.fraction <= format.fractional + max(headroom(format), 0):
             return x
         return x.at(min(x.fraction, format.fractional)).shared()
 

@@ -9,11 +9,12 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 
+from cospan.dialects.fixed.formats import EXP_CEILING, SPARE_BITS, headroom
 from cospan.dialects.secure.protocols import bits
 from cospan.dialects.secure.protocols.numbers import Number, Real, scaled
 from cospan.dialects.secure.protocols.polynomials import ERF_REACH, approximate, constant
 from cospan.dialects.secure.protocols.shares import Secret
-from cospan.types.fixed import EXP_CEILING, SPARE_BITS, Fixed
+from cospan.types.fixed import Fixed
 
 _GUARD_BITS = 8
 _TWO = Fraction(2)
@@ -81,7 +82,7 @@ def divide(x: Number, y: Number, dtype: Fixed) -> Number:
     """The scale of y is taken out in stages, so that a large divisor loses no precision."""
     negative = bits.is_negative(y.secret, dtype.magnitude_bits)
     parts = _normalised(y.negated_if(negative), dtype)
-    room = max(dtype.headroom, 1)
+    room = max(headroom(dtype), 1)
     inverse = _series("half reciprocal", parts.centred, dtype).at(min(working_bits(dtype), room))
     done = min(room - inverse.fraction, dtype.integral)
     scale = parts.of_exponent(lambda e: _TWO ** max(1 - e, -done), done).negated_if(negative)
@@ -178,7 +179,7 @@ def erf(x: Number, dtype: Fixed) -> Number:
 
 
 def _periodic(name: str, x: Number, dtype: Fixed) -> Number:
-    turns = x.times(1 / (2 * constant("pi")), dtype.headroom + 2)
+    turns = x.times(1 / (2 * constant("pi")), headroom(dtype) + 2)
     return _series(name, turns - turns.at(0), dtype)
 
 

@@ -45,7 +45,7 @@ def test_a_signature_lists_who_learns_what():
     signature = diagram.check(NARROW[4] @ TRIO)
     learned = [(each.party, each.type.shape, each.path) for each in signature.learns]
     assert learned == [("alice", (4,), ()), *((party, (), ("total",)) for party in TRIO.parties)]
-    assert "alice learns fixed64(24, 16)[4] @ rep(alice, bob, carol) (test_secrets.py:" in str(signature)
+    assert "alice learns fixed64(24, 16)[4] @ rep(alice, bob, carol) (test_flow.py:" in str(signature)
 
 
 def test_a_leak_shows_its_path_through_definitions():

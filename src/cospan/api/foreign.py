@@ -10,7 +10,6 @@ from cospan.backends.array_api.context import Faults, holds, size_at
 from cospan.backends.array_api.devices import compiler_for
 from cospan.backends.array_api.domain import Arrays, require_rules
 from cospan.backends.array_api.finding import carried, family_of
-from cospan.backends.array_api.gradients import stays_closed
 from cospan.backends.array_api.library import Library
 from cospan.backends.array_api.narrowed import needs_all_bits, positions
 from cospan.check.arguments import Entry, as_array, type_of
@@ -18,6 +17,7 @@ from cospan.check.check import check
 from cospan.check.parameters import flatten
 from cospan.ir.program import Program
 from cospan.ir.type_rules import EmptyReshape
+from cospan.passes.derivatives.autograd import stays_closed
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype, i32

@@ -9,13 +9,13 @@ from typing import Any
 
 from cospan.backends.array_api import axes, elementwise
 from cospan.backends.array_api.context import Faults, RuleContext, holds, size_at
-from cospan.backends.array_api.gradients import derivative, ruled_nodes
 from cospan.backends.array_api.layers import LAYERS, as_one_operation
 from cospan.backends.array_api.library import Array, Body, Library
 from cospan.ir.dce import live_steps
 from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program
 from cospan.ops.elementwise import COMPARISONS, FLOATING
+from cospan.passes.derivatives.autograd import derivative, ruled_nodes
 from cospan.support.errors import CospanError
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")

@@ -37,7 +37,7 @@ def open_boxes_picture(count=1000):
 def run(picture, is_complete, peer):
     drawn = []
     if peer == "cospan":
-        for module in ("api.pictures", "models.gpt2"):  # Neither side's imports are timed.
+        for module in ("draw.drawing", "models.gpt2"):  # Neither side's imports are timed.
             importlib.import_module(f"cospan.{module}")
         figures = measure(lambda: drawn.append(picture().svg))
     else:

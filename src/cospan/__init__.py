@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "support.errors": "CospanError CheckError Undecidable TraceError FormatError",
-    "types.fixed": "OutOfRange",
+    "types.fixed": "OutOfRange fixed64 fixed128",
     "types.dims": "Dim RaggedDim",
     "types.dtypes": "DType DtypeVar bool_ i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64",
     "types.tensors": "TensorType NatType ShapeType DtypeType RecordType ShapeVar type_var",
@@ -23,15 +23,20 @@ _EXPORTS = {
     "api.tracing": "trace",
     "api.control": "cond scan while_loop",
     "api.compiling": "Compiled set_thread_count thread_count",
-    "api.pictures": "Picture draw_equation",
+    "draw.picture": "Picture",
     "api.let": "Let",
     "api.saving": "from_text save load",
-    "api.algebra": "Rule Functor laws prove optimize primitive",
+    "api.rules": "Rule draw_equation",
+    "api.functors": "Functor",
+    "api.laws": "laws",
+    "api.proofs": "prove",
+    "api.optimizing": "optimize",
+    "api.primitives": "primitive",
     "api.derivatives": "grad value_and_grad vjp jvp vmap vjp_halves custom_vjp custom_jvp stop_gradient",
     "interop.torch_module": "to_torch",
     "interop.jax_function": "to_jax",
     "backends.python.module": "to_python",
-    "api.secure": "fixed64 fixed128 Host Replicated Additive Mirrored",
+    "types.placements": "Host Replicated Additive Mirrored",
     "interop.onnx": "from_onnx to_onnx",
 }
 _MODULES = ("datasets", "domains", "models", "mpc", "nn", "optim")

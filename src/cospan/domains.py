@@ -13,7 +13,6 @@ from cospan.analysis.intervals.arithmetic import Interval
 from cospan.analysis.intervals.domain import as_interval, program_ranges
 from cospan.api.diagram import Diagram, declared_types
 from cospan.api.rules import require_diagram
-from cospan.api.tables import Table, Tabular
 from cospan.check.arguments import leaves_of_values
 from cospan.check.check import check
 from cospan.check.lower import assemble, lower
@@ -25,6 +24,7 @@ from cospan.ir.program import Node, Program
 from cospan.ir.structure import is_scope
 from cospan.ops import PRIMITIVES
 from cospan.support.errors import CheckError, CospanError
+from cospan.support.tables import Table, Tabular
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
 __all__ = [

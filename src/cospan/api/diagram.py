@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
 
 import cospan.library  # noqa: F401 (declares the definitions, and what NumPy's functions do on wires)
 from cospan.api import running
@@ -11,7 +11,8 @@ from cospan.check.check import check, elaborate, has_deferred
 from cospan.check.checker import Checker
 from cospan.check.naming import name_layers, new_identity, require_distinct_layers, with_new_identities
 from cospan.check.parameters import initial_values, loads
-from cospan.check.parts import note_places
+from cospan.check.parts import name_layers_among, note_places
+from cospan.dialects.secure import placing
 from cospan.dialects.secure.placement_inference import check_placed
 from cospan.frontend.building import is_tracing
 from cospan.frontend.wire import Wire, has_wires, inline
@@ -26,11 +27,18 @@ from cospan.ir.structure import call_op, is_scope
 from cospan.passes.parameters import OPEN_PARAMS
 from cospan.support.errors import CheckError, Origin, caller, counted
 from cospan.types.patterns import share_bounds
+from cospan.types.placements import Placement, as_placement
 from cospan.types.ragged_examples import of_examples
 from cospan.types.tensors import Type, as_type
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from cospan.analysis.summary import Summary
+    from cospan.draw.drawing import FilePath, Style
+    from cospan.draw.picture import Page, Picture
+    from cospan.frontend.text.document import Document
+    from cospan.passes.rewriting.rules import RewriteRule
 
 _new = object.__new__
 
@@ -205,46 +213,75 @@ class Diagram:
         declared = declared_types(self, of_examples(types)) if types else ()
         return compile_diagram(self, declared, params, state, threads, device, optimize, reorder, fast_math)
 
-    def draw(self, path: Any = None, *types: Any, **options: Any) -> Any:
-        """The picture, also written to `path` if given: .svg, .png, .pdf, .dot, .tex or .html."""
-        from cospan.api import pictures
+    def draw(
+        self,
+        path: FilePath | Type | Mapping[str, object] | None = None,
+        *types: object,
+        params: Mapping[str, Any] | None = None,
+        inputs: tuple[object, ...] | None = None,
+        **options: Unpack[Style],
+    ) -> Picture:
+        """The picture, also written to `path` if given: .svg, .png, .pdf, .dot, .tex or .html.
 
-        return pictures.draw(self, path, *types, **options)
+        `depth` opens that many levels of definitions, and `expand` those with a name or a dotted path.
+        `fold=False` shows equal layers one by one. `direction` is "right" or "down". Rows wrap at `width`
+        pixels, and what lies beyond `max_boxes` is summarised. Given `inputs`, a page shows their values.
+        """
+        from cospan.draw import drawing
 
-    def explore(self, *inputs: Any, **options: Any) -> Any:
+        return drawing.draw(self.graph, path, types, params, inputs, **options)
+
+    def explore(
+        self, *inputs: object, params: Mapping[str, Any] | None = None, **options: Unpack[Style]
+    ) -> Page:
         """A page on which blocks open and close. Given inputs, it shows the value on each wire."""
-        from cospan.api import pictures
+        from cospan.draw import drawing
 
-        return pictures.explore(self, *inputs, **options)
+        return drawing.explore(self.graph, inputs, params, **options)
 
     def _repr_svg_(self) -> str:
-        from cospan.api import pictures
+        from cospan.draw import drawing
 
-        return pictures.inline(self)
+        return drawing.inline(self.graph)
 
     def to_text(self) -> str:
         """The diagram in the text format, which `cs.from_text` reads."""
-        from cospan.api import saving
+        from cospan.frontend.text.writer import write
 
-        return saving.to_text(self)
+        return write(self._document({}))
 
-    def rewrite(self, *rules: Any, **options: Any) -> Any:
-        """The diagram after applying the rules until none matches."""
-        from cospan.api import algebra
+    def _document(self, params: dict[str, NDArray[Any]]) -> Document:
+        from cospan.frontend.text.document import Document
 
-        return algebra.rewrite(self, *rules, **options)
+        graph = name_layers_among(self.graph, params)
+        require_distinct_layers(graph)
+        return Document(graph, self.name, params)
 
-    def summary(self, *types: Any, **options: Any) -> Any:
-        """A table of parameters, FLOPs and bytes by layer."""
-        from cospan.api import algebra
+    def rewrite(self, *rules: RewriteRule | Iterable[RewriteRule], max_steps: int | None = None) -> Diagram:
+        """The diagram after applying the rules until none matches.
 
-        return algebra.summary(self, *types, **options)
+        More than `max_steps` rewrites are an error.
+        """
+        from cospan.passes.rewriting.rules import rewrite
 
-    def on(self, placement: Any) -> Diagram:
+        return self._changed(rewrite(self.graph, rules, max_steps))
+
+    def _changed(self, graph: Graph[Op]) -> Diagram:
+        """What this has become. A function keeps its name, but a box that was replaced does not."""
+        if graph is self.graph:
+            return self
+        is_one_box = [op.name for op in self.graph.labels[:2]] == [self.name]
+        return Diagram(graph, None if is_one_box and self.graph.labels[0].kind != "call" else self.name)
+
+    def summary(self, *types: object, params: Mapping[str, Any] | None = None, depth: int = 0) -> Summary:
+        """A table of parameters, FLOPs and bytes by layer. `depth` opens so many levels of named boxes."""
+        from cospan.analysis.summary import summary
+
+        return summary(self.graph, declared_types(self, types) if types else (), params, depth)
+
+    def on(self, placement: Placement | str) -> Diagram:
         """The diagram, computed on a placement."""
-        from cospan.api import secure
-
-        return secure.on(self, placement)
+        return Diagram(placing.on(self.graph, as_placement(placement)), self.name)
 
 
 def boxed(op: Op, name: str | None = None, origin: Origin | None = None) -> Diagram:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cospan.api.diagram import Diagram, boxed, without_scopes
-from cospan.api.rules import as_diagram, changed, require_count, require_diagram
+from cospan.api.rules import as_diagram, require_diagram
 from cospan.check.check import has_deferred
 from cospan.check.paths import looks_like_path
 from cospan.graph.functor import substitute, widen
@@ -16,7 +16,9 @@ from cospan.ir.op import Op, distinct_ops, make_op
 from cospan.ir.structure import call_op, is_scope
 from cospan.passes.rewriting.deferred import change_all, traced
 from cospan.passes.rewriting.nested import keep_names, replace_at
+from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
+from cospan.support.settings import whole
 from cospan.types.tensors import UNKNOWN, OpaqueType, Type
 
 Sorts = Sequence[Type]
@@ -55,7 +57,7 @@ class Functor:
         self._bundles = (
             {_sort(old): _bundle(new) for old, new in wires.items()} if isinstance(wires, Mapping) else {}
         )
-        self._width = 1 if isinstance(wires, Mapping) else require_count(wires, "wires")
+        self._width = 1 if isinstance(wires, Mapping) else whole("wires", wires, 0)
 
     def __call__(self, diagram: Diagram) -> Diagram:
         graph = self._with_paths_as_names(require_diagram(diagram, "a functor").graph)
@@ -65,7 +67,7 @@ class Functor:
             result = change_all(graph, self._mapped, self, lambda op: self._image(op) is not None)
         if result is graph:
             self._warn_of_near_misses(graph)
-        return changed(diagram, result)
+        return diagram._changed(result)
 
     def _with_paths_as_names(self, graph: Graph[Op]) -> Graph[Op]:
         """Each box that a key finds by its path becomes a free box, with that key as its name."""
@@ -141,7 +143,7 @@ def _bundle(value: Any) -> Sorts:
         return tuple(map(_sort, value))
     if isinstance(value, str | Type):
         return (_sort(value),)
-    return (UNKNOWN,) * require_count(value, "the number of wires")
+    return (UNKNOWN,) * whole("the number of wires", value, 0)
 
 
 class _Application:
@@ -167,7 +169,7 @@ class _Application:
     def widened(self, graph: Graph[Op], entering: Sorts, leaving: Sorts = ()) -> Graph[Op]:
         """The image of a graph, where wires may change too. Types that it declares no longer apply."""
         graph = without_scopes(graph)
-        sorts = _sorts(graph, [*zip(graph.inputs, entering), *zip(graph.outputs, leaving)])
+        sorts = _with_sorts(_sorts(graph), [*zip(graph.inputs, entering), *zip(graph.outputs, leaving)])
 
         def replace(index: int, box: Step[Op]) -> Graph[Op] | None:
             takes, gives = (tuple([sorts[wire] for wire in side]) for side in (box.inputs, box.outputs))
@@ -197,18 +199,19 @@ class _Application:
         return single(op, op.inputs, op.outputs)
 
 
-def _sorts(graph: Graph[Op], given: Sequence[tuple[int, Type]] = ()) -> list[Type]:
+@memoized
+def _sorts(graph: Graph[Op]) -> Sorts:
     """For each wire, the name or type that some free box gives it."""
-    if "sorts" not in graph.memo:
-        found = graph.memo["sorts"] = [UNKNOWN] * graph.wire_count
-        for op, inputs, outputs, _ in graph.boxes:
-            takes, gives = op.attrs.get("takes") or (), op.attrs.get("gives") or ()
-            if op.kind == "call":
-                body, inner = op["body"], _sorts(op["body"])
-                takes, gives = ([inner[wire] for wire in side] for side in (body.inputs, body.outputs))
-            for wire, sort in (*zip(inputs, takes), *zip(outputs, gives)):
-                found[wire] = found[wire] if sort is UNKNOWN else sort
-    sorts: list[Type] = list(graph.memo["sorts"]) if given else graph.memo["sorts"]
-    for wire, sort in given:
-        sorts[wire] = sorts[wire] if sort is UNKNOWN else sort
-    return sorts
+    given: list[tuple[int, Type]] = []
+    for op, inputs, outputs, _ in graph.boxes:
+        takes, gives = op.attrs.get("takes") or (), op.attrs.get("gives") or ()
+        if op.kind == "call":
+            body, inner = op["body"], _sorts(op["body"])
+            takes, gives = ([inner[wire] for wire in side] for side in (body.inputs, body.outputs))
+        given += (*zip(inputs, takes), *zip(outputs, gives))
+    return _with_sorts([UNKNOWN] * graph.wire_count, given)
+
+
+def _with_sorts(sorts: Sorts, given: Sequence[tuple[int, Type]]) -> Sorts:
+    known = {wire: sort for wire, sort in given if sort is not UNKNOWN}
+    return [known.get(wire, sort) for wire, sort in enumerate(sorts)]

@@ -1,12 +1,11 @@
 """The optimiser's equations as rules that users can list, draw, test and prove with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import product
 from typing import Any
 
 from cospan.api.rules import Rule
-from cospan.api.tables import Table, Tabular
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op
@@ -15,6 +14,7 @@ from cospan.passes.simplify.laws import EXACT, FAST_MATH, Law
 from cospan.passes.simplify.optimize import RULE_NAMES
 from cospan.passes.simplify.patterns import Tree, attribute_type, input_names, tree_of
 from cospan.support.errors import CospanError, suggestion
+from cospan.support.tables import Table, Tabular
 from cospan.types.dims import Dim
 from cospan.types.dtypes import DType, f32, f64, i8, i32
 from cospan.types.tensors import TensorType, Type
@@ -49,7 +49,7 @@ class _LawRule(_TrustedRule):
             if self._equation.holds_at(types) and not survey(self.lhs.graph, types).failures
         ]
 
-    def _instances(self, graph: Graph[Op]) -> list[Rule]:
+    def _instances(self, graph: Graph[Op]) -> Sequence[Any]:
         if not self._attributes or all(op.kind != self._left.kind for op in graph.labels):
             return [self]
         makers = {wire: box for box in graph.boxes for wire in box.outputs}

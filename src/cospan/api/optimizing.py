@@ -7,8 +7,7 @@ from typing import Any, Literal, overload
 from cospan.analysis.cost import Cost, program_cost
 from cospan.api.diagram import Diagram
 from cospan.api.diagram import declared_types as given_types
-from cospan.api.rules import changed, require_diagram
-from cospan.api.tables import Table, Tabular
+from cospan.api.rules import require_diagram
 from cospan.check.check import check
 from cospan.check.checked import Checked
 from cospan.check.lower import lower
@@ -26,6 +25,7 @@ from cospan.passes.simplify.regrouping import regroup
 from cospan.passes.simplify.simplifier import is_plain
 from cospan.passes.simplify.stats import RewriteStats, Saving
 from cospan.passes.simplify.untyped import optimize_graph
+from cospan.support.tables import Table, Tabular
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import leaf_types
 
@@ -90,7 +90,7 @@ def optimize(  # type: ignore[misc]
             result = program_graph(regroup(best), emit_again)
         if report:
             before, after = program_cost(program), program_cost(best)
-    optimized = changed(diagram, result)
+    optimized = diagram._changed(result)
     return (optimized, Report(stats.savings(), before, after)) if report else optimized
 
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cospan.api.diagram import Diagram, boxed
-from cospan.api.rules import require_count
 from cospan.frontend.wire import attribute, emit_many, has_wires
 from cospan.graph import terms
 from cospan.graph.wiring import single
 from cospan.ir.op import REQUIRED, Op, Operation, Primitive, declare, make_op, registry
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor
 from cospan.support.errors import CheckError
+from cospan.support.settings import whole
 from cospan.types.patterns import Clash, is_generic, match, share_bounds, symbols_of
 from cospan.types.tensors import TensorType, Type, as_type
 
@@ -60,7 +60,7 @@ def primitive(
         operation = Primitive(
             kind,
             inputs,
-            require_count(outputs, "outputs", 1),
+            whole("outputs", outputs),
             defaults,
             infer=rule,
             impl=lambda **attrs: functools.partial(function, **attrs),

@@ -1,14 +1,15 @@
 """Proofs that two diagrams are equal: chains of rewrites that can be drawn and replayed."""
 
-import os
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from cospan.api.diagram import Diagram
-from cospan.api.rules import Rule, as_diagram, as_rules, require_count
+from cospan.api.rules import Rule, as_diagram, draw_equation
 from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import sites
 from cospan.graph.rewriting import rewrite_at
@@ -18,10 +19,17 @@ from cospan.ir.op import Op
 from cospan.passes.rewriting.equations import listed, require_same_wires
 from cospan.passes.rewriting.matching import bodies
 from cospan.passes.rewriting.nested import Types, declared_types, declares_types, see_through, survey
+from cospan.passes.rewriting.rules import as_rules
+from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, CospanError
 from cospan.support.progress import progress_bar
+from cospan.support.settings import whole
 from cospan.types.patterns import Clash, match
 from cospan.types.tensors import UNKNOWN
+
+if TYPE_CHECKING:
+    from cospan.draw.drawing import EquationStyle, FilePath
+    from cospan.draw.picture import Picture
 
 MOST_REWRITES, _MOST_BOXES = 30_000, 1_000_000
 """The default budget. Each rewrite makes a diagram that is kept, so large diagrams get fewer."""
@@ -110,10 +118,8 @@ class Proof:
             raise CospanError("the steps do not end at the goal")
         return self.goal
 
-    def draw(self, path: str | os.PathLike[str] | None = None, **options: Any) -> Any:
+    def draw(self, path: FilePath | None = None, **options: Unpack[EquationStyle]) -> Picture:
         """The chain of equations, with the match of each step highlighted."""
-        from cospan.api.pictures import draw_equation
-
         self._require_found("draw")
         diagrams = [step.before for step in self.steps] or [self.start]
         return draw_equation(
@@ -151,8 +157,8 @@ def prove(
     if budget is None:
         size = max(1, *(_census(side.graph).total() for side in (start, goal)))
         budget = min(MOST_REWRITES, _MOST_BOXES // size)
-    budget = require_count(budget, "budget")
-    directed = [(rule, backward) for rule in as_rules([rules]) for backward in (False, True)]
+    budget = whole("budget", budget, 0)
+    directed = [(rule, backward) for rule in as_rules([rules], Rule) for backward in (False, True)]
     conditional = any(rule._equation.is_conditional for rule, _ in directed)
     is_typed = conditional or declares_types(f.graph) or declares_types(g.graph)
     types = _common_types(f.graph, g.graph) if is_typed else None
@@ -184,13 +190,11 @@ def _opened(diagram: Diagram) -> Diagram:
     return Diagram(see_through(diagram.graph))
 
 
+@memoized
 def _census(graph: Graph[Op]) -> Counter[str]:
     """How many boxes there are of each name, at every depth."""
-    if "census" not in graph.memo:
-        inside = (_census(body) for op in graph.labels for body in op.graphs.values())
-        graph.memo["census"] = sum(inside, Counter(op.name for op in graph.labels))
-    census: Counter[str] = graph.memo["census"]
-    return census
+    inside = (_census(body) for op in graph.labels for body in op.graphs.values())
+    return sum(inside, Counter(op.name for op in graph.labels))
 
 
 def _distance(state: Diagram, target: Diagram) -> int:

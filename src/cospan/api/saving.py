@@ -11,22 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.api.diagram import Diagram
-from cospan.check.naming import as_new_layers, require_distinct_layers
+from cospan.check.naming import as_new_layers
 from cospan.check.parameters import flatten
-from cospan.check.parts import name_layers_among
 from cospan.frontend.text import storage
 from cospan.frontend.text.document import Document
 from cospan.frontend.text.reader import read
-from cospan.frontend.text.writer import write
 from cospan.support.errors import CheckError, FormatError
 from cospan.types.dtypes import as_dtype
-
-__all__ = ["from_text", "load", "save", "to_text"]
-
-
-def to_text(diagram: Diagram) -> str:
-    """The diagram in the text format, which `from_text` reads."""
-    return write(_document(diagram, {}))
 
 
 def from_text(text: str) -> Diagram:
@@ -46,21 +37,14 @@ def save(diagram: Diagram, path: str | os.PathLike[str], params: Mapping[str, An
     """Writes a diagram and its parameters: as text to a `.cospan` file, or to a `.safetensors` file."""
     if not isinstance(diagram, Diagram):
         raise CheckError(f"save takes a diagram and then a path, but gets {diagram!r:.80} first")
-    storage.store(_document(diagram, {} if params is None else params), Path(path))
+    arrays = {name: _array(name, value) for name, value in flatten({} if params is None else params).items()}
+    storage.store(diagram._document(arrays), Path(path))
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Diagram, dict[str, NDArray[Any]]]:
     """The diagram in a file, and its parameters by path. Nothing in the file is run."""
     document = storage.fetch(Path(path))
     return _diagram(document), document.params
-
-
-def _document(diagram: Diagram, params: Mapping[str, Any]) -> Document:
-    graph = name_layers_among(diagram.graph, flatten(params))
-    require_distinct_layers(graph)
-    return Document(
-        graph, diagram.name, {path: _array(path, value) for path, value in flatten(params).items()}
-    )
 
 
 def _array(path: object, value: Any) -> NDArray[Any]:

@@ -25,7 +25,7 @@ _CELLS_PER_BOX = 20
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """How to show a diagram; `pictures.draw` says what each means."""
+    """How to show a diagram; `Diagram.draw` says what each means."""
 
     depth: int | None = None
     expand: tuple[str, ...] = ()

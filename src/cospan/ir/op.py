@@ -110,7 +110,7 @@ class Macro(Operation):
 
 registry: dict[str, Operation] = {}
 
-_DECLARING = ("api.diagram", "api.derivatives", "api.secure", "dialects.secure.messages")
+_DECLARING = ("api.diagram", "api.derivatives", "dialects.secure.placing", "dialects.secure.messages")
 """Between them, these modules import all that declare operations."""
 
 

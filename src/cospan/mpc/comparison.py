@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from cospan.api.protocol import Protocol, private_as_arrays
-from cospan.api.tables import Table, Tabular
 from cospan.api.tracing import as_diagram
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry, type_of
@@ -30,6 +29,7 @@ from cospan.ir.op import Op, make_op
 from cospan.ir.program import Node, Program
 from cospan.mpc.protecting import Params, bound_params, protect, waiting_types
 from cospan.support.errors import CheckError, Origin
+from cospan.support.tables import Table, Tabular
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Replicated

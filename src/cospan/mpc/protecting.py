@@ -10,14 +10,14 @@ from typing import Any
 from cospan.analysis.intervals.domain import as_interval
 from cospan.api.diagram import Diagram, declared_types
 from cospan.api.protocol import Protocol, argument_type, plan_of, private_as_arrays
-from cospan.api.secure import moves, owned_by
 from cospan.api.tracing import as_diagram
 from cospan.check.check import has_deferred
 from cospan.check.naming import name_layers
 from cospan.check.parameters import flatten, loads
 from cospan.dialects.fixed.formats import DEFAULT_FORMAT
+from cospan.dialects.secure import placing
 from cospan.frontend.wire import has_wires
-from cospan.ir.op import make_op
+from cospan.ir.op import Op, make_op
 from cospan.mpc.captured import Captured
 from cospan.support.errors import CheckError, suggestion
 from cospan.types.dtypes import f64
@@ -98,7 +98,7 @@ def reveal(to: Placement | str) -> Diagram:
     target = as_placement(to)
     if target.is_shared:
         raise CheckError(f"reveal needs a Host or a Mirrored, not {target}, where nobody can read")
-    return moves([make_op("reveal", to=str(target))])
+    return _moves([make_op("reveal", to=str(target))])
 
 
 def protect(
@@ -130,7 +130,7 @@ def protect(
         raise CheckError("the diagram has parameters: say who has them, with owner=")
     captured = Captured()
     if owner is not None:
-        body = owned_by(Diagram(captured.hoisted(body.graph), body.name), as_placement(owner))
+        body = Diagram(placing.owned_by(captured.hoisted(body.graph), as_placement(owner)), body.name)
     within, of_params = _declared({} if ranges is None else ranges, body)
     settings = {"dtype": checked_format(dtype), "check": bool(check), "params": of_params}
     share = make_op("move", to=str(on), **settings)
@@ -139,11 +139,11 @@ def protect(
         for position, source in enumerate(sources)
     ]
     protected = (
-        moves(entries)
-        >> moves([None if isinstance(source, Mirrored) or source == on else share for source in sources])
+        _moves(entries)
+        >> _moves([None if isinstance(source, Mirrored) or source == on else share for source in sources])
         >> body
-        >> moves([share if all(isinstance(source, Mirrored) for source in sources) else None] * len(targets))
-        >> moves([make_op("move" if target.is_shared else "reveal", to=str(target)) for target in targets])
+        >> _moves([share if all(isinstance(source, Mirrored) for source in sources) else None] * len(targets))
+        >> _moves([make_op("move" if target.is_shared else "reveal", to=str(target)) for target in targets])
     )
     return Protected(protected, body.name, params, captured)
 
@@ -180,3 +180,7 @@ def lower(diagram: Diagram, *types: Any, params: Params = None) -> Protocol:
     placed = as_diagram(diagram, "lower")
     params = bound_params(placed, params, types)
     return Protocol(plan_of(placed, declared_types(placed, types) if types else (), params), params)
+
+
+def _moves(ops: Sequence[Op | None]) -> Diagram:
+    return Diagram(placing.moves(ops))

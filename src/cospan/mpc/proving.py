@@ -12,7 +12,6 @@ import numpy as np
 
 from cospan.analysis.intervals.domain import as_interval
 from cospan.api.diagram import declared_types
-from cospan.api.tables import Table, Tabular
 from cospan.api.tracing import as_diagram
 from cospan.check.arguments import leaves_of_values
 from cospan.check.check import check
@@ -27,6 +26,7 @@ from cospan.ir.dce import live_steps
 from cospan.ir.program import Program
 from cospan.mpc.protecting import Params, bound_params, checked_format
 from cospan.support.errors import CheckError, place
+from cospan.support.tables import Table, Tabular
 from cospan.types.fixed import Fixed, fixed64, fixed128
 from cospan.types.tensors import TensorType
 

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.check.arguments import as_array
-from cospan.optim.settings import whole
 from cospan.support.errors import CheckError
+from cospan.support.settings import whole
 from cospan.types.ragged import Ragged
 
 Batch = tuple[Any, ...]

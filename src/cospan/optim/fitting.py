@@ -15,8 +15,8 @@ from cospan.optim.batches import Batch, Feed, feed
 from cospan.optim.loop import train
 from cospan.optim.optimizers import Optimizer, training_step
 from cospan.optim.runs import FilePath, Run
-from cospan.optim.settings import whole
 from cospan.support.errors import CospanError
+from cospan.support.settings import whole
 from cospan.types.dims import Dim, Size
 from cospan.types.dtypes import i64
 from cospan.types.ragged_examples import for_any_lengths

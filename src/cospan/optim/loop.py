@@ -19,9 +19,9 @@ from cospan.optim.checkpoints import DATA, LOSS, probes, resumed
 from cospan.optim.interrupts import WholeSteps
 from cospan.optim.optimizers import Optimizer
 from cospan.optim.runs import FilePath, Run, smoothed
-from cospan.optim.settings import whole
 from cospan.support.errors import CheckError, CospanError
 from cospan.support.progress import status_bar
+from cospan.support.settings import whole
 
 _DIVERGED = "look for NaN in the data, lower the learning rate, or pass clip_norm="
 _BARS = "▁▂▃▄▅▆▇█"

@@ -16,8 +16,8 @@ from cospan.check.paths import is_under
 from cospan.ir.op import make_op
 from cospan.library.basics import working
 from cospan.library.updates import COPIES
-from cospan.optim.settings import amount
 from cospan.support.errors import CheckError, caller
+from cospan.support.settings import amount
 from cospan.types.dtypes import as_dtype, f32
 
 Rate = float | Diagram | Callable[[Any], Any]

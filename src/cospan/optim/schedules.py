@@ -9,8 +9,8 @@ import numpy as np
 from cospan.api import operations as ops
 from cospan.api.diagram import Diagram
 from cospan.api.tracing import as_diagram
-from cospan.optim.settings import amount, whole
 from cospan.support.errors import CheckError
+from cospan.support.settings import amount, whole
 
 
 def _decay(

@@ -16,9 +16,9 @@ from cospan.interop.dask.training import ParallelStep, training_step
 from cospan.optim.batches import Batch, Feed, checksum_of
 from cospan.optim.loop import train
 from cospan.optim.runs import FilePath, Run
-from cospan.optim.settings import whole
 from cospan.support.errors import CheckError
 from cospan.support.extras import require
+from cospan.support.settings import whole
 
 _SAMPLE_ROWS = 32
 _CHECKED_AT_ONCE = 1 << 24

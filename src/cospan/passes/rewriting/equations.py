@@ -174,7 +174,7 @@ class Equation:
                 clash = clash or f"on {listed(types)}, {failures[0].message}"
         if clash:
             hint = "" if self.is_conditional else "; if it is meant for other types, declare them with .typed"
-            raise CheckError(f"the sides of a rule need the same type, but {clash.cause}{hint}")
+            raise CheckError(f"the sides of a rule need the same type, but {clash}{hint}")
 
     def _has_typed_boxes(self) -> bool:
         return all(any(type is not UNKNOWN for type in declared_types(side)) for side in self.sides)

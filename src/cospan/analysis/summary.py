@@ -1,17 +1,18 @@
 """A diagram's table of layers, with the parameters and the work of each."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from cospan.analysis.cost import Cost, Tally, parameter_count
-from cospan.api.diagram import Diagram, declared_types
-from cospan.api.rules import require_count
-from cospan.api.tables import Table, Tabular
 from cospan.check.blame import title
 from cospan.check.check import check
 from cospan.check.checked import Checked
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
 from cospan.ir.structure import is_scope
+from cospan.support.settings import whole
+from cospan.support.tables import Table, Tabular
 from cospan.types.dims import Size
 from cospan.types.tensors import Type
 
@@ -52,12 +53,10 @@ class Summary(Tabular):
         return Table(("layer", "output", "parameters", "FLOPs", "bytes"), rows, total, labels=2)
 
 
-def summary(
-    diagram: Diagram, *types: Any, params: Mapping[str, Any] | None = None, depth: int = 0
-) -> Summary:
-    """A row for each box that does work or has parameters. `depth` opens so many levels of named boxes."""
-    checked, tally = check(diagram.graph, declared_types(diagram, types) if types else (), params), Tally()
-    rows = tuple(_rows(checked, tally, 0, require_count(depth, "depth")))
+def summary(graph: Graph[Op], types: Sequence[Type], params: Mapping[str, Any] | None, depth: int) -> Summary:
+    """A row for each box that does work or has parameters."""
+    checked, tally = check(graph, types, params), Tally()
+    rows = tuple(_rows(checked, tally, 0, whole("depth", depth, 0)))
     loads = {path.removeprefix("/"): load for path, load in checked.params.items()}
     return Summary(rows, parameter_count(loads), *_work(tally.graph(checked)))
 

@@ -1,11 +1,11 @@
-"""Pictures of diagrams and equations, and the page that explores one."""
+"""From graphs and a user's options to a picture, or to the page that explores one."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, TypedDict, Unpack
 
 from cospan.check.arguments import type_of
 from cospan.check.check import check
@@ -20,12 +20,26 @@ from cospan.support.errors import CheckError, CospanError, suggestion
 from cospan.types.ragged_examples import of_examples
 from cospan.types.tensors import Type, as_type
 
-if TYPE_CHECKING:
-    from cospan.api.diagram import Diagram
+FilePath = str | os.PathLike[str]
 
-__all__ = ["Picture", "draw_equation"]
 
-_Path = str | os.PathLike[str] | None
+class Style(TypedDict, total=False):
+    """The options that every picture takes."""
+
+    depth: int | None
+    expand: str | Collection[str] | None
+    fold: bool
+    direction: Literal["right", "down"]
+    width: float | None
+    max_boxes: int
+
+
+class EquationStyle(Style, total=False):
+    """The options of a picture whose sides are settled."""
+
+    types: Sequence[object]
+
+
 _DEFAULTS: dict[str, Any] = {
     "depth": None,
     "expand": (),
@@ -64,13 +78,6 @@ def _are(kind: type, values: Collection[Any]) -> bool:
     return all(isinstance(value, kind) for value in values)
 
 
-def _graph(diagram: Diagram) -> Graph[Op]:
-    graph = getattr(diagram, "graph", None)
-    if not isinstance(graph, Graph):
-        raise CospanError(f"only a diagram can be drawn, not {diagram!r:.80}")
-    return graph
-
-
 def _require_path(path: object) -> None:
     if isinstance(path, str | os.PathLike):
         format_of(path)
@@ -78,30 +85,25 @@ def _require_path(path: object) -> None:
         raise CospanError(f"expected a file name, not {path!r:.80}")
 
 
-def _saved(picture: Picture, path: _Path) -> Picture:
+def _saved(picture: Picture, path: FilePath | None) -> Picture:
     if path is not None:
         picture.save(path)
     return picture
 
 
 def draw(
-    diagram: Diagram,
-    path: _Path | Type = None,
-    *types: Any,
+    graph: Graph[Op],
+    path: Any,
+    types: Sequence[object],
     params: Mapping[str, Any] | None = None,
-    inputs: Sequence[Any] | None = None,
-    **options: Any,
+    inputs: Sequence[object] | None = None,
+    **options: Unpack[Style],
 ) -> Picture:
-    """The picture of a diagram at these input types, saved if a path comes before them.
-
-    `depth` opens that many levels of definitions, and `expand` those with a name or a dotted path.
-    `fold=False` shows equal layers one by one. `direction` is "right" or "down". Rows wrap at `width`
-    pixels, and what lies beyond `max_boxes` is summarised. Given `inputs`, a page shows their values.
-    """
+    """`path` is a file's name, None, or the first of the types."""
     if isinstance(path, Type | Mapping):
         path, types = None, (path, *types)
     _require_path(path)
-    graph, declared = _graph(diagram), list(map(as_type, of_examples(types)))
+    declared = list(map(as_type, of_examples(types)))
     if inputs is None:
         chosen = _options(options)
         checked = with_rows_checked(checked_if_small(graph, declared, params))
@@ -113,7 +115,7 @@ def draw(
     from cospan.draw.values import observe
 
     # Each of several equal layers has its own values.
-    chosen = _options({"fold": False} | options)
+    chosen = _options({"fold": False, **options})
     given = declared or [each if isinstance(each, Type) else type_of(each) for each in of_examples(inputs)]
     checked = with_rows_checked(check(graph, given, params, tolerant=True))
     sheet = Reader().read(checked)
@@ -121,34 +123,29 @@ def draw(
     return _saved(Picture([sheet], chosen, values=values), path)
 
 
-def explore(diagram: Diagram, *inputs: Any, **options: Any) -> Page:
-    """An interactive page. Given values for its inputs, the diagram is run. Types may stand for them."""
-    if _are(Type, inputs) and (inputs or _graph(diagram).inputs or "params" not in options):
-        return draw(diagram, None, *inputs, **options).page()
-    return draw(diagram, inputs=inputs, **options).page()
+def explore(
+    graph: Graph[Op], inputs: Sequence[object], params: Mapping[str, Any] | None, **options: Unpack[Style]
+) -> Page:
+    if _are(Type, inputs) and (inputs or graph.inputs or params is None):
+        return draw(graph, None, inputs, params, **options).page()
+    return draw(graph, None, (), params, inputs, **options).page()
 
 
-def inline(diagram: Diagram) -> str:
+def inline(graph: Graph[Op]) -> str:
     """The SVG that a notebook shows."""
-    return draw(diagram, max_boxes=MOST_BOXES_INLINE).svg
+    return draw(graph, None, (), max_boxes=MOST_BOXES_INLINE).svg
 
 
-def draw_equation(
-    *diagrams: Diagram,
-    path: _Path = None,
-    types: Sequence[Any] = (),
-    reasons: Sequence[str] = (),
-    highlights: Sequence[Collection[int]] = (),
-    **options: Any,
+def equation(
+    graphs: Sequence[Graph[Op]],
+    path: FilePath | None,
+    types: Sequence[object],
+    reasons: Sequence[str],
+    highlights: Sequence[Collection[int]],
+    **options: Unpack[Style],
 ) -> Picture:
-    """Diagrams side by side with `=` between them. It draws the claim, and does not test it.
-
-    `types` are those of every diagram's inputs. `reasons` go over the signs, and `highlights` has, for each
-    diagram, the indices of boxes to pick out, or `~index` for a wire.
-    The options are those of `Diagram.draw`.
-    """
     _require_path(path)
-    chosen, graphs = _options(options), list(map(_graph, diagrams))
+    chosen = _options(options)
     if len(graphs) < 2:
         raise CospanError("an equation has two diagrams or more")
     if isinstance(reasons, str) or len(reasons) >= len(graphs):

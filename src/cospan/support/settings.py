@@ -1,13 +1,12 @@
-"""Checking the numbers that users give to optimisers, schedules and `fit`."""
+"""Checking the numbers that users give as settings: counts, rates and limits."""
 
 import math
 from numbers import Integral, Real
-from typing import Any
 
 from cospan.support.errors import CheckError
 
 
-def amount(name: str, value: Any, *, below: float = math.inf, zero: bool = True) -> float:
+def amount(name: str, value: object, *, below: float = math.inf, zero: bool = True) -> float:
     """A finite number from 0 up, or above 0 if `zero` is not allowed."""
     if (
         isinstance(value, bool)
@@ -20,7 +19,7 @@ def amount(name: str, value: Any, *, below: float = math.inf, zero: bool = True)
     return float(value)
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def whole(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise CheckError(f"{name} is an integer from {least} up, not {value!r:.80}")
     return int(value)

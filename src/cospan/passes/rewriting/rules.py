@@ -1,0 +1,78 @@
+"""Rewrite rules on graphs, and applying some until none matches."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from cospan.graph.hypergraph import Graph
+from cospan.graph.matching import Production
+from cospan.ir.op import Op, distinct_ops
+from cospan.passes.rewriting import matching
+from cospan.passes.rewriting.deferred import change_all
+from cospan.passes.rewriting.equations import Equation
+from cospan.passes.rewriting.nested import Types, see_through
+from cospan.support.errors import CheckError
+from cospan.support.settings import whole
+
+
+class RewriteRule:
+    """A named equation, as a production in either direction. `cs.Rule` makes one from diagrams."""
+
+    def __init__(self, equation: Equation, name: str) -> None:
+        self._equation, self.name = equation, name
+        self._productions: dict[bool, Production[Op]] = {}
+
+    def _production(self, backward: bool = False) -> Production[Op]:
+        if backward not in self._productions:
+            lhs, rhs = self._equation.opened[:: -1 if backward else 1]
+            admit = partial(self._equation.admit, 0 if backward else 1)
+            self._productions[backward] = Production(self.name, lhs, rhs, admit)
+        return self._productions[backward]
+
+    def _instances(self, graph: Graph[Op]) -> Sequence[Self]:
+        """The rules that stand for this one among the boxes of a graph."""
+        return [self]
+
+
+R = TypeVar("R", bound=RewriteRule)
+
+
+def as_rules(given: Iterable[Any], kind: type[R]) -> list[R]:
+    """Rules, given one by one or in collections."""
+    rules: list[R] = []
+    for part in given:
+        rules += part if isinstance(part, Iterable) and not isinstance(part, str) else [part]
+    for rule in rules:
+        if not isinstance(rule, kind):
+            raise CheckError(f"expected a cs.Rule(lhs, rhs), but got {rule!r:.80}")
+    return rules
+
+
+def instances(rules: list[R], graph: Graph[Op]) -> list[R]:
+    """What stands for these rules at any depth of a graph."""
+    if all(type(rule)._instances is RewriteRule._instances for rule in rules):
+        return rules
+    levels, seen = [see_through(graph)], set()
+    for level in levels:
+        for body in (body for op in distinct_ops(level) for body in op.graphs.values()):
+            if id(body) not in seen:
+                seen.add(id(body))
+                levels.append(see_through(body))
+    return list(dict.fromkeys(each for rule in rules for level in levels for each in rule._instances(level)))
+
+
+def rewrite(graph: Graph[Op], rules: Iterable[object], max_steps: int | None) -> Graph[Op]:
+    """The graph, rewritten until no rule matches."""
+    chosen = as_rules(rules, RewriteRule)
+    productions = [rule._production() for rule in chosen]
+    conditional = any(rule._equation.is_conditional for rule in chosen)
+    limit = None if max_steps is None else whole("max_steps", max_steps, 0)
+
+    def change(graph: Graph[Op], types: Types | None) -> Graph[Op]:
+        used: set[RewriteRule] = set()
+        while not used.issuperset(current := instances(chosen, graph)):  # A rewrite may call for new ones.
+            used, entering = set(current), types or matching.entering_types(graph, conditional)
+            graph = matching.rewrite(graph, [rule._production() for rule in current], entering, limit)
+        return graph
+
+    return change_all(graph, change, tuple(chosen), lambda op: any(op in p.lhs.labels for p in productions))

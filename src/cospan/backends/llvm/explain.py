@@ -4,9 +4,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cospan.backends.llvm.scheduling.plan import Launch, Plan
+from cospan.backends.llvm.scheduling.plan import Plan
+from cospan.ir.op import Op
 from cospan.ir.program import Node
 from cospan.support.errors import place
+
+Stages = tuple[frozenset[int], ...]
+"""The numbers of the boxes in each loop."""
 
 _NAMES_SHOWN = 14
 
@@ -22,6 +26,8 @@ class KernelReport:
     line: str
     launches: int
     seconds: float | None
+    is_external: bool = False
+    """Whether it is no machine code, but a call back into Python."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,11 +41,13 @@ class Explanation:
     """How often each rule of the optimiser fired, before any kernel was made."""
 
     def __repr__(self) -> str:
-        launches = sum(kernel.launches for kernel in self.kernels)
+        launches = [kernel.launches for kernel in self.kernels if not kernel.is_external]
+        calls = sum(kernel.launches for kernel in self.kernels if kernel.is_external)
+        callbacks = f" and {_counted(calls, 'call')} back into Python" if calls else ""
         timing = "give explain() arguments to time them" if self.seconds is None else _duration(self.seconds)
         lines = [
-            f"{_counted(self.boxes, 'primitive')} in {_counted(launches, 'launch', 'launches')} of "
-            f"{_counted(len(self.kernels), 'kernel')}; {timing}"
+            f"{_counted(self.boxes, 'primitive')} in {_counted(sum(launches), 'launch', 'launches')} of "
+            f"{_counted(len(launches), 'kernel')}{callbacks}; {timing}"
         ]
         if self.rules:
             lines.append("optimiser  " + ", ".join(f"{rule} x{count}" for rule, count in self.rules.items()))
@@ -48,8 +56,9 @@ class Explanation:
             if kernel.seconds is not None and self.seconds:
                 time = f"{_duration(kernel.seconds):>10} {kernel.seconds / self.seconds:4.0%}"
             times = f"x{kernel.launches}" if kernel.launches > 1 else ""
+            where = "python" if kernel.is_external else "kernel"
             parts = (time, times, _listed(kernel.definitions, 4), kernel.line)
-            lines.append(f"kernel {number:<3} " + "  ".join(filter(None, parts)))
+            lines.append(f"{where} {number:<3} " + "  ".join(filter(None, parts)))
             lines += [f"    {_listed(loop, _NAMES_SHOWN) or 'copy'}" for loop in kernel.loops]
         return "\n".join(line.rstrip() for line in lines)
 
@@ -57,27 +66,32 @@ class Explanation:
 def explain(
     plan: Plan, rules: Mapping[str, int], ticks: Sequence[float] | None = None, seconds: float | None = None
 ) -> Explanation:
-    """`ticks` gives each launch's share of the `seconds` that one call takes."""
-    places: dict[int, list[int]] = {}
-    for number, launch in enumerate(plan.launches):
-        places.setdefault(launch.kernel, []).append(number)
+    """`ticks` gives the share that each launch, and then each external call, has of a call's `seconds`."""
+    boxes = plan.lowered.boxes
+    work: list[tuple[int | Op, Stages]] = [(launch.kernel, launch.stages) for launch in plan.launches]
+    work += [(boxes[min(call.boxes)].op, (call.boxes,)) for call in plan.calls.values()]
+    places: dict[int | Op, list[int]] = {}
+    for number, (code, _) in enumerate(work):
+        places.setdefault(code, []).append(number)
     reports = []
-    for numbers in places.values():
+    for code, numbers in places.items():
         share = None
         if ticks is not None and seconds is not None:
             share = seconds * sum(ticks[number] for number in numbers) / max(sum(ticks), 1)
-        reports.append(_report(plan.launches[numbers[0]], plan.lowered.boxes, len(numbers), share))
-    computed = {box for launch in plan.launches for stage in launch.stages for box in stage}
+        reports.append(_report(work[numbers[0]][1], boxes, len(numbers), share, isinstance(code, Op)))
+    computed = {box for _, stages in work for stage in stages for box in stage}
     return Explanation(tuple(reports), len(computed), seconds, rules)
 
 
-def _report(launch: Launch, boxes: Sequence[Node], launches: int, seconds: float | None) -> KernelReport:
-    loops = [[boxes[number] for number in sorted(stage)] for stage in launch.stages]
+def _report(
+    stages: Stages, boxes: Sequence[Node], launches: int, seconds: float | None, is_external: bool
+) -> KernelReport:
+    loops = [[boxes[number] for number in sorted(stage)] for stage in stages]
     nodes = list(itertools.chain.from_iterable(loops))
     definitions = dict.fromkeys(" / ".join(node.path) for node in nodes if node.path)
     line = next((place(node.origin) for node in nodes if node.origin), "")
-    names = tuple(tuple(node.op.kind for node in loop) for loop in loops)
-    return KernelReport(names, tuple(definitions), line, launches, seconds)
+    names = tuple(tuple(node.op.name for node in loop) for loop in loops)
+    return KernelReport(names, tuple(definitions), line, launches, seconds, is_external)
 
 
 def _listed(names: Sequence[str], limit: int) -> str:

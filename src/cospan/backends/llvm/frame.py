@@ -14,7 +14,7 @@ import numpy as np
     ARRAYS,  # the address of the description of the arguments and results
     PYTHON,  # the address of `PYTHON_TABLE`
     RELEASES_LOCK,  # whether the call is long enough to let other Python threads run
-    PROFILE,  # the address of a tick count for each launch, or 0
+    PROFILE,  # the address of a tick count for each launch and external call, or 0
     STATUS,  # 0, or the number of the failure, counted from 1
     DETAILS,  # and the next two: the numbers in the failure's message
 ) = range(9)
@@ -28,6 +28,7 @@ PYTHON_FUNCTIONS = (
     "PyEval_SaveThread",
     "PyGILState_Ensure",
     "PyGILState_Release",
+    "PyLong_FromLongLong",
     "PyObject_Call",
     "PyTuple_GetItem",
     "PyTuple_New",

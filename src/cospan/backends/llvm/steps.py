@@ -116,6 +116,35 @@ class Read(NamedTuple):
     symbol: Dim
     view: View
 
+    @property
+    def touched(self) -> list[Buffer]:
+        return [self.view.buffer] if self.view.buffer else []
+
+    def mapped(self, change: Callable[[View], View]) -> "Read":
+        return Read(self.symbol, change(self.view))
+
+
+class ExternalCall(NamedTuple):
+    """Calls a function outside the generated code, on the thread that called the program.
+
+    It gets one word for the address of each operand and result, which are contiguous, and one for each size.
+    It is pure, and writes only its results. What it raises ends the program's call.
+    """
+
+    function: Callable[..., None]
+    operands: tuple[View, ...]
+    results: tuple[View, ...]
+    sizes: tuple[Size, ...]
+    boxes: frozenset[int]
+
+    @property
+    def touched(self) -> list[Buffer]:
+        return [view.buffer for view in (*self.operands, *self.results) if view.buffer]
+
+    def mapped(self, change: Callable[[View], View]) -> "ExternalCall":
+        operands, results = tuple(map(change, self.operands)), tuple(map(change, self.results))
+        return self._replace(operands=operands, results=results)
+
 
 class Failure(NamedTuple):
     """What to raise. The message has a `{}` for each detail."""
@@ -154,13 +183,14 @@ class Branch(NamedTuple):
     if_false: "list[Step]"
 
 
-Step: TypeAlias = Stage | Group | Read | Require | LeaveUnless | Repeat | Branch
+Leaf: TypeAlias = Stage | Read | ExternalCall
+Step: TypeAlias = Leaf | Group | Require | LeaveUnless | Repeat | Branch
 
 
-def leaves(steps: Sequence[Step]) -> Iterator[Stage | Read]:
+def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
     """Every step that touches memory, at any depth."""
     for step in steps:
-        if isinstance(step, Stage | Read):
+        if isinstance(step, Leaf):
             yield step
         elif isinstance(step, Group):
             yield from step.stages
@@ -172,11 +202,7 @@ def leaves(steps: Sequence[Step]) -> Iterator[Stage | Read]:
 
 
 def touched(step: Step) -> Iterator[Buffer]:
-    for leaf in leaves([step]):
-        if isinstance(leaf, Stage):
-            yield from leaf.touched
-        elif leaf.view.buffer:
-            yield leaf.view.buffer
+    return (buffer for leaf in leaves([step]) for buffer in leaf.touched)
 
 
 def rewritten(steps: Sequence[Step], change: Callable[[list[Step]], list[Step]]) -> list[Step]:

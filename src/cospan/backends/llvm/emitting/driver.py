@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from cospan.backends.llvm import frame
 from cospan.backends.llvm.emitting.kernels import emit_kernel
@@ -12,7 +13,7 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Int, Unit
 from cospan.backends.llvm.runtime.ir import I32, I64, PTR, VOID
 from cospan.backends.llvm.runtime.target import Target
-from cospan.backends.llvm.scheduling.plan import Action, Choice, Fetch, Loop, Plan, Run, Test
+from cospan.backends.llvm.scheduling.plan import Action, Choice, Fetch, Invoke, Loop, Plan, Run, Test
 from cospan.types.dims import Size
 
 DRIVER = "driver"
@@ -46,20 +47,27 @@ def _ticks(b: Builder) -> Int:
     return Int(b, b.intrinsic("llvm.readcyclecounter", I64, []))
 
 
+@contextmanager
+def _profiled(b: Builder, registers: ir.Value, number: Callable[[], Index]) -> Iterator[None]:
+    """Adds the ticks of the block to an entry of the profile, if the frame has one."""
+    profiling, started = word_at(b, registers, frame.PROFILE) > 0, b.variable(0)
+    with b.if_then(profiling, likely=False):
+        started.set(_ticks(b))
+    yield
+    with b.if_then(profiling, likely=False):
+        profile, entry = pointer_at(b, registers, frame.PROFILE), number()
+        set_word(b, profile, entry, word_at(b, profile, entry) + _ticks(b) - started.get())
+
+
 def _define_launcher(unit: Unit) -> ir.Function:
     """A loop over a table, so that the code grows with the number of different kernels only."""
     b = unit.function("launch", VOID, [PTR, I64, I64])
     registers, first, count = b.args
     record = b.variable(b.offset(pointer_at(b, registers, frame.LAUNCHES), first * WORD))
-    profiling = word_at(b, registers, frame.PROFILE) > 0
     with b.loop(0, count):
-        current, started = record.get(), b.variable(0)
-        with b.if_then(profiling, likely=False):
-            started.set(_ticks(b))
-        b.call_with(pointer_at(b, current, 0), registers, current)
-        with b.if_then(profiling, likely=False):
-            profile, number = pointer_at(b, registers, frame.PROFILE), word_at(b, current, 2)
-            set_word(b, profile, number, word_at(b, profile, number) + _ticks(b) - started.get())
+        current = record.get()
+        with _profiled(b, registers, lambda: word_at(b, current, 2)):
+            b.call_with(pointer_at(b, current, 0), registers, current)
         record.set(b.offset(current, word_at(b, current, 1) * WORD))
     b.ret_void()
     return b.function
@@ -94,6 +102,8 @@ class _Driver:
         for action in actions:
             if isinstance(action, Run):
                 b.call_with(self.launcher, self.registers, action.word, action.launches)
+            elif isinstance(action, Invoke):
+                self._invoke(action)
             elif isinstance(action, Fetch):
                 words = pointer_at(b, self.registers, action.register)
                 self._bind(action.symbol, word_at(b, words, self._size(action.offset)))
@@ -109,6 +119,21 @@ class _Driver:
             else:
                 assert leave_unless is not None
                 leave_unless(self._is_true(str(action.symbol)))
+
+    def _invoke(self, call: Invoke) -> None:
+        b, registers = self.b, self.registers
+        values = [word_at(b, registers, register) + self._size(offset) for register, offset in call.addresses]
+        values += map(self._size, call.sizes)
+        function, context = (pointer_at(b, registers, call.register + word) for word in range(2))
+        with (
+            b.borrowed_stack(WORD * len(values)) as words,
+            _profiled(b, registers, lambda: len(self.plan.launches) + call.number),
+        ):
+            for position, value in enumerate(values):
+                set_word(b, words, position, value)
+            raised = b.call_with(function, registers, context, words, len(values), result=I64)
+        with b.if_then(b.icmp("!=", raised, I64(0)), likely=False):
+            b.ret(I64(-call.status))
 
     def _test(self, test: Test) -> None:
         b = self.b

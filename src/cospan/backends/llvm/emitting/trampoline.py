@@ -1,4 +1,4 @@
-"""The one function through which Python enters compiled code, written against Python's C interface.
+"""The ways from Python into compiled code and back, written against Python's C interface.
 
 `trampoline(frame, arrays)` checks that the arrays have the dtypes and shapes that the frame was made for,
 allocates the results, and runs the driver. It returns the tuple of results; None if the arrays do not
@@ -8,6 +8,7 @@ fit; False if the frame's memory is in use; or, after a failure, the bytes of th
 rank and extents; for each result its register, a function that makes it, and that function's arguments.
 """
 
+from functools import partial
 from typing import Any
 
 from cospan.backends.llvm import frame
@@ -16,7 +17,7 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Int, Unit
 from cospan.backends.llvm.runtime.ir import I32, I64, PTR, VOID
 
-TRAMPOLINE = "trampoline"
+TRAMPOLINE, CALL_PYTHON = "trampoline", "call_python"
 # The header of a Python object ends with its type. The fields of a NumPy array follow it, in an order
 # that NumPy's binary interface fixes.
 _HEADER = object.__basicsize__ // WORD
@@ -30,6 +31,34 @@ TRAMPOLINE_LIBRARY = f"trampoline/host/{_HEADER}"
 def build_library(unit: Unit, _header: str) -> None:
     unit.is_optimised = False
     _Trampoline(unit.function(TRAMPOLINE, PTR, [PTR, PTR], export=True)).emit()
+    _emit_call_python(unit.function(CALL_PYTHON, I64, [PTR, PTR, PTR, I64], export=True))
+
+
+def _emit_call_python(b: Builder) -> None:
+    """The function of an `Invoke` whose context is a Python callable, which gets the words as ints.
+
+    An exception stays set in the thread, for the trampoline to return with. A ctypes callback would lose it.
+    """
+    registers, function, words, count = b.args
+    python = partial(call_python, b, registers)
+    held, raised = python("PyGILState_Ensure", I32), b.variable(1)
+    arguments, done = python("PyTuple_New", PTR, count), b.new_block()
+
+    def made(value: ir.Value) -> ir.Value:
+        b.leave_unless(b.icmp("!=", value, PTR.zero), done)
+        return value
+
+    made(arguments)
+    with b.loop(0, count) as position:
+        number = made(python("PyLong_FromLongLong", PTR, word_at(b, words, position)))
+        python("PyTuple_SetItem", I32, arguments, position, number)
+    python("Py_DecRef", VOID, made(python("PyObject_Call", PTR, function, arguments, PTR.zero)))
+    raised.set(0)
+    b.branch(done)
+    b.block = done
+    python("Py_DecRef", VOID, arguments)  # It accepts NULL.
+    python("PyGILState_Release", VOID, held)
+    b.ret(raised.get())
 
 
 class _Trampoline:
@@ -68,7 +97,7 @@ class _Trampoline:
         with b.if_then(b.equal(status, 0), likely=True):
             self.leave(made)
         self.python("Py_DecRef", VOID, made)
-        # A negative status says that a signal handler has raised.
+        # A negative status says that a signal handler or an external call has raised.
         set_word(b, self.registers, frame.STATUS, b.most(status, -status))
         with b.if_then(status < 0):
             self.leave(PTR.zero)

@@ -7,7 +7,7 @@ carries. This is what makes those, and updates of state, happen in place.
 import math
 from collections.abc import Sequence
 
-from cospan.backends.llvm.steps import Read, Stage, Step, rewritten, touched
+from cospan.backends.llvm.steps import ExternalCall, Leaf, Stage, Step, leaves, rewritten
 from cospan.backends.llvm.views import Buffer, View, is_whole
 
 Life = list[tuple[float, float]]
@@ -31,9 +31,12 @@ class Aliases:
     def elide_copies(self, steps: Sequence[Step], depth: int, targets: Sequence[Buffer]) -> None:
         """Looks at one scope, which writes each of its targets once, at its end."""
         uses: dict[Buffer, list[int]] = {}
+        last_call = -1
         for position, step in enumerate(steps):
-            for buffer in touched(step):
-                uses.setdefault(self.root(buffer), []).append(position)
+            for leaf in leaves([step]):
+                last_call = position if isinstance(leaf, ExternalCall) else last_call
+                for buffer in leaf.touched:
+                    uses.setdefault(self.root(buffer), []).append(position)
         lives: dict[Buffer, Life] = {
             buffer: [(used[0], used[-1])]
             for buffer, used in uses.items()
@@ -42,7 +45,9 @@ class Aliases:
         for target in targets:
             if target in uses:
                 *reads, write = uses[target]
-                lives[target] = [(-math.inf, reads[-1] if reads else -1), (write, math.inf)]
+                # An external call may raise, and the old state must then still be there.
+                needed = max([*reads, last_call if target.role == "state" else -1])
+                lives[target] = [(-math.inf, needed), (write, math.inf)]
         fixed = set(targets)
         for step in steps:
             ends = _ends_of_copy(step)
@@ -83,15 +88,11 @@ class Aliases:
         def change(block: list[Step]) -> list[Step]:
             result: list[Step] = []
             for step in block:
-                if isinstance(step, Read):
-                    result.append(Read(step.symbol, self.resolved(step.view)))
-                elif isinstance(step, Stage) and any(buffer in self._same for buffer in step.touched):
-                    stage = step.mapped(self.resolved)
-                    ends = _ends_of_copy(stage)
-                    if ends is None or ends[0] is not ends[1]:
-                        result.append(stage)
-                else:
-                    result.append(step)
+                if isinstance(step, Leaf) and any(buffer in self._same for buffer in step.touched):
+                    step = step.mapped(self.resolved)
+                    if (ends := _ends_of_copy(step)) and ends[0] is ends[1]:
+                        continue
+                result.append(step)
             return result
 
         return rewritten(steps, change)

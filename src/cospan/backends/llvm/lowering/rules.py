@@ -1,13 +1,13 @@
 """The rule for each primitive, and the lowering of a whole program."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from cospan.backends.llvm.elementwise import ELEMENTWISE
-from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, load
-from cospan.backends.llvm.lowering import control, indexing, matrices, tensors
+from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, Formula, load
+from cospan.backends.llvm.lowering import control, external, indexing, matrices, tensors
 from cospan.backends.llvm.lowering.scope import Lowering, Rule, Scope
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import Step
@@ -43,6 +43,10 @@ RULES: dict[str, Rule] = {
 }
 
 
+def _lower(scope: Scope, node: Node) -> Sequence[Formula]:
+    return RULES.get(node.op.kind, external.call_back)(scope, node)
+
+
 class Lowered(NamedTuple):
     steps: list[Step]
     inputs: list[Buffer]
@@ -57,7 +61,7 @@ def lower_to_stages(
     program: Program, params: Mapping[str, NDArray[Any]], feedback: Mapping[int, int], fast_math: bool = False
 ) -> Lowered:
     """`feedback` maps the position of an output tensor to that of the input which it replaces."""
-    lowering = Lowering(RULES, params, Slabs(sum(array.nbytes for array in params.values())), fast_math)
+    lowering = Lowering(_lower, params, Slabs(sum(array.nbytes for array in params.values())), fast_math)
     scope = Scope(lowering)
     state = set(feedback.values())
     inputs = [

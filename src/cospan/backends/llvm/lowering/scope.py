@@ -15,7 +15,6 @@ from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import SYMBOL_PREFIX, Failure, Read, Require, Stage, Step, stage_of
 from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, whole
 from cospan.ir.program import Node, Program
-from cospan.support.errors import CospanError
 from cospan.types.dims import Dim, Size, bounds
 from cospan.types.dtypes import DType, i64
 
@@ -35,7 +34,7 @@ _LONG_ROW = 32
 class Lowering:
     """What all the scopes of one program share."""
 
-    rules: Mapping[str, Rule]
+    rule: Rule
     params: Mapping[str, NDArray[Any]]
     slabs: Slabs
     fast_math: bool
@@ -75,13 +74,9 @@ class Scope:
         self.demand = demand_of(program)
         self.wires = dict(zip(program.inputs, inputs, strict=True))
         for node in self.demand.nodes:
-            rule = self.lowering.rules.get(node.op.kind)
-            if rule is None:
-                message = f"the native back end cannot run {node.op.kind!r}"
-                raise CospanError(message, node.origin)
             self.box = frozenset((len(self.lowering.boxes),))
             self.lowering.boxes.append(node)
-            for wire, result in zip(node.outputs, rule(self, node), strict=True):
+            for wire, result in zip(node.outputs, self.lowering.rule(self, node), strict=True):
                 self.wires[wire] = result
                 if self._should_keep(wire, result):
                     self.settle(wire)

@@ -2,23 +2,27 @@
 
 import itertools
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from cospan.backends.llvm import frame
 from cospan.backends.llvm.emitting.driver import DRIVER, kernel_name
+from cospan.backends.llvm.emitting.trampoline import CALL_PYTHON, TRAMPOLINE_LIBRARY
 from cospan.backends.llvm.lowering.weights import snapshot
 from cospan.backends.llvm.running import memory
 from cospan.backends.llvm.running.layout import Layout, Layouts, value_of
 from cospan.backends.llvm.running.loading import Trampoline, load_plan, trampoline_for
 from cospan.backends.llvm.running.memory import Arena, Array, address_of
+from cospan.backends.llvm.runtime.jit import shared_library
 from cospan.backends.llvm.runtime.threads import thread_count, usable_cpus
 from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER, Plan
 from cospan.backends.llvm.views import Buffer
-from cospan.support.errors import located
+from cospan.support.errors import CospanError, located
 
 _FRAMES_KEPT = 256
 _WORK_WITH_LOCK = 200_000
@@ -38,6 +42,19 @@ class _Lane:
 
     arena: Arena = field(default_factory=Arena)
     trampolines: dict[tuple[object, ...], Trampoline] = field(default_factory=dict)
+
+
+class _Calling(threading.local):
+    """Whether this thread is in an external call of one program."""
+
+    is_inside = False
+
+    def run(self, function: Callable[..., None], *words: int) -> None:
+        try:
+            self.is_inside = True
+            function(*words)
+        finally:
+            self.is_inside = False
 
 
 class Machine:
@@ -62,6 +79,11 @@ class Machine:
             if isinstance(buffer, Buffer) and buffer.array is not None:
                 self._constants.append(self._snapshot(buffer))
                 self._blank[register] = address_of(self._constants[-1])
+        self._calling = _Calling()
+        self._callbacks = [partial(self._calling.run, call.function) for call in plan.calls.values()]
+        for register, callback in zip(plan.calls, self._callbacks):
+            address = shared_library(TRAMPOLINE_LIBRARY).address(CALL_PYTHON)
+            self._blank[register : register + 2] = address, id(callback)
 
     def _snapshot(self, buffer: Buffer) -> Array:
         """A constant that nobody can change behind our back, as they cannot change the packed weights."""
@@ -107,6 +129,8 @@ class Machine:
 
     def trampolines(self, arrays: tuple[Array, ...], sizes: Mapping[str, int]) -> Iterator[Trampoline]:
         """Trampolines for these arguments, each with its own memory. The caller takes the first free one."""
+        if self._state and self._calling.is_inside:
+            raise CospanError("a program with state cannot be called by one of its own primitives")
         key = (*(sizes.get(name) for name in self._symbols), *(array.shape for array in arrays))
         for position in itertools.count():
             if position == len(self._lanes):
@@ -122,7 +146,7 @@ class Machine:
 
     def profiler(self, arrays: tuple[Array, ...], sizes: Mapping[str, int]) -> tuple[Trampoline, Array]:
         """A trampoline that adds the clock ticks of each launch to the array."""
-        ticks = np.zeros(len(self.plan.launches), np.int64)
+        ticks = np.zeros(len(self.plan.launches) + len(self.plan.calls), np.int64)
         registers = self._registers(_Lane(), arrays, sizes)
         registers[frame.PROFILE] = address_of(ticks)
         registers.kept.append(ticks)
@@ -132,7 +156,7 @@ class Machine:
         # The pool caps the workers, so planning for every core lets its size change later.
         layout = self._layouts.at(sizes, self._threads or max(thread_count(), self._cpus))
         registers = self._blank.copy().view(Registers)
-        registers.kept = [self._library, self._launches, self._constants, self._state]
+        registers.kept = [self._library, self._launches, self._constants, self._state, self._callbacks]
         for name in self._symbols:
             registers[self.plan.registers[name]] = sizes.get(name, 0)
         registers[frame.RELEASES_LOCK] = self.plan.has_loops or layout.work > _WORK_WITH_LOCK

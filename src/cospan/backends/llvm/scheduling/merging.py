@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cospan.backends.llvm.kernel_ir import REDUCTIONS, Assembler, Instruction, cost, pruned
 from cospan.backends.llvm.lowering.scope import MAX_COST, MAX_LENGTH, MAX_VIEWS
 from cospan.backends.llvm.scheduling.ordering import fuse
-from cospan.backends.llvm.steps import Read, Stage, Step, leaves, rewritten
+from cospan.backends.llvm.steps import Stage, Step, leaves, rewritten
 from cospan.backends.llvm.views import Buffer, View, element_count
 
 
@@ -61,10 +61,10 @@ def _without_dead_stores(steps: list[Step]) -> list[Step]:
     """Drops the stores of values that now only pass through registers."""
     read: set[Buffer | None] = set()
     for leaf in leaves(steps):
-        if isinstance(leaf, Read):
-            read.add(leaf.view.buffer)
-        else:
+        if isinstance(leaf, Stage):
             read.update(view.buffer for step in leaf.code for view in step.views[len(step.written) :])
+        else:
+            read.update(leaf.touched)
 
     def wanted(sink: Instruction) -> bool:
         buffer = sink.views[0].buffer

@@ -21,6 +21,7 @@ from cospan.backends.llvm.scheduling.merging import merge_stages
 from cospan.backends.llvm.scheduling.slots import Lives, Slot, share_slots
 from cospan.backends.llvm.steps import (
     Branch,
+    ExternalCall,
     Failure,
     Group,
     LeaveUnless,
@@ -55,6 +56,20 @@ class Fetch(NamedTuple):
     offset: Size
 
 
+class Invoke(NamedTuple):
+    """An external call. Its register holds the address of a C function, and the next one its context:
+
+    `int64 function(frame, context, int64 *words, int64 count)`, which gives 0 unless it has raised.
+    """
+
+    number: int
+    register: int
+    addresses: tuple[tuple[int, Size], ...]
+    """For each tensor, the register of its buffer and an offset in bytes."""
+    sizes: tuple[Size, ...]
+    status: int
+
+
 class Test(NamedTuple):
     low: Size
     high: Size
@@ -76,7 +91,7 @@ class Choice(NamedTuple):
     if_false: "list[Action]"
 
 
-Action: TypeAlias = Run | Fetch | Test | LeaveUnless | Loop | Choice
+Action: TypeAlias = Run | Invoke | Fetch | Test | LeaveUnless | Loop | Choice
 
 LAUNCH_HEADER = 3
 """A launch's record holds its kernel's address, its own length and its number; then, for each
@@ -96,6 +111,8 @@ class Plan:
     actions: list[Action] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    calls: dict[int, ExternalCall] = field(default_factory=dict)
+    """By their first register. A profile counts their ticks after those of the launches."""
     exits: list[Exit] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
     registers: dict[Buffer | str, int] = field(default_factory=dict)
@@ -152,7 +169,7 @@ class _Planner:
         self.lives = Lives()
         uses: Counter[Buffer] = Counter()
         for leaf in leaves(steps):
-            uses.update(set(leaf.touched) if isinstance(leaf, Stage) else filter(None, [leaf.view.buffer]))
+            uses.update(set(leaf.touched))
         self.private = {buffer for group in _groups(steps) for buffer in private_buffers(group, uses)}
         self._kernels: dict[Template, int] = {}
         self._words = 0
@@ -192,7 +209,19 @@ class _Planner:
         self.plan.register(str(symbol))
         return str(symbol)
 
+    def _invoke(self, call: ExternalCall) -> Invoke:
+        plan, register = self.plan, self.plan.reserve(2)
+        addresses = tuple(
+            (plan.register(view.buffer), view.offset * view.dtype.numpy.itemsize)
+            for view in (*call.operands, *call.results)
+            if view.buffer
+        )
+        plan.calls[register] = call
+        return Invoke(len(plan.calls) - 1, register, addresses, call.sizes, self._exit(None))
+
     def _control(self, step: Step) -> Action:
+        if isinstance(step, ExternalCall):
+            return self._invoke(step)
         if isinstance(step, Read):
             assert step.view.buffer is not None
             return Fetch(self._symbol(step.symbol), self.plan.register(step.view.buffer), step.view.offset)

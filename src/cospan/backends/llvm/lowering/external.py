@@ -1,0 +1,64 @@
+"""How a primitive that has no kernel becomes a call back into Python, where the interpreter runs it."""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cospan.backends.llvm.kernel_ir import Formula, load
+from cospan.backends.llvm.lowering.scope import Scope
+from cospan.backends.llvm.steps import ExternalCall
+from cospan.backends.llvm.views import whole
+from cospan.backends.numpy.interpreter import Interpreter
+from cospan.ir.attributes import dims_of
+from cospan.ir.op import Primitive
+from cospan.ir.program import Node, Program
+from cospan.support.caches import BoundedCache
+from cospan.support.errors import CospanError
+from cospan.types.dims import Dim, symbols
+from cospan.types.tensors import TensorType
+
+_SIZES_KEPT = 256
+_memory_at = (ctypes.c_char * sys.maxsize).from_address
+
+
+def call_back(scope: Scope, node: Node) -> list[Formula]:
+    operation = node.op.operation
+    if not isinstance(operation, Primitive) or operation.impl is None:
+        raise CospanError(f"the native back end cannot run {node.op.name!r}", node.origin)
+    operands = [scope.wires[wire] for wire in node.inputs]
+    views = tuple(map(scope.contiguous, operands))
+    results = [scope.temporary(type.dtype, type.shape) for type in node.types]
+    callback = _Callback(node, [TensorType(operand.dtype, operand.shape) for operand in operands])
+    sizes = tuple(map(Dim, callback.dims))
+    scope.steps.append(ExternalCall(callback, views, tuple(map(whole, results)), sizes, scope.box))
+    return [load(whole(result), result.shape) for result in results]
+
+
+class _Callback:
+    """One node as a program. It works on copies, since an `impl` or a traceback may keep its arrays."""
+
+    def __init__(self, node: Node, takes: Sequence[TensorType]) -> None:
+        types = [*takes, *node.types]
+        inputs, outputs = tuple(range(len(takes))), tuple(range(len(takes), len(types)))
+        self.program = Program([replace(node, inputs=inputs, outputs=outputs)], inputs, outputs, types)
+        in_shapes = {str(symbol) for type in types for size in type.shape for symbol in symbols(size)}
+        self.dims = sorted(in_shapes | dims_of(node.op))
+        self._prepared = BoundedCache[tuple[int, ...], tuple[Interpreter, list[tuple[int, ...]]]](_SIZES_KEPT)
+
+    def __call__(self, *words: int) -> None:
+        program = self.program
+        sizes = words[program.wire_count :]
+        if (prepared := self._prepared.get(sizes)) is None:
+            interpreter = Interpreter(program, dict(zip(self.dims, sizes, strict=True)))
+            prepared = self._prepared[sizes] = interpreter, list(map(interpreter.shape, program.types))
+        interpreter, shapes = prepared
+
+        def tensor(wire: int) -> np.ndarray:
+            return np.ndarray(shapes[wire], program.types[wire].dtype.numpy, _memory_at(words[wire]))
+
+        results = interpreter([tensor(wire).copy() for wire in program.inputs])
+        for wire, result in zip(program.outputs, results, strict=True):
+            tensor(wire)[...] = result

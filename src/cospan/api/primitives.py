@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ from cospan.api.diagram import Diagram, boxed
 from cospan.frontend.wire import attribute, emit_many, has_wires
 from cospan.graph import terms
 from cospan.graph.wiring import single
-from cospan.ir.op import REQUIRED, Op, Operation, Primitive, declare, make_op, registry
+from cospan.ir.op import REQUIRED, USER, Op, Primitive, declare, make_op
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor
 from cospan.support.errors import CheckError
 from cospan.support.settings import whole
@@ -18,8 +18,6 @@ from cospan.types.patterns import Clash, is_generic, match, share_bounds, symbol
 from cospan.types.tensors import TensorType, Type, as_type
 
 Function = Callable[..., Any]
-
-_declared: weakref.WeakSet[Operation] = weakref.WeakSet()
 
 
 def primitive(
@@ -52,20 +50,19 @@ def primitive(
         kind = function.__name__ if name is None else name
         if not isinstance(kind, str) or not kind.isidentifier():
             raise CheckError(f"a primitive's name is an identifier, not {kind!r:.80}: pass name=")
-        if kind in registry and registry[kind] not in _declared:
-            raise CheckError(f"cospan already has an operation {kind!r}: pass another name=")
         inputs, defaults = _parameters(function)
         if results is not None and inputs != len(types):
             raise CheckError(f"{kind} takes {inputs} inputs, but is given {len(types)} types")
         operation = Primitive(
-            kind,
+            USER + kind,
             inputs,
             whole("outputs", outputs),
             defaults,
+            Trait.MAY_RAISE,
             infer=rule,
             impl=lambda **attrs: functools.partial(function, **attrs),
         )
-        _declared.add(declare(operation))
+        declare(operation)
         return _UserPrimitive(operation, function.__doc__)
 
     return decorate
@@ -136,7 +133,7 @@ class _UserPrimitive(Diagram):
     """Like `cs.add`: it composes, runs on arrays, is traced on wires, and takes attributes by keyword."""
 
     def __init__(self, operation: Primitive, doc: str | None) -> None:
-        self._name, self._operation, self.__doc__ = operation.name, operation, doc
+        self._name, self._operation, self.__doc__ = operation.title, operation, doc
 
     @functools.cached_property
     def _term(self) -> terms.Term[Op]:  # type: ignore[override]

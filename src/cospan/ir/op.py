@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,6 +25,9 @@ MAX_NESTING = 64
 
 REQUIRED: Any = object()
 """The default of an attribute that has none."""
+
+USER = "user."
+"""Starts the kind of each primitive that a user declares, so that none is ever taken for one of ours."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,15 @@ class Operation:
     outputs: int | Callable[[Mapping[str, Any]], int] = 1
     defaults: Mapping[str, Any] = field(default_factory=dict)
     traits: int = 0
+
+    @property
+    def is_users(self) -> bool:
+        return self.name.startswith(USER)
+
+    @property
+    def title(self) -> str:
+        """What pictures and messages call it."""
+        return self.name.removeprefix(USER)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -133,6 +146,10 @@ def is_declared(kind: str) -> bool:
 
 
 def lookup(kind: str) -> Operation:
+    if kind.startswith(USER) and kind not in registry:
+        raise CheckError(
+            f"the primitive {kind.removeprefix(USER)!r} has to be declared in this process first"
+        )
     if not is_declared(kind):
         raise CheckError(f"there is no definition named {kind!r}{suggestion(kind, registry)}")
     return registry[kind]
@@ -156,7 +173,7 @@ class Op:
         """What pictures and messages call the box."""
         if self.kind in ("call", "box", "deferred", "load"):
             return str(self.attrs.get("name") or self.attrs.get("path") or self.kind)
-        return self.kind
+        return self.operation.title
 
     def has(self, traits: int) -> bool:
         """Whether it has any of these traits."""
@@ -186,18 +203,37 @@ class Op:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.kind, self.inputs, self.outputs, self.attrs)
+        return _restore, (_reference(self.operation), self.inputs, self.outputs, self.attrs)
 
     def __repr__(self) -> str:
-        if self.name != self.kind:
+        if self.name != self.operation.title:
             return self.name
         defaults = self.operation.defaults
         shown = [f"{n}={v}" for n, v in self.attrs.items() if _key(v) != _key(defaults.get(n, REQUIRED))]
-        return f"{self.kind}[{', '.join(shown)}]" if shown else self.kind
+        return f"{self.name}[{', '.join(shown)}]" if shown else self.name
 
 
-def _restore(kind: str, inputs: int, outputs: int, attrs: dict[str, Any]) -> Op:
-    return Op(lookup(kind), inputs, outputs, attrs)
+_Reference = tuple[str, bytes, bool]
+"""In a pickle: a kind, a token for one of its declarations, and whether that was the latest."""
+
+_tokens: dict[Operation, bytes] = {}
+_pickled: dict[bytes, Operation] = {}
+
+
+def _reference(operation: Operation) -> _Reference:
+    token = _tokens.setdefault(operation, os.urandom(16) if operation.is_users else b"")
+    if token:
+        _pickled[token] = operation
+    return operation.name, token, not token or registry[operation.name] is operation
+
+
+def _restore(reference: _Reference, inputs: int, outputs: int, attrs: dict[str, Any]) -> Op:
+    """A user may declare a name again. Only this process and its forks know the earlier declaration."""
+    kind, token, is_latest = reference
+    if token not in _pickled and not is_latest:
+        cause = f"the primitive {kind.removeprefix(USER)!r} was declared again before this was pickled"
+        raise CheckError(f"{cause}, so another process cannot tell which is meant: give each its own name=")
+    return Op(_pickled.get(token) or lookup(kind), inputs, outputs, attrs)
 
 
 def _key(value: Any) -> Any:
@@ -223,7 +259,7 @@ def make_op(
 ) -> Op:
     """A checked label. `inputs` counts the wires that `Operand`s refer to as well, which come last."""
     operation = lookup(kind) if isinstance(kind, str) else kind
-    name, defaults = operation.name, operation.defaults
+    name, defaults = operation.title, operation.defaults
     for attribute in attrs.keys() - defaults.keys():
         raise CheckError(f"{name} has no attribute {attribute!r}{suggestion(attribute, defaults)}")
     attrs = {**defaults, **attrs}

@@ -98,7 +98,7 @@ def test_every_truncation_is_called_one(name):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("cospan 2\nwhatever comes next", "version 2 of the format, newer"),
+        ("cospan 3\nwhatever comes next", "version 3 of the format, newer"),
         ("cospan 0\n", "no version 0"),
         ('{"nodes": []}', "not a cospan program"),
         ("import cospan as cs\n", "not a cospan program"),

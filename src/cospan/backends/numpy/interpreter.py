@@ -20,7 +20,7 @@ from cospan.ir.dce import live_steps
 from cospan.ir.evaluate import evaluate, last_uses
 from cospan.ir.op import Primitive
 from cospan.ir.program import Node, Program
-from cospan.ops import PRIMITIVES
+from cospan.ir.traits import Trait
 from cospan.support.errors import CospanError, located
 from cospan.types.dims import substitute
 from cospan.types.fixed import OutOfRange
@@ -30,7 +30,6 @@ Array = NDArray[Any]
 Sizes = Mapping[str, int]
 Function = Callable[..., Any]
 
-_VIEWS = ("reshape", "transpose", "broadcast_to", "slice", "bitcast")
 _MAX_PRECOMPUTED = 1 << 16
 _MIN_REUSED = 1 << 10
 _MAX_UNROLLED = 5000
@@ -147,10 +146,7 @@ class Interpreter:
 
     def is_cheap(self, node: Node) -> bool:
         """Whether it may run ahead of time: it is small, and cannot fail in a branch that is never taken."""
-        kind = node.op.kind
-        may_fail = (
-            node.bodies or kind not in PRIMITIVES or kind in ("gather", "scatter", "update_slice", "power")
-        )
+        may_fail = node.bodies or node.op.has(Trait.MAY_RAISE)
         return not may_fail and math.prod(self.shape(node.types[0])) <= _MAX_PRECOMPUTED
 
     def function(self, node: Node) -> Function:
@@ -160,7 +156,7 @@ class Interpreter:
         if not isinstance(op.operation, Primitive) or op.operation.impl is None:
             raise CospanError(f"the interpreter cannot run {op.name}", node.origin)
         function = op.operation.impl(**(with_sizes(op, self.sizes) if self.sizes else op).attrs)
-        if op.kind not in PRIMITIVES:
+        if op.operation.is_users:
             return self.verified(node, function)
         dtype = node.types[0].dtype
         if dtype.name == "bf16":  # Some of its loops give f32.
@@ -242,7 +238,8 @@ class Interpreter:
         owned: set[int] = set()
         for call, dead in zip(plan.steps, last_uses(plan)):
             node, ufunc = call.node, call.function
-            if node.op.kind in _VIEWS or node.bodies:
+            # A user's function may keep its arguments.
+            if node.op.has(Trait.VIEW) or node.bodies or node.op.operation.is_users:
                 owned.difference_update(call.inputs)
                 continue
             if isinstance(ufunc, np.ufunc) and math.prod(self.shape(node.types[0])) >= _MIN_REUSED:
@@ -261,7 +258,7 @@ def _locate(error: IndexError | ValueError, call: _Call) -> None:
     """Raises NumPy's complaint about a primitive again, with the user's line."""
     if isinstance(error, OutOfRange) and call.node.op.kind == "guard":
         raise OutOfRange(call.node.op["message"], call.node.origin) from None
-    if not call.several and call.node.op.kind in PRIMITIVES:
+    if not call.several and not call.node.op.operation.is_users:
         kind = IndexError if isinstance(error, IndexError) else ValueError
         raise kind(located(str(error), call.node.origin)) from None
 

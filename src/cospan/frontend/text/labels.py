@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from cospan.frontend.text.versions import VERSION, kind_of, name_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Op, Operation, Primitive, is_declared, make_op, registry
 from cospan.support.errors import FormatError, suggestion
@@ -66,13 +67,18 @@ def require_readable(op: Op) -> None:
         raise FormatError("no operation is declared under that name")
 
 
-def require_operation(kind: str, definitions: list[str]) -> None:
-    if kind == "deferred" or not is_declared(kind):
-        hint = suggestion(kind[:80], [*definitions, *(registry.keys() - {"deferred"})])
-        raise FormatError(
-            f"there is no operation or definition {kind[:80]!r}{hint or '.'}"
-            " A user's own primitive has to be declared before the program is read"
-        )
+def read_kind(name: str, version: int, definitions: list[str]) -> str:
+    """The kind of the operation that a text of this version calls by this name."""
+    kind = kind_of(name, version)
+    if kind != "deferred" and is_declared(kind):
+        return kind
+    advice = "A user's own primitive has to be declared before the program is read"
+    if kind != name and name in registry:
+        ours = f"For cospan's {name}, start the text with 'cospan {VERSION}'"
+        raise FormatError(f"in version {version} of the format, {name!r} is a user's. {advice}. {ours}")
+    known = [name_of(other, version) for other in registry if other != "deferred"]
+    hint = suggestion(name[:80], [*definitions, *known])
+    raise FormatError(f"there is no operation or definition {name[:80]!r}{hint or '.'} {advice}")
 
 
 def read_label(kind: str, inputs: int, outputs: int, attrs: dict[str, Any]) -> Op:

@@ -1,12 +1,10 @@
-"""The version of the format, and the limits that both reading and writing keep to."""
+"""The limits that both reading and writing keep to."""
 
 from typing import NamedTuple
 
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import MAX_NESTING, Op, flat
 from cospan.support.errors import FormatError
-
-VERSION = 1
 
 MAX_CHARACTERS = 1 << 26
 MAX_BRACKETS = 48

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from cospan.frontend.text.arrays import TOO_LONG
 from cospan.frontend.text.document import Definition, Document
 from cospan.frontend.text.indexing import read_key
-from cospan.frontend.text.labels import read_label, require_operation
-from cospan.frontend.text.limits import MAX_CHARACTERS, VERSION, extent
+from cospan.frontend.text.labels import read_kind, read_label
+from cospan.frontend.text.limits import MAX_CHARACTERS, extent
 from cospan.frontend.text.tokens import NAME, RESERVED, WORDS, Cursor
 from cospan.frontend.text.value_reader import BARE_NAMES, ValueReader
+from cospan.frontend.text.versions import VERSION
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.op import Constant, Op, Operand
@@ -82,7 +83,8 @@ class _Reader:
         self.values = ValueReader(cursor, tensors, self.meaning, self.known_names)
         self.definitions: dict[str, _Defined] = {}
         self.labels: dict[Hashable, Op] = {}
-        self.operations: set[str] = set()
+        self.kinds: dict[str, str] = {}
+        self.version = VERSION
         self.box: _Box | None = None
         self.is_whole = False
         self.begin_body()
@@ -98,18 +100,19 @@ class _Reader:
         cursor = self.cursor
         cursor.skip_lines()
         if cursor.kind == "end":
-            raise FormatError(f"{cursor.source} is empty or truncated: it has no line 'cospan {VERSION}'")
+            raise FormatError(f"{cursor.source} is empty or truncated: it has no line 'cospan 1'")
         is_last = not cursor.text[cursor.stop :].strip()
         if is_last and "cospan".startswith(cursor.token):
             raise FormatError(f"{cursor.source} is truncated: it ends in its first line")
         if not cursor.take("cospan") or cursor.kind != "number":
-            raise cursor.error(f"this is not a cospan program, which starts with the line 'cospan {VERSION}'")
+            raise cursor.error("this is not a cospan program, which starts with the line 'cospan 1'")
         at, version = cursor.start, cursor.number()
         if version > VERSION:
             cause = f"this is version {version} of the format, newer than the {VERSION} that is known here"
             raise cursor.error(f"{cause}: upgrade cospan", at)
-        if version != VERSION:
+        if version not in range(1, VERSION + 1):
             raise cursor.error(f"there is no version {version} of the format", at)
+        self.version = int(version)
 
     def document(self) -> Document:
         cursor = self.cursor
@@ -327,12 +330,12 @@ class _Reader:
             return _Box("constant", [], {"value": value}, at)
         return self.call(name, at, None)
 
-    def call(self, kind: str, at: int, defined: str | None) -> _Box:
-        cursor, box = self.cursor, _Box(kind, [], {}, at)
-        if kind not in self.operations:
+    def call(self, callee: str, at: int, defined: str | None) -> _Box:
+        cursor = self.cursor
+        if callee not in self.kinds:
             with cursor.blaming(at):
-                require_operation(kind, list(self.definitions)[-_MAX_SUGGESTED:])
-            self.operations.add(kind)
+                self.kinds[callee] = read_kind(callee, self.version, list(self.definitions)[-_MAX_SUGGESTED:])
+        box = _Box(self.kinds[callee], [], {}, at)
 
         def argument() -> None:
             start = cursor.start

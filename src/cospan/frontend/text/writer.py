@@ -11,10 +11,11 @@ from cospan.frontend.text.arrays import TOO_LONG
 from cospan.frontend.text.document import Definition, Document
 from cospan.frontend.text.indexing import is_subscript, write_subscript
 from cospan.frontend.text.labels import require_readable, written_attrs
-from cospan.frontend.text.limits import MAX_CHARACTERS, VERSION, extent, graphs_in
+from cospan.frontend.text.limits import MAX_CHARACTERS, extent, graphs_in
 from cospan.frontend.text.naming import Names, own_name, wire_names
 from cospan.frontend.text.value_reader import BARE_NAMES
 from cospan.frontend.text.value_writer import ValueWriter, name_or_quoted, quoted, write_array
+from cospan.frontend.text.versions import name_of, oldest_version
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.op import Constant, Op, Operand, distinct_ops, flat
@@ -38,7 +39,7 @@ def write(document: Document, tensors: dict[str, NDArray[Any]] | None = None) ->
         raise FormatError(TOO_LONG)
     params = [f"param {quoted(path)} = {write_array(array)}" for path, array in document.params.items()]
     parts = [
-        f"cospan {VERSION}",
+        f"cospan {writer.version}",
         "\n".join(writer.values.declarations),
         "\n".join(params),
         *writer.blocks,
@@ -75,8 +76,14 @@ class _Writer:
     def __init__(self, graph: Graph[Op], tensors: dict[str, NDArray[Any]] | None) -> None:
         ops = list(_all_ops(graph, set()))
         self.titles = _titles(op for op in ops if op.kind == "call")
+        declarations = {op.kind: op.operation for op in ops}
+        if other := next((op for op in ops if op.operation is not declarations[op.kind]), None):
+            raise FormatError(
+                f"cannot save two primitives that are both called {other.name}: pass one a name="
+            )
+        self.version = oldest_version(declarations)
         # A definition hides the operation of its name, so it takes none that the text needs.
-        self.names = Names([*_NOT_CALLABLE, *(op.kind for op in ops)])
+        self.names = Names([*_NOT_CALLABLE, *(name_of(kind, self.version) for kind in declarations)])
         self.values = ValueWriter(lambda body: self.defined[Definition.meaning(body)], tensors)
         self.defined: dict[Definition, str] = {}
         self.blocks: list[str] = []
@@ -131,7 +138,8 @@ class _Writer:
         if is_subscript(op):
             return lambda inputs: write_subscript(op["key"], inputs)
         attrs = written_attrs(op)
-        callee = quoted(op.kind) if op.kind in _NOT_CALLABLE else name_or_quoted(op.kind)
+        name = name_of(op.kind, self.version)
+        callee = quoted(name) if name in _NOT_CALLABLE else name_or_quoted(name)
         if op.kind == "call":
             definition = Definition.called_by(op)
             callee = self.define(definition, self.titles[definition])
@@ -144,7 +152,7 @@ class _Writer:
             attrs |= {key: value for key, value in written_attrs(op).items() if key not in implied}
         for key, value in attrs.items():
             for body in (part for part in flat(value) if isinstance(part, Graph)):
-                mentioned.add(self.define(Definition.meaning(body), f"{op.kind}_{key}"))
+                mentioned.add(self.define(Definition.meaning(body), f"{op.operation.title}_{key}"))
 
         def ports(value: Any) -> list[int]:
             return [part.port for part in flat(value) if isinstance(part, Operand)]

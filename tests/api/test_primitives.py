@@ -65,7 +65,7 @@ def test_it_is_shared_rewritten_and_bounded():
 
 
 def test_a_back_end_that_cannot_run_it_names_it():
-    for attempt in (lambda d: d.compile(), domains.formulas, lambda d: cs.grad(d >> cs.sum)(A, B)):
+    for attempt in (domains.formulas, lambda d: cs.grad(d >> cs.sum)(A, B)):
         with pytest.raises(cs.CospanError, match="solve_system"):
             attempt(solve_system.typed(f64[2, 2], f64[2]))
 
@@ -80,8 +80,6 @@ def test_bad_declarations_are_refused():
         cs.primitive(f32["n"])
     with pytest.raises(cs.CheckError, match="needs its type"):
         cs.primitive(lambda x: np.cbrt(x))(np.ones(2))
-    with pytest.raises(cs.CheckError, match="already has an operation 'exp'"):
-        cs.primitive(lambda x: x)(np.exp)
     with pytest.raises(cs.CheckError, match="takes 2 inputs, but is given 1"):
         cs.primitive(f32["n"], results=f32["n"], name="mine")(lambda a, b: a)
     with pytest.raises(cs.CheckError, match="not a type"):

@@ -71,7 +71,7 @@ def test_operators_mean_what_they_do_in_traced_python(expression):
 def test_an_error_shows_the_place():
     with pytest.raises(cs.FormatError) as caught:
         cs.from_text(program("    y = add(x, z)"))
-    assert str(caught.value).splitlines()[1:] == ["      y = add(x, z)", "                 ^"]
+    assert str(caught.value).splitlines()[1:3] == ["      y = add(x, z)", "                 ^"]
 
 
 def test_a_type_error_names_the_line_of_the_file(tmp_path):

@@ -22,7 +22,7 @@ def difference(program, args, results, inexact=()):
                 samples.append(program.expected(args, random, inexact))
             except (Unspecified, ValueError, IndexError):
                 continue
-        strays = [~_within(result, np.stack(legal)) for result, legal in zip(results, zip(*samples))]
+        strays = [~within(result, np.stack(legal)) for result, legal in zip(results, zip(*samples))]
         if not any(stray.any() for stray in strays):
             return None
     name, stray, got, want = next(
@@ -32,7 +32,7 @@ def difference(program, args, results, inexact=()):
     return f"{name} at {places} is {shown(got[stray])}, but NumPy gives {shown(want[stray])}"
 
 
-def _within(result, legal):
+def within(result, legal):
     """Element by element: whether the result is a legal one, or as near to them as they are apart."""
     if not is_float(result.dtype):
         return (result == legal[0]) | (legal != legal[0]).any(axis=0)

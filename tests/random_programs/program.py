@@ -57,9 +57,12 @@ class RandomProgram:
 
     def expected(self, args, random=None, inexact=()):
         """NumPy's results as a tuple; with a random generator, results that are as legal as those."""
+        return self.run(Reference(self.arrays, random, inexact).names, args)
+
+    def run(self, names, args):
         native = [np.array(arg, arg.dtype.newbyteorder("="), order="C") for arg in args]
         with np.errstate(all="ignore"):
-            results = self._function(Reference(self.arrays, random, inexact).names)(*native)
+            results = self._function(names)(*native)
         return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))
 
     def giving(self, *outputs):

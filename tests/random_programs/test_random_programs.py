@@ -5,12 +5,15 @@ import dataclasses
 import numpy as np
 import pytest
 
+import cospan as cs
 from cospan.api.running import lowered
 from cospan.ops import PRIMITIVES
 from cospan.types.dtypes import DTYPES
 from tests.random_programs import soak
 from tests.random_programs.generator import random_program
+from tests.random_programs.pass_fixed import require_legal
 from tests.random_programs.passes import NotApplicable, all_passes
+from tests.random_programs.program import RandomProgram, Statement
 
 PASSES = all_passes()
 SLICE = 80
@@ -94,3 +97,23 @@ def test_an_error_of_a_hundred_last_places_is_caught():
 def test_the_soak_runs_in_a_process_of_its_own(capsys):
     assert soak.main(["--programs", "3", "--passes", "native", "--guard-pages", "after"]) == 0
     assert capsys.readouterr().out.endswith("3 programs, 0 disagreements\n")
+
+
+def test_a_wrong_result_or_a_needless_refusal_in_fixed_point_is_caught():
+    format = cs.fixed64(20, 20)
+    statement = Statement(("v1",), ("v1 = np.multiply(x0, x0)",))
+    program = RandomProgram(0, (cs.f64[2],), (), (statement,), ("v1",), {})
+
+    def refusing(x):
+        raise cs.OutOfRange("too large")
+
+    small, large = [np.array([1.5, -3.25])], [np.array([1.5, 2000.0])]
+    require_legal(program, format, small, lambda x: x * x + format.last_place / 2)
+    require_legal(program, format, large, refusing)
+    for args, run in [
+        (small, lambda x: x * x + 8 * format.last_place),
+        (small, refusing),
+        (large, lambda x: x * x % format.limit),
+    ]:
+        with pytest.raises(AssertionError):
+            require_legal(program, format, args, run)

@@ -17,7 +17,7 @@ from cospan.check.check import check
 from cospan.check.parameters import flatten
 from cospan.ir.program import Program
 from cospan.ir.type_rules import EmptyReshape
-from cospan.passes.derivatives.autograd import stays_closed
+from cospan.passes.derivatives.autograd import AUTOGRAD, stays_closed
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype, i32
@@ -57,7 +57,7 @@ def run(
 
     def compute(arrays: Sequence[Any]) -> list[Any]:
         bound, faults = dict(zip(signature.params, arrays[len(inputs) :])), Faults(library)
-        results = Arrays(program, library, sizes, bound, faults).results(arrays[: len(inputs)])
+        results = Arrays(program, library, sizes, bound, faults, AUTOGRAD).results(arrays[: len(inputs)])
         if check_values:
             faults.settle()
         return results

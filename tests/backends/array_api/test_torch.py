@@ -198,3 +198,47 @@ def test_refusals_say_why(torch):
         cs.to_torch(nn.Linear(4, 2), f32["b", 4])(torch.ones(2, 5))
     with pytest.raises(cs.CheckError, match="mixes arrays of JAX and of torch"):
         cs.add(torch.ones(2), pytest.importorskip("jax.numpy").ones(2))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "a root that is not taken",
+        "nested branches",
+        "a flag that reads the branch",
+        "a flag with more axes",
+        "missing targets",
+        "a norm at the origin",
+    ],
+)
+def test_an_exported_module_keeps_nan_out_of_branches_not_taken(torch, case):
+    function, place = SLOPES[case]
+    diagram, x = cs.trace(lambda x: function(x).sum()), np.array(place, "f4")
+    exported = torch.export.export(cs.to_torch(diagram), (torch.tensor(x),)).module()
+    (value := exported(tensor := torch.tensor(x, requires_grad=True))).backward()
+    np.testing.assert_allclose(value.item(), diagram(x), rtol=1e-6)
+    np.testing.assert_allclose(tensor.grad, cs.grad(diagram)(x), atol=1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.exp,
+        np.tanh,
+        np.sin,
+        np.square,
+        cs.relu,
+        cs.silu,
+        cs.gelu,
+        cs.gelu(approximate="tanh"),
+        lambda x: x * x,
+    ],
+)
+def test_torchs_own_derivative_serves_only_where_it_makes_no_nan(torch, function):
+    diagram = cs.trace(lambda x: function(x))
+    for stray in (2, -3e38, 3e38, -np.inf, np.inf, np.nan):
+        y = diagram(x := torch.tensor([0.5, 0, stray], requires_grad=True))
+        assert stray != 2 or "WithDerivative" not in y.grad_fn.name()
+        y[:2].sum().backward()
+        expected = cs.grad(lambda x: function(x)[:2].sum())(x.detach().numpy())
+        np.testing.assert_allclose(x.grad, expected, atol=1e-6, equal_nan=False, err_msg=str(stray))

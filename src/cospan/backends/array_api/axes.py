@@ -1,12 +1,14 @@
 """The rules that work along axes: layout, indexing, reductions and products."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from cospan.backends.array_api.context import Rule, RuleContext
 from cospan.backends.array_api.elementwise import ordering, selecting, widened
 from cospan.backends.array_api.library import Array
-from cospan.types.dtypes import bool_, i32, i64, integer_limits
+from cospan.library.basics import extreme
+from cospan.types.dtypes import bool_, i32, i64
 
 
 def _slice(ctx: RuleContext, x: Array) -> Array:
@@ -20,7 +22,7 @@ def _slice(ctx: RuleContext, x: Array) -> Array:
 
 def _positions(ctx: RuleContext, indices: Array, length: Any) -> Array:
     """The indices as a vector of i64 from 0 up, once they are tested."""
-    xp, source = ctx.xp, ctx.operand(1)
+    xp, source = ctx.xp, ctx.operand(1).dtype
     flat = xp.reshape(ctx.library.cast(indices, i64), (math.prod(indices.shape),))
     if ctx.is_disguised(1) and source.bits < 64:
         flat = flat & ((1 << source.bits) - 1)
@@ -44,7 +46,7 @@ def _rows(ctx: RuleContext, x: Array, indices: Array, positions: Array) -> tuple
     return xp.reshape(x, (outer * between * x.shape[axis], math.prod(x.shape[axis + 1 :]))), rows
 
 
-def _is_empty(shape: Any) -> bool:
+def _is_empty(shape: Sequence[int]) -> bool:
     return any(size == 0 for size in shape)
 
 
@@ -86,22 +88,21 @@ def _update_slice(ctx: RuleContext, x: Array, update: Array, start: Array) -> Ar
 
 def _total(ctx: RuleContext, x: Array) -> Array:
     if not ctx["axis"]:
-        return x + 0 if ctx.node.op.kind == "sum" else x  # NumPy's sum of one -0.0 is 0.0.
-    return getattr(ctx.xp, ctx.node.op.kind)(x, axis=ctx["axis"], keepdims=ctx["keepdims"], dtype=x.dtype)
+        return x + 0 if ctx.kind == "sum" else x  # NumPy's sum of one -0.0 is 0.0.
+    return getattr(ctx.xp, ctx.kind)(x, axis=ctx["axis"], keepdims=ctx["keepdims"], dtype=x.dtype)
 
 
 def _extreme(ctx: RuleContext, x: Array) -> Array:
     if not ctx["axis"]:
         return x
     if _is_empty(x.shape):
-        kind, carrier = ctx.dtype.kind, ctx.library.carrier(ctx.dtype)
-        limits = {"f": (-math.inf, math.inf), "b": (0, 1)}.get(kind) or integer_limits(carrier)
-        return ctx.library.full(ctx.shape, limits[ctx.node.op.kind == "min"], ctx.dtype)
-    return getattr(ctx.xp, ctx.node.op.kind)(x, axis=ctx["axis"], keepdims=ctx["keepdims"])
+        identity = extreme(ctx.library.carrier(ctx.dtype), 1 if ctx.kind == "min" else -1)
+        return ctx.library.full(ctx.shape, identity, ctx.dtype)
+    return getattr(ctx.xp, ctx.kind)(x, axis=ctx["axis"], keepdims=ctx["keepdims"])
 
 
 def _position(ctx: RuleContext, x: Array) -> Array:
-    found = ctx.library.position(ctx.node.op.kind, x, ctx["axis"])
+    found = ctx.library.position(ctx.kind, x, ctx["axis"])
     return ctx.library.cast(ctx.xp.reshape(found, ctx.shape), i64)
 
 
@@ -120,15 +121,7 @@ def _matmul(ctx: RuleContext, a: Array, b: Array) -> Array:
     return library.matmul(a, b, ctx.dtype)
 
 
-def _size(ctx: RuleContext) -> Array:
-    return ctx.library.full((), ctx.size("value"), i64)
-
-
-def _arange(ctx: RuleContext) -> Array:
-    return ctx.library.arange(ctx.size("size"))
-
-
-RULES: dict[str, Any] = {
+RULES: dict[str, Rule] = {
     "reshape": lambda ctx, x: ctx.xp.reshape(x, ctx.shape),
     "transpose": lambda ctx, x: ctx.xp.permute_dims(x, ctx["axes"]),
     "broadcast_to": lambda ctx, x: ctx.xp.broadcast_to(x, ctx.shape),
@@ -144,6 +137,6 @@ RULES: dict[str, Any] = {
     "cumprod": _running("cumulative_prod"),
     "argsort": ordering(_argsort),
     "matmul": _matmul,
-    "size": _size,
-    "arange": _arange,
+    "size": lambda ctx: ctx.library.full((), ctx.size("value"), i64),
+    "arange": lambda ctx: ctx.library.arange(ctx.size("size")),
 }

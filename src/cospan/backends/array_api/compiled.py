@@ -85,7 +85,6 @@ class DeviceCompiled:
             sizes,
             bound,
             faults,
-            differentiable=False,
             zero=zero,
         )
         remaining = iter(run.results(inputs))

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from cospan.backends.array_api.library import Array, Fault, Library
-from cospan.ir.program import Node, Program
+from cospan.ir.context import NodeContext
+from cospan.ir.program import Program
+from cospan.support.caches import memoized
 from cospan.support.errors import located
 from cospan.types.claims import Condition
 from cospan.types.dims import Size, fold
-from cospan.types.dtypes import DType, i32
+from cospan.types.dtypes import i32
 
-Rule = Callable[..., Any]
+Rule = Callable[..., Array]
 """`rule(ctx, *arrays)` gives the node's array."""
 
 
@@ -71,47 +73,35 @@ class Faults:
             raise kind(message)
 
 
+@memoized
+def _numbers(program: Program) -> dict[int, int | float]:
+    scalars = (node for node in program.steps if node.op.kind == "constant" and not node.types[0].shape)
+    return {node.outputs[0]: node.op["value"].array.item() for node in scalars}
+
+
 @dataclass(slots=True)
-class RuleContext:
+class RuleContext(NodeContext):
     library: Library
     xp: Any
     program: Program
-    node: Node
     sizes: Mapping[str, Any]
     faults: Faults
-
-    def __getitem__(self, attribute: str) -> Any:
-        return self.node.op[attribute]
 
     def size(self, attribute: str) -> Any:
         return size_at(self[attribute], self.sizes)
 
     @property
-    def dtype(self) -> DType:
-        """That of the result."""
-        return self.node.types[0].dtype
-
-    @property
     def shape(self) -> tuple[Any, ...]:
-        """That of the result."""
+        """That of the result, at the sizes of this run."""
         return tuple(size_at(size, self.sizes) for size in self.node.types[0].shape)
-
-    def operand(self, port: int = 0) -> DType:
-        return self.program.types[self.node.inputs[port]].dtype
 
     def is_disguised(self, port: int = 0) -> bool:
         """Whether an operand is unsigned, but lies in a signed array of its width."""
-        return self.library.carrier(self.operand(port)) is not self.operand(port)
+        return self.library.carrier(dtype := self.operand(port).dtype) is not dtype
 
     def constant(self, port: int) -> Any:
         """The Python number on an input, if it is a constant."""
-        memo = self.program.memo
-        if "numbers" not in memo:
-            constants = (node for node in self.program.steps if node.op.kind == "constant")
-            memo["numbers"] = {
-                n.outputs[0]: n.op["value"].array.item() for n in constants if not n.types[0].shape
-            }
-        return memo["numbers"].get(self.node.inputs[port])
+        return _numbers(self.program).get(self.node.inputs[port])
 
     def require(self, is_fine: Array, kind: type[Exception], message: str) -> bool:
         """Fails unless the flag holds. False if that is not known yet, so the rule must go on safely."""

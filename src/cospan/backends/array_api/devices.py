@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from cospan.backends.array_api.library import Library
+from cospan.backends.array_api.library import Library, NoDevice
 from cospan.ir.program import Program
 from cospan.support.errors import CospanError
 
@@ -26,11 +26,18 @@ class Compiler(Protocol):
         """`function(state, params, inputs, sizes)`. It may write over the state, and `sizes` is a tuple."""
 
 
-class NoDevice(Exception):
-    """Says what a framework found instead."""
+def _compiler(framework: str, kind: str, index: int) -> Compiler:
+    """Importing a framework takes seconds, so only the one that is asked for is imported."""
+    if framework == "jax":
+        from cospan.backends.array_api.jax_compiler import JaxCompiler
+
+        return JaxCompiler(kind, index)
+    from cospan.backends.array_api.torch_compiler import TorchCompiler
+
+    return TorchCompiler(kind, index)
 
 
-def compiler_for(device: Any) -> Compiler:
+def compiler_for(device: object) -> Compiler:
     """JAX is asked first: it compiles sooner, stages loops, and writes the state in place."""
     parts = _NAME.fullmatch(str(device))  # A `torch.device` prints as its name.
     if parts is None:
@@ -42,11 +49,8 @@ def compiler_for(device: Any) -> Compiler:
             reasons.append(f"{framework} is not installed ({_INSTALL[framework]})")
             continue
         try:
-            module = importlib.import_module(f"cospan.backends.array_api.{framework}_compiler")
-            compiler: Compiler = module.DeviceCompiler(kind, index)
+            return _compiler(framework, kind, index)
         except NoDevice as reason:
             reasons.append(str(reason))
-        else:
-            return compiler
     missing = "no GPU" if kind == "cuda" else "no device"
     raise CospanError(f"{missing} was found for {device!r}: {', and '.join(reasons)}")

@@ -4,23 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from cospan.backends.array_api import axes, elementwise
 from cospan.backends.array_api.context import Faults, RuleContext, holds, size_at
-from cospan.backends.array_api.layers import LAYERS, as_one_operation
-from cospan.backends.array_api.library import Array, Body, Library
-from cospan.ir.dce import live_steps
+from cospan.backends.array_api.library import LAYERS, Array, Body, Library
+from cospan.ir.dce import live_steps, without_dead_code
 from cospan.ir.evaluate import evaluate
+from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
-from cospan.ops.elementwise import COMPARISONS, FLOATING
-from cospan.passes.derivatives.autograd import derivative, ruled_nodes
+from cospan.ir.traits import Trait
+from cospan.support.caches import memoized
 from cospan.support.errors import CospanError
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
-_FRESH = frozenset((*COMPARISONS, *FLOATING, *_ARITHMETIC, "where", "matmul", *LAYERS))
-"""The kinds whose result never shares memory with an operand."""
+
+_SMOOTH = frozenset(("multiply", "square", "exp", "tanh", "erf", "sin", "cos", "gelu", *LAYERS))
+"""Where these stay moderate, a library's own slopes are finite and equal to ours, so they make no NaN."""
+
+Linear = Callable[[tuple[bool, ...], bool], Program]
+"""`linear(wanted, backwards)` is the program of a node's `Derivative`."""
+
+
+class Autograd(NamedTuple):
+    """The passes that make a library's own differentiation follow our rules."""
+
+    derivatives: Callable[[Program], Mapping[Node, Linear]]
+    """For the nodes whose derivative cannot be left to the library."""
+    gated: Callable[[Program], Program]
+    """The program that comes nearest to that in a library that `drops_derivatives`."""
 
 
 class Arrays:
@@ -33,15 +45,15 @@ class Arrays:
         sizes: Mapping[str, Any],
         params: Mapping[str, Array],
         faults: Faults,
-        differentiable: bool = True,
+        autograd: Autograd | None = None,
         zero: Array = None,
     ) -> None:
         """Given `zero`, float arithmetic is made `opaque` to the compiler that traces the run."""
-        if "live" not in program.memo:
-            program.memo["live"] = replace(program, steps=live_steps(program))
-        self.program: Program = program.memo["live"]
+        self.program = without_dead_code(program)
+        if autograd and library.drops_derivatives():
+            self.program = autograd.gated(self.program)
         self.library, self.sizes, self.params, self.faults = library, sizes, params, faults
-        self.differentiable, self.zero = differentiable, zero
+        self.autograd, self.zero = autograd, zero
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return evaluate(self.program, self, inputs)
@@ -55,11 +67,10 @@ class Arrays:
         return [self.library.copy(x) if shared else x for x, shared in zip(outputs, _borrowed(self.program))]
 
     def apply(self, node: Node, args: Sequence[Array]) -> Sequence[Array]:
-        if self.differentiable and any(map(self.library.may_have_gradient, args)):
-            if "ruled" not in self.program.memo:
-                self.program.memo["ruled"] = ruled_nodes(self.program)
-            if (alone := self.program.memo["ruled"].get(node)) is not None:
-                return self._with_our_rule(node, alone, args)
+        if self.autograd and any(map(self.library.may_have_gradient, args)):
+            linear = self.autograd.derivatives(self.program).get(node)
+            if linear and not self.library.drops_derivatives():
+                return self._with_own_rule(node, args) or self._with_our_rule(node, linear, args)
         return self._compute(node, args)
 
     def _compute(self, node: Node, args: Sequence[Array]) -> list[Array]:
@@ -70,10 +81,25 @@ class Arrays:
             return [_RULES[kind](self.ctx(node), *args)]
         return _STRUCTURE.get(kind, _definition)(self, node, args)
 
-    def _with_our_rule(self, node: Node, alone: Program, args: Sequence[Array]) -> list[Array]:
-        library, sizes = self.library, self.sizes
+    def _plain(self) -> Arrays:
         plain = copy(self)
-        plain.differentiable = False
+        plain.autograd = None
+        return plain
+
+    def _with_own_rule(self, node: Node, args: Sequence[Array]) -> list[Array] | None:
+        """The results with the library's own derivative, which is quicker, if these values allow that."""
+        library, kind = self.library, node.op.kind
+        if kind not in _SMOOTH or not library.can_inspect():
+            return None
+        y = _as_one_operation(self, node, args) if kind in LAYERS else self._plain()._compute(node, args)[0]
+        # A gelu hides an operand that is far below 0.
+        is_safe = (
+            y is not None and library.is_moderate(y) and (kind != "gelu" or library.is_moderate(args[0]))
+        )
+        return [y] if is_safe else None
+
+    def _with_our_rule(self, node: Node, linear: Linear, args: Sequence[Array]) -> list[Array]:
+        library, sizes, autograd, plain = self.library, self.sizes, self.autograd, self._plain()
 
         def compute(args: Sequence[Array]) -> list[Array]:
             results = plain._compute(node, args)
@@ -81,20 +107,20 @@ class Arrays:
                 library.copy(y) if library.is_mutable and any(y is x for x in args) else y for y in results
             ]
 
-        def linear(wanted: tuple[bool, ...], backwards: bool, values: Sequence[Array]) -> list[Array]:
+        def derivative(wanted: tuple[bool, ...], backwards: bool, values: Sequence[Array]) -> list[Array]:
+            run = Arrays(linear(wanted, backwards), library, sizes, {}, Faults(library), autograd)
             with library.scope():
-                return Arrays(derivative(alone, wanted, backwards), library, sizes, {}, Faults(library)).run(
-                    values
-                )
+                return run.run(values)
 
-        return library.with_derivative(compute, args, linear)
+        return library.with_derivative(compute, args, derivative)
 
     def ctx(self, node: Node) -> RuleContext:
-        return RuleContext(self.library, self.library.xp, self.program, node, self.sizes, self.faults)
+        program, library = self.program, self.library
+        return RuleContext(node, program.types, library, library.xp, program, self.sizes, self.faults)
 
     def body(self, program: Program) -> Body:
         return Arrays(
-            program, self.library, self.sizes, self.params, self.faults, self.differentiable, self.zero
+            program, self.library, self.sizes, self.params, self.faults, self.autograd, self.zero
         ).run
 
     def with_faults(
@@ -134,23 +160,26 @@ def require_rules(program: Program, library: Library) -> None:
             require_rules(body, library)
 
 
+def _is_fresh(op: Op) -> bool:
+    """Whether the result never shares memory with an operand."""
+    return op.has(Trait.COMPARISON | Trait.FLOATING) or op.kind in (*_ARITHMETIC, "where", "matmul", *LAYERS)
+
+
+@memoized
 def _borrowed(program: Program) -> list[bool]:
-    if "borrowed" not in program.memo:
-        owned = {node.outputs[0] for node in program.steps if node.op.kind in _FRESH}
-        flags = program.memo["borrowed"] = []
-        for wire in program.outputs:
-            flags.append(wire not in owned)
-            owned.discard(wire)
-    borrowed: list[bool] = program.memo["borrowed"]
-    return borrowed
+    owned = {node.outputs[0] for node in program.steps if _is_fresh(node.op)}
+    return [wire not in owned or wire in program.outputs[:port] for port, wire in enumerate(program.outputs)]
+
+
+@memoized
+def _kept_constant(program: Program, node: Node, library: Library) -> Array:
+    return library.from_numpy(node.op["value"].array)
 
 
 def _constant(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
     if run.library.is_tracing():
         return [run.library.from_numpy(node.op["value"].array)]
-    if (key := (run.library, node)) not in run.program.memo:
-        run.program.memo[key] = run.library.from_numpy(node.op["value"].array)
-    return [run.program.memo[key]]
+    return [_kept_constant(run.program, node, run.library)]
 
 
 def _cond(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
@@ -199,12 +228,19 @@ def _definition(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
     return run.body(node.bodies[0])(args)
 
 
+def _as_one_operation(run: Arrays, node: Node, args: Sequence[Array]) -> Array | None:
+    """None if the body of the definition must run."""
+    dtype = node.types[0].dtype
+    is_uniform = dtype.is_float and all(run.program.types[wire].dtype is dtype for wire in node.inputs)
+    return run.library.layer(node.op, args) if is_uniform else None
+
+
 def _layer(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
-    result = as_one_operation(run.ctx(node), args)
+    result = _as_one_operation(run, node, args)
     return _definition(run, node, args) if result is None else [result]
 
 
-_RULES = elementwise.RULES | axes.RULES | {"where": lambda ctx, *args: ctx.xp.where(*args)}
+_RULES = elementwise.RULES | axes.RULES
 _STRUCTURE: dict[str, Callable[[Arrays, Node, Sequence[Array]], list[Array]]] = {
     "constant": _constant,
     "load": lambda run, node, args: [run.params[node.op["path"]]],

@@ -12,9 +12,8 @@ from cospan.types.fixed import OutOfRange
 _RENAMED = {"rint": "round", "arctan2": "atan2"}
 
 
-def _standard(kind: str) -> Rule:
-    name = _RENAMED.get(kind, kind)
-    return lambda ctx, *args: getattr(ctx.xp, name)(*args)
+def _standard(ctx: RuleContext, *args: Array) -> Array:
+    return getattr(ctx.xp, _RENAMED.get(ctx.kind, ctx.kind))(*args)
 
 
 def _operator(function: Callable[..., Array]) -> Rule:
@@ -25,7 +24,7 @@ def numeric(rule: Rule) -> Rule:
     """The standard has no arithmetic or order on bools, so they go through integers."""
 
     def run(ctx: RuleContext, *args: Array) -> Array:
-        if ctx.operand() is not bool_:
+        if ctx.operand().dtype is not bool_:
             return rule(ctx, *args)
         result = rule(ctx, *(ctx.library.cast(arg, i8) for arg in args))
         return ctx.library.cast(result, ctx.dtype)
@@ -46,7 +45,7 @@ def widened(rule: Rule) -> Rule:
 
 def _in_order(ctx: RuleContext, x: Array) -> Array:
     """Flipping the top bit of disguised integers makes their signed order the right one, and back."""
-    return x ^ -(1 << (ctx.operand().bits - 1)) if ctx.is_disguised() else x
+    return x ^ -(1 << (ctx.operand().dtype.bits - 1)) if ctx.is_disguised() else x
 
 
 def ordering(rule: Rule) -> Rule:
@@ -73,7 +72,7 @@ def _logical_shift(ctx: RuleContext, x: Array, count: Any) -> Array:
 def _shift(ctx: RuleContext, x: Array, count: Array) -> Array:
     """A count that is negative, or the whole width or more, shifts every bit out."""
     xp, bits, known = ctx.xp, _bits(ctx, x), ctx.constant(1)
-    is_left = ctx.node.op.kind == "left_shift"
+    is_left = ctx.kind == "left_shift"
     if known is not None and 0 < known < bits:
         return x << known if is_left else _logical_shift(ctx, x, known)
     fits = (count >= 0) & (count < bits)
@@ -136,7 +135,7 @@ def _power(ctx: RuleContext, base: Array, exponent: Array) -> Array:
 
 
 def _absolute(ctx: RuleContext, x: Array) -> Array:
-    return x if ctx.dtype.kind in "bu" else ctx.xp.abs(x)
+    return x if ctx.dtype.is_bool or ctx.dtype.is_unsigned else ctx.xp.abs(x)
 
 
 def _sign(ctx: RuleContext, x: Array) -> Array:
@@ -145,12 +144,8 @@ def _sign(ctx: RuleContext, x: Array) -> Array:
     return ctx.xp.where(x == 0, 0, ctx.xp.where(x != x, x, ctx.xp.sign(x)))
 
 
-def _rounding(kind: str) -> Rule:
-    return lambda ctx, x: getattr(ctx.xp, kind)(x) if ctx.dtype.is_float else x
-
-
 def _cast(ctx: RuleContext, x: Array) -> Array:
-    xp, cast, source, target = ctx.xp, ctx.library.cast, ctx.operand(), ctx.dtype
+    xp, cast, source, target = ctx.xp, ctx.library.cast, ctx.operand().dtype, ctx.dtype
     if ctx.is_disguised() and source.bits < 64:
         return cast(cast(x, i64) & ((1 << source.bits) - 1), target)
     if ctx.is_disguised() and target.is_float:
@@ -180,8 +175,11 @@ def _guard(ctx: RuleContext, x: Array, fits: Array) -> Array:
 _ELEMENTARY = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "rint", "arctan2")
 
 RULES: dict[str, Rule] = {
-    **{kind: widened(_standard(kind)) for kind in _ELEMENTARY},
-    **{kind: _rounding(kind) for kind in ("floor", "ceil", "trunc")},
+    **dict.fromkeys(_ELEMENTARY, widened(_standard)),
+    **dict.fromkeys(
+        ("floor", "ceil", "trunc"), lambda ctx, x: _standard(ctx, x) if ctx.dtype.is_float else x
+    ),
+    **dict.fromkeys(("maximum", "minimum"), selecting(_standard)),
     "add": numeric(_operator(operator.add)),
     "subtract": _operator(operator.sub),
     "multiply": numeric(_operator(operator.mul)),
@@ -190,8 +188,6 @@ RULES: dict[str, Rule] = {
     "floor_divide": widened(_floor_divide),
     "remainder": widened(_remainder),
     "power": widened(_power),
-    "maximum": selecting(_standard("maximum")),
-    "minimum": selecting(_standard("minimum")),
     "absolute": _absolute,
     "sign": _sign,
     "erf": widened(lambda ctx, x: ctx.library.erf(x)),
@@ -207,6 +203,7 @@ RULES: dict[str, Rule] = {
     "less_equal": ordering(_operator(operator.le)),
     "greater": ordering(_operator(operator.gt)),
     "greater_equal": ordering(_operator(operator.ge)),
+    "where": _standard,
     "cast": _cast,
     "bitcast": lambda ctx, x: ctx.library.bitcast(x, ctx.dtype),
     "multiply_high": _multiply_high,

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cospan.backends.array_api.devices import NoDevice
 from cospan.backends.array_api.jax_library import Jax, jax
-from cospan.backends.array_api.library import Library
+from cospan.backends.array_api.library import Library, NoDevice
 from cospan.ir.program import Program
 
 
-class DeviceCompiler:
+class JaxCompiler:
     """`jax.jit`, with 64 bits switched on for the length of each call."""
 
     def __init__(self, kind: str, index: int) -> None:

@@ -22,6 +22,14 @@ Derivative = Callable[[tuple[bool, ...], bool, Sequence[Array]], list[Array]]
 the float results, or cotangents back."""
 
 
+LAYERS = ("relu", "sigmoid", "silu", "linear", "softmax", "log_softmax", "layer_norm")
+"""The definitions that a library may have as one operation, which is quicker."""
+
+
+class NoDevice(Exception):
+    """Says what a framework found instead."""
+
+
 class Fault(NamedTuple):
     """An error that depends on values, such as an index out of range."""
 
@@ -113,6 +121,18 @@ class Library:
         return x
 
     def may_have_gradient(self, x: Array) -> bool:
+        return False
+
+    def can_inspect(self) -> bool:
+        """Whether reading an array's values is cheap now, and hides nothing from a transformation."""
+        return False
+
+    def is_moderate(self, x: Array) -> bool:
+        """Whether the array is finite, and so is its square."""
+        return bool(self.xp.isfinite(self.xp.sum(x * x)))
+
+    def drops_derivatives(self) -> bool:
+        """Whether a trace is being made that will be differentiated, but forgets `with_derivative`."""
         return False
 
     def layer(self, op: Op, args: Sequence[Array]) -> Array | None:

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from cospan.backends.array_api.devices import NoDevice
-from cospan.backends.array_api.library import Library
+from cospan.backends.array_api.library import Library, NoDevice
 from cospan.backends.array_api.torch_library import Torch, torch
 from cospan.ir.program import Program
 
@@ -41,7 +40,7 @@ def _branches(program: Program) -> bool:
     return any(node.op.kind != "scan" or any(map(_branches, node.bodies)) for node in nodes)
 
 
-class DeviceCompiler:
+class TorchCompiler:
     """`torch.compile`, which makes a size symbolic once it has seen that size change."""
 
     def __init__(self, kind: str, index: int) -> None:

@@ -1,5 +1,6 @@
 """PyTorch as an array library."""
 
+import math
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -102,6 +103,16 @@ class Torch(Library):
         if torch._C._functorch.is_batchedtensor(x):
             return self.may_have_gradient(torch._C._functorch.get_unwrapped(x))
         return (x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None
+
+    def can_inspect(self) -> bool:
+        is_traced = self.is_tracing() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+        return self.device.type == "cpu" and not is_traced
+
+    def is_moderate(self, x: Array) -> bool:
+        return math.isfinite(torch.linalg.vector_norm(x.detach()).item())
+
+    def drops_derivatives(self) -> bool:
+        return bool(torch.compiler.is_exporting() and torch.is_grad_enabled())
 
     def layer(self, op: Op, args: Sequence[Array]) -> Array | None:
         functional, (x, *rest) = torch.nn.functional, args

@@ -1,18 +1,13 @@
 """The definitions that are operators of ONNX. A rule gives None where the body must be exported instead."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cospan.backends.onnx.writer import Value
+from cospan.backends.onnx.writer import RuleContext, Value
 from cospan.library.basics import as_tuple, front_axes
 from cospan.types.claims import decide_at_most
 from cospan.types.dtypes import f16, f32
-
-if TYPE_CHECKING:
-    from cospan.backends.onnx.rules import RuleContext
 
 Rule = Callable[..., Value | None]
 

@@ -5,34 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from cospan.backends.onnx.boundary import CODES
 from cospan.backends.onnx.elementwise import FORMULAS
 from cospan.backends.onnx.layers import LAYERS
-from cospan.backends.onnx.writer import Value, Writer, where
+from cospan.backends.onnx.writer import RuleContext, Value, Writer, where
 from cospan.ir.dce import live_steps
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Program
 from cospan.library.basics import Shape, extreme, replaced
 from cospan.support.errors import CospanError
 from cospan.types.dims import Size, product, same
 from cospan.types.dtypes import bool_, f32, f64, i32, i64, u64
 
 _LAST, _FIRST = 2**63 - 1, -(2**63)
-
-
-class RuleContext:
-    """One node being exported, with the shapes of its operands."""
-
-    def __init__(self, walk: Walk, node: Node, shapes: list[Shape]) -> None:
-        self.walk, self.writer, self.node, self.shapes = walk, walk.writer, node, shapes
-        self.dtype, self.shape = node.types[0].dtype, node.types[0].shape
-
-    def __getitem__(self, attribute: str) -> Any:
-        return self.node.op[attribute]
-
-    def body(self, position: int, args: Sequence[Value]) -> list[Value]:
-        return self.walk.run(self.node.bodies[position], args)
 
 
 class Walk:
@@ -42,13 +27,13 @@ class Walk:
     def run(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
         writer, values = self.writer, dict(zip(program.inputs, inputs))
         for node in live_steps(program):
-            ctx = RuleContext(self, node, [program.types[wire].shape for wire in node.inputs])
+            ctx = RuleContext(node, program.types, writer, self.params, self.run)
             with writer.writing(writer.nodes, writer.path + node.path):
                 results = self._apply(ctx, [values[wire] for wire in node.inputs])
             values.update(zip(node.outputs, results if isinstance(results, list) else [results]))
         return [values[wire] for wire in program.outputs]
 
-    def _apply(self, ctx: RuleContext, args: list[Value]) -> Any:
+    def _apply(self, ctx: RuleContext, args: list[Value]) -> Value | list[Value]:
         op = ctx.node.op
         if op.kind in LAYERS:
             return LAYERS[op.kind](ctx, *args) or ctx.body(0, args)
@@ -58,7 +43,7 @@ class Walk:
 
 
 def _bitcast(ctx: RuleContext, x: Value) -> Value:
-    if x.dtype == ctx.dtype or "f" not in (x.dtype.kind, ctx.dtype.kind):
+    if x.dtype == ctx.dtype or not (x.dtype.is_float or ctx.dtype.is_float):
         return x.to(ctx.dtype)
     return ctx.writer.node("BitCast", [x], [ctx.dtype], to=CODES[ctx.dtype])[0]
 
@@ -131,8 +116,7 @@ def _update_slice(ctx: RuleContext, x: Value, update: Value, start: Value) -> Va
 
 
 def _reduced(kind: str, ctx: RuleContext, x: Value) -> Value:
-    axes = ctx["axis"] if isinstance(ctx["axis"], tuple) else (ctx["axis"],)
-    return x.apply(kind, ctx.writer.constant(axes), keepdims=int(ctx["keepdims"])) if axes else x
+    return x.apply(kind, ctx.writer.constant(ctx.axes), keepdims=int(ctx["keepdims"])) if ctx.axes else x
 
 
 def _accumulated(kind: str, running: str, ctx: RuleContext, x: Value) -> Value:
@@ -202,7 +186,11 @@ def _cond(ctx: RuleContext, flag: Value, *args: Value) -> list[Value]:
 
 
 def _loop(
-    ctx: RuleContext, count: Value | None, flag: Value, carries: Sequence[Value], step: Any
+    ctx: RuleContext,
+    count: Value | None,
+    flag: Value,
+    carries: Sequence[Value],
+    step: Callable[..., list[Value]],
 ) -> list[Value]:
     types = ctx.node.types
     takes = [(i64, ()), (bool_, ()), *((type.dtype, type.shape) for type in types[: len(carries)])]
@@ -240,12 +228,8 @@ def _guard(ctx: RuleContext, x: Value, fits: Value) -> Value:
     return ctx.writer.guarded(x, strays, ctx["message"])
 
 
-def _elementwise(formula: Callable[..., Value], ctx: RuleContext, *args: Value) -> Value:
-    return formula(*args)
-
-
-RULES: dict[str, Callable[..., Any]] = {
-    **{kind: partial(_elementwise, formula) for kind, formula in FORMULAS.items()},
+RULES: dict[str, Callable[..., Value | list[Value]]] = {
+    **dict.fromkeys(FORMULAS, lambda ctx, *args: FORMULAS[ctx.kind](*args)),
     "cast": lambda ctx, x: x.to(ctx.dtype),
     "bitcast": _bitcast,
     "reshape": lambda ctx, x: x.reshape(ctx.shape),
@@ -269,7 +253,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "constant": lambda ctx: ctx.writer.constant(ctx["value"].array, ctx.dtype),
     "size": lambda ctx: ctx.writer.size(ctx["value"], True),
     "arange": lambda ctx: ctx.writer.positions(ctx["size"]),
-    "load": lambda ctx: ctx.walk.params[ctx["path"]],
+    "load": lambda ctx: ctx.params[ctx["path"]],
     "guard": _guard,
     "cond": _cond,
     "scan": _scan,

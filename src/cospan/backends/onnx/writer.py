@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from cospan.backends.onnx.boundary import CODES
+from cospan.ir.context import NodeContext
+from cospan.ir.program import Program
 from cospan.types.dims import Size, same
 from cospan.types.dtypes import DType, bf16, bool_, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
 
@@ -32,17 +34,9 @@ _CARRIERS: dict[str, dict[DType, DType]] = {
 """The type that an operator computes in, where it lacks one of ours. Most of them lack bf16."""
 
 _ON_ANY_TYPE = (
-    "Cast",
-    "Concat",
-    "Gather",
-    "GatherElements",
-    "Identity",
-    "Reshape",
-    "Shape",
-    "Slice",
-    "Transpose",
+    "Cast", "Concat", "Gather", "GatherElements", "Identity", "Reshape", "Shape", "Slice", "Transpose",
     "Unsqueeze",
-)
+)  # fmt: skip
 
 
 def _operator(kind: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
@@ -120,13 +114,13 @@ class Writer:
     """A size as an i64 scalar. The model sets this once it has its inputs."""
 
     def __init__(self) -> None:
-        self.outermost: list[Any] = []
+        self.outermost: list[NodeProto] = []
         self.nodes = self.outermost
         self.opset = OPSET
         self.path: tuple[str, ...] = ()
         self._counts: Counter[str] = Counter()
         self._taken: set[str] = set()
-        self._shared: dict[Any, Value] = {}
+        self._shared: dict[Hashable, Value] = {}
 
     def fresh(self, stem: str) -> str:
         name = stem
@@ -156,7 +150,7 @@ class Writer:
         return result.to(gives or dtype)
 
     @contextmanager
-    def writing(self, nodes: list[Any], path: tuple[str, ...]) -> Iterator[None]:
+    def writing(self, nodes: list[NodeProto], path: tuple[str, ...]) -> Iterator[None]:
         saved = self.nodes, self.path
         self.nodes, self.path = nodes, path
         try:
@@ -164,7 +158,7 @@ class Writer:
         finally:
             self.nodes, self.path = saved
 
-    def shared(self, key: Any, make: Callable[[], Value]) -> Value:
+    def shared(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if key not in self._shared:
             with self.writing(self.outermost, ()):
                 self._shared[key] = make()
@@ -196,10 +190,12 @@ class Writer:
     def positions(self, size: Size) -> Value:
         return self.op("Range", self.constant(0), self.size(size), self.constant(1))
 
-    def subgraph(self, takes: Sequence[tuple[DType, Any]], body: Callable[..., Sequence[Value]]) -> Any:
+    def subgraph(
+        self, takes: Sequence[tuple[DType, Sequence[Size]]], body: Callable[..., Sequence[Value]]
+    ) -> GraphProto:
         """The graph of a function, whose inputs have these dtypes and shapes."""
         inputs = [Value(self, self.fresh("carry"), dtype) for dtype, _ in takes]
-        nodes: list[Any] = []
+        nodes: list[NodeProto] = []
         with self.writing(nodes, self.path):
             outputs = [value.apply("Identity") for value in body(*inputs)]
         return helper.make_graph(
@@ -210,6 +206,18 @@ class Writer:
         )
 
 
-def described(value: Value, shape: Sequence[Size] | None) -> Any:
+@dataclass(slots=True)
+class RuleContext(NodeContext):
+    """`run(program, inputs)` writes a body."""
+
+    writer: Writer
+    params: Mapping[str, Value]
+    run: Callable[[Program, Sequence[Value]], list[Value]]
+
+    def body(self, position: int, args: Sequence[Value]) -> list[Value]:
+        return self.run(self.node.bodies[position], args)
+
+
+def described(value: Value, shape: Sequence[Size] | None) -> ValueInfoProto:
     axes = None if shape is None else [size if isinstance(size, int) else str(size) for size in shape]
     return helper.make_tensor_value_info(value.name, CODES[value.dtype], axes)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cospan.backends.python.rules import VIEWS
+from cospan.backends.python.rules import is_view
 from cospan.ir.dce import live_steps
 from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
+from cospan.support.caches import memoized
 from cospan.types.tensors import RecordType, TensorType
 
-CONTROL = ("cond", "scan", "while_loop")
 _FREE = frozenset(("constant", "size", "cast"))
 
 
@@ -46,7 +47,7 @@ class Step(NamedTuple):
 class Flow:
     def __init__(self, load: Callable[[str, TensorType], Value]) -> None:
         self._load = load
-        self._steps: dict[Any, Step] = {}
+        self._steps: dict[Hashable, Step] = {}
 
     def run(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
         values: list[Any] = [None] * program.wire_count
@@ -58,7 +59,7 @@ class Flow:
     def apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         if node.op.kind == "load":
             return [self._load(node.op["path"], node.types[0])]
-        if node.bodies and node.op.kind not in CONTROL and _is_opened(node):
+        if node.bodies and not node.op.has(Trait.CONTROL) and _is_opened(node):
             return self.run(node.bodies[0], args)
         if node.op.kind == "transpose" and (first := args[0].step) and _undoes(node, first.node):
             return first.operands
@@ -93,10 +94,11 @@ def _is_opened(node: Node) -> bool:
     checked = body.memo["checked"]
     if any(isinstance(type, RecordType) for type in (*checked.inputs, *checked.outputs)):
         return True
-    if node.op.kind == "call":
-        return False
-    if "is_slight" not in body.memo:
-        work = [step for step in live_steps(body) if step.op.kind not in _FREE]
-        moves = (step.op.kind in VIEWS or (step.bodies and _is_opened(step)) for step in work)
-        body.memo["is_slight"] = len(work) <= 1 or (len(work) <= 4 and all(moves))
-    return bool(body.memo["is_slight"])
+    return node.op.kind != "call" and _is_slight(body)
+
+
+@memoized
+def _is_slight(body: Program) -> bool:
+    work = [step for step in live_steps(body) if step.op.kind not in _FREE]
+    moves = (is_view(step.op) or (step.bodies and _is_opened(step)) for step in work)
+    return len(work) <= 1 or (len(work) <= 4 and all(moves))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cospan.backends.python import literals, syntax
 from cospan.backends.python.flow import Flow, Step, Value
-from cospan.backends.python.rules import RULES, VIEWS, Operand, RuleContext, has_own_form, written
+from cospan.backends.python.rules import RULES, Operand, RuleContext, has_own_form, is_view, written
 from cospan.backends.python.syntax import Names, assign, call, item, name, numpy, one_or_tuple
 from cospan.backends.python.variables import Variables
 from cospan.frontend.dispatch import FUNCTIONS
@@ -162,9 +162,9 @@ class Writer:
         (result,), kind = step.results, step.node.op.kind
         operands = [Operand(tree_of(value), value.type, value.weak) for value in step.operands]
         # A gather by one number is a view.
-        is_view = kind in VIEWS or (kind == "gather" and not operands[1].type.shape)
-        result.is_new = not is_view
-        self._give(step, written(RuleContext(step.node.op, result.type, self.size), operands))
+        result.is_new = not (is_view(step.node.op) or (kind == "gather" and not operands[1].type.shape))
+        types = {wire: x.type for wire, x in zip(step.node.inputs, operands)}
+        self._give(step, written(RuleContext(step.node, types, self.size), operands))
 
     def _give(self, step: Step, tree: ast.expr, on_own_line: bool = False) -> None:
         first, *others = step.results

@@ -1,17 +1,20 @@
 """Each primitive as a NumPy expression."""
 
 import ast
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from cospan.backends.python.literals import dtype_of, number
 from cospan.backends.python.syntax import attribute, call, item, method, numpy
-from cospan.ir.op import Op
+from cospan.ir.context import NodeContext
+from cospan.ir.op import Op, with_trait
 from cospan.ir.program import Node
+from cospan.ir.traits import Trait
+from cospan.library.basics import extreme
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size, same
-from cospan.types.dtypes import bf16, f16, f32, f64, integer_limits, u64
+from cospan.types.dtypes import DType, bf16, f16, f32, f64, u64
 from cospan.types.tensors import TensorType
 
 
@@ -23,21 +26,17 @@ class Operand(NamedTuple):
     weak: ast.expr | None = None
 
 
-class RuleContext(NamedTuple):
-    op: Op
-    type: TensorType
+@dataclass(slots=True)
+class RuleContext(NodeContext):
     size: Callable[[Size], ast.expr]
 
     @property
-    def shape(self) -> tuple[ast.expr, ...]:
-        return tuple(map(self.size, self.type.shape))
+    def sizes(self) -> tuple[ast.expr, ...]:
+        """The shape of the result."""
+        return tuple(map(self.size, self.shape))
 
 
 Rule = Callable[..., ast.expr]
-
-VIEWS = frozenset(("reshape", "transpose", "broadcast_to", "slice", "bitcast", "guard"))
-_MOVING = VIEWS | {"concatenate", "gather", "scatter", "update_slice", "where", "cast"}
-_ACCUMULATING = frozenset(("sum", "prod", "cumsum", "cumprod", "matmul", "erf"))
 
 _OPERATORS = {
     "add": ast.Add, "subtract": ast.Sub, "multiply": ast.Mult, "divide": ast.Div,
@@ -55,20 +54,30 @@ _UFUNCS = (
 )  # fmt: skip
 
 
+def is_view(op: Op) -> bool:
+    return op.has(Trait.VIEW) or op.kind == "guard"
+
+
+def _widened_dtypes(op: Op) -> tuple[DType, ...]:
+    """The halves that go through f32, since NumPy would round them too often, or has no loop for them."""
+    if op.has(Trait.ACCUMULATES) or op.kind == "erf":
+        return bf16, f16
+    only_moves = is_view(op) or op.has(Trait.LAYOUT | Trait.INDEXING | Trait.CONVERSION) or op.kind == "where"
+    return () if only_moves else (bf16,)
+
+
 def has_own_form(definition: Node) -> bool:
     """NumPy's `maximum` is many times quicker than the `where` of a relu, but in f16 it keeps -0.0."""
     return definition.op.kind == "relu" and definition.types[0].dtype in (f32, f64)
 
 
 def written(ctx: RuleContext, operands: Sequence[Operand]) -> ast.expr:
-    """Halves go through f32 where NumPy would round too often, or has no loop for them."""
-    kind = ctx.op.kind
-    halves = (bf16, f16) if kind in _ACCUMULATING else () if kind in _MOVING else (bf16,)
+    kind, halves = ctx.kind, _widened_dtypes(ctx.node.op)
     if not operands or operands[0].type.dtype not in halves:
         return RULES[kind](ctx, *operands)
     wide = [Operand(method(x.tree, "astype", dtype_of(f32)), x.type.with_dtype(f32)) for x in operands]
     result = RULES[kind](ctx, *wide)
-    return method(result, "astype", dtype_of(ctx.type.dtype)) if ctx.type.dtype in halves else result
+    return method(result, "astype", dtype_of(ctx.dtype)) if ctx.dtype in halves else result
 
 
 def _trees(operands: Sequence[Operand]) -> list[ast.expr]:
@@ -80,9 +89,9 @@ def _trees(operands: Sequence[Operand]) -> list[ast.expr]:
 
 def _binary(ctx: RuleContext, *operands: Operand) -> ast.expr:
     left, right = _trees(operands)
-    if ctx.op.kind in _COMPARISONS:
-        return ast.Compare(left, [_COMPARISONS[ctx.op.kind]()], [right])
-    return ast.BinOp(left, _OPERATORS[ctx.op.kind](), right)
+    if ctx.kind in _COMPARISONS:
+        return ast.Compare(left, [_COMPARISONS[ctx.kind]()], [right])
+    return ast.BinOp(left, _OPERATORS[ctx.kind](), right)
 
 
 def _axis(axis: int, x: Operand) -> int:
@@ -90,21 +99,20 @@ def _axis(axis: int, x: Operand) -> int:
 
 
 def _reduction(ctx: RuleContext, x: Operand) -> ast.expr:
-    op, options = ctx.op, dict[str, Any]()
-    axes = op["axis"] if isinstance(op["axis"], tuple) else (op["axis"],)
+    op, axes, options = ctx.node.op, ctx.axes, dict[str, object]()
     if len(axes) < len(x.type.shape):
         options["axis"] = _axis(axes[0], x) if len(axes) == 1 else axes
     if op["keepdims"]:
         options["keepdims"] = True
     if op.attrs.get("allow_empty"):
-        dtype = x.type.dtype
-        limits = {"f": (-math.inf, math.inf), "b": (0, 1)}.get(dtype.kind) or integer_limits(dtype)
-        options["initial"] = number(dtype.numpy.type(limits[op.kind == "min"]))
+        options["initial"] = number(
+            x.type.dtype.numpy.type(extreme(x.type.dtype, 1 if op.kind == "min" else -1))
+        )
     return method(x.tree, op.kind, **options)
 
 
 def _transpose(ctx: RuleContext, x: Operand) -> ast.expr:
-    axes = ctx.op["axes"]
+    axes = ctx["axes"]
     if axes == (*range(len(axes) - 2), len(axes) - 1, len(axes) - 2):
         return attribute(x.tree, "T" if len(axes) == 2 else "mT")
     return method(x.tree, "transpose", *axes)
@@ -117,7 +125,7 @@ def _along(x: ast.expr, axis: int, rank: int, index: ast.expr) -> ast.expr:
 
 
 def _slice(ctx: RuleContext, x: Operand) -> ast.expr:
-    axis, start, size, step = (ctx.op[name] for name in ("axis", "start", "size", "step"))
+    axis, start, size, step = (ctx[name] for name in ("axis", "start", "size", "step"))
     rank, length, stop = len(x.type.shape), x.type.shape[axis], start + size * step
     first = None if same(start, 0 if step > 0 else length - 1) else ctx.size(start)
     stride = None if step == 1 else ctx.size(step)
@@ -131,53 +139,53 @@ def _slice(ctx: RuleContext, x: Operand) -> ast.expr:
 
 
 def _indexing(ctx: RuleContext) -> dict[str, int]:
-    return {"axis": ctx.op["axis"]} | ({"batch": ctx.op["batch"]} if ctx.op["batch"] else {})
+    return {"axis": ctx["axis"]} | ({"batch": ctx["batch"]} if ctx["batch"] else {})
 
 
 def _gather(ctx: RuleContext, x: Operand, indices: Operand) -> ast.expr:
-    if ctx.op["batch"] or indices.type.dtype is u64:
+    if ctx["batch"] or indices.type.dtype is u64:
         return call("gather", x.tree, indices.tree, **_indexing(ctx))
-    return _along(x.tree, ctx.op["axis"], len(x.type.shape), indices.weak or indices.tree)
+    return _along(x.tree, ctx["axis"], len(x.type.shape), indices.weak or indices.tree)
 
 
 def _scatter(ctx: RuleContext, *operands: Operand) -> ast.expr:
-    return call(f"scatter_{ctx.op['mode']}", *(x.tree for x in operands), **_indexing(ctx))
+    return call(f"scatter_{ctx['mode']}", *(x.tree for x in operands), **_indexing(ctx))
 
 
 def _update_slice(ctx: RuleContext, x: Operand, update: Operand, start: Operand) -> ast.expr:
-    return call("update_slice", x.tree, update.tree, start.weak or start.tree, axis=ctx.op["axis"])
+    return call("update_slice", x.tree, update.tree, start.weak or start.tree, axis=ctx["axis"])
 
 
 def _running(ctx: RuleContext, x: Operand) -> ast.expr:
-    return method(x.tree, ctx.op.kind, axis=_axis(ctx.op["axis"], x))
+    return method(x.tree, ctx.kind, axis=_axis(ctx["axis"], x))
 
 
 def _concatenate(ctx: RuleContext, *parts: Operand) -> ast.expr:
-    return call(numpy("concatenate"), [x.tree for x in parts], axis=_axis(ctx.op["axis"], parts[0]))
+    return call(numpy("concatenate"), [x.tree for x in parts], axis=_axis(ctx["axis"], parts[0]))
 
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys((*_OPERATORS, *_COMPARISONS), _binary),
-    **dict.fromkeys(_UFUNCS, lambda ctx, *operands: call(numpy(ctx.op.kind), *_trees(operands))),
-    **dict.fromkeys(("sum", "prod", "max", "min", "argmax", "argmin"), _reduction),
-    **dict.fromkeys(("cumsum", "cumprod"), _running),
-    **dict.fromkeys(("erf", "multiply_high"), lambda ctx, *xs: call(ctx.op.kind, *(x.tree for x in xs))),
+    **dict.fromkeys(_UFUNCS, lambda ctx, *operands: call(numpy(ctx.kind), *_trees(operands))),
+    **dict.fromkeys(with_trait(Trait.REDUCTION | Trait.ARG_REDUCTION), _reduction),
+    **dict.fromkeys(with_trait(Trait.CUMULATIVE), _running),
+    **dict.fromkeys(("erf", "multiply_high"), lambda ctx, *xs: call(ctx.kind, *(x.tree for x in xs))),
     "relu": lambda ctx, x: call(numpy("maximum"), x.tree, 0),
     "absolute": lambda ctx, x: call(numpy("abs"), x.tree),
     "negative": lambda ctx, x: ast.UnaryOp(ast.USub(), x.tree),
     "invert": lambda ctx, x: ast.UnaryOp(ast.Invert(), x.tree),
     "where": lambda ctx, flag, *branches: call(numpy("where"), flag.tree, *_trees(branches)),
-    "cast": lambda ctx, x: method(x.tree, "astype", dtype_of(ctx.type.dtype)),
-    "bitcast": lambda ctx, x: method(x.tree, "view", dtype_of(ctx.type.dtype)),
-    "reshape": lambda ctx, x: method(x.tree, "reshape", *(ctx.shape or [()])),
+    "cast": lambda ctx, x: method(x.tree, "astype", dtype_of(ctx.dtype)),
+    "bitcast": lambda ctx, x: method(x.tree, "view", dtype_of(ctx.dtype)),
+    "reshape": lambda ctx, x: method(x.tree, "reshape", *(ctx.sizes or [()])),
     "transpose": _transpose,
-    "broadcast_to": lambda ctx, x: call(numpy("broadcast_to"), x.tree, ctx.shape),
+    "broadcast_to": lambda ctx, x: call(numpy("broadcast_to"), x.tree, ctx.sizes),
     "slice": _slice,
     "concatenate": _concatenate,
     "gather": _gather,
     "scatter": _scatter,
     "update_slice": _update_slice,
-    "argsort": lambda ctx, x: method(x.tree, "argsort", axis=_axis(ctx.op["axis"], x), kind="stable"),
-    "guard": lambda ctx, x, fits: call("guard", x.tree, fits.tree, ctx.op["message"]),
-    "arange": lambda ctx: call(numpy("arange"), *ctx.shape),
+    "argsort": lambda ctx, x: method(x.tree, "argsort", axis=_axis(ctx["axis"], x), kind="stable"),
+    "guard": lambda ctx, x, fits: call("guard", x.tree, fits.tree, ctx["message"]),
+    "arange": lambda ctx: call(numpy("arange"), *ctx.sizes),
 }

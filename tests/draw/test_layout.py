@@ -5,12 +5,12 @@ import random
 import numpy as np
 import pytest
 
-from cospan.draw import page
-from cospan.draw.abridging import summary
+from cospan.draw import layout
 from cospan.draw.cells import Setting
 from cospan.draw.layout import arrange, lay_out
 from cospan.draw.sheet import Box, Sheet, Wire
 from cospan.draw.svg import to_svg
+from cospan.draw.view import summary
 from tests.draw import geometry
 
 TYPES = ["f32[b, t, 768]", "i64[n]", "", "bool[t, t]"]
@@ -48,7 +48,7 @@ def random_sheet(rng, inputs=None, outputs=None, function=True, level=0):
 
 
 def drawn(sheet, downward=False, limit=float("inf")):
-    return to_svg(page.compose([lay_out(sheet, Setting(downward), limit)], "=", (), {}, limit))
+    return to_svg(layout.compose([lay_out(sheet, Setting(downward), limit)], "=", (), {}, limit))
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_an_unknown_rule():
 NEVER_MIX = """
     all any assigned bernoulli broadcast_arrays categorical convert_like dropout dynamic_slice edge_like
     fold_seed full_like getitem logical_and logical_or logical_xor mean meshgrid outer_left std take
-    central_difference setitem take_along_axis var
+    central_difference round_halves widen_halves setitem take_along_axis var
     adamw sgd binary_cross_entropy_with_logits cross_entropy huber_loss l1_loss mse_loss softmax_cross_entropy
 """
 

@@ -1,4 +1,4 @@
-"""The look of each kind of cell: how much room it takes, where its ports are, and its marks.
+"""The cells of a layout and their links, and the look of each kind: its room, its ports and its marks.
 
 Here x runs along the wires and y across them. A picture that runs downwards is laid out the same way,
 with each block of text turned, and is mirrored at the end.
@@ -7,9 +7,9 @@ with each block of text turned, and is mirrored at the end.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Literal
 
 from cospan.draw import style
-from cospan.draw.grid import Cell, Link
 from cospan.draw.marks import Circle, Mark, Path, Rect, Text, moved, polyline
 from cospan.draw.sheet import Box, Wire
 
@@ -17,6 +17,52 @@ PITCH = 20.0
 _LABEL_LIFT = 3.5
 _HANGER = 25.0
 _RADIUS = 11.0
+
+
+Kind = Literal["input", "output", "box", "dot", "bend", "stub", "pass"]
+
+
+@dataclass(eq=False, slots=True)
+class Cell:
+    kind: Kind
+    box: Box | None = None
+    wire: int = -1
+    ins: "list[Link]" = field(default_factory=list)
+    outs: "list[Link]" = field(default_factory=list)
+    row: int = 0
+    """The cell's place in its column."""
+    x: float = 0.0
+    y: float = 0.0
+    top: float = 0.0
+    bottom: float = 0.0
+    """How far the cell reaches from `y`, with its labels; `top` is negative."""
+    body: "Body" = field(init=False)
+
+    @property
+    def ordered(self) -> bool:
+        """Whether the order of the ports means anything."""
+        return self.kind == "box"
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    wire: int
+    source: Cell
+    target: Cell = field(init=False)
+    start: float = 0.0
+    end: float = 0.0
+    """The ports' offsets from the `y` of their cells."""
+    label: str = ""
+    trunk: bool = False
+    """Carries a wire on from one of its several dots."""
+
+    @property
+    def start_y(self) -> float:
+        return self.source.y + self.start
+
+    @property
+    def end_y(self) -> float:
+        return self.target.y + self.end
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,15 +13,13 @@ from importlib import resources
 from typing import Any
 
 from cospan.draw import placing, routing, style, svg
-from cospan.draw.abridging import fits_summary, summary
-from cospan.draw.cells import Setting, stroked, title
+from cospan.draw.cells import Cell, Setting, stroked, title
 from cospan.draw.folding import folded
 from cospan.draw.fonts import text_width
-from cospan.draw.grid import Cell
 from cospan.draw.layout import arrange, region_colours
 from cospan.draw.marks import Path
 from cospan.draw.sheet import Box, Sheet, Wire
-from cospan.draw.view import Budget, Depth, Opener, shared_out
+from cospan.draw.view import Budget, Depth, Opener, fits_summary, shared_out, summary
 
 _Json = dict[str, Any]
 _MOST_OPENED = 200

@@ -5,59 +5,11 @@ only wiring in the graph, become cells too.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass
+from typing import Literal
 
-from cospan.draw.sheet import Box, Sheet
-
-if TYPE_CHECKING:
-    from cospan.draw.cells import Body
-
-Kind = Literal["input", "output", "box", "dot", "bend", "stub", "pass"]
-
-
-@dataclass(eq=False, slots=True)
-class Cell:
-    kind: Kind
-    box: Box | None = None
-    wire: int = -1
-    ins: "list[Link]" = field(default_factory=list)
-    outs: "list[Link]" = field(default_factory=list)
-    row: int = 0
-    """The cell's place in its column."""
-    x: float = 0.0
-    y: float = 0.0
-    top: float = 0.0
-    bottom: float = 0.0
-    """How far the cell reaches from `y`, with its labels; `top` is negative."""
-    body: "Body" = field(init=False)
-
-    @property
-    def ordered(self) -> bool:
-        """Whether the order of the ports means anything."""
-        return self.kind == "box"
-
-
-@dataclass(eq=False, slots=True)
-class Link:
-    wire: int
-    source: Cell
-    target: Cell = field(init=False)
-    start: float = 0.0
-    end: float = 0.0
-    """The ports' offsets from the `y` of their cells."""
-    label: str = ""
-    trunk: bool = False
-    """Carries a wire on from one of its several dots."""
-
-    @property
-    def start_y(self) -> float:
-        return self.source.y + self.start
-
-    @property
-    def end_y(self) -> float:
-        return self.target.y + self.end
-
+from cospan.draw.cells import Cell, Kind, Link
+from cospan.draw.sheet import Sheet
 
 Grid = list[list[Cell]]
 

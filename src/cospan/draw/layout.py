@@ -1,12 +1,11 @@
-"""Lay out a sheet, with the frames open inside it, as a figure."""
+"""Lay out a sheet, with the frames open inside it, as a figure, and put figures on a page."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cospan.draw import cells, style
-from cospan.draw.cells import Body, Setting, TextBlock, stroked
-from cospan.draw.grid import Cell, Grid, Network
-from cospan.draw.labels import label
+from cospan.draw.cells import Body, Cell, Setting, TextBlock, small, stroked
+from cospan.draw.grid import Grid, Network
 from cospan.draw.marks import Figure, Mark, Path, Rect, Segment, Text, moved, polyline, transposed
 from cospan.draw.ordering import order
 from cospan.draw.placing import place
@@ -15,6 +14,8 @@ from cospan.draw.sheet import Box, Sheet, Wire
 
 _FRAME_SHARE = 0.88
 """How much of the length of a row the inside of a frame may take."""
+_MARGIN = 14.0
+_LEADING = 26.0
 
 
 @dataclass(slots=True)
@@ -177,3 +178,88 @@ def lay_out(sheet: Sheet, setting: Setting, limit: float) -> Figure:
     if setting.downward:
         return Figure(drawn.breadth, drawn.length, [transposed(mark) for mark in drawn.marks])
     return Figure(drawn.length, drawn.breadth, drawn.marks)
+
+
+def _is_news(cell: Cell, port: int, sheet: Sheet) -> bool:
+    wire = sheet.wires[cell.outs[port].wire]
+    box = cell.box
+    if box is None:
+        # A cup or a unit is where its wire begins.
+        return not cell.ins and port == 0 and (cell.kind == "bend" or len(cell.outs) == 1)
+    if wire.clash:
+        return True
+    if box.inner is not None:
+        return box.inner.wires[box.inner.outputs[port]].type != wire.type
+    if box.role == "value" and (wire.line == "thin" or wire.type.endswith("[()]")):
+        return False
+    before = [sheet.wires[w].type for w in box.inputs]
+    if len(box.outputs) == 1:
+        return wire.type not in before
+    return set(before) != {wire.type} and before[port : port + 1] != [wire.type]
+
+
+def label(grid: Grid, sheet: Sheet, outside: Sequence[Wire] | None) -> None:
+    """Set the links' labels. `outside` has the input and output wires of the frame around the sheet."""
+    for column in grid:
+        for cell in column:
+            if cell.kind == "input":
+                wire = sheet.wires[cell.wire]
+                if outside is None:
+                    cell.outs[0].label = ": ".join(filter(None, (wire.name, wire.type)))
+                elif outside[cell.row].type != wire.type or (wire.clash and not outside[cell.row].clash):
+                    cell.outs[0].label = wire.type
+            elif cell.kind != "pass":
+                for port, link in enumerate(cell.outs):
+                    if _is_news(cell, port, sheet):
+                        link.label = sheet.wires[link.wire].type
+
+
+def _sign(sign: str, reason: str) -> Figure:
+    symbol = Text(0, 0, sign, 22, style.INK)
+    note = TextBlock([small(reason)] if reason else [], Setting())
+    width, half = max(symbol.width, note.width) + 36, symbol.height / 2 + note.height
+    return Figure(
+        width, 2 * half, [symbol._replace(x=width / 2, y=half), *note.at(width / 2, note.height / 2)]
+    )
+
+
+def _beside(figures: Sequence[Figure]) -> Figure:
+    height = max(figure.height for figure in figures)
+    marks: list[Mark] = []
+    x = 0.0
+    for figure in figures:
+        marks += moved(figure.marks, x, (height - figure.height) / 2)
+        x += figure.width
+    return Figure(x, height, marks)
+
+
+def _key(party: str, colour: str) -> Figure:
+    name = small(party, flush=True)
+    swatch = Rect(0, 0, 20, 14, 5, colour, style.FRAME_LINE, 0.8, part="legend")
+    return Figure(name.width + 44, 14, [swatch, name._replace(x=26 + name.width / 2, y=7)])
+
+
+def _rows(figures: Sequence[Figure], limit: float) -> list[Figure]:
+    rows: list[list[Figure]] = []
+    for figure in figures:
+        if not rows or sum(other.width for other in rows[-1]) + figure.width > limit:
+            rows.append([])
+        rows[-1].append(figure)
+    return [_beside(row) for row in rows]
+
+
+def compose(
+    figures: Sequence[Figure], sign: str, reasons: Sequence[str], regions: Mapping[str, str], limit: float
+) -> Figure:
+    """One page on its own paper, so that it reads the same on a light theme and a dark one."""
+    terms = [figures[0]]
+    for index, figure in enumerate(figures[1:]):
+        terms.append(_beside([_sign(sign, reasons[index] if index < len(reasons) else ""), figure]))
+    rows = _rows(terms, limit) + _rows([_key(*region) for region in regions.items()], limit)
+    marks: list[Mark] = []
+    y = _MARGIN
+    for row in rows:
+        marks += moved(row.marks, _MARGIN, y)
+        y += row.height + _LEADING
+    width, height = round(max(row.width for row in rows) + 2 * _MARGIN), round(y - _LEADING + _MARGIN)
+    return Figure(width, height, [Rect(0, 0, width, height, 8, style.PAPER, part="paper"), *marks])

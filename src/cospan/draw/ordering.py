@@ -2,7 +2,8 @@
 
 from bisect import bisect, insort
 
-from cospan.draw.grid import Cell, Grid, Link
+from cospan.draw.cells import Cell, Link
+from cospan.draw.grid import Grid
 
 _EFFORT = 60_000
 """About how many cells to visit in all: large grids get fewer sweeps."""

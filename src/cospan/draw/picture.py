@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from cospan.draw import dot, explorer, page, svg, tikz
+from cospan.draw import dot, explorer, layout, svg, tikz
 from cospan.draw.cells import Setting
 from cospan.draw.layout import lay_out, region_colours
 from cospan.draw.marks import Figure
@@ -92,7 +92,7 @@ class Picture:
         # Height costs a reader nothing but scrolling, so pictures that run downwards do not wrap.
         limit = float("inf") if self._setting.downward else width
         figures = [lay_out(sheet, self._setting, limit) for sheet in self._views]
-        return page.compose(figures, self._sign, self._reasons, self._setting.regions, width)
+        return layout.compose(figures, self._sign, self._reasons, self._setting.regions, width)
 
     @cached_property
     def svg(self) -> str:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from itertools import pairwise
 
-from cospan.draw.grid import Cell, Grid, Link
+from cospan.draw.cells import Cell, Link
+from cospan.draw.grid import Grid
 
 STRAIGHT = 0.01
 """Ends that differ by less are level."""

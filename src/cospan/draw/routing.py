@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from cospan.draw.cells import Round
-from cospan.draw.grid import Cell, Grid, Link
+from cospan.draw.cells import Cell, Link, Round
+from cospan.draw.grid import Grid
 from cospan.draw.marks import Path, Point, Segment
 from cospan.draw.placing import STRAIGHT, room
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from cospan.frontend.wire import Promotion, Tracer, Wire
-from cospan.ir.op import Op, Operand, flat, lookup, make_op
+from cospan.ir.op import Op, Operand, flat, lookup, make_op, with_trait
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import NeedsRank, need_dtype
-from cospan.ops.elementwise import ELEMENTWISE, common_dtype
+from cospan.ops.elementwise import common_dtype
 from cospan.support.errors import CheckError, TraceError, suggestion
 from cospan.types.dtypes import DType, as_dtype
 from cospan.types.tensors import UNKNOWN, NatType, ScalarType, TensorType
@@ -15,17 +16,26 @@ from cospan.types.tensors import UNKNOWN, NatType, ScalarType, TensorType
 Rule = Callable[..., Any]
 """Maps the operands' tensor types to a dtype, to a type whose dtype and placement count, or to None."""
 
-EVERY_PORT = slice(None)
+_EVERY_PORT = slice(None)
+
+_MIX_ALL = """
+    batch_norm concatenate corrcoef cov digitize group_norm gru lstm matmul polyval trapezoid
+    allclose array_equal clip column_stack conv1d conv2d conv3d convolve correlate cross divmod dot dstack
+    einsum float_power fmax fmin fmod heaviside hstack hypot inner interp isclose isin kron layer_norm
+    linear linspace logaddexp logaddexp2 copysign matvec outer rms_norm rotary searchsorted stack tensordot
+    vdot vecdot vecmat vstack weighted_average
+"""
 
 MIXED_PORTS: dict[str, slice] = {
-    **{kind: EVERY_PORT for kind in ELEMENTWISE if lookup(kind).inputs == 2},
-    "matmul": EVERY_PORT,
-    "concatenate": EVERY_PORT,
+    **{kind: _EVERY_PORT for kind in with_trait(Trait.UFUNC) if lookup(kind).inputs == 2},
+    **dict.fromkeys(_MIX_ALL.split(), _EVERY_PORT),
+    "attention": slice(0, 3),
+    "select": slice(0, None, 2),
     "where": slice(1, 3),
     "update_slice": slice(0, 2),
     "scatter": slice(0, 3, 2),
 }
-"""For each kind of box that mixes operands, which they are. The library adds its own."""
+"""For each kind of box that mixes operands, which they are. Indices, masks and seeds never mix."""
 
 
 def strict(*types: TensorType) -> DType:

@@ -149,7 +149,9 @@ class Graph(Generic[L]):
             return NotImplemented
         if self is other or (self._equal_to is not None and self._equal_to is other._equal_to):
             return True
-        if not isomorphic(self, other):
+        if self.wire_count != other.wire_count or len(self.boxes) != len(other.boxes):
+            return False
+        if not isomorphic(self.outline, other.outline):
             return False
         # Labels may hold graphs that are used many times over, so each pair is compared only once.
         self._equal_to = other._equal_to = self._equal_to or other._equal_to or object()
@@ -157,7 +159,7 @@ class Graph(Generic[L]):
 
     def __hash__(self) -> int:
         if self._hash is None:
-            self._hash = structural_hash(self)
+            self._hash = structural_hash(self.outline)
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:

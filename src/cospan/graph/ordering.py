@@ -1,17 +1,11 @@
-"""Orders of a graph's boxes, and the reason when a graph is not a function."""
-
-from __future__ import annotations
+"""Topological orders of a graph's boxes, and the reason when a graph is not a function."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any
 
-from cospan.graph.step import label_name
+from cospan.graph.step import Wiring, label_name
 from cospan.support.errors import CheckError, Origin
-
-if TYPE_CHECKING:
-    from cospan.graph.hypergraph import Graph
 
 _NAMES_SHOWN = 6
 
@@ -27,7 +21,7 @@ class Fault:
         return CheckError(f"this diagram is not a function: {self.cause}", self.origin)
 
 
-def schedule(graph: Graph[Any]) -> Sequence[int] | Fault:
+def schedule(graph: Wiring) -> Sequence[int] | Fault:
     """An SSA order of the boxes, which is a `range` when they are stored in one."""
     if _is_ordered(graph):
         return range(len(graph.boxes))
@@ -39,14 +33,14 @@ def schedule(graph: Graph[Any]) -> Sequence[int] | Fault:
     return _cycle_fault(graph, producers, order) or order
 
 
-def use_order(graph: Graph[Any]) -> list[int]:
+def use_order(graph: Wiring) -> list[int]:
     """Depth-first post-order from the outputs, then from each box that they do not need."""
     producers = _producers(graph)
     roots = chain((producers[wire] for wire in graph.outputs), range(len(graph.boxes)))
     return _post_order(graph, producers, roots)
 
 
-def _is_ordered(graph: Graph[Any]) -> bool:
+def _is_ordered(graph: Wiring) -> bool:
     known = set(graph.inputs)
     written = len(graph.inputs)
     for _, inputs, outputs, _ in graph.boxes:
@@ -57,7 +51,7 @@ def _is_ordered(graph: Graph[Any]) -> bool:
     return written == len(known) == graph.wire_count
 
 
-def _producers(graph: Graph[Any]) -> list[int]:
+def _producers(graph: Wiring) -> list[int]:
     """For each wire a box that writes it, or -1."""
     producers = [-1] * graph.wire_count
     for index, box in enumerate(graph.boxes):
@@ -66,7 +60,7 @@ def _producers(graph: Graph[Any]) -> list[int]:
     return producers
 
 
-def _post_order(graph: Graph[Any], producers: list[int], roots: Iterable[int]) -> list[int]:
+def _post_order(graph: Wiring, producers: list[int], roots: Iterable[int]) -> list[int]:
     boxes = graph.boxes
     seen = [False] * len(boxes) + [True]  # The last entry stands for -1, no box.
     order: list[int] = []
@@ -89,7 +83,7 @@ def _post_order(graph: Graph[Any], producers: list[int], roots: Iterable[int]) -
     return order
 
 
-def _producer_fault(graph: Graph[Any]) -> Fault | None:
+def _producer_fault(graph: Wiring) -> Fault | None:
     writers: dict[int, int] = {}  # Boxes count from 0, and the inputs down from -1.
 
     def describe(writer: int) -> str:
@@ -112,7 +106,7 @@ def _producer_fault(graph: Graph[Any]) -> Fault | None:
     return Fault("a loose wire has no producer") if len(writers) < graph.wire_count else None
 
 
-def _cycle_fault(graph: Graph[Any], producers: list[int], order: list[int]) -> Fault | None:
+def _cycle_fault(graph: Wiring, producers: list[int], order: list[int]) -> Fault | None:
     """In a depth-first post-order, a box reads a later one only where it closes a cycle."""
     done = {-1}
     for index in order:
@@ -127,7 +121,7 @@ def _cycle_fault(graph: Graph[Any], producers: list[int], order: list[int]) -> F
     return None
 
 
-def _path(graph: Graph[Any], producers: list[int], start: int, stop: int) -> list[int]:
+def _path(graph: Wiring, producers: list[int], start: int, stop: int) -> list[int]:
     """A shortest chain of boxes along which values flow from `start` to `stop`."""
     reader = {stop: stop}
     queue = [stop]

@@ -1,8 +1,8 @@
 """One box of a hypergraph, and the flat arrays that hold the wiring of many."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain, pairwise
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,16 @@ class Step(NamedTuple, Generic[L]):
     inputs: Wires
     outputs: Wires
     origin: Origin | None = None
+
+
+class Wiring(Protocol):
+    """What the algorithms that a graph is built on read of it."""
+
+    wire_count: int
+    boxes: list[Step[Any]]
+    inputs: Wires
+    outputs: Wires
+    wire_labels: tuple[Hashable, ...] | None
 
 
 class Ports(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cospan.backends.llvm.scheduling.plan import Plan
 from cospan.ir.op import Op
 from cospan.ir.program import Node
-from cospan.support.errors import place
+from cospan.support.errors import counted, place
 
 Stages = tuple[frozenset[int], ...]
 """The numbers of the boxes in each loop."""
@@ -43,11 +43,11 @@ class Explanation:
     def __repr__(self) -> str:
         launches = [kernel.launches for kernel in self.kernels if not kernel.is_external]
         calls = sum(kernel.launches for kernel in self.kernels if kernel.is_external)
-        callbacks = f" and {_counted(calls, 'call')} back into Python" if calls else ""
+        callbacks = f" and {counted(calls, 'call')} back into Python" if calls else ""
         timing = "give explain() arguments to time them" if self.seconds is None else _duration(self.seconds)
         lines = [
-            f"{_counted(self.boxes, 'primitive')} in {_counted(sum(launches), 'launch', 'launches')} of "
-            f"{_counted(len(launches), 'kernel')}{callbacks}; {timing}"
+            f"{counted(self.boxes, 'primitive')} in {sum(launches)} launch{'es' * (sum(launches) != 1)} of "
+            f"{counted(len(launches), 'kernel')}{callbacks}; {timing}"
         ]
         if self.rules:
             lines.append("optimiser  " + ", ".join(f"{rule} x{count}" for rule, count in self.rules.items()))
@@ -96,10 +96,6 @@ def _report(
 
 def _listed(names: Sequence[str], limit: int) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
-def _counted(count: int, one: str, many: str = "") -> str:
-    return f"{count} {one if count == 1 else many or one + 's'}"
 
 
 def _duration(seconds: float) -> str:

@@ -187,18 +187,28 @@ Leaf: TypeAlias = Stage | Read | ExternalCall
 Step: TypeAlias = Leaf | Group | Require | LeaveUnless | Repeat | Branch
 
 
+def inside(step: Step) -> list[Step]:
+    """The steps of a loop, or of both branches."""
+    if isinstance(step, Branch):
+        return [*step.if_true, *step.if_false]
+    return step.body if isinstance(step, Repeat) else []
+
+
+def flattened(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        if isinstance(step, Repeat | Branch):
+            yield from flattened(inside(step))
+        else:
+            yield step
+
+
 def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
     """Every step that touches memory, at any depth."""
-    for step in steps:
+    for step in flattened(steps):
         if isinstance(step, Leaf):
             yield step
         elif isinstance(step, Group):
             yield from step.stages
-        elif isinstance(step, Repeat):
-            yield from leaves(step.body)
-        elif isinstance(step, Branch):
-            yield from leaves(step.if_true)
-            yield from leaves(step.if_false)
 
 
 def touched(step: Step) -> Iterator[Buffer]:

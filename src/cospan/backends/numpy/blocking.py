@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from cospan.ir.program import Node
-from cospan.ops.elementwise import ELEMENTWISE
+from cospan.ir.traits import Trait
 
 Shapes = Callable[[int], tuple[int, ...]]
 """The shape on each wire."""
@@ -14,8 +14,6 @@ BLOCK = 1 << 15
 
 _LEAST_BLOCKS = 8
 _LEAST_STEPS = 3
-_POINTWISE = frozenset((*ELEMENTWISE, "where", "cast"))
-_REDUCTIONS = frozenset(("sum", "prod", "max", "min"))
 
 
 def has_rows(wire: int, node: Node, shape: Shapes) -> bool:
@@ -26,8 +24,8 @@ def has_rows(wire: int, node: Node, shape: Shapes) -> bool:
 
 def _row_count(node: Node, shape: Shapes) -> int:
     """How many independent rows a node makes, or 0."""
-    kind = node.op.kind
-    if kind in _POINTWISE or (kind in _REDUCTIONS and 0 not in node.op["axis"]):
+    op = node.op
+    if op.has(Trait.ELEMENTWISE) or (op.has(Trait.REDUCTION) and 0 not in op["axis"]):
         result = shape(node.outputs[0])
         return result[0] if result and result[0] >= _LEAST_BLOCKS else 0
     return 0

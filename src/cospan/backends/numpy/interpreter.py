@@ -21,6 +21,7 @@ from cospan.ir.evaluate import evaluate, last_uses
 from cospan.ir.op import Primitive
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
+from cospan.support.caches import Memo
 from cospan.support.errors import CospanError, located
 from cospan.types.dims import substitute
 from cospan.types.fixed import OutOfRange
@@ -53,7 +54,7 @@ class _Plan:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     wire_count: int
-    memo: dict[Any, Any] = field(default_factory=dict)
+    memo: Memo = field(default_factory=dict)
 
 
 class Interpreter:

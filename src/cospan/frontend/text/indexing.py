@@ -1,7 +1,6 @@
 """`x[1:, ..., None, i]`, which is how a `getitem` box is written when its key has no sizes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from cospan.frontend.text.tokens import Cursor
 from cospan.ir.op import Op
@@ -9,7 +8,7 @@ from cospan.ir.op import Op
 _DOTS, _WIRE = "...", "wire"
 
 
-def _is_plain(entry: Any) -> bool:
+def _is_plain(entry: object) -> bool:
     if isinstance(entry, tuple):
         return len(entry) == 3 and all(end is None or type(end) is int for end in entry)
     return entry is None or type(entry) is int or (type(entry) is str and entry in (_DOTS, _WIRE))
@@ -22,10 +21,10 @@ def is_subscript(op: Op) -> bool:
     return op.inputs == 1 + key.count(_WIRE)
 
 
-def write_subscript(key: tuple[Any, ...], inputs: Sequence[str]) -> str:
+def write_subscript(key: tuple[object, ...], inputs: Sequence[str]) -> str:
     wires = iter(inputs[1:])
 
-    def written(entry: Any) -> str:
+    def written(entry: object) -> str:
         if isinstance(entry, tuple):
             return ":".join("" if end is None else str(end) for end in entry).removesuffix(":")
         return next(wires) if entry == _WIRE else str(entry)
@@ -33,7 +32,7 @@ def write_subscript(key: tuple[Any, ...], inputs: Sequence[str]) -> str:
     return f"{inputs[0]}[{', '.join(map(written, key))}]"
 
 
-def read_key(cursor: Cursor, read_wire: Callable[[], None]) -> tuple[Any, ...]:
+def read_key(cursor: Cursor, read_wire: Callable[[], None]) -> tuple[object, ...]:
     """Reads up to and past the closing bracket. `read_wire` reads an index that is an expression."""
 
     def end() -> int | None:
@@ -44,7 +43,7 @@ def read_key(cursor: Cursor, read_wire: Callable[[], None]) -> tuple[Any, ...]:
             raise cursor.error("expected an integer; for sizes, write getitem(x, key=((1, n, None),))", at)
         return sign * number
 
-    def entry() -> Any:
+    def entry() -> object:
         if cursor.token in (_DOTS, "None"):
             return _DOTS if cursor.advance() == _DOTS else None
         if cursor.kind != "number" and cursor.token not in ("-", ":"):

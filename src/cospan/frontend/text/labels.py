@@ -13,16 +13,18 @@ _GRAPHS = ("body", "if_true", "if_false", "test", "rule", "of", "opened", "rows"
 """The attributes that hold a definition, in any box that is not a primitive."""
 
 
-def _is_name(value: Any) -> bool:
+def _is_name(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip("/"))
 
 
-def _is_init(value: Any) -> bool:
-    is_pair = isinstance(value, tuple) and [type(part) for part in value] in ([str, float], [str, int])
-    return is_pair and value[0] in ("uniform", "normal", "constant")
+def _is_init(value: object) -> bool:
+    match value:
+        case tuple(("uniform" | "normal" | "constant", number)):
+            return type(number) in (float, int)
+    return False
 
 
-_Form = tuple[Callable[[Any], bool], str]
+_Form = tuple[Callable[[object], bool], str]
 _NAME: _Form = (_is_name, "text that is not empty")
 _FLAG: _Form = (lambda value: isinstance(value, bool), "True or False")
 _TYPES: _Form = (

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from cospan.graph.hypergraph import Graph
-from cospan.ir.op import MAX_NESTING, Op, flat
+from cospan.ir.op import MAX_NESTING, Op, distinct_ops, flat
+from cospan.support.caches import memoized
 from cospan.support.errors import FormatError
 
 MAX_CHARACTERS = 1 << 26
@@ -21,22 +22,19 @@ class Extent(NamedTuple):
     loads: int
 
 
+@memoized
 def extent(graph: Graph[Op]) -> Extent:
     """Raises FormatError past a limit."""
-    if "extent" not in graph.memo:
-        each = {id(op): op for op in graph.labels}
-        measured = {key: _of_box(op) for key, op in each.items()}
-        depths, boxes, loads = zip(Extent(0, 0, 0), *(measured[id(op)] for op in graph.labels))
-        found = Extent(max(depths), sum(boxes), sum(loads))
-        if found.depth > MAX_NESTING:
-            raise FormatError(f"definitions and loops may be nested at most {MAX_NESTING} deep")
-        if found.boxes > MAX_OPENED_BOXES:
-            raise FormatError(f"with its definitions opened, this has more than {MAX_OPENED_BOXES:,} boxes")
-        if found.loads > MAX_OPENED_LOADS:
-            raise FormatError(f"with its definitions opened, this has more than {MAX_OPENED_LOADS:,} loads")
-        graph.memo["extent"] = found
-    result: Extent = graph.memo["extent"]
-    return result
+    measured = {id(op): _of_box(op) for op in distinct_ops(graph)}
+    depths, boxes, loads = zip(Extent(0, 0, 0), *(measured[id(op)] for op in graph.labels))
+    found = Extent(max(depths), sum(boxes), sum(loads))
+    if found.depth > MAX_NESTING:
+        raise FormatError(f"definitions and loops may be nested at most {MAX_NESTING} deep")
+    if found.boxes > MAX_OPENED_BOXES:
+        raise FormatError(f"with its definitions opened, this has more than {MAX_OPENED_BOXES:,} boxes")
+    if found.loads > MAX_OPENED_LOADS:
+        raise FormatError(f"with its definitions opened, this has more than {MAX_OPENED_LOADS:,} loads")
+    return found
 
 
 def graphs_in(op: Op) -> list[Graph[Op]]:

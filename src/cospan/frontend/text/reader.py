@@ -361,7 +361,7 @@ class _Reader:
             box.attrs = {**self.definitions[defined].definition._asdict(), "name": defined, **box.attrs}
         return box
 
-    def meaning(self, name: str) -> Any:
+    def meaning(self, name: str) -> Operand | Graph[Op] | None:
         """A wire that is named in an attribute becomes one more input of the box."""
         if self.box is not None and name in self.variables:
             self.box.inputs.append(self.variables[name])

@@ -55,7 +55,11 @@ class ValueReader:
     """`meaning` gives the wire or the definition that a name stands for, or None."""
 
     def __init__(
-        self, cursor: Cursor, tensors: Mapping[str, NDArray[Any]], meaning: Callable[[str], Any], names: Any
+        self,
+        cursor: Cursor,
+        tensors: Mapping[str, NDArray[Any]],
+        meaning: Callable[[str], object],
+        names: Callable[[], list[str]],
     ) -> None:
         self.cursor, self.tensors, self.meaning, self.names = cursor, tensors, meaning, names
         self.dims: dict[str, Size] = {}

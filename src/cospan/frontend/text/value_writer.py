@@ -60,11 +60,13 @@ class ValueWriter:
         self._sizes: dict[ring.Poly, str] = {}
         self._constants: dict[Constant, str] = {}
 
-    def value(self, value: Any, operand: Callable[[int], str] = "operand({})".format, depth: int = 2) -> str:
+    def value(
+        self, value: object, operand: Callable[[int], str] = "operand({})".format, depth: int = 2
+    ) -> str:
         if depth > MAX_BRACKETS:
             raise FormatError(f"a value may be nested at most {MAX_BRACKETS} deep")
 
-        def inner(part: Any) -> str:
+        def inner(part: object) -> str:
             return self.value(part, operand, depth + 1)
 
         match value:

@@ -154,7 +154,7 @@ class _Writer:
             for body in (part for part in flat(value) if isinstance(part, Graph)):
                 mentioned.add(self.define(Definition.meaning(body), f"{op.operation.title}_{key}"))
 
-        def ports(value: Any) -> list[int]:
+        def ports(value: object) -> list[int]:
             return [part.port for part in flat(value) if isinstance(part, Operand)]
 
         if not ports(tuple(attrs.values())):

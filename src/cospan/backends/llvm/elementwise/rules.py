@@ -113,5 +113,7 @@ def emit_elementwise(b: Builder, kind: str, dtype: DType, operands: Sequence[ir.
     emit = rule.floats if dtype.is_float else rule.bools if dtype.is_bool else rule.integers
     if emit is None:
         raise CospanError(f"{kind} is not defined on {dtype.name}")
-    result = emit(*(Lanes(b, operand, signed=dtype.kind in "if") for operand in operands)).value
+    result = emit(
+        *(Lanes(b, operand, signed=dtype.is_signed or dtype.is_float) for operand in operands)
+    ).value
     return result if rule.exact else rounded(b, result, dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from cospan.backends.llvm.elementwise import emit_bitcast, emit_cast, emit_elementwise
-from cospan.backends.llvm.kernel_ir import PRODUCTS, SINKS, Instruction
+from cospan.backends.llvm.kernel_ir import PRODUCTS, SCATTERS, SINKS, Instruction
 from cospan.backends.llvm.runtime import ir, memory
 from cospan.backends.llvm.runtime.builder import Builder, Index, lanes_of
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
@@ -86,7 +86,7 @@ class Point:
                 self.value(position)
             elif step.kind == "store":
                 self.store(self.vector(step.args[0]), step.views[0])
-            elif step.kind in ("put", "put_add"):
+            elif step.kind in SCATTERS:
                 self._put(step)
 
     def value(self, position: int) -> ir.Value:

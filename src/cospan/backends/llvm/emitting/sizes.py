@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from cospan.backends.llvm import frame
 from cospan.backends.llvm.runtime import ir
@@ -23,11 +22,13 @@ def pointer_at(b: Builder, words: ir.Value, position: Index) -> ir.Value:
     return b.load(b.offset(words, position * WORD), PTR)
 
 
-def set_word(b: Builder, words: ir.Value, position: Index, value: Any) -> None:
+def set_word(b: Builder, words: ir.Value, position: Index, value: int | ir.Value) -> None:
     b.store(b.i64(value), b.offset(words, position * WORD))
 
 
-def call_python(b: Builder, registers: ir.Value, name: str, result: ir.Type, *args: Any) -> ir.Value:
+def call_python(
+    b: Builder, registers: ir.Value, name: str, result: ir.Type, *args: int | ir.Value
+) -> ir.Value:
     """Calls a function of Python's C interface."""
     table = pointer_at(b, registers, frame.PYTHON)
     return b.call_with(pointer_at(b, table, frame.PYTHON_FUNCTIONS.index(name)), *args, result=result)

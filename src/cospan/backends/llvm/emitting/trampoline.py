@@ -9,13 +9,13 @@ rank and extents; for each result its register, a function that makes it, and th
 """
 
 from functools import partial
-from typing import Any
 
 from cospan.backends.llvm import frame
 from cospan.backends.llvm.emitting.sizes import WORD, call_python, pointer_at, set_word, word_at
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Int, Unit
 from cospan.backends.llvm.runtime.ir import I32, I64, PTR, VOID
+from cospan.backends.llvm.runtime.jit import FAMILIES
 
 TRAMPOLINE, CALL_PYTHON = "trampoline", "call_python"
 # The header of a Python object ends with its type. The fields of a NumPy array follow it, in an order
@@ -32,6 +32,9 @@ def build_library(unit: Unit, _header: str) -> None:
     unit.is_optimised = False
     _Trampoline(unit.function(TRAMPOLINE, PTR, [PTR, PTR], export=True)).emit()
     _emit_call_python(unit.function(CALL_PYTHON, I64, [PTR, PTR, PTR, I64], export=True))
+
+
+FAMILIES["trampoline"] = build_library
 
 
 def _emit_call_python(b: Builder) -> None:
@@ -69,13 +72,16 @@ class _Trampoline:
         self.busy = pointer_at(b, self.registers, frame.BUSY)
         self.cursor = b.variable(pointer_at(b, self.registers, frame.ARRAYS))
 
-    def python(self, name: str, result: ir.Type, *args: Any) -> ir.Value:
+    def python(self, name: str, result: ir.Type, *args: int | ir.Value) -> ir.Value:
         return call_python(self.b, self.registers, name, result, *args)
 
-    def next_word(self, type_: ir.Type = I64) -> Any:
-        current = self.cursor.get()
+    def next_place(self) -> ir.Value:
+        current: ir.Value = self.cursor.get()
         self.cursor.set(self.b.offset(current, WORD))
-        return word_at(self.b, current, 0) if type_ == I64 else pointer_at(self.b, current, 0)
+        return current
+
+    def next_word(self) -> Int:
+        return word_at(self.b, self.next_place(), 0)
 
     def object(self, name: str) -> ir.Value:
         table = pointer_at(self.b, self.registers, frame.PYTHON)
@@ -112,7 +118,7 @@ class _Trampoline:
         self.leave(self.object("None"))
         b.block = accepted
 
-        def expect(actual: Any, wanted: Any) -> None:
+        def expect(actual: ir.Value, wanted: int | ir.Value) -> None:
             b.leave_unless(b.icmp("==", b.i64(actual), b.i64(wanted)), refusal)
 
         def small_field(array: ir.Value, field: int) -> ir.Value:
@@ -136,7 +142,8 @@ class _Trampoline:
         with b.if_then(b.icmp("==", made, PTR.zero), likely=False):
             self.leave(made)
         with b.loop(0, count) as position:
-            register, make, arguments = self.next_word(), self.next_word(PTR), self.next_word(PTR)
+            register = self.next_word()
+            make, arguments = (pointer_at(b, self.next_place(), 0) for _ in range(2))
             array = self.python("PyObject_Call", PTR, make, arguments, PTR.zero)
             with b.if_then(b.icmp("==", array, PTR.zero), likely=False):
                 self.python("Py_DecRef", VOID, made)

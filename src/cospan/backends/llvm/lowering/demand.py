@@ -3,12 +3,11 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from cospan.backends.llvm.elementwise import ELEMENTWISE
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 
 _REARRANGING = frozenset({"reshape", "transpose", "broadcast_to"})
-_LAZY = frozenset({*ELEMENTWISE, *_REARRANGING, "cast", "bitcast", "slice", "gather"})
-_READING_MEMORY = frozenset({"matmul", "cond", "scan", "while_loop", "each_row"})
+"""The changes of layout that read every element of their operand."""
 _SEVERAL = -1
 
 
@@ -49,16 +48,16 @@ def demand_of(program: Program) -> Demand:
             ends_in = stage[wire]
             if wire in demand.stored:
                 demand.stored.add(node.inputs[0])
-        elif kind in _LAZY:
+        elif node.op.has(Trait.ELEMENTWISE) or kind in ("slice", "gather"):
             if stage[wire] == _SEVERAL:
                 demand.shared.add(wire)
                 if any(user is None for user in users[wire]):
                     demand.stored.add(wire)
             elif wire not in demand.stored:
                 ends_in = stage[wire]
-        elif kind in _READING_MEMORY:
+        elif node.bodies or kind == "matmul":
             demand.stored.update(node.inputs)
-        elif kind in ("argmax", "argmin"):
+        elif node.op.has(Trait.ARG_REDUCTION):
             ends_in = _SEVERAL
         for port, operand in enumerate(node.inputs):
             # Indices are read twice: to check them, and to follow them.

@@ -10,6 +10,7 @@ from cospan.backends.llvm.lowering.weights import Owned
 from cospan.backends.llvm.steps import Failure
 from cospan.backends.llvm.views import Shape, element_count, quotient, replaced
 from cospan.ir.program import Node
+from cospan.ir.traits import Trait
 from cospan.types.dims import Size
 from cospan.types.dtypes import DType, bool_, f32, f64, i64, u64
 
@@ -38,7 +39,7 @@ def arange(scope: Scope, node: Node) -> list[Formula]:
 def elementwise(scope: Scope, node: Node) -> list[Formula]:
     kind, result = node.op.kind, node.types[0]
     operands = [scope.spread(wire, result.shape) for wire in node.inputs]
-    if kind in ("cast", "bitcast") and operands[0].dtype == result.dtype:
+    if node.op.has(Trait.CONVERSION) and operands[0].dtype == result.dtype:
         return operands
     if kind == "add" and scope.lowering.fast_math:
         kind = FUSED_ADD  # Never a subtraction, so that `x * s - max(x * s)` stays at most 0.
@@ -175,8 +176,8 @@ def cumulative(scope: Scope, node: Node) -> list[Formula]:
 
 def argsort(scope: Scope, node: Node) -> list[Formula]:
     operand = scope.wires[node.inputs[0]]
-    order = _last((node.op["axis"],), len(operand.shape))
-    keys = {"f": f64 if operand.dtype == f64 else f32, "u": u64}.get(operand.dtype.kind, i64)
+    dtype, order = operand.dtype, _last((node.op["axis"],), len(operand.shape))
+    keys = _working_dtype(dtype) if dtype.is_float else u64 if dtype.is_unsigned else i64
     rows = operand.cast(keys).transposed(order)
     result, spare = scope.allocate(i64, rows.shape), scope.allocate(i64, rows.shape)
     sink = Instruction("argsort", rows.dtype, views=(result, spare, scope.contiguous(rows)))

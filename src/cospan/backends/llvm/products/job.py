@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cospan.backends.llvm.elementwise import emit_cast
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Int, ceil_div
+from cospan.backends.llvm.runtime.halves import is_half
 from cospan.backends.llvm.runtime.ir import I64, PTR
 from cospan.backends.llvm.runtime.memory import itemsize, load
 from cospan.backends.llvm.runtime.target import Target
@@ -20,7 +21,7 @@ FEW_ROWS = {"packed": 1, "rows": 3, "columns": 4}
 
 def work_dtype(dtype: DType) -> DType:
     """The dtype of the sums. Bools count in f32, which never wraps to zero; bytes have no vector product."""
-    if dtype.is_bool or (dtype.is_float and dtype.bits == 16):
+    if dtype.is_bool or is_half(dtype):
         return f32
     return i16 if dtype.bits == 8 else dtype
 

@@ -11,38 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from cospan.backends.llvm.products.driver import packer_name
 from cospan.backends.llvm.products.job import Kernel
-from cospan.backends.llvm.products.panels import define_pack_right, is_paired
-from cospan.backends.llvm.runtime.builder import Unit, ceil_div
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
-from cospan.backends.llvm.runtime.ir import I64, PTR, VOID
 from cospan.backends.llvm.runtime.jit import shared_library
-from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.backends.llvm.runtime.target import Target, host_target
 from cospan.types.dtypes import as_dtype
 
-_PANELS_A_TASK = 8
 _SLAB_BYTES = 128 << 20
 _PACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p)
-
-
-def build_library(unit: Unit, name: str) -> None:
-    dtype = as_dtype(name)
-    kernel, raw = Kernel(unit.target, dtype, dtype), as_dtype(f"i{8 * dtype.numpy.itemsize}")
-    pack = define_pack_right(unit, kernel, raw, raw)
-    b = unit.function("pack", VOID, [PTR, I64, I64, I64, I64, PTR], export=True)
-    origin, step, column_stride, k, n, panels = b.args
-    span, lanes = _PANELS_A_TASK * kernel.width, kernel.lanes
-    with b.parallel_for(ceil_div(n, span)) as (task, _):
-        first = task * span
-        columns, to = b.least(span, n - first), address(b, panels, raw, first * k)
-        b.call_with(pack, address(b, origin, raw, first * column_stride), step, column_stride, k, columns, to)
-        if is_paired(dtype):
-            with b.loop(0, ceil_div(columns, kernel.width) * kernel.width * k, 2 * lanes) as i:
-                place = address(b, to, raw, i)
-                weave = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
-                store(b, b.shuffle(load(b, place, raw, 2 * lanes), weave), place, raw)
-    b.ret_void()
 
 
 class Slabs:
@@ -81,7 +58,7 @@ def pack_weights(
     dtype, (k, n) = as_dtype(weights.dtype), weights.shape
     width = Kernel(target, dtype, dtype).width
     packed = (slabs or Slabs()).take(-(-n // width), width * k * weights.itemsize)
-    pack = _PACK(shared_library(f"pack/{target.name}/{dtype.name}").address("pack"))
+    pack = _PACK(shared_library(packer_name(target, dtype)).address("pack"))
     pack(
         weights.ctypes.data, *(step // weights.itemsize for step in weights.strides), k, n, packed.ctypes.data
     )

@@ -22,6 +22,7 @@ from cospan.backends.llvm.runtime.jit import shared_library
 from cospan.backends.llvm.runtime.threads import thread_count, usable_cpus
 from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER, Plan
 from cospan.backends.llvm.views import Buffer
+from cospan.support.caches import BoundedCache
 from cospan.support.errors import CospanError, located
 
 _FRAMES_KEPT = 256
@@ -41,7 +42,9 @@ class _Lane:
     """What one call at a time may use. There are as many as there were simultaneous calls."""
 
     arena: Arena = field(default_factory=Arena)
-    trampolines: dict[tuple[object, ...], Trampoline] = field(default_factory=dict)
+    trampolines: dict[tuple[object, ...], Trampoline] = field(
+        default_factory=lambda: BoundedCache(_FRAMES_KEPT)
+    )
 
 
 class _Calling(threading.local):
@@ -138,10 +141,7 @@ class Machine:
             lane = self._lanes[position]
             trampoline = lane.trampolines.get(key)
             if trampoline is None:
-                trampoline = trampoline_for(self._registers(lane, arrays, sizes))
-                if len(lane.trampolines) >= _FRAMES_KEPT:
-                    lane.trampolines.clear()
-                lane.trampolines[key] = trampoline
+                trampoline = lane.trampolines[key] = trampoline_for(self._registers(lane, arrays, sizes))
             yield trampoline
 
     def profiler(self, arrays: tuple[Array, ...], sizes: Mapping[str, int]) -> tuple[Trampoline, Array]:

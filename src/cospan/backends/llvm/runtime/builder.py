@@ -91,10 +91,10 @@ def ceil_div(dividend: Index, divisor: Index) -> Index:
 class Variable:
     """A mutable local. It lives in a register unless a closure shares it."""
 
-    def __init__(self, builder: Builder, initial: Any) -> None:
+    def __init__(self, builder: Builder, initial: int | ir.Value) -> None:
         self._builder = builder
         self._is_index = isinstance(initial, int | Int)
-        self.type = I64 if self._is_index else initial.type
+        self.type = builder.i64(initial).type
         self.pointer = builder.slot(self.type)
         self.set(initial)
 
@@ -102,7 +102,7 @@ class Variable:
         value = self._builder.load(self.pointer, self.type)
         return Int(self._builder, value) if self._is_index else value
 
-    def set(self, value: Any) -> None:
+    def set(self, value: int | ir.Value) -> None:
         self._builder.store(self._builder.i64(value), self.pointer)
 
 
@@ -141,7 +141,7 @@ class Builder(Writer):
 
     # Indices
 
-    def index(self, value: Any) -> Index:
+    def index(self, value: int | ir.Value) -> Index:
         return value if isinstance(value, int | Int) else Int(self, value)
 
     def i64(self, value: int | ir.Value) -> ir.Value:
@@ -159,7 +159,7 @@ class Builder(Writer):
     def most(self, x: Index, y: Index) -> Index:
         return self._extreme("llvm.smax", max, x, y)
 
-    def equal(self, x: Index, y: Index) -> Any:
+    def equal(self, x: Index, y: Index) -> Condition:
         if isinstance(x, int) and isinstance(y, int):
             return x == y
         return self.icmp("==", self.i64(x), self.i64(y))
@@ -197,7 +197,7 @@ class Builder(Writer):
         full_name = ".".join([name, *(type.mangled for type in overloads)])
         return self.call(self.unit.declare(full_name, result, [arg.type for arg in args]), args)
 
-    def call_with(self, function: ir.Value, *args: Any, result: ir.Type = VOID) -> ir.Value:
+    def call_with(self, function: ir.Value, *args: int | ir.Value, result: ir.Type = VOID) -> ir.Value:
         """A call whose arguments may be indices."""
         return self.call(function, [self.i64(arg) for arg in args], result)
 
@@ -219,7 +219,7 @@ class Builder(Writer):
         yield space
         self.intrinsic("llvm.lifetime.end", VOID, [space], [PTR])
 
-    def variable(self, initial: Any) -> Variable:
+    def variable(self, initial: int | ir.Value) -> Variable:
         return Variable(self, initial)
 
     # Control flow

@@ -7,7 +7,6 @@ import functools
 import os
 import threading
 from collections import defaultdict
-from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
@@ -19,7 +18,7 @@ from cospan.backends.llvm.runtime.target import Target
 # JITLink keeps code and constants together, so short offsets reach. Windows lacks it and needs long ones.
 USES_JITLINK = os.name != "nt"
 
-_idle_machines: dict[Target, list[Any]] = defaultdict(list)
+_idle_machines: dict[Target, list[llvm.TargetMachine]] = defaultdict(list)
 
 
 @functools.cache
@@ -28,7 +27,7 @@ def initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: Target) -> llvm.TargetMachine:
     if _idle_machines[target]:
         return _idle_machines[target].pop()
     initialise()
@@ -41,7 +40,7 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _optimise(module: Any, machine: Any) -> None:
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     """A few cheap passes are enough: the loops were vectorised and unrolled as written."""
     with (
         llvm.create_pipeline_tuning_options(speed_level=2) as options,
@@ -64,7 +63,7 @@ class Translation:
         self._module = llvm.parse_assembly(unit.text(str(self._machine.target_data)), self._context)
         self._module.verify()
         _optimise(self._module, self._machine)
-        self._buffer: Any = None
+        self._buffer: object = None
         self._error = ffi.OutputString()
         self._thread = threading.Thread(target=self._emit)
         with roomy_stacks():

@@ -25,16 +25,13 @@ def widen(b: Builder, bits: ir.Value, dtype: DType) -> ir.Value:
     if b.target.converts_f16:
         return b.convert("fpext", b.bitcast(bits, shaped(ir.F16, lanes)), floats)
 
-    def word(number: int) -> ir.Value:
-        return words(number)
-
     wide = b.zext(bits, words)
-    magnitude = b.and_(wide, word(0x7FFF))
-    moved = b.shl(magnitude, word(13))
+    magnitude = b.and_(wide, words(0x7FFF))
+    moved = b.shl(magnitude, words(13))
     subnormal = b.bitcast(b.fmul(b.convert("sitofp", magnitude, floats), floats(2.0**-24)), words)
-    result = b.select(b.icmp("<", magnitude, word(0x400)), subnormal, b.add(moved, word(_REBIAS)))
-    result = b.select(b.icmp(">=", magnitude, word(0x7C00)), b.or_(moved, word(_F32_INFINITY)), result)
-    return b.bitcast(b.or_(result, b.shl(b.xor(wide, magnitude), word(16))), floats)
+    result = b.select(b.icmp("<", magnitude, words(0x400)), subnormal, b.add(moved, words(_REBIAS)))
+    result = b.select(b.icmp(">=", magnitude, words(0x7C00)), b.or_(moved, words(_F32_INFINITY)), result)
+    return b.bitcast(b.or_(result, b.shl(b.xor(wide, magnitude), words(16))), floats)
 
 
 def narrow(b: Builder, value: ir.Value, dtype: DType) -> ir.Value:
@@ -44,30 +41,27 @@ def narrow(b: Builder, value: ir.Value, dtype: DType) -> ir.Value:
     if dtype.name == "f16" and b.target.converts_f16:
         return b.bitcast(b.convert("fptrunc", value, shaped(ir.F16, lanes)), halves)
 
-    def word(number: int) -> ir.Value:
-        return words(number)
-
     def without_low_bits(bits: ir.Value, count: int) -> ir.Value:
-        odd = b.and_(b.lshr(bits, word(count)), word(1))
-        return b.lshr(b.add(b.add(bits, word((1 << count - 1) - 1)), odd), word(count))
+        odd = b.and_(b.lshr(bits, words(count)), words(1))
+        return b.lshr(b.add(b.add(bits, words((1 << count - 1) - 1)), odd), words(count))
 
     bits = b.bitcast(value, words)
     is_nan = b.fcmp("!=", value, value)
     if dtype.name == "bf16":
-        quiet = b.or_(b.lshr(bits, word(16)), word(0x40))
+        quiet = b.or_(b.lshr(bits, words(16)), words(0x40))
         return b.trunc(b.select(is_nan, quiet, without_low_bits(bits, 16)), halves)
 
-    magnitude = b.and_(bits, word(0x7FFFFFFF))
+    magnitude = b.and_(bits, words(0x7FFFFFFF))
     # One unit in the last place of 0.5 is the smallest subnormal f16, so this addition rounds to those.
     aligned = b.bitcast(b.fadd(b.bitcast(magnitude, floats), floats(0.5)), words)
     result = b.select(
-        b.icmp("<", magnitude, word(_SMALLEST_NORMAL_F16)),
-        b.sub(aligned, word(126 << 23)),
-        without_low_bits(b.sub(magnitude, word(_REBIAS)), 13),
+        b.icmp("<", magnitude, words(_SMALLEST_NORMAL_F16)),
+        b.sub(aligned, words(126 << 23)),
+        without_low_bits(b.sub(magnitude, words(_REBIAS)), 13),
     )
-    result = b.select(b.icmp(">", result, word(0x7C00)), word(0x7C00), result)
-    result = b.select(is_nan, word(0x7E00), result)
-    return b.trunc(b.or_(result, b.lshr(b.xor(bits, magnitude), word(16))), halves)
+    result = b.select(b.icmp(">", result, words(0x7C00)), words(0x7C00), result)
+    result = b.select(is_nan, words(0x7E00), result)
+    return b.trunc(b.or_(result, b.lshr(b.xor(bits, magnitude), words(16))), halves)
 
 
 def rounded(b: Builder, value: ir.Value, dtype: DType) -> ir.Value:

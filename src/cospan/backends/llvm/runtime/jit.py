@@ -8,28 +8,23 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from cospan.backends.llvm.runtime import threads
+from cospan.backends.llvm.runtime import pool, threads
 from cospan.backends.llvm.runtime.builder import POOL, Unit
 from cospan.backends.llvm.runtime.cache import cache_key, read_entry, write_entry
 from cospan.backends.llvm.runtime.code import LOCK, ObjectCode
 from cospan.backends.llvm.runtime.codegen import USES_JITLINK, Translation, initialise
 from cospan.backends.llvm.runtime.target import named_target
 
-# The module whose `build_library(unit, *arguments)` writes each family of shared libraries.
-_FAMILIES = {
-    "trampoline": "cospan.backends.llvm.emitting.trampoline",
-    "pool": "cospan.backends.llvm.runtime.pool",
-    "product": "cospan.backends.llvm.products.driver",
-    "pack": "cospan.backends.llvm.products.weights",
-}
+FAMILIES: dict[str, Callable[..., None]] = {"pool": pool.build_library}
+"""For each family of shared libraries, what writes one: `build(unit, *arguments)`."""
+
 # Python's own locks are the portable way to put a thread to sleep, and they work without the GIL.
 _FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
 # Units in translation for each thread. More than one keeps a short unit from waiting on a long one.
@@ -37,13 +32,13 @@ _AHEAD = 3
 
 _serial_numbers = itertools.count()
 _shared: dict[str, Library] = {}
-_dropped: list[Any] = []
+_dropped: list[llvm.ResourceTracker] = []
 
 
 class Library:
     """Loaded code. Its addresses are valid for as long as it is referenced."""
 
-    def __init__(self, tracker: Any, exports: tuple[str, ...]) -> None:
+    def __init__(self, tracker: llvm.ResourceTracker, exports: tuple[str, ...]) -> None:
         self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
         # Daemon threads may still be running this code while the interpreter exits.
         weakref.finalize(self, _unload, tracker).atexit = False
@@ -52,7 +47,7 @@ class Library:
         return self.addresses[name]
 
 
-def _unload(tracker: Any) -> None:
+def _unload(tracker: llvm.ResourceTracker) -> None:
     """The collector may call this on a thread that the lock's holder waits for, so it never blocks."""
     _dropped.append(tracker)
     if LOCK.acquire(blocking=False):
@@ -64,7 +59,7 @@ def _unload(tracker: Any) -> None:
 
 
 @functools.cache
-def _engine() -> Any:
+def _engine() -> llvm.LLJIT:
     initialise()
     engine = llvm.create_lljit_compiler(use_jit_link=USES_JITLINK)
     engine._owned = True  # Never disposed of: the pool's threads run its code until the process ends.
@@ -97,7 +92,7 @@ def library_unit(name: str) -> Unit:
     """The IR of a shared library."""
     family, target, *arguments = name.split("/")
     unit = Unit(named_target(target))
-    importlib.import_module(_FAMILIES[family]).build_library(unit, *arguments)
+    FAMILIES[family](unit, *arguments)
     return unit
 
 
@@ -134,7 +129,7 @@ class _Build:
     def need(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in _shared and name not in self._libraries:
-                self._libraries[name] = self.start(name, lambda: [library_unit(name)])  # noqa: B023
+                self._libraries[name] = self.start(name, functools.partial(map, library_unit, [name]))
 
     def load_libraries(self) -> None:
         """Each one was noted after those that it needs."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -30,6 +30,7 @@ from cospan.backends.llvm.steps import (
     Require,
     Stage,
     Step,
+    flattened,
     leaves,
 )
 from cospan.backends.llvm.views import Buffer
@@ -153,24 +154,13 @@ def _writes_state(steps: Sequence[Step]) -> bool:
     return any(buffer.role == "state" for stage in stages for buffer in stage.written)
 
 
-def _groups(steps: Sequence[Step]) -> Iterator[Group]:
-    for step in steps:
-        if isinstance(step, Group):
-            yield step
-        elif isinstance(step, Repeat):
-            yield from _groups(step.body)
-        elif isinstance(step, Branch):
-            yield from _groups([*step.if_true, *step.if_false])
-
-
 class _Planner:
     def __init__(self, plan: Plan, steps: Sequence[Step]) -> None:
         self.plan = plan
         self.lives = Lives()
-        uses: Counter[Buffer] = Counter()
-        for leaf in leaves(steps):
-            uses.update(set(leaf.touched))
-        self.private = {buffer for group in _groups(steps) for buffer in private_buffers(group, uses)}
+        uses = Counter(buffer for leaf in leaves(steps) for buffer in set(leaf.touched))
+        groups = (step for step in flattened(steps) if isinstance(step, Group))
+        self.private = {buffer for group in groups for buffer in private_buffers(group, uses)}
         self._kernels: dict[Template, int] = {}
         self._words = 0
         self._state_written = False

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from cospan.backends.llvm.steps import Branch, Repeat, Step, touched
+from cospan.backends.llvm.steps import Branch, Repeat, Step, inside, touched
 from cospan.backends.llvm.views import Buffer
 from cospan.types.dims import Size, symbols
 
@@ -27,10 +27,8 @@ class Lives:
         for step in steps:
             start = self._now = self._now + 1
             nested = isinstance(step, Repeat | Branch)
-            if isinstance(step, Repeat):
-                self.note(step.body, ignored, depth + 1)
-            elif isinstance(step, Branch):
-                self.note([*step.if_true, *step.if_false], ignored, depth + 1)
+            if nested:
+                self.note(inside(step), ignored, depth + 1)
             # What a loop uses from outside must last for all of its rounds.
             for buffer in touched(step):
                 if (

@@ -14,7 +14,7 @@ _EXPORTS = {
     "types.dims": "Dim RaggedDim",
     "types.dtypes": "DType DtypeVar bool_ i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64",
     "types.tensors": "TensorType NatType ShapeType DtypeType RecordType ShapeVar type_var",
-    "types.ragged": "Ragged",
+    "dialects.ragged.values": "Ragged",
     "types.ragged_shapes": "strides",
     "ir.program": "Signature",
     "frontend.wire": "Wire",

@@ -43,6 +43,7 @@ from cospan.api.wiring import Load as Load
 from cospan.api.wiring import Spider as Spider
 from cospan.api.wiring import Swap as Swap
 from cospan.backends.python.module import to_python as to_python
+from cospan.dialects.ragged.values import Ragged as Ragged
 from cospan.draw.picture import Picture as Picture
 from cospan.frontend.wire import Wire as Wire
 from cospan.interop.jax_function import to_jax as to_jax
@@ -79,7 +80,6 @@ from cospan.types.placements import Additive as Additive
 from cospan.types.placements import Host as Host
 from cospan.types.placements import Mirrored as Mirrored
 from cospan.types.placements import Replicated as Replicated
-from cospan.types.ragged import Ragged as Ragged
 from cospan.types.ragged_shapes import strides as strides
 from cospan.types.tensors import DtypeType as DtypeType
 from cospan.types.tensors import NatType as NatType

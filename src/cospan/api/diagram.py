@@ -12,6 +12,7 @@ from cospan.check.checker import Checker
 from cospan.check.naming import name_layers, new_identity, require_distinct_layers, with_new_identities
 from cospan.check.parameters import initial_values, loads
 from cospan.check.parts import name_layers_among, note_places
+from cospan.dialects.ragged.values import of_examples
 from cospan.dialects.secure import placing
 from cospan.dialects.secure.placement_inference import check_placed
 from cospan.frontend.building import is_tracing
@@ -28,7 +29,6 @@ from cospan.passes.parameters import OPEN_PARAMS
 from cospan.support.errors import CheckError, Origin, caller, counted
 from cospan.types.patterns import share_bounds
 from cospan.types.placements import Placement, as_placement
-from cospan.types.ragged_examples import of_examples
 from cospan.types.tensors import Type, as_type
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from cospan.check.arguments import type_of
 from cospan.check.check import check
+from cospan.dialects.ragged.values import of_examples
 from cospan.draw.flattening import checked_if_small
 from cospan.draw.fonts import legible
 from cospan.draw.picture import MOST_BOXES, MOST_BOXES_INLINE, Options, Page, Picture, format_of
@@ -17,7 +18,6 @@ from cospan.draw.rows import with_rows_checked
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.support.errors import CheckError, CospanError, suggestion
-from cospan.types.ragged_examples import of_examples
 from cospan.types.tensors import Type, as_type
 
 FilePath = str | os.PathLike[str]

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.check.arguments import as_array
+from cospan.dialects.ragged.values import Ragged
 from cospan.support.errors import CheckError
 from cospan.support.settings import whole
-from cospan.types.ragged import Ragged
 
 Batch = tuple[Any, ...]
 

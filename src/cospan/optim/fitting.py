@@ -11,6 +11,7 @@ from cospan.api.derivatives import Differentiable, Paths
 from cospan.api.diagram import Diagram
 from cospan.api.tracing import as_body
 from cospan.check.arguments import type_of
+from cospan.dialects.ragged.values import for_any_lengths
 from cospan.optim.batches import Batch, Feed, feed
 from cospan.optim.loop import train
 from cospan.optim.optimizers import Optimizer, training_step
@@ -19,7 +20,6 @@ from cospan.support.errors import CospanError
 from cospan.support.settings import whole
 from cospan.types.dims import Dim, Size
 from cospan.types.dtypes import i64
-from cospan.types.ragged_examples import for_any_lengths
 from cospan.types.tensors import RecordType, TensorType, Type, as_type, leaf_types
 
 

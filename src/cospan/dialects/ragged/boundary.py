@@ -12,6 +12,7 @@ from cospan.dialects.ragged.analysis import Rows, analyse
 from cospan.dialects.ragged.each_row import symbols_in
 from cospan.dialects.ragged.packing import Packer, packed_type
 from cospan.dialects.ragged.tables import Sizes, Table, evaluate, longest
+from cospan.dialects.ragged.values import Lengths, Ragged, dim_of, packed
 from cospan.ir.program import Program, Signature
 from cospan.support.errors import CheckError
 from cospan.types.claims import Condition
@@ -28,7 +29,6 @@ from cospan.types.dims import (
 )
 from cospan.types.dtypes import as_dtype, i64
 from cospan.types.patterns import Clash, match, parts, symbols_of
-from cospan.types.ragged import Lengths, Ragged, dim_of, packed
 from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import NatType, RecordType, ShapeType, TensorType, Type
 

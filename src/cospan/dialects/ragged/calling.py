@@ -15,11 +15,11 @@ from cospan.check.lower import lower
 from cospan.check.parameters import flatten
 from cospan.dialects.ragged.analysis import Conflict, analyse, follow_rows
 from cospan.dialects.ragged.boundary import Boundary, pack
+from cospan.dialects.ragged.values import for_any_lengths
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError, TraceError
 from cospan.types.dims import Dim, Size, same
 from cospan.types.patterns import is_generic, symbols_of, with_zero_as
-from cospan.types.ragged_examples import for_any_lengths
 from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 

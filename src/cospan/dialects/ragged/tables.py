@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from cospan.dialects.ragged.values import Lengths, offsets_of
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, fold, is_ragged, product, symbols, total, totalled
 from cospan.types.overflow import grows_fast, require_word
-from cospan.types.ragged import Lengths, offsets_of
 from cospan.types.ragged_shapes import Shape
 
 Sizes = Mapping[str, int | Lengths]

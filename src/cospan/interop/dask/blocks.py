@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cospan.analysis.independence import ROWS
 from cospan.api.diagram import Diagram
 from cospan.api.running import has_ragged_types, lowered_unless_placed
 from cospan.check.arguments import Entry, flat_arguments, type_of
-from cospan.interop.dask.rows import ROWS
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
 from cospan.support.extras import require

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cospan.analysis.independence import ROWS, Allowed, Proof
 from cospan.api.compiling import Compiled
 from cospan.api.sources import source_of
 from cospan.api.tracing import as_diagram
@@ -14,7 +15,6 @@ from cospan.check.arguments import Entry
 from cospan.check.parameters import flatten
 from cospan.interop.dask.blocks import Batch, block_type, dask_arrays, once, program_on_rows
 from cospan.interop.dask.kernels import Kernel
-from cospan.interop.dask.rows import ROWS, Allowed, Proof
 from cospan.support.errors import CheckError
 from cospan.types.dims import same
 from cospan.types.tensors import NatType

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from cospan import optim
+from cospan.analysis.independence import ROWS, Allowed, Proof, Rows
 from cospan.api.derivatives import Differentiable, Paths
 from cospan.api.tracing import as_body
 from cospan.check.arguments import Entry
 from cospan.interop.dask.blocks import Batch, block_type, once, program_on_rows
 from cospan.interop.dask.kernels import Kernel
-from cospan.interop.dask.rows import ROWS, Allowed, Proof, Rows
 from cospan.ir.attributes import with_sizes
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program

@@ -3,9 +3,9 @@ import pickle
 import numpy as np
 import pytest
 
+from cospan.dialects.ragged.values import Ragged
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, RaggedDim, total
-from cospan.types.ragged import Ragged
 from cospan.types.ragged_shapes import element_count, ragged_reshape, strides
 
 b, d, j0 = Dim("b"), Dim("d"), RaggedDim("j0")

@@ -145,7 +145,7 @@ class Let(Block):
 
     def __init__(self, start: str | Diagram | None = None) -> None:
         if isinstance(start, Diagram):
-            name, definition = start.name, Definition.impl(start.graph)
+            name, definition = start.name, Definition.meaning(start.graph)
         else:
             name, definition = None if start is None else checked_name(start), Definition(identity(0))
         body = definition.body

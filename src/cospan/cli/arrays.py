@@ -80,7 +80,7 @@ def _argument(text: str) -> Any:
 
 def _boundary(diagram: Diagram) -> tuple[list[str | None], list[str | None]]:
     """The user's names of the inputs and of the outputs."""
-    graph = Definition.impl(diagram.graph).body
+    graph = Definition.meaning(diagram.graph).body
     name = graph.wire_names.get
     return list(map(name, graph.inputs)), list(map(name, graph.outputs))
 
@@ -101,7 +101,7 @@ def read_arguments(diagram: Diagram, texts: list[str]) -> list[Any]:
 
 def _is_one_argument(diagram: Diagram, arrays: dict[str, Any]) -> bool:
     """Whether a lone .npz file is a record or a ragged array, and not a list of arguments."""
-    declared = Definition.impl(diagram.graph).declared or [None]
+    declared = Definition.meaning(diagram.graph).declared or [None]
     return diagram.inputs == 1 and (len(arrays) != 1 or isinstance(declared[0], RecordType))
 
 

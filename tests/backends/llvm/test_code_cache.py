@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cospan.backends.llvm.runtime import cache
-from cospan.backends.llvm.runtime.cache import cache_key, read_entry, write_entry
-from cospan.backends.llvm.runtime.code import ObjectCode
+from cospan.backends.llvm.runtime.cache import ObjectCode, cache_key, read_entry, write_entry
 from cospan.backends.llvm.runtime.target import named_target
 
 pytestmark = pytest.mark.emulated

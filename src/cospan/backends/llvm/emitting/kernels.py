@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
-from cospan.backends.llvm.emitting.fetching import fetched_ahead
 from cospan.backends.llvm.emitting.loops import emit_loops
 from cospan.backends.llvm.emitting.points import Nest
 from cospan.backends.llvm.emitting.sizes import emit_size, pointer_at, word_at
 from cospan.backends.llvm.emitting.sorting import emit_argsort
+from cospan.backends.llvm.kernel_ir import cost
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.ir import PTR, VOID
 from cospan.backends.llvm.scheduling.kernels import Kernel, tile_extent, tile_origin
 from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER
-from cospan.backends.llvm.views import Buffer
-from cospan.types.dims import Size
+from cospan.backends.llvm.views import Buffer, View
+from cospan.types.dims import Size, substitute
+
+_MAX_FETCHED = 3
 
 
 def emit_kernel(
@@ -75,3 +77,37 @@ def _remembering(emit: Callable[[Size], Index]) -> Callable[[Size], Index]:
         return known[value]
 
     return size
+
+
+def fetched_ahead(kernel: Kernel) -> list[list[View]]:
+    """For each stage, views with its shape: those of a later stage, or of an earlier one in the next tile.
+
+    The stage prefetches them, so that its arithmetic hides the wait for memory.
+    """
+    stages = kernel.stages
+    fetched: list[list[View]] = [[] for _ in stages]
+    if not kernel.outer:
+        return fetched
+    origin, extent = tile_origin(len(kernel.outer) - 1), tile_extent(len(kernel.outer) - 1)
+    seen = set()
+    for user, stage in enumerate(stages):
+        hosts = [
+            host
+            for host, other in enumerate(stages)
+            if host != user and other.shape == stage.shape and not other.product
+        ]
+        for view in () if stage.product else stage.views:
+            if not _is_streamed(view) or view.buffer in seen:
+                continue
+            seen.add(view.buffer)
+            following = substitute(view.offset, {str(origin): origin + extent})
+            free = [host for host in hosts if len(fetched[host]) < _MAX_FETCHED]
+            if free and following != view.offset:
+                host = max(free, key=lambda host: cost(stages[host].code) / (1 + len(fetched[host])))
+                fetched[host].append(view if host < user else view._replace(offset=following))
+    return fetched
+
+
+def _is_streamed(view: View) -> bool:
+    is_operand = view.buffer is not None and view.buffer.role == "operand"
+    return is_operand and not view.indirect and view.strides[-1:] == (1,)

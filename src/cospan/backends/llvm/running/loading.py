@@ -7,8 +7,8 @@ from typing import Any
 
 from cospan.backends.llvm.emitting.driver import emit_units, fingerprint
 from cospan.backends.llvm.emitting.trampoline import TRAMPOLINE, TRAMPOLINE_LIBRARY
-from cospan.backends.llvm.runtime.code import LOCK
 from cospan.backends.llvm.runtime.jit import Library, load_cached, shared_library
+from cospan.backends.llvm.runtime.threads import LOCK
 from cospan.backends.llvm.scheduling.plan import Plan
 
 Trampoline = Callable[[tuple[Any, ...]], Any]

@@ -9,10 +9,10 @@ import itertools
 import json
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite
 
-from cospan.backends.llvm.runtime.code import ObjectCode
 from cospan.backends.llvm.runtime.target import host_target, named_target
 from cospan.support.files import write_atomically
 
@@ -20,6 +20,14 @@ MAX_BYTES = 256 << 20
 MAX_ENTRIES = 1024
 _SUFFIX = ".cospan-code"
 _DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class ObjectCode(NamedTuple):
+    """Object files, the symbols that they export, and the names of the shared libraries that they call."""
+
+    objects: tuple[bytes, ...]
+    exports: tuple[str, ...]
+    imports: tuple[str, ...]
 
 
 def cache_folder() -> Path | None:

@@ -17,10 +17,10 @@ import llvmlite.binding as llvm
 
 from cospan.backends.llvm.runtime import pool, threads
 from cospan.backends.llvm.runtime.builder import POOL, Unit
-from cospan.backends.llvm.runtime.cache import cache_key, read_entry, write_entry
-from cospan.backends.llvm.runtime.code import LOCK, ObjectCode
+from cospan.backends.llvm.runtime.cache import ObjectCode, cache_key, read_entry, write_entry
 from cospan.backends.llvm.runtime.codegen import USES_JITLINK, Translation, initialise
 from cospan.backends.llvm.runtime.target import named_target
+from cospan.backends.llvm.runtime.threads import LOCK
 
 FAMILIES: dict[str, Callable[..., None]] = {"pool": pool.build_library}
 """For each family of shared libraries, what writes one: `build(unit, *arguments)`."""

@@ -1,17 +1,23 @@
-"""How many threads compiled code uses, and the starting of the pool's workers."""
+"""How many threads compiled code uses, the starting of the pool's workers, and the compiler's lock."""
 
 from __future__ import annotations
 
 import ctypes
 import math
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
 from cospan.backends.llvm.runtime import pool
-from cospan.backends.llvm.runtime.code import LOCK
 from cospan.backends.llvm.runtime.stacks import roomy_stacks
 from cospan.support.errors import CospanError
+
+LOCK = threading.RLock()
+"""Held by whoever compiles, loads or unloads code, or resizes the pool."""
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit LLVM in the middle of another thread's work.
+    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from cospan.backends.llvm import frame
 from cospan.backends.llvm.lowering.rules import Lowered
-from cospan.backends.llvm.scheduling.grouping import group_stages
+from cospan.backends.llvm.scheduling.fusion import group_stages, merge_stages
 from cospan.backends.llvm.scheduling.kernels import (
     Kernel,
     Operand,
@@ -17,7 +17,6 @@ from cospan.backends.llvm.scheduling.kernels import (
     private_buffers,
     template_of,
 )
-from cospan.backends.llvm.scheduling.merging import merge_stages
 from cospan.backends.llvm.scheduling.slots import Lives, Slot, share_slots
 from cospan.backends.llvm.steps import (
     Branch,

@@ -1,0 +1,258 @@
+"""Fusion of two kinds, by one scheduler that brings a stage next to one that it depends on.
+
+In registers: stages over the same elements become one loop, or a product's epilogue.
+In cache: stages that pass whole rows to each other run together, a tile of rows at a time. This one rule
+covers chained row reductions (norms, softmax), and attention's product, softmax and product. What passes
+between the stages of a group then needs only a tile of memory.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Generic, TypeVar
+
+from cospan.backends.llvm.kernel_ir import REDUCTIONS, Assembler, Instruction, cost, pruned
+from cospan.backends.llvm.lowering.scope import MAX_COST, MAX_LENGTH, MAX_VIEWS
+from cospan.backends.llvm.scheduling.kernels import SMALL_MATRIX
+from cospan.backends.llvm.steps import Group, Stage, Step, leaves, rewritten
+from cospan.backends.llvm.views import Buffer, Shape, View, element_count, quotient
+from cospan.types.dims import Size, bounds
+
+Fused = TypeVar("Fused", bound=Step)
+
+_ATTEMPTS = 3
+MAX_STAGES = 24
+_SMALL_ROW = 4096
+_MANY_ROWS = 64
+
+
+@dataclass(eq=False)
+class _Place(Generic[Fused]):
+    fused: Fused
+    time: int
+    followed: bool = False
+
+
+def fuse(
+    steps: Sequence[Step], alone: Callable[[Stage], Fused], join: Callable[[Fused, Stage], Fused | None]
+) -> list[Step]:
+    """Offers each stage to those that produce what it touches. Other steps are barriers."""
+    result: list[Step] = []
+    for is_stage, run in itertools.groupby(steps, lambda step: isinstance(step, Stage)):
+        stretch = list(run)
+        fused = _fuse([step for step in stretch if isinstance(step, Stage)], alone, join)
+        result += fused if is_stage else stretch
+    return result
+
+
+def _fuse(
+    stages: Sequence[Stage], alone: Callable[[Stage], Fused], join: Callable[[Fused, Stage], Fused | None]
+) -> list[Fused]:
+    places: list[_Place[Fused]] = []
+    writer: dict[Buffer, _Place[Fused]] = {}
+    readers: dict[Buffer, set[_Place[Fused]]] = {}
+    for time, stage in enumerate(stages):
+        touched, written = stage.touched, stage.written
+        producers = {writer[buffer] for buffer in touched if buffer in writer}
+        before = producers.union(*(readers.get(buffer, ()) for buffer in written))
+        latest = max((place.time for place in before), default=-1)
+        # The stage can go up to the last thing that it waits for, or a producer can come down to it.
+        reachable = [place for place in producers if place.time == latest or not place.followed]
+        for place in sorted(reachable, key=lambda place: -place.time)[:_ATTEMPTS]:
+            joined = join(place.fused, stage)
+            if joined is not None:
+                place.fused, place.time = joined, place.time if place.time == latest else time
+                break
+        else:
+            place = _Place(alone(stage), time)
+            places.append(place)
+        for other in before - {place}:
+            other.followed = True
+        for buffer in touched:
+            readers.setdefault(buffer, set()).add(place)
+        for buffer in written:
+            writer[buffer], readers[buffer] = place, set()
+    return [place.fused for place in sorted(places, key=lambda place: place.time)]
+
+
+# Fusion in registers
+
+
+def merge_stages(steps: Sequence[Step]) -> list[Step]:
+    return _without_dead_stores(rewritten(steps, lambda block: fuse(block, lambda stage: stage, _merged)))
+
+
+def _merged(first: Stage, second: Stage) -> Stage | None:
+    fitted = _fitted(first, second)
+    if fitted is None or not _meet_elementwise(first, fitted):
+        return None
+    assembler = Assembler()
+    assembler.include(first.code)
+    assembler.include(fitted.code)
+    stage = Stage(
+        first.shape, assembler.code, first.sequential or second.sequential, first.boxes | second.boxes
+    )
+    fits = len(stage.code) <= MAX_LENGTH and cost(stage.code) <= MAX_COST and len(stage.touched) <= MAX_VIEWS
+    return stage if fits else None
+
+
+def _fitted(first: Stage, second: Stage) -> Stage | None:
+    """The second stage on the axes of the first, if it can run there."""
+    if second.product or (first.sequential and not first.product):
+        return None
+    if second.sequential:
+        # A reduction of everything runs on one thread, and should not hold the first stage to that.
+        reduces_rows = second.free > 0 and all(sink.kind in REDUCTIONS for sink in second.sinks)
+        return second if reduces_rows and not first.product and first.shape == second.shape else None
+    shape = first.shape[:-1] if first.product else first.shape
+    if element_count(shape) != element_count(second.shape):
+        return None
+    fitted = second.reshaped(shape)
+    if fitted and first.product:
+        return fitted.mapped(lambda view: view.restrided((*view.strides, 0)), first.shape)
+    return fitted
+
+
+def _meet_elementwise(first: Stage, second: Stage) -> bool:
+    """Whether all that one writes and the other touches is touched by both at the same point."""
+    shared = (set(first.written) & set(second.touched)) | (set(second.written) & set(first.touched))
+    if first.product and any(view.buffer in shared for view in first.product.views):
+        return False
+    seen: dict[Buffer | None, View] = {}
+    return all(
+        not view.indirect and seen.setdefault(view.buffer, view) == view
+        for view in (*first.views, *second.views)
+        if view.buffer in shared
+    )
+
+
+def _without_dead_stores(steps: list[Step]) -> list[Step]:
+    """Drops the stores of values that now only pass through registers."""
+    read: set[Buffer | None] = set()
+    for leaf in leaves(steps):
+        if isinstance(leaf, Stage):
+            read.update(view.buffer for step in leaf.code for view in step.views[len(step.written) :])
+        else:
+            read.update(leaf.touched)
+
+    def wanted(sink: Instruction) -> bool:
+        buffer = sink.views[0].buffer
+        return buffer is None or buffer.role != "temporary" or buffer in read
+
+    def change(block: list[Step]) -> list[Step]:
+        trimmed = [
+            step._replace(code=pruned(step.code, wanted)) if isinstance(step, Stage) else step
+            for step in block
+        ]
+        return [step for step in trimmed if not isinstance(step, Stage) or step.code]
+
+    return rewritten(steps, change)
+
+
+# Fusion in cache
+
+
+def group_stages(steps: Sequence[Step]) -> list[Step]:
+    return rewritten(steps, lambda block: fuse(block, _alone, _joined))
+
+
+def _alone(stage: Stage) -> Group:
+    return Group(stage.shape[: stage.free] if _can_be_tiled(stage) else (), (stage,))
+
+
+def _can_be_tiled(stage: Stage) -> bool:
+    """A product with one large right operand is better off sharing out its columns."""
+    if stage.product is None:
+        return True
+    size = element_count(stage.shape[-2:])
+    batched = any(stride != 0 for stride in stage.product.views[1].strides[:-2])
+    if isinstance(size, int):
+        return size <= SMALL_MATRIX * (8 if batched else 1)
+    return batched
+
+
+def _joined(group: Group, stage: Stage) -> Group | None:
+    if len(group.stages) >= MAX_STAGES or not _can_be_tiled(stage):
+        return None
+    for count in range(len(group.outer), 0, -1):
+        outer = group.outer[:count]
+        fitted = _led_by(stage, outer)
+        if fitted is None:
+            continue
+        stages = (*group.stages, fitted)
+        if _keeps_parallelism(outer, stages) and _passes_rows(outer, group.stages, fitted):
+            return Group(outer, stages)
+    return None
+
+
+def _led_by(stage: Stage, outer: Shape) -> Stage | None:
+    """The stage reshaped so that its first axes are `outer`."""
+    if stage.shape[: len(outer)] == outer and len(outer) <= stage.free:
+        return stage
+    rows = element_count(outer)
+    for count in range(1, stage.free + 1):
+        rest = quotient(element_count(stage.shape[:count]), rows)
+        if rest is not None:
+            return stage.reshaped((*outer, *([] if rest == 1 else [rest]), *stage.shape[count:]))
+    return None
+
+
+def _keeps_parallelism(outer: Shape, stages: Sequence[Stage]) -> bool:
+    """Only the outer axes are shared among threads, so no stage may leave much besides one row out."""
+    rows = element_count(outer)
+    for stage in stages:
+        inner = stage.shape[len(outer) : stage.free]
+        size = element_count(inner)
+        if isinstance(size, int) and size <= _SMALL_ROW:
+            continue
+        is_row = len(inner) == 1 and not stage.sequential
+        if not is_row and not (isinstance(rows, int) and rows >= _MANY_ROWS):
+            return False
+    return True
+
+
+def _passes_rows(outer: Shape, earlier: Sequence[Stage], stage: Stage) -> bool:
+    """Whether each buffer that links the stage to the earlier ones is split the same way by all."""
+    written = {buffer for other in earlier for buffer in other.written}
+    touched = {buffer for other in earlier for buffer in other.touched}
+    links: set[Buffer | None] = {*written.intersection(stage.touched), *touched.intersection(stage.written)}
+    steps: dict[Buffer | None, Shape] = {}
+    for member in (*earlier, stage):
+        for view in member.views:
+            if view.buffer in links:
+                across = view.strides[: len(outer)]
+                if steps.setdefault(view.buffer, across) != across or not _is_split(
+                    view, member.shape, outer
+                ):
+                    return False
+    return True
+
+
+def _is_split(view: View, shape: Shape, outer: Shape) -> bool:
+    return not view.indirect and all(
+        _is_digit(view.offset, view.strides, shape, axis) for axis in range(len(outer))
+    )
+
+
+@lru_cache(maxsize=8192)
+def _is_digit(offset: Size, strides: Shape, shape: Shape, axis: int) -> bool:
+    """Whether `address // stride % extent` is the position on the axis, wherever the others are.
+
+    Two views with the same such stride can only meet at equal positions on that axis.
+    """
+    stride = strides[axis]
+    if stride == 0 or not _never_negative(stride) or not _never_negative(offset):
+        return False
+    period, room = stride * shape[axis], stride - 1 - offset
+    for other, (step, extent) in enumerate(zip(strides, shape, strict=True)):
+        if other != axis and step != 0 and quotient(step, period) is None:
+            if not _never_negative(step):
+                return False
+            room = room - step * (extent - 1)
+    return _never_negative(room)
+
+
+def _never_negative(size: Size) -> bool:
+    least = bounds(size)[0]
+    return least is not None and least >= 0

@@ -17,7 +17,7 @@ def party(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log every attempt to connect.
     from cospan.check.parameters import flatten
     from cospan.cli import arrays
-    from cospan.mpc.config import read_config
+    from cospan.dialects.secure.running.config import read_config
     from cospan.mpc.party import run_party
 
     member = read_config(config).member(name)

@@ -17,8 +17,7 @@ from cospan.check.lower import lower
 from cospan.check.parameters import loads
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.lowering import opened
-from cospan.dialects.fixed.ranges import wire_name
-from cospan.dialects.fixed.retyping import in_f64, is_real
+from cospan.dialects.fixed.ranges import in_f64, is_real, wire_name
 from cospan.dialects.fixed.rewriting import formats, programs_in
 from cospan.dialects.secure.flow import places_named
 from cospan.dialects.secure.lowering.program import format_of_floats, keeps

@@ -19,10 +19,10 @@ from cospan.check.naming import name_layers
 from cospan.check.parameters import flatten, loads
 from cospan.dialects.secure.lowering.program import Port, parameter_name
 from cospan.dialects.secure.plan import WITHHELD, Plan
+from cospan.dialects.secure.running.config import Config, read_config
 from cospan.dialects.secure.running.network import Network, PartyError
 from cospan.dialects.secure.running.remote import announce, as_bytes, run_alone
 from cospan.dialects.secure.running.segments import Array
-from cospan.mpc.config import Config, read_config
 from cospan.support.errors import CheckError, FormatError
 from cospan.support.progress import progress_bar
 from cospan.types.dtypes import as_dtype

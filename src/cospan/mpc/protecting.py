@@ -16,9 +16,9 @@ from cospan.check.naming import name_layers
 from cospan.check.parameters import flatten, loads
 from cospan.dialects.fixed.formats import DEFAULT_FORMAT
 from cospan.dialects.secure import placing
+from cospan.dialects.secure.captured import Captured
 from cospan.frontend.wire import has_wires
 from cospan.ir.op import Op, make_op
-from cospan.mpc.captured import Captured
 from cospan.support.errors import CheckError, suggestion
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed

@@ -18,7 +18,7 @@ from cospan.check.naming import name_layers
 from cospan.check.parameters import loads
 from cospan.dialects.secure.flow import asked_places, places_named
 from cospan.dialects.secure.running.certificates import new_identity
-from cospan.mpc.config import DEFAULT_TIMEOUT
+from cospan.dialects.secure.running.config import DEFAULT_TIMEOUT
 from cospan.mpc.protecting import protect
 from cospan.support.errors import CospanError
 from cospan.support.files import replacing, write_atomically

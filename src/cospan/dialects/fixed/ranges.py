@@ -7,19 +7,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from cospan.analysis.intervals.arithmetic import INF, Interval, hull, times
 from cospan.analysis.intervals.domain import Intervals, as_interval
 from cospan.analysis.intervals.rules import RuleContext, span
 from cospan.dialects.fixed.formats import EXP_CEILING, function_error
-from cospan.dialects.fixed.retyping import in_f64
 from cospan.dialects.fixed.rewriting import FormatOf
+from cospan.ir.op import Constant
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
 from cospan.ops.elementwise import FLOATING
 from cospan.support.errors import Origin
 from cospan.types.dims import Size, same
+from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed, fixed64
 from cospan.types.placements import is_secret
+from cospan.types.tensors import TensorType
 
 _APPROXIMATE = {*FLOATING, "divide", "power", "sigmoid", "silu", "softmax"} - {"rint"}
 _KEEP_SIGNS = ("divide", "exp", "sqrt", "power", "prod", "cumprod")
@@ -235,3 +239,28 @@ class _Rounded(Intervals):
         scaled = _size(args[0]) if kind in ("divide", "sin", "cos", "silu") else 0
         repeats = 1 + _size(args[1]) if kind == "power" else 1
         return error * (1 + _size(result) + scaled) * repeats
+
+
+def is_real(type: TensorType) -> bool:
+    return type.dtype.is_real
+
+
+def in_f64(program: Program) -> Program:
+    """Wires keep their numbers. `memo["source"]` is the program that each one, or each body, came from."""
+    if "in_f64" not in program.memo:
+        types = [type.with_dtype(f64) if is_real(type) else type for type in program.types]
+        steps = [_node_in_f64(node, types) for node in program.steps]
+        program.memo["in_f64"] = Program(steps, program.inputs, program.outputs, types, program.signature)
+        program.memo["in_f64"].memo["source"] = program
+    retyped: Program = program.memo["in_f64"]
+    return retyped
+
+
+def _node_in_f64(node: Node, types: list[TensorType]) -> Node:
+    op, results = node.op, tuple(types[wire] for wire in node.outputs)
+    if op.kind == "cast":
+        op = op.replace(dtype=results[0].dtype)
+    elif op.kind == "constant" and is_real(results[0]):
+        op = op.replace(value=Constant(op["value"].array.astype(np.float64)))
+    bodies = tuple(map(in_f64, node.bodies))
+    return Node(op, node.inputs, node.outputs, results, bodies, node.origin, node.path)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import cospan as cs
-from cospan.mpc.config import read_config
+from cospan.dialects.secure.running.config import read_config
 from cospan.mpc.trial import write_config, write_identity
 from tests.dialects.secure.cases import protected
 

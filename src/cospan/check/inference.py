@@ -7,36 +7,35 @@ from typing import Any
 
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
+from cospan.support.caches import memoized
 from cospan.types.dims import Dim, Size, same_shape, symbols
 from cospan.types.dtypes import DType, DtypeVar
 from cospan.types.patterns import Bindings, is_generic, parts, symbols_of
 from cospan.types.tensors import UNKNOWN, ShapeVar, TensorType, Type, has_rank
 
 
+@memoized
 def declared_inputs(graph: Graph[Op]) -> list[tuple[Type, object]]:
     """For each input the type that the first box to declare one gives it, and which use of a box that is."""
-    if "declared_inputs" not in graph.memo:
-        found: dict[int, tuple[Type, object]] = {}
-        wanted = set(graph.inputs)
-        for index, (op, inputs, _, _) in enumerate(graph.boxes):
-            if not op.attrs or wanted.isdisjoint(inputs):
-                continue
-            own = op.attrs.get("declared") or op.attrs.get("takes")
-            body = op.attrs.get("body")
-            if own:
-                offers: list[tuple[Type, object]] = [(type, None) for type in own]
-            elif op.kind not in ("scan", "while_loop") and isinstance(body, Graph):
-                offers = declared_inputs(body)
-            elif op.kind == "vmap" and isinstance(op["rows"], Graph) and isinstance(op["in_axes"], tuple):
-                offers = _batched(declared_inputs(op["rows"]), op["in_axes"])
-            else:
-                continue
-            for wire, (type, use) in zip(inputs, offers):
-                if type is not UNKNOWN:
-                    found.setdefault(wire, (type, (index, use)))
-        graph.memo["declared_inputs"] = [found.get(wire, (UNKNOWN, None)) for wire in graph.inputs]
-    result: list[tuple[Type, object]] = graph.memo["declared_inputs"]
-    return result
+    found: dict[int, tuple[Type, object]] = {}
+    wanted = set(graph.inputs)
+    for index, (op, inputs, _, _) in enumerate(graph.boxes):
+        if not op.attrs or wanted.isdisjoint(inputs):
+            continue
+        own = op.attrs.get("declared") or op.attrs.get("takes")
+        body = op.attrs.get("body")
+        if own:
+            offers: list[tuple[Type, object]] = [(type, None) for type in own]
+        elif op.kind not in ("scan", "while_loop") and isinstance(body, Graph):
+            offers = declared_inputs(body)
+        elif op.kind == "vmap" and isinstance(op["rows"], Graph) and isinstance(op["in_axes"], tuple):
+            offers = _batched(declared_inputs(op["rows"]), op["in_axes"])
+        else:
+            continue
+        for wire, (type, use) in zip(inputs, offers):
+            if type is not UNKNOWN:
+                found.setdefault(wire, (type, (index, use)))
+    return [found.get(wire, (UNKNOWN, None)) for wire in graph.inputs]
 
 
 def _batched(rows: list[tuple[Type, object]], axes: Sequence[Any]) -> list[tuple[Type, object]]:

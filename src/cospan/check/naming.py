@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ from cospan.check.parameters import loads_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.attributes import relabelled
 from cospan.ir.op import Op, distinct_ops
+from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, Origin, place
 
 Paths = frozenset[str]
@@ -43,7 +44,21 @@ class Named:
         return part == self.name.partition(".")[0]
 
 
-Prefixes = Mapping[tuple[Identity, str | None], str]
+class NamedGraph(Graph[Op]):
+    """A graph whose layers have been given their prefixes, with what naming found out."""
+
+    source: Graph[Op]
+    layers: Sequence[Named] = ()
+    clash: tuple[str, Origin | None] | None = None
+    """The cause and the origin of the error, if two layers have one parameter."""
+
+
+Prefixes = tuple[tuple[tuple[Identity, str | None], str], ...]
+"""For some layers, known by identity and name, the prefixes that they are to get."""
+
+
+def layers_of(graph: Graph[Op]) -> Sequence[Named]:
+    return graph.layers if isinstance(graph, NamedGraph) else ()
 
 
 def contains(graph: Graph[Op], key: str, test: Callable[[Op], bool]) -> bool:
@@ -68,21 +83,19 @@ def _has_own_names(op: Op) -> bool:
 
 def name_layers(graph: Graph[Op]) -> Graph[Op]:
     """The graph in which paths alone tell layers apart. It is what is compared, saved and checked."""
-    if not contains(graph, "has_layers", _is_layer):
-        return graph
-    if "named" not in graph.memo:
-        scope = _Scope(graph, {})
-        scope.result.memo.update(source=graph, layers=list(scope.named.values()))
-        graph.memo["named"] = scope.result
-    named: Graph[Op] = graph.memo["named"]
-    return named
+    return named_as(graph, ()) if contains(graph, "has_layers", _is_layer) else graph
 
 
-def named_as(graph: Graph[Op], prefixes: Prefixes) -> Graph[Op]:
-    """As `name_layers`, but some layers, known by identity and name, get these prefixes instead."""
-    if (key := ("named as", *prefixes.items())) not in graph.memo:
-        graph.memo[key] = _Scope(graph, prefixes).result
-    named: Graph[Op] = graph.memo[key]
+@memoized
+def named_as(graph: Graph[Op], prefixes: Prefixes) -> NamedGraph:
+    """As `name_layers`, but some layers get these prefixes instead."""
+    scope = _Scope(graph, dict(prefixes))
+    new = scope.rename(graph)
+    named = NamedGraph(
+        new.wire_count, new.boxes, new.inputs, new.outputs, new.wire_labels, new.wire_names, new.is_ordered
+    )
+    named.source, named.clash = graph, scope.clash
+    named.layers = () if prefixes else list(scope.named.values())
     return named
 
 
@@ -90,17 +103,16 @@ def closed_layers(op: Op) -> tuple[Named, ...]:
     """The layers in boxes such as `open_params`. Equal boxes with other layers may read other fields."""
     found: list[Named] = []
     for body in op.graphs.values():
-        found += body.memo.get("layers", ()) if getattr(op.operation, "closed", False) else ()
+        found += layers_of(body) if getattr(op.operation, "closed", False) else ()
         found += closed_layers_in(body)
     return tuple(found)
 
 
+@memoized
 def closed_layers_in(graph: Graph[Op]) -> tuple[Named, ...]:
-    if "closed_layers" not in graph.memo:
-        inner = (layer for op in distinct_ops(graph) if op.graphs for layer in closed_layers(op))
-        graph.memo["closed_layers"] = tuple(dict.fromkeys(inner))
-    found: tuple[Named, ...] = graph.memo["closed_layers"]
-    return found
+    return tuple(
+        dict.fromkeys(layer for op in distinct_ops(graph) if op.graphs for layer in closed_layers(op))
+    )
 
 
 def new_identity() -> Identity:
@@ -142,14 +154,14 @@ def with_new_identities(graph: Graph[Op], renewed: dict[Any, Any]) -> Graph[Op]:
 
 
 def require_distinct_layers(named: Graph[Op]) -> None:
-    if "layer_clash" in named.memo:
-        raise CheckError(*named.memo["layer_clash"])
+    if isinstance(named, NamedGraph) and named.clash:
+        raise CheckError(*named.clash)
 
 
 class _Scope:
     """One set of names: a graph, and the bodies in it that have no prefix of their own."""
 
-    def __init__(self, graph: Graph[Op], chosen: Prefixes) -> None:
+    def __init__(self, graph: Graph[Op], chosen: Mapping[tuple[Identity, str | None], str]) -> None:
         self.named: dict[tuple[Identity, str], Named] = {}
         self.clash: tuple[str, Origin | None] | None = None
         self.renamed: dict[int, Graph[Op]] = {}
@@ -164,7 +176,7 @@ class _Scope:
                 continue
             bodies = {name: name_layers(body) for name, body in op.graphs.items()}
             for body in bodies.values():
-                self.clash = self.clash or body.memo.get("layer_clash")
+                self.clash = self.clash or (body.clash if isinstance(body, NamedGraph) else None)
             if not _is_layer(op):
                 self.layers[id(op)] = op.replace(**bodies)
                 continue
@@ -182,9 +194,6 @@ class _Scope:
                     other = f", and the other at {place(first)}" if first else ""
                     cause = f"two different layers have the parameter {path!r}: one is made here{other}"
                     self.clash = f"{cause}; rename one, or use one layer object twice to share it", origin
-        self.result = self.rename(graph)
-        if self.clash:
-            self.result.memo["layer_clash"] = self.clash
 
     def walk(self, graph: Graph[Op], seen: set[int]) -> Iterator[tuple[Op, Origin | None]]:
         seen.add(id(graph))

@@ -14,6 +14,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, distinct_ops
 from cospan.ir.structure import joined_path
 from cospan.ir.type_rules import Mismatch
+from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, suggestion
 from cospan.types.dtypes import DtypeVar
 from cospan.types.patterns import Clash, match, symbols_of
@@ -91,17 +92,15 @@ def load_type(op: Op, root: ParamTree | None, here: ParamTree | None, prefix: st
     return actual @ owner if owner and isinstance(actual, TensorType) else actual
 
 
+@memoized
 def loads(graph: Graph[Op]) -> dict[str, Op]:
     """Every load in a graph whose layers have their prefixes, by path."""
-    if "loads" not in graph.memo:
-        found: dict[str, Op] = {}
-        for op in distinct_ops(graph):
-            for path, load in loads_of(op).items():
-                if path not in found or _says_more(load, found[path]):
-                    found[path] = load
-        graph.memo["loads"] = found
-    result: dict[str, Op] = graph.memo["loads"]
-    return result
+    found: dict[str, Op] = {}
+    for op in distinct_ops(graph):
+        for path, load in loads_of(op).items():
+            if path not in found or _says_more(load, found[path]):
+                found[path] = load
+    return found
 
 
 def tied_types(graph: Graph[Op]) -> ParamTree | None:

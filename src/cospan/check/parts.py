@@ -8,25 +8,25 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cache
 
-from cospan.check.naming import Named, Paths, name_layers, named_as
+from cospan.check.naming import Named, NamedGraph, Paths, layers_of, name_layers, named_as
 from cospan.check.parameters import loads
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.structure import joined_path
+from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
 
 
 def _layers(named: Graph[Op]) -> list[Named]:
     """Those at the top that have parameters under their prefix."""
-    layers: list[Named] = named.memo.get("layers", [])
-    return [layer for layer in layers if any(not path.startswith("/") for path in loads(layer.body))]
+    return [
+        layer for layer in layers_of(named) if any(not path.startswith("/") for path in loads(layer.body))
+    ]
 
 
+@memoized
 def _paths(named: Graph[Op]) -> Paths:
-    if "paths" not in named.memo:
-        named.memo["paths"] = frozenset(path.removeprefix("/") for path in loads(named))
-    paths: Paths = named.memo["paths"]
-    return paths
+    return frozenset(path.removeprefix("/") for path in loads(named))
 
 
 def _places(named: Graph[Op], prefix: str) -> Iterator[tuple[Named, str]]:
@@ -87,8 +87,10 @@ def name_layers_among(graph: Graph[Op], given: Collection[str]) -> Graph[Op]:
             raise _ambiguous(layer)
     if not moved:
         return named
-    source: Graph[Op] = named.memo["source"]
-    return named_as(source, {(layer.identity, layer.name): place for layer, place in moved.items()})
+    assert isinstance(named, NamedGraph)
+    return named_as(
+        named.source, tuple(((layer.identity, layer.name), place) for layer, place in moved.items())
+    )
 
 
 def _ambiguous(layer: Named) -> CheckError:

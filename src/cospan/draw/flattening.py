@@ -15,6 +15,7 @@ from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.op import Macro, Op, distinct_ops
 from cospan.ir.structure import BODIES, is_scope, joined_path
+from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import UNKNOWN, Type
 
@@ -87,15 +88,16 @@ def checked_if_small(
     return Checked(graph, wires, [typings[id(op)] for op in graph.labels], {}, ())
 
 
+@memoized
+def _checked_alone(graph: Graph[Op]) -> Checked:
+    return checked_if_small(graph)
+
+
 def bodies_of(typing: Typing) -> tuple[Checked, ...]:
     """What is inside a box, even one that the checker did not reach."""
     if typing.inner or typing.op.kind not in BODIES:
         return typing.inner
-    graphs = [typing.op[name] for name in BODIES[typing.op.kind]]
-    for graph in graphs:
-        if "drawn" not in graph.memo:
-            graph.memo["drawn"] = checked_if_small(graph)
-    return tuple(graph.memo["drawn"] for graph in graphs)
+    return tuple(_checked_alone(typing.op[name]) for name in BODIES[typing.op.kind])
 
 
 def only_operation(body: Checked) -> Op | None:

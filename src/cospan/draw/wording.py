@@ -10,6 +10,7 @@ from cospan.check.checked import Failure
 from cospan.draw.fonts import legible
 from cospan.draw.sheet import Line, Role, Wire
 from cospan.ir.op import REQUIRED, Macro, Op, Operand
+from cospan.ir.traits import Trait
 from cospan.types.dims import is_ragged
 from cospan.types.dtypes import DtypeVar
 from cospan.types.tensors import (
@@ -43,12 +44,11 @@ SIGNS = {
     "bitwise_and": "&",
     "bitwise_or": "|",
 }
-_COMMUTATIVE = ("add", "multiply", "equal", "not_equal", "bitwise_and", "bitwise_or")
-_LAYOUT = {
-    *("reshape", "transpose", "matrix_transpose", "swapaxes", "moveaxis", "broadcast_to", "expand_dims"),
-    *("squeeze", "slice", "getitem", "concatenate", "stack", "split", "cast", "astype", "bitcast"),
-    *("record", "field", "with_field", "shape_of", "dtype_of", "size_of", "pack", "unpack"),
+_REARRANGING = {
+    *("matrix_transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "getitem", "stack", "split"),
+    *("astype", "record", "field", "with_field", "shape_of", "dtype_of", "size_of", "pack", "unpack"),
 }
+"""These look like the primitives that only move or convert elements."""
 _LOOKUPS = ("embedding", "gather", "take", "take_along_axis")
 _SHOWN_BY_WIRES = ("keepdims", "allow_empty", "count", "carries", "sequences", "names", "sections")
 _PER_AXIS = ("kernel_size", "stride", "padding", "dilation")
@@ -108,7 +108,7 @@ def formula(op: Op, operands: Sequence[str | None]) -> str:
     if op.kind not in SIGNS or len(operands) != 2:
         return f"{op.name}({', '.join(operand or HOLE for operand in operands)})"
     left, right = (f"({text})" if text and " " in text and text[0] not in "[(" else text for text in operands)
-    if left is None or (right is None and op.kind in _COMMUTATIVE):
+    if left is None or (right is None and op.has(Trait.COMMUTATIVE)):
         return f"{SIGNS[op.kind]} {right or left}"
     return f"{left} {SIGNS[op.kind]} {right or HOLE}"
 
@@ -162,7 +162,7 @@ def role_of(op: Op) -> Role:
         return "lookup"
     if op.kind.endswith("_norm"):
         return "norm"
-    if op.kind in _LAYOUT:
+    if op.has(Trait.LAYOUT | Trait.CONVERSION) or op.kind in _REARRANGING:
         return "shape"
     return "function" if isinstance(op.operation, Macro) or op.kind == "deferred" else "primitive"
 

@@ -15,6 +15,7 @@ from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES, call_op
+from cospan.support.caches import memoized
 from cospan.types.dtypes import f64
 from cospan.types.tensors import RecordType, ScalarType, ShapeType, Type, leaf_types
 
@@ -61,13 +62,11 @@ def replay(
     return evaluate(program, _Replay(rule), inputs)
 
 
+@memoized
 def body_graph(program: Program) -> Graph[Op]:
     """A program as a graph on its tensors, in the dims that the program has."""
-    if "graph" not in program.memo:
-        types = [program.types[wire] for wire in program.inputs]
-        program.memo["graph"] = trace_graph(lambda *inputs: replay(program, inputs), types, definition=True)
-    graph: Graph[Op] = program.memo["graph"]
-    return graph
+    types = [program.types[wire] for wire in program.inputs]
+    return trace_graph(lambda *inputs: replay(program, inputs), types, definition=True)
 
 
 def boundary_graph(program: Program, rule: Callable[..., Sequence[Wire]] = emit_node) -> Graph[Op]:

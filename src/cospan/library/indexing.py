@@ -47,7 +47,7 @@ offer_box("update_slice", "x update start; axis")
 
 
 def _indices(indices: Wire, port: int) -> Wire:
-    if dtype_of(indices).kind in "bfx":
+    if dtype_of(indices).is_bool or dtype_of(indices).is_real:
         raise Mismatch(f"needs integer indices, but gets {dtype_of(indices)}", port)
     return indices
 

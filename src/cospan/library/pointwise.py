@@ -103,11 +103,15 @@ def imag(x: Any) -> Wire:
     return emit("zeros_like", x)
 
 
+def _breadth(dtype: DType) -> int:
+    """Each of these kinds holds the values of those before it."""
+    return [dtype.is_bool, dtype.is_unsigned, dtype.is_signed, dtype.is_real].index(True)
+
+
 @definition
 def cast_same_kind(x: Wire, *, dtype: DType) -> Wire:
     """A cast that may lose range or precision, but not a fraction or a sign."""
-    source, target = ("buif".index(need_dtype(each).kind.replace("x", "f")) for each in (dtype_of(x), dtype))
-    if source > target and not isinstance(x.type, NatType):
+    if _breadth(need_dtype(dtype_of(x))) > _breadth(need_dtype(dtype)) and not isinstance(x.type, NatType):
         raise Mismatch(f"cannot store {dtype_of(x)} as {dtype}: use astype, or write x = x + y for x += y")
     return cast(x, dtype)
 

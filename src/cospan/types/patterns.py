@@ -8,7 +8,7 @@ from cospan.support.errors import CheckError
 from cospan.types import dims
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, same_shape
-from cospan.types.dtypes import DtypeVar
+from cospan.types.dtypes import DType, DtypeVar
 from cospan.types.solve import solve
 from cospan.types.tensors import (
     UNKNOWN,
@@ -169,12 +169,12 @@ class _Matcher:
         for name, part in declared.fields.items():
             self.types(part, actual[name])
 
-    def dtypes(self, declared: Any, actual: Any) -> None:
+    def dtypes(self, declared: DType | DtypeVar, actual: Any) -> None:
         if isinstance(declared, DtypeVar):
             if declared.floating and not actual.is_float:
                 raise Clash(f"{declared} stands for a float", self.port, (declared, actual))
             declared = self.found.dtypes.setdefault(declared, actual)
-        if declared != actual and (declared.kind, actual.kind) != ("x", "f"):  # Floats are encoded on entry.
+        if declared != actual and not (declared.is_fixed and actual.is_float):  # Floats are encoded on entry.
             raise Clash(f"the dtype must be {declared}", self.port, (declared, actual))
 
     def shapes(self, declared: tuple[Any, ...], actual: tuple[Any, ...]) -> None:

@@ -171,3 +171,33 @@ def test_a_write_is_compiled_and_differentiated():
 def test_nested_results_are_spread_and_not_stacked():
     results = cs.trace(lambda x, y: (x, (y, x + y), None))(X, Y)
     assert [part.shape for part in flat(results)] == [X.shape] * 3
+
+
+@pytest.mark.parametrize(
+    "view", [lambda t, x: np.asarray(t, like=x), lambda t, x: np.broadcast_arrays(t, x)[0]]
+)
+def test_writes_between_a_plain_array_and_its_wire_are_refused(view):
+    def into_the_wire(x):
+        table = np.zeros(2)
+        view(table, x)[0] = 1
+        return x + table
+
+    def into_the_table(x):
+        table = np.zeros(2)
+        wire = view(table, x)
+        table[0] = 1
+        return x + wire
+
+    for function in into_the_wire, into_the_table:
+        with pytest.raises(cs.TraceError, match="with a plain array"):
+            cs.trace(function)(np.ones(2))
+
+
+def test_a_plain_array_that_nothing_else_holds_may_be_written():
+    def function(x):
+        table = np.zeros(2)
+        fresh, copy = np.asarray(np.zeros(2), like=x), np.array(table, like=x)
+        fresh[0], copy[1] = x[0], x[1]
+        return fresh + copy + table
+
+    np.testing.assert_array_equal(cs.trace(function)(np.arange(1.0, 3)), function(np.arange(1.0, 3)))

@@ -142,3 +142,18 @@ def test_a_body_may_make_its_layers_and_draw_from_a_seed():
 
     noise = cs.trace(lambda xs: cs.scan(step, np.int64(0), xs)[1], XS)
     assert len(np.unique(noise(XS, params=noise.init()))) == XS.size
+
+
+def test_a_branch_cannot_assign_an_outer_variable():
+    def function(x):
+        scale = 1
+
+        def doubling():
+            nonlocal scale
+            scale = 2
+            return x
+
+        return cs.cond(x.sum() > 0, doubling, lambda: x) * scale
+
+    with pytest.raises(cs.TraceError, match="outer variable scale"):
+        cs.trace(function, cs.f64[2])

@@ -84,3 +84,34 @@ def test_later_definitions_and_the_functions_own_effects():
 
     cs.trace(noting)(X)
     assert (ranks, count) == ([1], 1)
+
+
+RATE = 2.0
+
+
+def by_rate(x):
+    return x * RATE
+
+
+def test_numbers_that_change_later(monkeypatch):
+    model, table = Model({"w": 2.0}), [2.0]
+    functions = model.apply, lambda x: x * x.ndim * table[0], lambda x: by_rate(x) * x.ndim
+    diagrams = list(map(cs.trace, functions))
+    model.weights["w"] = table[0] = 5.0
+    monkeypatch.setitem(globals(), "RATE", 5.0)
+    for diagram in diagrams:
+        np.testing.assert_array_equal(diagram(X), 2 * X)
+    assert cs.trace(model.apply) != diagrams[0]
+
+
+def test_a_function_still_counts_its_own_traces():
+    traces = [0]
+
+    @cs.trace
+    def counting(x):
+        rank = x.ndim
+        traces[0] += 1
+        return x * rank
+
+    counting(X), counting(np.ones((2, 2)))
+    assert traces == [2]

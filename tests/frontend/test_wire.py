@@ -2,7 +2,9 @@
 
 import cProfile
 import numbers
+import operator
 import sys
+from collections.abc import Iterable
 
 import numpy as np
 import pytest
@@ -110,3 +112,20 @@ def test_wires_have_the_users_names_under_a_profiler_or_a_debugger():
         assert text() == plain
     finally:
         sys.settrace(earlier)
+
+
+@pytest.mark.parametrize("types", [(), (cs.f32["n"],), (cs.f32[3],)])
+def test_the_inverse_of_a_comparison_of_sizes_is_an_int(types):
+    def function(x):
+        return x * (-1 - (x.shape[0] > 1)), x * operator.invert(x.shape[0] > 1), x * ~x.shape[0]
+
+    x = np.ones(3, np.float32)
+    for got, factor in zip(cs.trace(function, *types)(x), (-2, -2, -4), strict=True):
+        np.testing.assert_array_equal(got, x * factor, strict=True)
+
+
+def test_a_scalar_is_not_taken_for_iterable():
+    x = np.ones(2)
+    np.testing.assert_array_equal(cs.trace(lambda x: x * isinstance(x, Iterable))(x), x)
+    with pytest.raises(cs.TraceError, match="ndim"):
+        cs.trace(lambda x: x * isinstance(x[0], Iterable))(x)

@@ -7,12 +7,14 @@ a layout that wires may not know, so reading across such a write is refused.
 
 from __future__ import annotations
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cospan.frontend.building import GraphBuilder, open_builder
 from cospan.frontend.dispatch import forward
@@ -32,6 +34,10 @@ EITHER = "may be a NumPy scalar or a 0-d array"
 OUTER_WRITE = (
     "a branch or a loop body cannot change an array from outside it: "
     "pass the array in, and return the changed one"
+)
+_PLAIN_WRITE = (
+    "NumPy would share this array's memory with a plain array, and a write cannot pass between the two: "
+    "copy it, as in np.array(table, like=x)"
 )
 _NO_KEY: Any = object()
 
@@ -69,6 +75,8 @@ class Memory:
     in_doubt: bool = False
     pending: Array | None = None
     """The array that the last write has reached. Its bases get it when one of them is needed."""
+    plain: tuple[Callable[[], Any], bytes] | None = None
+    """A weak reference to the plain array that NumPy would share it with, and what that held."""
 
 
 @dataclass(eq=False)
@@ -146,6 +154,13 @@ def share(view: Array, array: Array, read: Read | None, writable: bool = True, k
         alias.base, alias.read, alias.writable, alias.key = array, read, writable, key
 
 
+def share_plain(view: Array, array: NDArray[Any]) -> None:
+    """Notes that `view` is a constant, where NumPy would have given a view of a plain array."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    _alias(view).memory.plain = weakref.ref(array), array.tobytes()
+
+
 def share_indexed(view: Array, array: Array, key: Any) -> None:
     """Notes that `view` is `array[key]`, unless an array in the key makes it a copy."""
     parts = key if isinstance(key, tuple) else (key,)
@@ -169,9 +184,14 @@ def _copies(index: Any) -> bool:
 
 def latest(wire: Array) -> Array:
     """The wire that holds what the array holds now."""
-    if wire.alias is None or wire.alias.seen == wire.alias.memory.writes:
+    if wire.alias is None:
         return wire
-    memory, reads = wire.alias.memory, []
+    memory = wire.alias.memory
+    if memory.plain and (plain := memory.plain[0]()) is not None and plain.tobytes() != memory.plain[1]:
+        raise TraceError(_PLAIN_WRITE)
+    if wire.alias.seen == memory.writes:
+        return wire
+    reads = []
     if may_be_scalar(wire):
         raise NeedsRank()
     _write_through(memory)
@@ -283,6 +303,8 @@ def _refuse_outer(memory: Memory) -> None:
 
 def _count_write(memory: Memory, value: Array) -> None:
     _refuse_outer(memory)
+    if memory.plain and memory.plain[0]() is not None:
+        raise TraceError(_PLAIN_WRITE)
     memory.writes, memory.last_write = memory.writes + 1, caller()
     if memory.is_argument:
         memory.builder.updates.append((value.index, memory.last_write))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Collection, Container, Iterable, Sized
 from types import FrameType
 
 import numpy as np
@@ -27,9 +28,17 @@ _TELL_SCALARS_FROM_ARRAYS = frozenset(
 
 def seen_class(wire: aliasing.Array, frame: FrameType) -> type:
     """The class of a wire, to the code in this frame."""
+    if _package(frame) != "abc" or frame.f_back is None:
+        return _class(wire, frame)
+    seen, asked = _class(wire, frame.f_back), frame.f_locals.get("cls")
+    # The methods of a wire make it a member of these, whatever it stands for.
+    if asked in (Iterable, Sized, Collection, Container) and not issubclass(seen, asked):
+        raise TraceError(f"isinstance takes any wire for {asked.__name__}: test np.ndim(x) > 0")
+    return seen
+
+
+def _class(wire: aliasing.Array, frame: FrameType) -> type:
     package = _package(frame)
-    if package == "abc" and frame.f_back is not None:
-        package = _package(frame := frame.f_back)
     if package == "cospan" or package in sys.stdlib_module_names or not building.is_tracing():
         return type(wire)
     # NumPy's dispatch also asks for the class, in the frame of any call, and must not make a trace wait.

@@ -70,10 +70,10 @@ class _Body:
 
 
 @contextmanager
-def _without_writes(*functions: Function) -> Iterator[None]:
+def _without_writes(*functions: Function) -> Iterator[list[Snapshot]]:
     """A write into a plain array would happen as often as a body is traced, and not as often as it runs."""
     snapshots = [] if current().definition else list(map(Snapshot, functions))
-    yield
+    yield snapshots
     if any(snapshot.has_stale_arrays() for snapshot in snapshots):
         raise TraceError(OUTER_WRITE)
 
@@ -123,8 +123,12 @@ def cond(pred: Any, if_true: Function, if_false: Function, *args: Any) -> Any:
     branches = if_true, if_false
     taken = (0 if pred else 1) if isinstance(pred, bool | np.bool_) else None
     pred, operands = lift(pred), [lift(leaf) for leaf in flat(args)]
-    with _without_writes(*branches):
+    with _without_writes(*branches) as snapshots:
         yes, no = _branches(branches, args, [wire.type for wire in operands], taken)
+    for name in (name for snapshot in snapshots for name in snapshot.rebound()):
+        raise TraceError(
+            f"both branches are traced, so neither can assign the outer variable {name}: return it"
+        )
     if len(yes.outputs) != len(no.outputs):
         raise CheckError(f"the branches of cond give {len(yes.outputs)} and {len(no.outputs)} results")
     if taken is not None and active.get() is not None and all(map(is_number, yes.outputs + no.outputs)):

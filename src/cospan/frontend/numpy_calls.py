@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cospan.frontend import aliasing
 from cospan.frontend.building import is_tracing
 from cospan.frontend.dispatch import NumpyFunction
 from cospan.frontend.wire import Wire, attribute, current, emit, lift
 from cospan.support.errors import TraceError
-from cospan.types.dtypes import DType
+from cospan.types.dtypes import DType, as_dtype
 from cospan.types.tensors import TensorType
 
 
@@ -81,10 +82,13 @@ def call(function: NumpyFunction, name: str, args: tuple[Any, ...], options: dic
     for place, part in enumerate(_listed(result)):
         port = _port(name, sources, place)
         if isinstance(part, Wire):
-            array = sources[port] if port < len(sources) and isinstance(sources[port], Wire) else None
+            given = sources[port] if port < len(sources) else None
+            array = given if isinstance(given, Wire) else None
             part.zero_d = _zero_d(name, array)
             if array is not None:
                 _note_sharing(name, options, part, array, again(port, place))
+            elif type(given) is np.ndarray and _would_share(name, options, given):
+                aliasing.share_plain(part, given)
             if _is_in_c_order(name, options, array):
                 aliasing.mark_contiguous(part)
     return source if source is not None and aliasing.is_all_of(result, source) else result
@@ -168,13 +172,27 @@ def _is_in_c_order(name: str, options: Mapping[str, Any], array: Wire | None) ->
     return name in _IN_C_ORDER or (options.get("order") == "C" and name in (*_CONVERSIONS, "copy"))
 
 
+def _copies(name: str, options: Mapping[str, Any]) -> bool | None:
+    """NumPy's `copy=`: always, never, or None for only where it must."""
+    copy: bool | None = options.get("copy", name in ("array", "astype", "meshgrid") or None)
+    return copy
+
+
+def _would_share(name: str, options: Mapping[str, Any], plain: NDArray[Any]) -> bool:
+    """Whether NumPy's result may be a view of a plain array."""
+    if _copies(name, options):
+        return False
+    if name in _CONVERSIONS:
+        return options.get("dtype") is None or as_dtype(options["dtype"]) == plain.dtype
+    return name in _VIEWS or name in _READ_ONLY_VIEWS or name in ("broadcast_arrays", "meshgrid", "reshape")
+
+
 def _note_sharing(
     name: str, options: Mapping[str, Any], view: Wire, array: Wire, read: aliasing.Read
 ) -> None:
     """Where a rank or a dtype is open, a result counts as a view: a write then waits for the types."""
     axes = len(array.type.shape) if isinstance(array.type, TensorType) and array.type.has_rank else None
-    copy = options.get("copy", name in ("array", "astype", "meshgrid") or None)
-    if copy:
+    if copy := _copies(name, options):
         return
     if name in _VIEWS:
         aliasing.share(view, array, read)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import pickle
-import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -73,11 +72,13 @@ def _is_same(first: Graph[Op], second: Graph[Op]) -> bool:
 
 
 def _states(generators: list[Any]) -> list[bytes]:
-    return [pickle.dumps(each.getstate() if isinstance(each, random.Random) else each) for each in generators]
+    return [pickle.dumps(each) for each in generators]
 
 
 def _generators(function: Callable[..., Any]) -> Iterator[Any]:
     """The global generators, and those that a function refers to, nearest first."""
+    import random
+
     numpy: tuple[type, ...] = ()
     if "numpy.random" in sys.modules:
         numpy = np.random.Generator, np.random.RandomState

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -19,10 +19,19 @@ class Snapshot:
 
     It follows containers, plain objects, and the functions of the same module. Whatever holds no array is
     shared, and a variable that the function assigns, or that has no value yet, stays the original.
+    A snapshot made `beside` another takes that one's arrays, and copies whatever holds a number too.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._copies: dict[int, tuple[Any, Any]] = {}
+    def __init__(self, function: Callable[..., Any], beside: Snapshot | None = None) -> None:
+        self._copies: dict[int, tuple[Any, Any]] = {
+            key: pair
+            for key, pair in (beside._copies if beside else {}).items()
+            if type(pair[0]) is np.ndarray
+        }
+        self._copies_numbers = beside is not None
+        self.numbers: list[object] = []
+        """The numbers and the text that it found, in the order of its walk."""
+        self._assigned: list[tuple[str, Callable[[], object], object]] = []
         self._values: list[Any] = []
         self._uses_of_copies = 0
         self._module: dict[str, Any] | None = None
@@ -30,14 +39,23 @@ class Snapshot:
 
     def agrees_with(self, other: Snapshot) -> bool:
         """Whether two snapshots of one function found the same values."""
-        return len(self._values) == len(other._values) and all(map(_is_same, self._values, other._values))
+        mine, theirs = ([*each._values, *each.numbers] for each in (self, other))
+        return len(mine) == len(theirs) and all(map(_is_same, mine, theirs))
 
     def has_stale_arrays(self) -> bool:
         """Whether any of the arrays has been written since."""
         return not all(_is_same(*pair) for pair in self._copies.values() if type(pair[0]) is np.ndarray)
 
+    def rebound(self) -> list[str]:
+        """The `nonlocal` and `global` variables of the function that have been assigned since."""
+        return [name for name, read, before in self._assigned if read() is not before]
+
     def _frozen(self, value: Any, depth: int) -> Any:
-        if type(value) in (int, float, str) or depth > _MAX_DEPTH:
+        if type(value) in (int, float, str, bool) or issubclass(type(value), np.generic):
+            self.numbers.append(value)
+            self._uses_of_copies += self._copies_numbers
+            return value
+        if depth > _MAX_DEPTH:
             return value
         if id(value) not in self._copies:
             self._copies[id(value)] = value, value  # What a cycle finds.
@@ -68,9 +86,9 @@ class Snapshot:
             new = self._frozen(call, depth)
             return value if new is call else functools.partial(new[0], *new[1], **new[2])
         if kind in (list, tuple, dict):
-            given = list(value.values() if kind is dict else value)
-            parts = [self._frozen(part, depth) for part in given]
-            if any(new is not old for new, old in zip(parts, given)):
+            uses = self._uses_of_copies
+            parts = [self._frozen(part, depth) for part in list(value.values() if kind is dict else value)]
+            if self._uses_of_copies > uses:
                 return kind(zip(value, parts) if kind is dict else parts)
         elif _is_plain(kind) and (fields := self._frozen(vars(value), depth)) is not vars(value):
             value = object.__new__(kind)
@@ -84,14 +102,20 @@ class Snapshot:
 
     def _function(self, function: FunctionType, depth: int) -> FunctionType:
         code, scope = function.__code__, function.__globals__
-        uses = {(each.opname, each.argval) for each in _instructions(code) if isinstance(each.argval, str)}
-        if not any(use == "STORE_GLOBAL" for use, _ in uses):
+        uses = _uses(code)
+        stored = sorted(name for use, name in uses if use == "STORE_GLOBAL")
+        self._assigned += [(name, functools.partial(scope.get, name), scope.get(name)) for name in stored]
+        if not stored:
             names = sorted(name for use, name in uses if use == "LOAD_GLOBAL" and name in scope)
             scope = _Globals(scope, {name: self._variable(scope[name], depth) for name in names})
         cells = list(function.__closure__ or ())
         for place, name in enumerate(code.co_freevars):
-            with suppress(ValueError):  # A variable that has no value yet.
-                if ("STORE_DEREF", name) not in uses:
+            if ("STORE_DEREF", name) in uses:
+                self._assigned.append(
+                    (name, functools.partial(_content, cells[place]), _content(cells[place]))
+                )
+            else:
+                with suppress(ValueError):  # A variable that has no value yet.
                     cells[place] = CellType(self._variable(cells[place].cell_contents, depth))
         copy = FunctionType(code, scope, None, self._frozen(function.__defaults__, depth), tuple(cells))
         copy.__kwdefaults__ = self._frozen(function.__kwdefaults__, depth)
@@ -110,11 +134,17 @@ class _Globals(dict[str, Any]):
         return self._module[name]
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+@functools.lru_cache(maxsize=256)
+def _uses(code: CodeType) -> frozenset[tuple[str, str]]:
+    """Each instruction that has a name, with that name, in the code and in the functions inside it."""
+    own = ((each.opname, each.argval) for each in dis.get_instructions(code) if isinstance(each.argval, str))
+    return frozenset(own).union(*(_uses(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _content(cell: CellType) -> object:
+    with suppress(ValueError):  # A variable that has no value yet.
+        return cell.cell_contents
+    return None
 
 
 def _is_plain(kind: type) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -170,12 +171,24 @@ class Deferred:
 
     def __post_init__(self) -> None:
         self.snapshot = Snapshot(self.function)
+        self._numbers = self.snapshot.numbers
+        self._with_numbers = Snapshot(self.function, self.snapshot) if self._numbers else self.snapshot
+
+    def _numbers_now(self) -> list[object]:
+        return Snapshot(self.function, self.snapshot).numbers if self._numbers else []
 
     def graph(self, types: tuple[Type, ...]) -> Graph[Op]:
         if types not in self.graphs:
-            self.graphs[types] = trace_graph(
-                self.snapshot.function, types, promotion=self.promotion, is_body=self.is_body
-            )
+            # The user's own objects serve until someone else changes a number in them, such as `self.lr`.
+            now = self._numbers_now()
+            is_intact = len(now) == len(self._numbers) and all(map(operator.is_, now, self._numbers))
+            function = (self.snapshot if is_intact else self._with_numbers).function
+            try:
+                self.graphs[types] = trace_graph(
+                    function, types, promotion=self.promotion, is_body=self.is_body
+                )
+            finally:
+                self._numbers = self._numbers_now() if is_intact else self._numbers
         return self.graphs[types]
 
     def __eq__(self, other: object) -> bool:

@@ -6,7 +6,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -20,7 +20,7 @@ from cospan.frontend.building import DESCRIPTIONS, LITERALS, GraphBuilder, insis
 from cospan.frontend.dispatch import FUNCTIONS, NAMESPACE, forward
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.ir.op import Constant, Op, Operand, Operation, make_op, registry, with_trait
+from cospan.ir.op import Constant, Op, Operand, Operation, lookup, make_op, registry, with_trait
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need_dtype, need_rank
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
@@ -501,6 +501,8 @@ class Wire(aliasing.Array):
         return emit("absolute", self)
 
     def __invert__(self) -> Wire:
+        if is_number(self) and not isinstance(self.type, ScalarType) and not self.builder.definition:
+            return -1 - self  # To Python a comparison is an int too, so `~` is not its negation.
         return emit("invert", self)
 
     def __repr__(self) -> str:
@@ -664,6 +666,8 @@ def has_wires(value: Any) -> bool:
 
 
 def can_lift(value: Any) -> bool:
+    if type(value) in (Wire, int, float):
+        return True
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
     return isinstance(value, Wire | int | float | Dim | list | tuple | range)
@@ -715,14 +719,24 @@ def attribute(value: Any, operands: list[Wire] | None = None) -> Any:
     return value
 
 
+@lru_cache(maxsize=1024)
+def _bare_op(operation: Operation, inputs: int) -> Op:
+    """Boxes with no attributes share a label, which is then checked and hashed once."""
+    return make_op(operation, inputs)
+
+
 def emit_many(kind: str | Operation, /, *operands: Any, **attrs: Any) -> list[Wire]:
     builder = current(*operands)
-    if kind in _ON_NUMBERS and any(isinstance(each, Wire) and is_number(each) for each in operands):
+    has_bools = kind in _ON_NUMBERS and bool in map(type, operands)
+    if has_bools and any(isinstance(each, Wire) and is_number(each) for each in operands):
         # Beside a size, a Python bool counts as 0 or 1, as a comparison of sizes does.
         operands = tuple(emit("equal", int(each), 1) if type(each) is bool else each for each in operands)
     args = [lift(operand) for operand in operands]
-    attrs = {name: attribute(value, args) for name, value in attrs.items()}
-    op = make_op(kind, len(args), **attrs)
+    if attrs:
+        attrs = {name: attribute(value, args) for name, value in attrs.items()}
+        op = make_op(kind, len(args), **attrs)
+    else:
+        op = _bare_op(lookup(kind) if isinstance(kind, str) else kind, len(args))
     if (
         op.traits & Trait.COMMUTATIVE
         and args[0].index in builder.literals

@@ -17,7 +17,7 @@ from cospan.check.lower import lower
 from cospan.check.parameters import loads
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.lowering import opened
-from cospan.dialects.fixed.ranges import in_f64, is_real, wire_name
+from cospan.dialects.fixed.ranges import in_f64, wire_name
 from cospan.dialects.fixed.rewriting import formats, programs_in
 from cospan.dialects.secure.flow import places_named
 from cospan.dialects.secure.lowering.program import format_of_floats, keeps
@@ -120,7 +120,7 @@ def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None
 
 def _is_fixed(type: TensorType) -> bool:
     is_shared = type.placement is not None and type.placement.is_shared
-    return isinstance(type.dtype, Fixed) or (is_real(type) and is_shared)
+    return isinstance(type.dtype, Fixed) or (type.dtype.is_real and is_shared)
 
 
 def _showing(program: Program, wires: Sequence[int]) -> Program:

@@ -9,11 +9,12 @@ import pytest
 import cospan as cs
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.dialects.fixed.products import matmul
-from cospan.dialects.fixed.rewriting import CONTROL
-from cospan.dialects.fixed.rules import NEVER_FIXED, RULES
+from cospan.dialects.fixed.rules import RULES
 from cospan.dialects.fixed.words import Word
 from cospan.ir.builder import Builder
+from cospan.ir.op import with_trait
 from cospan.ir.program import Signature
+from cospan.ir.traits import Trait
 from cospan.ops import PRIMITIVES
 
 NARROW, WIDE = cs.fixed64(24, 16), cs.fixed128(24, 40)
@@ -216,4 +217,5 @@ def test_matrix_products_wrap_at_128_bits(depth):
 
 
 def test_every_primitive_has_a_rule():
-    assert set(PRIMITIVES) - {"load", *CONTROL, *NEVER_FIXED} == RULES.keys() - {"guard"}
+    never_fixed = {*with_trait(Trait.CONTROL | Trait.SOURCE | Trait.BITWISE), "multiply_high"}
+    assert set(PRIMITIVES) - never_fixed == RULES.keys() - {"guard"}

@@ -7,9 +7,9 @@ import pytest
 
 import cospan as cs
 from cospan.dialects.fixed.formats import function_error
-from cospan.dialects.fixed.rewriting import CONTROL
 from cospan.dialects.secure.lowering.context import RULES
-from cospan.dialects.secure.lowering.program import NO_PROTOCOL
+from cospan.ir.op import with_trait
+from cospan.ir.traits import Trait
 from cospan.ops import PRIMITIVES
 from tests.dialects.secure.cases import ALICE, BOB, CAROL, CASES, NARROW, PUBLIC, TRIO, WIDE, X, Y, unchecked
 
@@ -204,8 +204,9 @@ def test_a_maximum_needs_the_size_of_its_axis():
 
 
 def test_every_primitive_has_a_protocol_or_is_refused():
-    never_secret = {"constant", "size", "arange", "load", *CONTROL}
-    assert set(PRIMITIVES) - RULES.keys() - never_secret == set(NO_PROTOCOL)
+    never_secret = {"constant", "size", "arange", "load", *with_trait(Trait.CONTROL)}
+    refused = {"floor_divide", "remainder", "arctan2", "cumprod", "multiply_high", *with_trait(Trait.BITWISE)}
+    assert set(PRIMITIVES) - RULES.keys() - never_secret == refused - {"invert"}
     with pytest.raises(cs.CospanError, match=r"remainder has no protocol(.|\n)*test_protocols.py"):
         unchecked(lambda x: x % 2)(X)
 

@@ -12,11 +12,21 @@ from typing import NamedTuple
 
 from cospan.dialects.fixed.formats import out_of_range, safe_bound
 from cospan.dialects.fixed.guards import guard
-from cospan.dialects.fixed.rewriting import FormatOf, PlacingBuilder, any_along, both, either, placed
+from cospan.dialects.fixed.rewriting import (
+    FormatOf,
+    PlacingBuilder,
+    any_along,
+    axes_of,
+    both,
+    box_name,
+    either,
+    placed,
+)
+from cospan.dialects.fixed.type_rules import PRODUCTS
 from cospan.ir.builder import Value
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program
-from cospan.ops.elementwise import COMPARISONS, FLOATING
+from cospan.ir.traits import Trait
 from cospan.types.dims import Size, bounds, product, same
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
@@ -28,13 +38,11 @@ ROUNDINGS = ("floor", "ceil", "rint")
 _UNBOUNDED = ("exp", "expm1", "power", "prod", "cumprod")
 _DIVISIONS = ("divide", "floor_divide", "remainder")
 _DOMAINS = {"log": "above 0", "log1p": "above -1", "sqrt": "of at least 0"}
-MAY_FAIL = {*SUMS, *ROUNDINGS, *_UNBOUNDED, *_DIVISIONS, *_DOMAINS, "multiply", "matmul"}
+_MAY_FAIL = {*SUMS, *ROUNDINGS, *_UNBOUNDED, *_DIVISIONS, *PRODUCTS}
+_BOUNDED = ("tanh", "erf", "sin", "cos")
+"""Any other function that is computed in floats may fail."""
 
-_ELEMENTWISE = {
-    *(*FLOATING, *COMPARISONS, *ROUNDINGS, *_DIVISIONS),
-    *("add", "subtract", "multiply", "power", "negative", "absolute", "sign", "trunc", "maximum", "minimum"),
-    *("where", "cast", "broadcast_to", "guard", "sigmoid", "silu", "invert", "bitwise_and", "bitwise_or"),
-}
+_ALSO_ELEMENTWISE = ("broadcast_to", "guard", "sigmoid", "silu")
 
 
 class Test(NamedTuple):
@@ -48,20 +56,21 @@ def terms(node: Node, shapes: Sequence[tuple[Size, ...]]) -> Size:
     """At most how many terms a node on operands of these shapes adds into each result."""
     kind = node.op.kind
     if kind in ("sum", "cumsum"):
-        axes = node.op["axis"]
-        return product(shapes[0][axis] for axis in (axes if isinstance(axes, tuple) else [axes]))
+        return product(shapes[0][axis] for axis in axes_of(node, len(shapes[0])))
     if kind == "scatter":
         return 1 + product(shapes[1][node.op["batch"] :])
     return shapes[0][-1] if kind == "matmul" else 2 if kind in SUMS else 1
 
 
 def may_fail(node: Node) -> bool:
-    return node.op.kind in MAY_FAIL and node.op.attrs.get("mode") != "set"
+    if node.op.has(Trait.FLOATING):
+        return node.op.kind not in _BOUNDED
+    return node.op.kind in _MAY_FAIL and node.op.attrs.get("mode") != "set"
 
 
 def complaint(node: Node, args: Sequence[Value], format: Fixed) -> str:
     """Names the box, and a dtype that holds whatever it can give for operands in this one, if any does."""
-    kind, name = node.op.kind, " / ".join((*args[0].builder.path, node.op.name))
+    kind, name = node.op.kind, box_name(node, args[0].builder)
     if kind in _DOMAINS:
         return f"{name} is out of range for {format}: it needs an argument {_DOMAINS[kind]}, after rounding"
     most = bounds(terms(node, [x.shape for x in args]))[1]
@@ -86,8 +95,7 @@ def is_within(x: Value, bound: float) -> Value:
 
 def checked(program: Program, format_of: FormatOf) -> Program:
     checker = Checker(format_of)
-    inputs = [checker.builder.input(program.types[wire]) for wire in program.inputs]
-    return checker.builder.finish(checker.run(program, inputs), program.signature)
+    return checker.builder.finish(checker.run(program, checker.builder.inputs_of(program)), program.signature)
 
 
 class _Uses:
@@ -100,7 +108,8 @@ class _Uses:
         """For a wire that only some `where` takes, the position of the last such node."""
         self._taken: dict[int, Value] = {}
         for position, node in reversed(list(enumerate(steps))):
-            passes, later = node.op.kind in _ELEMENTWISE, self.settled.get(node.outputs[0], -1)
+            passes = node.op.has(Trait.ELEMENTWISE) or node.op.kind in _ALSO_ELEMENTWISE
+            later = self.settled.get(node.outputs[0], -1)
             for port, wire in enumerate(node.inputs):
                 chooses = node.op.kind == "where" and port > 0
                 is_alike = program.types[wire].placement == node.types[0].placement

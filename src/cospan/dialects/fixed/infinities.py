@@ -15,22 +15,28 @@ import numpy as np
 
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.rewriting import (
-    CONTROL,
     FormatOf,
     PlacingBuilder,
+    Rewriter,
+    RuleTable,
     any_along,
+    axes_of,
     both,
+    box_name,
     chosen,
     either,
     is_always,
     is_shared,
+    number_like,
     placed,
     programs_in,
+    refined_order,
+    regrouped,
 )
-from cospan.ir.builder import Value, op_of
-from cospan.ir.dce import live_steps
-from cospan.ir.op import Op
+from cospan.ir.builder import Value
+from cospan.ir.op import with_trait
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.types.dtypes import bool_, f64, i64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Additive, Host, Mirrored, is_secret
@@ -57,7 +63,7 @@ class Extended(NamedTuple):
 
     def signs(self) -> tuple[Value, Value]:
         """Whether it is at least 0, and whether at most 0. NaN is both, as 0 is."""
-        zero = _number(self.finite, 0)
+        zero = number_like(self.finite, 0)
         at_least, at_most = (self.finite.apply(kind, zero) for kind in ("greater_equal", "less_equal"))
         return either(self.up, both(~self.down, at_least)), either(self.down, both(~self.up, at_most))
 
@@ -83,9 +89,7 @@ class _Use:
         """Along the node's axes, which are kept."""
         if is_always(flag, False):
             return self.builder.flag(False)
-        given, rank = self.node.op["axis"], len(x.finite.shape)
-        axes = range(rank) if given is None else given if isinstance(given, tuple) else [given]
-        return any_along(flag.broadcast(x.finite.shape), axes)
+        return any_along(flag.broadcast(x.finite.shape), axes_of(self.node, len(x.finite.shape)))
 
     def reduced(self, flag: Value) -> Value:
         return flag.reshape(self.node.types[0].shape) if flag.shape else flag
@@ -93,16 +97,11 @@ class _Use:
     def at_the_bottom(self, x: Extended) -> Value:
         """The finite values, with the least that there is in place of the others."""
         wide = x.finite if isinstance(x.finite.dtype, Fixed) else x.finite.cast(f64)
-        return chosen(x.special, _number(wide, -self.format.largest), wide)
-
-
-def _number(like: Value, number: float) -> Value:
-    """In the dtype of another value, which may be fixed point."""
-    return like.builder.scalar(number, f64).cast(like.dtype)
+        return chosen(x.special, number_like(wide, -self.format.largest), wide)
 
 
 def _result(finite: Value, up: Value, down: Value) -> Extended:
-    return Extended(chosen(either(up, down), _number(finite, 0), finite), up, down)
+    return Extended(chosen(either(up, down), number_like(finite, 0), finite), up, down)
 
 
 def _as_floats(x: Extended) -> Value:
@@ -112,19 +111,11 @@ def _as_floats(x: Extended) -> Value:
     return value.broadcast(x.finite.shape)
 
 
-_Rule = Callable[..., Extended | Value]
-_RULES: dict[str, _Rule] = {}
+_RULES: RuleTable[Extended | Value] = RuleTable()
+_rule = _RULES.rule
 
 
-def _rule(*kinds: str) -> Callable[[_Rule], _Rule]:
-    def register(function: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
-
-
-@_rule("reshape", "transpose", "broadcast_to", "slice", "concatenate", "gather", "update_slice", "scatter")
+@_rule(*with_trait(Trait.LAYOUT | Trait.INDEXING))
 def _layout(use: _Use, *args: Extended | Value) -> Extended:
     columns = zip(*(arg.spread() if isinstance(arg, Extended) else [arg] * 3 for arg in args))
     finite = use.again(*next(columns))
@@ -132,17 +123,12 @@ def _layout(use: _Use, *args: Extended | Value) -> Extended:
     return _result(finite, up, down) if use.node.op.kind == "scatter" else Extended(finite, up, down)
 
 
-@_rule("move")
+@_rule("move", "reveal")
 def _move(use: _Use, x: Extended) -> Extended:
-    where = use.node.types[0].placement
-    flags = (placed(flag, where) if is_secret(flag.type.placement) else flag for flag in x[1:])
-    return Extended(use.again(x.finite), *flags)
-
-
-@_rule("reveal")
-def _reveal(use: _Use, x: Extended) -> Extended:
-    where = use.node.types[0].placement
-    flags = (placed(flag, where, "reveal") if flag.type.placement else flag for flag in x[1:])
+    """Public flags stay as they are, unless they are revealed to others."""
+    kind, where = use.node.op.kind, use.node.types[0].placement
+    goes: Callable[[object], bool] = is_secret if kind == "move" else bool
+    flags = (placed(flag, where, kind) if goes(flag.type.placement) else flag for flag in x[1:])
     return Extended(use.again(x.finite), *flags)
 
 
@@ -175,12 +161,12 @@ def _multiply(use: _Use, x: Extended, y: Extended) -> Extended:
 
 @_rule("divide")
 def _divide(use: _Use, x: Extended, y: Extended) -> Extended:
-    negative, nan = y.finite < _number(y.finite, 0), either(y.nan, both(x.special, y.special))
+    negative, nan = y.finite < number_like(y.finite, 0), either(y.nan, both(x.special, y.special))
     up, down = either(nan, chosen(negative, x.down, x.up)), either(nan, chosen(negative, x.up, x.down))
     quotient = use.again(
-        x.finite, chosen(y.special, _number(y.finite, 1), y.finite).broadcast(y.finite.shape)
+        x.finite, chosen(y.special, number_like(y.finite, 1), y.finite).broadcast(y.finite.shape)
     )
-    return Extended(chosen(either(x.special, y.special), _number(quotient, 0), quotient), up, down)
+    return Extended(chosen(either(x.special, y.special), number_like(quotient, 0), quotient), up, down)
 
 
 _LIMITS = {
@@ -200,7 +186,7 @@ _LIMITS = {
 def _function(use: _Use, x: Extended) -> Extended:
     finite, up, down = use.again(x.finite), x.nan, x.nan
     for flag, limit in zip((x.down, x.up), _LIMITS[use.node.op.kind]):
-        finite = chosen(flag, _number(finite, limit if math.isfinite(limit) else 0), finite)
+        finite = chosen(flag, number_like(finite, limit if math.isfinite(limit) else 0), finite)
         up = up if limit < math.inf else either(up, flag)
         down = down if limit > -math.inf else either(down, flag)
     return _result(finite, up, down)
@@ -245,8 +231,7 @@ def _argmax(use: _Use, x: Extended) -> Value:
     values = use.at_the_bottom(x).broadcast(x.finite.shape)
     best = both(~x.special, values.apply("equal", values.reduce("max", [use.node.op["axis"]], True)))
     wins = chosen(use.any(x.nan, x), x.nan, chosen(use.any(x.up, x), x.up, best)).broadcast(values.shape)
-    op = op_of("argmax", 1, **use.node.op.attrs)
-    return use.builder.emit(op, [wins], TensorType(i64, use.node.types[0].shape))
+    return wins.apply("argmax", **use.node.op.attrs)
 
 
 _RULES.update(maximum=_maximum, minimum=_mirrored(_maximum), max=_max, min=_mirrored(_max))
@@ -256,15 +241,8 @@ _RULES.update(argmax=_argmax, argmin=lambda use, x: _argmax(use, -x))
 @_rule("argsort")
 def _argsort(use: _Use, x: Extended) -> Value:
     """Stable sorts, by the finite values and then by kind."""
-    axis, last = use.node.op["axis"], len(x.finite.shape) - 1
-    swap = [{axis: last, last: axis}.get(k, k) for k in range(last + 1)]
-    kinds = (
-        (x.up.cast(i64) - x.down.cast(i64) + x.nan.cast(i64) * 2).broadcast(x.finite.shape).transpose(swap)
-    )
-    first = use.again(x.finite).transpose(swap)
-    keys = kinds.shaped("gather", kinds.shape, first, axis=last, batch=last)
-    second = keys.shaped("argsort", keys.shape, axis=last)
-    return first.shaped("gather", first.shape, second, axis=last, batch=last).transpose(swap)
+    kinds = x.up.cast(i64) - x.down.cast(i64) + x.nan.cast(i64) * 2
+    return refined_order(use.again(x.finite), kinds.broadcast(x.finite.shape), use.node.op["axis"])
 
 
 @_rule("sum")
@@ -283,8 +261,7 @@ def _softmax(use: _Use, x: Extended) -> Extended:
     """On shares its protocol takes a second operand, which says what is not masked."""
     node, nan = use.node, either(use.any(x.up, x), ~use.any(~x.down, x))
     operands = [use.at_the_bottom(x).broadcast(x.finite.shape), ~x.special]
-    op = Op(node.op.operation, 2, 1, node.op.attrs)
-    return _result(use.builder.append(op, operands, node.types)[0], nan, nan)
+    return _result(use.builder.append(node.op, operands, node.types)[0], nan, nan)
 
 
 _SCALING = ("multiply", "divide", "matmul", "power")
@@ -314,7 +291,7 @@ def without_infinities(program: Program, format_of: FormatOf, finite_parts: bool
     if not has_masks and not any(_is_special(node) for part in parts for node in part.steps):
         return program
     rewriter = _Rewriter(format_of)
-    inputs = [rewriter.builder.input(program.types[wire]) for wire in program.inputs]
+    inputs = rewriter.builder.inputs_of(program)
     rewriter.doubtful.update(x for x in inputs if _may_be_a_mask(x.type))
 
     def result(x: _Wire) -> Value:
@@ -326,22 +303,15 @@ def without_infinities(program: Program, format_of: FormatOf, finite_parts: bool
     return rewriter.builder.finish(outputs, program.signature)
 
 
-class _Rewriter:
+class _Rewriter(Rewriter[_Wire]):
+    builder: PlacingBuilder
+
     def __init__(self, format_of: FormatOf) -> None:
         self.builder, self.format_of = PlacingBuilder(), format_of
         self.doubtful: set[Value] = set()
         """Ordinary floats that may not be finite."""
         self._decided: dict[_Wire, bool] = {}
         """Comparisons with an infinity that are the same for every finite number."""
-
-    def run(self, program: Program, args: Sequence[_Wire]) -> list[_Wire]:
-        values, builder = dict(zip(program.inputs, args, strict=True)), self.builder
-        origin, path = builder.origin, builder.path
-        for node in live_steps(program):
-            builder.origin, builder.path = node.origin or origin, path + node.path
-            values.update(zip(node.outputs, self.apply(node, [values[wire] for wire in node.inputs])))
-        builder.origin, builder.path = origin, path
-        return [values[wire] for wire in program.outputs]
 
     def extended(self, x: _Wire) -> Extended:
         if isinstance(x, Extended):
@@ -356,9 +326,9 @@ class _Rewriter:
             return x
         return guard(x.finite, ~x.special, f"{what} is infinite or NaN, which no fixed-point dtype holds")
 
-    def apply(self, node: Node, args: list[_Wire]) -> Sequence[_Wire]:
+    def apply(self, program: Program, node: Node, args: list[_Wire]) -> Sequence[_Wire]:
         kind, builder = node.op.kind, self.builder
-        if kind in CONTROL:
+        if node.op.has(Trait.CONTROL):
             return self._control(node, args)
         if kind == "where" and args[0] in self._decided:
             taken = args[1 if self._decided[args[0]] else 2]
@@ -368,14 +338,9 @@ class _Rewriter:
         format = next(filter(None, map(self.format_of, (*node.types, *(x.type for x in plain)))), None)
         is_doubted = any(x in self.doubtful and (kind not in _SCALING or x.known is not None) for x in plain)
         is_flagged = any(isinstance(x, Extended) for x in args)
-        if (
-            node.bodies
-            and is_flagged
-            and isinstance(node.types[0].dtype, Fixed)
-            and not is_shared(node.types[0])
-        ):
+        if node.bodies and is_flagged and node.types[0].dtype.is_fixed and not is_shared(node.types[0]):
             return self.run(node.bodies[0], args)
-        stays_public = kind in ("move", "reveal") and not any(
+        stays_public = node.op.has(Trait.TRANSFER) and not any(
             isinstance(x.type.placement, Host) for x in plain
         )
         if format is None or not (is_flagged or (is_doubted and not stays_public)):
@@ -390,7 +355,7 @@ class _Rewriter:
         operands = [self._operand(x, node) for x in args]
         to_integers = kind == "cast" and node.types[0].dtype.is_integer
         if kind not in _RULES or to_integers or isinstance(where, Additive):
-            what = f"an operand of {' / '.join((*builder.path, node.op.name))}"
+            what = f"an operand of {box_name(node, builder)}"
             return builder.copy(node, [self.finite(x, what) for x in operands])
         return [self._fitted(_RULES[kind](_Use(builder, node, format), *operands), node.types[0])]
 
@@ -399,7 +364,7 @@ class _Rewriter:
         where = node.types[0].placement
 
         def met(part: Value) -> Value:
-            is_private = isinstance(part.type.placement, Host) and node.op.kind not in ("move", "reveal")
+            is_private = isinstance(part.type.placement, Host) and not node.op.has(Trait.TRANSFER)
             return placed(part, where) if is_private else part
 
         if isinstance(x, Value) and not x.dtype.is_real:
@@ -466,17 +431,9 @@ class _Rewriter:
             inner.builder.finish(inner._spread(results, sides))
             for (inner, results), sides in zip(runs, wanted)
         ]
-        attrs, done = dict(node.op.attrs), 0
-        for group in ("carries", "sequences"):
-            if group in attrs:
-                count = attrs[group]
-                attrs[group] += 2 * sum(flagged for flagged, _ in states[done : done + count])
-                done += count
-        inputs, types = (
-            self._spread(args, [(False, False)] * start + states),
-            _spread_types(node.types, gives),
-        )
-        op = Op(node.op.operation, len(inputs), len(types), attrs)
+        op = regrouped(node.op, [1 + 2 * flagged for flagged, _ in states])
+        inputs = self._spread(args, [(False, False)] * start + states)
+        types = _spread_types(node.types, gives)
         return self._gathered(iter(self.builder.append(op, inputs, types, tuple(bodies))), gives)
 
 

@@ -8,27 +8,23 @@ from typing import Any
 from cospan.dialects.fixed.checking import checked
 from cospan.dialects.fixed.encoding import decode, encode
 from cospan.dialects.fixed.infinities import without_infinities
-from cospan.dialects.fixed.rewriting import CONTROL, formats
+from cospan.dialects.fixed.rewriting import Rewriter, formats, programs_in, regrouped
 from cospan.dialects.fixed.rules import RULES
 from cospan.dialects.fixed.words import MAX_NODES, Word, limb_dtypes
 from cospan.graph.collector import paused_collector
 from cospan.ir.builder import Builder, Value
-from cospan.ir.dce import live_steps
-from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
+from cospan.support.caches import memoized
 from cospan.support.errors import CospanError
 from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.tensors import TensorType
 
 
+@memoized
 def uses_fixed(program: Program) -> bool:
-    if "uses_fixed" not in program.memo:
-        inner = (body for node in program.steps for body in node.bodies)
-        own = any(type.dtype.is_fixed for type in program.types)
-        program.memo["uses_fixed"] = own or any(map(uses_fixed, inner))
-    return bool(program.memo["uses_fixed"])
+    return any(type.dtype.is_fixed for part in programs_in(program) for type in part.types)
 
 
 def lower_fixed(program: Program) -> Program:
@@ -78,28 +74,17 @@ def _spread(args: Sequence[Word | Value]) -> list[Value]:
     return [limb for arg in args for limb in (arg.limbs if isinstance(arg, Word) else [arg])]
 
 
-class Lowering:
-    """Evaluates programs on wires of a new one: a `Word` for fixed point, and a `Value` for the rest."""
+class Lowering(Rewriter[Any]):
+    """Its values are a `Word` for fixed point, and a `Value` for the rest."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._bodies: dict[Program, Program] = {}
 
-    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
-        values = dict(zip(program.inputs, args, strict=True))
-        origin, path = self.builder.origin, self.builder.path
-        for node in live_steps(program):
-            self.builder.origin, self.builder.path = node.origin or origin, path + node.path
-            values.update(
-                zip(node.outputs, self.apply(program, node, [values[wire] for wire in node.inputs]))
-            )
-        self.builder.origin, self.builder.path = origin, path
-        return [values[wire] for wire in program.outputs]
-
     def apply(self, program: Program, node: Node, args: list[Any]) -> Sequence[Any]:
         builder, kind = self.builder, node.op.kind
-        if kind in CONTROL:
-            return self._control(program, node, args)
+        if node.op.has(Trait.CONTROL):
+            return self._control(node, args)
         if node.bodies:
             return self.run(node.bodies[0], args)
         if node.op.has(Trait.TRANSFER):
@@ -113,25 +98,20 @@ class Lowering:
         types = [*(program.types[wire] for wire in node.inputs), *node.types]
         fixed = next((type.dtype for type in types if isinstance(type.dtype, Fixed)), None)
         if fixed is None:
-            results = list(map(outside, node.types))
+            gives = list(map(outside, node.types))
             return (
-                [builder.emit(node.op, args, results[0])]
-                if len(results) == 1
-                else builder.append(node.op, args, results)
+                [builder.emit(node.op, args, *gives)]
+                if len(gives) == 1
+                else builder.append(node.op, args, gives)
             )
         if kind not in RULES:
             raise CospanError(f"{node.op.name} cannot run on {fixed}: cast to a float first", node.origin)
         return [RULES[kind](node, fixed, *args)]
 
-    def _control(self, program: Program, node: Node, args: list[Any]) -> list[Word | Value]:
-        attrs, start = dict(node.op.attrs), 0
-        for group in ("carries", "sequences"):
-            if group in attrs:
-                stop = start + attrs[group]
-                attrs[group], start = len(_spread(args[start:stop])), stop
-        inputs, types = _spread(args), [part for type in node.types for part in stored_as(type)]
-        op = Op(node.op.operation, len(inputs), len(types), attrs)
-        results = iter(self.builder.append(op, inputs, types, tuple(map(self._body, node.bodies))))
+    def _control(self, node: Node, args: list[Any]) -> list[Word | Value]:
+        op = regrouped(node.op, [len(_spread([arg])) for arg in args])
+        types = [part for type in node.types for part in stored_as(type)]
+        results = iter(self.builder.append(op, _spread(args), types, tuple(map(self._body, node.bodies))))
         return [_gathered(type, results) for type in node.types]
 
     def _body(self, body: Program) -> Program:

@@ -14,10 +14,10 @@ from cospan.analysis.intervals.domain import Intervals, as_interval
 from cospan.analysis.intervals.rules import RuleContext, span
 from cospan.dialects.fixed.formats import EXP_CEILING, function_error
 from cospan.dialects.fixed.rewriting import FormatOf
-from cospan.ir.op import Constant
+from cospan.ir.op import Constant, with_trait
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
-from cospan.ops.elementwise import FLOATING
+from cospan.support.caches import memoized
 from cospan.support.errors import Origin
 from cospan.types.dims import Size, same
 from cospan.types.dtypes import f64
@@ -25,7 +25,7 @@ from cospan.types.fixed import Fixed, fixed64
 from cospan.types.placements import is_secret
 from cospan.types.tensors import TensorType
 
-_APPROXIMATE = {*FLOATING, "divide", "power", "sigmoid", "silu", "softmax"} - {"rint"}
+_APPROXIMATE = {*with_trait(Trait.FLOATING), "divide", "power", "sigmoid", "silu", "softmax"} - {"rint"}
 _KEEP_SIGNS = ("divide", "exp", "sqrt", "power", "prod", "cumprod")
 _LEAST_SILU = -0.28
 
@@ -53,17 +53,21 @@ def wire_name(node: Node, path: Sequence[str] = ()) -> str:
     return node.op.name if node.op.kind == "load" else " / ".join((*path, *node.path, node.op.name))
 
 
+@memoized
+def _positions(program: Program) -> dict[int, Size]:
+    """The wires that hold positions along an axis, with its length."""
+    ranking = (
+        node for node in program.steps if node.op.has(Trait.ARG_REDUCTION) or node.op.kind == "argsort"
+    )
+    return {node.outputs[0]: program.types[node.inputs[0]].shape[node.op["axis"]] for node in ranking}
+
+
 def indexed_size(program: Program, node: Node) -> Size | None:
     """The length of the axis that a node indexes, unless its indices are positions along such an axis."""
     if node.op.kind not in ("gather", "scatter"):
         return None
-    if "positions" not in program.memo:
-        ranking = (step for step in program.steps if step.op.kind in ("argsort", "argmax", "argmin"))
-        program.memo["positions"] = {
-            step.outputs[0]: program.types[step.inputs[0]].shape[step.op["axis"]] for step in ranking
-        }
     size: Size = program.types[node.inputs[0]].shape[node.op["axis"]]
-    return None if same(program.memo["positions"].get(node.inputs[1], -1), size) else size
+    return None if same(_positions(program).get(node.inputs[1], -1), size) else size
 
 
 def fixed_ranges(
@@ -95,7 +99,7 @@ class _Findings:
 def _analysed(
     program: Program, inputs: Sequence[Interval], params: Mapping[str, Any], findings: _Findings
 ) -> _Findings:
-    domain = _Rounded(in_f64(program), params, findings, ())
+    domain = _Rounded(program, params, findings, ())
     domain.names.update({wire: (f"input {position}", None) for position, wire in enumerate(program.inputs)})
     domain.run(
         [domain.encoded(wire, value, domain.format(wire)) for wire, value in zip(program.inputs, inputs)]
@@ -119,16 +123,12 @@ def _on_grid(x: Interval, dtype: Fixed) -> Interval:
 
 class _Rounded(Intervals):
     def __init__(
-        self,
-        program: Program,
-        params: Mapping[str, Any],
-        findings: _Findings,
-        path: tuple[str, ...],
+        self, program: Program, params: Mapping[str, Any], findings: _Findings, path: tuple[str, ...]
     ) -> None:
-        super().__init__(program, params)
+        super().__init__(in_f64(program), params)
         self.findings, self.path = findings, path
-        self.source: Program = program.memo["source"]
-        self.declared = self.source.types
+        self.source, self.declared = program, program.types
+        self._sources = {in_f64(body): body for node in program.steps for body in node.bodies}
         self.names: dict[int, tuple[str, Origin | None]] = {}
         self._inner_path = path
         # The other patterns count on a small relative error, and fixed point has an absolute one.
@@ -143,7 +143,7 @@ class _Rounded(Intervals):
         return self.findings.format_of(self.declared[wire])
 
     def through(self, body: Program, args: list[Interval]) -> list[Interval]:
-        return _Rounded(body, {}, self.findings, self._inner_path).run(args)
+        return _Rounded(self._sources[body], {}, self.findings, self._inner_path).run(args)
 
     def encoded(self, wire: int, x: Interval, dtype: Fixed | None) -> Interval:
         """Notes that a wire must fit a dtype, and gives its range once rounded to it."""
@@ -192,9 +192,8 @@ class _Rounded(Intervals):
         if (size := indexed_size(self.source, node)) is not None:
             index, result = (self.declared[wire].placement for wire in (node.inputs[1], node.outputs[0]))
             length = span(size)[0]
-            return (is_secret(index) or result is None) and not -length <= args[1].low <= args[
-                1
-            ].high < length
+            is_within = -length <= args[1].low <= args[1].high < length
+            return (is_secret(index) or result is None) and not is_within
         if kind == "move" and node.op["within"] and not self.findings.are_tested:
             declared = as_interval(node.op["within"], self.declared[node.outputs[0]].dtype)
             return args[0].nan or not declared.low <= args[0].low <= args[0].high <= declared.high
@@ -241,26 +240,17 @@ class _Rounded(Intervals):
         return error * (1 + _size(result) + scaled) * repeats
 
 
-def is_real(type: TensorType) -> bool:
-    return type.dtype.is_real
-
-
+@memoized
 def in_f64(program: Program) -> Program:
-    """Wires keep their numbers. `memo["source"]` is the program that each one, or each body, came from."""
-    if "in_f64" not in program.memo:
-        types = [type.with_dtype(f64) if is_real(type) else type for type in program.types]
-        steps = [_node_in_f64(node, types) for node in program.steps]
-        program.memo["in_f64"] = Program(steps, program.inputs, program.outputs, types, program.signature)
-        program.memo["in_f64"].memo["source"] = program
-    retyped: Program = program.memo["in_f64"]
-    return retyped
+    """What its numbers stand for: f64 in place of fixed point and of floats. Wires keep their numbers."""
+    types = [type.with_dtype(f64) if type.dtype.is_real else type for type in program.types]
+    return replace(program, steps=[_node_in_f64(node, types) for node in program.steps], types=types)
 
 
 def _node_in_f64(node: Node, types: list[TensorType]) -> Node:
     op, results = node.op, tuple(types[wire] for wire in node.outputs)
     if op.kind == "cast":
         op = op.replace(dtype=results[0].dtype)
-    elif op.kind == "constant" and is_real(results[0]):
+    elif op.kind == "constant" and results[0].dtype.is_real:
         op = op.replace(value=Constant(op["value"].array.astype(np.float64)))
-    bodies = tuple(map(in_f64, node.bodies))
-    return Node(op, node.inputs, node.outputs, results, bodies, node.origin, node.path)
+    return replace(node, op=op, types=results, bodies=tuple(map(in_f64, node.bodies)))

@@ -1,20 +1,22 @@
-"""What the passes share that rewrite a program before its fixed point is lowered: a builder, and flags."""
+"""What the passes share that rewrite a program with fixed point: the walk, a builder, and flags."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from typing import Generic, TypeVar
 
 from cospan.dialects.secure.type_rules import meeting_place
 from cospan.ir.builder import Builder, Value
+from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, make_op
 from cospan.ir.program import Node, Program
-from cospan.types.dtypes import bool_, i64
+from cospan.types.dtypes import bool_, f64, i64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Placement
 from cospan.types.tensors import TensorType
 
-CONTROL = ("cond", "scan", "while_loop")
+V = TypeVar("V")
 
 FormatOf = Callable[[TensorType], Fixed | None]
 """The fixed-point dtype that a wire of this type is computed in, if any."""
@@ -45,6 +47,70 @@ def programs_in(program: Program) -> Iterator[Program]:
             waiting.append(body)
 
 
+class RuleTable(dict[str, Callable[..., V]]):
+    """A function for each kind of node."""
+
+    def rule(self, *kinds: str) -> Callable[[Callable[..., V]], Callable[..., V]]:
+        def register(function: Callable[..., V]) -> Callable[..., V]:
+            self.update(dict.fromkeys(kinds, function))
+            return function
+
+        return register
+
+
+class Rewriter(Generic[V]):
+    """Evaluates programs on values that stand for wires of a new one."""
+
+    builder: Builder
+
+    def run(self, program: Program, args: Sequence[V]) -> list[V]:
+        values, builder = dict(zip(program.inputs, args, strict=True)), self.builder
+        origin, path = builder.origin, builder.path
+        for node in live_steps(program):
+            builder.origin, builder.path = node.origin or origin, path + node.path
+            values.update(zip(node.outputs, self.apply(program, node, [values[w] for w in node.inputs])))
+        builder.origin, builder.path = origin, path
+        return [values[wire] for wire in program.outputs]
+
+    def apply(self, program: Program, node: Node, args: list[V]) -> Sequence[V]:
+        raise NotImplementedError
+
+
+def regrouped(op: Op, widths: Sequence[int]) -> Op:
+    """A branch or a loop whose inputs become so many wires each."""
+    start = 0
+    for group in ("carries", "sequences"):
+        if group in op.attrs:
+            stop = start + op[group]
+            op, start = op.replace(**{group: sum(widths[start:stop])}), stop
+    return op
+
+
+def box_name(node: Node, builder: Builder) -> str:
+    """What a message calls the node that is being rewritten."""
+    return " / ".join((*builder.path, node.op.name))
+
+
+def axes_of(node: Node, rank: int) -> tuple[int, ...]:
+    """Those that it works along, counted from the front. A definition has them as the user gave them."""
+    given = node.op["axis"]
+    axes = range(rank) if given is None else given if isinstance(given, tuple) else [given]
+    return tuple(sorted(axis % rank for axis in axes))
+
+
+def number_like(x: Value, number: float) -> Value:
+    """In the dtype of another value, which may be fixed point."""
+    return x.builder.scalar(number, f64).cast(x.dtype)
+
+
+def refined_order(order: Value, keys: Value, axis: int) -> Value:
+    """An `argsort`, sorted again by more significant keys. Both sorts are stable."""
+    last = len(keys.shape) - 1
+    order, keys = order.move_axis(axis, last), keys.move_axis(axis, last)
+    again = keys.apply("gather", order, axis=last, batch=last).apply("argsort", axis=last)
+    return order.apply("gather", again, axis=last, batch=last).move_axis(last, axis)
+
+
 class PlacingBuilder(Builder):
     """Writes nodes on fixed point and on placed values. A result is where its operands meet."""
 
@@ -57,6 +123,9 @@ class PlacingBuilder(Builder):
             return [self.constant(node.op["value"])]
         return self.append(node.op, args, node.types, node.bodies)
 
+    def inputs_of(self, program: Program) -> list[Value]:
+        return [self.input(program.types[wire]) for wire in program.inputs]
+
     def flag(self, truth: bool) -> Value:
         return self.scalar(truth, bool_)
 
@@ -64,7 +133,7 @@ class PlacingBuilder(Builder):
 def placed(x: Value, where: Placement | None, kind: str = "move") -> Value:
     if where is None or x.type.placement == where:
         return x
-    return x.builder.emit(make_op(kind, to=str(where)), [x], TensorType(x.dtype, x.shape) @ where)
+    return x.builder.emit(make_op(kind, to=str(where)), [x], x.type @ where)
 
 
 def is_always(flag: Value, truth: bool) -> bool:

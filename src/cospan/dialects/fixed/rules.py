@@ -7,43 +7,32 @@ from typing import Any
 from cospan.dialects.fixed.encoding import decode, encode, recode, scaled
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.products import matmul
+from cospan.dialects.fixed.rewriting import RuleTable, refined_order
 from cospan.dialects.fixed.words import Word, choose
-from cospan.ir.builder import Value, op_of
+from cospan.ir.builder import Value
+from cospan.ir.op import with_trait
 from cospan.ir.program import Node
-from cospan.ops.elementwise import BITWISE, FLOATING
+from cospan.ir.traits import Trait
 from cospan.types.dtypes import DType, f64, i64, u64
 from cospan.types.fixed import Fixed
 from cospan.types.tensors import TensorType
 
-Rule = Callable[..., Word | Value]
-"""Takes the node, the fixed-point dtype of its operands (or else of its result), and the operands."""
+RULES: RuleTable[Word | Value] = RuleTable()
+"""Each takes the node, the fixed-point dtype of its operands (or else of its result), and the operands."""
 
-RULES: dict[str, Rule] = {}
+rule = RULES.rule
 
-LAYOUT = ("reshape", "transpose", "broadcast_to", "slice", "concatenate", "gather", "update_slice")
-IN_FLOATS = (
-    *(kind for kind in FLOATING if kind != "rint"),
-    "divide",
-    "floor_divide",
-    "remainder",
-    "power",
-    "prod",
-    "cumprod",
-)
-NEVER_FIXED = (*BITWISE, "multiply_high", "size", "arange", "constant")
-"""The type rules keep fixed point away from these."""
+LINEAR = (*with_trait(Trait.LAYOUT | Trait.INDEXING), "sum", "cumsum")
+"""They copy or add elements, and so work alike on numbers, on the limbs of words, and on shares."""
 
 
-def rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
+def adds(node: Node) -> bool:
+    """Whether a linear node does more than copy."""
+    return node.op.has(Trait.ACCUMULATES) or node.op.attrs.get("mode") == "add"
 
 
-def on_limbs(node: Node, *args: Word | Value, adds: bool = False) -> Word:
-    """A node that moves or `adds` elements, done to words. Operands that are not words are indices."""
+def on_limbs(node: Node, *args: Word | Value) -> Word:
+    """A node that is linear, done to words. Operands that are not words are indices."""
     words = [arg for arg in args if isinstance(arg, Word)]
 
     def limb(*limbs: Value) -> Value:
@@ -51,16 +40,15 @@ def on_limbs(node: Node, *args: Word | Value, adds: bool = False) -> Word:
         operands = [next(parts) if isinstance(arg, Word) else arg for arg in args]
         return limbs[0].builder.emit(node.op, operands, TensorType(limbs[0].dtype, node.types[0].shape))
 
-    return words[0].summed(limb, *words[1:]) if adds else words[0].map(limb, *words[1:])
+    return words[0].summed(limb, *words[1:]) if adds(node) else words[0].map(limb, *words[1:])
 
 
-@rule(*LAYOUT, "scatter", "sum", "cumsum")
-def _linear(node: Node, dtype: Fixed, *args: Word | Value) -> Word:
-    return on_limbs(node, *args, adds=node.op.kind in ("sum", "cumsum") or node.op.attrs.get("mode") == "add")
+RULES.update(dict.fromkeys(LINEAR, lambda node, dtype, *args: on_limbs(node, *args)))
 
 
-@rule(*IN_FLOATS)
+@rule(*with_trait(Trait.FLOATING), "divide", "floor_divide", "remainder", "power", "prod", "cumprod")
 def _in_floats(node: Node, dtype: Fixed, *args: Word) -> Word:
+    """For those with no exact rule below."""
     floats = [decode(arg, dtype.fractional) for arg in args]
     result = floats[0].builder.emit(node.op, floats, TensorType(f64, node.types[0].shape))
     # What does not fit is refused by the node's test, unless nothing takes it.
@@ -145,25 +133,13 @@ def _max(node: Node, dtype: Fixed, x: Word) -> Word:
 @rule("argmax", "argmin")
 def _argmax(node: Node, dtype: Fixed, x: Word) -> Value:
     wins = x.equal(_extreme(node.op.kind[3:], x, (node.op["axis"],)))
-    return wins.builder.emit(
-        op_of("argmax", 1, **node.op.attrs), [wins], TensorType(i64, node.types[0].shape)
-    )
+    return wins.apply("argmax", **node.op.attrs)
 
 
 @rule("argsort")
 def _argsort(node: Node, dtype: Fixed, x: Word) -> Value:
     """Stable sorts, by the low limb and then by the high one."""
-    axis, last = node.op["axis"], len(x.shape) - 1
-    swap = [{axis: last, last: axis}.get(k, k) for k in range(last + 1)]
-    x = x.map(lambda limb: limb.transpose(swap))
-
-    def order_of(keys: Value) -> Value:
-        return keys.builder.emit(op_of("argsort", 1, axis=last), [keys], TensorType(i64, keys.shape))
-
-    def arranged(values: Value, order: Value) -> Value:
-        return values.shaped("gather", values.shape, order, axis=last, batch=last)
-
+    axis, high = node.op["axis"], x.high.bitcast(i64)
     if x.bits < 128:
-        return order_of(x.low.bitcast(i64)).transpose(swap)
-    by_low = order_of(x.low)
-    return arranged(by_low, order_of(arranged(x.high.bitcast(i64), by_low))).transpose(swap)
+        return high.apply("argsort", axis=axis)
+    return refined_order(x.low.apply("argsort", axis=axis), high, axis)

@@ -17,11 +17,20 @@ from cospan.dialects.fixed.checking import Checker, Test, complaint, in_floats, 
 from cospan.dialects.fixed.formats import EXP_CEILING, function_error, safe_bound
 from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.ranges import indexed_size, proved_wires
-from cospan.dialects.fixed.rewriting import CONTROL, formats, is_always, is_shared, placed, programs_in
+from cospan.dialects.fixed.rewriting import (
+    box_name,
+    formats,
+    is_always,
+    is_shared,
+    number_like,
+    placed,
+    programs_in,
+)
 from cospan.ir.builder import Value
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, Operation
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.support.errors import CheckError
 from cospan.types.dims import bounds
 from cospan.types.dtypes import bool_, f64, i64
@@ -99,7 +108,7 @@ def with_tests(program: Program, floats: Fixed, in_the_open: bool, is_on: bool) 
     """After its results it gives verdicts, each of which is true if a test failed."""
     setting = _Setting(program, floats, in_the_open, is_on)
     checker = _SharesChecker(setting)
-    outputs = checker.run(program, [checker.builder.input(program.types[wire]) for wire in program.inputs])
+    outputs = checker.run(program, checker.builder.inputs_of(program))
     if checker.failures is not None:
         failed = checker.failures.cast(bool_)
         if in_the_open or any(is_shared(x.type) for x in outputs):
@@ -113,9 +122,9 @@ def _nearest(x: Value, number: float) -> Value:
     """A bound for a value, in its dtype."""
     dtype = x.dtype
     if isinstance(dtype, Fixed):
-        return x.builder.scalar(min(max(number, -dtype.largest), dtype.largest), f64).cast(dtype)
+        return number_like(x, min(max(number, -dtype.largest), dtype.largest))
     if dtype.is_float:
-        return x.builder.scalar(number, f64).cast(dtype)
+        return number_like(x, number)
     least, most = integer_range(dtype)
     return x.like(int(min(max(number, least), most)))
 
@@ -133,10 +142,8 @@ class _SharesChecker(Checker):
         depths: dict[int, int] = {}
         turns: dict[Node, int] = {}
         for node in live_steps(program):
-            depth, reveals = (
-                max((depths.get(wire, 0) for wire in node.inputs), default=0),
-                node.op.kind == "reveal",
-            )
+            depth = max((depths.get(wire, 0) for wire in node.inputs), default=0)
+            reveals = node.op.kind == "reveal"
             turns[node] = 2 * depth + reveals
             depths.update(dict.fromkeys(node.outputs, depth + reveals))
         return sorted(turns, key=turns.__getitem__)
@@ -164,12 +171,8 @@ class _SharesChecker(Checker):
 
     def _risks(self, program: Program, node: Node) -> bool:
         """Whether a node on shares needs a test."""
-        kind, result = node.op.kind, node.types[0]
-        if (
-            not self.setting.is_on
-            or not is_shared(result)
-            or (program, node.outputs[0]) in self.setting.proved
-        ):
+        kind, result, setting = node.op.kind, node.types[0], self.setting
+        if not setting.is_on or not is_shared(result) or (program, node.outputs[0]) in setting.proved:
             return False
         if indexed_size(program, node) is not None and is_secret(program.types[node.inputs[1]].placement):
             return True
@@ -184,21 +187,17 @@ class _SharesChecker(Checker):
 
     def apply(self, program: Program, node: Node, args: list[Value]) -> tuple[list[Value], Test | None]:
         kind, builder = node.op.kind, self.builder
-        if kind in CONTROL:
+        if node.op.has(Trait.CONTROL):
             return self._control(node, args), None
         if ends := self.setting.declared(node):
             (x,) = builder.copy(node, args)
-            fits = x.apply("greater_equal", _nearest(x, ends[0])) & x.apply(
-                "less_equal", _nearest(x, ends[1])
-            )
+            low, high = (_nearest(x, end) for end in ends)
+            fits = x.apply("greater_equal", low) & x.apply("less_equal", high)
             what = f"the parameter {node.op['path']!r}" if kind == "load" else f"an input on {node.op['to']}"
             return [x], Test(fits, f"{what} is outside its declared range, from {ends[0]} to {ends[1]}")
         if kind == "reveal" and is_shared(args[0].type) and self.failures and not self.setting.in_the_open:
-            x = (
-                placed(args[0], self.setting.home)
-                if isinstance(args[0].type.placement, Additive)
-                else args[0]
-            )
+            (x,) = args
+            x = placed(x, self.setting.home) if isinstance(x.type.placement, Additive) else x
             failed = placed(self.failures.cast(bool_), x.type.placement)
             return builder.copy(node, [failed.where(_nearest(x, 0), x)]), None
         if not is_shared(node.types[0]):
@@ -215,8 +214,9 @@ class _SharesChecker(Checker):
             indices, length = args[1].cast(i64), builder.size(size)
             lowest = length.like(0) if args[1].dtype.is_unsigned else -length
             fits = indices.apply("greater_equal", lowest) & (indices < length)
-            name = " / ".join((*builder.path, node.op.name))
-            cause = f"{name} gets a secret index that is out of range for an axis of {size}"
+            cause = (
+                f"{box_name(node, builder)} gets a secret index that is out of range for an axis of {size}"
+            )
             self.required(placed(indices, node.types[0].placement), Test(fits, cause))
         if format is None or not (may_fail(node) or kind == "cast"):
             return builder.copy(node, args), None
@@ -271,7 +271,7 @@ class _SharesChecker(Checker):
     def _is_involved(self, bodies: Iterable[Program]) -> bool:
         """Whether the count of failures must go through these bodies."""
         pairs = [(part, node) for body in bodies for part in programs_in(body) for node in live_steps(part)]
-        if any(self._risks(part, node) and node.op.kind not in CONTROL for part, node in pairs):
+        if any(self._risks(part, node) and not node.op.has(Trait.CONTROL) for part, node in pairs):
             return True
         reveals = (part.types[node.inputs[0]] for part, node in pairs if node.op.kind == "reveal")
         return self.failures is not None and any(map(is_shared, reveals))
@@ -293,7 +293,7 @@ class _SharesChecker(Checker):
             inner = _SharesChecker(setting, is_body=True)
             inner.builder.origin = self.builder.origin
             inner.failures = inner.builder.input(count[0].type) if count else None
-            inputs = [inner.builder.input(body.types[wire]) for wire in body.inputs]
+            inputs = inner.builder.inputs_of(body)
             if test is not None and body is not test:
                 inner.run(test, inputs)  # The test has no result that could carry its own failures.
             outputs = inner.run(body, inputs)
@@ -303,11 +303,9 @@ class _SharesChecker(Checker):
                 outputs[0] &= ~placed(inner._count().cast(bool_), outputs[0].type.placement, "reveal")
             return inner.builder.finish(outputs)
 
-        start, attrs = int(kind == "cond"), dict(node.op.attrs)
-        if "carries" in attrs:
-            attrs["carries"] += len(count)
+        start = int(kind == "cond")
+        op = node.op if start else node.op.replace(carries=node.op["carries"] + len(count))
         inputs, types = [*args[:start], *count, *args[start:]], [*(x.type for x in count), *node.types]
-        op = Op(node.op.operation, len(inputs), len(types), attrs)
         results = self.builder.append(op, inputs, types, tuple(map(rewritten, node.bodies)))
         if count:
             self.failures, *results = results

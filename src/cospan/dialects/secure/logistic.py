@@ -1,45 +1,38 @@
 """Rewrites `x / (1 + exp(z))` on shares as `x * sigmoid(-z)`, which holds where `exp` would overflow."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-from dataclasses import replace
-
-from cospan.dialects.fixed.rewriting import PlacingBuilder, is_shared
-from cospan.ir.builder import op_of
+from cospan.dialects.fixed.rewriting import PlacingBuilder, Rewriter, is_shared
+from cospan.ir.builder import Value, op_of
 from cospan.ir.program import Node, Program
 from cospan.types.dims import same_shape
 from cospan.types.tensors import TensorType
 
 
 def with_sigmoids(program: Program) -> Program:
-    makers = {wire: node for node in program.steps for wire in node.outputs}
-    steps, types = list[Node](), list(program.types)
+    rewriter = _Logistic()
+    return rewriter.builder.finish(
+        rewriter.run(program, rewriter.builder.inputs_of(program)), program.signature
+    )
 
-    def made_by(wire: int, kind: str) -> Node | None:
-        return makers[wire] if wire in makers and makers[wire].op.kind == kind else None
 
-    def exponent(divisor: int) -> int | None:
-        total = made_by(divisor, "add")
-        for first, second in (total.inputs, total.inputs[::-1]) if total else ():
-            one, exp = made_by(first, "constant"), made_by(second, "exp")
-            if one and exp and (one.op["value"].array == 1).all():
-                return exp.inputs[0] if same_shape(types[second].shape, types[divisor].shape) else None
-        return None
+class _Logistic(Rewriter[Value]):
+    def __init__(self) -> None:
+        self.builder: PlacingBuilder = PlacingBuilder()
 
-    def then(node: Node, kind: str, wire: int, *bodies: Program) -> int:
-        types.append(type := types[wire])
-        steps.append(
-            Node(op_of(kind, 1), (wire,), (len(types) - 1,), (type,), bodies, node.origin, node.path)
-        )
-        return len(types) - 1
+    def apply(self, program: Program, node: Node, args: list[Value]) -> Sequence[Value]:
+        z = _exponent(args[1]) if node.op.kind == "divide" else None
+        if z is None or not is_shared(z.type) or not z.dtype.is_float:
+            return self.builder.append(node.op, args, node.types, tuple(map(with_sigmoids, node.bodies)))
+        gate = self.builder.append(op_of("sigmoid", 1), [-z], [z.type], (_formula(z.type),))
+        return self.builder.append(op_of("multiply", 2), [args[0], *gate], node.types)
 
-    for node in program.steps:
-        z = exponent(node.inputs[1]) if node.op.kind == "divide" else None
-        if z is not None and is_shared(types[z]) and types[z].dtype.is_float:
-            gate = then(node, "sigmoid", then(node, "negative", z), _formula(types[z]))
-            node = replace(node, op=op_of("multiply", 2), inputs=(node.inputs[0], gate))
-        steps.append(replace(node, bodies=tuple(map(with_sigmoids, node.bodies))) if node.bodies else node)
-    return Program(steps, program.inputs, program.outputs, types, program.signature)
+
+def _exponent(divisor: Value) -> Value | None:
+    for one, exp in (divisor.operands, divisor.operands[::-1]) if divisor.kind == "add" else ():
+        if exp.kind == "exp" and one.known is not None and (one.known == 1).all():
+            return exp.operands[0] if same_shape(exp.shape, divisor.shape) else None
+    return None
 
 
 def _formula(type: TensorType) -> Program:

@@ -19,7 +19,7 @@ from cospan.dialects.secure.cost import Cost
 from cospan.dialects.secure.messages import TOKEN
 from cospan.ir.builder import Builder, Value, op_of
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program, Signature
+from cospan.ir.program import Node, Program
 from cospan.types.dims import Dim, product
 from cospan.types.tensors import TensorType
 
@@ -138,9 +138,7 @@ class _Projection:
                 self._compute(node)
             if at in schedule.rounds:
                 self._exchange(schedule.rounds[at])
-        outputs, builder = [self.token, *(self.values[wire] for wire in results)], self.builder
-        sides = tuple(builder.types[wire] for wire in builder.inputs), tuple(value.type for value in outputs)
-        return builder.finish(outputs, Signature(*sides))
+        return self.builder.finish([self.token, *(self.values[wire] for wire in results)])
 
     def _segments(self, results: list[int], last: int) -> dict[int, list[Node]]:
         """The nodes that the party computes before each round."""
@@ -162,7 +160,7 @@ class _Projection:
 
     def _compute(self, node: Node) -> None:
         inputs = [self.values[wire] for wire in node.inputs]
-        self.builder.origin, self.builder.path = node.origin, node.path
+        self.builder.stand_for(node)
         results = (
             inputs
             if node.op.operation is TELL
@@ -217,4 +215,4 @@ def _reading(types: Sequence[TensorType], position: int) -> Program:
     """The program that gives one of its inputs."""
     builder = Builder()
     inputs: list[Value] = [builder.input(type) for type in types]
-    return builder.finish([inputs[position]], Signature(tuple(types), (types[position],)))
+    return builder.finish([inputs[position]])

@@ -270,7 +270,7 @@ def _sign(ctx: RuleContext, x: Number) -> Held:
 
 
 @rule("where")
-@rule("where", table=ON_BOOLS)
+@ON_BOOLS.rule("where")
 def _where(ctx: RuleContext, condition: Held, x: Held, y: Held) -> Held:
     if_true, if_false = (secret_of(ctx.hidden(z)) for z in (x, y))
     if isinstance(condition, Secret):
@@ -305,7 +305,7 @@ RULES.update(floor=lambda ctx, x: _floor(x), ceil=lambda ctx, x: -_floor(-x), tr
 
 
 @rule("cast")
-@rule("cast", table=ON_BOOLS)
+@ON_BOOLS.rule("cast")
 def _cast(ctx: RuleContext, x: Any) -> Held:
     return cast(ctx, x, ctx.node.op["dtype"])
 
@@ -338,7 +338,7 @@ def cast(ctx: RuleContext, x: Number | Secret, dtype: DType) -> Number | Secret:
 
 
 @rule("guard")
-@rule("guard", table=ON_BOOLS)
+@ON_BOOLS.rule("guard")
 def _guard(ctx: RuleContext, x: Held, fits: Held) -> Held:
     flags = ctx.public(fits)
     return mapped(x, lambda value: guard(value, flags, ctx.node.op["message"]))  # type: ignore[no-any-return]

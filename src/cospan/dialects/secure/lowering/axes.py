@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cospan.dialects.fixed.products import matmul
-from cospan.dialects.fixed.rules import on_limbs
+from cospan.dialects.fixed.rewriting import axes_of
+from cospan.dialects.fixed.rules import LINEAR, adds, on_limbs
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.lowering.arithmetic import multiplied
 from cospan.dialects.secure.lowering.context import ON_BOOLS, RuleContext, chosen, rule
@@ -14,15 +15,16 @@ from cospan.dialects.secure.lowering.values import Held, is_hidden, mapped, secr
 from cospan.dialects.secure.protocols import bits, functions
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret, Shared, combine
+from cospan.ir.op import with_trait
+from cospan.ir.traits import Trait
 from cospan.types.dims import Size, product
 from cospan.types.dtypes import bool_
 
-REARRANGING = ("reshape", "transpose", "broadcast_to", "slice", "concatenate")
 INDEX_PORTS = {"gather": 1, "scatter": 1, "update_slice": 2}
 
 
-@rule(*REARRANGING, *INDEX_PORTS, "sum", "cumsum")
-@rule(*REARRANGING, table=ON_BOOLS)
+@rule(*LINEAR)
+@ON_BOOLS.rule(*with_trait(Trait.LAYOUT))
 def _linear(ctx: RuleContext, *args: Held) -> Held:
     """Each party does to its parts what the node does to values."""
     node, port = ctx.node, INDEX_PORTS.get(ctx.node.op.kind)
@@ -30,19 +32,18 @@ def _linear(ctx: RuleContext, *args: Held) -> Held:
         return _with_secret_indices(ctx, *args)
     data = [args[0]] if len(args) == 1 else [ctx.hidden(arg) for k, arg in enumerate(args) if k != port]
     secrets = [secret_of(operand) for operand in data]  # type: ignore[arg-type]
-    adds = node.op.kind in ("sum", "cumsum") or node.op.attrs.get("mode") == "add"
 
     def on_parts(*parts: Word | None) -> Word:
         operands: list[Any] = [secret.total([part]) for secret, part in zip(secrets, parts)]
         if port is not None:
             operands.insert(port, ctx.public(args[port]))
-        return on_limbs(node, *operands, adds=adds)
+        return on_limbs(node, *operands)
 
     result = combine(secrets, on_parts)
     if not isinstance(data[0], Number):
         return result
     number = Number(result, data[0].fraction)
-    return ctx.wrapped(number) if adds else number
+    return ctx.wrapped(number) if adds(node) else number
 
 
 def _reshaped(x: Any, *shape: Size) -> Any:
@@ -60,12 +61,8 @@ def _with_secret_indices(ctx: RuleContext, x: Held, indices: Any, updates: Held 
         raise ctx.refusal("cannot write at a secret index: add there, or choose with np.where")
     table, axis, batch = ctx.number(x), op["axis"], op["batch"]
     shape = table.shape
-    outer, middle, length, inner = (
-        product(shape[:batch]),
-        product(shape[batch:axis]),
-        shape[axis],
-        product(shape[axis + 1 :]),
-    )
+    outer, middle, inner = map(product, (shape[:batch], shape[batch:axis], shape[axis + 1 :]))
+    length = shape[axis]
     count = product(indices.shape[batch:])
     offsets = _reshaped(indices, outer, 1, count, 1) - _positions(indices, length)
     from_the_end = offsets + _positions(indices, length + 1).map(
@@ -119,7 +116,7 @@ def _max(ctx: RuleContext, x: Number) -> Any:
     return _reshaped(_best(ctx, [rows], ctx.node.op.kind == "max")[0], *ctx.shape)
 
 
-@rule("max", "min", table=ON_BOOLS)
+@ON_BOOLS.rule("max", "min")
 def _any(ctx: RuleContext, x: Secret) -> Any:
     meet = bits.either if ctx.node.op.kind == "max" else Secret.__mul__
     rows = _along_last(ctx, x, ctx.node.op["axis"])
@@ -151,8 +148,7 @@ def _prod(ctx: RuleContext, x: Number) -> Any:
 def _argsort(ctx: RuleContext, x: Number) -> Any:
     """Compares every pair at once, which gives each element its rank, and then finds who has each rank."""
     axis, last = ctx.node.op["axis"], len(x.shape) - 1
-    swap = [{axis: last, last: axis}.get(k, k) for k in range(last + 1)]
-    x = mapped(x, lambda value: value.transpose(swap))
+    x = mapped(x, lambda value: value.move_axis(axis, last))
     *outer, length = x.shape
     beaten = ctx.less(_reshaped(x, *outer, 1, length), _reshaped(x, *outer, length, 1)).shared()
     steps = x.secret.circuit.arange(length)
@@ -162,14 +158,12 @@ def _argsort(ctx: RuleContext, x: Number) -> Any:
     ranks = Number(bits.as_number(beaten + ties, 64).map(lambda word: word.sum([-1], True)), 0)
     has_rank = bits.as_number(bits.is_zero((ranks - _positions(x, length)).secret), 64)
     order = has_rank.map(lambda word: (word * Word.of(steps.reshape((length, 1)), 64)).sum([-2]))
-    return mapped(Number(order, 0), lambda value: value.transpose(swap))
+    return mapped(Number(order, 0), lambda value: value.move_axis(last, axis))
 
 
 @rule("softmax")
 def _softmax(ctx: RuleContext, x: Held, kept: Held | None = None) -> Held:
-    given, rank = ctx.node.op["axis"], len(x.shape)
-    chosen_axes = range(rank) if given is None else given if isinstance(given, tuple) else [given]
-    axes = tuple(sorted(axis % rank for axis in chosen_axes))
+    axes = axes_of(ctx.node, len(x.shape))
     x = ctx.number(x)
     rows = _along_last(ctx, x, axes)
     if not rows.shape[-1]:

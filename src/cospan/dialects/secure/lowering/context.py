@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from cospan.dialects.fixed.encoding import decode, scaled
 from cospan.dialects.fixed.formats import headroom, missing_bits, no_room
 from cospan.dialects.fixed.guards import guarded
+from cospan.dialects.fixed.rewriting import RuleTable, box_name
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.lowering.values import Held, Holding, is_hidden, mapped
 from cospan.dialects.secure.protocols import bits
@@ -24,22 +24,15 @@ from cospan.types.dims import Size
 from cospan.types.dtypes import DType, bool_, f64, u64
 from cospan.types.fixed import Fixed
 
-Rule = Callable[..., Held]
-"""Takes the ctx, and then the operands, of which at least one is secret."""
+RULES: RuleTable[Held] = RuleTable()
+"""Each takes a `RuleContext`, and then the operands, of which at least one is secret."""
 
-RULES: dict[str, Rule] = {}
-ON_BOOLS: dict[str, Rule] = {}
+rule = RULES.rule
+
+ON_BOOLS: RuleTable[Held] = RuleTable()
 """Rules for nodes on bools. Those with none here go through integers."""
 
 _FACTOR_GUARD_BITS = 16
-
-
-def rule(*kinds: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        table.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
 
 
 @dataclass
@@ -78,7 +71,7 @@ class RuleContext:
 
     def refusal(self, cause: str, error: type[CospanError] = CospanError) -> CospanError:
         circuit = self.holding.circuit
-        inside = [f"in      {' / '.join((*circuit.path, self.node.op.name))}"] if circuit.path else []
+        inside = [f"in      {box_name(self.node, circuit)}"] if circuit.path else []
         return error(f"{self.node.op.name} {cause}", circuit.origin, inside)
 
     def count(self, size: Size) -> int:

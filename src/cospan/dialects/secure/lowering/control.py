@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from cospan.dialects.fixed.lowering import Lowering
 from cospan.dialects.fixed.rewriting import programs_in
 from cospan.dialects.secure.circuit import Circuit, Group
-from cospan.dialects.secure.lowering.values import Held, mapped
+from cospan.dialects.secure.lowering.values import Held, Holding, mapped
 from cospan.dialects.secure.messages import KEY
 from cospan.ir.builder import Value
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program, Signature
 from cospan.types.dtypes import i64
+from cospan.types.fixed import Fixed
 from cospan.types.placements import Host, Placement, is_secret
 from cospan.types.tensors import TensorType
 
-if TYPE_CHECKING:
-    from cospan.dialects.secure.lowering.program import SecureLowering
+
+class CircuitLowering(Lowering):
+    """A lowering into one circuit. Each body with messages gets another of its kind."""
+
+    def __init__(self, circuit: Circuit, floats: Fixed) -> None:
+        super().__init__(circuit)
+        self.circuit, self.holding = circuit, Holding(circuit, floats)
+        self.params: dict[str, Held] = {}
 
 
 def _flag_type(program: Program, node: Node) -> TensorType | None:
@@ -44,9 +51,9 @@ def is_local(program: Program, node: Node) -> bool:
 class _Body:
     """A body being lowered. Its inputs are noted in order, with the wires outside that feed them."""
 
-    def __init__(self, outer: SecureLowering, parties: Group) -> None:
+    def __init__(self, outer: CircuitLowering, parties: Group) -> None:
         self.outer = outer
-        self.lowering = outer.inside(Circuit(parties))
+        self.lowering = type(outer)(Circuit(parties), outer.holding.floats)
         self.circuit, self.holding = self.lowering.circuit, self.lowering.holding
         self.circuit.origin, self.circuit.path = outer.circuit.origin, outer.circuit.path
         self.fed: list[tuple[Value, Value]] = []
@@ -92,7 +99,7 @@ def _fresh_keys(circuit: Circuit, groups: Sequence[Group]) -> list[Value]:
     return [circuit.drawn(group, KEY.shape, KEY.dtype) for group in groups]
 
 
-def lower_control(lowering: SecureLowering, program: Program, node: Node, args: list[Held]) -> list[Held]:
+def lower_control(lowering: CircuitLowering, program: Program, node: Node, args: list[Held]) -> list[Held]:
     flag = _flag_type(program, node)
     parties = (
         lowering.circuit.parties
@@ -140,7 +147,7 @@ def _loop(
     return _appended(node, attrs, inputs, [body], [inner], types, groups)
 
 
-def _cond(lowering: SecureLowering, node: Node, args: list[Held], parties: Group) -> list[Held]:
+def _cond(lowering: CircuitLowering, node: Node, args: list[Held], parties: Group) -> list[Held]:
     flag = args[0]
     assert isinstance(flag, Value)
     bodies = [_Body(lowering, parties) for _ in node.bodies]

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from cospan.dialects.fixed.checking import ROUNDINGS, SUMS, terms
 from cospan.dialects.fixed.formats import DEFAULT_FORMAT, headroom
 from cospan.dialects.fixed.infinities import without_infinities
-from cospan.dialects.fixed.lowering import Lowering, entered, left, outside
-from cospan.dialects.fixed.rewriting import CONTROL, formats, is_shared, programs_in
+from cospan.dialects.fixed.lowering import entered, left, outside
+from cospan.dialects.fixed.rewriting import formats, is_shared, programs_in
 from cospan.dialects.secure.checking import TESTED, wants_tests, with_tests
 from cospan.dialects.secure.circuit import Circuit, Group
 from cospan.dialects.secure.logistic import with_sigmoids
 from cospan.dialects.secure.lowering import arithmetic, axes, control, margins
 from cospan.dialects.secure.lowering.context import ON_BOOLS, RULES, RuleContext
-from cospan.dialects.secure.lowering.values import Held, Holding, Slot, is_hidden
+from cospan.dialects.secure.lowering.values import Held, Slot, is_hidden
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret
 from cospan.graph.collector import paused_collector
@@ -29,6 +29,7 @@ from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
+from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
 from cospan.types.dims import same_shape
 from cospan.types.dtypes import bool_, i64
@@ -38,12 +39,6 @@ from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
 WHOLE = ("sigmoid", "silu", "softmax")
 """Definitions with a protocol of their own, which is right where their formulas would overflow."""
-
-NO_PROTOCOL = (
-    *("floor_divide", "remainder", "arctan2", "cumprod", "multiply_high", "left_shift", "right_shift"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor"),
-)
-"""These are refused on secret numbers."""
 
 _NO_RULE = "has no protocol, so it cannot run on secrets: compute it on a host"
 
@@ -153,19 +148,16 @@ def lower_placed(
         )
 
 
+@memoized
+def _uses(program: Program) -> Counter[int]:
+    return Counter([*program.outputs, *(wire for node in live_steps(program) for wire in node.inputs)])
+
+
 def _untested(node: Node) -> Node:
     return replace(node, op=node.op["op"], outputs=node.outputs[:1], types=node.types[:1])
 
 
-class SecureLowering(Lowering):
-    def __init__(self, circuit: Circuit, floats: Fixed) -> None:
-        super().__init__(circuit)
-        self.circuit, self.holding = circuit, Holding(circuit, floats)
-        self.params: dict[str, Held] = {}
-
-    def inside(self, circuit: Circuit) -> SecureLowering:
-        return SecureLowering(circuit, self.holding.floats)
-
+class SecureLowering(control.CircuitLowering):
     def port(self, name: str, type: TensorType) -> Port:
         slots = self.holding.slots(type)
         slots = slots if is_shared(type) else [(outside(type), slots[0][1])]
@@ -185,17 +177,15 @@ class SecureLowering(Lowering):
         if kind == "load":
             return [self.params[node.op["path"]]]
         args = [self._ready(program, node, wire, arg) for wire, arg in zip(node.inputs, args)]
-        if kind in CONTROL and not control.is_local(program, node):
+        if node.op.has(Trait.CONTROL) and not control.is_local(program, node):
             return control.lower_control(self, program, node, args)
         if kind == "reveal":
             return [self.holding.revealed(args[0], types[0], node.types[0].placement)]
-        if kind not in CONTROL and node.types:
+        if not node.op.has(Trait.CONTROL) and node.types:
             args = [self.holding.moved(arg, type, node.types[0].placement) for arg, type in zip(args, types)]
         if node.op.operation is TESTED and not any(map(is_hidden, args)):
-            return [
-                *super().apply(program, _untested(node), args),
-                self.circuit.scalar(True, bool_).broadcast(node.types[1].shape),
-            ]
+            fits = self.circuit.scalar(True, bool_).broadcast(node.types[1].shape)
+            return [*super().apply(program, _untested(node), args), fits]
         if kind == "move" or not any(map(is_hidden, args)) or (kind in WHOLE and not types[0].dtype.is_real):
             return super().apply(program, node, args)
         if node.op.operation is TESTED:
@@ -236,12 +226,8 @@ class SecureLowering(Lowering):
         """An operand, truncated and shared again unless this node is its one use and can do without."""
         if not isinstance(x, Number | Secret) or not (x.secret if isinstance(x, Number) else x).trio:
             return x
-        if "uses" not in program.memo:
-            program.memo["uses"] = Counter(
-                [*program.outputs, *(w for step in live_steps(program) for w in step.inputs)]
-            )
         kind, type = node.op.kind, program.types[wire]
-        defers = kind in _DEFERRING and program.memo["uses"][wire] == 1
+        defers = kind in _DEFERRING and _uses(program)[wire] == 1
         defers &= kind not in ("add", "subtract") or same_shape(type.shape, node.types[0].shape)
         if isinstance(x, Secret):
             return x if defers else x.shared()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from cospan.dialects.fixed.words import Word, width_for
 from cospan.dialects.secure.protocols.shares import Secret, Shared, Split, Trio, combine
 from cospan.ir.builder import Value
+from cospan.support.caches import memoized
 from cospan.types.dtypes import u8
 
 
@@ -99,13 +100,11 @@ def is_zero(x: Secret) -> Secret:
     return agree
 
 
+@memoized
 def _sides(bit: Secret, ring: int) -> tuple[Shared, Word]:
     """The bit is u xor v: u as a secret number, and v, which the first two parties know."""
-    if ("sides", ring) not in bit.memo:
-        u, v = ((half & 1).resized(ring) for half in bit.shared().halves())
-        bit.memo["sides", ring] = Split(bit.trio, False, {bit.trio[2]: u}).shared(), v
-    sides: tuple[Shared, Word] = bit.memo["sides", ring]
-    return sides
+    u, v = ((half & 1).resized(ring) for half in bit.shared().halves())
+    return Split(bit.trio, False, {bit.trio[2]: u}).shared(), v
 
 
 def as_number(bit: Secret, ring: int) -> Secret:

@@ -106,13 +106,8 @@ class Script:
         inputs = tuple(wire for wire in read if wire not in own and wire not in self._constants)
         outputs = tuple(wire for wire in made if self._last_read.get(wire, -1) >= end)
         constants = [self._constants[wire] for wire in read if wire in self._constants]
-        return [
-            _Step(
-                segment_of([*constants, *nodes], inputs, outputs, self._program.types, self._dims),
-                inputs,
-                outputs,
-            )
-        ]
+        part = Program([*constants, *nodes], inputs, outputs, self._program.types)
+        return [_Step(segment_of(part, self._dims), inputs, outputs)]
 
     def run(self, inputs: Sequence[Array], context: Context) -> Running:
         code = self._code

@@ -10,67 +10,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.backends.numpy.interpreter import Interpreter
-from cospan.ir.program import Node, Program, Signature
+from cospan.ir.dce import compacted
+from cospan.ir.op import with_trait
+from cospan.ir.program import Program, Signature
+from cospan.ir.traits import Trait
+from cospan.support.caches import BoundedCache
 from cospan.types.dims import Dim, substitute
-from cospan.types.tensors import NatType, TensorType
+from cospan.types.tensors import NatType
 
 Array = NDArray[Any]
 
 # Rough seconds. They decide only when to compile.
-_PER_ELEMENT = {
-    "multiply_high": 8e-9,
-    "reshape": 0,
-    "transpose": 0,
-    "broadcast_to": 0,
-    "slice": 0,
-    "bitcast": 0,
-}
+_PER_ELEMENT = {"multiply_high": 8e-9, **dict.fromkeys(with_trait(Trait.VIEW), 0.0)}
 _PER_OTHER_ELEMENT = 6e-10
 _PER_NODE = 1e-6
 _TO_COMPILE, _TO_COMPILE_A_NODE = 0.02, 5e-4
 _RUNS_EXPECTED = 4
 
-_MAX_KEPT = 1024
-_kept: dict[Hashable, Segment] = {}
+_kept: BoundedCache[Hashable, Segment] = BoundedCache(1024)
 """Equal segments are one object, so that a protocol that is used many times is compiled once."""
 
 
-def segment_of(
-    nodes: Sequence[Node],
-    inputs: Sequence[int],
-    outputs: Sequence[int],
-    types: Sequence[TensorType],
-    dims: Mapping[str, Dim],
-) -> Segment:
-    """The nodes of a program as one of their own."""
-    wires = [*inputs, *(wire for node in nodes for wire in node.outputs)]
-    number = {wire: k for k, wire in enumerate(wires)}.__getitem__
-    steps = [
-        Node(
-            node.op,
-            tuple(map(number, node.inputs)),
-            tuple(map(number, node.outputs)),
-            node.types,
-            node.bodies,
-            node.origin,
-            node.path,
-        )
-        for node in nodes
-    ]
-    takes, gives = (tuple(types[wire] for wire in side) for side in (inputs, outputs))
-    results = tuple(map(number, outputs))
-    may_fail = ("guard", "gather", "scatter", "update_slice")
-    shape = tuple((n.op, n.inputs, n.bodies, n.origin if n.op.kind in may_fail else None) for n in steps)
-    key = shape, takes, results, tuple(dims.values())
-    if key not in _kept:
-        if len(_kept) >= _MAX_KEPT:
-            _kept.clear()
-        signature = Signature((*map(NatType, dims.values()), *takes), gives)
-        program = Program(
-            steps, tuple(range(len(inputs))), results, [types[wire] for wire in wires], signature
-        )
-        _kept[key] = Segment(program, list(dims))
-    return _kept[key]
+def segment_of(part: Program, dims: Mapping[str, Dim]) -> Segment:
+    """Some nodes of a program, between the wires that they read and write, as a program of their own."""
+    program = compacted(part, part.steps)
+    takes, gives = (tuple(part.types[wire] for wire in side) for side in (part.inputs, part.outputs))
+    shape = tuple((n.op, n.inputs, n.bodies, n.op.has(Trait.MAY_RAISE) and n.origin) for n in program.steps)
+    key = shape, takes, program.outputs, tuple(dims.values())
+    if (found := _kept.get(key)) is None:
+        program.signature = Signature((*map(NatType, dims.values()), *takes), gives)
+        found = _kept[key] = Segment(program, list(dims))
+    return found
 
 
 class Segment:

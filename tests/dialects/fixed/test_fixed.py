@@ -219,3 +219,16 @@ def test_matrix_products_wrap_at_128_bits(depth):
 def test_every_primitive_has_a_rule():
     never_fixed = {*with_trait(Trait.CONTROL | Trait.SOURCE | Trait.BITWISE), "multiply_high"}
     assert set(PRIMITIVES) - never_fixed == RULES.keys() - {"guard"}
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (lambda x: np.cos(x - x), cs.fixed64(0, 16)),
+        (np.sign, cs.fixed64(0, 16)),
+        (lambda x: np.arctan2(x, -x), cs.fixed64(1, 16)),
+    ],
+)
+def test_a_bounded_function_raises_in_a_dtype_that_is_narrower_than_its_bound(function, dtype):
+    with pytest.raises(cs.OutOfRange):
+        cs.trace(function, dtype[1])(np.array([0.5]))

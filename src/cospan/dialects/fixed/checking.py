@@ -39,8 +39,7 @@ _UNBOUNDED = ("exp", "expm1", "power", "prod", "cumprod")
 _DIVISIONS = ("divide", "floor_divide", "remainder")
 _DOMAINS = {"log": "above 0", "log1p": "above -1", "sqrt": "of at least 0"}
 _MAY_FAIL = {*SUMS, *ROUNDINGS, *_UNBOUNDED, *_DIVISIONS, *PRODUCTS}
-_BOUNDED = ("tanh", "erf", "sin", "cos")
-"""Any other function that is computed in floats may fail."""
+_AT_MOST_ONE = ("tanh", "erf", "sin", "cos", "sign")
 
 _ALSO_ELEMENTWISE = ("broadcast_to", "guard", "sigmoid", "silu")
 
@@ -62,10 +61,10 @@ def terms(node: Node, shapes: Sequence[tuple[Size, ...]]) -> Size:
     return shapes[0][-1] if kind == "matmul" else 2 if kind in SUMS else 1
 
 
-def may_fail(node: Node) -> bool:
-    if node.op.has(Trait.FLOATING):
-        return node.op.kind not in _BOUNDED
-    return node.op.kind in _MAY_FAIL and node.op.attrs.get("mode") != "set"
+def may_fail(node: Node, format: Fixed) -> bool:
+    if node.op.kind in _AT_MOST_ONE:
+        return format.limit <= 1
+    return (node.op.kind in _MAY_FAIL or node.op.has(Trait.FLOATING)) and node.op.attrs.get("mode") != "set"
 
 
 def complaint(node: Node, args: Sequence[Value], format: Fixed) -> str:
@@ -183,7 +182,7 @@ class Checker:
         if node.bodies:
             return self.builder.append(node.op, args, node.types, tuple(map(self._body, node.bodies))), None
         results, format = self.builder.copy(node, args), self.format_of(node.types[0])
-        if format is None or not (may_fail(node) or node.op.kind == "bitcast"):
+        if format is None or not (may_fail(node, format) or node.op.kind == "bitcast"):
             return results, None
         exact = results[0].cast(f64) if node.op.kind == "bitcast" else in_floats(node, args)
         return results, Test(is_within(exact, safe_bound(format)), complaint(node, args, format))

@@ -178,7 +178,7 @@ class _SharesChecker(Checker):
             return True
         format = self.format_of(result)
         if kind != "cast" or format is None:
-            return kind == "guard" or (format is not None and may_fail(node))
+            return kind == "guard" or (format is not None and may_fail(node, format))
         source = program.types[node.inputs[0]]
         given = self.format_of(source)
         if given is None:
@@ -218,7 +218,7 @@ class _SharesChecker(Checker):
                 f"{box_name(node, builder)} gets a secret index that is out of range for an axis of {size}"
             )
             self.required(placed(indices, node.types[0].placement), Test(fits, cause))
-        if format is None or not (may_fail(node) or kind == "cast"):
+        if format is None or not (may_fail(node, format) or kind == "cast"):
             return builder.copy(node, args), None
         result, fits = self._tested(node, args, format)
         return [result], Test(fits, complaint(node, args, format))

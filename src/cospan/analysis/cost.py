@@ -5,21 +5,17 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from cospan.check.checked import Checked, Typing
-from cospan.ir.evaluate import evaluate
-from cospan.ir.op import Op
+from cospan.frontend.decomposition import can_decompose, decomposition
+from cospan.ir.op import Op, Primitive
 from cospan.ir.program import Node, Program
-from cospan.types.dims import Dim, Size, bounds, is_ragged, maximum, product, substitute, total
+from cospan.ops.rules import elements, per_element
+from cospan.support.caches import memoized
+from cospan.types.dims import Dim, Size, is_ragged, maximum, substitute, total
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import OpaqueType, TensorType, Type, leaf_types
 
 TRIPS = Dim("trips")
 """Stands for the number of times that a `while_loop` goes round, which no type tells."""
-
-# These compute nothing that grows with their result, and the first four do not touch memory either.
-_FREE = frozenset({"constant", "load", "size", "reshape"})
-_MOVES = frozenset({"transpose", "broadcast_to", "slice", "concatenate", "gather", "update_slice"})
-_CONVERSIONS = frozenset({"cast", "bitcast", "arange"})
-_REDUCTIONS = frozenset({"sum", "prod", "max", "min", "argmax", "argmin"})
 
 
 @dataclass(frozen=True)
@@ -46,41 +42,22 @@ class Cost:
         return Cost(*(substitute(size, values) for size in (self.parameters, self.flops, self.bytes)))
 
 
-def elements(type: TensorType) -> Size:
-    count = product(type.shape)
-    if not is_ragged(count):
-        return count
-    # A leading axis that is not ragged counts the rows, over which a total already runs.
-    return total(count if is_ragged(type.shape[0]) else product(type.shape[1:]))
-
-
 def _bytes(types: Iterable[TensorType]) -> Size:
     return sum((elements(type) * type.dtype.numpy.itemsize for type in types), start=0)
 
 
+def _needs_decomposing(op: Op) -> bool:
+    return can_decompose(op) and getattr(op.operation, "cost", None) is None
+
+
 def node_cost(op: Op, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Cost:
-    """The cost of a primitive that has no body. One that is not known here counts as elementwise."""
-    kind = op.kind
-    if kind in _FREE:
-        return Cost(elements(outputs[0]) if kind == "load" else 0)
-    read = [*outputs, *inputs[1:]] if kind in ("slice", "gather") else inputs
-    return Cost(0, _flops(op, inputs, outputs), _bytes([*read, *outputs]))
-
-
-def _flops(op: Op, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:
-    kind = op.kind
-    if kind in _MOVES or kind in _CONVERSIONS:
-        return 0
-    if kind == "matmul":
-        return 2 * elements(outputs[0].with_shape((*outputs[0].shape, inputs[0].shape[-1])))
-    if kind in _REDUCTIONS:
-        return elements(inputs[0])
-    if kind == "scatter":
-        return elements(inputs[2]) if op["mode"] == "add" else 0
-    if kind == "argsort":  # n log n comparisons, where a length with no bound has 32 bits.
-        longest = bounds(inputs[0].shape[op["axis"]])[1]
-        return elements(inputs[0]) * (32 if longest is None else max(longest - 1, 0).bit_length())
-    return sum(map(elements, outputs), start=0)
+    """The cost of a primitive that has no body. One that says nothing of it counts as elementwise."""
+    if not isinstance(op.operation, Primitive):
+        return Cost(parameters=elements(outputs[0]))
+    if _needs_decomposing(op):
+        return program_cost(decomposition(op, inputs, outputs))
+    flops, touched = (op.operation.cost or per_element)(op, inputs, outputs)
+    return Cost(0, flops, _bytes([*inputs, *outputs] if touched is None else touched))
 
 
 def control_cost(op: Op, bodies: Sequence[Cost], inputs: Sequence[Type]) -> Cost:
@@ -106,40 +83,24 @@ def _of_one_row(work: Cost, batch: Size) -> Cost:
     return Cost(0, work.flops // max(batch, 1), work.bytes // max(batch, 1))
 
 
-class Costs:
-    """Evaluates a program on types, and counts its nodes by what they cost."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[Hashable] = Counter()
-        self.costs: dict[Hashable, Cost] = {}
-
-    def apply(self, node: Node, args: Sequence[TensorType], /) -> Sequence[TensorType]:
-        if node.op.kind == "constant":
-            return node.types
-        key = node.op, *args, *node.types, *node.bodies
-        if key not in self.costs:
-            self.costs[key] = step_cost(node, args)
-        self.counts[key] += 1
-        return node.types
-
-    @property
-    def total(self) -> Cost:
-        return sum((self.costs[key].repeated(count) for key, count in self.counts.items()), Cost())
-
-
 def step_cost(node: Node, inputs: Sequence[TensorType]) -> Cost:
     if not node.bodies:
         return node_cost(node.op, inputs, node.types)
     return control_cost(node.op, [program_cost(body) for body in node.bodies], inputs)
 
 
+@memoized
 def program_cost(program: Program) -> Cost:
-    if "cost" not in program.memo:
-        costs = Costs()
-        evaluate(program, costs, [program.types[wire] for wire in program.inputs])
-        program.memo["cost"] = costs.total
-    cost: Cost = program.memo["cost"]
-    return cost
+    """Nodes that are alike are priced once, since adding polynomials is slow."""
+    counts: Counter[Hashable] = Counter()
+    costs: dict[Hashable, Cost] = {}
+    for node in program.steps:
+        if node.op.kind != "constant":
+            operands = [program.types[wire] for wire in node.inputs]
+            if (key := (node.op, *operands, *node.types, *node.bodies)) not in costs:
+                costs[key] = step_cost(node, operands)
+            counts[key] += 1
+    return sum((costs[key].repeated(count) for key, count in counts.items()), Cost())
 
 
 def parameter_count(loads: Mapping[str, Op]) -> Size:
@@ -195,4 +156,8 @@ class Tally:
         operands = [
             type if isinstance(type, TensorType) else TensorType(results[0].dtype, ()) for type in args
         ]
+        if _needs_decomposing(op) and typing.operands:
+            operands = [
+                type.with_dtype(dtype or type.dtype) for type, dtype in zip(operands, typing.operands)
+            ]
         return node_cost(op, operands, results)

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cospan.analysis.axes import RULES, RuleContext
+from cospan.analysis.axes import is_linear, keeps_zero, labels_of
 from cospan.ir.attributes import dims_of
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Constant, make_op
@@ -36,9 +36,6 @@ Role = Rows | Literal["zero", "same", "total", "share"]
 """The first three are the same for every block: a "total" is one that comes from sums over the rows."""
 
 _ALIKE = ("zero", "same", "total")
-_KEEPS_ZERO = ("cast", "reshape", "transpose", "broadcast_to", "slice", "negative")
-_LINEAR_IN_FIRST = (*_KEEPS_ZERO, "sum", "cumsum", "divide", "gather")
-_ADDENDS = {"add": (0, 1), "subtract": (0, 1), "where": (1, 2), "scatter": (0, 2), "update_slice": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -128,12 +125,7 @@ class Proof:
             not node.types[0].dtype.is_float or not self.types[node.inputs[0]].dtype.is_float
         ):
             return False
-        addends = range(len(roles)) if kind == "concatenate" else _ADDENDS.get(kind, ())
-        return (
-            (kind in _LINEAR_IN_FIRST and shares == [0])
-            or (kind in ("multiply", "matmul") and len(shares) == 1)
-            or (set(shares) <= set(addends) and all(roles[port] in ("share", "zero") for port in addends))
-        )
+        return is_linear(node.op, shares, [port for port, role in enumerate(roles) if role == "zero"])
 
     def _adds_rows(self, node: Node) -> bool:
         """Whether the node is a scatter that adds something of each row to a tensor that has no rows."""
@@ -160,7 +152,7 @@ class Proof:
             return self._result(node, None)
         if "share" in roles or "total" in roles:
             return "share" if "share" in roles else "total"
-        is_zero = not node.op["value"].array.any() if kind == "constant" else kind in _KEEPS_ZERO
+        is_zero = not node.op["value"].array.any() if kind == "constant" else keeps_zero(node.op)
         return "zero" if is_zero and set(roles) <= {"zero"} else "same"
 
     def _result(self, node: Node, run: Size | None) -> Rows:
@@ -172,12 +164,10 @@ class Proof:
 
     def _followed(self, node: Node) -> Role:
         """Follows the row axis of each operand through a primitive."""
-        kind = "where" if node.op.kind == "guard" else node.op.kind  # It too works element by element.
-        if kind not in RULES:
+        kind = node.op.kind
+        labels = labels_of(node.op, [self.types[wire].shape for wire in node.inputs], node.types[0].shape)
+        if labels is None:
             raise self.refusal(node, "is NumPy code, which the checker cannot see into")
-        labels = RULES[kind](
-            RuleContext(node.op, [self.types[w].shape for w in node.inputs], node.types[0].shape)
-        )
         known = [
             (own, role)
             for own, wire in zip(labels, node.inputs)

@@ -16,9 +16,7 @@ from cospan.frontend.replay import program_graph
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.program import Program
-from cospan.passes.derivatives.custom import CUSTOM
-from cospan.passes.derivatives.nodes import emit_again
-from cospan.passes.derivatives.rules import RULES
+from cospan.passes.derivatives.nodes import emit_again, has_own_derivative
 from cospan.passes.rewriting.nested import Types, declared_types
 from cospan.passes.simplify.optimize import optimize_program, skipped_rules
 from cospan.passes.simplify.regrouping import regroup
@@ -103,12 +101,7 @@ def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -
     checked = check(graph, types, params)
     if any(is_generic(load["type"]) for load in checked.params.values()) or not _is_plain(checked, set()):
         return None
-    return lower(checked, keep=_has_own_derivative, nested=True)
-
-
-def _has_own_derivative(op: Op) -> bool:
-    """Such a definition stays closed, so that the result has the same gradients too."""
-    return op.kind in RULES or op.kind in (*CUSTOM, "stop_gradient")
+    return lower(checked, keep=has_own_derivative, nested=True)
 
 
 def _is_plain(checked: Checked, seen: set[Checked]) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 from cospan.frontend.wire import Wire
-from cospan.ir.type_rules import as_tensor
 from cospan.library.basics import (
     absolute,
     arctan2,
@@ -30,7 +29,6 @@ from cospan.library.basics import (
 )
 from cospan.library.signatures import Function, defined
 from cospan.types.dtypes import float_limits
-from cospan.types.placements import is_secret
 
 UNARY = "x; out where casting order dtype! subok"
 BINARY = "x1 x2; out where casting order dtype! subok"
@@ -52,11 +50,6 @@ def _of_floats(also: str = "") -> Callable[[Callable[..., Wire]], Function[Wire]
         return defined(UNARY if body is unary else BINARY, also)(body)
 
     return register
-
-
-def has_infinities(x: Wire) -> bool:
-    """Fixed point has none, nor has a secret float, which runs in it. There a guard would only cost."""
-    return dtype_of(x).is_float and not is_secret(as_tensor(x.type).placement)
 
 
 def _odd(x: Wire, positive_half: Callable[[Wire], Wire]) -> Wire:

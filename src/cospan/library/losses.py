@@ -30,9 +30,9 @@ from cospan.library.basics import (
     where,
     working,
 )
-from cospan.library.elementary import has_infinities
 from cospan.library.reductions import average_of
 from cospan.library.signatures import defined
+from cospan.ops.rules import has_infinities
 from cospan.types.dims import Size
 from cospan.types.dtypes import i64
 from cospan.types.tensors import has_rank

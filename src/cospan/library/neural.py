@@ -42,9 +42,9 @@ from cospan.library.basics import (
     where,
     working,
 )
-from cospan.library.elementary import has_infinities
 from cospan.library.reductions import average_of
 from cospan.library.signatures import box, defined, offered
+from cospan.ops.rules import has_infinities
 from cospan.types.claims import Condition
 from cospan.types.dims import product, same
 from cospan.types.dtypes import bool_, f64

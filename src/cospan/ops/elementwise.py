@@ -1,16 +1,31 @@
 """The elementwise primitives, with NumPy's broadcasting and promotion."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cospan.ir.op import REQUIRED
+from cospan.ir.op import REQUIRED, Op, Primitive, declare, with_trait
+from cospan.ir.rules import Curve, Derivative, Value
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_dtype, primitive
 from cospan.ops import numerics
 from cospan.ops.numbers import compared, is_number, on_numbers, require_float
+from cospan.ops.rules import (
+    EACH,
+    FIRST,
+    TOGETHER,
+    Context,
+    bell,
+    copies,
+    curved,
+    finite,
+    has_infinities,
+    pointwise,
+    slope,
+)
 from cospan.types.claims import Condition
 from cospan.types.dtypes import (
     DType,
@@ -26,18 +41,6 @@ from cospan.types.dtypes import (
     u64,
 )
 from cospan.types.tensors import NatType, ScalarType, TensorType, Type, WeakType
-
-COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-FLOATING = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "rint", "arctan2")
-BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")
-ARITHMETIC = (
-    "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "maximum", "minimum",
-    "negative", "absolute", "sign", "floor", "ceil", "trunc",
-)  # fmt: skip
-ELEMENTWISE = (*ARITHMETIC, *FLOATING, *BITWISE, *COMPARISONS)
-
-_NOT_ON_BOOL = ("subtract", "negative", "sign")
-_BOOL_AS_I8 = ("floor_divide", "remainder", "power", "left_shift", "right_shift")
 
 
 def common_dtype(types: Sequence[Type]) -> Any:
@@ -79,10 +82,10 @@ def require_fit(use: Use, types: Sequence[Type], dtype: DType) -> None:
                 use.require(Condition.at_most(low, type.size), cause, port)
 
 
-def _loop_dtype(kind: str, types: Sequence[Type]) -> Any:
+def _loop_dtype(op: Op, on_bools: DType | None, types: Sequence[Type]) -> Any:
     """The dtype in which NumPy computes."""
     dtype = common_dtype(types)
-    if kind in FLOATING:
+    if op.has(Trait.FLOATING):
         floats = [t.with_dtype(_floating(t.dtype)) if isinstance(t, TensorType) else t for t in types]
         weak_only = not any(isinstance(t, TensorType) for t in types)
         return (
@@ -90,22 +93,22 @@ def _loop_dtype(kind: str, types: Sequence[Type]) -> Any:
             if weak_only or any(t is f for t, f in zip(types, floats))
             else common_dtype(floats)
         )
-    if kind == "divide":
+    if op.kind == "divide":
         return f64 if dtype.is_integral else _floating(dtype)
-    if kind in BITWISE and not need_dtype(dtype).is_integral:
+    if op.has(Trait.BITWISE) and not need_dtype(dtype).is_integral:
         raise Mismatch(f"needs integers or bools, but gets {dtype}")
-    if dtype is bool_ and kind in _NOT_ON_BOOL:
+    if dtype is bool_ and on_bools is None:
         raise Mismatch("is not defined on bools: use ^ or ~, or cast them")
-    return i8 if dtype is bool_ and kind in _BOOL_AS_I8 else dtype
+    return on_bools if dtype is bool_ else dtype
 
 
-def _elementwise(kind: str, use: Use, *types: Type) -> Type:
-    are_numbers = all(map(is_number, types))
+def _elementwise(on_bools: DType | None, use: Use, *types: Type) -> Type:
+    kind, are_numbers = use.op.kind, all(map(is_number, types))
     if are_numbers and (number := on_numbers(kind, use, types)) is not None:
         return number
     shape = use.broadcast([as_tensor(type, port).shape for port, type in enumerate(types)])
-    dtype = _loop_dtype(kind, types)
-    if kind in COMPARISONS:
+    dtype = _loop_dtype(use.op, on_bools, types)
+    if use.op.has(Trait.COMPARISON):
         use.operands = _compared(types, dtype)
         return compared(kind, types) if are_numbers else TensorType(bool_, shape)
     require_fit(use, types, dtype)
@@ -132,38 +135,172 @@ def _compared(types: Sequence[Type], dtype: Any) -> tuple[DType, ...]:
     return tuple(map(widest, types))
 
 
+def _ufunc(
+    name: str,
+    traits: int = 0,
+    derivative: Derivative | None = None,
+    *,
+    on_bools: DType | None = bool_,
+    linear: Sequence[slice] = (),
+    impl: Callable[..., Any] | None = None,
+    decompose: Callable[..., Any] | None = None,
+) -> None:
+    """Declares NumPy's ufunc of this name. `on_bools` is the dtype in which it computes those, if it does."""
+    function = impl or getattr(np, name)
+    declare(
+        Primitive(
+            name,
+            getattr(function, "nin", 1),
+            traits=Trait.ELEMENTWISE | Trait.UFUNC | traits,
+            infer=partial(_elementwise, on_bools),
+            impl=lambda: function,
+            derivative=derivative,
+            linear=linear,
+            decompose=decompose,
+        )
+    )
+
+
+def _same(ctx: Context, d: Value) -> Value:
+    return d
+
+
+def _negated(ctx: Context, d: Value) -> Value:
+    return -d
+
+
+def _times_operand(port: int, ctx: Context, d: Value) -> Value:
+    known = ctx.constant(port)
+    is_finite = known is not None and np.isfinite(known).all()
+    return d * ctx.inputs[port] if is_finite else ctx.times(d, ctx.inputs[port])
+
+
+def _by_dividend(ctx: Context, d: Value) -> Value:
+    known = ctx.constant(1)
+    return d / ctx.inputs[1] if known is not None and (abs(known) > 0).all() else ctx.over(d, ctx.inputs[1])
+
+
+def _by_base(ctx: Context, d: Value) -> Value | None:
+    (base, exponent), known = ctx.inputs, ctx.constant(1)
+    if known is None or known.ndim:
+        # 0 ** 0 is 1 on both sides, so its slope is 0 and not 0 times infinity.
+        lowered = ctx.where(np.equal(base, 0) & np.equal(exponent, 0), 1, exponent - 1)
+        return ctx.times(d, exponent * np.power(base, lowered))
+    if known == 0 or known == 1:
+        return d if known else None
+    return ctx.times(d, exponent * (base if known == 2 else np.power(base, float(known) - 1)))
+
+
+def _by_exponent(ctx: Context, d: Value) -> Value:
+    return ctx.times(d, ctx.y * np.log(ctx.where(np.equal(ctx.x, 0), 1, finite(ctx.x))))
+
+
+def _unless_beaten(beaten: np.ufunc) -> Derivative:
+    """The winner takes all, and a tie is shared."""
+
+    def share(port: int, ctx: Context, d: Value) -> Value:
+        own, other = ctx.inputs[port], ctx.inputs[1 - port]
+        return ctx.where(beaten(own, other), 0, ctx.where(np.equal(own, other), d * 0.5, d))
+
+    return pointwise(partial(share, 0), partial(share, 1), widens=False)
+
+
+def _by_coordinate(port: int, ctx: Context, d: Value) -> Value:
+    rise, run = ctx.inputs
+    length = ctx.emit("hypot", rise, run)  # Its square could overflow or vanish.
+    length = ctx.where(np.equal(length, 0), 1, length)
+    return ctx.times(d, finite(-rise if port else run) / length / length)
+
+
+def _tanh_slope(x: Value, y: Value) -> Value:
+    """Fixed point has no tails to keep, and there an exponential is dear."""
+    return 4 * bell(2 * abs(x)) if has_infinities(x) else 1 - y * y
+
+
+def _erf_slope(x: Value, y: Value) -> Value:
+    density: Value = np.exp(-(x * x))
+    return 2 / math.sqrt(math.pi) * density
+
+
+_ELEMENTARY = Trait.FLOATING | Trait.MACHINE_DEPENDENT
+_BITWISE = Trait.BITWISE | Trait.FLAT
+_COMPARISON = Trait.COMPARISON | Trait.FLAT
+
+_ufunc("add", Trait.COMMUTATIVE, pointwise(_same, _same, passes_on=True), linear=TOGETHER)
+_ufunc("subtract", 0, pointwise(_same, _negated, passes_on=True), linear=TOGETHER, on_bools=None)
+_ufunc(
+    "multiply",
+    Trait.COMMUTATIVE,
+    pointwise(partial(_times_operand, 1), partial(_times_operand, 0)),
+    linear=EACH,
+)
+_ufunc(
+    "divide", 0, pointwise(_by_dividend, lambda ctx, d: ctx.times(d, -ctx.y / ctx.inputs[1])), linear=FIRST
+)
+_ufunc("floor_divide", Trait.FLAT, on_bools=i8)
+_ufunc("remainder", 0, pointwise(_same, lambda ctx, d: ctx.times(d, -(ctx.x // ctx.inputs[1]))), on_bools=i8)
+_ufunc("power", Trait.MAY_RAISE | Trait.MACHINE_DEPENDENT, pointwise(_by_base, _by_exponent), on_bools=i8)
+# These two are not commutative: their choice between 0.0 and -0.0 depends on the order.
+_ufunc("maximum", 0, _unless_beaten(np.less))
+_ufunc("minimum", 0, _unless_beaten(np.greater))
+_ufunc("negative", 0, pointwise(_negated, passes_on=True), linear=FIRST, on_bools=None)
+_ufunc("absolute", 0, slope(lambda x, y: np.sign(x), widens=False))
 # In bf16 itself the sign of -0.0 would be -0.0, where every float of NumPy's gives 0.0.
-_OWN_MEANINGS: dict[str, Callable[..., Any]] = {"erf": numerics.erf, "sign": numerics.widened(np.sign)}
+_ufunc("sign", Trait.FLAT, on_bools=None, impl=numerics.widened(np.sign))
+_ufunc("floor", Trait.FLAT)
+_ufunc("ceil", Trait.FLAT)
+_ufunc("trunc", Trait.FLAT)
+
+_ufunc("sqrt", Trait.FLOATING, pointwise(lambda ctx, d: ctx.over(d, 2 * ctx.y)))
+_ufunc("exp", _ELEMENTARY, slope(lambda x, y: y))
+_ufunc("expm1", _ELEMENTARY, slope(lambda x, y: np.exp(x)))
+_ufunc("log", _ELEMENTARY, pointwise(lambda ctx, d: ctx.over(d, ctx.x)))
+_ufunc("log1p", _ELEMENTARY, pointwise(lambda ctx, d: ctx.over(d, 1 + ctx.x)))
+_ufunc("tanh", _ELEMENTARY, curved(Curve(_tanh_slope, lambda x, y, s: -2 * y * s)))
+_ufunc("erf", _ELEMENTARY, curved(Curve(_erf_slope, lambda x, y, s: x * s * -2)), impl=numerics.erf)
+_ufunc("sin", _ELEMENTARY, slope(lambda x, y: np.cos(x)))
+_ufunc("cos", _ELEMENTARY, slope(lambda x, y: -np.sin(x)))
+_ufunc("rint", Trait.FLOATING | Trait.FLAT)
+_ufunc("arctan2", _ELEMENTARY, pointwise(partial(_by_coordinate, 0), partial(_by_coordinate, 1)))
+
+_ufunc("bitwise_and", _BITWISE | Trait.COMMUTATIVE)
+_ufunc("bitwise_or", _BITWISE | Trait.COMMUTATIVE)
+_ufunc("bitwise_xor", _BITWISE | Trait.COMMUTATIVE)
+_ufunc("invert", _BITWISE)
+_ufunc("left_shift", _BITWISE, on_bools=i8)
+_ufunc("right_shift", _BITWISE, on_bools=i8)
+
+_ufunc("equal", _COMPARISON | Trait.COMMUTATIVE)
+_ufunc("not_equal", _COMPARISON | Trait.COMMUTATIVE)
+_ufunc("less", _COMPARISON)
+_ufunc("less_equal", _COMPARISON)
+_ufunc("greater", _COMPARISON)
+_ufunc("greater_equal", _COMPARISON)
+
+ELEMENTWISE, COMPARISONS = with_trait(Trait.UFUNC), with_trait(Trait.COMPARISON)
+FLOATING, BITWISE = with_trait(Trait.FLOATING), with_trait(Trait.BITWISE)
 
 
-_TRAITS = {
-    Trait.COMPARISON: COMPARISONS,
-    Trait.FLOATING: FLOATING,
-    Trait.BITWISE: BITWISE,
-    # Not maximum and minimum, whose choice between 0.0 and -0.0 depends on the order.
-    Trait.COMMUTATIVE: ("add", "multiply", "equal", "not_equal", "bitwise_and", "bitwise_or", "bitwise_xor"),
-    Trait.MAY_RAISE: ("power",),
-    Trait.MACHINE_DEPENDENT: {*FLOATING, "power"} - {"sqrt", "rint"},
-    Trait.FLAT: (*COMPARISONS, *BITWISE, "sign", "floor", "ceil", "trunc", "rint", "floor_divide"),
-}
-
-
-def _declare(kind: str) -> None:
-    function = _OWN_MEANINGS.get(kind) or getattr(np, kind)
-    traits = Trait.ELEMENTWISE | Trait.UFUNC | sum(trait for trait, kinds in _TRAITS.items() if kind in kinds)
-    primitive(kind, getattr(function, "nin", 1), lambda: function, traits=traits)(partial(_elementwise, kind))
-
-
-for _kind in ELEMENTWISE:
-    _declare(_kind)
-
-
-@primitive("where", 3, lambda: np.where, traits=Trait.ELEMENTWISE)
 def _where(use: Use, *types: Type) -> Type:
     shape = use.broadcast([as_tensor(type, port).shape for port, type in enumerate(types)])
     dtype = common_dtype(types[1:])
     use.operands = (bool_, dtype, dtype)
     return TensorType(dtype, shape)
+
+
+declare(
+    Primitive(
+        "where",
+        3,
+        traits=Trait.ELEMENTWISE,
+        infer=_where,
+        impl=lambda: np.where,
+        derivative=pointwise(
+            None, lambda ctx, d: ctx.where(ctx.x, d, 0), lambda ctx, d: ctx.where(ctx.x, 0, d), passes_on=True
+        ),
+        linear=[slice(1, 3)],
+    )
+)
 
 
 def _dtype_attribute(use: Use) -> Any:
@@ -172,13 +309,6 @@ def _dtype_attribute(use: Use) -> Any:
     return use["dtype"]
 
 
-@primitive(
-    "cast",
-    1,
-    lambda dtype: lambda x: x.astype(dtype.numpy),
-    dtype=REQUIRED,
-    traits=Trait.ELEMENTWISE | Trait.CONVERSION,
-)
 def _cast(use: Use, x: Type) -> Type:
     dtype = _dtype_attribute(use)
     if not isinstance(x, TensorType):
@@ -187,18 +317,42 @@ def _cast(use: Use, x: Type) -> Type:
     return TensorType(dtype, as_tensor(x).shape)
 
 
-@primitive(
-    "bitcast",
-    1,
-    lambda dtype: lambda x: x.view(dtype.numpy),
-    dtype=REQUIRED,
-    traits=Trait.ELEMENTWISE | Trait.CONVERSION | Trait.VIEW,
+declare(
+    Primitive(
+        "cast",
+        1,
+        defaults={"dtype": REQUIRED},
+        traits=Trait.ELEMENTWISE | Trait.CONVERSION,
+        infer=_cast,
+        impl=lambda dtype: lambda x: x.astype(dtype.numpy),
+        cost=copies,
+        derivative=pointwise(_same, passes_on=True),
+        linear=FIRST,
+    )
 )
+
+
 def _bitcast(use: Use, x: Type) -> Type:
     source, dtype = need_dtype(as_tensor(x).dtype), need_dtype(_dtype_attribute(use))
     if source.bits != dtype.bits or (dtype is bool_ and source is not bool_):
         raise Mismatch(f"cannot read the {source.bits} bits of {source} as {dtype}")
     return TensorType(dtype, as_tensor(x).shape)
+
+
+declare(
+    Primitive(
+        "bitcast",
+        1,
+        defaults={"dtype": REQUIRED},
+        traits=Trait.ELEMENTWISE | Trait.CONVERSION | Trait.VIEW,
+        infer=_bitcast,
+        impl=lambda dtype: lambda x: x.view(dtype.numpy),
+        cost=copies,
+        derivative=pointwise(
+            lambda ctx, d: d if ctx.x.type.dtype == ctx.y.type.dtype else None, widens=False
+        ),
+    )
+)
 
 
 @primitive("multiply_high", 2, lambda: numerics.multiply_high, traits=Trait.ELEMENTWISE | Trait.FLAT)

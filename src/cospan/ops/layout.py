@@ -1,12 +1,13 @@
 """The primitives that move elements: reshapes, slices, joins, gathers and updates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cospan.ir.op import REQUIRED
+from cospan.ir.op import REQUIRED, Primitive, declare
+from cospan.ir.rules import Axes, Label, Labels, Piece, Scattered, Shape, Value, Work
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import (
     BoundsMismatch,
@@ -18,12 +19,24 @@ from cospan.ir.type_rules import (
     need_axes,
     need_dtype,
     need_rank,
-    primitive,
 )
 from cospan.ops import numerics
 from cospan.ops.elementwise import common_dtype, require_fit
+from cospan.ops.rules import (
+    ALONG_AXIS,
+    BROADCAST,
+    FIRST,
+    TOGETHER,
+    Context,
+    Tangents,
+    Types,
+    copies,
+    elements,
+    free,
+    transposed,
+)
 from cospan.types.claims import Condition, decide_equal
-from cospan.types.dims import Dim, Size, exact_quotient, joined, minimum, product, same
+from cospan.types.dims import Dim, Size, exact_quotient, is_ragged, joined, minimum, product, same
 from cospan.types.dtypes import i64
 from cospan.types.ragged_shapes import has_ragged, ragged_reshape
 from cospan.types.tensors import MAX_RANK, NatType, ShapeVar, TensorType, Type, has_rank
@@ -39,9 +52,6 @@ def _shape_attribute(use: Use, open_ended: bool = False) -> tuple[Any, ...]:
     )
 
 
-@primitive(
-    "reshape", 1, lambda shape: lambda x: x.reshape(shape), shape=REQUIRED, traits=Trait.LAYOUT | Trait.VIEW
-)
 def _reshape(use: Use, operand: Type) -> Type:
     x, target = as_tensor(operand), _shape_attribute(use, open_ended=True)
     old, leading = x.shape, target[:0]
@@ -78,9 +88,42 @@ def _missing(use: Use, count: Size, target: tuple[Size, ...]) -> Size:
     return count // known
 
 
-@primitive(
-    "transpose", 1, lambda axes: lambda x: x.transpose(axes), axes=None, traits=Trait.LAYOUT | Trait.VIEW
+def _reshaped_axes(op: Label, operands: Sequence[Shape], new: Shape) -> list[Labels]:
+    """An axis stays itself if it keeps its size, and has as many elements before it."""
+    (old,) = operands
+    labels: Labels = [None] * len(old)
+    for axis, size in enumerate(old):
+        for other, new_size in enumerate(new):
+            if (
+                other not in labels
+                and same(size, new_size)
+                and same(product(old[:axis]), product(new[:other]))
+            ):
+                labels[axis] = other
+                break
+    return [labels]
+
+
+def _longer_shape(op: Label, size: Size) -> dict[str, Shape]:
+    return {"shape": (size, *op["shape"])}
+
+
+declare(
+    Primitive(
+        "reshape",
+        1,
+        defaults={"shape": REQUIRED},
+        traits=Trait.LAYOUT | Trait.VIEW,
+        infer=_reshape,
+        impl=lambda shape: lambda x: x.reshape(shape),
+        axes=Axes(_reshaped_axes, _longer_shape),
+        cost=free,
+        derivative=transposed(lambda ctx, d: [ctx.reshape(d, ctx.x.type.shape)], passes_on=True),
+        linear=FIRST,
+    )
 )
+
+
 def _transpose(use: Use, operand: Type) -> Type:
     x = as_tensor(operand)
     if isinstance(use["axes"], tuple) and not has_rank(use["axes"]) and same(use["axes"][:1], x.shape[:1]):
@@ -95,13 +138,29 @@ def _transpose(use: Use, operand: Type) -> Type:
     return TensorType(x.dtype, (x.shape[axis] for axis in axes))
 
 
-@primitive(
-    "broadcast_to",
-    1,
-    lambda shape: lambda x: np.broadcast_to(x, shape),
-    shape=REQUIRED,
-    traits=Trait.LAYOUT | Trait.VIEW,
+def _inverse(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+declare(
+    Primitive(
+        "transpose",
+        1,
+        defaults={"axes": None},
+        traits=Trait.LAYOUT | Trait.VIEW,
+        infer=_transpose,
+        impl=lambda axes: lambda x: x.transpose(axes),
+        axes=Axes(
+            lambda op, operands, result: [[*_inverse(op["axes"])]],
+            lambda op, size: {"axes": (0, *(axis + 1 for axis in op["axes"]))},
+        ),
+        cost=copies,
+        derivative=transposed(lambda ctx, d: [ctx.permuted(d, _inverse(ctx.op["axes"]))], passes_on=True),
+        linear=FIRST,
+    )
 )
+
+
 def _broadcast_to(use: Use, operand: Type) -> Type:
     x, shape = as_tensor(operand), _shape_attribute(use)
     if not same(x.shape[:1], shape[:1]) or len(x.shape) != len(shape):
@@ -117,6 +176,22 @@ def _broadcast_to(use: Use, operand: Type) -> Type:
     return needs
 
 
+declare(
+    Primitive(
+        "broadcast_to",
+        1,
+        defaults={"shape": REQUIRED},
+        traits=Trait.LAYOUT | Trait.VIEW,
+        infer=_broadcast_to,
+        impl=lambda shape: lambda x: np.broadcast_to(x, shape),
+        axes=BROADCAST._replace(batched=_longer_shape),
+        cost=copies,
+        derivative=transposed(lambda ctx, d: [d], passes_on=True),
+        linear=FIRST,
+    )
+)
+
+
 def _slicer(axis: int, start: int, size: int, step: int) -> Callable[..., Any]:
     stop = start + size * step
     part = slice(start, stop if stop >= 0 else None, step) if size else slice(0, 0)
@@ -124,7 +199,6 @@ def _slicer(axis: int, start: int, size: int, step: int) -> Callable[..., Any]:
     return lambda x: x[index]
 
 
-@primitive("slice", 1, _slicer, axis=0, start=0, size=REQUIRED, step=1, traits=Trait.LAYOUT | Trait.VIEW)
 def _slice(use: Use, operand: Type) -> Type:
     x, step = as_tensor(operand), use["step"]
     use.attrs["axis"] = axis = axis_of(x.shape, use["axis"])
@@ -140,6 +214,50 @@ def _slice(use: Use, operand: Type) -> Type:
     return TensorType(x.dtype, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
 
 
+def _pull_slice(ctx: Context, d: Value) -> list[Value | Piece[Value] | None]:
+    axis, start, size, step = (ctx.op[name] for name in ("axis", "start", "size", "step"))
+    length = ctx.x.type.shape[axis]
+    if same(size, 0):
+        return [None]
+    if step == -1 and same(size, length):
+        return [ctx.reversed_along(d, axis)]
+    if step == 1 and not (is_ragged(length) and not _is_plain_stretch(start, size, length)):
+        return [Piece(axis, start, d)]
+    if not all(isinstance(each, int) for each in (start, size, length)):
+        zeros = ctx.zeros(ctx.x.type)
+        return [ctx.emit("scatter", zeros, ctx.emit("arange", size=size) * step + start, d, axis=axis)]
+    if step < 0:
+        d, start, step = ctx.reversed_along(d, axis), start + (size - 1) * step, -step
+    return [Piece(axis, start, d, step if size > 1 else 1)]
+
+
+def _is_plain_stretch(start: Size, size: Size, length: Size) -> bool:
+    """Whether what lies around a slice of a ragged axis has sizes that ragged dims can express."""
+    return not is_ragged(start) and (
+        not is_ragged(size) or any(same(size + k, length) for k in (start, start + 1))
+    )
+
+
+def _reads_what_it_gives(op: Label, operands: Types, results: Types) -> Work:
+    return Work(0, [*results, *operands[1:], *results])
+
+
+declare(
+    Primitive(
+        "slice",
+        1,
+        defaults={"axis": 0, "start": 0, "size": REQUIRED, "step": 1},
+        traits=Trait.LAYOUT | Trait.VIEW,
+        infer=_slice,
+        impl=_slicer,
+        axes=ALONG_AXIS,
+        cost=_reads_what_it_gives,
+        derivative=transposed(_pull_slice),
+        linear=FIRST,
+    )
+)
+
+
 def _other_axes(use: Use, shape: tuple[Any, ...], other: tuple[Any, ...], axis: int, port: int) -> list[Any]:
     """The first shape, once the two agree on every axis but one."""
     if not same(shape[:1], other[:1]) or len(shape) != len(other):
@@ -153,9 +271,6 @@ def _other_axes(use: Use, shape: tuple[Any, ...], other: tuple[Any, ...], axis: 
     ]
 
 
-@primitive(
-    "concatenate", None, lambda axis: lambda *xs: np.concatenate(xs, axis), axis=0, traits=Trait.LAYOUT
-)
 def _concatenate(use: Use, *operands: Type) -> Type:
     if not operands:
         raise Mismatch("needs at least one array", None)
@@ -169,6 +284,31 @@ def _concatenate(use: Use, *operands: Type) -> Type:
     dtype = common_dtype(types)
     use.operands = (dtype,) * len(types)
     return TensorType(dtype, shape)
+
+
+def _pull_concatenate(ctx: Context, d: Value) -> Tangents:
+    axis = ctx.op["axis"]
+    start: Size = 0
+    parts = []
+    for x, wanted in zip(ctx.inputs, ctx.wanted):
+        parts.append(ctx.sliced(d, axis, start, x.type.shape[axis]) if wanted else None)
+        start = joined((start, x.type.shape[axis]))
+    return parts
+
+
+declare(
+    Primitive(
+        "concatenate",
+        defaults={"axis": 0},
+        traits=Trait.LAYOUT,
+        infer=_concatenate,
+        impl=lambda axis: lambda *xs: np.concatenate(xs, axis),
+        axes=ALONG_AXIS,
+        cost=copies,
+        derivative=transposed(_pull_concatenate),
+        linear=TOGETHER,
+    )
+)
 
 
 def _integers(type: Type, port: int) -> TensorType:
@@ -200,22 +340,52 @@ def _gathered(use: Use, x: TensorType, index: Type) -> tuple[Any, ...]:
     return (*shared, *x.shape[batch:axis], *indices.shape[batch:], *x.shape[axis + 1 :])
 
 
-@primitive(
-    "gather",
-    2,
-    lambda **attrs: partial(numerics.gather, **attrs),
-    axis=0,
-    batch=0,
-    fault=None,
-    lowered=False,
-    traits=Trait.INDEXING | Trait.MAY_RAISE,
-)
 def _gather(use: Use, x: Type, indices: Type) -> Type:
     """`fault` is what to say of an index out of range, where the gather stands for a test.
 
     `lowered` says that negative indices were moved down by the axis's size. An error moves them back.
     """
     return TensorType(as_tensor(x).dtype, _gathered(use, as_tensor(x), indices))
+
+
+def _gathered_axes(op: Label, operands: Sequence[Shape], result: Shape) -> list[Labels]:
+    axis, batch = op["axis"], op["batch"]
+    after = axis + len(operands[1]) - batch
+    return [[*range(axis), None, *range(after, len(result))], [*range(batch), *range(axis, after)]]
+
+
+def _one_more_batch_axis(op: Label, size: Size) -> dict[str, int]:
+    return {"axis": op["axis"] + 1, "batch": op["batch"] + 1}
+
+
+def _pull_gather(ctx: Context, d: Value) -> list[Value | Piece[Value] | Scattered[Value] | None]:
+    axis, batch, shape, index = ctx.op["axis"], ctx.op["batch"], ctx.x.type.shape, ctx.constant(1)
+    length = shape[axis]
+    if index is not None and not index.ndim and isinstance(length, int) and -length <= index < length:
+        # As a piece, so that a Python loop over `x[i]` does not cost a whole array for each `i`.
+        return [
+            Piece(axis, int(index) % length, ctx.reshape(d, (*shape[:axis], 1, *shape[axis + 1 :]))),
+            None,
+        ]
+    if batch or has_ragged(shape) or has_ragged(d.type.shape):
+        return [ctx.emit("scatter", ctx.zeros(ctx.x.type), ctx.inputs[1], d, axis=axis, batch=batch), None]
+    return [Scattered(tuple(shape), axis, ctx.inputs[1], d), None]
+
+
+declare(
+    Primitive(
+        "gather",
+        2,
+        defaults={"axis": 0, "batch": 0, "fault": None, "lowered": False},
+        traits=Trait.INDEXING | Trait.MAY_RAISE,
+        infer=_gather,
+        impl=lambda **attrs: partial(numerics.gather, **attrs),
+        axes=Axes(_gathered_axes, _one_more_batch_axis),
+        cost=_reads_what_it_gives,
+        derivative=transposed(_pull_gather),
+        linear=FIRST,
+    )
+)
 
 
 def _written(use: Use, x: TensorType, update: Type, port: int) -> None:
@@ -226,15 +396,6 @@ def _written(use: Use, x: TensorType, update: Type, port: int) -> None:
     require_fit(use, [update], x.dtype)
 
 
-@primitive(
-    "scatter",
-    3,
-    lambda **attrs: partial(numerics.scatter, **attrs),
-    axis=0,
-    batch=0,
-    mode="add",
-    traits=Trait.INDEXING | Trait.MAY_RAISE,
-)
 def _scatter(use: Use, operand: Type, indices: Type, updates: Type) -> Type:
     x = as_tensor(operand)
     if use["mode"] not in ("add", "set"):
@@ -245,13 +406,51 @@ def _scatter(use: Use, operand: Type, indices: Type, updates: Type) -> Type:
     return TensorType(x.dtype, x.shape)
 
 
-@primitive(
-    "update_slice",
-    3,
-    lambda axis: partial(numerics.update_slice, axis=axis),
-    axis=0,
-    traits=Trait.INDEXING | Trait.MAY_RAISE,
+def _scattered_axes(op: Label, operands: Sequence[Shape], result: Shape) -> list[Labels]:
+    axis, batch = op["axis"], op["batch"]
+    own = [("index", position) for position in range(batch, len(operands[1]))]
+    before, after = range(axis), range(axis + 1, len(result))
+    return [[*before, None, *after], [*range(batch), *own], [*before, *own, *after]]
+
+
+def _pull_scatter(ctx: Context, d: Value) -> Tangents:
+    _, indices, updates = ctx.inputs
+    taken = (
+        ctx.emit("gather", d, indices, axis=ctx.op["axis"], batch=ctx.op["batch"]) if ctx.wanted[2] else None
+    )
+    if ctx.op["mode"] == "add":
+        return [d, None, taken]
+    left = ctx.emit("scatter", d, indices, ctx.zeros(updates.type), **ctx.op.attrs) if ctx.wanted[0] else None
+    return [left, None, None if taken is None else ctx.where(_survivors(ctx), taken, 0)]
+
+
+def _survivors(ctx: Context) -> Value:
+    """Which of the updates are not written over by a later one."""
+    axis, batch, shape, indices = ctx.op["axis"], ctx.op["batch"], ctx.x.type.shape, ctx.inputs[1]
+    shared, own = indices.type.shape[:batch], indices.type.shape[batch:]
+    turns = ctx.broadcast(ctx.reshape(ctx.emit("arange", size=product(own)), own), indices.type.shape)
+    places = ctx.zeros(TensorType(i64, (*shared, shape[axis])))
+    last = ctx.emit("scatter", places, indices, turns, axis=batch, batch=batch, mode="set")
+    won = np.equal(ctx.emit("gather", last, indices, axis=batch, batch=batch), turns)
+    return ctx.reshape(won, (*shared, *[1] * (axis - batch), *own, *[1] * (len(shape) - axis - 1)))
+
+
+declare(
+    Primitive(
+        "scatter",
+        3,
+        defaults={"axis": 0, "batch": 0, "mode": "add"},
+        traits=Trait.INDEXING | Trait.MAY_RAISE,
+        infer=_scatter,
+        impl=lambda **attrs: partial(numerics.scatter, **attrs),
+        axes=Axes(_scattered_axes, _one_more_batch_axis),
+        cost=lambda op, operands, results: Work(elements(operands[2]) if op["mode"] == "add" else 0),
+        derivative=transposed(_pull_scatter),
+        linear=[slice(0, 3, 2)],
+    )
 )
+
+
 def _update_slice(use: Use, operand: Type, part: Type, start: Type) -> Type:
     x, update = as_tensor(operand), as_tensor(part, 1)
     use.attrs["axis"] = axis = axis_of(x.shape, use["axis"])
@@ -264,3 +463,30 @@ def _update_slice(use: Use, operand: Type, part: Type, start: Type) -> Type:
     _written(use, x, update, 1)
     use.operands = (x.dtype, x.dtype, i64)
     return TensorType(x.dtype, x.shape)
+
+
+def _pull_update_slice(ctx: Context, d: Value) -> Tangents:
+    (_, update, start), axis = ctx.inputs, ctx.op["axis"]
+    left = ctx.emit("update_slice", d, ctx.zeros(update.type), start, axis=axis) if ctx.wanted[0] else None
+    if not ctx.wanted[1]:
+        return [left, None, None]
+    # A gather would count a negative start from the end, where the update itself is refused.
+    first = ctx.where(start < 0, d.type.shape[axis], ctx.cast(start, i64))
+    places = ctx.emit("arange", size=update.type.shape[axis]) + first
+    return [left, ctx.emit("gather", d, places, axis=axis), None]
+
+
+declare(
+    Primitive(
+        "update_slice",
+        3,
+        defaults={"axis": 0},
+        traits=Trait.INDEXING | Trait.MAY_RAISE,
+        infer=_update_slice,
+        impl=lambda axis: partial(numerics.update_slice, axis=axis),
+        axes=ALONG_AXIS._replace(batched=None),  # It has one start, and not one for each row.
+        cost=copies,
+        derivative=transposed(_pull_update_slice),
+        linear=[slice(2)],
+    )
+)

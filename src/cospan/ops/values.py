@@ -1,19 +1,22 @@
 """The primitives that make values, and the static ones on Nats, Shapes, Dtypes and records."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cospan.ir.op import REQUIRED, Constant
+from cospan.ir.op import REQUIRED, Constant, Primitive, declare
+from cospan.ir.rules import CostRule
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, Use, as_tensor, axis_of, need_rank, not_a_tensor, primitive
+from cospan.ops.rules import copies, free
 from cospan.support.errors import suggestion
 from cospan.types.claims import Condition
 from cospan.types.dtypes import as_dtype, i64
 from cospan.types.tensors import DtypeType, NatType, RecordType, ScalarType, ShapeType, TensorType, Type
 
 
-@primitive("constant", 0, lambda value: lambda: value.array, value=REQUIRED, traits=Trait.SOURCE | Trait.FLAT)
 def _constant(use: Use) -> Type:
     if not isinstance(use["value"], Constant):
         raise Mismatch(f"needs an array as its value, not {use['value']!r:.80}", None)
@@ -21,27 +24,28 @@ def _constant(use: Use) -> Type:
     return TensorType(as_dtype(array.dtype), array.shape)
 
 
-@primitive(
-    "size",
-    0,
-    lambda value: lambda: np.asarray(value, np.int64),
-    value=REQUIRED,
-    traits=Trait.SOURCE | Trait.FLAT,
-)
 def _size(use: Use) -> Type:
     use.size("value", use["value"], None)
     return TensorType(i64, ())
 
 
-@primitive(
-    "arange",
-    0,
-    lambda size: lambda: np.arange(size, dtype=np.int64),
-    size=REQUIRED,
-    traits=Trait.SOURCE | Trait.FLAT,
-)
 def _arange(use: Use) -> Type:
     return TensorType(i64, (use.size("size", use["size"]),))
+
+
+def _source(
+    name: str, attribute: str, infer: Callable[[Use], Type], make: Callable[[Any], object], cost: CostRule
+) -> None:
+    def impl(**attrs: Any) -> Callable[[], object]:
+        return partial(make, attrs[attribute])
+
+    traits = Trait.SOURCE | Trait.FLAT
+    declare(Primitive(name, 0, 1, {attribute: REQUIRED}, traits, infer=infer, impl=impl, cost=cost))
+
+
+_source("constant", "value", _constant, lambda value: value.array, free)
+_source("size", "value", _size, lambda value: np.asarray(value, np.int64), free)
+_source("arange", "size", _arange, lambda size: np.arange(size, dtype=np.int64), copies)
 
 
 @primitive("nat", 0, value=REQUIRED)

@@ -7,8 +7,10 @@ import pytest
 
 import cospan as cs
 from cospan import f32, f64, i64, nn
+from cospan.ir.op import Op, registry, with_trait
+from cospan.ir.traits import Trait
 from cospan.ops import PRIMITIVES
-from cospan.passes.batching.rules import RULES
+from cospan.passes.batching.rules import can_batch
 from cospan.passes.derivatives import rules as derivatives
 from tests.passes.derivatives.differences import assert_batches, assert_close, assert_derivatives, is_float
 from tests.passes.derivatives.expressions import CASES, prepared
@@ -17,8 +19,8 @@ rng = np.random.default_rng(0)
 
 
 def test_every_primitive_and_every_definition_with_a_derivative_has_a_rule():
-    without_inputs = ("constant", "size", "arange", "load")
-    assert not {*PRIMITIVES, *derivatives.RULES} - {*RULES, *derivatives.CONTROL, *without_inputs}
+    for name in {*PRIMITIVES, *derivatives.RULES} - set(with_trait(Trait.CONTROL)):
+        assert can_batch(Op(registry[name], 1, 1, {})), name
 
 
 def another(x):

@@ -5,14 +5,16 @@ import pytest
 
 import cospan as cs
 from cospan import f32, nn
+from cospan.ir.op import registry, with_trait
+from cospan.ir.traits import Trait
 from cospan.ops import PRIMITIVES
-from cospan.passes.derivatives.rules import CONTROL, FLAT, RULES
 from tests.passes.derivatives.differences import assert_derivatives, is_float
 from tests.passes.derivatives.expressions import CASES, OURS, prepared
 
 
 def test_every_primitive_has_a_rule():
-    assert not set(PRIMITIVES) - {*RULES, *FLAT, *CONTROL}
+    for name in set(PRIMITIVES) - set(with_trait(Trait.FLAT | Trait.CONTROL)):
+        assert registry[name].derivative, name
 
 
 @pytest.mark.parametrize(("specs", "source"), CASES, ids=[source for _, source in CASES])

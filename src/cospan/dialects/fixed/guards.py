@@ -5,9 +5,10 @@ from typing import Any
 
 from cospan.dialects.fixed.formats import out_of_range
 from cospan.ir.builder import Value, op_of
-from cospan.ir.op import REQUIRED
+from cospan.ir.op import REQUIRED, Primitive, declare
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, Use, as_tensor, primitive
+from cospan.ir.type_rules import Mismatch, Use, as_tensor
+from cospan.ops.rules import BROADCAST
 from cospan.types.dtypes import bool_
 from cospan.types.fixed import Fixed, OutOfRange
 from cospan.types.tensors import Type
@@ -22,11 +23,24 @@ def _guarding(message: str) -> Callable[..., Any]:
     return run
 
 
-@primitive("guard", 2, _guarding, message=REQUIRED, traits=Trait.MAY_RAISE | Trait.VIEW)
 def _guard(use: Use, x: Type, fits: Type) -> Type:
     if as_tensor(fits, 1).dtype is not bool_:
         raise Mismatch(f"needs bools, but gets {fits}", 1)
     return as_tensor(x)
+
+
+declare(
+    Primitive(
+        "guard",
+        2,
+        1,
+        {"message": REQUIRED},
+        Trait.MAY_RAISE | Trait.VIEW,
+        infer=_guard,
+        impl=_guarding,
+        axes=BROADCAST,
+    )
+)
 
 
 def guard(x: Value, fits: Value, message: str) -> Value:

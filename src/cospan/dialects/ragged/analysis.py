@@ -10,9 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from cospan.analysis.axes import CONTROL, REDUCTIONS, RULES, Labels, RuleContext, reduced_axes
+from cospan.analysis.axes import is_linear, keeps_zero, labels_of
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program
+from cospan.ir.rules import Labels
+from cospan.ir.traits import Trait
+from cospan.ops.reductions import reduced_axes
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, is_ragged, same, symbols
 from cospan.types.patterns import parts
@@ -21,10 +24,6 @@ from cospan.types.tensors import NatType, ShapeType
 
 Role = Literal["value", "share", "mask"]
 """A mask comes from testing shares against zero, and may only steer them."""
-
-_KEEPS_ZERO = frozenset(("cast", "reshape", "transpose", "broadcast_to", "slice", "negative"))
-_LINEAR_IN_FIRST = _KEEPS_ZERO | {"sum", "cumsum", "divide", "gather"}
-_ADDENDS = {"add": (0, 1), "subtract": (0, 1), "where": (1, 2), "scatter": (0, 2), "update_slice": (0, 1)}
 
 
 class Rows(NamedTuple):
@@ -82,7 +81,7 @@ class Analysis:
                 self.learned.update(filter(self._is_float, node.outputs))
             if self._is_zero(node):
                 self.zeros.update(node.outputs)
-            step = analyse_control(self, node) if node.op.kind in CONTROL else self._primitive(node)
+            step = analyse_control(self, node) if node.op.has(Trait.CONTROL) else self._primitive(node)
             for wire, rows in zip(node.outputs, step.results):
                 if rows is not None:
                     self._note(node, wire, rows)
@@ -101,7 +100,7 @@ class Analysis:
     def _is_zero(self, node: Node) -> bool:
         if node.op.kind == "constant":
             return bool(node.op["value"].array.size <= 1 and not node.op["value"].array.any())
-        return node.op.kind in _KEEPS_ZERO and node.inputs[0] in self.zeros
+        return keeps_zero(node.op) and node.inputs[0] in self.zeros
 
     def _note(self, node: Node, wire: int, rows: Rows) -> None:
         if self.one_row or has_ragged(self.shape(wire)):
@@ -137,14 +136,14 @@ class Analysis:
         batch = self.batch_of(node)
         if batch is None:
             return Step(node)
-        if node.op.kind not in RULES:
+        operands, result = [self.shape(wire) for wire in node.inputs], node.types[0].shape
+        if (labels := labels_of(node.op, operands, result)) is None:
             raise self.refusal(node, "has no rule for ragged operands")
-        ctx = RuleContext(node.op, [self.shape(wire) for wire in node.inputs], node.types[0].shape)
-        if node.op.kind == "reshape" and has_ragged(ctx.operands[0]) != has_ragged(ctx.result):
-            return self._regrouping(node, ctx, batch)
+        if node.op.kind == "reshape" and has_ragged(operands[0]) != has_ragged(result):
+            return self._regrouping(node, batch)
         if same(batch, 1):
             return Step(node, "rows", batch, (None,) * len(node.inputs), (Rows(batch, None),))
-        labels, role = RULES[node.op.kind](ctx), self._role(node)
+        role = self._role(node)
         label, guesses = self._batch_label(node, labels)
         if label is None and role == "value" and id(node) not in self.wrong_guesses:
             label, guesses = self._guess(node, labels, batch), frozenset((id(node),))
@@ -152,7 +151,7 @@ class Analysis:
             own.index(label)
             if label is not None and label in own and not same(shape[own.index(label)], 1)
             else None
-            for own, shape in zip(labels, ctx.operands)
+            for own, shape in zip(labels, operands)
         )
         if label is None:
             return Step(node, "rows", batch, axes, (Rows(batch, None, role),))
@@ -160,7 +159,7 @@ class Analysis:
             raise self.refusal(node, _NO_SUM_OF_ROWS, guesses)
         if isinstance(label, int):
             return Step(node, "rows", batch, axes, (Rows(batch, label, role, guesses),))
-        self._check_combines_rows(node, ctx, guesses)
+        self._check_combines_rows(node, guesses)
         return Step(node, "rows", batch, axes, (Rows(batch, None, "share"),))
 
     def _batch_label(self, node: Node, labels: Sequence[Labels]) -> tuple[object, frozenset[int]]:
@@ -213,17 +212,10 @@ class Analysis:
         # The chain rule asks whether a cotangent is 0, and whether it equals itself.
         if kind in ("equal", "not_equal") and len(set(node.inputs) - self.zeros) == 1:
             return "mask"
-        addends = range(len(roles)) if kind == "concatenate" else _ADDENDS.get(kind, ())
-        if (
-            (kind in _LINEAR_IN_FIRST and shares == [0] and self._is_float(node.outputs[0]))
-            or (kind in _LINEAR_IN_FIRST - {"cast"} and shares == [0])
-            or (kind in ("multiply", "matmul") and len(shares) == 1)
-            or (shares == [2] and self.scatters_tokens(node) and node.op["mode"] == "add")
-            or (
-                set(shares) <= set(addends)
-                and all(p in shares or node.inputs[p] in self.zeros for p in addends)
-            )
-        ):
+        zeros = [port for port, wire in enumerate(node.inputs) if wire in self.zeros]
+        rounds = kind == "cast" and not self._is_float(node.outputs[0])
+        adds_tokens = shares == [2] and self.scatters_tokens(node) and node.op["mode"] == "add"
+        if adds_tokens or (is_linear(node.op, shares, zeros) and not rounds):
             return "share"
         raise self.refusal(node, _NO_SUM_OF_ROWS)
 
@@ -233,25 +225,27 @@ class Analysis:
             return False
         return sum(map(is_ragged, self.shape(node.inputs[1]))) == 1
 
-    def _check_combines_rows(self, node: Node, ctx: RuleContext, guesses: frozenset[int]) -> None:
+    def _check_combines_rows(self, node: Node, guesses: frozenset[int]) -> None:
         kind = node.op.kind
         if kind in ("sum", "matmul"):
             return
-        if kind in REDUCTIONS and not has_ragged(ctx.result) and not self.one_row:
+        if node.op.has(Trait.REDUCTION) and not has_ragged(node.types[0].shape) and not self.one_row:
             return
         if kind == "scatter":
             adds, indices = node.op["mode"] == "add", self.rows.get(node.inputs[1])
             # The last write wins, so the packed order must be that of the indices.
-            in_order = indices is not None and indices.axis == 0 and has_ragged(ctx.operands[1][1:2])
+            in_order = (
+                indices is not None and indices.axis == 0 and has_ragged(self.shape(node.inputs[1])[1:2])
+            )
             if (adds and node.inputs[0] in self.zeros) or (self.scatters_tokens(node) and (adds or in_order)):
                 return
-        axes = f" (axes {reduced_axes(node.op)})" if kind in REDUCTIONS else ""
+        axes = f" (axes {reduced_axes(node.op)})" if node.op.has(Trait.REDUCTION) else ""
         raise self.refusal(node, f"over the batch{axes} has no meaning while rows differ in length", guesses)
 
-    def _regrouping(self, node: Node, ctx: RuleContext, batch: Size) -> Step:
+    def _regrouping(self, node: Node, batch: Size) -> Step:
         """A reshape that merges the batch with its ragged axes, or splits them again."""
-        merges, rows = has_ragged(ctx.operands[0]), self.rows.get(node.inputs[0])
-        shape = ctx.operands[0] if merges else ctx.result
+        merges, rows = has_ragged(self.shape(node.inputs[0])), self.rows.get(node.inputs[0])
+        shape = self.shape(node.inputs[0]) if merges else node.types[0].shape
         axes = [is_ragged(size) for size in shape[1:] if not same(size, 1)]
         packed_order = same(shape[0], batch) and axes == sorted(axes, reverse=True)
         axis = None if same(batch, 1) else 0

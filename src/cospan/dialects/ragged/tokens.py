@@ -6,7 +6,7 @@ A rule returns the packed result, or None to leave the step to the loop over row
 from collections.abc import Callable
 from typing import Protocol
 
-from cospan.analysis.axes import ELEMENTWISE, REDUCTIONS, RULES, RuleContext, reduced_axes
+from cospan.analysis.axes import labels_of
 from cospan.dialects.ragged.analysis import Analysis, Rows, Step
 from cospan.dialects.ragged.tables import (
     Column,
@@ -18,6 +18,9 @@ from cospan.dialects.ragged.tables import (
     packed_shape,
 )
 from cospan.ir.builder import Builder, Value
+from cospan.ir.op import with_trait
+from cospan.ir.traits import Trait
+from cospan.ops.reductions import reduced_axes
 from cospan.types.dims import is_ragged, product, same
 from cospan.types.ragged_shapes import Shape, has_ragged
 from cospan.types.tensors import TensorType
@@ -106,7 +109,7 @@ def _transpose(t: Tokens) -> Value | None:
 
 
 def _reshape(t: Tokens) -> Value | None:
-    (labels,) = RULES["reshape"](RuleContext(t.op, t.shapes, t.shape))
+    (labels,) = labels_of(t.op, t.shapes, t.shape) or ()
     if any(is_ragged(size) and label is None for size, label in zip(t.shapes[0], labels)):
         return None
     return t.operand(0).reshape(t.packed)
@@ -125,7 +128,7 @@ def _reduction(t: Tokens) -> Value | None:
     if not t.keeps_tokens:
         return None
     axes = tuple(t.packed_axis(0, axis) for axis in reduced_axes(t.op))
-    return t.emit([t.operand(0)], axis=axes if t.op.kind in REDUCTIONS else axes[0])
+    return t.emit([t.operand(0)], axis=axes if t.op.has(Trait.REDUCTION) else axes[0])
 
 
 def _matmul(t: Tokens) -> Value | None:
@@ -151,8 +154,8 @@ def _gather(t: Tokens) -> Value | None:
 Rule = Callable[[Tokens], Value | None]
 
 TOKEN_RULES: dict[str, Rule] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), _reduction),
+    **dict.fromkeys(with_trait(Trait.ELEMENTWISE), _elementwise),
+    **dict.fromkeys(with_trait(Trait.REDUCTION | Trait.ARG_REDUCTION), _reduction),
     **dict.fromkeys(("slice", "concatenate", "cumsum", "cumprod", "argsort"), _along_fixed_axis),
     "broadcast_to": _broadcast_to,
     "arange": _arange,
@@ -168,7 +171,7 @@ def combined(t: Tokens) -> Value | None:
     """The ordinary tensor that a step makes of all the tokens of all the rows, if that is what it does."""
     if t.rows.role != "share" or has_ragged(t.shape) or not any(map(has_ragged, t.shapes)):
         return None
-    if t.op.kind in REDUCTIONS:
+    if t.op.has(Trait.REDUCTION):
         fixed = fixed_axes(t.shapes[0], t.step.axes[0])
         axes = (0, *(1 + position for position, axis in enumerate(fixed) if axis in t.op["axis"]))
         shape = tuple(t.shapes[0][axis] for axis in fixed if axis not in t.op["axis"])

@@ -11,10 +11,9 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.type_rules import Mismatch, NeedsRank, axis_of
 from cospan.library.basics import agree, moved, shape_of
-from cospan.passes.batching.programs import run_batched
+from cospan.passes.batching.programs import row_program, run_batched
 from cospan.passes.batching.rules import stacked
 from cospan.passes.derivatives.halves import pruned
-from cospan.passes.derivatives.nodes import program_of
 from cospan.passes.derivatives.variables import tensors
 from cospan.types.dims import Size
 from cospan.types.patterns import is_generic
@@ -70,7 +69,7 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
     if any(map(is_generic, types)):
         raise NeedsRank("the types of its inputs")
     in_axes = op["in_axes"]
-    program = program_of(op["rows"], row_types(types, in_axes))
+    program = row_program(op["rows"], row_types(types, in_axes))
 
     def batched(*inputs: Wire) -> list[Wire]:
         for condition in program.signature.conditions:

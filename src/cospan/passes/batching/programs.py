@@ -9,8 +9,9 @@ from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import call_op
+from cospan.ir.traits import Trait
 from cospan.library.basics import cast, moved, peak, where
-from cospan.passes.batching.rules import RULES, Batch, aligned, stacked
+from cospan.passes.batching.rules import Batch, aligned, batched, can_batch, stacked
 from cospan.passes.derivatives.activity import around_loop, flags_of
 from cospan.passes.derivatives.custom import CUSTOM, rule_graph
 from cospan.passes.derivatives.halves import pruned
@@ -25,10 +26,16 @@ from cospan.passes.derivatives.nodes import (
     types_of,
 )
 from cospan.passes.derivatives.rules import Flags, chosen, spread
+from cospan.support.caches import memoized
 from cospan.types.dims import Size
+from cospan.types.tensors import Type
 
-_NEED_THEIR_GUARD = ("gather", "scatter", "update_slice", "while_loop", "matmul", *CUSTOM)
-"""On a row that a branch does not take, these could raise, never end, or put NaN into a gradient."""
+_NEED_THEIR_GUARD = ("while_loop", "matmul", *CUSTOM)
+"""On a row that a branch does not take, these could never end, or put NaN into a gradient."""
+
+
+def row_program(body: Graph[Op], types: Sequence[Type]) -> Program:
+    return program_of(body, types, lambda node: can_batch(node.op))
 
 
 def run_batched(
@@ -48,19 +55,15 @@ def run_batched(
     ]
 
 
+@memoized
 def _varied(program: Program, mapped: Flags) -> set[int]:
     """The wires that differ from row to row."""
-    if (key := ("mapped wires", mapped)) not in program.memo:
-        wires = program.memo[key] = set(chosen(program.inputs, mapped))
-        for node in program.steps:
-            if not wires.isdisjoint(node.inputs):
-                flags = flags_of(node.inputs, wires)
-                is_plain = is_transparent(node)
-                wires.update(
-                    chosen(node.outputs, _reached(node.bodies[0], flags)) if is_plain else node.outputs
-                )
-    varied: set[int] = program.memo[key]
-    return varied
+    wires = set(chosen(program.inputs, mapped))
+    for node in program.steps:
+        if not wires.isdisjoint(node.inputs):
+            flags, is_plain = flags_of(node.inputs, wires), is_transparent(node)
+            wires.update(chosen(node.outputs, _reached(node.bodies[0], flags)) if is_plain else node.outputs)
+    return wires
 
 
 def _reached(program: Program, mapped: Flags) -> Flags:
@@ -71,14 +74,12 @@ def _every(program: Program) -> Flags:
     return (True,) * len(program.outputs)
 
 
+@memoized
 def _graph(program: Program, mapped: Flags, size: Size, wanted: Flags) -> Graph[Op]:
     """Equal layers share one program, so each is batched once."""
-    if (key := ("batched", mapped, str(size), wanted)) not in program.memo:
-        rows = zip(types_of(program, program.inputs), mapped)
-        types = [type.with_shape((size, *type.shape)) if flag else type for type, flag in rows]
-        program.memo[key] = pruned(lambda *args: run_batched(program, args, mapped, size, wanted), types)
-    graph: Graph[Op] = program.memo[key]
-    return graph
+    rows = zip(types_of(program, program.inputs), mapped)
+    types = [type.with_shape((size, *type.shape)) if flag else type for type, flag in rows]
+    return pruned(lambda *args: run_batched(program, args, mapped, size, wanted), types)
 
 
 def _batched(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
@@ -86,13 +87,12 @@ def _batched(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Seq
     if kind in _WITH_BODIES:
         return _WITH_BODIES[kind](node, args, mapped, size)
     if not node.bodies:
-        result = RULES[kind](Batch(node.op, args, mapped, size, node.types[0])) if kind in RULES else None
+        result = batched(Batch(node.op, args, mapped, size, node.types[0])) if can_batch(node.op) else None
         return _row_by_row(node, args, mapped) if result is None else [result]
     if has_rule(node):
         flags = tuple(map(bool, spread(mapped, tensor_ports(node))))
-        if (
-            result := RULES[kind](Batch(node.op, own_arguments(node, args), flags, size, node.types[0]))
-        ) is not None:
+        result = batched(Batch(node.op, own_arguments(node, args), flags, size, node.types[0]))
+        if result is not None:
             return [cast(result, node.types[0].dtype)]
     body = node.bodies[0]
     return current().add(call_op(_graph(body, mapped, size, _reached(body, mapped)), name=node.op.name), args)
@@ -108,19 +108,18 @@ def _row_by_row(node: Node, args: Sequence[Wire], mapped: Flags) -> Sequence[Wir
     return results
 
 
+@memoized
 def _is_harmless(program: Program) -> bool:
     """Whether it may run on rows whose results are then thrown away."""
-    if "harmless" not in program.memo:
-        fits_all_sizes = not program.signature.conditions
-        program.memo["harmless"] = fits_all_sizes and all(map(_is_harmless_node, live_steps(program)))
-    return bool(program.memo["harmless"])
+    return not program.signature.conditions and all(map(_is_harmless_node, live_steps(program)))
 
 
 def _is_harmless_node(node: Node) -> bool:
-    kind = node.op.kind
-    if kind in _NEED_THEIR_GUARD or (kind == "power" and node.types[0].dtype.is_signed):
+    op = node.op
+    may_raise = node.types[0].dtype.is_signed if op.kind == "power" else op.has(Trait.MAY_RAISE)
+    if may_raise or op.kind in _NEED_THEIR_GUARD:
         return False
-    return all(map(_is_harmless, node.bodies)) if node.bodies else kind in RULES or not node.inputs
+    return all(map(_is_harmless, node.bodies)) if node.bodies else can_batch(op) or not node.inputs
 
 
 def _select(flags: Wire, yes: Sequence[Wire], no: Sequence[Wire]) -> list[Wire]:
@@ -187,7 +186,7 @@ def _custom(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequ
     body, results = node.bodies[0], _every(node.bodies[0])
     takes, gives = types_of(body, body.inputs), types_of(body, body.outputs)
     arriving, flags = (gives, results) if node.op.kind == "custom_vjp" else (takes, mapped)
-    rule = program_of(rule_graph(node), [*takes, *gives, *arriving])
+    rule = row_program(rule_graph(node), [*takes, *gives, *arriving])
     graphs = {
         "body": _graph(body, mapped, size, results),
         "rule": _graph(rule, mapped + results + flags, size, _every(rule)),

@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cospan.analysis.axes import axes_of
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.op import Op
+from cospan.ir.rules import Axes
+from cospan.ir.traits import Trait
 from cospan.library.basics import broadcast, front_axes, gather, moved, positions, reshape, shape_of
 from cospan.library.losses import refusing_negatives
-from cospan.ops.elementwise import ELEMENTWISE
-from cospan.passes.derivatives.elementwise import POINTWISE
-from cospan.passes.derivatives.rules import Flags
+from cospan.ops.rules import BROADCAST
+from cospan.passes.derivatives.rules import Flags, is_pointwise
 from cospan.types.dims import Size, same
 from cospan.types.tensors import TensorType
 
@@ -37,7 +39,7 @@ class Batch:
     result: TensorType
 
     def again(self, *operands: Wire, **attrs: Any) -> Wire:
-        return emit(self.op.kind, *operands, **self.op.attrs | attrs)
+        return emit(self.op.operation, *operands, **self.op.attrs | attrs)
 
     def stacked(self) -> list[Wire]:
         return [stacked(x, flag, self.size) for x, flag in zip(self.inputs, self.mapped)]
@@ -48,10 +50,28 @@ class Batch:
 
 
 Rule = Callable[[Batch], Wire | None]
-"""For a library definition, None means that its body is batched instead."""
+"""None leaves the operation to its axes, and a definition that has none to its body."""
 
 RULES: dict[str, Rule] = {}
-"""By primitive, and by the library definitions that must stay whole to keep their derivatives."""
+"""For primitives that can do better than their axes say, and definitions with derivatives of their own."""
+
+
+def _axes(op: Op) -> Axes | None:
+    return BROADCAST if op.has(Trait.TRANSFER) or is_pointwise(op) else axes_of(op)
+
+
+def can_batch(op: Op) -> bool:
+    return op.outputs == 1 and (op.kind in RULES or _axes(op) is not None)
+
+
+def batched(batch: Batch) -> Wire | None:
+    """The operation on all rows at once, if there is a way."""
+    if batch.op.kind in RULES and (result := RULES[batch.op.kind](batch)) is not None:
+        return result
+    if (axes := _axes(batch.op)) is None or axes.batched is None:
+        return None
+    operands = batch.aligned() if axes.broadcasts else batch.stacked()
+    return batch.again(*operands, **axes.batched(batch.op, batch.size))
 
 
 def rule(*kinds: str) -> Callable[[Rule], Rule]:
@@ -62,67 +82,38 @@ def rule(*kinds: str) -> Callable[[Rule], Rule]:
     return register
 
 
-@rule(*ELEMENTWISE, *POINTWISE, "multiply_high")
-def _elementwise(batch: Batch) -> Wire:
-    return batch.again(*batch.aligned())
-
-
-@rule("move", "reveal")
-def _move(batch: Batch) -> Wire:
-    return batch.again(*batch.inputs)
-
-
-@rule("sum", "prod", "max", "min", "softmax", "log_softmax", "logsumexp")
+@rule("softmax", "log_softmax", "logsumexp")
 def _over_axes(batch: Batch) -> Wire:
     row = shape_of(batch.inputs[0])[1:]
     axes = front_axes(row, batch.op["axis"]) if row else ()
     return batch.again(*batch.inputs, axis=tuple(axis + 1 for axis in axes))
 
 
-@rule("argmax", "argmin", "argsort", "cumsum", "cumprod", "slice", "concatenate")
-def _along_axis(batch: Batch) -> Wire:
-    return batch.again(*batch.stacked(), axis=batch.op["axis"] + 1)
-
-
-@rule("reshape")
-def _reshape(batch: Batch) -> Wire:
-    return reshape(batch.inputs[0], (batch.size, *batch.result.shape))
-
-
-@rule("broadcast_to")
-def _broadcast_to(batch: Batch) -> Wire:
-    return broadcast(batch.aligned()[0], (batch.size, *batch.result.shape))
-
-
-@rule("transpose")
-def _transpose(batch: Batch) -> Wire:
-    return batch.again(*batch.inputs, axes=(0, *(axis + 1 for axis in batch.op["axes"])))
-
-
 @rule("matmul")
-def _matmul(batch: Batch) -> Wire:
-    a, b = batch.aligned()
-    if not batch.mapped[0] and len(shape_of(a)) == 2 and same(shape_of(b)[-1], 1):
-        # One matrix product, in place of a matrix times each of many vectors.
-        rows = reshape(b, shape_of(b)[:-1]) @ moved(a, [0], [1])
-        return reshape(rows, (*shape_of(rows), 1))
-    return a @ b
+def _matmul(batch: Batch) -> Wire | None:
+    """One matrix product, in place of a matrix times each of many vectors."""
+    a, b = batch.inputs
+    if batch.mapped[0] or len(shape_of(a)) != 2 or not same(shape_of(b)[-1], 1):
+        return None
+    rows = reshape(b, shape_of(b)[:-1]) @ moved(a, [0], [1])
+    return reshape(rows, (*shape_of(rows), 1))
 
 
 @rule("gather")
-def _gather(batch: Batch) -> Wire:
-    axis, shared, (x, indices) = batch.op["axis"], batch.op["batch"], batch.inputs
-    if shared or all(batch.mapped):
-        return batch.again(*batch.stacked(), axis=axis + 1, batch=shared + 1)
+def _gather(batch: Batch) -> Wire | None:
+    """A table or indices that the rows share are not repeated."""
+    axis, (x, indices) = batch.op["axis"], batch.inputs
+    if batch.op["batch"] or all(batch.mapped):
+        return None
     return gather(x, indices, axis + 1) if batch.mapped[0] else moved(gather(x, indices, axis), [axis], [0])
 
 
 @rule("scatter")
-def _scatter(batch: Batch) -> Wire:
-    axis, shared, (x, indices, updates) = batch.op["axis"], batch.op["batch"], batch.stacked()
-    if shared or batch.mapped[1]:
-        return batch.again(x, indices, updates, axis=axis + 1, batch=shared + 1)
-    return batch.again(x, batch.inputs[1], updates, axis=axis + 1)
+def _scatter(batch: Batch) -> Wire | None:
+    if batch.op["batch"] or batch.mapped[1]:
+        return None
+    x, _, updates = batch.stacked()
+    return batch.again(x, batch.inputs[1], updates, axis=batch.op["axis"] + 1)
 
 
 @rule("update_slice")

@@ -3,16 +3,26 @@
 from collections.abc import Callable, Collection, Iterable
 
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.passes.derivatives.nodes import is_transparent
-from cospan.passes.derivatives.rules import CONTROL, FLAT, Flags, chosen, is_real
+from cospan.passes.derivatives.rules import Flags, chosen, is_real
+from cospan.support.caches import memoized
 
 _MASKS = frozenset(
     (
-        *("call", *CONTROL, "select", "fmax", "fmin", "nan_to_num", "mean", "var", "std"),
+        *("call", "select", "fmax", "fmin", "nan_to_num", "mean", "var", "std"),
         *("nansum", "nanprod", "nanmean", "nanvar", "nanstd", "nanmax", "nanmin", "nancumsum", "nancumprod"),
     )
 )
 """The boxes in which a `where` is the user's choice of values. In any other it is part of a formula."""
+
+
+def _masks(node: Node) -> bool:
+    return node.op.has(Trait.CONTROL) or node.op.kind in _MASKS
+
+
+def _is_flat(node: Node) -> bool:
+    return node.op.has(Trait.FLAT) or node.op.kind == "stop_gradient"
 
 
 def flags_of(wires: Iterable[int], marked: set[int]) -> Flags:
@@ -49,32 +59,28 @@ def loop_activity(node: Node, inputs: Flags, outputs: Flags) -> tuple[Flags, Fla
     return carried + inputs[carries:], carried + outputs[carries:]
 
 
+@memoized
 def maskable(program: Program) -> frozenset[int]:
     """The wires that lead to a branch of a `where`, and so may hold NaN that must not reach a gradient."""
-    if "maskable" not in program.memo:
-        found: set[int] = set()
-        for node in reversed(program.steps):
-            if node.op.kind == "where":
-                found.update(node.inputs[1:])
-            elif not found.isdisjoint(node.outputs) or (
-                node.op.kind in _MASKS and any(map(maskable, node.bodies))
-            ):
-                found.update(node.inputs)
-        program.memo["maskable"] = frozenset(found)
-    wires: frozenset[int] = program.memo["maskable"]
-    return wires
+    found: set[int] = set()
+    for node in reversed(program.steps):
+        if node.op.kind == "where":
+            found.update(node.inputs[1:])
+        elif not found.isdisjoint(node.outputs) or (_masks(node) and any(map(maskable, node.bodies))):
+            found.update(node.inputs)
+    return frozenset(found)
 
 
 def maskable_in(node: Node, body: Program, masked: bool) -> Collection[int]:
     """The same for the body of a node, which as a whole may be `masked`."""
-    own = maskable(body) if node.op.kind in _MASKS else ()
+    own = maskable(body) if _masks(node) else ()
     return range(len(body.types)) if masked or (own and node.op.kind == "scan") else own
 
 
 def _varied(program: Program, sources: Iterable[int]) -> set[int]:
     varied, types = set(sources), program.types
     for node in program.steps:
-        if varied.isdisjoint(node.inputs) or node.op.kind in FLAT:
+        if varied.isdisjoint(node.inputs) or _is_flat(node):
             continue
         reached = (
             chosen(node.outputs, _varied_outputs(node, flags_of(node.inputs, varied)))
@@ -89,7 +95,7 @@ def _useful(program: Program, targets: Iterable[int]) -> set[int]:
     types = program.types
     useful = {wire for wire in targets if is_real(types[wire])}
     for node in reversed(program.steps):
-        if useful.isdisjoint(node.outputs) or node.op.kind in FLAT:
+        if useful.isdisjoint(node.outputs) or _is_flat(node):
             continue
         reached = (
             chosen(node.inputs, _useful_inputs(node, flags_of(node.outputs, useful)))
@@ -100,25 +106,21 @@ def _useful(program: Program, targets: Iterable[int]) -> set[int]:
     return useful
 
 
+@memoized
 def _forwards(body: Program, inputs: Flags) -> Flags:
-    if (key := ("varied", inputs)) not in body.memo:
-        body.memo[key] = flags_of(body.outputs, _varied(body, chosen(body.inputs, inputs)))
-    flags: Flags = body.memo[key]
-    return flags
+    return flags_of(body.outputs, _varied(body, chosen(body.inputs, inputs)))
 
 
+@memoized
 def _backwards(body: Program, outputs: Flags) -> Flags:
-    if (key := ("useful", outputs)) not in body.memo:
-        body.memo[key] = flags_of(body.inputs, _useful(body, chosen(body.outputs, outputs)))
-    flags: Flags = body.memo[key]
-    return flags
+    return flags_of(body.inputs, _useful(body, chosen(body.outputs, outputs)))
 
 
 def _varied_outputs(node: Node, inputs: Flags) -> Flags:
     body = node.bodies[-1]
     if node.op.kind == "cond":
         return either(*(_forwards(branch, inputs[1:]) for branch in node.bodies))
-    if node.op.kind in CONTROL:
+    if node.op.has(Trait.CONTROL):
         carries = node.op["carries"]
         settled = around_loop(inputs, carries, lambda flags: _forwards(body, flags))
         return settled[:carries] + _forwards(body, settled)[carries:]
@@ -129,7 +131,7 @@ def _useful_inputs(node: Node, outputs: Flags) -> Flags:
     body = node.bodies[-1]
     if node.op.kind == "cond":
         return (False, *either(*(_backwards(branch, outputs) for branch in node.bodies)))
-    if node.op.kind in CONTROL:
+    if node.op.has(Trait.CONTROL):
         carries = node.op["carries"]
         settled = around_loop(outputs, carries, lambda flags: _backwards(body, flags))
         return settled[:carries] + _backwards(body, settled)[carries:]

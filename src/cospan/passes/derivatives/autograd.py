@@ -23,20 +23,26 @@ from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.passes.derivatives.activity import active_in_body
 from cospan.passes.derivatives.custom import CUSTOM
-from cospan.passes.derivatives.elementwise import POINTWISE
 from cospan.passes.derivatives.forward import push
-from cospan.passes.derivatives.nodes import has_rule, sources_of
+from cospan.passes.derivatives.nodes import has_own_derivative, has_rule, sources_of
 from cospan.passes.derivatives.reverse import Tape
-from cospan.passes.derivatives.rules import RULES, Flags, chosen, filled, is_real, spread
+from cospan.passes.derivatives.rules import (
+    Flags,
+    chosen,
+    derivative_of,
+    filled,
+    is_pointwise,
+    is_real,
+    spread,
+)
 from cospan.support.caches import memoized
 
-_WITHOUT_SLOPES = frozenset(("add", "subtract", "negative", "where", "cast", "bitcast"))
 _WITH_SLOPES = frozenset(("max", "min", "prod", "cumprod", "floor_divide", *CUSTOM))
 
 
 def stays_closed(op: Op) -> bool:
     """Whether a definition is to reach the domain as one node."""
-    return op.kind in RULES or op.kind in (*LAYERS, *CUSTOM, "stop_gradient")
+    return has_own_derivative(op) or op.kind in LAYERS
 
 
 @memoized
@@ -58,7 +64,9 @@ def _has_slopes(node: Node, constants: Sequence[Op | None]) -> bool:
     if kind in ("multiply", "divide"):
         scales = [op["value"].array for op in constants[kind == "divide" :] if op is not None]
         return not any(np.all(np.isfinite(scale) & (scale != 0)) for scale in scales)
-    return has_rule(node) or kind in _WITH_SLOPES or (kind in POINTWISE and kind not in _WITHOUT_SLOPES)
+    rule = derivative_of(node.op)
+    is_curved = rule is not None and rule.is_pointwise and not rule.passes_on and kind != "bitcast"
+    return is_curved or has_rule(node) or kind in _WITH_SLOPES
 
 
 def _alone(program: Program, node: Node, constants: Sequence[Op | None]) -> Program:
@@ -103,7 +111,7 @@ def _branches(program: Program) -> dict[int, _Branches]:
     found: dict[int, _Branches] = dict.fromkeys(program.outputs, ())
     for node in reversed(program.steps):
         if any(wire in found and is_real(program.types[wire]) for wire in node.outputs):
-            outer = found[node.outputs[0]] if node.op.kind in POINTWISE else ()
+            outer = found[node.outputs[0]] if is_pointwise(node.op) else ()
             for port, wire in enumerate(node.inputs):
                 selects = node.op.kind == "where" and len(outer) < _MAX_GATES
                 here = (*outer, (node, port == 1)) if selects else outer
@@ -144,7 +152,7 @@ def gated(program: Program) -> Program:
         if last.op.kind == "root_of_sum":  # A norm has a corner at 0, where its slope counts as 0.
             args = [_gate(args[0].apply("not_equal", 0), args[0], True)]
         values.update(zip(last.outputs, builder.append(last.op, args, last.types, last.bodies)))
-        if last.op.kind in POINTWISE and (own := branches.get(last.outputs[0])):
+        if is_pointwise(last.op) and (own := branches.get(last.outputs[0])):
             inside[own[0][0]].append(last)
     return builder.finish([values[wire] for wire in program.outputs])
 

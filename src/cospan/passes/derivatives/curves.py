@@ -4,20 +4,15 @@ A slope is one box with a rule of its own, so neither its guards nor its branche
 """
 
 import math
-from collections.abc import Callable
 
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
+from cospan.ir.op import Macro, Primitive, registry
+from cospan.ir.rules import Curve, RuleContext
 from cospan.library.basics import absolute, choice, cos, erf, exp, sqrt, tanh, where
-from cospan.library.elementary import has_infinities
 from cospan.library.neural import GELU_CUBIC, GELU_LINEAR, SATURATED, sigmoid
-from cospan.passes.derivatives.elementwise import finite, pointwise, times, within
-from cospan.passes.derivatives.rules import RuleContext
-
-Slope = Callable[[Wire, Wire], Wire]
-"""From the operand and the result."""
-Curvature = Callable[[Wire, Wire, Wire], Wire]
-"""From the operand, made finite, the result and the slope."""
+from cospan.ops.rules import bell, curved, finite, has_infinities, pointwise, within
+from cospan.passes.derivatives.rules import RULES
 
 _SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
 """Of sin(a) / a, in powers of a * a. It is good to f64 where |a| < 1."""
@@ -25,12 +20,6 @@ _SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
 
 def _one_less_square(x: Wire) -> Wire:
     return (1 - x) * (1 + x)
-
-
-def _bell(size: Wire) -> Wire:
-    """The slope of the sigmoid at `size` and at `-size`, without the `1 - y` that loses its tail."""
-    small = exp(-size)
-    return small / ((1 + small) * (1 + small))
 
 
 def _density(x: Wire) -> Wire:
@@ -56,7 +45,7 @@ def _tanh_gelu_slope(x: Wire, y: Wire) -> Wire:
 
 def _tanh_gelu_curvature(x: Wire, y: Wire, slope: Wire) -> Wire:
     x, inner, rate = _tanh_gelu(x)
-    return _bell(absolute(inner)) * (2 * rate + x * (6 * GELU_CUBIC * x - rate * rate * tanh(inner / 2)))
+    return bell(absolute(inner)) * (2 * rate + x * (6 * GELU_CUBIC * x - rate * rate * tanh(inner / 2)))
 
 
 def _sinc(order: int, x: Wire, far: Wire) -> Wire:
@@ -70,33 +59,35 @@ def _sinc(order: int, x: Wire, far: Wire) -> Wire:
     return where(near, series * angle if order == 1 else series, far)
 
 
-_CURVES: dict[str, tuple[Slope, Curvature]] = {
-    "arcsin": (lambda x, y: 1 / sqrt(_one_less_square(x)), lambda x, y, s: x * s * s * s),
-    "arccos": (lambda x, y: -1 / sqrt(_one_less_square(x)), lambda x, y, s: x * s * s * s),
-    "arctan": (lambda x, y: 1 / (1 + x * x), lambda x, y, s: x * s * s * -2),
-    "arcsinh": (lambda x, y: 1 / emit("hypot", x, 1), lambda x, y, s: -x * s * s * s),
-    "arccosh": (lambda x, y: 1 / sqrt(x - 1) / sqrt(x + 1), lambda x, y, s: -x * s * s * s),
-    "arctanh": (lambda x, y: 1 / _one_less_square(x), lambda x, y, s: x * s * s * 2),
-    "erf": (lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)), lambda x, y, s: x * s * -2),
+_CURVES: dict[str, Curve] = {
+    "arcsin": Curve(lambda x, y: 1 / sqrt(_one_less_square(x)), lambda x, y, s: x * s * s * s),
+    "arccos": Curve(lambda x, y: -1 / sqrt(_one_less_square(x)), lambda x, y, s: x * s * s * s),
+    "arctan": Curve(lambda x, y: 1 / (1 + x * x), lambda x, y, s: x * s * s * -2),
+    "arcsinh": Curve(lambda x, y: 1 / emit("hypot", x, 1), lambda x, y, s: -x * s * s * s),
+    "arccosh": Curve(lambda x, y: 1 / sqrt(x - 1) / sqrt(x + 1), lambda x, y, s: -x * s * s * s),
+    "arctanh": Curve(lambda x, y: 1 / _one_less_square(x), lambda x, y, s: x * s * s * 2),
     # Fixed point has no tails to keep, and there an exponential is dear.
-    "tanh": (
-        lambda x, y: 4 * _bell(2 * absolute(x)) if has_infinities(x) else 1 - y * y,
-        lambda x, y, s: -2 * y * s,
-    ),
-    "sigmoid": (
-        lambda x, y: _bell(absolute(x)) if has_infinities(x) else y * (1 - y),
+    "sigmoid": Curve(
+        lambda x, y: bell(absolute(x)) if has_infinities(x) else y * (1 - y),
         lambda x, y, s: -tanh(x / 2) * s,
     ),
-    "silu": (_silu, lambda x, y, s: _bell(absolute(x)) * (2 - x * tanh(x / 2))),
-    "gelu": (
+    "silu": Curve(_silu, lambda x, y, s: bell(absolute(x)) * (2 - x * tanh(x / 2))),
+    "gelu": Curve(
         lambda x, y: 0.5 * (1 + erf(x * math.sqrt(0.5))) + finite(x) * _density(x),
         lambda x, y, s: 2 * _density(x) - x * _density(x) * x,
     ),
-    "tanh_gelu": (_tanh_gelu_slope, _tanh_gelu_curvature),
-    "sinc": (
+    "tanh_gelu": Curve(_tanh_gelu_slope, _tanh_gelu_curvature),
+    "sinc": Curve(
         lambda x, y: _sinc(1, x, (cos(math.pi * x) - y) / x),
         lambda x, y, s: _sinc(2, x, -(math.pi**2) * y - 2 * s / x),
     ),
+}
+
+
+_CURVES |= {
+    name: operation.derivative.curve
+    for name, operation in registry.items()
+    if isinstance(operation, Primitive) and operation.derivative and operation.derivative.curve
 }
 
 
@@ -104,19 +95,20 @@ _CURVES: dict[str, tuple[Slope, Curvature]] = {
 def slope_of(x: Wire, y: Wire, *, function: str) -> Wire:
     """The slope of a function at `x`, where its value is `y`."""
     choice("function", function, tuple(_CURVES))
-    return _CURVES[function][0](x, y)
+    return _CURVES[function].slope(x, y)  # type: ignore[no-any-return]
 
 
-def _by_slope(ctx: RuleContext, d: Wire) -> Wire:
-    function = "tanh_gelu" if ctx.op.attrs.get("approximate") == "tanh" else ctx.op.kind
-    return times(d, slope_of(ctx.x, ctx.y, function=function))
-
-
-def _by_curvature(ctx: RuleContext, d: Wire) -> Wire:
+def _by_curvature(ctx: RuleContext[Wire], d: Wire) -> Wire:
     """This is the whole derivative, so none is left for the way through `y`."""
-    return times(d, _CURVES[ctx.op["function"]][1](finite(ctx.x), ctx.inputs[1], ctx.y))
+    return ctx.times(d, _CURVES[ctx.op["function"]].curvature(finite(ctx.x), ctx.inputs[1], ctx.y))
 
 
-pointwise("slope_of", _by_curvature, None)
-for _kind in _CURVES.keys() - {"tanh_gelu"}:
-    pointwise(_kind, _by_slope)
+def _gelu(ctx: RuleContext[Wire], d: Wire) -> Wire:
+    function = "tanh_gelu" if ctx.op["approximate"] == "tanh" else "gelu"
+    return ctx.times(d, slope_of(ctx.x, ctx.y, function=function))
+
+
+RULES.update(
+    {name: curved(curve) for name, curve in _CURVES.items() if isinstance(registry.get(name), Macro)}
+)
+RULES.update(gelu=pointwise(_gelu), slope_of=pointwise(_by_curvature, None))

@@ -18,14 +18,15 @@ from cospan.passes.derivatives.nodes import (
     emit_again,
     graph_of,
     is_transparent,
-    no_rule,
-    primitive_site,
+    primitive_context,
+    rule_of,
     sources_of,
     stamp,
     tensor_ports,
     types_of,
 )
-from cospan.passes.derivatives.rules import RULES, Flags, Tangents, chosen, conformed, filled, spread
+from cospan.passes.derivatives.rules import Flags, Tangents, chosen, conformed, filled, spread
+from cospan.support.caches import memoized
 
 Pushed = tuple[Sequence[Wire], Tangents]
 
@@ -43,12 +44,10 @@ def push(program: Program, inputs: Sequence[Wire], seeds: dict[int, Wire], activ
         if node.bodies:
             rule = _WITH_BODIES.get(node.op.kind, _definition)
             results, pushed = rule(node, args, given, varied, flags_of(node.outputs, active))
-        elif node.op.kind in RULES:
-            results = emit_again(node, args)
-            ctx = primitive_site(node, args, results[0], varied, makers)
-            pushed = [RULES[node.op.kind].push(ctx, given)]
         else:
-            raise no_rule(node)
+            results = emit_again(node, args)
+            ctx = primitive_context(node, args, results[0], varied, makers)
+            pushed = [rule_of(node).push(ctx, given)]
         values.update(zip(node.outputs, results))
         for wire, d, type in zip(node.outputs, pushed, node.types):
             tangents[wire] = None if d is None or wire not in active else conformed(d, type)
@@ -56,6 +55,7 @@ def push(program: Program, inputs: Sequence[Wire], seeds: dict[int, Wire], activ
     return [values[wire] for wire in program.outputs], [tangents.get(wire) for wire in program.outputs]
 
 
+@memoized
 def _tangent_graph(program: Program, inputs: Flags, outputs: Flags) -> Graph[Op]:
     """From the inputs and the chosen ones' tangents, to the outputs and the chosen ones' tangents."""
 
@@ -65,11 +65,8 @@ def _tangent_graph(program: Program, inputs: Flags, outputs: Flags) -> Graph[Op]
         results, tangents = push(program, wires[:count], seeds, active_in_body(program, inputs, outputs))
         return [*results, *filled(tangents, types_of(program, program.outputs), outputs)]
 
-    if (key := ("tangent", inputs, outputs)) not in program.memo:
-        types = types_of(program, program.inputs)
-        program.memo[key] = pruned(both, [*types, *chosen(types, inputs)])
-    graph: Graph[Op] = program.memo[key]
-    return graph
+    types = types_of(program, program.inputs)
+    return pruned(both, [*types, *chosen(types, inputs)])
 
 
 def _apart(results: Sequence[Wire], outputs: Flags) -> Pushed:
@@ -85,7 +82,7 @@ def _definition(node: Node, args: Sequence[Wire], given: Tangents, inputs: Flags
         return results, apply_rule(node, "custom_jvp", [*args, *results], given, outputs)
     ctx = definition_context(node, args, results[0], inputs)
     tangents = [None if d is None else cast(d, dtype_of(ctx.y)) for d in spread(given, tensor_ports(node))]
-    return results, [RULES[node.op.kind].push(ctx, tangents)]
+    return results, [rule_of(node).push(ctx, tangents)]
 
 
 def _cond(node: Node, args: Sequence[Wire], given: Tangents, inputs: Flags, outputs: Flags) -> Pushed:

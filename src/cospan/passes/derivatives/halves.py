@@ -7,7 +7,8 @@ from cospan.frontend.wire import Tracer, Wire
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op
-from cospan.passes.derivatives.rules import Flags, Scattered, Tangents, working_type
+from cospan.ir.rules import Scattered
+from cospan.passes.derivatives.rules import Flags, Tangents, working_type
 from cospan.types.dims import Size
 from cospan.types.tensors import Type
 
@@ -31,7 +32,7 @@ class Halves:
     scatters: tuple[tuple[int, tuple[Size, ...], int], ...] = ()
     """An input, a shape and an axis for each further pair of results, which are indices and values."""
 
-    def scattered(self, results: Sequence[Wire]) -> list[tuple[int, Scattered]]:
+    def scattered(self, results: Sequence[Wire]) -> list[tuple[int, Scattered[Wire]]]:
         """Those pairs among the results of `backward`, each with its input."""
         rest = iter(results[len(results) - 2 * len(self.scatters) :])
         return [(port, Scattered(shape, axis, next(rest), next(rest))) for port, shape, axis in self.scatters]

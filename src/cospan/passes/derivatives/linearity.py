@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 
+from cospan.analysis.axes import addends
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program
-from cospan.ops import PRIMITIVES
-from cospan.passes.derivatives.rules import is_real
+from cospan.ir.traits import Trait
+from cospan.passes.derivatives.rules import derivative_of, is_real
 
 
 class Degree(Enum):
@@ -16,17 +17,6 @@ class Degree(Enum):
     CONSTANT = auto()
     LINEAR = auto()
     OTHER = auto()
-
-
-_ADDENDS = {
-    **dict.fromkeys(("add", "subtract", "concatenate"), slice(None)),
-    **dict.fromkeys(("negative", "cast", "sum", "cumsum", "divide", "gather"), slice(1)),
-    **dict.fromkeys(("reshape", "transpose", "broadcast_to", "slice"), slice(1)),
-    "where": slice(1, 3),
-    "scatter": slice(0, 3, 2),
-    "update_slice": slice(2),
-}
-"""The operands in which an operation is linear, taken together, while its others are constant."""
 
 
 def is_linear(degree: Degree) -> bool:
@@ -76,18 +66,16 @@ def _primitive(node: Node, args: list[Degree]) -> Degree:
         return Degree.ZERO
     if kind == "where" and args[0] is Degree.ZERO:
         return args[2]
-    if kind in ("multiply", "matmul", "bitwise_and") and Degree.ZERO in args:
+    groups = addends(node.op)
+    if (len(groups) > 1 or kind == "bitwise_and") and Degree.ZERO in args:
         return Degree.ZERO
-    if kind in ("multiply", "matmul") and Degree.CONSTANT in args:
-        return args[1] if args[0] is Degree.CONSTANT else args[0]
-    if kind in _ADDENDS:
-        others = list(args)
-        del others[_ADDENDS[kind]]
-        total = _sum(*args[_ADDENDS[kind]])
+    for group in groups:
+        total = _sum(*(args[port] for port in group))
+        others = (degree for port, degree in enumerate(args) if port not in group)
         if not any(map(_varies, others)) and (is_real(node.types[0]) or not _varies(total)):
             return total
     if not any(map(_varies, args)):
         return Degree.CONSTANT
     # A user's primitive can be transposed only by a rule of its own, which is taken at its word.
-    is_opaque = kind not in PRIMITIVES and not node.bodies
+    is_opaque = not node.bodies and not node.op.has(Trait.FLAT) and derivative_of(node.op) is None
     return Degree.LINEAR if is_opaque and Degree.OTHER not in args else Degree.OTHER

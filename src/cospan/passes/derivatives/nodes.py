@@ -14,13 +14,15 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
+from cospan.ir.rules import Derivative
 from cospan.ir.structure import BODIES, call_op
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import cast, dtype_of, widened, working
-from cospan.ops.elementwise import FLOATING
+from cospan.passes.decompose import Supports, decompose
 from cospan.passes.derivatives.custom import CUSTOM, rule_graph
-from cospan.passes.derivatives.rules import CONTROL, RULES, Flags, RuleContext, is_real
+from cospan.passes.derivatives.rules import RULES, Context, Flags, derivative_of, is_real
+from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import TensorType, Type, leaf_types
 
@@ -32,10 +34,16 @@ _OPENED = frozenset(
 )
 """Definitions that are plumbing. Every other stays one box, and so does its derivative."""
 
-_WITH_SLOPES = frozenset((*FLOATING, "multiply", "divide", "remainder", "power", "prod", "cumprod"))
+
+def _stays_closed(op: Op) -> bool:
+    return op.kind not in _OPENED
 
 
-def program_of(body: Graph[Op], types: Sequence[Type]) -> Program:
+def _has_derivative(node: Node) -> bool:
+    return node.op.has(Trait.FLAT) or derivative_of(node.op) is not None
+
+
+def program_of(body: Graph[Op], types: Sequence[Type], supports: Supports = _has_derivative) -> Program:
     """The program of a graph in an attribute, for the definition that is being expanded."""
     if len(body.inputs) != len(types):
         raise Mismatch(f"has a body with {len(body.inputs)} inputs, which is given {len(types)}", None)
@@ -44,11 +52,16 @@ def program_of(body: Graph[Op], types: Sequence[Type]) -> Program:
         raise Mismatch("cannot see inside a free box: give it a meaning with cs.Functor first", None)
     if any(map(is_generic, (*types, *checked.outputs, *checked.signature.params.values()))):
         raise NeedsRank("the types of its inputs")
-    return lower(checked, keep=lambda op: op.kind not in _OPENED, nested=True)
+    return decompose(lower(checked, keep=_stays_closed, nested=True), supports, _stays_closed)
 
 
 def types_of(program: Program, wires: Sequence[int]) -> list[TensorType]:
     return [program.types[wire] for wire in wires]
+
+
+def has_own_derivative(op: Op) -> bool:
+    """Whether a definition must stay closed to keep its derivative, which is not that of its body."""
+    return op.kind in RULES or op.kind in CUSTOM or op.kind == "stop_gradient"
 
 
 def has_rule(node: Node) -> bool:
@@ -58,8 +71,7 @@ def has_rule(node: Node) -> bool:
 
 def is_transparent(node: Node) -> bool:
     """Whether the derivative of the node is that of its body."""
-    kind = node.op.kind
-    return bool(node.bodies) and kind not in (*CONTROL, *CUSTOM, "stop_gradient") and not has_rule(node)
+    return bool(node.bodies) and not node.op.has(Trait.CONTROL) and not has_own_derivative(node.op)
 
 
 def own_arguments(node: Node, args: Sequence[Wire]) -> list[Wire]:
@@ -74,7 +86,7 @@ def tensor_ports(node: Node) -> Flags:
     return tuple(bool(leaf_types(type)) for type in node.bodies[0].memo["checked"].inputs)
 
 
-def definition_context(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags) -> RuleContext:
+def definition_context(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags) -> Context:
     """Where the rule of a library definition applies. It computes in the dtype that the definition does."""
     dtype, flags = working(dtype_of(y)), iter(wanted)
     inputs = own_arguments(node, args)
@@ -82,17 +94,17 @@ def definition_context(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags)
     inputs = [x if labels and not is_real(x.type) else cast(x, dtype) for x in inputs]
     wanted = tuple(is_tensor and next(flags) for is_tensor in tensor_ports(node))
     y = y if dtype == dtype_of(y) else emit(node.op.kind, *inputs, **node.op.attrs)
-    return RuleContext(node.op, inputs, y, wanted, [None] * len(inputs))
+    return Context(node.op, inputs, y, wanted, [None] * len(inputs))
 
 
-def primitive_site(
+def primitive_context(
     node: Node, args: Sequence[Wire], y: Wire, wanted: Flags, makers: dict[int, Op]
-) -> RuleContext:
+) -> Context:
     """Where the rule of a primitive applies. The slopes of halves are in f32, from a result in f32."""
-    if node.op.kind in _WITH_SLOPES and working(dtype_of(y)) != dtype_of(y):
+    if rule_of(node).widens and working(dtype_of(y)) != dtype_of(y):
         args = list(map(widened, args))
         y = emit(node.op.kind, *args, **node.op.attrs)
-    return RuleContext(node.op, args, y, wanted, [*map(makers.get, node.inputs)])
+    return Context(node.op, args, y, wanted, [*map(makers.get, node.inputs)])
 
 
 def emit_again(node: Node, args: Sequence[Wire]) -> list[Wire]:
@@ -109,21 +121,17 @@ def emit_again(node: Node, args: Sequence[Wire]) -> list[Wire]:
     graphs = list(map(graph_of, node.bodies))
     if kind in CUSTOM:
         op = op.replace(body=graphs[0], rule=rule_graph(node))
-    elif kind in CONTROL:
+    elif op.has(Trait.CONTROL):
         op = op.replace(**dict(zip(BODIES[kind], graphs)))
     else:
         op = call_op(graphs[0], name=op.name)
     return current().add(op, args, node.origin)
 
 
+@memoized
 def graph_of(program: Program) -> Graph[Op]:
-    if "graph_with_rules" not in program.memo:
-        live = replace(program, steps=live_steps(program))
-        types = types_of(program, program.inputs)
-        graph = trace_graph(lambda *args: replay(live, args, emit_again), types, definition=True)
-        program.memo["graph_with_rules"] = graph
-    result: Graph[Op] = program.memo["graph_with_rules"]
-    return result
+    live, types = replace(program, steps=live_steps(program)), types_of(program, program.inputs)
+    return trace_graph(lambda *args: replay(live, args, emit_again), types, definition=True)
 
 
 def sources_of(program: Program) -> dict[int, Op]:
@@ -144,11 +152,13 @@ def refusal(node: Node, cause: str) -> Mismatch:
     return error
 
 
-def no_rule(node: Node) -> Mismatch:
+def rule_of(node: Node) -> Derivative:
+    if (rule := derivative_of(node.op)) is not None:
+        return rule
     if node.op.has(Trait.TRANSFER):
-        return refusal(
+        raise refusal(
             node, "has no derivative for a placed diagram: differentiate first, and place the result"
         )
-    return refusal(
+    raise refusal(
         node, f"has no derivative for {node.op.name}: give it one with cs.custom_vjp or cs.custom_jvp"
     )

@@ -18,36 +18,34 @@ from cospan.passes.derivatives.nodes import (
     definition_context,
     emit_again,
     is_transparent,
-    no_rule,
-    primitive_site,
+    primitive_context,
     refusal,
+    rule_of,
     sources_of,
     stamp,
     tensor_ports,
     types_of,
 )
 from cospan.passes.derivatives.rules import (
-    RULES,
     Flags,
     Tangents,
     Term,
     chosen,
     conformed,
+    derivative_of,
     filled,
     spread,
     working_type,
     zeros,
 )
 from cospan.passes.derivatives.sums import Sums
+from cospan.support.caches import memoized
 from cospan.types.dims import Size
 
 Linearised = tuple[Sequence[Wire], Pullback]
 Terms = Iterable[tuple[int, Term]]
 """Cotangents, each with the port of the input that it is for. A port may have several."""
 Recorded = tuple[Sequence[Wire], Callable[[Tangents], Terms]]
-
-_PASSING_ON = ("add", "subtract", "negative", "where", "cast", "reshape", "transpose", "broadcast_to")
-"""A cotangent goes through these unrounded, since a chain of them is one running total."""
 
 
 class Tape:
@@ -102,7 +100,8 @@ class Tape:
             since = len(current().steps)
             if node.op.kind == "reshape" and node.inputs[0] in self.tables:
                 sums.add([(node.inputs[0], term) for term in sums.take_scattered(node.outputs[0])])
-            take = sums.take_unrounded if node.op.kind in _PASSING_ON else sums.take
+            rule = derivative_of(node.op)
+            take = sums.take_unrounded if rule and rule.passes_on else sums.take
             arriving = [take(wire) for wire in node.outputs]
             if any(d is not None for d in arriving):
                 terms = (
@@ -113,14 +112,13 @@ class Tape:
         return sums
 
     def _primitive(self, node: Node, d: Any, makers: dict[int, Op]) -> Sequence[Term]:
-        if node.op.kind not in RULES:
-            raise no_rule(node)
         args, y = [self.values[wire] for wire in node.inputs], self.values[node.outputs[0]]
-        ctx = primitive_site(node, args, y, flags_of(node.inputs, self.active), makers)
+        ctx = primitive_context(node, args, y, flags_of(node.inputs, self.active), makers)
         ctx.masked = node.outputs[0] in self.masked
-        return RULES[node.op.kind].pull(ctx, d)
+        return rule_of(node).pull(ctx, d)
 
 
+@memoized
 def halves_of(
     program: Program,
     inputs: Flags,
@@ -153,11 +151,8 @@ def halves_of(
 
         return tape.outputs, pullback
 
-    if (key := ("halves", inputs, outputs, masked, invariant, tables, unrounded)) not in program.memo:
-        both = split(linearise, types_of(program, program.inputs), outputs, invariant, unrounded)
-        program.memo[key] = replace(both, gives=both.gives[: len(inputs)], scatters=tuple(scatters))
-    halves: Halves = program.memo[key]
-    return halves
+    both = split(linearise, types_of(program, program.inputs), outputs, invariant, unrounded)
+    return replace(both, gives=both.gives[: len(inputs)], scatters=tuple(scatters))
 
 
 def _ruled_halves(node: Node, inputs: Flags, outputs: Flags) -> Halves:
@@ -168,14 +163,14 @@ def _ruled_halves(node: Node, inputs: Flags, outputs: Flags) -> Halves:
             if node.op.kind in CUSTOM:
                 return apply_rule(node, "custom_vjp", [*args, *results], cotangents, inputs)
             ctx = definition_context(node, args, results[0], inputs)
-            pulled: Any = RULES[node.op.kind].pull(ctx, cast(cotangents[0], dtype_of(ctx.y)))
+            pulled: Any = rule_of(node).pull(ctx, cast(cotangents[0], dtype_of(ctx.y)))
             pairs = zip(chosen(pulled, tensor_ports(node)), args, inputs)
             return [conformed(d, x.type) if wanted and d is not None else None for d, x, wanted in pairs]
 
         return results, pullback
 
     program = node.bodies[0]
-    if (key := ("ruled_halves", inputs, outputs)) not in program.memo:
+    if (key := (_ruled_halves, inputs, outputs)) not in program.memo:
         program.memo[key] = split(linearise, types_of(program, program.inputs), outputs)
     halves: Halves = program.memo[key]
     return halves

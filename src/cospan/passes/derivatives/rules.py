@@ -1,111 +1,67 @@
-"""The table of derivative rules, and what a rule works with."""
+"""Finding the derivative rule of an operation, and applying it to wires."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from itertools import compress
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
-from numpy.typing import NDArray
-
+from cospan.frontend import control
+from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
-from cospan.ir.op import Op
-from cospan.library.basics import broadcast, cast, dtype_of, reshape, shape_of, total, widened, working
-from cospan.types.dims import Size, same
+from cospan.ir.op import Op, Primitive
+from cospan.ir.rules import Derivative, Piece, RuleContext, Scattered
+from cospan.library import basics
+from cospan.library.basics import (
+    broadcast,
+    cast,
+    differs,
+    dtype_of,
+    equals,
+    reshape,
+    shape_of,
+    total,
+    where,
+    widened,
+    working,
+)
+from cospan.types.dims import same
 from cospan.types.tensors import TensorType
 
 T = TypeVar("T")
 Flags = tuple[bool, ...]
 Tangents = Sequence[Wire | None]
 """None stands for zeros, which then cost nothing."""
+Term = Wire | Piece[Wire] | Scattered[Wire] | None
+
+RULES: dict[str, Derivative] = {}
+"""For the library definitions that have a better rule than their bodies give."""
 
 
-@dataclass(slots=True)
-class RuleContext:
-    """One use of an operation: its operands, its result, and the operands whose derivatives are `wanted`."""
-
-    op: Op
-    inputs: Sequence[Wire]
-    y: Wire
-    wanted: Flags
-    sources: Sequence[Op | None]
-    """The operation that made each operand, where that is known."""
-    masked: bool = False
-    """Whether a later `where` may leave out some of the result."""
-
-    @property
-    def x(self) -> Wire:
-        return self.inputs[0]
-
-    def constant(self, port: int) -> NDArray[Any] | None:
-        source = self.sources[port]
-        return source["value"].array if source is not None and source.kind == "constant" else None
+def derivative_of(op: Op) -> Derivative | None:
+    return op.operation.derivative if isinstance(op.operation, Primitive) else RULES.get(op.kind)
 
 
-class Piece(NamedTuple):
-    """A cotangent that is zero outside one slice of an axis."""
-
-    axis: int
-    start: Size
-    values: Wire
-    step: int = 1
+def is_pointwise(op: Op) -> bool:
+    return (rule := derivative_of(op)) is not None and rule.is_pointwise
 
 
-class Scattered(NamedTuple):
-    """A cotangent that is zero but for `values`, which are added at some indices of one axis.
+def tamed(value: Wire, d: Wire) -> Wire:
+    """The value, but 0 where it is NaN and `d` is 0.
 
-    That is an axis of `shape`, which may be a reshaping of its value's, as it is for `x[i, j]`.
+    Selecting on `d == 0` alone would be shorter, and would make second derivatives wrong at those places.
     """
-
-    shape: tuple[Size, ...]
-    axis: int
-    indices: Wire
-    values: Wire
+    if not dtype_of(value).is_float:
+        return value
+    return where(equals(d, 0) & differs(value, value), 0, value)
 
 
-Term = Wire | Piece | Scattered | None
-Pull = Callable[[RuleContext, Wire], Sequence[Term]]
-Push = Callable[[RuleContext, Tangents], Wire | None]
+@definition
+def chain_product(d: Wire, slope: Wire) -> Wire:
+    return tamed(d * slope, d)
 
 
-class Rule(NamedTuple):
-    """`pull` takes a cotangent back to the operands, and `push` takes tangents on to the result.
-
-    Neither has to undo or redo broadcasting and casts.
-    """
-
-    pull: Pull
-    push: Push
-
-
-RULES: dict[str, Rule] = {}
-"""By primitive, and by library definition where that has a better rule than its body gives."""
-
-FLAT = frozenset(
-    (
-        *("constant", "size", "arange", "load", "stop_gradient"),
-        *("sign", "floor", "ceil", "trunc", "rint", "floor_divide", "argmax", "argmin", "argsort"),
-        *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-        *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift", "multiply_high"),
-    )
-)
-"""The operations whose derivative is zero."""
-
-CONTROL = ("cond", "scan", "while_loop")
-"""The primitives whose derivatives come from those of their bodies."""
-
-
-def linear(kind: str) -> Callable[[Pull], Pull]:
-    """Registers the transpose of an operation that is linear in its float operands, taken together."""
-
-    def push(ctx: RuleContext, tangents: Tangents) -> Wire:
-        operands = [or_zeros(dx, x.type) if is_real(x.type) else x for x, dx in zip(ctx.inputs, tangents)]
-        return emit(kind, *operands, **ctx.op.attrs)
-
-    def register(pull: Pull) -> Pull:
-        RULES[kind] = Rule(pull, push)
-        return pull
-
-    return register
+@definition
+def chain_quotient(d: Wire, divisor: Wire) -> Wire:
+    return tamed(d / divisor, d)
 
 
 def is_real(type: TensorType) -> bool:
@@ -121,12 +77,20 @@ def or_zeros(wire: Wire | None, type: TensorType) -> Wire:
     return zeros(type) if wire is None else wire
 
 
-def summed(terms: Iterable[Wire | None]) -> Wire | None:
-    result = None
-    for term in terms:
-        if term is not None:
-            result = term if result is None else result + term
-    return result
+class Context(RuleContext[Wire]):
+    """Gives the rules, which lie below the tracer, their way to add boxes."""
+
+    emit = staticmethod(emit)
+    cast = staticmethod(cast)
+    widened = staticmethod(widened)
+    zeros = staticmethod(zeros)
+    broadcast = staticmethod(broadcast)
+    reshape = staticmethod(reshape)
+    permuted = staticmethod(basics.permuted)
+    moved = staticmethod(basics.moved)
+    sliced = staticmethod(basics.sliced)
+    reversed_along = staticmethod(basics.reversed_along)
+    scan = staticmethod(control.scan)
 
 
 def working_type(type: TensorType) -> TensorType:

@@ -4,6 +4,7 @@ import math
 
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
+from cospan.ir.rules import Derivative, RuleContext
 from cospan.library.basics import (
     absolute,
     cast,
@@ -19,12 +20,13 @@ from cospan.library.basics import (
     trunc,
     where,
 )
-from cospan.library.elementary import has_infinities
 from cospan.library.losses import by_label
 from cospan.library.reductions import average_of
-from cospan.passes.derivatives.elementwise import Partial, finite, over, pointwise, slope, tamed, times
-from cospan.passes.derivatives.reductions import reduced, tangent, unreduced
-from cospan.passes.derivatives.rules import RULES, Rule, RuleContext, Tangents, summed
+from cospan.ops.reductions import weighted
+from cospan.ops.rules import Partial, finite, has_infinities, pointwise, slope, summed, tangent
+from cospan.passes.derivatives.rules import RULES, Tangents, chain_product, tamed
+
+Context = RuleContext[Wire]
 
 
 def _sigmoid(x: Wire) -> Wire:
@@ -32,10 +34,10 @@ def _sigmoid(x: Wire) -> Wire:
 
 
 def _share_of_sum(port: int, log_of_base: float) -> Partial:
-    def partial(ctx: RuleContext, d: Wire) -> Wire:
+    def partial(ctx: Context, d: Wire) -> Wire:
         own, other = ctx.inputs[port], ctx.inputs[1 - port]
         lead = where(equals(own, other) & equals(absolute(own), math.inf), 0, own - other)
-        return times(d, _sigmoid(lead if log_of_base == 1 else lead * log_of_base))
+        return ctx.times(d, _sigmoid(lead if log_of_base == 1 else lead * log_of_base))
 
     return partial
 
@@ -53,78 +55,74 @@ def direction_cosine(x: Wire, other: Wire) -> Wire:
 
 
 def _turning(port: int) -> Partial:
-    def partial(ctx: RuleContext, d: Wire) -> Wire:
+    def partial(ctx: Context, d: Wire) -> Wire:
         sine = direction_cosine(*ctx.inputs[::-1])
-        return times(d, (-ctx.y if port else sine) * sine / _length(*ctx.inputs))
+        return ctx.times(d, (-ctx.y if port else sine) * sine / _length(*ctx.inputs))
 
     return partial
 
 
-def _root_of_sum(ctx: RuleContext, d: Wire) -> Wire:
+def _root_of_sum(ctx: Context, d: Wire) -> Wire:
     """A norm has a corner at 0, where 0 is among its subgradients."""
     degree = ctx.op["degree"]
     divisor = 2 * ctx.y if degree == 2 else degree * ctx.x / ctx.y
-    return over(where(equals(ctx.x, 0), 0, d), divisor)
+    return ctx.over(where(equals(ctx.x, 0), 0, d), divisor)
 
 
-pointwise("root_of_sum", _root_of_sum)
-pointwise("fmod", lambda ctx, d: d, lambda ctx, d: times(d, -trunc(ctx.x / ctx.inputs[1])))
-pointwise("relu", lambda ctx, d: where(ctx.y <= 0, 0, d))
-pointwise("logaddexp", _share_of_sum(0, 1), _share_of_sum(1, 1))
-pointwise("logaddexp2", _share_of_sum(0, math.log(2)), _share_of_sum(1, math.log(2)))
-pointwise(
-    "hypot",
-    lambda ctx, d: times(d, direction_cosine(*ctx.inputs)),
-    lambda ctx, d: times(d, direction_cosine(*ctx.inputs[::-1])),
+RULES["root_of_sum"] = pointwise(_root_of_sum)
+RULES["fmod"] = pointwise(lambda ctx, d: d, lambda ctx, d: ctx.times(d, -trunc(ctx.x / ctx.inputs[1])))
+RULES["relu"] = pointwise(lambda ctx, d: where(ctx.y <= 0, 0, d))
+RULES["logaddexp"] = pointwise(_share_of_sum(0, 1), _share_of_sum(1, 1))
+RULES["logaddexp2"] = pointwise(_share_of_sum(0, math.log(2)), _share_of_sum(1, math.log(2)))
+RULES["hypot"] = pointwise(
+    lambda ctx, d: ctx.times(d, direction_cosine(*ctx.inputs)),
+    lambda ctx, d: ctx.times(d, direction_cosine(*ctx.inputs[::-1])),
 )
-pointwise("direction_cosine", _turning(0), _turning(1))
-pointwise("cbrt", lambda ctx, d: over(d, 3 * ctx.y * ctx.y))
-pointwise("log2", lambda ctx, d: over(d, ctx.x * math.log(2)))
-pointwise("log10", lambda ctx, d: over(d, ctx.x * math.log(10)))
-slope("square", lambda x, y: 2 * x)
-slope("softplus", lambda x, y: _sigmoid(x))
-slope("sinh", lambda x, y: emit("cosh", x))
-slope("cosh", lambda x, y: emit("sinh", x))
-slope("tan", lambda x, y: 1 + y * y)
+RULES["direction_cosine"] = pointwise(_turning(0), _turning(1))
+RULES["cbrt"] = pointwise(lambda ctx, d: ctx.over(d, 3 * ctx.y * ctx.y))
+RULES["log2"] = pointwise(lambda ctx, d: ctx.over(d, ctx.x * math.log(2)))
+RULES["log10"] = pointwise(lambda ctx, d: ctx.over(d, ctx.x * math.log(10)))
+RULES["square"] = slope(lambda x, y: 2 * x)
+RULES["softplus"] = slope(lambda x, y: _sigmoid(x))
+RULES["sinh"] = slope(lambda x, y: emit("cosh", x))
+RULES["cosh"] = slope(lambda x, y: emit("sinh", x))
+RULES["tan"] = slope(lambda x, y: 1 + y * y)
 
 
-def _softmax(ctx: RuleContext, d: Wire) -> Wire:
+def _softmax(ctx: Context, d: Wire) -> Wire:
     """The Jacobian is symmetric, so this serves both modes."""
     y = tamed(ctx.y, d)
     return y * (d - total(d * y, ctx.op["axis"], keepdims=True))
 
 
-RULES["softmax"] = Rule(
+RULES["softmax"] = Derivative(
     lambda ctx, d: [_softmax(ctx, d)], lambda ctx, tangents: _softmax(ctx, tangent(ctx, tangents))
 )
 
 
-def _push_log_softmax(ctx: RuleContext, tangents: Tangents) -> Wire:
+def _push_log_softmax(ctx: Context, tangents: Tangents) -> Wire:
     dx = tangent(ctx, tangents)
-    return dx - total(times(dx, exp(ctx.y)), ctx.op["axis"], keepdims=True)
+    return dx - total(ctx.times(dx, exp(ctx.y)), ctx.op["axis"], keepdims=True)
 
 
-RULES["log_softmax"] = Rule(
-    lambda ctx, d: [d - times(total(d, ctx.op["axis"], keepdims=True), exp(ctx.y))], _push_log_softmax
+RULES["log_softmax"] = Derivative(
+    lambda ctx, d: [d - ctx.times(total(d, ctx.op["axis"], keepdims=True), exp(ctx.y))], _push_log_softmax
 )
 
 
-def _shares(ctx: RuleContext) -> Wire:
+def _shares(ctx: Context) -> Wire:
     """Equal infinities share evenly, as tied maxima do."""
     return emit("softmax", finite(ctx.x), axis=ctx.op["axis"])
 
 
-RULES["logsumexp"] = Rule(
-    lambda ctx, d: [times(unreduced(ctx, d), _shares(ctx))],
-    lambda ctx, tangents: reduced(ctx, times(tangent(ctx, tangents), _shares(ctx))),
-)
+RULES["logsumexp"] = weighted(_shares)
 
 
 def _column(x: Wire) -> Wire:
     return reshape(x, (*shape_of(x), 1))
 
 
-def _surprise(ctx: RuleContext) -> Wire:
+def _surprise(ctx: Context) -> Wire:
     """The probabilities less the one-hot labels."""
     logits, labels = ctx.inputs
     classes = positions(shape_of(logits)[-1])
@@ -133,16 +131,16 @@ def _surprise(ctx: RuleContext) -> Wire:
     return emit("softmax", logits) - cast(equals(_column(known), classes), dtype_of(logits))
 
 
-RULES["softmax_cross_entropy"] = Rule(
-    lambda ctx, d: [times(_column(d), _surprise(ctx)), None],
-    lambda ctx, tangents: total(times(tangent(ctx, tangents), _surprise(ctx)), -1),
+RULES["softmax_cross_entropy"] = Derivative(
+    lambda ctx, d: [ctx.times(_column(d), _surprise(ctx)), None],
+    lambda ctx, tangents: total(ctx.times(tangent(ctx, tangents), _surprise(ctx)), -1),
 )
 
 
 class _Normalisation:
     """The statistics of a norm layer, computed again: that is cheaper than keeping them in memory."""
 
-    def __init__(self, ctx: RuleContext) -> None:
+    def __init__(self, ctx: Context) -> None:
         self.weight = ctx.inputs[1] if len(ctx.inputs) > 1 else None
         self.axes = tuple(range(-max(len(ranked(self.weight)) if self.weight is not None else 1, 1), 0))
         self.centres = ctx.op.kind == "layer_norm"
@@ -161,19 +159,19 @@ class _Normalisation:
 
     def projected(self, d: Wire, unit: Wire) -> Wire:
         """Applies the Jacobian of the normalisation, which is symmetric."""
-        return times(self.centred(d) - unit * self.mean(d * unit), self.scale)
+        return chain_product(self.centred(d) - unit * self.mean(d * unit), self.scale)
 
 
-def _pull_norm(ctx: RuleContext, d: Wire) -> list[Wire]:
+def _pull_norm(ctx: Context, d: Wire) -> list[Wire]:
     norm = _Normalisation(ctx)
     unit = tamed(norm.unit, d)
     return [norm.projected(norm.weighted(d), unit), d * unit, d][: len(ctx.inputs)]
 
 
-def _push_norm(ctx: RuleContext, tangents: Tangents) -> Wire | None:
+def _push_norm(ctx: Context, tangents: Tangents) -> Wire | None:
     norm, (dx, dweight, dbias) = _Normalisation(ctx), (*tangents, None, None)[:3]
     through_x = None if dx is None else norm.weighted(norm.projected(dx, tamed(norm.unit, dx)))
-    return summed((through_x, None if dweight is None else times(dweight, norm.unit), dbias))
+    return summed((through_x, None if dweight is None else ctx.times(dweight, norm.unit), dbias))
 
 
-RULES["layer_norm"] = RULES["rms_norm"] = Rule(_pull_norm, _push_norm)
+RULES["layer_norm"] = RULES["rms_norm"] = Derivative(_pull_norm, _push_norm)

@@ -11,8 +11,9 @@ from cospan.ir.op import Op
 from cospan.ir.program import Program
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import agree, cast, shape_of
+from cospan.ops.rules import summed
 from cospan.passes.derivatives.nodes import program_of
-from cospan.passes.derivatives.rules import is_real, or_zeros, summed
+from cospan.passes.derivatives.rules import is_real, or_zeros
 from cospan.support.errors import suggestion
 from cospan.types.dtypes import DtypeVar
 from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type, leaf_types

@@ -35,7 +35,7 @@ _EXPORTS = {
     "api.derivatives": "grad value_and_grad vjp jvp vmap vjp_halves custom_vjp custom_jvp stop_gradient",
     "interop.torch_module": "to_torch",
     "interop.jax_function": "to_jax",
-    "backends.python.module": "to_python",
+    "interop.python": "to_python",
     "types.placements": "Host Replicated Additive Mirrored",
     "interop.onnx": "from_onnx to_onnx",
 }

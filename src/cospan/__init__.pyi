@@ -42,8 +42,8 @@ from cospan.api.wiring import Id as Id
 from cospan.api.wiring import Load as Load
 from cospan.api.wiring import Spider as Spider
 from cospan.api.wiring import Swap as Swap
-from cospan.backends.python.module import to_python as to_python
 from cospan.dialects.ragged.values import Ragged as Ragged
+from cospan.interop.python import to_python as to_python
 from cospan.draw.picture import Picture as Picture
 from cospan.frontend.wire import Wire as Wire
 from cospan.interop.jax_function import to_jax as to_jax

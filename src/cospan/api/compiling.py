@@ -1,62 +1,66 @@
-"""Handing a diagram to a compiler."""
+"""Compiling a graph for a device, and remembering its source so that another machine can do the same."""
 
-from __future__ import annotations
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import numpy as np
 
-from cospan.api.running import has_ragged_types, lowered_unless_placed
-from cospan.api.sources import remember
-from cospan.backends.llvm.compiled import Compiled
+from cospan import pipeline
+from cospan.backends.backend import Backend, Options
+from cospan.backends.executable import Compiled
+from cospan.backends.llvm.compiled import NATIVE, Native
+from cospan.backends.llvm.lowering.weights import release_pages
 from cospan.backends.llvm.runtime.threads import set_thread_count, thread_count
-from cospan.ir.program import Program
-from cospan.passes.simplify.optimize import optimize_program
-from cospan.passes.simplify.stats import RewriteStats
+from cospan.check.arguments import Array, Entry
+from cospan.dialects.dialect import Source
+from cospan.dialects.secure import SECURE
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.support.errors import CheckError
 from cospan.types.tensors import Type
-
-if TYPE_CHECKING:
-    from cospan.api.diagram import Diagram
 
 __all__ = ["Compiled", "set_thread_count", "thread_count"]
 
 
-def compile_diagram(
-    diagram: Diagram,
-    types: Sequence[Type],
-    params: Mapping[str, Any] | None,
-    state: Mapping[int, int] | None,
-    threads: int | None,
-    device: str | None,
-    optimize: bool,
-    reorder: bool,
-    fast_math: bool,
-) -> Any:
-    stats = RewriteStats()
+class Recipe(NamedTuple):
+    """The parameters are not copied a second time: a checksum tells if they have changed since."""
 
-    def optimized(program: Program) -> Program:
-        if not optimize:
-            return program
-        return optimize_program(program, reorder=reorder, fast_math=fast_math, stats=stats)
+    graph: Graph[Op]
+    name: str | None
+    types: Sequence[Type]
+    params: dict[str, Array]
+    checksums: dict[str, int]
 
+
+_RECIPES: WeakKeyDictionary[Compiled, Recipe] = WeakKeyDictionary()
+
+
+def compile_for(device: object, source: Source, name: str | None, options: Options) -> Compiled:
     if device is not None and str(device) != "cpu":
-        from cospan.api import foreign
+        from cospan.backends.array_api.compiled import backend_for
 
-        return foreign.compile_for_device(
-            diagram, types, params, state, threads, device, optimized, fast_math
-        )
-    program = lowered_unless_placed(diagram, types, params)
-    if program is None:
-        from cospan.api import protocol
-
-        return protocol.compile_placed(diagram, types, params, state, threads)
-    kind: type[Compiled] = Compiled
-    if has_ragged_types(program.signature.inputs):
-        from cospan.dialects.ragged.calling import with_named_batch
-        from cospan.dialects.ragged.compiled import RaggedCompiled
-
-        kind, program = RaggedCompiled, with_named_batch(diagram, program, params)
-    compiled = kind(optimized(program), params, state, threads, fast_math)
-    compiled._note_rules(stats.fired)
-    if not state:
-        remember(compiled, diagram, types, params)
+        return pipeline.compile(source, backend_for(device), options)
+    compiled = pipeline.compile(source, NATIVE, options)
+    if not options.state and not SECURE.applies(source):  # Secrets never travel.
+        arrays = Entry(compiled.signature).bind_params(options.params)
+        checksums = {path: _checksum(array) for path, array in arrays.items()}
+        _RECIPES[compiled] = Recipe(source.graph, name, source.types, arrays, checksums)
     return compiled
+
+
+def _checksum(array: Array) -> int:
+    checksum = zlib.crc32(np.ravel(array, "K").view(np.uint8).data)
+    release_pages(array)
+    return checksum
+
+
+def recipe_of(compiled: Compiled) -> Recipe:
+    if (recipe := _RECIPES.get(compiled)) is None:
+        cause = "code that is placed, or compiled with state= or for a device, cannot travel"
+        raise CheckError(f"{cause}: pass the diagram, and each worker compiles it")
+    for path, checksum in recipe.checksums.items():
+        if _checksum(recipe.params[path]) != checksum:
+            raise CheckError(f"the parameter {path!r} was written to after compiling: compile again")
+    return recipe

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import cospan.library  # noqa: F401 (declares the definitions, and what NumPy's functions do on wires)
-from cospan.api import running
+from cospan import pipeline
+from cospan.backends.backend import Options
+from cospan.backends.executable import Compiled
 from cospan.check.check import check, elaborate, has_deferred
 from cospan.check.checker import Checker
 from cospan.check.naming import name_layers, new_identity, require_distinct_layers, with_new_identities
@@ -14,7 +16,7 @@ from cospan.check.parameters import initial_values, loads
 from cospan.check.parts import name_layers_among, note_places
 from cospan.dialects.ragged.values import of_examples
 from cospan.dialects.secure import placing
-from cospan.dialects.secure.placement_inference import check_placed
+from cospan.dialects.dialect import Source
 from cospan.frontend.building import is_tracing
 from cospan.frontend.wire import Wire, has_wires, inline
 from cospan.graph import terms
@@ -164,12 +166,8 @@ class Diagram:
 
     def check(self, *types: Any, params: Mapping[str, Any] | None = None) -> Signature:
         """Proves the diagram well typed for all sizes. With no types, it infers the most general ones."""
-        checked = check_placed(self.graph, declared_types(self, types) if types else (), params)
-        if running.has_ragged_types(checked.inputs):
-            from cospan.dialects.ragged import calling
-
-            calling.check_rows(checked)
-        return checked.signature
+        source = Source(self.graph, declared_types(self, types) if types else (), params)
+        return pipeline.checked(source).signature
 
     def init(self, seed: int = 0, *types: Any) -> dict[str, NDArray[Any]]:
         """Fresh parameters by path. `types` are for layers inside a function that waits for them."""
@@ -187,7 +185,7 @@ class Diagram:
             graph = self.graph if params is None else self.open_params().graph
             results = inline(graph, args if params is None else (params, *args))
             return results[0] if len(results) == 1 else tuple(results)
-        return running.run(self, args, params)
+        return pipeline.call(self.graph, self._name, args, params)
 
     def _belongs_in_trace(self, args: Sequence[Any], params: object) -> bool:
         return params is None and is_tracing() and (not args or bool(loads(self.graph)))
@@ -202,16 +200,18 @@ class Diagram:
         optimize: bool = True,
         reorder: bool = False,
         fast_math: bool = False,
-    ) -> Any:
+    ) -> Compiled:
         """One native program for all the sizes that the types allow, with the parameters bound.
 
         `state={input: output}` feeds an output back to an input, in buffers that the result owns. `reorder`
         and `fast_math` are those of `optimize`, and `fast_math` also fuses multiply-adds anywhere.
         """
-        from cospan.api.compiling import compile_diagram
+        from cospan.api.compiling import compile_for
 
         declared = declared_types(self, of_examples(types)) if types else ()
-        return compile_diagram(self, declared, params, state, threads, device, optimize, reorder, fast_math)
+        source = Source(self.graph, declared, {} if params is None else params)
+        options = Options(params, state, threads, optimize, reorder, fast_math, show=Diagram)
+        return compile_for(device, source, self.name, options)
 
     def draw(
         self,

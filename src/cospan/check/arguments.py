@@ -10,6 +10,7 @@ from cospan.check.parameters import flatten
 from cospan.ir.dce import live_steps
 from cospan.ir.op import flat
 from cospan.ir.program import Program, Signature
+from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, Origin, suggestion
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Dim, substitute, symbols
@@ -74,6 +75,12 @@ def type_of(value: Any) -> Type:
     raise CheckError(f"an argument is an array, a number or a dict of them, not {value!r:.80}")
 
 
+def param_type_of(value: Any) -> Type | None:
+    """None for what is no array of numbers: a parameter that nothing loads may be anything."""
+    array = as_array(value)
+    return type_of(array) if array.dtype.kind in "biufV" else None
+
+
 def flat_arguments(types: Sequence[Type], args: Sequence[Any]) -> list[Array]:
     """The tensors of arguments that fit these types."""
     found = []
@@ -126,7 +133,7 @@ class Entry:
         self.signature = signature
         self._words = dict(_computed_sizes(in_words, ())) if in_words else {}
         self._names = [name for name in symbols_of(signature.inputs) if name.isidentifier()]
-        self._solved: dict[tuple[Type, ...], dict[str, int]] = {}
+        self._solved = BoundedCache[tuple[Type, ...], dict[str, int]](_MAX_REMEMBERED)
 
     def bind(self, args: Sequence[Any]) -> tuple[list[Array], dict[str, int]]:
         """The tensors of a call, and the value of each dim. Raises CheckError if the arguments do not fit."""
@@ -163,8 +170,6 @@ class Entry:
                 decide_at_most(substitute(each.excess, solved), 0) is not False for each in conditions
             ):
                 require_word(size, solved, origin)
-        if len(self._solved) >= _MAX_REMEMBERED:
-            self._solved.clear()
         self._solved[types] = solved
         return solved
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cospan.api import foreign
+from cospan import pipeline
 from cospan.api.tracing import as_diagram
 from cospan.backends.array_api.finding import jax_library
 from cospan.dialects.secure.flow import require_unplaced
@@ -24,7 +24,7 @@ def to_jax(
     require_unplaced(diagram.graph, (), "to_jax")
 
     def function(*args: Any, params: Mapping[str, Any] | None = params) -> Any:
-        return foreign.run(diagram, args, params, library, check_indices)
+        return pipeline.call_on(library, diagram.graph, diagram.name, args, params, check_indices)
 
     function.__name__ = function.__qualname__ = diagram.name or "diagram"
     return function

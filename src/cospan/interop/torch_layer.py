@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from cospan.analysis.statistics import running_statistics
-from cospan.api import foreign
+from cospan import pipeline
 from cospan.api.diagram import Diagram
 from cospan.backends.array_api.finding import family_of, has_foreign, library_of, torch_library
 from cospan.backends.array_api.torch_compiler import Staged
@@ -87,4 +87,4 @@ def _staged(diagram: Diagram) -> Staged:
 def _run(diagram: Diagram, args: tuple[Any, ...], params: Mapping[str, Any]) -> Any:
     values = (*args, params)
     library = library_of(values) if has_foreign(values) else torch_library(torch.get_default_device())
-    return foreign.run(diagram, args, params, library)
+    return pipeline.call_on(library, diagram.graph, diagram.name, args, params)

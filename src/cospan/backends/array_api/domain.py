@@ -150,10 +150,14 @@ class Arrays:
         return results
 
 
+def supports(node: Node) -> bool:
+    return node.op.kind in KINDS
+
+
 def require_rules(program: Program, library: Library) -> None:
     """Refuses a program with a box whose meaning is NumPy code, as a user's own primitive's is."""
     for node in live_steps(program):
-        if node.op.kind not in KINDS and not node.bodies:
+        if not supports(node) and not node.bodies:
             cause = f"{node.op.name} runs only on NumPy arrays, not on those of {library.name}"
             raise CospanError(cause, node.origin)
         for body in node.bodies:

@@ -1,4 +1,4 @@
-"""A compiled program as the user calls it: arguments in, results out, and state in between."""
+"""The native back end: a program as one call of machine code, which writes its state in place."""
 
 import operator
 import time
@@ -9,12 +9,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cospan.backends.llvm.explain import Explanation, explain
-from cospan.backends.llvm.lowering.rules import lower_to_stages
+from cospan.backends.llvm.lowering.rules import RULES, lower_to_stages
 from cospan.backends.llvm.running.loading import Trampoline
 from cospan.backends.llvm.running.machine import Machine
 from cospan.backends.llvm.running.memory import Array, guards_pages
 from cospan.backends.llvm.running.records import flattened, outline_of, rebuilt
-from cospan.backends.llvm.running.state import State, checked_feedback, leaf_feedback
+from cospan.backends.backend import Backend, Options, Params
+from cospan.backends.executable import Compiled
+from cospan.backends.state import Memory
+from cospan.types.dtypes import DType
+from cospan.types.tensors import Type
 from cospan.backends.llvm.runtime.pool import MAX_THREADS
 from cospan.backends.llvm.runtime.stacks import require_room, this_thread
 from cospan.backends.llvm.scheduling.plan import make_plan
@@ -35,45 +39,51 @@ def _no_shortcut(arrays: tuple[Any, ...]) -> None:
     return None
 
 
-class Compiled:
-    """Native code for a diagram, called like the diagram but without the inputs that hold state."""
+class _Frames(Memory):
+    """The memory of a machine, whose trampolines have the addresses of the state built in."""
 
-    def __init__(
-        self,
-        program: Program,
-        params: Mapping[str, Any] | None = None,
-        state: Mapping[int, int] | None = None,
-        threads: int | None = None,
-        fast_math: bool = False,
-    ) -> None:
-        self.signature = signature = program.signature
-        """The types of all the inputs and outputs, those of the state among them."""
-        feedback = checked_feedback(signature, state)
-        self._takes = [type for position, type in enumerate(signature.inputs) if position not in feedback]
-        gives = tuple(
-            type for position, type in enumerate(signature.outputs) if position not in feedback.values()
-        )
-        self._entry = Entry(
-            Signature(signature.inputs, gives, signature.params, signature.conditions), program
-        )
-        threads = _checked_threads(threads)
+    machine: Machine
+
+    def __init__(self) -> None:
+        self.shortcut: list[Any] = [_no_shortcut, {}]
+        """The trampoline of the latest call, and its dims: the next call probably has the same shapes."""
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
+        return self.machine.new_state(shape, dtype.numpy)
+
+    def owned(self, type: Type, value: Any) -> list[Array]:
+        copies = []
+        for array in self.tensors(type, value):
+            copies.append(self.machine.new_state(array.shape, array.dtype))
+            copies[-1][...] = array
+        return copies
+
+    def use_state(self, tensors: Sequence[Array]) -> None:
+        self.shortcut[:] = _no_shortcut, {}
+        self.machine.use_state(tensors)
+
+
+class Native(Compiled):
+    def __init__(self, program: Program, options: Options) -> None:
+        super().__init__(program.signature, options.state, memory := _Frames(), program)
+        threads, gives = _checked_threads(options.threads), self._entry.signature.outputs
         with paused_collector(len(program.steps) + _BOXES_OF_LLVM):
-            lowered = lower_to_stages(
-                program, self._entry.bind_params(params), leaf_feedback(signature, feedback), fast_math
-            )
-            plan = make_plan(lowered, sorted(symbols_of(signature.inputs)), share_memory=not guards_pages())
-            self._machine = Machine(plan, threads)
-        self._state = State(signature, list(feedback), self._machine)
-        self._is_pure = not feedback
+            weights = self._entry.bind_params(options.params)
+            lowered = lower_to_stages(program, weights, self._state.fed, options.fast_math)
+            dims = sorted(symbols_of(self.signature.inputs))
+            plan = make_plan(lowered, dims, share_memory=not guards_pages())
+            self._machine = memory.machine = Machine(plan, threads)
+        self._shortcut, self._rules = memory.shortcut, options.fired
+        self._is_pure = not self._state.feedback
         self._has_products = any(stage.product for kernel in plan.kernels for stage in kernel.stages)
-        self._rules: Mapping[str, int] = {}
         self._arguments, self._results = outline_of(enumerate(self._takes)), outline_of(enumerate(gives))
         # Records, and tensors that may come as NumPy scalars, are made into arrays before the shortcut.
         is_flat = all(type(declared) is TensorType and declared.shape for declared in self._takes)
         self._flattens = None if is_flat else self._arguments
         self._gives_one_tensor = [type(declared) for declared in gives] == [TensorType]
-        # The trampoline of the latest call, and its dims: the next call probably has the same shapes.
-        self._shortcut: tuple[Trampoline, Mapping[str, int]] = _no_shortcut, {}
+
+    def apply(self, args: Sequence[Any], params: Params = None) -> Any:
+        return self(*args)
 
     def __call__(self, *args: Any) -> Any:
         if self._has_products and not this_thread.has_room:
@@ -107,7 +117,7 @@ class Compiled:
         """The long way, for arguments that the shortcut did not take, and for failures."""
         if isinstance(outcome, bytes):
             self._machine.fail(outcome)
-        arrays, sizes = self._bind(args)
+        arrays, sizes = self._prepared(args)
         for trampoline in self._machine.trampolines(arrays, sizes):
             try:
                 outcome = trampoline(arrays)
@@ -122,48 +132,25 @@ class Compiled:
         if not isinstance(outcome, tuple):
             raise CheckError("another thread reshaped an argument during the call")
         if self._arguments is not None and not self._machine.guards:
-            self._shortcut = trampoline, sizes
+            self._shortcut[:] = trampoline, sizes
         return outcome, sizes
 
     def _note_failure(self, trampoline: Trampoline) -> None:
         if not self._is_pure and trampoline is not _no_shortcut and self._machine.spoiled_state(trampoline):
             self._state.is_spoiled = True
-            self._shortcut = _no_shortcut, {}
+            self._shortcut[:] = _no_shortcut, {}
 
-    def _bind(self, args: Sequence[Any]) -> tuple[tuple[Array, ...], Mapping[str, int]]:
-        if len(args) != len(self._takes):
-            takes = ", ".join(map(str, self._takes))
-            raise CheckError(f"this takes {len(self._takes)} arguments ({takes}), but gets {len(args)}")
-        leaves, sizes = self._entry.bind(args) if self._is_pure else self._state.bind(self._entry, args)
+    def _prepared(self, args: Sequence[Any]) -> tuple[tuple[Array, ...], Mapping[str, int]]:
+        leaves, sizes = self._bind(args)
         return self._machine.prepared(leaves), sizes
 
-    @property
-    def state(self) -> dict[int, Any]:
-        """A copy of the state, by input position."""
-        with self._state.lock:
-            return self._state.copy()
-
-    def set_state(self, values: Mapping[int, Any]) -> None:
-        """Copies values into the state, by input position. The other positions stay as they are."""
-        with self._state.lock:
-            self._shortcut = _no_shortcut, {}
-            self._state.set(values)
-
-    def reset_state(self) -> None:
-        """Makes the state zeros again, shaped by the next call."""
-        with self._state.lock:
-            self._shortcut = _no_shortcut, {}
-            self._state.reset()
-
     def explain(self, *args: Any) -> Explanation:
-        """Which boxes fused into which kernels; with arguments, their times too. The state stays as it is."""
         if not args and (self._takes or not self._state.is_ready):
             return explain(self._machine.plan, self._rules)
         if self._has_products:
             require_room()
         with self._state.lock, self._state.borrowed() as restore:
-            self._shortcut = _no_shortcut, {}
-            arrays, sizes = self._bind(args)
+            arrays, sizes = self._prepared(args)
             trampoline, ticks = self._machine.profiler(arrays, sizes)
             seconds: list[float] = []
             samples = []
@@ -181,16 +168,6 @@ class Compiled:
             self._machine.plan, self._rules, np.median(samples, axis=0).tolist(), float(np.median(seconds))
         )
 
-    def _note_rules(self, fired: Counter[str]) -> None:
-        self._rules = dict(fired.most_common())
-
-    def __repr__(self) -> str:
-        return f"<compiled {self.signature}>"
-
-    def __reduce__(self) -> NoReturn:
-        hint = "pickle the diagram, and compile it where it arrives; on Dask, use interop.dask.map_rows"
-        raise TypeError(f"machine code cannot be pickled: {hint}")
-
 
 def _checked_threads(threads: Any) -> int | None:
     if threads is None:
@@ -198,3 +175,6 @@ def _checked_threads(threads: Any) -> int | None:
     if isinstance(threads, bool) or not hasattr(threads, "__index__") or not 1 <= threads <= MAX_THREADS:
         raise CheckError(f"threads is a count from 1 to {MAX_THREADS}, not {threads!r:.80}")
     return operator.index(threads)
+
+
+NATIVE = Backend("LLVM", Native, supports=lambda node: node.op.kind in RULES)

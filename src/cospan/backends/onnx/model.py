@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from onnx import helper
+from onnx import ModelProto, helper
+from functools import partial
+from cospan.backends.backend import Backend, Options
 
 import cospan
 from cospan.api.diagram import Diagram, declared_types
@@ -11,7 +13,7 @@ from cospan.api.running import has_ragged_types
 from cospan.api.tracing import as_diagram
 from cospan.backends.onnx.boundary import CODES
 from cospan.backends.onnx.layers import LAYERS
-from cospan.backends.onnx.rules import Walk
+from cospan.backends.onnx.rules import RULES, Walk
 from cospan.backends.onnx.sizes import Sizes
 from cospan.backends.onnx.writer import Value, Writer, described
 from cospan.check.arguments import Entry
@@ -29,14 +31,23 @@ from cospan.types.dtypes import DType, f64, i64
 from cospan.types.tensors import NatType, RecordType, ShapeType, TensorType, Type, leaf_types
 
 
-def export(diagram: Diagram, types: Sequence[Any], params: Mapping[str, Any] | None) -> Any:
-    diagram = as_diagram(diagram, "to_onnx")
-    program = _program(diagram, types, params)
+def backend_for(graph: Graph[Op], name: str | None) -> Backend[ModelProto]:
+    """The ports of the model are called what the wires of the graph are."""
+    remedy = "export it before placing it, or run it with cospan party"
+    refusals = {
+        "placed": f"to_onnx cannot keep the secrets of a placed diagram: {remedy}",
+        "ragged": "ONNX has no ragged tensors: export the diagram at padded types",
+    }
+    export = partial(_model, graph, name or "diagram")
+    return Backend("ONNX", export, lambda node: node.op.kind in RULES, lambda op: op.kind in LAYERS, refusals)
+
+
+def _model(graph: Graph[Op], title: str, program: Program, options: Options) -> ModelProto:
     signature, writer = program.signature, Writer()
-    arrays = Entry(signature).bind_params(params)
+    arrays = Entry(signature).bind_params(options.params)
     weights = {path: Value(writer, writer.fresh(path), type.dtype) for path, type in signature.params.items()}
-    takes = _ports(diagram.graph, "input", signature.inputs)
-    gives = _ports(diagram.graph, "output", signature.outputs)
+    takes = _ports(graph, "input", signature.inputs)
+    gives = _ports(graph, "output", signature.outputs)
     inputs = [Value(writer, writer.fresh(name), _tensor(type)[0]) for name, type in takes]
     outputs = [Value(writer, writer.fresh(name), _tensor(type)[0]) for name, type in gives]
 
@@ -58,7 +69,7 @@ def export(diagram: Diagram, types: Sequence[Any], params: Mapping[str, Any] | N
         for side in ((inputs, takes), (outputs, gives))
     )
     model = helper.make_model_gen_version(
-        helper.make_graph(writer.nodes, diagram.name or "diagram", *boundary),
+        helper.make_graph(writer.nodes, title, *boundary),
         opset_imports=[helper.make_opsetid("", writer.opset)],
         producer_name="cospan",
         producer_version=cospan.__version__,
@@ -71,16 +82,6 @@ def export(diagram: Diagram, types: Sequence[Any], params: Mapping[str, Any] | N
             raw_data=array.tobytes(),
         )
     return model
-
-
-def _program(diagram: Diagram, types: Sequence[Any], params: Mapping[str, Any] | None) -> Program:
-    declared = declared_types(diagram, types) if types else ()
-    checked = check(diagram.graph, declared, {} if params is None else params)
-    require_unplaced(checked.graph, (*checked.inputs, *checked.outputs), "to_onnx")
-    if has_ragged_types(checked.inputs):
-        raise CospanError("ONNX has no ragged tensors: export the diagram at padded types")
-    program = lower(checked, keep=lambda op: op.kind in LAYERS)
-    return lower_fixed(lower(checked)) if uses_fixed(program) else program
 
 
 def _ports(graph: Graph[Op], side: str, types: Sequence[Type]) -> list[tuple[str, Type]]:

@@ -1,17 +1,20 @@
-"""`cs.to_python`: a whole module, with the imports and helpers that its functions turn out to need."""
+"""A whole module, with the imports and helpers that its functions turn out to need."""
 
 import ast
 import builtins
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
+from cospan.backends.backend import Backend, Options
 
 from cospan.api.diagram import declared_types
 from cospan.api.running import has_ragged_types, lowered_unless_placed
 from cospan.api.tracing import as_diagram
 from cospan.backends.python import helpers, literals, syntax
 from cospan.backends.python.boundary import main_function
-from cospan.backends.python.functions import Definitions, usual_name
+from cospan.backends.python.functions import KINDS, Definitions, usual_name
 from cospan.check.arguments import Entry
 from cospan.check.check import check
 from cospan.check.checked import Checked
@@ -37,30 +40,21 @@ _BUILTINS = ("float", "len", "max", "min", "range", "reversed")
 """Those that generated functions call. They may use any other builtin's name for a variable."""
 
 
-def to_python(
-    diagram: Any, *types: Any, params: Mapping[str, Any] | None = None, embed: bool | None = None
-) -> str:
-    """The source of a module that needs only NumPy, whose function has the diagram's name.
+def backend_for(checked: Checked, name: str | None, embed: bool | None) -> Backend[str]:
+    """The arguments of the main function are called what the wires of the graph are."""
+    write = partial(_module, checked, syntax.identifier(name or "diagram"), embed)
+    refusals = {kind: f"to_python cannot write a {kind} diagram" for kind in ("placed", "ragged")}
+    return Backend("Python", write, lambda node: node.op.kind in KINDS, _is_definition, refusals)
 
-    It takes the diagram's inputs, then `params` if there are any. With `embed`, the given parameters are
-    written into the module as that argument's default; left out, they are if they have at most 4 MiB.
-    """
-    diagram = as_diagram(diagram, "to_python")
-    declared = declared_types(diagram, types) if types else ()
-    checked = check(diagram.graph, declared, params)
-    plain = lowered_unless_placed(diagram, checked.inputs, params or checked.signature.params)
-    if plain is None or has_ragged_types(checked.inputs):
-        raise CheckError(f"to_python cannot write a {'placed' if plain is None else 'ragged'} diagram")
-    program = lower(checked, _is_definition)
-    program = plain if uses_fixed(program) else _unwrapped(program, checked)
+
+def _module(checked: Checked, title: str, embed: bool | None, program: Program, options: Options) -> str:
     available = _helpers()
     used = {node.id for tree in available.values() for node in syntax.names_in(tree)}
     names = syntax.Names([*_IMPORTS, *_BUILTINS, *available])
-    title = syntax.identifier(diagram.name or "diagram")
     # No other function may take the name of a builtin that a helper calls, nor that of the main one.
     definitions = Definitions(syntax.Names([title, *used.intersection(dir(builtins))], names))
     with paused_collector(checked.size):
-        weights = _weights(definitions, program, params, embed)
+        weights = _weights(definitions, program, options.params, embed)
         main = main_function(definitions, program, _input_names(checked), weights)
         body = [*definitions.constants, *definitions.functions, main]
         needed = _needed(available, body)
@@ -73,13 +67,13 @@ def _is_definition(op: Op) -> bool:
     return op.kind == "call" or (isinstance(op.operation, Macro) and not op.graphs)
 
 
-def _unwrapped(program: Program, checked: Checked) -> Program:
+def unwrapping(backend: Backend[str], program: Program) -> Backend[str]:
     """A diagram that is one named box is written as what is in that box."""
     calls = [node for node in program.steps if node.op.kind != "load"]
     if len(calls) != 1 or not calls[0].bodies or calls[0].op.kind in ("cond", "scan", "while_loop"):
-        return program
+        return backend
     name = calls[0].op.name
-    return lower(checked, lambda op: _is_definition(op) and op.name != name)
+    return replace(backend, keeps=lambda op: _is_definition(op) and op.name != name)
 
 
 def _input_names(checked: Checked) -> list[str]:

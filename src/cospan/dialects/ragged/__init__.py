@@ -1,1 +1,51 @@
 """Turns a program over ragged tensors into one over packed, dense ones."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from cospan.backends.backend import Backend
+from cospan.dialects.dialect import Dialect, Lower, Source
+from cospan.ir.program import Program
+from cospan.types.dims import is_ragged
+from cospan.types.patterns import parts
+from cospan.types.tensors import Type
+
+
+def _has_ragged(types: Iterable[Type]) -> bool:
+    return any(is_ragged(part) for type in types for part in parts(type))
+
+
+class _Ragged(Dialect):
+    name = "ragged"
+
+    def applies(self, source: Source) -> bool:
+        return _has_ragged(source.checked.inputs)
+
+    def lower(self, source: Source, lower: Lower) -> Program:
+        from cospan.dialects.ragged.calling import with_named_batch
+
+        return with_named_batch(lower(source), lambda types: lower(replace(source, types=types)))
+
+    def wrap(self, backend: Backend[Any]) -> Backend[Any]:
+        from cospan.dialects.ragged.calling import OnRows
+
+        return replace(backend, compile=partial(OnRows, backend.compile))
+
+    def check(self, source: Source) -> Source:
+        if self.applies(source):
+            from cospan.dialects.ragged.calling import check_rows
+
+            check_rows(source.checked)
+        return source
+
+    def enter(self, source: Source, args: Sequence[Any]) -> tuple[Source, Sequence[Any]]:
+        if not _has_ragged(source.types):
+            return source, args
+        from cospan.dialects.ragged.calling import at_any_lengths
+
+        return replace(source, types=at_any_lengths(source.graph, source.types)), args
+
+
+RAGGED = _Ragged()

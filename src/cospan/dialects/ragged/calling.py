@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from cospan.api.running import has_ragged_types, lowered
+from cospan.backends.backend import Options, Params
+from cospan.backends.executable import Compiled
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.support.caches import memoized
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry, type_of
 from cospan.check.check import check
@@ -14,8 +18,8 @@ from cospan.check.checked import Checked
 from cospan.check.lower import lower
 from cospan.check.parameters import flatten
 from cospan.dialects.ragged.analysis import Conflict, analyse, follow_rows
-from cospan.dialects.ragged.boundary import Boundary, pack
 from cospan.dialects.ragged.values import for_any_lengths
+from cospan.dialects.ragged.boundary import Boundary, is_ragged_type, pack
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError, TraceError
 from cospan.types.dims import Dim, Size, same
@@ -24,9 +28,8 @@ from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
 if TYPE_CHECKING:
-    from cospan.api.diagram import Diagram
+    from cospan.backends.llvm.explain import Explanation
 
-_MAX_PLANS = 32
 _MAX_NAMINGS = 32
 
 
@@ -39,25 +42,30 @@ def check_rows(checked: Checked) -> None:
     analyse(program)
 
 
-class _Plan:
-    """The interpreter for one set of types, at any lengths."""
+class OnRows(Compiled):
+    """The packed program on any back end, for all lengths. It takes and gives `Ragged` values."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(
+        self, compile: Callable[[Program, Options], Compiled], program: Program, options: Options
+    ) -> None:
+        super().__init__(program.signature, options.state)
+        for port in self._state.feedback:
+            if is_ragged_type(type_ := program.signature.inputs[port]):
+                raise CheckError(f"state cannot be ragged, but input {port} is {type_}")
         packed = pack(program)
-        self.program, self.boundary, self.entry = (
-            packed.program,
-            Boundary(packed),
-            Entry(packed.program.signature),
-        )
+        self._dense = compile(packed.program, options)
+        self._state = self._dense._state
+        self._boundary = Boundary(packed, self._state.feedback)
 
-    def __call__(self, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
-        dense, row_sizes = self.boundary.arguments(args)
-        leaves, sizes = self.entry.bind(dense)
-        results = Interpreter(self.program, sizes)(leaves, self.entry.bind_params(params))
-        return self.boundary.results(self.entry.results(results, sizes), row_sizes)
+    def apply(self, args: Sequence[Any], params: Params = None) -> Any:
+        dense, sizes = self._boundary.arguments(args)
+        return self._boundary.results(self._dense.apply(dense, params), sizes)
+
+    def explain(self, *args: Any) -> Explanation:
+        return self._dense.explain(*(self._boundary.arguments(args)[0] if args else ()))
 
 
-def with_named_batch(diagram: Diagram, program: Program, params: Mapping[str, Any] | None) -> Program:
+def with_named_batch(program: Program, lowered_at: Callable[[Sequence[Type]], Program]) -> Program:
     """The program with a dim for its number of rows, if an axis of the same length might pass for the batch.
 
     Dense inputs that start with that length get the dim too, as few of them as will do.
@@ -83,7 +91,7 @@ def with_named_batch(diagram: Diagram, program: Program, params: Mapping[str, An
     choices = (each for count in range(len(ports) + 1) for each in itertools.combinations(ports, count))
     for chosen in itertools.islice(choices, _MAX_NAMINGS):
         try:
-            other = lowered(diagram, [named(type, k in chosen) for k, type in enumerate(types)], params)
+            other = lowered_at([named(type, k in chosen) for k, type in enumerate(types)])
             follow_rows(other)
         except Conflict as conflict:
             hint = 'if an axis here is the batch, give both one dim in the types, as in f32["b", j0]'
@@ -94,35 +102,21 @@ def with_named_batch(diagram: Diagram, program: Program, params: Mapping[str, An
     return program
 
 
-def run(diagram: Diagram, args: Sequence[Any], params: Mapping[str, Any] | None) -> Any:
-    values = flatten({} if params is None else params)
-    types = _declared(diagram) or _argument_types(args)
-    plans = diagram.graph.memo.setdefault("ragged plans", {})
-    key = types, *((path, getattr(v, "dtype", None), getattr(v, "shape", None)) for path, v in values.items())
-    if (plan := plans.get(key)) is None:
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-        plan = plans[key] = _Plan(with_named_batch(diagram, lowered(diagram, types, values), values))
-    return plan(args, values)
-
-
-def _declared(diagram: Diagram) -> tuple[Type, ...]:
-    """The diagram's own input types, if complete and ragged. They name the batch, and give bounds."""
-    memo = diagram.graph.memo
-    if "ragged inputs" not in memo:
-        inputs = check(diagram.graph, tolerant=True).inputs
-        memo["ragged inputs"] = (
-            inputs if has_ragged_types(inputs) and not any(map(is_generic, inputs)) else ()
-        )
-    types: tuple[Type, ...] = memo["ragged inputs"]
-    return types
-
-
-def _argument_types(args: Sequence[Any]) -> tuple[Type, ...]:
+def at_any_lengths(graph: Graph[Op], types: Sequence[Type]) -> tuple[Type, ...]:
+    """The types for a call, at which one program serves rows of all lengths."""
+    if declared := _declared(graph):
+        return declared
     names: dict[Dim, Dim] = {}
-    types = tuple(for_any_lengths(type_of(arg), names) for arg in args)
-    shapes = (leaf.shape for type_ in types for leaf in leaf_types(type_))
+    general = tuple(for_any_lengths(type_, names) for type_ in types)
+    shapes = (leaf.shape for type_ in general for leaf in leaf_types(type_))
     if any(has_ragged(shape) and same(shape[0], 0) for shape in shapes):
         # With no rows, `b * j0` would be plain 0, and no longer say that it merges a batch.
-        return tuple(with_zero_as(Dim("empty"), type_) for type_ in types)
-    return types
+        return tuple(with_zero_as(Dim("empty"), type_) for type_ in general)
+    return general
+
+
+@memoized
+def _declared(graph: Graph[Op]) -> tuple[Type, ...]:
+    """The diagram's own input types, if complete and ragged. They name the batch, and give bounds."""
+    inputs = check(graph, tolerant=True).inputs
+    return inputs if any(map(is_ragged_type, inputs)) and not any(map(is_generic, inputs)) else ()

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from cospan.check.check import check
+from cospan.dialects.dialect import Source
 from cospan.check.checked import Checked, Typing
 from cospan.dialects.secure.flow import is_placed, require_room_on_shares
 from cospan.graph.hypergraph import Graph
@@ -26,20 +26,19 @@ Uses = frozenset[tuple[Fields, Placement | None]]
 _UNUSED: Uses = frozenset()
 
 
-def check_placed(graph: Graph[Op], types: Sequence[Type], params: Mapping[str, Any] | None) -> Checked:
-    """As `check`. An input or a parameter with no place gets one, if all its uses are there."""
-    checked = check(graph, types, params)
-    if not is_placed(checked.graph, (*checked.inputs, *checked.outputs)):
-        return checked
+def with_places_inferred(source: Source) -> Source:
+    """An input or a parameter with no place gets one, if all its uses are there."""
+    checked = source.checked
     found, signature = places_of_use(checked), checked.signature
     inputs = tuple(map(_housed, signature.inputs, found.inputs))
     housed = {path: _housed(type, found.params.get(path, _UNUSED)) for path, type in signature.params.items()}
     if (inputs, housed) != (signature.inputs, signature.params):
         # What cannot be there, as when it decides a branch on shares, stays unplaced.
         with suppress(CheckError):
-            checked = check(graph, inputs, housed)
+            placed = Source(source.graph, inputs, housed)
+            checked, source = placed.checked, placed
     require_room_on_shares(checked)
-    return checked
+    return source
 
 
 def _housed(type: Type, uses: Uses) -> Type:

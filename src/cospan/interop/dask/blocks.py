@@ -7,13 +7,18 @@ from typing import Any
 
 from cospan.analysis.independence import ROWS
 from cospan.api.diagram import Diagram
-from cospan.api.running import has_ragged_types, lowered_unless_placed
+from dataclasses import replace
+from cospan import pipeline
+from cospan.backends.llvm.compiled import NATIVE
+from cospan.dialects.dialect import Source
 from cospan.check.arguments import Entry, flat_arguments, type_of
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
 from cospan.support.extras import require
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import RecordType, TensorType, Type
+
+_DASK = replace(NATIVE, refusals={k: f"a {k} diagram cannot run on Dask" for k in ("placed", "ragged")})
 
 
 def dask_arrays() -> Any:
@@ -56,10 +61,7 @@ def program_on_rows(
     if len(types) != diagram.inputs:
         name = diagram.name or "the diagram"
         raise CheckError(f"{name} takes {diagram.inputs} arguments, but gets {len(types)}")
-    program = lowered_unless_placed(diagram, types, params)
-    if program is None or has_ragged_types(types):
-        raise CheckError(f"a {'placed' if program is None else 'ragged'} diagram cannot run on Dask")
-    return program
+    return pipeline.lowered(Source(diagram.graph, types, {} if params is None else params), _DASK)
 
 
 def _leaves(type: Type, value: Any) -> list[Any]:

@@ -6,7 +6,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from cospan.backends.llvm.compiled import Compiled
+from cospan import pipeline
+from cospan.backends.backend import Options
+from cospan.backends.executable import Compiled
+from cospan.backends.llvm.compiled import NATIVE
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Program, Signature
 from cospan.passes.simplify.optimize import optimize_program
@@ -34,7 +37,7 @@ class Kernel:
         self.inputs = tuple(wire for wire in known if wire in read)
         takes, gives = (tuple(program.types[wire] for wire in side) for side in (self.inputs, wanted))
         part = Program(steps, self.inputs, tuple(wanted), program.types, Signature((*takes, *sizes), gives))
-        self._recipe = pickle.dumps((optimize_program(part), threads))
+        self._recipe = pickle.dumps((pipeline.simplified(part, Options())[0], threads))
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         with _COMPILING:
@@ -46,4 +49,4 @@ class Kernel:
 @functools.lru_cache(maxsize=32)
 def _compiled(recipe: bytes) -> Compiled:
     program, threads = pickle.loads(recipe)
-    return Compiled(program, threads=threads)
+    return NATIVE.compile(program, Options(threads=threads))

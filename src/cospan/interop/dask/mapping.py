@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from cospan.analysis.independence import ROWS, Allowed, Proof
-from cospan.api.compiling import Compiled
-from cospan.api.sources import source_of
+from cospan.api.compiling import Compiled, recipe_of
+from cospan.api.diagram import Diagram
 from cospan.api.tracing import as_diagram
-from cospan.backends.array_api.compiled import DeviceCompiled
 from cospan.check.arguments import Entry
 from cospan.check.parameters import flatten
 from cospan.interop.dask.blocks import Batch, block_type, dask_arrays, once, program_on_rows
@@ -29,10 +28,11 @@ def map_rows(
     compiles the diagram once, to run on `threads` threads. A diagram that mixes rows is a `CheckError`.
     What `diagram.compile` gives may stand for the diagram and its parameters.
     """
-    if isinstance(diagram, Compiled | DeviceCompiled):
+    if isinstance(diagram, Compiled):
         if params is not None:
             raise CheckError("a compiled diagram has its parameters already: leave out params=")
-        diagram, params = source_of(diagram)
+        graph, name, declared, params, _ = recipe_of(diagram)
+        diagram = Diagram(graph, name).typed(*declared) if declared else Diagram(graph, name)
     diagram = as_diagram(diagram, "map_rows")
     program = program_on_rows(diagram, list(map(block_type, args)), params)
     batch = Batch(program, args)

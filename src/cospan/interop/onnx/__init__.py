@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from cospan import pipeline
+from cospan.api.diagram import Diagram, declared_types
+from cospan.api.tracing import as_diagram
+from cospan.backends.backend import Options
+from cospan.dialects.dialect import Source
 from cospan.support.extras import require
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from cospan.api.diagram import Diagram
     from cospan.interop.onnx.backend import Backend
 
 __all__ = ["Backend", "from_onnx", "to_onnx"]
@@ -36,9 +40,11 @@ def to_onnx(diagram: Diagram, *types: Any, params: Mapping[str, Any] | None = No
     `types` may be left out where the diagram declares them. Write the model with `onnx.save`.
     """
     require("onnx", extra="onnx")
-    from cospan.backends.onnx.model import export
+    from cospan.backends.onnx.model import backend_for
 
-    return export(diagram, types, params)
+    diagram = as_diagram(diagram, "to_onnx")
+    source = Source(diagram.graph, declared_types(diagram, types) if types else (), params or {})
+    return pipeline.compile(source, backend_for(diagram.graph, diagram.name), Options(params))
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cospan.backends.backend import Options
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.ir.dce import compacted
 from cospan.ir.op import with_trait
@@ -65,9 +66,9 @@ class Segment:
 
     def compile(self) -> Any:
         if self._compiled is None:
-            from cospan.backends.llvm.compiled import Compiled
+            from cospan.backends.llvm.compiled import Native
 
-            self._compiled = Compiled(self.program)
+            self._compiled = Native(self.program, Options())
         return self._compiled
 
     def _seconds(self, sizes: Mapping[str, int]) -> float:

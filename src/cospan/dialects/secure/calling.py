@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from cospan.api.diagram import Diagram
+from dataclasses import replace
+from cospan.backends.backend import Backend, Options, Params
+from cospan.backends.executable import Compiled, Executable
+from cospan.dialects.dialect import Lower, Source
+from cospan.dialects.secure.lowering.context import RULES
+from cospan.dialects.secure.lowering.program import keeps, parameter_name
+from cospan.dialects.secure.placement_inference import Uses, places_of_use, with_places_inferred
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.ir.program import Node, Program
+from cospan.types.fixed import Fixed
+from cospan.types.tensors import NatType, ScalarType, TensorType
 from cospan.check.arguments import Entry, type_of
 from cospan.check.parameters import flatten
 from cospan.dialects.secure.cost import Cost
 from cospan.dialects.secure.flow import asked_places
-from cospan.dialects.secure.placed_program import placed_program
 from cospan.dialects.secure.plan import WITHHELD, Plan
 from cospan.dialects.secure.running.dealing import Shares, arrays_of, deal, is_true
 from cospan.dialects.secure.running.local import Watcher, run_together
@@ -24,19 +34,18 @@ from cospan.types.fixed import OutOfRange
 from cospan.types.placements import is_secret
 from cospan.types.tensors import RecordType, Type
 
-_MAX_KEPT = 32
-
-Params = Mapping[str, Any] | None
+D = TypeVar("D")
 
 
-class Protocol:
+class Protocol(Compiled, Generic[D]):
     """What the parties of a placed diagram do. Calling it runs them all here, each on its own values."""
 
-    def __init__(self, plan: Plan, params: Params = None, native: bool | None = None) -> None:
-        self._plan, self._entry, self._native = plan, Entry(plan.signature), native
+    def __init__(
+        self, plan: Plan, show: Callable[[Graph[Op], str], D], params: Params = None, native: bool | None = None
+    ) -> None:
+        super().__init__(plan.signature)
+        self._plan, self._show, self._native = plan, show, native
         self._params = {path: _kept(value) for path, value in flatten(params or {}).items()}
-        self.signature = plan.signature
-        """The types and places of the inputs, outputs and parameters, and who learns what."""
 
     @property
     def cost(self) -> Cost:
@@ -49,12 +58,15 @@ class Protocol:
         return self._plan.fingerprint
 
     @cached_property
-    def diagrams(self) -> dict[str, Diagram]:
+    def diagrams(self) -> dict[str, D]:
         """Each party's own diagram. It takes the dims, its keys and its inputs, and gives a token first."""
         plan = self._plan
-        return {party: Diagram(program_graph(plan.program(party)), party) for party in plan.parties}
+        return {party: self._show(program_graph(plan.program(party)), party) for party in plan.parties}
 
     def __call__(self, *args: Any, params: Params = None) -> Any:
+        return self.run(*args, params=params)[0]
+
+    def apply(self, args: Sequence[Any], params: Params = None) -> Any:
         return self.run(*args, params=params)[0]
 
     def run(self, *args: Any, params: Params = None, watch: Watcher | None = None) -> tuple[Any, Cost]:
@@ -83,9 +95,9 @@ class Protocol:
             raise OutOfRange(WITHHELD)
         return self._entry.results(values[:count], sizes), cost
 
-    def __getstate__(self) -> dict[str, object]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """A pickle may reach any party, so it has no parameters."""
-        return vars(self) | {"_params": {}}
+        return Protocol, (self._plan, self._show, None, self._native)
 
     def __repr__(self) -> str:
         return f"<protocol {self.signature}>"
@@ -137,50 +149,89 @@ def _param_types(params: Params) -> dict[str, Any] | None:
     return {path: value.type if isinstance(value, Shares) else value for path, value in given.items()}
 
 
-def plan_of(diagram: Diagram, types: Sequence[Type], params: Params) -> Plan:
-    """With no `params`, parameters have the types that they declare."""
-    return Plan(placed_program(diagram.graph, types, _param_types(params)))
-
-
 def _as_arrays(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _as_arrays(part) for name, part in value.items()}
     return np.asarray(value) if isinstance(value, int | float) else value
 
 
-def private_as_arrays(diagram: Diagram, args: Sequence[Any]) -> list[Any]:
+def private_as_arrays(graph: Graph[Op], args: Sequence[Any]) -> list[Any]:
     """A Python number would be part of the public program, so one that a party keeps becomes an array."""
-    private = [any(map(is_secret, places)) for places in asked_places(diagram.graph)]
+    private = [any(map(is_secret, places)) for places in asked_places(graph)]
     return [_as_arrays(arg) if own else arg for arg, own in zip(args, private)]
 
 
-def run(diagram: Diagram, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
-    args = private_as_arrays(diagram, args)
-    types = tuple(map(argument_type, args))
-    shared = (shares for value in (*args, params) for shares in _shares_in(value))
-    floats = next((shares.format for shares in shared if shares.type.dtype.is_float), None)
-    arrays = {path: value for path, value in params.items() if isinstance(value, np.ndarray | Shares)}
-    key = (
-        types,
-        floats,
-        *((path, value.dtype, value.shape, getattr(value, "type", None)) for path, value in arrays.items()),
-    )
-    protocols = diagram.graph.memo.setdefault("protocols", {})
-    if key not in protocols or len(arrays) < len(params):
-        if len(protocols) >= _MAX_KEPT:
-            protocols.clear()
-        program = placed_program(diagram.graph, types, _param_types(params))
-        protocols[key] = Protocol(Plan(program, floats, in_the_open=True))
-    return protocols[key](*args, params=params)
+def entered(source: Source, args: Sequence[Any]) -> tuple[Source, Sequence[Any]]:
+    args = private_as_arrays(source.graph, args)
+    return Source(source.graph, tuple(map(argument_type, args)), _param_types(source.params)), args
 
 
-def compile_placed(
-    diagram: Diagram, types: Sequence[Type], params: Params, state: Any, threads: Any
-) -> Protocol:
-    if state:
+def placed_program(source: Source, lower: Lower) -> Program:
+    """The program with its moves and reveals, in which each input and parameter in use is somebody's."""
+    source = with_places_inferred(replace(source, params=_param_types(source.params)))
+    program, found = lower(source), places_of_use(source.checked)
+    for position, (type, places) in enumerate(zip(source.checked.inputs, asked_places(source.graph))):
+        if _has_numbers(type) and any(map(is_secret, places)):
+            remedy = "declare it as an array, such as f64[()], or place it on a Mirrored"
+            raise CheckError(f"input {position} is {type}, but Python numbers are public: {remedy}")
+        _require_place(type, found.inputs[position], f"input {position}")
+    for path, type in program.signature.params.items():
+        _require_place(type, found.params[path], parameter_name(path))
+    return program
+
+
+def _has_numbers(type: Type) -> bool:
+    if isinstance(type, RecordType):
+        return any(map(_has_numbers, type.fields.values()))
+    return isinstance(type, NatType | ScalarType)
+
+
+def _require_place(type: Type, uses: Uses, what: str) -> None:
+    for fields, _ in uses:
+        leaf: Any = type
+        for name in fields:
+            leaf = leaf[name]
+        if isinstance(leaf, TensorType) and leaf.placement is None:
+            remedy = "place it on a Host, or on a Mirrored if it is public"
+            raise CheckError(f"nothing says who has {what}: {remedy}")
+
+
+class _Direct(Executable):
+    """For direct calls. Floats are shared in the dtype that the arguments' shares have, if there are any."""
+
+    def __init__(self, program: Program, options: Options) -> None:
+        super().__init__(program.signature)
+        self._program, self._show = program, options.show
+        self._protocols: dict[Fixed | None, Protocol[object]] = {}
+
+    def apply(self, args: Sequence[Any], params: Params = None) -> Any:
+        shared = (shares for value in (*args, params) for shares in _shares_in(value))
+        floats = next((shares.format for shares in shared if shares.type.dtype.is_float), None)
+        if floats not in self._protocols:
+            self._protocols[floats] = Protocol(Plan(self._program, floats, in_the_open=True), self._show)
+        return self._protocols[floats].apply(args, params)
+
+
+def _in_native_code(program: Program, options: Options) -> Protocol[Any]:
+    if options.state:
         raise CheckError("a placed diagram keeps no state=: pass the shares that it gives back in")
-    if threads is not None:
+    if options.threads is not None:
         raise CheckError("a placed diagram takes no threads=: use cs.set_thread_count")
-    plan = plan_of(diagram, types, {} if params is None else params)
+    plan = Plan(program)
     plan.compile()
-    return Protocol(plan, params, native=True)
+    return Protocol(plan, options.show, options.params, native=True)
+
+
+_COMPILERS: dict[str, Callable[[Program, Options], Executable]] = {"NumPy": _Direct, "LLVM": _in_native_code}
+"""By the name of the back end that the parties compute on, between their messages."""
+
+
+def among_parties(backend: Backend[object]) -> Backend[Executable]:
+    if backend.name not in _COMPILERS:
+        raise CheckError(f"a placed diagram cannot run on {backend.name}, which would see its secrets")
+
+    def supports(node: Node) -> bool:
+        is_shared = any(type.placement and type.placement.is_shared for type in node.types)
+        return backend.supports(node) and (node.op.kind in RULES or not is_shared)
+
+    return Backend(backend.name, _COMPILERS[backend.name], supports, keeps)

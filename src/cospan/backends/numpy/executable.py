@@ -1,0 +1,51 @@
+"""The interpreter as a back end."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cospan.backends.backend import Backend, Options, Params
+from cospan.backends.executable import Executable, Sizes
+from cospan.backends.numpy.interpreter import Array, Interpreter
+from cospan.check.arguments import flat_arguments
+from cospan.ir.program import Program
+from cospan.types.patterns import symbols_of
+from cospan.types.tensors import TensorType
+
+
+class Interpreted(Executable):
+    """It takes its parameters with each call. A program with no dims is planned once."""
+
+    def __init__(self, program: Program, options: Options) -> None:
+        super().__init__(signature := program.signature, options.state)
+        self.is_exact = not symbols_of(signature.inputs)
+        self._plan = Interpreter(program) if self.is_exact else program
+        self._paths = frozenset(options.params or ())  # Among other paths, its layers may lie elsewhere.
+        self._params = [(path, type.dtype.numpy, type.shape) for path, type in signature.params.items()]
+        self._gives_tensors = all(isinstance(type, TensorType) for type in signature.outputs)
+
+    def execute(self, inputs: Sequence[Array], sizes: Sizes, params: Params) -> list[Array]:
+        interpreter = Interpreter(self._plan, sizes) if isinstance(self._plan, Program) else self._plan
+        return interpreter(inputs, self._entry.bind_params(params))
+
+    def fits(self, params: Mapping[str, Any]) -> bool:
+        for path, dtype, shape in self._params:
+            value = params.get(path)
+            if type(value) is not np.ndarray or value.dtype != dtype or value.shape != shape:
+                return False
+        return params.keys() == self._paths
+
+    def repeat(self, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+        """As `apply`, if it is exact, for arguments that have its types and parameters that it `fits`."""
+        for arg in args:
+            if type(arg) is not np.ndarray or not arg.dtype.isnative:
+                args = flat_arguments(self.signature.inputs, args)
+                break
+        results = self._plan(args, params)  # type: ignore[operator]
+        if not self._gives_tensors:
+            return self._entry.results(results, {})
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+NUMPY = Backend("NumPy", Interpreted, supports=lambda node: True)

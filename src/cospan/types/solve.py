@@ -1,5 +1,7 @@
 """Finding declared dims from the sizes of actual arguments."""
 
+import itertools
+from contextlib import suppress
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +42,38 @@ def solve(equations: Sequence[Equation]) -> tuple[dict[str, Size], list[Conditio
         if pending and len(solver.values) == known and not solver.settle_together(pending):
             break
     return solver.values, list(simplify_conditions(solver.conditions)) if solver.conditions else []
+
+
+class Reading(NamedTuple):
+    """How code that is written for all sizes finds its dims, by name. One that no formula gives is absent."""
+
+    axes: dict[str, tuple[int, int]]
+    """The shape and axis to read, for a dim that is a whole axis and a length that a formula needs."""
+    formulas: dict[str, Size]
+    """The other dims, from those."""
+
+
+def read_dims(shapes: Sequence[Sequence[Size]]) -> Reading:
+    """Solves for the dims of declared shapes ahead of any call, from the fewest axes that give them."""
+    places = [(size, (port, k)) for port, shape in enumerate(shapes) for k, size in enumerate(shape)]
+    axes: dict[str, tuple[int, int]] = {}
+    equations: list[Equation] = []
+    for size, place in places:
+        if isinstance(size, Dim) and size.name and size.name not in axes:
+            axes[size.name] = place
+            equations.append((size, size))
+    taken = {str(symbol) for size, _ in places for symbol in symbols(size)}
+    lengths = (name for k in itertools.count(1) if (name := f"length{k if k > 1 else ''}") not in taken)
+    values: dict[str, Size] = {}
+    for size, place in places:
+        if all(str(symbol) in values or str(symbol) in axes for symbol in symbols(size)):
+            continue
+        length = Dim(next(lengths))
+        with suppress(CheckError):
+            values = solve([*equations, (size, length)])[0]
+            equations.append((size, length))
+            axes[str(length)] = place
+    return Reading(axes, {name: values[name] for name in sorted(values.keys() - axes.keys())})
 
 
 class _Residue(NamedTuple):

@@ -16,7 +16,7 @@ from cospan.ir.program import Program
 from cospan.support.errors import CheckError
 from cospan.types.dtypes import DType, f32
 from cospan.types.patterns import symbols_of
-from cospan.types.axes import whole_axes
+from cospan.types.solve import read_dims
 from cospan.types.tensors import Type, leaf_types
 
 
@@ -49,7 +49,7 @@ class OnDevice(Compiled):
         require_rules(program, self._library)
         super().__init__(signature := program.signature, options.state, memory := _Device(compiler))
         # A dim that is read from an axis can stay symbolic for the framework. The others are passed.
-        self._axes = whole_axes([program.types[wire].shape for wire in program.inputs])
+        self._axes = read_dims([program.types[wire].shape for wire in program.inputs]).axes
         self._other_dims = sorted(symbols_of(signature.inputs).keys() - self._axes.keys())
         self._dtypes = [leaf.dtype for type in self._entry.signature.outputs for leaf in leaf_types(type)]
         self._faults: list[Fault] = []

@@ -7,19 +7,11 @@ from onnx import helper
 
 from cospan.support.errors import CheckError
 from cospan.types.dims import Size, substitute, symbols
+from cospan.types.solve import Reading, read_dims
 from cospan.types.dtypes import DTYPES, DType
 
 CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DTYPES}
 DTYPE_OF_CODE = {code: dtype for dtype, code in CODES.items()}
-
-
-class Source(NamedTuple):
-    """The size on an axis of an input is `factor * symbol + rest`."""
-
-    input: int
-    axis: int
-    factor: Size
-    rest: Size
 
 
 def linear_in(size: Size, name: str) -> tuple[Size, Size] | None:
@@ -33,18 +25,9 @@ def linear_in(size: Size, name: str) -> tuple[Size, Size] | None:
     return (factor, rest) if factor * symbol + rest == size else None
 
 
-def sources(shapes: Sequence[Sequence[Size]]) -> dict[str, Source]:
-    """For each symbol, an axis that tells it from the symbols before it. A bare symbol is preferred."""
-    axes = [(port, axis, size) for port, shape in enumerate(shapes) for axis, size in enumerate(shape)]
-    axes.sort(key=lambda entry: getattr(entry[2], "name", None) is None)
-    found: dict[str, Source] = {}
-    wanted = {str(symbol) for _, _, size in axes for symbol in symbols(size)}
-    while unsolved := wanted - found.keys():
-        for port, axis, size in axes:
-            names = [str(symbol) for symbol in symbols(size) if str(symbol) not in found]
-            if len(names) == 1 and (parts := linear_in(size, names[0])):
-                found[names[0]] = Source(port, axis, *parts)
-        if unsolved == wanted - found.keys():
-            cause = f"ONNX needs an input axis that is linear in the dim {min(unsolved)}, to read it from"
-            raise CheckError(cause)
-    return found
+def dims_of_inputs(shapes: Sequence[Sequence[Size]]) -> Reading:
+    reading = read_dims(shapes)
+    wanted = {str(symbol) for shape in shapes for size in shape for symbol in symbols(size)}
+    if unsolved := wanted - reading.axes.keys() - reading.formulas.keys():
+        raise CheckError(f"ONNX needs an input axis that is linear in the dim {min(unsolved)}, to read it from")
+    return reading

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from cospan.backends.onnx.boundary import sources
+from cospan.backends.onnx.boundary import dims_of_inputs
 from cospan.backends.onnx.writer import Value, Writer
 from cospan.support.errors import CheckError
 from cospan.types.claims import Condition, without_zero_divisors
@@ -66,7 +66,8 @@ class Sizes:
         read: Callable[[int, int], Value],
         conditions: Sequence[Condition],
     ) -> None:
-        self.writer, self.sources, self.read, self.conditions = writer, sources(shapes), read, conditions
+        self.writer, self.read, self.conditions = writer, read, conditions
+        self.axes, self.formulas = dims_of_inputs(shapes)
 
     def __call__(self, size: Size, is_number: bool = False) -> Value:
         """A size that `is_number` is computed with, and is no part of a shape."""
@@ -87,10 +88,8 @@ class Sizes:
 
     def _solved(self, symbol: Dim) -> Value:
         def make() -> Value:
-            port, axis, factor, rest = self.sources[str(symbol)]
-            value = self.read(port, axis)
-            value = value if same(rest, 0) else value - self._unguarded(rest)
-            return value if same(factor, 1) else _floor_divide(value, self._unguarded(factor))
+            name = str(symbol)
+            return self.read(*self.axes[name]) if name in self.axes else self._unguarded(self.formulas[name])
 
         return self.writer.shared(("solved", symbol), make)
 

@@ -15,7 +15,7 @@ from cospan.ir.program import Program, Signature
 from cospan.support.errors import CheckError
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, symbols
-from cospan.types.solve import solve
+from cospan.types.solve import read_dims
 from cospan.types.tensors import (
     DtypeType,
     NatType,
@@ -137,18 +137,21 @@ class _Entry:
             yield from (Value(leaf, tree, hint=hint) for leaf in leaf_types(type))
 
     def find_dims(self, conditions: Sequence[Condition]) -> None:
-        writer, tests = self.writer, []
-        known: dict[Dim, bool] = {}
-        """Whether each dim that is found might be negative."""
-        for size, tree, text in self.lengths:
-            if isinstance(size, Dim) and size.name and size not in known:
-                writer.statements.append(assign(writer.dim(size), tree))
-                known[size] = ".shape[" not in text
-            else:
-                tests.append((size, tree, text))
-        known |= dict.fromkeys(self._solve(tests, list(known)), True)
-        for size, tree, text in tests:
-            self._require(tree, ast.Eq(), writer.size(size), f"{text} == {size}")
+        writer, sizes = self.writer, [size for size, _, _ in self.lengths]
+        axes, formulas = read_dims([sizes])
+        dims = {str(dim): dim for size in sizes for dim in sorted(symbols(size), key=str)}
+        if unsolved := dims.keys() - axes.keys() - formulas.keys():
+            raise CheckError(f"no formula gives the dim {min(unsolved)} from the shapes of the arguments")
+        for name, (_, place) in axes.items():
+            writer.statements.append(assign(writer.dim(dims.get(name, Dim(name))), self.lengths[place][1]))
+        for name, formula in formulas.items():
+            writer.statements.append(assign(writer.dim(dims[name]), writer.size(formula)))
+        read = {place: dims[name] for name, (_, place) in axes.items() if name in dims}
+        for place, (size, tree, text) in enumerate(self.lengths):
+            if place not in read:
+                self._require(tree, ast.Eq(), writer.size(size), f"{text} == {size}")
+        known = {dim: ".shape[" not in self.lengths[place][2] for place, dim in read.items()}
+        known |= {dims[name]: True for name in formulas}
         for dim, may_be_negative in known.items():
             if dim.min or may_be_negative:
                 self._require(writer.dim(dim), ast.GtE(), dim.min, f"{dim} >= {dim.min}")
@@ -162,28 +165,6 @@ class _Entry:
                 rest: ast.expr = ast.BinOp(right, ast.Mod(), left)
                 rest = ast.IfExp(left, rest, right) if isinstance(condition.left, Dim) else rest
                 self._require(rest, ast.Eq(), 0, str(condition))
-
-    def _solve(self, tests: Sequence[tuple[Size, ast.expr, str]], known: Sequence[Dim]) -> list[Dim]:
-        """Writes a formula for each dim that is no whole axis, from the fewest lengths that give it."""
-        writer = self.writer
-        unknown = sorted({dim for size, _, _ in tests for dim in symbols(size)}.difference(known), key=str)
-        equations: list[tuple[Size, Size]] = [(dim, dim) for dim in known]
-        taken, values = syntax.Names(map(str, [*known, *unknown])), dict[str, Size]()
-        for size, tree, _ in tests:
-            if all(str(dim) in values or dim in known for dim in symbols(size)):
-                continue
-            length = Dim(taken.new("length"))
-            try:
-                values = solve([*equations, (size, length)])[0]
-            except CheckError:
-                continue
-            equations.append((size, length))
-            writer.statements.append(assign(writer.dim(length), tree))
-        for dim in unknown:
-            if str(dim) not in values:
-                raise CheckError(f"no formula gives the dim {dim} from the shapes of the arguments")
-            writer.statements.append(assign(writer.dim(dim), writer.size(values[str(dim)])))
-        return unknown
 
     def _require(self, left: ast.expr, relation: ast.cmpop, right: Any, claim: str) -> None:
         holds = ast.Compare(left, [relation], [syntax.expression(right)])

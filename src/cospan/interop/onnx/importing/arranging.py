@@ -12,7 +12,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from cospan.backends.onnx.boundary import sources
+from cospan.backends.onnx.boundary import dims_of_inputs
 from cospan.frontend.wire import Tracer, Wire, attribute, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
@@ -142,9 +142,11 @@ class _Level:
                 outer = self.parent.size(size)
             return self.builder.own(outer)
         inputs = self.builder.inputs
-        port, axis, factor, rest = sources([shape_of(wire) for wire in inputs])[size.name]
-        whole = emit("size_of", inputs[port], axis=axis) - self.size(rest)
-        return whole if same(factor, 1) else whole // self.size(factor)
+        axes, formulas = dims_of_inputs([shape_of(wire) for wire in inputs])
+        if size.name not in axes:
+            return self.size(formulas[size.name])
+        port, axis = axes[size.name]
+        return emit("size_of", inputs[port], axis=axis)
 
     def write(self, start: int, stop: int, depth: int) -> None:
         entries = self.source.entries

@@ -43,12 +43,12 @@ from cospan.api.wiring import Load as Load
 from cospan.api.wiring import Spider as Spider
 from cospan.api.wiring import Swap as Swap
 from cospan.dialects.ragged.values import Ragged as Ragged
-from cospan.interop.python import to_python as to_python
 from cospan.draw.picture import Picture as Picture
 from cospan.frontend.wire import Wire as Wire
 from cospan.interop.jax_function import to_jax as to_jax
 from cospan.interop.onnx import from_onnx as from_onnx
 from cospan.interop.onnx import to_onnx as to_onnx
+from cospan.interop.python import to_python as to_python
 from cospan.interop.torch_module import to_torch as to_torch
 from cospan.ir.program import Signature as Signature
 from cospan.support.errors import CheckError as CheckError

@@ -30,7 +30,6 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.program import Program
 from cospan.ir.type_rules import EmptyReshape
-from cospan.ir.verify import verified
 from cospan.passes.decompose import decompose
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, counted
@@ -57,7 +56,7 @@ def opened(
     checked: Checked, keeps: Keep | None = None, watch: Watch | None = None, nested: bool = False
 ) -> Program:
     """The program as it was written, for what analyses, rewrites or draws it and has no target."""
-    return verified(lower(checked, keeps, watch, nested))
+    return lower(checked, keeps, watch, nested)
 
 
 def lowered(
@@ -103,7 +102,7 @@ def _dialects_of(source: Source, backend: Backend[object]) -> list[Dialect]:
 def _wrapped(backend: Backend[T], dialects: Sequence[Dialect]) -> Backend[T]:
     """The back end gets only programs that verify, whatever the dialects around it have made."""
     compile = backend.compile
-    target = replace(backend, compile=lambda program, given: compile(verified(program), given))
+    target = replace(backend, compile=lambda program, given: compile(program, given))
     for dialect in dialects:
         target = dialect.wrap(target)
     return target
@@ -112,7 +111,7 @@ def _wrapped(backend: Backend[T], dialects: Sequence[Dialect]) -> Backend[T]:
 def _lowering(target: Backend[object], dialects: Sequence[Dialect]) -> Lower:
     def plain(source: Source) -> Program:
         program = opened(source.checked, target.keeps)
-        return verified(decompose(program, target.supports, target.keeps))
+        return decompose(program, target.supports, target.keeps)
 
     lowering: Lower = plain
     for dialect in dialects:

@@ -10,9 +10,9 @@ from cospan.analysis.formulas import rules as formula_rules
 from cospan.analysis.intervals import domain as intervals
 from cospan.analysis.intervals import rules as interval_rules
 from cospan.analysis.intervals.arithmetic import hull, of_array
-from cospan.api.running import lowered
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry
+from tests.lowering import lowered
 from tests.random_programs.generator import random_program
 
 b, n = cs.Dim("b"), cs.Dim("n")

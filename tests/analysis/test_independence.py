@@ -4,10 +4,10 @@ import numpy as np
 
 import cospan as cs
 from cospan.analysis.independence import ROWS, Allowed, Proof, Rows
-from cospan.api.running import lowered
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry
 from cospan.types.patterns import Bindings, symbols_of
+from tests.lowering import lowered
 from tests.random_programs.generator import random_program
 
 

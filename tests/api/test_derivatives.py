@@ -9,8 +9,8 @@ import pytest
 
 import cospan as cs
 from cospan import f32, f64, i64, nn
-from cospan.api.running import lowered
 from cospan.check.check import check
+from tests.lowering import lowered
 from tests.passes.derivatives.differences import assert_close, assert_derivatives, slopes
 
 rng = np.random.default_rng(0)

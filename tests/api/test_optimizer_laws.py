@@ -5,11 +5,11 @@ import pytest
 
 import cospan as cs
 from cospan import f32, i32
-from cospan.api.running import lowered
 from cospan.passes.rewriting.random_testing import agree, random_arguments
 from cospan.passes.simplify.optimize import optimize_program
 from cospan.passes.simplify.stats import RewriteStats
 from cospan.types.dtypes import DTYPES
+from tests.lowering import lowered
 
 EXACT, ALL = cs.laws(), cs.laws(fast_math=True)
 

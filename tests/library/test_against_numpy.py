@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 import cospan as cs
-from cospan.api.running import lowered
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry
 from cospan.frontend.control import flat
 from cospan.types.dims import substitute
 from cospan.types.dtypes import as_dtype
 from tests.library.cases import CASES
+from tests.lowering import lowered
 
 TRIALS = int(os.environ.get("COSPAN_TRIALS", "6"))
 DTYPES = {

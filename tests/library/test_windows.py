@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 
 import cospan as cs
 from cospan import f32, f64
-from cospan.api.running import lowered
 from tests.library.test_against_numpy import symbolic_runner
+from tests.lowering import lowered
 
 
 def windows(x, kernel, stride, padding, dilation, fill):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import cospan as cs
-from cospan.api.running import lowered
 from cospan.ops import PRIMITIVES
 from cospan.types.dtypes import DTYPES
+from tests.lowering import lowered
 from tests.random_programs import soak
 from tests.random_programs.generator import random_program
 from tests.random_programs.pass_fixed import require_legal

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from cospan import pipeline
-from cospan.backends.backend import Backend, Options
+from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
-from cospan.backends.llvm.compiled import NATIVE, Native
+from cospan.backends.llvm.compiled import NATIVE
 from cospan.backends.llvm.lowering.weights import release_pages
 from cospan.backends.llvm.runtime.threads import set_thread_count, thread_count
 from cospan.check.arguments import Array, Entry

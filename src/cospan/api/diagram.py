@@ -14,9 +14,9 @@ from cospan.check.checker import Checker
 from cospan.check.naming import name_layers, new_identity, require_distinct_layers, with_new_identities
 from cospan.check.parameters import initial_values, loads
 from cospan.check.parts import name_layers_among, note_places
+from cospan.dialects.dialect import Source
 from cospan.dialects.ragged.values import of_examples
 from cospan.dialects.secure import placing
-from cospan.dialects.dialect import Source
 from cospan.frontend.building import is_tracing
 from cospan.frontend.wire import Wire, has_wires, inline
 from cospan.graph import terms

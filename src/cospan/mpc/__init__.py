@@ -1,6 +1,6 @@
 """Secure computation: diagrams that run on secret shares, and the choice of their fixed-point dtype."""
 
-from cospan.api.protocol import Protocol
+from cospan.dialects.secure.calling import Protocol
 from cospan.dialects.secure.cost import Cost
 from cospan.dialects.secure.running.dealing import Shares
 from cospan.dialects.secure.running.network import PartyError

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from cospan.api.protocol import Protocol, private_as_arrays
+from cospan import pipeline
+from cospan.api.diagram import Diagram
 from cospan.api.tracing import as_diagram
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry, type_of
-from cospan.check.check import check
-from cospan.check.lower import lower
 from cospan.check.parameters import loads
+from cospan.dialects.dialect import Source
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.lowering import opened
 from cospan.dialects.fixed.ranges import in_f64, wire_name
 from cospan.dialects.fixed.rewriting import formats, programs_in
+from cospan.dialects.secure.calling import Protocol, private_as_arrays
 from cospan.dialects.secure.flow import places_named
 from cospan.dialects.secure.lowering.program import format_of_floats, keeps
-from cospan.dialects.secure.placed_program import placed_program
 from cospan.dialects.secure.plan import Plan
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, make_op
@@ -82,13 +82,10 @@ def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None
             subject, inputs=[trio] * subject.inputs, output=trio, on=trio, dtype=dtype, owner=owner
         )
     values = bound_params(subject, params, waiting_types(subject, args)) or {}
-    args = (*private_as_arrays(subject, args[: subject.inputs]), *args[subject.inputs :])
+    args = (*private_as_arrays(subject.graph, args[: subject.inputs]), *args[subject.inputs :])
     types, is_placed = list(map(type_of, args)), bool(places_named(subject.graph))
-    program = (
-        placed_program(subject.graph, types, values)
-        if is_placed
-        else lower(check(subject.graph, types, values), keeps)
-    )
+    source = Source(subject.graph, types, values)
+    program = pipeline.lowered(source) if is_placed else pipeline.opened(source.checked, keeps)
     floats = format_of_floats(list(programs_in(program)), None)
     watched = [
         (node, wire)
@@ -102,7 +99,9 @@ def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None
     shown = _showing(program, wires)
     exact = _in_the_clear(in_f64(shown), args, values)
     rounded = (
-        Protocol(Plan(shown, check=False), values)(*args) if is_placed else _in_the_clear(shown, args, values)
+        Protocol(Plan(shown, check=False), Diagram, values)(*args)
+        if is_placed
+        else _in_the_clear(shown, args, values)
     )
     rows = []
     for (node, wire), want, got in zip(

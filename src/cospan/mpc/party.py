@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from cospan.api.diagram import Diagram
-from cospan.api.protocol import plan_of
 from cospan.api.saving import load
 from cospan.check.arguments import as_array
 from cospan.check.naming import name_layers
@@ -23,6 +22,7 @@ from cospan.dialects.secure.running.config import Config, read_config
 from cospan.dialects.secure.running.network import Network, PartyError
 from cospan.dialects.secure.running.remote import announce, as_bytes, run_alone
 from cospan.dialects.secure.running.segments import Array
+from cospan.mpc.protecting import plan_of
 from cospan.support.errors import CheckError, FormatError
 from cospan.support.progress import progress_bar
 from cospan.types.dtypes import as_dtype

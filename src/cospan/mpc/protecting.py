@@ -7,16 +7,19 @@ from copy import deepcopy
 from fnmatch import fnmatchcase
 from typing import Any
 
+from cospan import pipeline
 from cospan.analysis.intervals.domain import as_interval
 from cospan.api.diagram import Diagram, declared_types
-from cospan.api.protocol import Protocol, argument_type, plan_of, private_as_arrays
 from cospan.api.tracing import as_diagram
 from cospan.check.check import has_deferred
 from cospan.check.naming import name_layers
 from cospan.check.parameters import flatten, loads
+from cospan.dialects.dialect import Source
 from cospan.dialects.fixed.formats import DEFAULT_FORMAT
-from cospan.dialects.secure import placing
 from cospan.dialects.secure.captured import Captured
+from cospan.dialects.secure import SECURE, placing
+from cospan.dialects.secure.calling import Protocol, argument_type, private_as_arrays
+from cospan.dialects.secure.plan import Plan
 from cospan.frontend.wire import has_wires
 from cospan.ir.op import Op, make_op
 from cospan.support.errors import CheckError, suggestion
@@ -73,7 +76,9 @@ def waiting_types(diagram: Diagram, args: Sequence[Any]) -> list[Type]:
     """The types of the arguments, if a function in the diagram waits for them."""
     if not has_deferred(diagram.graph) or len(args) != diagram.inputs:
         return []
-    return [arg if isinstance(arg, Type) else argument_type(arg) for arg in private_as_arrays(diagram, args)]
+    return [
+        arg if isinstance(arg, Type) else argument_type(arg) for arg in private_as_arrays(diagram.graph, args)
+    ]
 
 
 def bound_params(diagram: Diagram, params: Params, types: Sequence[Any] = ()) -> Params:
@@ -175,11 +180,16 @@ def _places(option: str, given: Any, count: int) -> list[Placement]:
     return list(map(as_placement, places))
 
 
-def lower(diagram: Diagram, *types: Any, params: Params = None) -> Protocol:
+def plan_of(diagram: Diagram, types: Sequence[Type], params: Params) -> Plan:
+    """With no `params`, parameters have the types that they declare."""
+    return Plan(pipeline.lowered(Source(diagram.graph, types, params), dialects=[SECURE]))
+
+
+def lower(diagram: Diagram, *types: Any, params: Params = None) -> Protocol[Diagram]:
     """The protocol of a placed diagram: its cost, each party's own diagram, and runs that can be watched."""
     placed = as_diagram(diagram, "lower")
     params = bound_params(placed, params, types)
-    return Protocol(plan_of(placed, declared_types(placed, types) if types else (), params), params)
+    return Protocol(plan_of(placed, declared_types(placed, types) if types else (), params), Diagram, params)
 
 
 def _moves(ops: Sequence[Op | None]) -> Diagram:

@@ -1,8 +1,8 @@
 """Finding declared dims from the sizes of actual arguments."""
 
 import itertools
-from contextlib import suppress
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cospan.support.errors import CheckError

@@ -10,7 +10,6 @@ import cospan as cs
 from cospan.check.arguments import type_of
 from cospan.dialects.secure import circuit, messages
 from cospan.dialects.secure.lowering.program import lower_placed
-from cospan.dialects.secure.placed_program import placed_program
 from cospan.dialects.secure.running import local, script
 from tests.dialects.secure.cases import (
     ALICE,
@@ -24,6 +23,7 @@ from tests.dialects.secure.cases import (
     protected,
     unchecked,
 )
+from tests.lowering import lowered
 
 SAMPLES = 1024
 PARTIES = ("alice", "bob", "carol")
@@ -190,7 +190,7 @@ def unmasked_messages(joint, program):
 
 
 def unmasked_in(diagram, args):
-    joint = lower_placed(placed_program(diagram.graph, list(map(type_of, args)), {}), None)
+    joint = lower_placed(lowered(diagram, list(map(type_of, args)), {}), None)
     return list(unmasked_messages(joint.circuit, joint.program))
 
 

@@ -9,12 +9,12 @@ import pytest
 
 import cospan as cs
 from cospan import bool_, domains, f16, f32, f64, i8, i32, i64, nn
-from cospan.api.running import lowered
 from cospan.frontend.wire import emit
 from cospan.passes.rewriting.random_testing import agree, random_arguments
 from cospan.passes.simplify import laws
 from cospan.passes.simplify.canonicalize import FAMILIES
 from cospan.passes.simplify.optimize import RULE_NAMES, optimize_program
+from tests.lowering import lowered
 from tests.random_programs.generator import random_program
 
 V, M, INTS = f32["n"], f32["n", 3], i32["n"]

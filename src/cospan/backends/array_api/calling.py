@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
 from functools import partial
-from cospan.backends.backend import Backend, Options
-from cospan.backends.executable import Executable
-from cospan.check.lower import Keep
-from cospan.graph.hypergraph import Graph
-from cospan.ir.op import Op
+from typing import Any
+
 from cospan.backends.array_api.context import Faults, holds, size_at
-from cospan.backends.array_api.devices import compiler_for
 from cospan.backends.array_api.domain import Arrays, Autograd, require_rules, supports
 from cospan.backends.array_api.finding import carried, family_of
 from cospan.backends.array_api.library import Library
 from cospan.backends.array_api.narrowed import needs_all_bits, positions
+from cospan.backends.backend import Backend, Options
+from cospan.backends.executable import Executable
 from cospan.check.arguments import Entry, param_type_of, type_of
 from cospan.check.check import check
-from cospan.check.parameters import flatten
+from cospan.check.lower import Keep
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
 from cospan.ir.program import Program
-from cospan.ir.type_rules import EmptyReshape
-from cospan.passes.derivatives.autograd import AUTOGRAD, stays_closed
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype, i32
-from cospan.types.patterns import with_zero_as
 from cospan.types.tensors import RecordType, TensorType, Type
 
 
@@ -45,7 +40,9 @@ class OnArrays(Executable):
         program, library, signature = self._program, self._library, self.signature
         narrows = library.narrows()
         with library.scope():
-            inputs = [leaf for type, arg in zip(signature.inputs, args) for leaf in carried(library, type, arg)]
+            inputs = [
+                leaf for type, arg in zip(signature.inputs, args) for leaf in carried(library, type, arg)
+            ]
             weights = [carried(library, type, params[path])[0] for path, type in signature.params.items()]
             if narrows:
                 loads = {node.op["path"]: node.outputs[0] for node in program.steps if node.op.kind == "load"}
@@ -57,7 +54,9 @@ class OnArrays(Executable):
 
         def compute(arrays: Sequence[Any]) -> list[Any]:
             bound, faults = dict(zip(signature.params, arrays[len(inputs) :])), Faults(library)
-            results = Arrays(program, library, sizes, bound, faults, self._autograd).results(arrays[: len(inputs)])
+            results = Arrays(program, library, sizes, bound, faults, self._autograd).results(
+                arrays[: len(inputs)]
+            )
             if check_values:
                 faults.settle()
             return results
@@ -67,7 +66,9 @@ class OnArrays(Executable):
             outputs = library.across_devices(compute, [*inputs, *weights], shapes)
         if narrows:  # With its 64 bits off, JAX cannot index by an i64.
             small = positions(program)
-            outputs = [library.cast(x, i32) if wire in small else x for x, wire in zip(outputs, program.outputs)]
+            outputs = [
+                library.cast(x, i32) if wire in small else x for x, wire in zip(outputs, program.outputs)
+            ]
         leaves = [library.leaving(x, program.types[wire].dtype) for x, wire in zip(outputs, program.outputs)]
         return self._entry.results(leaves, sizes)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cospan.backends.array_api.context import Faults, size_at
+from cospan.backends.array_api.context import Faults
 from cospan.backends.array_api.devices import Compiler, compiler_for
 from cospan.backends.array_api.domain import Arrays, require_rules, supports
 from cospan.backends.array_api.finding import carried, family_of, foreign_arrays, has_foreign
@@ -64,7 +64,12 @@ class OnDevice(Compiled):
         return self._library.device
 
     def _traced(
-        self, state: list[Array], params: list[Array], passed: list[Array], given: tuple[int, ...], zero: Array
+        self,
+        state: list[Array],
+        params: list[Array],
+        passed: list[Array],
+        given: tuple[int, ...],
+        zero: Array,
     ) -> tuple[list[Array], list[Array], Array]:
         """What the framework compiles. It gives the next state, the results, and the code of a fault."""
         inputs = self._state.joined(state, passed)
@@ -106,4 +111,6 @@ def backend_for(device: object) -> Backend[Compiled]:
         return OnDevice(program, options, compiler_for(device))
 
     alone = f'diagram compiles for the device "cpu" alone, not {device!r:.80}'
-    return Backend(str(device), compile, supports, refusals={k: f"a {k} {alone}" for k in ("placed", "ragged")})
+    return Backend(
+        str(device), compile, supports, refusals={k: f"a {k} {alone}" for k in ("placed", "ragged")}
+    )

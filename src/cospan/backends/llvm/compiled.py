@@ -2,32 +2,29 @@
 
 import operator
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from cospan.backends.backend import Backend, Options, Params
+from cospan.backends.executable import Compiled
 from cospan.backends.llvm.explain import Explanation, explain
 from cospan.backends.llvm.lowering.rules import RULES, lower_to_stages
 from cospan.backends.llvm.running.loading import Trampoline
 from cospan.backends.llvm.running.machine import Machine
 from cospan.backends.llvm.running.memory import Array, guards_pages
 from cospan.backends.llvm.running.records import flattened, outline_of, rebuilt
-from cospan.backends.backend import Backend, Options, Params
-from cospan.backends.executable import Compiled
-from cospan.backends.state import Memory
-from cospan.types.dtypes import DType
-from cospan.types.tensors import Type
 from cospan.backends.llvm.runtime.pool import MAX_THREADS
 from cospan.backends.llvm.runtime.stacks import require_room, this_thread
 from cospan.backends.llvm.scheduling.plan import make_plan
-from cospan.check.arguments import Entry
+from cospan.backends.state import Memory
 from cospan.graph.collector import paused_collector
-from cospan.ir.program import Program, Signature
+from cospan.ir.program import Program
 from cospan.support.errors import CheckError
+from cospan.types.dtypes import DType
 from cospan.types.patterns import symbols_of
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, Type
 
 _BOXES_OF_LLVM = 2_000
 """The IR of even a small program has as many objects as a graph of this many boxes."""

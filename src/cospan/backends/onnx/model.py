@@ -1,26 +1,19 @@
 """The whole model: its named inputs and outputs, its weights and its opset."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from onnx import ModelProto, helper
-from functools import partial
-from cospan.backends.backend import Backend, Options
 
 import cospan
-from cospan.api.diagram import Diagram, declared_types
-from cospan.api.running import has_ragged_types
-from cospan.api.tracing import as_diagram
+from cospan.backends.backend import Backend, Options
 from cospan.backends.onnx.boundary import CODES
 from cospan.backends.onnx.layers import LAYERS
 from cospan.backends.onnx.rules import RULES, Walk
 from cospan.backends.onnx.sizes import Sizes
 from cospan.backends.onnx.writer import Value, Writer, described
 from cospan.check.arguments import Entry
-from cospan.check.check import check
-from cospan.check.lower import lower
-from cospan.dialects.fixed.lowering import lower_fixed, uses_fixed
-from cospan.dialects.secure.flow import require_unplaced
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.program import Program

@@ -8,7 +8,7 @@ from cospan.backends.onnx.boundary import dims_of_inputs
 from cospan.backends.onnx.writer import Value, Writer
 from cospan.support.errors import CheckError
 from cospan.types.claims import Condition, without_zero_divisors
-from cospan.types.dims import Dim, Size, as_poly, as_size, fold, same
+from cospan.types.dims import Dim, Size, as_poly, as_size, fold
 from cospan.types.dtypes import f64, i64
 from cospan.types.feasibility import follows
 from cospan.types.overflow import WORD, grows_fast

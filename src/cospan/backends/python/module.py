@@ -7,24 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from cospan.backends.backend import Backend, Options
 
-from cospan.api.diagram import declared_types
-from cospan.api.running import has_ragged_types, lowered_unless_placed
-from cospan.api.tracing import as_diagram
+from cospan.backends.backend import Backend, Options
 from cospan.backends.python import helpers, literals, syntax
 from cospan.backends.python.boundary import main_function
 from cospan.backends.python.functions import KINDS, Definitions, usual_name
 from cospan.check.arguments import Entry
-from cospan.check.check import check
 from cospan.check.checked import Checked
-from cospan.check.lower import lower
 from cospan.check.parameters import flatten
-from cospan.dialects.fixed.lowering import uses_fixed
 from cospan.graph.collector import paused_collector
 from cospan.ir.op import Macro, Op
 from cospan.ir.program import Program
-from cospan.support.errors import CheckError
 from cospan.types.tensors import RecordType, Type
 
 MAX_EMBEDDED_BYTES = 4 << 20

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cospan.backends.backend import Options, Params
 from cospan.backends.executable import Compiled
-from cospan.graph.hypergraph import Graph
-from cospan.ir.op import Op
-from cospan.support.caches import memoized
-from cospan.backends.numpy.interpreter import Interpreter
-from cospan.check.arguments import Entry, type_of
 from cospan.check.check import check
 from cospan.check.checked import Checked
 from cospan.check.lower import lower
-from cospan.check.parameters import flatten
 from cospan.dialects.ragged.analysis import Conflict, analyse, follow_rows
-from cospan.dialects.ragged.values import for_any_lengths
 from cospan.dialects.ragged.boundary import Boundary, is_ragged_type, pack
+from cospan.dialects.ragged.values import for_any_lengths
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
 from cospan.ir.program import Program
+from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, TraceError
 from cospan.types.dims import Dim, Size, same
 from cospan.types.patterns import is_generic, symbols_of, with_zero_as

@@ -3,36 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from dataclasses import replace
 from cospan.backends.backend import Backend, Options, Params
 from cospan.backends.executable import Compiled, Executable
+from cospan.check.arguments import type_of
+from cospan.check.parameters import flatten
 from cospan.dialects.dialect import Lower, Source
+from cospan.dialects.secure.cost import Cost
+from cospan.dialects.secure.flow import asked_places
 from cospan.dialects.secure.lowering.context import RULES
 from cospan.dialects.secure.lowering.program import keeps, parameter_name
 from cospan.dialects.secure.placement_inference import Uses, places_of_use, with_places_inferred
-from cospan.graph.hypergraph import Graph
-from cospan.ir.op import Op
-from cospan.ir.program import Node, Program
-from cospan.types.fixed import Fixed
-from cospan.types.tensors import NatType, ScalarType, TensorType
-from cospan.check.arguments import Entry, type_of
-from cospan.check.parameters import flatten
-from cospan.dialects.secure.cost import Cost
-from cospan.dialects.secure.flow import asked_places
 from cospan.dialects.secure.plan import WITHHELD, Plan
 from cospan.dialects.secure.running.dealing import Shares, arrays_of, deal, is_true
 from cospan.dialects.secure.running.local import Watcher, run_together
 from cospan.dialects.secure.running.segments import Array
 from cospan.frontend.replay import program_graph
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
-from cospan.types.fixed import OutOfRange
+from cospan.types.fixed import Fixed, OutOfRange
 from cospan.types.placements import is_secret
-from cospan.types.tensors import RecordType, Type
+from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type
 
 D = TypeVar("D")
 
@@ -41,7 +39,11 @@ class Protocol(Compiled, Generic[D]):
     """What the parties of a placed diagram do. Calling it runs them all here, each on its own values."""
 
     def __init__(
-        self, plan: Plan, show: Callable[[Graph[Op], str], D], params: Params = None, native: bool | None = None
+        self,
+        plan: Plan,
+        show: Callable[[Graph[Op], str], D],
+        params: Params = None,
+        native: bool | None = None,
     ) -> None:
         super().__init__(plan.signature)
         self._plan, self._show, self._native = plan, show, native

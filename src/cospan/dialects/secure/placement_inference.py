@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cospan.dialects.dialect import Source
 from cospan.check.checked import Checked, Typing
-from cospan.dialects.secure.flow import is_placed, require_room_on_shares
-from cospan.graph.hypergraph import Graph
-from cospan.ir.op import Op
+from cospan.dialects.dialect import Source
+from cospan.dialects.secure.flow import require_room_on_shares
 from cospan.ir.structure import joined_path
 from cospan.support.errors import CheckError
 from cospan.types.placements import Placement

@@ -3,15 +3,15 @@
 import math
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from cospan import pipeline
 from cospan.analysis.independence import ROWS
 from cospan.api.diagram import Diagram
-from dataclasses import replace
-from cospan import pipeline
 from cospan.backends.llvm.compiled import NATIVE
-from cospan.dialects.dialect import Source
 from cospan.check.arguments import Entry, flat_arguments, type_of
+from cospan.dialects.dialect import Source
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
 from cospan.support.extras import require

@@ -12,7 +12,6 @@ from cospan.backends.executable import Compiled
 from cospan.backends.llvm.compiled import NATIVE
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Program, Signature
-from cospan.passes.simplify.optimize import optimize_program
 from cospan.types.tensors import Type
 
 _COMPILING = threading.Lock()

@@ -23,7 +23,7 @@ from cospan.ir.attributes import dims_of
 from cospan.ir.op import Op, make_op
 from cospan.ir.structure import call_op
 from cospan.library.basics import cast, reshape, shape_of
-from cospan.types.dims import Dim, Size, fold, same
+from cospan.types.dims import Dim, Size, fold
 from cospan.types.tensors import NatType, ScalarType, TensorType
 
 Entry = tuple[Step[Op], Scope]

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
 from cospan.backends.llvm.compiled import NATIVE

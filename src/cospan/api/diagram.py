@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import cospan.library  # noqa: F401 (declares the definitions, and what NumPy's functions do on wires)
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
 from cospan.check.check import check, elaborate, has_deferred

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.api.tracing import as_diagram
 from cospan.backends.array_api.finding import jax_library
 from cospan.dialects.secure.flow import require_unplaced

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.api.diagram import declared_types
 from cospan.api.tracing import as_diagram
 from cospan.backends.backend import Options

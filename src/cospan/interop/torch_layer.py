@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.analysis.statistics import running_statistics
 from cospan.api.diagram import Diagram
 from cospan.backends.array_api.finding import family_of, has_foreign, library_of, torch_library

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.api.diagram import Diagram
 from cospan.api.tracing import as_diagram
 from cospan.backends.numpy.interpreter import Interpreter

@@ -7,7 +7,7 @@ from copy import deepcopy
 from fnmatch import fnmatchcase
 from typing import Any
 
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.analysis.intervals.domain import as_interval
 from cospan.api.diagram import Diagram, declared_types
 from cospan.api.tracing import as_diagram
@@ -16,9 +16,9 @@ from cospan.check.naming import name_layers
 from cospan.check.parameters import flatten, loads
 from cospan.dialects.dialect import Source
 from cospan.dialects.fixed.formats import DEFAULT_FORMAT
-from cospan.dialects.secure.captured import Captured
 from cospan.dialects.secure import SECURE, placing
 from cospan.dialects.secure.calling import Protocol, argument_type, private_as_arrays
+from cospan.dialects.secure.captured import Captured
 from cospan.dialects.secure.plan import Plan
 from cospan.frontend.wire import has_wires
 from cospan.ir.op import Op, make_op

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.analysis.independence import ROWS
 from cospan.api.diagram import Diagram
 from cospan.backends.llvm.compiled import NATIVE

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
 from cospan.backends.llvm.compiled import NATIVE

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from cospan import pipeline
+import cospan.pipeline as pipeline
 from cospan.api.diagram import Diagram, declared_types
 from cospan.api.tracing import as_diagram
 from cospan.backends.backend import Options

@@ -173,7 +173,7 @@ def test_control_flow_around_ragged_values(prepare):
 def test_what_mixes_rows_is_refused_at_the_check(function, cause):
     with pytest.raises(cs.CheckError, match=cause) as caught:
         cs.trace(function).check(f32["b", j0, 4])
-    assert "test_ragged.py" in str(caught.value)
+    assert "test_calling.py" in str(caught.value)
 
 
 @pytest.mark.parametrize("types", [(f32[j0],), (f32["b", j0], f32["c", j0])])

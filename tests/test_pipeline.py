@@ -12,6 +12,7 @@ from cospan.backends.executable import Compiled
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.dialects.dialect import Source
 from cospan.types.solve import read_dims
+from tests.passes.test_decompose import declared
 
 X = np.arange(6.0).reshape(2, 3)
 
@@ -54,7 +55,7 @@ def test_it_is_simplified_on_request_and_keeps_what_it_asks_for():
 
 
 def test_what_it_lacks_is_decomposed():
-    cube = cs.primitive("cube", lambda x: x**3, infer=lambda x: x, decompose=lambda x: x * x * x)
+    cube = declared("cubed", lambda x: x * x * x)
     assert "multiply" not in kinds(built(cube, f64["n", 3]))
     plain = built(cube, f64["n", 3], supports=lambda node: node.op.kind == "multiply")
     assert kinds(plain) == ["multiply", "multiply"]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from cospan.analysis.cost import Cost, program_cost
 from cospan.analysis.intervals.arithmetic import Interval
 from cospan.analysis.intervals.domain import as_interval, program_ranges
-from cospan.api.diagram import Diagram, declared_types
+from cospan.api.diagram import Diagram, Params, declared_types
 from cospan.api.rules import require_diagram
 from cospan.check.arguments import leaves_of_values
 from cospan.check.check import check
@@ -25,7 +25,11 @@ from cospan.ir.structure import is_scope
 from cospan.ops import PRIMITIVES
 from cospan.support.errors import CheckError, CospanError
 from cospan.support.tables import Table, Tabular
+from cospan.types.results import Result
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
+
+if TYPE_CHECKING:
+    import sympy
 
 __all__ = [
     "PRIMITIVES",
@@ -40,7 +44,7 @@ __all__ = [
     "run",
 ]
 
-Params = Mapping[str, Any] | None
+V = TypeVar("V")
 
 
 class Domain:
@@ -54,10 +58,10 @@ class Domain:
         """The values on a node's outputs. This method alone is all that `run` asks of an object."""
         kind = node.op.kind
         method = self.otherwise if kind in vars(Domain) else getattr(self, kind, self.otherwise)
-        results: Sequence[Any] = method(node, *args)
+        results: Any = method(node, *args)
         return [results] if len(node.outputs) == 1 else results
 
-    def otherwise(self, node: Node, *args: Any) -> Any:
+    def otherwise(self, node: Node, *args: Any) -> object:
         raise CospanError(f"the domain {type(self).__name__} has no rule for {node.op.kind}", node.origin)
 
     def body(self, program: Program, *args: Any) -> list[Any]:
@@ -65,12 +69,12 @@ class Domain:
         return _evaluate(program, self, args)
 
     @staticmethod
-    def numpy(node: Node, *arrays: Any) -> Any:
+    def numpy(node: Node, *arrays: Any) -> Result:
         """What the node computes on arrays. It needs types with fixed sizes."""
         operation = node.op.operation
         if not isinstance(operation, Primitive) or operation.impl is None:
             raise CospanError(f"{node.op.kind} is not a function of arrays alone", node.origin)
-        return operation.impl(**node.op.attrs)(*map(np.asarray, arrays))
+        return cast(Result, operation.impl(**node.op.attrs)(*map(np.asarray, arrays)))
 
 
 class _Counted:
@@ -114,7 +118,7 @@ def _results(program: Program, leaves: Sequence[Any]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
-def run(diagram: Diagram, domain: Any, *values: Any, types: Sequence[Any] = (), params: Params = None) -> Any:
+def run(diagram: Diagram, domain: Any, *values: V, types: Sequence[Any] = (), params: Params = None) -> V:
     """Evaluates the diagram's primitives in a domain, from a value for each input.
 
     `types` are those of the inputs, unless the diagram declares them. `params` only tells the types of
@@ -123,9 +127,8 @@ def run(diagram: Diagram, domain: Any, *values: Any, types: Sequence[Any] = (), 
     if isinstance(domain, type) or not callable(getattr(domain, "apply", None)):
         raise CheckError(f"a domain is an object with a method apply(node, args), not {domain!r:.80}")
     program = _program(diagram, types if isinstance(types, list | tuple) else [types], params)
-    return _results(
-        program, _evaluate(program, domain, list(leaves_of_values(program.signature.inputs, values)))
-    )
+    leaves = list(leaves_of_values(program.signature.inputs, values))
+    return cast(V, _results(program, _evaluate(program, domain, leaves)))
 
 
 def cost(diagram: Diagram, *types: Any, params: Params = None) -> Cost:
@@ -133,7 +136,9 @@ def cost(diagram: Diagram, *types: Any, params: Params = None) -> Cost:
     return program_cost(_program(diagram, types, params))
 
 
-def formulas(diagram: Diagram, *types: Any, names: Sequence[str] | None = None, params: Params = None) -> Any:
+def formulas(
+    diagram: Diagram, *types: Any, names: Sequence[str] | None = None, params: Params = None
+) -> sympy.Basic:
     """The output as a SymPy formula in index notation, or a tuple of them. A notebook shows it as LaTeX.
 
     Inputs have `names`, or else those of the traced function's arguments.

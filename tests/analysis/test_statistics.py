@@ -78,3 +78,12 @@ def test_torch_asks_no_gradient_of_them():
     pytest.importorskip("torch")
     module = cs.to_torch(NORM, params=PARAMS)
     assert {name for name, x in module.named_parameters() if not x.requires_grad} == {"m", "v"}
+
+
+@pytest.mark.parametrize("optimizer", [optim.AdamW(0.1), optim.SGD(0.1, 0.9, weight_decay=0.1)])
+def test_an_update_by_hand_does_not_decay_them(optimizer):
+    loss = nn.FrozenBatchNorm(2, name="norm") @ cs.Id() >> nn.mse_loss
+    params = {path: value + 1 for path, value in loss.init().items()}
+    gradient = cs.grad(loss, "params")(X, 3 * X, params=params)
+    new, _ = optimizer.update(params, optimizer.init(params), gradient)
+    assert {path for path in params if (new[path] != params[path]).any()} == {"norm.bias", "norm.weight"}

@@ -90,6 +90,10 @@ def test_equal_layers_fold():
     assert {f"h.{i}" for i in range(12)} <= set(texts(tower(), fold=False))
 
 
+def test_a_path_to_expand_may_have_a_star():
+    assert texts(tower(), expand="h.*.fc") == texts(tower(), expand="fc") != texts(tower())
+
+
 def test_expanding_one_layer_splits_the_fold():
     shown = texts(tower(), expand="h.4.fc")
     assert {"h ×4", "h.4", "matmul", "h ×7"} <= set(shown)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import has_wires, inline
 from cospan.ir.op import make_op
 from cospan.support.errors import CheckError, caller
+from cospan.types.results import Like, Result
 
 __all__ = ["cond", "scan", "while_loop"]
 
 Function = Callable[..., Any]
+T = TypeVar("T")
 
 _ABSENT: Any = object()
 
@@ -46,7 +48,13 @@ def _spread(function: Function, what: str) -> Function:
     return (lambda *args: function(*flat(args))) if isinstance(function, Diagram) else function
 
 
-def cond(pred: Any, if_true: Any, if_false: Any = _ABSENT, *args: Any) -> Any:
+@overload
+def cond(pred: Function, if_true: Function) -> Diagram: ...
+@overload
+def cond(pred: Like, if_true: Function, if_false: Function, *args: object) -> Like: ...  # type: ignore[overload-overlap]
+@overload
+def cond(pred: object, if_true: Function, if_false: Function, *args: object) -> Result: ...
+def cond(pred: Any, if_true: Any, if_false: Any = _ABSENT, *args: Any) -> object:
     """`if_true(*args)` if the scalar `pred` holds, else `if_false(*args)`. Only that branch runs.
 
     `cond(f, g)` is the diagram whose inputs are the predicate and the arguments.
@@ -60,9 +68,15 @@ def cond(pred: Any, if_true: Any, if_false: Any = _ABSENT, *args: Any) -> Any:
     return _now(lambda flag, *rest: control.cond(flag, *branches, *rest), pred, *args)
 
 
+@overload
+def scan(step: Function, *, reverse: bool = False, carries: int = 1) -> Diagram: ...
+@overload
+def scan(step: Function, init: object, xs: Like, *, reverse: bool = False) -> tuple[Like, Like]: ...  # type: ignore[overload-overlap]
+@overload
+def scan(step: Function, init: object, xs: object, *, reverse: bool = False) -> tuple[Result, Result]: ...
 def scan(
     step: Any, init: Any = _ABSENT, xs: Any = _ABSENT, *, reverse: bool = False, carries: int = 1
-) -> Any:
+) -> object:
     """Runs `carry, y = step(carry, x)` along axis 0 of `xs`, and gives the last carry and the stacked ys.
 
     `init`, `xs` and `y` may be tuples or dicts, and `y` may be None. `scan(f)` is the diagram whose
@@ -88,7 +102,11 @@ def scan(
     return _now(lambda first, rows: control.scan(function, first, rows, reverse), init, xs)
 
 
-def while_loop(test: Any, step: Any, init: Any = _ABSENT) -> Any:
+@overload
+def while_loop(test: Function, step: Function) -> Diagram: ...
+@overload
+def while_loop(test: Function, step: Function, init: T) -> T: ...
+def while_loop(test: Any, step: Any, init: Any = _ABSENT) -> object:
     """Repeats `carry = step(carry)` from `init` while `test(carry)` holds. A carry may be a tuple or dict.
 
     `while_loop(test, step)` is the diagram whose inputs and outputs are the carry.

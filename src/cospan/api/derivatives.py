@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from cospan.api.closures import Closure, holds_wires
-from cospan.api.diagram import Diagram, boxed
+from cospan.api.diagram import Configurable, Diagram, boxed
 from cospan.api.operation import Operation
 from cospan.api.tracing import as_body, as_diagram, trace
 from cospan.frontend.tracing import parameter_names
@@ -21,7 +21,7 @@ Differentiable = Diagram | Callable[..., Any]
 Wrt = int | str | Sequence[int | str]
 Paths = str | Iterable[str]
 
-stop_gradient = Operation("stop_gradient")
+stop_gradient: Configurable = Operation("stop_gradient")
 
 
 def _targets(kind: str, inputs: int, wrt: Wrt | None) -> tuple[Any, ...]:

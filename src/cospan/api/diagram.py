@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import cospan.library  # noqa: F401 (declares the definitions, and what NumPy's functions do on wires)
 import cospan.pipeline as pipeline
@@ -31,6 +31,7 @@ from cospan.passes.parameters import OPEN_PARAMS
 from cospan.support.errors import CheckError, Origin, caller, counted
 from cospan.types.patterns import share_bounds
 from cospan.types.placements import Placement, as_placement
+from cospan.types.results import Like, Result
 from cospan.types.tensors import Type, as_type
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
     from cospan.draw.picture import Page, Picture
     from cospan.frontend.text.document import Document
     from cospan.passes.rewriting.rules import RewriteRule
+
+Params = Mapping[str, Any] | None
 
 _new = object.__new__
 
@@ -164,7 +167,7 @@ class Diagram:
         """The mirror image: inputs and outputs exchanged."""
         return Diagram(self.graph.dagger())
 
-    def check(self, *types: Any, params: Mapping[str, Any] | None = None) -> Signature:
+    def check(self, *types: Any, params: Params = None) -> Signature:
         """Proves the diagram well typed for all sizes. With no types, it infers the most general ones."""
         source = Source(self.graph, declared_types(self, types) if types else (), params)
         return pipeline.checked(source).signature
@@ -179,7 +182,13 @@ class Diagram:
         note_places(graph)
         return initial_values(loads(graph), seed)
 
-    def __call__(self, *args: Any, params: Mapping[str, Any] | None = None) -> Any:
+    @overload
+    def __call__(self, x: Like, /, *args: object, params: Params = None) -> Like: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, x: object, y: Like, /, *args: object, params: Params = None) -> Like: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, *args: object, params: Params = None) -> Result: ...
+    def __call__(self, *args: Any, params: Params = None) -> object:
         """Runs the diagram on arrays, or adds it to the trace that the arguments are wires of."""
         if has_wires(args) or has_wires(params) or self._belongs_in_trace(args, params):
             graph = self.graph if params is None else self.open_params().graph
@@ -193,7 +202,7 @@ class Diagram:
     def compile(
         self,
         *types: Any,
-        params: Mapping[str, Any] | None = None,
+        params: Params = None,
         state: Mapping[int, int] | None = None,
         threads: int | None = None,
         device: str | None = None,
@@ -217,7 +226,7 @@ class Diagram:
         self,
         path: FilePath | Type | Mapping[str, object] | None = None,
         *types: object,
-        params: Mapping[str, Any] | None = None,
+        params: Params = None,
         inputs: tuple[object, ...] | None = None,
         **options: Unpack[Style],
     ) -> Picture:
@@ -231,9 +240,7 @@ class Diagram:
 
         return drawing.draw(self.graph, path, types, params, inputs, **options)
 
-    def explore(
-        self, *inputs: object, params: Mapping[str, Any] | None = None, **options: Unpack[Style]
-    ) -> Page:
+    def explore(self, *inputs: object, params: Params = None, **options: Unpack[Style]) -> Page:
         """A page on which blocks open and close. Given inputs, it shows the value on each wire."""
         from cospan.draw import drawing
 
@@ -273,7 +280,7 @@ class Diagram:
         is_one_box = [op.name for op in self.graph.labels[:2]] == [self.name]
         return Diagram(graph, None if is_one_box and self.graph.labels[0].kind != "call" else self.name)
 
-    def summary(self, *types: object, params: Mapping[str, Any] | None = None, depth: int = 0) -> Summary:
+    def summary(self, *types: object, params: Params = None, depth: int = 0) -> Summary:
         """A table of parameters, FLOPs and bytes by layer. `depth` opens so many levels of named boxes."""
         from cospan.analysis.summary import summary
 
@@ -282,6 +289,21 @@ class Diagram:
     def on(self, placement: Placement | str) -> Diagram:
         """The diagram, computed on a placement."""
         return Diagram(placing.on(self.graph, as_placement(placement)), self.name)
+
+
+class Configurable(Diagram):
+    """A diagram whose call takes keywords too. Given only those, it gives another diagram."""
+
+    if TYPE_CHECKING:
+
+        @overload  # type: ignore[override]
+        def __call__(self, x: Like, /, *args: object, **keywords: object) -> Like: ...  # type: ignore[overload-overlap]
+        @overload
+        def __call__(self, x: object, /, *args: object, **keywords: object) -> Result: ...
+        @overload
+        def __call__(self, *, params: Params = None) -> Result: ...
+        @overload
+        def __call__(self, **keywords: object) -> Diagram: ...
 
 
 def boxed(op: Op, name: str | None = None, origin: Origin | None = None) -> Diagram:

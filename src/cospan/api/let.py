@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from cospan.api import operations
 from cospan.api.diagram import Diagram, checked_name
@@ -26,6 +26,14 @@ from cospan.types.tensors import UNKNOWN, as_type
 __all__ = ["Let"]
 
 _OPERATIONS = {name: value for name, value in vars(operations).items() if isinstance(value, Diagram)}
+
+
+if TYPE_CHECKING:
+
+    class Variable(Wire):
+        """A variable holds a wire, or a function to call."""
+
+        def __call__(self, *args: object, **keywords: object) -> Wire: ...
 
 
 class Binding(NamedTuple):
@@ -72,13 +80,13 @@ class Block:
     def __iter__(self) -> Iterator[str]:
         return iter({name: None for block in self._chain() for name in block._variables})
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Variable:
         for block in self._chain():
             if name in block._variables:
-                return handed_out(block._variables[name])
+                return cast("Variable", handed_out(block._variables[name]))
         raise NoSuchName(f"there is no variable {name!r}{suggestion(str(name), self)}")
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Variable:
         if name.startswith("_"):
             raise AttributeError(name)
         return self[name]
@@ -101,7 +109,7 @@ class Block:
             raise CheckError(f"a Let has its own .{name}, so write [{name!r}] for the variable")
         self[name] = value
 
-    def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
+    def call(self, function: Any, /, *args: Any, **keywords: object) -> Wire:
         """Calls a function or a diagram, or the variable or else the operation of this name."""
         if isinstance(function, str):
             if function not in self and function not in _OPERATIONS:
@@ -111,10 +119,10 @@ class Block:
         if not callable(function):
             raise CheckError(f"{function!r:.80} is not a function or a diagram")
         with self._step():
-            return function(*args, **keywords)
+            return cast(Wire, function(*args, **keywords))
 
     @contextmanager
-    def block(self, **variables: Any) -> Iterator[Block]:
+    def block(self, **variables: object) -> Iterator[Block]:
         """`with let.block(t=x * 2) as inner:` has variables that hide outer ones, and end with it."""
         with self._step() as builder:
             inner = Block(self._root, builder, self)
@@ -162,7 +170,7 @@ class Let(Block):
     def __exit__(self, *error: Any) -> None:
         self._open.pop().__exit__(*error)
 
-    def input(self, name: str, type: Any = None) -> Any:
+    def input(self, name: str, type: object = None) -> Wire:
         """Adds an input, and binds it. With a dict of types it is a record."""
         root = self._root
         with self._step():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cospan.api.diagram import Diagram
+from cospan.api.diagram import Configurable, Diagram
 from cospan.check.arguments import type_of
 from cospan.frontend.building import is_tracing
 from cospan.frontend.dispatch import FUNCTIONS
@@ -36,7 +36,7 @@ _ON_WIRES = (_SIZES - {"sections", "pad_width", "value"}) | {"dtype", "fill_valu
 """The required attributes that an operation reads from a wire until it is given them."""
 
 
-class Operation(Diagram):
+class Operation(Configurable):
     """Called on arrays it runs, on wires it is traced, and on keywords alone it gives a diagram."""
 
     def __init__(self, name: str) -> None:
@@ -55,7 +55,9 @@ class Operation(Diagram):
     def __reduce__(self) -> tuple[Any, ...]:
         return Operation, (self._name,)
 
-    def __call__(self, *args: Any, params: Any = None, inputs: int | None = None, **keywords: Any) -> Any:
+    def __call__(  # type: ignore[override]
+        self, *args: Any, params: object = None, inputs: int | None = None, **keywords: object
+    ) -> object:
         function = self._function
         named = {function.spellings.get(name): value for name, value in keywords.items()}
         if function.takes_list and len(args) > 1 and all(isinstance(x, Wire) or _is_array(x) for x in args):

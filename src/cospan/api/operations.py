@@ -1,233 +1,38 @@
-"""The operations that users reach as `cs.add`, `cs.relu` and so on."""
-
-from typing import TYPE_CHECKING
+"""The operations that users reach as `cs.add`, `cs.relu` and so on. scripts/stubs.py writes their stub."""
 
 from cospan.api.operation import Operation
 
-# Arithmetic
-add = Operation("add")
-subtract = Operation("subtract")
-multiply = Operation("multiply")
-divide = Operation("divide")
-floor_divide = Operation("floor_divide")
-remainder = Operation("remainder")
-fmod = Operation("fmod")
-divmod = Operation("divmod")
-power = Operation("power")
-float_power = Operation("float_power")
-negative = Operation("negative")
-positive = Operation("positive")
-abs = Operation("abs")
-absolute = Operation("absolute")
-sign = Operation("sign")
-square = Operation("square")
-reciprocal = Operation("reciprocal")
-maximum = Operation("maximum")
-minimum = Operation("minimum")
-fmax = Operation("fmax")
-fmin = Operation("fmin")
-clip = Operation("clip")
-copysign = Operation("copysign")
+_BY_TOPIC = {
+    "arithmetic": """
+        add subtract multiply divide floor_divide remainder fmod divmod power float_power negative positive
+        abs absolute sign square reciprocal maximum minimum fmax fmin clip copysign""",
+    "rounding": "floor ceil trunc rint round",
+    "elementary functions": """
+        sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p logaddexp hypot erf sin cos tan arcsin arccos
+        arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh""",
+    "comparisons, logic and bits": """
+        equal not_equal less less_equal greater greater_equal isnan isinf isfinite isclose signbit
+        nan_to_num where logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
+        invert left_shift right_shift multiply_high cast astype bitcast""",
+    "reductions": """
+        sum prod max min argmax argmin mean var std any all count_nonzero cumsum cumprod norm median
+        quantile""",
+    "sorting": "sort argsort top_k searchsorted",
+    "products": "matmul dot outer tensordot einsum",
+    "shapes": """
+        reshape ravel transpose matrix_transpose swapaxes moveaxis expand_dims squeeze broadcast_to flip""",
+    "joining and splitting": "concatenate stack split tile repeat roll pad diff",
+    "indexing": """
+        getitem slice dynamic_slice update_slice gather scatter take take_along_axis one_hot diagonal diag
+        tril triu""",
+    "new arrays": "constant zeros ones full zeros_like ones_like full_like arange linspace eye tri meshgrid",
+    "Nats, Shapes, Dtypes and records": "nat shape_of dtype_of size_of pack unpack record field with_field",
+    "neural networks": """
+        relu leaky_relu elu softplus sigmoid silu gelu softmax log_softmax logsumexp layer_norm rms_norm
+        group_norm batch_norm linear attention split_heads merge_heads positions rotary conv1d conv2d conv3d
+        max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d""",
+    "random draws": "fold_seed random_bits uniform normal integers bernoulli permutation categorical dropout",
+}
 
-# Rounding
-floor = Operation("floor")
-ceil = Operation("ceil")
-trunc = Operation("trunc")
-rint = Operation("rint")
-round = Operation("round")
-
-# Elementary functions
-sqrt = Operation("sqrt")
-rsqrt = Operation("rsqrt")
-cbrt = Operation("cbrt")
-exp = Operation("exp")
-exp2 = Operation("exp2")
-expm1 = Operation("expm1")
-log = Operation("log")
-log2 = Operation("log2")
-log10 = Operation("log10")
-log1p = Operation("log1p")
-logaddexp = Operation("logaddexp")
-hypot = Operation("hypot")
-erf = Operation("erf")
-sin = Operation("sin")
-cos = Operation("cos")
-tan = Operation("tan")
-arcsin = Operation("arcsin")
-arccos = Operation("arccos")
-arctan = Operation("arctan")
-arctan2 = Operation("arctan2")
-sinh = Operation("sinh")
-cosh = Operation("cosh")
-tanh = Operation("tanh")
-arcsinh = Operation("arcsinh")
-arccosh = Operation("arccosh")
-arctanh = Operation("arctanh")
-
-# Comparisons, logic and bits
-equal = Operation("equal")
-not_equal = Operation("not_equal")
-less = Operation("less")
-less_equal = Operation("less_equal")
-greater = Operation("greater")
-greater_equal = Operation("greater_equal")
-isnan = Operation("isnan")
-isinf = Operation("isinf")
-isfinite = Operation("isfinite")
-isclose = Operation("isclose")
-signbit = Operation("signbit")
-nan_to_num = Operation("nan_to_num")
-where = Operation("where")
-logical_and = Operation("logical_and")
-logical_or = Operation("logical_or")
-logical_xor = Operation("logical_xor")
-logical_not = Operation("logical_not")
-bitwise_and = Operation("bitwise_and")
-bitwise_or = Operation("bitwise_or")
-bitwise_xor = Operation("bitwise_xor")
-invert = Operation("invert")
-left_shift = Operation("left_shift")
-right_shift = Operation("right_shift")
-multiply_high = Operation("multiply_high")
-cast = Operation("cast")
-astype = Operation("astype")
-bitcast = Operation("bitcast")
-
-# Reductions
-sum = Operation("sum")
-prod = Operation("prod")
-max = Operation("max")
-min = Operation("min")
-argmax = Operation("argmax")
-argmin = Operation("argmin")
-mean = Operation("mean")
-var = Operation("var")
-std = Operation("std")
-any = Operation("any")
-all = Operation("all")
-count_nonzero = Operation("count_nonzero")
-cumsum = Operation("cumsum")
-cumprod = Operation("cumprod")
-norm = Operation("norm")
-median = Operation("median")
-quantile = Operation("quantile")
-
-# Sorting
-sort = Operation("sort")
-argsort = Operation("argsort")
-top_k = Operation("top_k")
-searchsorted = Operation("searchsorted")
-
-# Products
-matmul = Operation("matmul")
-dot = Operation("dot")
-outer = Operation("outer")
-tensordot = Operation("tensordot")
-einsum = Operation("einsum")
-
-# Shapes
-reshape = Operation("reshape")
-ravel = Operation("ravel")
-transpose = Operation("transpose")
-matrix_transpose = Operation("matrix_transpose")
-swapaxes = Operation("swapaxes")
-moveaxis = Operation("moveaxis")
-expand_dims = Operation("expand_dims")
-squeeze = Operation("squeeze")
-broadcast_to = Operation("broadcast_to")
-flip = Operation("flip")
-
-# Joining and splitting
-concatenate = Operation("concatenate")
-stack = Operation("stack")
-split = Operation("split")
-tile = Operation("tile")
-repeat = Operation("repeat")
-roll = Operation("roll")
-pad = Operation("pad")
-diff = Operation("diff")
-
-# Indexing
-getitem = Operation("getitem")
-slice = Operation("slice")
-dynamic_slice = Operation("dynamic_slice")
-update_slice = Operation("update_slice")
-gather = Operation("gather")
-scatter = Operation("scatter")
-take = Operation("take")
-take_along_axis = Operation("take_along_axis")
-one_hot = Operation("one_hot")
-diagonal = Operation("diagonal")
-diag = Operation("diag")
-tril = Operation("tril")
-triu = Operation("triu")
-
-# New arrays
-constant = Operation("constant")
-zeros = Operation("zeros")
-ones = Operation("ones")
-full = Operation("full")
-zeros_like = Operation("zeros_like")
-ones_like = Operation("ones_like")
-full_like = Operation("full_like")
-arange = Operation("arange")
-linspace = Operation("linspace")
-eye = Operation("eye")
-tri = Operation("tri")
-meshgrid = Operation("meshgrid")
-
-# Nats, Shapes, Dtypes and records
-nat = Operation("nat")
-shape_of = Operation("shape_of")
-dtype_of = Operation("dtype_of")
-size_of = Operation("size_of")
-pack = Operation("pack")
-unpack = Operation("unpack")
-record = Operation("record")
-field = Operation("field")
-with_field = Operation("with_field")
-
-# Neural networks
-relu = Operation("relu")
-leaky_relu = Operation("leaky_relu")
-elu = Operation("elu")
-softplus = Operation("softplus")
-sigmoid = Operation("sigmoid")
-silu = Operation("silu")
-gelu = Operation("gelu")
-softmax = Operation("softmax")
-log_softmax = Operation("log_softmax")
-logsumexp = Operation("logsumexp")
-layer_norm = Operation("layer_norm")
-rms_norm = Operation("rms_norm")
-group_norm = Operation("group_norm")
-batch_norm = Operation("batch_norm")
-linear = Operation("linear")
-attention = Operation("attention")
-split_heads = Operation("split_heads")
-merge_heads = Operation("merge_heads")
-positions = Operation("positions")
-rotary = Operation("rotary")
-conv1d = Operation("conv1d")
-conv2d = Operation("conv2d")
-conv3d = Operation("conv3d")
-max_pool1d = Operation("max_pool1d")
-max_pool2d = Operation("max_pool2d")
-max_pool3d = Operation("max_pool3d")
-avg_pool1d = Operation("avg_pool1d")
-avg_pool2d = Operation("avg_pool2d")
-avg_pool3d = Operation("avg_pool3d")
-
-# Random draws
-fold_seed = Operation("fold_seed")
-random_bits = Operation("random_bits")
-uniform = Operation("uniform")
-normal = Operation("normal")
-integers = Operation("integers")
-bernoulli = Operation("bernoulli")
-permutation = Operation("permutation")
-categorical = Operation("categorical")
-dropout = Operation("dropout")
-
-if not TYPE_CHECKING:  # Type checkers take every name defined above.
-    __all__ = [name for name, value in list(globals().items()) if isinstance(value, Operation)]
+__all__ = [name for names in _BY_TOPIC.values() for name in names.split()]
+globals().update({name: Operation(name) for name in __all__})

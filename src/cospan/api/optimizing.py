@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from cospan.analysis.cost import Cost, program_cost
 from cospan.api.diagram import Diagram
@@ -50,13 +50,22 @@ class Report(Tabular):
         )
 
 
-@overload
-def optimize(diagram: Diagram, *types: Any, report: Literal[False] = False, **options: Any) -> Diagram: ...
+class _Options(TypedDict, total=False):
+    params: Mapping[str, Any] | None
+    reorder: bool
+    fast_math: bool
+    skip: Iterable[str]
+
+
 @overload
 def optimize(
-    diagram: Diagram, *types: Any, report: Literal[True], **options: Any
+    diagram: Diagram, *types: Any, report: Literal[False] = False, **options: Unpack[_Options]
+) -> Diagram: ...
+@overload
+def optimize(
+    diagram: Diagram, *types: Any, report: Literal[True], **options: Unpack[_Options]
 ) -> tuple[Diagram, Report]: ...
-def optimize(  # type: ignore[misc]
+def optimize(
     diagram: Diagram,
     *types: Any,
     params: Mapping[str, Any] | None = None,
@@ -64,7 +73,7 @@ def optimize(  # type: ignore[misc]
     fast_math: bool = False,
     skip: Iterable[str] = (),
     report: bool = False,
-) -> Any:
+) -> Diagram | tuple[Diagram, Report]:
     """An equal diagram that does less. With `report`, also a table of the rules that fired.
 
     Most rules need every rank and dtype, from `types` or from the diagram's own declarations. Every bit of

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cospan.api.diagram import Diagram, boxed
+from cospan.api.diagram import Configurable, boxed
 from cospan.frontend.wire import attribute, emit_many, has_wires
 from cospan.graph import terms
 from cospan.graph.wiring import single
@@ -22,7 +22,7 @@ Function = Callable[..., Any]
 
 def primitive(
     *types: Any, results: Any = None, outputs: int = 1, name: str | None = None
-) -> Callable[[Function], Diagram]:
+) -> Callable[[Function], Configurable]:
     """Makes a pure function on NumPy arrays a box that is never traced into.
 
     Its type is either the input `types` with `results`, or one function from the input types and the
@@ -44,7 +44,7 @@ def primitive(
     else:
         raise _needs_a_type()
 
-    def decorate(function: Function) -> Diagram:
+    def decorate(function: Function) -> Configurable:
         if not callable(function) or not hasattr(function, "__name__"):
             raise _needs_a_type()
         kind = function.__name__ if name is None else name
@@ -129,7 +129,7 @@ def _tensors(results: Sequence[Any], use: Use) -> tuple[Type, ...]:
     return tuple(results)
 
 
-class _UserPrimitive(Diagram):
+class _UserPrimitive(Configurable):
     """Like `cs.add`: it composes, runs on arrays, is traced on wires, and takes attributes by keyword."""
 
     def __init__(self, operation: Primitive, doc: str | None) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
-from cospan.api.diagram import Diagram
+from cospan.api.diagram import Configurable, Diagram
 from cospan.frontend.tracing import (
     DEFERRED,
     Deferred,
@@ -20,6 +20,7 @@ from cospan.frontend.wire import Promotion, has_wires
 from cospan.graph.wiring import single
 from cospan.ir.op import make_op
 from cospan.ir.type_rules import NeedsRank
+from cospan.support.caches import BoundedCache
 from cospan.support.errors import TraceError, caller, suggestion
 from cospan.types.patterns import share_bounds
 from cospan.types.tensors import UNKNOWN, as_type
@@ -31,13 +32,13 @@ Function = Callable[..., Any]
 _MAX_VARIANTS = 64
 
 
-class _Traced(Diagram):
+class _Traced(Configurable):
     """A function's diagram, which traces the function again when a call names its static arguments."""
 
     __wrapped__: Function
     _again: Callable[[Function], Diagram]
 
-    def __call__(self, *args: Any, params: Any = None, **keywords: Any) -> Any:
+    def __call__(self, *args: Any, params: Any = None, **keywords: object) -> Any:
         if not keywords:
             return super().__call__(*args, params=params)
         for name in parameter_names(self.__wrapped__)[len(args) :]:
@@ -57,19 +58,25 @@ class _Traced(Diagram):
         function = functools.partial(self.__wrapped__, **static)
         if not all(value is None or type(value) in (bool, int, float, str) for value in static.values()):
             return self._again(function)
-        variants: dict[str, Diagram] = vars(self).setdefault("_variants", {})
+        variants: dict[str, Diagram] = vars(self).setdefault("_variants", BoundedCache(_MAX_VARIANTS))
         if (key := repr(sorted(static.items()))) not in variants:
-            if len(variants) >= _MAX_VARIANTS:
-                variants.clear()
             variants[key] = self._again(function)
         return variants[key]
 
 
+class _Options(TypedDict, total=False):
+    outputs: int
+    results: object
+    promotion: object
+
+
 @overload
-def trace(function: Function, /, *types: Any, **options: Any) -> Diagram: ...
+def trace(function: Function, /, *types: object, **options: Unpack[_Options]) -> Configurable: ...
 @overload
-def trace(*types: Any, **options: Any) -> Callable[[Function], Diagram]: ...
-def trace(*given: Any, outputs: int = 1, results: Any = None, promotion: Any = None, **unknown: Any) -> Any:
+def trace(*types: object, **options: Unpack[_Options]) -> Callable[[Function], Configurable]: ...
+def trace(
+    *given: Any, outputs: int = 1, results: object = None, promotion: object = None, **unknown: object
+) -> object:
     """The diagram of a function: `@trace`, `@trace(*types)` or `trace(function, *types)`.
 
     Arguments with defaults are static. A function that needs a rank which is not declared is traced when
@@ -77,7 +84,7 @@ def trace(*given: Any, outputs: int = 1, results: Any = None, promotion: Any = N
     `promotion` replaces the rule by which operand types mix.
     """
     for name in unknown:
-        hint = suggestion(name, ("outputs", "results", "promotion"))
+        hint = suggestion(name, _Options.__annotations__)
         raise TraceError(f"trace has no option {name!r}{hint or '; name static arguments in the call'}")
     if type(outputs) is not int or outputs < 0:
         raise TraceError(f"outputs is a number of wires, not {outputs!r:.80}")
@@ -129,7 +136,7 @@ def _promotion(choice: Any) -> Promotion | None:
     return promotion_rule(choice)
 
 
-def require_function(function: Any, what: str) -> Any:
+def require_function(function: Function, what: str) -> Function:
     if not callable(function):
         raise TraceError(f"{what} needs a diagram or a function, not {function!r:.80}")
     return function
@@ -144,5 +151,4 @@ def as_body(function: Any, what: str, outputs: int = 1) -> Diagram:
 
 def as_diagram(function: Any, what: str = "this") -> Diagram:
     """A diagram as it is, and a function traced."""
-    diagram: Diagram = trace(require_function(function, what))
-    return diagram
+    return trace(require_function(function, what))

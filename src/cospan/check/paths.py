@@ -42,7 +42,8 @@ class Match(NamedTuple):
                 ahead = [(at, self.pattern[at : at + 1]) for at in self._skipping(positions)]
                 positions = {at + (wanted != "*") for at, wanted in ahead if wanted in ("*", character)}
             reached |= positions
-        return Match(self.pattern, frozenset(reached))
+        # The next name starts with a dot, so a match that stops inside a part can go no further.
+        return Match(self.pattern, frozenset(at for at in reached if self.pattern[at : at + 1] in ".*"))
 
     def _skipping(self, positions: Iterable[int]) -> set[int]:
         """A star may stand for nothing."""

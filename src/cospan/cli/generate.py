@@ -27,10 +27,9 @@ def generate(
 
     progress = Console(stderr=True)
     loaded = cs.models.load(model, device=device)
-    if not hasattr(loaded, "stream"):
-        raise cs.CospanError(f"{model} is an encoder, so it cannot write text")
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    pieces = loaded.stream(prompt, tokens, ignore_eos, chat=chat, **sampling)
+    pieces = loaded.stream(
+        prompt, tokens, ignore_eos, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, chat=chat
+    )
     with progress.status("compiling, and reading the prompt"):
         first = next(pieces, "")
     for piece in itertools.chain([first], pieces):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from cospan.check.paths import Match
 from cospan.draw.folding import bundle_of, compacted, folded, stem, with_bundles
 from cospan.draw.grid import Network
 from cospan.draw.sheet import Box, Sheet, Wire
@@ -16,8 +17,8 @@ _FEWEST_BUNDLED = 5
 _BOXES_KEPT = 8
 _PORTS_KEPT = 8
 
-_Wanted = frozenset[str]
-"""Dotted paths to open, each relative to the sheet at hand."""
+_Wanted = tuple[Match, ...]
+"""How far each path to open has matched, at the sheet at hand."""
 
 
 @dataclass(slots=True)
@@ -81,23 +82,19 @@ class Opener:
     """Applies `depth=` and `expand=`. A name opens every box of that name, and the boxes around them."""
 
     def __init__(self, expand: Sequence[str]) -> None:
-        self.asked = frozenset(name.replace(" / ", ".").replace("/", ".") for name in expand)
+        self.expand, self.asked = expand, tuple(map(Match.start, expand))
         self.names: set[str] = set()
         self._found: dict[tuple[int, _Wanted], tuple[Sheet, bool]] = {}
 
     def inside(self, box: Box, wanted: _Wanted) -> _Wanted:
-        if box.transparent:
-            return wanted
-        prefixes = [f"{alias}." for alias in box.aliases]
-        return self.asked | {path.removeprefix(p) for path in wanted for p in prefixes if path.startswith(p)}
+        return wanted if box.transparent else tuple(match.inside(box.aliases or [None]) for match in wanted)
 
     def is_wanted(self, box: Box, wanted: _Wanted, level: int = 0) -> bool:
         if not wanted or box.body is None or level > DEEPEST:
             return False
         self.names.update(box.aliases)
-        return not wanted.isdisjoint(box.aliases) or self.holds(
-            box.body(), self.inside(box, wanted), level + 1
-        )
+        is_named = any(match.inside(box.aliases).is_whole for match in wanted)
+        return is_named or self.holds(box.body(), self.inside(box, wanted), level + 1)
 
     def holds(self, sheet: Sheet, wanted: _Wanted, level: int = 0) -> bool:
         if (id(sheet), wanted) not in self._found:
@@ -112,7 +109,7 @@ class Opener:
         return [self.inside(box, wanted) if self.is_wanted(box, wanted) else None for box in sheet.boxes]
 
     def refuse_unknown(self, sheet: Sheet) -> None:
-        for name in sorted(self.asked):
+        for name in sorted(self.expand):
             alone = Opener([name])
             if not alone.holds(sheet, alone.asked):
                 hint = suggestion(name, alone.names) or suggestion(stem(name).split(".")[-1], alone.names)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from types import FrameType
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from cospan.check.checker import Checker, active
 from cospan.frontend import aliasing, classes, dispatch
 from cospan.frontend.building import DESCRIPTIONS, LITERALS, GraphBuilder, insisting, open_builder
 from cospan.frontend.dispatch import FUNCTIONS, NAMESPACE, forward
+from cospan.frontend.methods import ArrayMethods
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Constant, Op, Operand, Operation, lookup, make_op, registry, with_trait
@@ -82,7 +83,7 @@ def _only_if(applies: Callable[[Wire], bool]) -> Callable[[F], F]:
     """A method that only some wires have, since code tells arrays, scalars and dicts apart by `hasattr`."""
 
     def guard(method: F) -> F:
-        def bound(self: Wire) -> Any:
+        def bound(self: Wire) -> object:
             if applies(self):
                 return partial(method, self)
             raise _Absent(f"a wire of {self.type} has no {method.__name__.strip('_')}()")
@@ -162,10 +163,10 @@ def _in_place(kind: str) -> Callable[[Wire, Any], Wire]:
     return method
 
 
-def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Callable[[Wire, Any], Any]:
+def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Callable[[Wire, Any], Wire]:
     """Sizes compare to a Python bool when their bounds decide it."""
 
-    def method(self: Wire, other: Any) -> Any:
+    def method(self: Wire, other: Any) -> object:
         if other is None and sign in ("==", "!=") and not self.builder.definition and not self.static:
             if _is_record(self) or not _has_length(self):
                 return NotImplemented
@@ -189,10 +190,15 @@ def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Ca
             result.claim = claim
         return result
 
-    return method
+    return cast("Callable[[Wire, Any], Wire]", method)
 
 
-class Wire(aliasing.Array):
+class _Reshaping(TypedDict, total=False):
+    order: str
+    copy: bool | None
+
+
+class Wire(aliasing.Array, ArrayMethods):
     """Stands for an array, a number or a record while a function is traced. Using it adds boxes."""
 
     __slots__ = ()
@@ -228,25 +234,25 @@ class Wire(aliasing.Array):
         return len(axes)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype[Any]:
         if self.type is UNKNOWN:
             raise NeedsRank("the dtype of its input")
         dtype = need_dtype(as_tensor(self.type).dtype)
-        return dtype if dtype.is_fixed else dtype.numpy
+        return cast("np.dtype[Any]", dtype if dtype.is_fixed else dtype.numpy)
 
     @dtype.setter
     def dtype(self, _: object) -> None:
         raise TraceError("the dtype of a wire cannot be assigned: write x = x.view(dtype)")
 
     @property
-    def shape(self) -> Any:
-        """A tuple of ints and Nat wires, or a Shape wire while the rank is not known."""
+    def shape(self) -> tuple[int, ...]:
+        """A tuple of ints and Nat wires, which act as ints, or a Shape wire while the rank is not known."""
         if current(self).definition:
             return axes if has_rank(axes := self._axes()) else _OpenShape(axes)
         if self.type is UNKNOWN or not has_rank(axes := self._axes()):
-            return _ShapeWire(emit("shape_of", self.detached()), self.detached())
+            return cast("tuple[int, ...]", _ShapeWire(emit("shape_of", self.detached()), self.detached()))
         return tuple(
-            size if type(size) is int else emit("size_of", self.detached(), axis=k)
+            size if type(size) is int else cast(int, emit("size_of", self.detached(), axis=k))
             for k, size in enumerate(axes)
         )
 
@@ -268,31 +274,52 @@ class Wire(aliasing.Array):
     def flat(self, _: object) -> None:
         raise TraceError("flat cannot be assigned: write x[...] = value, or x.flat[:] = values")
 
-    size = property(lambda self: forward("size", self.detached()))
-    itemsize = property(lambda self: self.dtype.itemsize)
-    nbytes = property(lambda self: self.size * self.itemsize)
-    T = property(lambda self: dispatch.call("transpose", self))
-    mT = property(lambda self: dispatch.call("matrix_transpose", self))
+    @property
+    def size(self) -> int:
+        return cast(int, forward("size", self.detached()))
 
-    real = property(lambda self: self)
-    imag = property(lambda self: dispatch.call("imag", self))
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def T(self) -> Wire:
+        return self._call("transpose")
+
+    @property
+    def mT(self) -> Wire:
+        return self._call("matrix_transpose")
+
+    @property
+    def real(self) -> Wire:
+        return self
+
+    @property
+    def imag(self) -> Wire:
+        return self._call("imag")
+
     device = "cpu"
 
-    def reshape(self, *shape: Any, **options: Any) -> Wire:
-        result: Wire = dispatch.call("reshape", self, *([shape] if len(shape) > 1 else shape), **options)
-        return result
+    def _call(self, name: str, /, *args: object, **options: object) -> Wire:
+        return cast(Wire, dispatch.call(name, self, *args, **options))
 
-    def transpose(self, *axes: Any) -> Wire:
-        result: Wire = dispatch.call("transpose", self, *([axes] if len(axes) > 1 else axes))
-        return result
+    def reshape(self, *shape: object, **options: Unpack[_Reshaping]) -> Wire:
+        return self._call("reshape", *([shape] if len(shape) > 1 else shape), **options)
 
-    def __getattr__(self, name: str) -> Any:
+    def transpose(self, *axes: object) -> Wire:
+        return self._call("transpose", *([axes] if len(axes) > 1 else axes))
+
+    def __getattr__(self, name: str) -> Wire:
         # `torch.compile` asks for the class of a wire that is still being made.
         if not name.startswith("_") and name not in ("builder", "type"):
             if isinstance(self.type, RecordType) and name in self.type.fields:
                 return self[name]
             if callable(getattr(np.ndarray, name, None)):
-                return partial(_method, name, self)
+                return cast(Wire, partial(_method, name, self))  # ArrayMethods has its true type.
         raise AttributeError(f"a wire has no attribute {name!r}")
 
     @_only_if(_is_record)
@@ -307,7 +334,7 @@ class Wire(aliasing.Array):
     def values(self) -> list[Wire]:
         return [self[name] for name in self.keys()]
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> Wire:
         if isinstance(key, str):
             field = emit("field", self, name=key)
             if self.type is UNKNOWN:  # A write to the field then waits until the record is a dict.
@@ -315,8 +342,8 @@ class Wire(aliasing.Array):
                 aliasing.may_share(field, self)
             return field
         if isinstance(self.type, ShapeType):
-            return tuple(self)[key] if isinstance(key, slice) else emit("size_of", self, axis=key)
-        part = forward("getitem", self, key)
+            return cast(Wire, tuple(self)[key]) if isinstance(key, slice) else emit("size_of", self, axis=key)
+        part: Wire = forward("getitem", self, key)
         if not self.builder.definition:
             aliasing.share_indexed(part, self, key)
         return part
@@ -432,10 +459,10 @@ class Wire(aliasing.Array):
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return NAMESPACE
 
-    def __divmod__(self, other: Any) -> Any:
+    def __divmod__(self, other: Any) -> tuple[Wire, Wire]:
         return forward("divmod", self, other) if can_lift(other) else NotImplemented
 
-    def __rdivmod__(self, other: Any) -> Any:
+    def __rdivmod__(self, other: Any) -> tuple[Wire, Wire]:
         return forward("divmod", other, self) if can_lift(other) else NotImplemented
 
     __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
@@ -460,17 +487,17 @@ class Wire(aliasing.Array):
     __le__ = _comparison("less_equal", "<=", operator.le)
     __gt__ = _comparison("greater", ">", operator.gt)
     __ge__ = _comparison("greater_equal", ">=", operator.ge)
-    __eq__ = _comparison("equal", "==", operator.eq)
-    __ne__ = _comparison("not_equal", "!=", operator.ne)
+    __eq__ = _comparison("equal", "==", operator.eq)  # type: ignore[assignment]
+    __ne__ = _comparison("not_equal", "!=", operator.ne)  # type: ignore[assignment]
 
     def __neg__(self) -> Wire:
         return emit("negative", self)
 
-    def __round__(self, decimals: int | None = None) -> Any:
+    def __round__(self, decimals: int | None = None) -> Wire:
         if decimals is None:
             return emit("whole", self, rounding="rint")
         if is_number(self):
-            return self._rounded_number(decimals)
+            return cast(Wire, self._rounded_number(decimals))
         rounded: Wire = forward("round", self, decimals)
         return rounded
 

@@ -1,7 +1,9 @@
 """A diagram as a `torch.nn.Module`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cospan.api.diagram import Diagram
 from cospan.api.tracing import as_diagram
@@ -10,8 +12,13 @@ from cospan.check.parameters import flatten
 from cospan.check.parts import name_layers_among
 from cospan.dialects.secure.flow import require_unplaced
 
+if TYPE_CHECKING:
+    import torch
 
-def to_torch(diagram: Any, *types: Any, params: Mapping[str, Any] | None = None, seed: int = 0) -> Any:
+
+def to_torch(
+    diagram: Any, *types: Any, params: Mapping[str, Any] | None = None, seed: int = 0
+) -> torch.nn.Module:
     """A module that computes the diagram, with a copy of each parameter under its path.
 
     Without `params`, they are those of `diagram.init(seed)`. Those that are not floats become buffers.

@@ -36,6 +36,9 @@ Update = Callable[..., Sequence[Wire]]
 COPIES = "f32_params"
 """The field of an optimiser's state with master weights: f32 copies of f16 and bf16 parameters."""
 
+_STATISTICS = ("running_mean", "running_var")
+"""A batch norm's buffers. An update sees only their names and a zero gradient, and must not decay them."""
+
 
 def _by_path(wire: Wire, prefix: str = "") -> dict[str, Wire]:
     """The tensors of a record. A lone tensor has the empty path."""
@@ -134,7 +137,8 @@ def _updated(
             raise Mismatch(f"can only update floats, but {path!r} is {values[path].type}")
         value = _widened(values[path], copies.get(path))
         kept = [cast(table[path], dtype) for table in tables[1:]]
-        own_decay = 0 if any(is_under(path, pattern) for pattern in no_decay) else decay
+        is_spared = path.rpartition(".")[2] in _STATISTICS or any(is_under(path, each) for each in no_decay)
+        own_decay = 0 if is_spared else decay
         for result, new in zip(
             results, update(value, cast(gradient, dtype), cast(rate, dtype), own_decay, *kept)
         ):

@@ -1,19 +1,35 @@
 """Pretrained models as diagrams: GPT-2, the Llama family, and BERT encoders."""
 
+from __future__ import annotations
+
 import os
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast, overload
 
 from cospan.models import gpt2, llama
 from cospan.models.checkpoint import Checkpoint
-from cospan.models.language import LanguageModel
+from cospan.models.language import LanguageModel, Prompt
 from cospan.support.errors import CospanError
+
+if TYPE_CHECKING:
+    from cospan import Ragged
+    from cospan.models.encoder import Encoder
+
+    class Model(LanguageModel, Encoder):
+        """Only the checkpoint tells which of the two it is, so type checkers get the members of both."""
+
+        @overload  # type: ignore[override]
+        def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]: ...  # type: ignore[overload-overlap]
+        @overload
+        def encode(self, texts: Iterable[str], /) -> Ragged: ...
+
 
 __all__ = ["LanguageModel", "gpt2", "load"]
 
 _LANGUAGE_MODELS = {"gpt2": gpt2.from_config, "llama": llama.from_config}
 
 
-def load(name: str | os.PathLike[str], *, device: str | None = None) -> Any:
+def load(name: str | os.PathLike[str], *, device: str | None = None) -> Model:
     """The model in a folder, or on the Hugging Face hub under this name.
 
     Its diagram is checked against the checkpoint's header, and its weights are mapped into memory.
@@ -21,12 +37,12 @@ def load(name: str | os.PathLike[str], *, device: str | None = None) -> Any:
     checkpoint = Checkpoint(name)
     kind = checkpoint.config.get("model_type", str)
     if kind in _LANGUAGE_MODELS:
-        return LanguageModel(checkpoint, _LANGUAGE_MODELS[kind], device)
+        return cast("Model", LanguageModel(checkpoint, _LANGUAGE_MODELS[kind], device))
     if kind == "bert":
         from cospan.models.encoder import Encoder
 
         if device not in (None, "cpu"):
             raise CospanError(f"encoders run on ragged batches, which {device!r} does not take")
-        return Encoder(checkpoint)
+        return cast("Model", Encoder(checkpoint))
     known = ", ".join([*_LANGUAGE_MODELS, "bert"])
     raise CospanError(f"{name} has the architecture {kind!r}, and cospan implements {known}")

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import cospan as cs
-from cospan.api.diagram import Diagram
+from cospan import CospanError, Diagram, f32
 from cospan.nn.layer import body_of, parameter
-from cospan.support.errors import CospanError
-from cospan.types.dtypes import f32
 
 MAX_LAYERS = 1000
 

@@ -1,10 +1,10 @@
 """A text encoder with its weights and tokenizer, embedding texts in ragged batches."""
 
 import itertools
-import sys
+import math
 from collections.abc import Iterable, Iterator, Sized
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from cospan.models.pooling import read_recipe
 from cospan.models.pretrained import Pretrained
 from cospan.support.errors import CospanError, FormatError
 from cospan.support.extras import require
+from cospan.support.progress import progress_bar
 
 _BATCH_TOKENS = 2048
 """Enough for the products to run at full speed. It bounds the memory for any number of texts."""
@@ -52,22 +53,27 @@ class Encoder(Pretrained):
     def embed(self, texts: Iterable[str], *, progress: bool | None = None) -> NDArray[np.float32]:
         """One row for each text. The texts are read as they are needed, so they may come from a generator.
 
-        `progress` draws a bar; by default it does so on a terminal, when there is more than one batch.
+        `progress` draws a bar; by default it does so on a terminal, once the work takes a while.
         """
         compiled = self._compiled if self._is_as_loaded() else self.diagram.compile(params=self.params)
-        batches: Iterator[NDArray[Any]] = map(compiled, _batches(self._rows(_checked(texts))))
-        parts = list(itertools.islice(batches, 2 if progress is None else 0))
-        if progress or (len(parts) == 2 and sys.stderr is not None and sys.stderr.isatty()):
-            batches = _with_bar(
-                batches, sum(map(len, parts)), len(texts) if isinstance(texts, Sized) else None
+        parts = [np.empty((0, self.signature.outputs[0].shape[1]), np.float32)]
+        total = len(texts) if isinstance(texts, Sized) else None
+        with progress_bar(
+            "Embedding", total, 1.0 if progress is None else 0 if progress else math.inf
+        ) as bar:
+            for batch in _batches(self._rows(_checked(texts))):
+                parts.append(compiled(batch))
+                bar.advance(len(parts[-1]))
+        return np.concatenate(parts)
+
+    if not TYPE_CHECKING:
+
+        def generate(self, *args: object, **options: object) -> NoReturn:
+            raise CospanError(
+                f"{self._checkpoint.name} is an encoder: it can embed texts, but not write them"
             )
-        nothing = np.empty((0, self.signature.outputs[0].shape[1]), np.float32)
-        return np.concatenate([nothing, *parts, *batches])
 
-    def generate(self, *args: Any, **options: Any) -> str:
-        raise CospanError(f"{self._checkpoint.name} is an encoder: it can embed texts, but not write them")
-
-    stream = generate
+        stream = generate
 
     @cached_property
     def _compiled(self) -> Any:
@@ -133,14 +139,3 @@ def _batches(rows: Iterator[list[int]]) -> Iterator[cs.Ragged]:
         lengths.append(len(row))
     if lengths:
         yield cs.Ragged.from_lengths(np.array(ids, np.int64), lengths)
-
-
-def _with_bar(parts: Iterator[NDArray[Any]], done: int, total: int | None) -> Iterator[NDArray[Any]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("Embedding", total=total, completed=done)
-        for part in parts:
-            bar.advance(task, len(part))
-            yield part

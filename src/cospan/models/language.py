@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, Unpack
 
 import numpy as np
 
@@ -45,6 +45,16 @@ def _fitted(checkpoint: Checkpoint, build: Callable[[Config], Decoder]) -> tuple
         if not np.array_equal(table, stored[_HEAD]):
             decoder = build(Config({**config.options, "tie_word_embeddings": False}, config.source))
     return decoder, stored
+
+
+class Sampling(TypedDict, total=False):
+    """The keywords of `LanguageModel.stream`."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    chat: bool
 
 
 class _Stepper:
@@ -104,13 +114,15 @@ class LanguageModel(Pretrained):
         return self._tokenizer.decode(ids)
 
     def generate(
-        self, prompt: Prompt, max_new_tokens: int = 32, ignore_eos: bool = False, **options: Any
+        self, prompt: Prompt, max_new_tokens: int = 32, ignore_eos: bool = False, **options: Unpack[Sampling]
     ) -> str:
         """The continuation of the prompt, as text. The options are those of `stream`."""
         return "".join(self.stream(prompt, max_new_tokens, ignore_eos, **options))
 
-    def embed(self, *args: Any, **options: Any) -> Any:
-        raise CospanError(f"{self._checkpoint.name} writes text: load an encoder to embed texts")
+    if not TYPE_CHECKING:
+
+        def embed(self, *args: object, **options: object) -> NoReturn:
+            raise CospanError(f"{self._checkpoint.name} writes text: load an encoder to embed texts")
 
     def stream(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.api.diagram import Diagram
+from cospan import Diagram
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.tokenizer import Tokenizer
 from cospan.support.errors import FormatError

@@ -70,9 +70,8 @@ class Attention(Layer):
             parts = np.split(
                 ops.linear(x, weight, parameter("in_proj_bias", dtype, (3 * width,), ZEROS)), 3, axis=-1
             )
-            return ops.merge_heads(
-                ops.attention(*(ops.split_heads(part, heads=heads) for part in parts), causal=causal)
-            )
+            q, k, v = (ops.split_heads(part, heads=heads) for part in parts)
+            return ops.merge_heads(ops.attention(q, k, v, causal=causal))
 
         super().__init__(body_of(attend) >> Linear(width, width, name="out_proj", dtype=dtype), name)
 

@@ -17,9 +17,8 @@ def _shape(width: Width) -> tuple[int, ...]:
     return tuple(count("width", size) for size in (width if isinstance(width, tuple | list) else (width,)))
 
 
-def _affine(shape: tuple[int, ...], dtype: Any, bias: bool = True) -> list[Wire]:
-    weight = parameter("weight", dtype, shape, ONES)
-    return [weight, parameter("bias", dtype, shape, ZEROS)] if bias else [weight]
+def _affine(shape: tuple[int, ...], dtype: Any) -> tuple[Wire, Wire]:
+    return parameter("weight", dtype, shape, ONES), parameter("bias", dtype, shape, ZEROS)
 
 
 class LayerNorm(Layer):
@@ -32,7 +31,14 @@ class LayerNorm(Layer):
         self, width: Width, eps: float = 1e-5, *, bias: bool = True, name: str | None = None, dtype: Any = f32
     ) -> None:
         shape, bias = _shape(width), flag("bias", bias)
-        super().__init__(body_of(lambda x: ops.layer_norm(x, *_affine(shape, dtype, bias), eps=eps)), name)
+
+        def normalise(x: Wire) -> Wire:
+            weight = parameter("weight", dtype, shape, ONES)
+            return ops.layer_norm(
+                x, weight, parameter("bias", dtype, shape, ZEROS) if bias else None, eps=eps
+            )
+
+        super().__init__(body_of(normalise), name)
 
 
 class RMSNorm(Layer):
@@ -40,7 +46,9 @@ class RMSNorm(Layer):
 
     def __init__(self, width: Width, eps: float = 1e-6, *, name: str | None = None, dtype: Any = f32) -> None:
         shape = _shape(width)
-        super().__init__(body_of(lambda x: ops.rms_norm(x, *_affine(shape, dtype, False), eps=eps)), name)
+        super().__init__(
+            body_of(lambda x: ops.rms_norm(x, parameter("weight", dtype, shape, ONES), eps=eps)), name
+        )
 
 
 class GroupNorm(Layer):

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +29,7 @@ def probes(loss: Diagram, batch: Sequence[object], params: Mapping[str, NDArray[
 
     Unlike a digest of the diagram, these stay the same when another release traces the loss to other boxes.
     """
-    found = []
+    found: list[Any] = []
     for sign in (1, -1):
         try:
             with np.errstate(all="ignore"):

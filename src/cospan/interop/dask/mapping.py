@@ -1,8 +1,10 @@
 """Mapping a diagram over the rows of Dask arrays."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,10 +20,13 @@ from cospan.support.errors import CheckError
 from cospan.types.dims import same
 from cospan.types.tensors import NatType
 
+if TYPE_CHECKING:
+    import dask.array
+
 
 def map_rows(
     diagram: Any, *args: Any, params: Mapping[str, Any] | None = None, threads: int | None = 1
-) -> Any:
+) -> dask.array.Array:
     """What `diagram(*args, params=params)` gives, as lazy Dask arrays computed a block of rows at a time.
 
     Arguments that are Dask arrays are split along their first axis, and the others are shared. Each worker

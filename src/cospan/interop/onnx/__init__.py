@@ -13,6 +13,7 @@ from cospan.dialects.dialect import Source
 from cospan.support.extras import require
 
 if TYPE_CHECKING:
+    import onnx
     from numpy.typing import NDArray
 
     from cospan.interop.onnx.backend import Backend
@@ -34,7 +35,7 @@ def from_onnx(
     return Importer(model).diagram(types, constants or {})
 
 
-def to_onnx(diagram: Diagram, *types: Any, params: Mapping[str, Any] | None = None) -> Any:
+def to_onnx(diagram: Diagram, *types: Any, params: Mapping[str, Any] | None = None) -> onnx.ModelProto:
     """The diagram as an `onnx.ModelProto`, with a dynamic axis for each dim and the parameters by path.
 
     `types` may be left out where the diagram declares them. Write the model with `onnx.save`.

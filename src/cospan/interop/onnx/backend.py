@@ -28,7 +28,7 @@ class Prepared(base.BackendRep):  # type: ignore[misc]
         self._static: set[str] = set()
         self._versions: dict[Any, Any] = {}
 
-    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+    def run(self, inputs: Any, **options: object) -> tuple[Any, ...]:
         """The outputs, by position and by name, for inputs in a list or a dict."""
         arrays = self._named(inputs)
         while True:
@@ -80,7 +80,7 @@ class Backend(base.Backend):  # type: ignore[misc]
         return device.partition(":")[0].upper() == "CPU"
 
     @classmethod
-    def is_compatible(cls, model: Any, device: str = "CPU", **options: Any) -> bool:
+    def is_compatible(cls, model: Any, device: str = "CPU", **options: object) -> bool:
         """Whether cospan has each of the model's operators, attributes and element types."""
         try:
             cls.prepare(model, device)
@@ -89,14 +89,14 @@ class Backend(base.Backend):  # type: ignore[misc]
         return True
 
     @classmethod
-    def prepare(cls, model: Any, device: str = "CPU", compile: bool = False, **options: Any) -> Prepared:
+    def prepare(cls, model: Any, device: str = "CPU", compile: bool = False, **options: object) -> Prepared:
         if not cls.supports_device(device):
             raise CospanError(f"this backend runs on the device 'CPU', not {device!r}")
         return Prepared(model, compile)
 
     @classmethod
     def run_node(
-        cls, node: Any, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
+        cls, node: Any, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: object
     ) -> tuple[Any, ...]:
         """`inputs` has a value for each input of the node that has a name."""
         names = [name for name in node.input if name]
@@ -110,4 +110,4 @@ class Backend(base.Backend):  # type: ignore[misc]
         opset = options.pop("opset_version", min(NEWEST_OPSET, onnx.defs.onnx_opset_version()))
         graph = helper.make_graph([node], node.op_type, takes, gives)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, opset)])
-        return cls.prepare(model, device, **options).run(arrays)
+        return cls.prepare(model, device, bool(options.get("compile"))).run(arrays)

@@ -195,3 +195,16 @@ def test_a_size_rounded_to_digits_stays_weak():
     fast = cs.trace(f).compile(f32["n"])
     for n in 14, 25, 35:
         assert_array_equal(fast(np.ones(n, np.float32)), f(np.ones(n, np.float32)), strict=True)
+
+
+@pytest.mark.parametrize("whole", [round, math.floor, math.ceil])
+@pytest.mark.parametrize("dtype", [np.float32, np.int16])
+def test_a_rounded_element_is_a_python_int(whole, dtype):
+    def function(x):
+        return x * whole(x[0]), x[whole(x[1])]
+
+    x = np.array([2.5, 1.25, 7], dtype)
+    diagram = cs.trace(function)
+    for results in diagram(x), diagram.compile(x)(x), [y[0] for y in cs.vmap(diagram)(x[None])]:
+        for got, wanted in zip(results, function(x), strict=True):
+            np.testing.assert_array_equal(got, wanted, strict=True)

@@ -1,4 +1,4 @@
-"""The most general input types: start from variables, and narrow one each time a box asks for it."""
+"""Inference of the most general input types: start from variables, and narrow one when a box asks."""
 
 import itertools
 import string

@@ -19,7 +19,7 @@ from cospan.draw.fonts import text_width
 from cospan.draw.layout import arrange, region_colours
 from cospan.draw.marks import Path
 from cospan.draw.sheet import Box, Sheet, Wire
-from cospan.draw.view import Budget, Depth, Opener, fits_summary, shared_out, summary
+from cospan.draw.view import Budget, Depth, Opener, shared_out
 
 _Json = dict[str, Any]
 _MOST_OPENED = 200
@@ -46,12 +46,7 @@ class _Book:
         def prepare(sheet: Sheet, around: Box | None) -> Sheet | None:
             if fold:
                 sheet = folded(sheet, opener.marks(sheet, opener.asked), around is not None)
-            if budget.spend(sheet):
-                return sheet
-            if around is not None and (not fits_summary(around) or len(sheet.boxes) < 100):
-                return None
-            budget.spend_on_summary(sheet)
-            return summary(sheet)
+            return budget.fit(sheet, around)
 
         self.sheets.append((prepare(root, None) or root, None))
         pending = deque([self.sheets[0][0]])

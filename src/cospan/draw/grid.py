@@ -1,7 +1,7 @@
 """Cut a sheet into columns of cells, so that every link joins two neighbouring columns.
 
-A wire that crosses a column takes a cell there. Copies, discards, spiders, cups and caps, which are
-only wiring in the graph, become cells too.
+This is the layering of Sugiyama's method. A wire that crosses a column takes a cell there. Copies,
+discards, spiders, cups and caps, which are only wiring in the graph, become cells too.
 """
 
 from collections.abc import Iterator

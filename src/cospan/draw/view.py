@@ -28,7 +28,7 @@ class Budget:
     boxes: int
     cells: int
 
-    def spend(self, sheet: Sheet) -> bool:
+    def _spend(self, sheet: Sheet) -> bool:
         """Pay for a sheet, if there is enough left."""
         if len(sheet.boxes) > self.boxes or len(sheet.wires) > self.cells:
             return False
@@ -39,9 +39,15 @@ class Budget:
         self.cells -= size
         return True
 
-    def spend_on_summary(self, sheet: Sheet) -> None:
-        """A summary shows few boxes, but all of them were read."""
-        self.boxes -= max(20, len(sheet.boxes) // 10)
+    def fit(self, sheet: Sheet, around: Box | None) -> Sheet | None:
+        """The sheet, or its summary if it costs too much. None if the box around it should stay closed."""
+        if self._spend(sheet):
+            return sheet
+        # A summary must have the ports of its frame.
+        if around and (max(len(around.inputs), len(around.outputs)) > _PORTS_KEPT or len(sheet.boxes) < 100):
+            return None
+        self.boxes -= max(20, len(sheet.boxes) // 10)  # It shows few boxes, but all of them were read.
+        return summary(sheet)
 
 
 class Depth(NamedTuple):
@@ -129,18 +135,15 @@ def view(sheet: Sheet, depth: int, expand: Sequence[str], fold: bool, budget: Bu
     def show(sheet: Sheet, around: Box | None, depth: Depth, wanted: _Wanted, level: int) -> Sheet | None:
         if fold:
             sheet = folded(sheet, opener.marks(sheet, wanted), around is not None)
-        if not budget.spend(sheet):
-            if around is not None and (not fits_summary(around) or len(sheet.boxes) < 100):
-                return None
-            budget.spend_on_summary(sheet)
-            sheet = summary(sheet)
+        if (fitted := budget.fit(sheet, around)) is None:
+            return None
         boxes = []
-        for box in sheet.boxes:
+        for box in fitted.boxes:
             if box.body and level < DEEPEST and budget.boxes > 0 and opener.opens(box, depth, wanted):
                 deeper = depth.inside(box)
                 box = replace(box, inner=show(box.body(), box, deeper, opener.inside(box, wanted), level + 1))
             boxes.append(box)
-        return bundled(replace(sheet, boxes=boxes))
+        return bundled(replace(fitted, boxes=boxes))
 
     return show(sheet, None, shared_out(depth, sheet), opener.asked, 0) or sheet
 
@@ -224,8 +227,3 @@ def summary(sheet: Sheet) -> Sheet:
     )
     boxes = [*head.values(), gap, *shown_last]
     return compacted(Sheet(wires, boxes, inputs + more_inputs, outputs + more_outputs))
-
-
-def fits_summary(box: Box) -> bool:
-    """Whether a summary of the box's body would still have the box's ports."""
-    return max(len(box.inputs), len(box.outputs)) <= _PORTS_KEPT

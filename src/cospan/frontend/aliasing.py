@@ -1,4 +1,4 @@
-"""NumPy's writes in place, on a pure graph.
+"""Functionalisation: NumPy's views and writes in place, on a pure graph.
 
 A write moves the `Wire` object on to a new wire, so every name for that object sees it. A view is written
 through to its base, and is read from it again. Whether some results, such as a reshape, are views depends on

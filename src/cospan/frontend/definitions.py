@@ -26,8 +26,7 @@ def definition(function: Any = None, /, *, name: str | None = None, outputs: Out
     """Declares a definition. Positional parameters are its wires, and keyword-only ones its attributes."""
     if function is None:
         return functools.partial(definition, name=name, outputs=outputs)
-    code, given = function.__code__, function.__kwdefaults__ or {}
-    attributes = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    code = function.__code__
     variadic = bool(code.co_flags & inspect.CO_VARARGS)
     least = code.co_argcount - len(function.__defaults__ or ())
 
@@ -37,8 +36,9 @@ def definition(function: Any = None, /, *, name: str | None = None, outputs: Out
         return trace_graph(functools.partial(function, **op.attrs), types, definition=True)
 
     inputs = None if variadic or least < code.co_argcount else least
-    defaults = {attribute: given.get(attribute, REQUIRED) for attribute in attributes}
-    macro = declare(Macro(name or function.__name__, inputs, outputs, defaults, expand=expand))
+    macro = declare(
+        Macro(name or function.__name__, inputs, outputs, keyword_defaults(function), expand=expand)
+    )
 
     @functools.wraps(function)
     def box(*operands: Any, **attrs: Any) -> Any:
@@ -46,6 +46,13 @@ def definition(function: Any = None, /, *, name: str | None = None, outputs: Out
         return results[0] if outputs == 1 else tuple(results)
 
     return box
+
+
+def keyword_defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    """The keyword-only parameters, each with its default or REQUIRED."""
+    code = function.__code__
+    names = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    return dict.fromkeys(names, REQUIRED) | (function.__kwdefaults__ or {})
 
 
 def require(

@@ -1,4 +1,4 @@
-"""Finding the left side of a rule in a graph, up to wiring.
+"""Subgraph matching: finding the left side of a rule in a graph, up to wiring.
 
 In a function, values may be shared: a match may read one wire through two of its inputs, what a pattern
 computes twice inside itself may be computed once, and a matched box that something else reads is kept. In

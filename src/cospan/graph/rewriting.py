@@ -1,4 +1,4 @@
-"""Replacing matches by the right sides of their rules: once, or until no rule applies."""
+"""Double-pushout rewriting: replacing matches by their rules' right sides, once or to a fixed point."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence

@@ -47,8 +47,7 @@ def _covariances(tables: list[Wire], rowvar: bool, ddof: int) -> Wire:
     turned = [x if rowvar or len(ranked(x)) < 2 else moved(x, [0], [1]) for x in tables]
     rows = concatenate([atleast(cast(x, f64), ndim=2) for x in turned], 0)
     centred = rows - average_of(rows, 1, keepdims=True)
-    result: Wire = centred @ moved(centred, [0], [1]) / cast(greatest(ranked(rows)[1] - ddof, 0), f64)
-    return result
+    return centred @ moved(centred, [0], [1]) / cast(greatest(ranked(rows)[1] - ddof, 0), f64)
 
 
 def _scalar_if_single(matrix: Wire) -> Wire:

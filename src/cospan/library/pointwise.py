@@ -5,7 +5,8 @@ from typing import Any
 
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
-from cospan.ir.op import lookup
+from cospan.ir.op import lookup, with_trait
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, need_dtype
 from cospan.library.basics import (
     absolute,
@@ -31,7 +32,6 @@ from cospan.library.basics import (
 )
 from cospan.library.elementary import BINARY, UNARY
 from cospan.library.signatures import box, defined, offer_box, offered
-from cospan.ops.elementwise import COMPARISONS, ELEMENTWISE
 from cospan.support.errors import TraceError
 from cospan.types.dtypes import DType, as_dtype, bool_, f16, f64, float_limits, i8, integer_limits
 from cospan.types.tensors import NatType, TensorType
@@ -48,8 +48,14 @@ _OTHER_NAMES = {
     "right_shift": "bitwise_right_shift",
 }
 
-for _kind in ELEMENTWISE:
-    _signature = UNARY if lookup(_kind).inputs == 1 else _BINARY_TEST if _kind in COMPARISONS else BINARY
+for _kind in with_trait(Trait.UFUNC):
+    _signature = (
+        UNARY
+        if lookup(_kind).inputs == 1
+        else _BINARY_TEST
+        if _kind in with_trait(Trait.COMPARISON)
+        else BINARY
+    )
     offer_box(_kind, _signature, _OTHER_NAMES.get(_kind, ""))
 offer_box("bitcast", "x; dtype", "view")
 offer_box("multiply_high", "x1 x2")

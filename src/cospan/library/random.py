@@ -69,8 +69,7 @@ def _fractions(bits: Wire, dtype: DType) -> Wire:
     if not dtype.is_float:
         raise Mismatch(f"draws floats, not {dtype}", None)
     digits = int(float_limits(dtype).nmant) + 1
-    result: Wire = cast(cast(bits >> (64 - digits), i64), working(dtype)) * 2.0**-digits
-    return result
+    return cast(cast(bits >> (64 - digits), i64), working(dtype)) * 2.0**-digits
 
 
 @defined("seed n")

@@ -129,8 +129,7 @@ def _count(x: Wire, axis: Axes, keepdims: bool) -> Any:
 
 def average_of(x: Wire, axis: Axes, keepdims: bool = False) -> Wire:
     """The mean of floats, in their own dtype."""
-    result: Wire = total(x, axis, keepdims) / _count(x, axis, keepdims)
-    return result
+    return total(x, axis, keepdims) / _count(x, axis, keepdims)
 
 
 def _as_floats(x: Wire, dtype: DType | None) -> tuple[Wire, DType]:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from cospan.frontend import numpy_calls
-from cospan.frontend.definitions import definition
+from cospan.frontend.definitions import definition, keyword_defaults
 from cospan.frontend.dispatch import FUNCTIONS
 from cospan.frontend.wire import Wire, emit, emit_many
 from cospan.ir.op import REQUIRED, lookup
@@ -166,12 +166,6 @@ def offer(function: Function[R], also: str = "") -> Function[R]:
     return function
 
 
-def _keyword_defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    code = function.__code__
-    names = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-    return dict.fromkeys(names, REQUIRED) | (function.__kwdefaults__ or {})
-
-
 def _public_name(function: Callable[..., Any]) -> str:
     return function.__name__.strip("_")
 
@@ -192,7 +186,7 @@ def offered(signature: str, also: str = "", name: str = "") -> Callable[[Callabl
     """Lets users call a function that chooses which boxes to emit. It runs before types are known."""
 
     def register(run: Callable[..., R]) -> Function[R]:
-        return offer(Function(name or _public_name(run), signature, run, _keyword_defaults(run)), also)
+        return offer(Function(name or _public_name(run), signature, run, keyword_defaults(run)), also)
 
     return register
 

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -199,6 +198,8 @@ def _share(value: object) -> Ratio | None:
     """0.8 as 4 / 5: it is so near that `0.8 * n` is whole whenever `4 * n / 5` is. 0.7 is not: try 90."""
     if not isinstance(value, float) or not math.isfinite(value):
         return None
+    from fractions import Fraction  # It is slow to import, and seldom needed.
+
     near = Fraction(value).limit_denominator(1000)
     return near.as_integer_ratio() if abs(Fraction(value) - near) * 2**54 <= abs(near) else None
 
@@ -220,5 +221,9 @@ def _whole(use: Use, x: Type) -> Type:
         use.require(Condition.at_most(1, bottom), "divides a size by zero")
         if (size := _if_expressible(of_ratio, top, bottom)) is not None:
             return NatType(size)
-    need_dtype(as_tensor(x).dtype)
-    return WeakType(i64) if is_number(x) else TensorType(i64, as_tensor(x).shape)
+    tensor = as_tensor(x)
+    if need_dtype(tensor.dtype).is_fixed or tensor.shape or tensor.placement is not None:
+        return TensorType(i64, tensor.shape)
+    if tensor.dtype.is_float:
+        use.operands = [f64]  # Python rounds its own floats.
+    return WeakType(i64)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cospan.analysis.cost import Cost, Tally, parameter_count
-from cospan.check.blame import title
 from cospan.check.check import check
 from cospan.check.checked import Checked
+from cospan.check.diagnostics import title
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.structure import is_scope

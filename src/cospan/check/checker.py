@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from cospan.check import control
-from cospan.check.blame import as_mismatch, locate
 from cospan.check.checked import DIALECTS, Checked, Failure, Typing, conversions, rules_of
+from cospan.check.diagnostics import as_mismatch, locate
 from cospan.check.naming import closed_layers, closed_layers_in
 from cospan.check.parameters import ParamTree, load_type
 from cospan.graph.collector import paused_collector

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from cospan.draw import cells, style
 from cospan.draw.cells import Body, Cell, Setting, TextBlock, small, stroked
+from cospan.draw.crossings import order
 from cospan.draw.grid import Grid, Network
 from cospan.draw.marks import Figure, Mark, Path, Rect, Segment, Text, moved, polyline, transposed
-from cospan.draw.ordering import order
 from cospan.draw.placing import place
 from cospan.draw.routing import route
 from cospan.draw.sheet import Box, Sheet, Wire

@@ -13,8 +13,8 @@ from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, cast
 import numpy as np
 
 from cospan.check.arguments import as_array
-from cospan.check.blame import locate
 from cospan.check.checker import Checker, active
+from cospan.check.diagnostics import locate
 from cospan.frontend import aliasing, classes, dispatch
 from cospan.frontend.building import DESCRIPTIONS, LITERALS, GraphBuilder, insisting, open_builder
 from cospan.frontend.dispatch import FUNCTIONS, NAMESPACE, forward

@@ -1,7 +1,6 @@
 """Every operation that is not a primitive. Importing this package registers them all."""
 
 from cospan.library import (  # noqa: F401
-    analysis,
     assignment,
     creation,
     einsum,
@@ -10,6 +9,7 @@ from cospan.library import (  # noqa: F401
     joining,
     losses,
     neural,
+    numerical,
     pointwise,
     products,
     random,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from cospan.check.blame import title
 from cospan.check.checked import Checked
+from cospan.check.diagnostics import title
 from cospan.check.parameters import loads_of
 from cospan.dialects.fixed.formats import missing_bits, no_room
 from cospan.dialects.fixed.type_rules import PRODUCTS

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cospan.check.blame import title
 from cospan.check.checked import DIALECTS, Checked, DialectRules, Typing
+from cospan.check.diagnostics import title
 from cospan.dialects.secure.flow import (
     asked_places,
     disclosures,

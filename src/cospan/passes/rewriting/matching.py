@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from cospan.check.blame import title
 from cospan.check.checked import Checked
+from cospan.check.diagnostics import title
 from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import Production, Site, sites
 from cospan.graph.rewriting import normalise

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cospan.check.blame import title
 from cospan.check.check import check
 from cospan.check.checked import Checked
 from cospan.check.checker import Checker
+from cospan.check.diagnostics import title
 from cospan.check.inference import Guess, declared_inputs
 from cospan.check.naming import contains, name_layers
 from cospan.check.paths import Match

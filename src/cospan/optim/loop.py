@@ -3,10 +3,13 @@
 import itertools
 import math
 import os
+import signal
+import threading
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Protocol
+from types import FrameType
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -16,7 +19,6 @@ from cospan.check.arguments import as_array, type_of
 from cospan.check.parameters import flatten
 from cospan.optim.batches import Batch, Feed
 from cospan.optim.checkpoints import DATA, LOSS, probes, resumed
-from cospan.optim.interrupts import WholeSteps
 from cospan.optim.optimizers import Optimizer
 from cospan.optim.runs import FilePath, Run, smoothed
 from cospan.support.errors import CheckError, CospanError
@@ -130,3 +132,35 @@ def _require_finite(run: Run, start: Run) -> None:
                 cause = f"the {what} {path!r} is no longer finite after step {run.steps}"
                 hint = f"look for an infinite slope, as of sqrt at 0; {_DIVERGED}"
                 raise CospanError(f"{cause}: {hint}")
+
+
+class WholeSteps:
+    """While this is entered, one Ctrl-C between `begin` and `end` is put off until `end`. A second is not."""
+
+    def __init__(self) -> None:
+        self.is_inside = self.is_pending = False
+        self.handler: Any = None
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread() and callable(
+            signal.getsignal(signal.SIGINT)
+        ):
+            self.handler = signal.signal(signal.SIGINT, self._on_signal)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.handler is not None:
+            signal.signal(signal.SIGINT, self.handler)
+
+    def begin(self) -> None:
+        self.is_inside = True
+
+    def end(self) -> None:
+        self.is_inside = False
+        if self.is_pending:
+            self._on_signal(signal.SIGINT, None)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self.is_pending = self.is_inside and not self.is_pending
+        if not self.is_pending:
+            self.handler(number, frame)

@@ -8,25 +8,25 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
+from cospan import CheckError, CospanError, Diagram, RecordType, TensorType
 from cospan.analysis.cost import Cost, program_cost
 from cospan.analysis.intervals.arithmetic import Interval
 from cospan.analysis.intervals.domain import as_interval, program_ranges
-from cospan.api.diagram import Diagram, Params, declared_types
+from cospan.api.diagram import Params, declared_types
 from cospan.api.rules import require_diagram
 from cospan.check.arguments import leaves_of_values
 from cospan.check.check import check
 from cospan.check.lower import assemble, lower
 from cospan.check.parameters import flatten
-from cospan.ir.dce import live_steps
+from cospan.ir.dce import without_dead_code
 from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Primitive
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import is_scope
 from cospan.ops import PRIMITIVES
-from cospan.support.errors import CheckError, CospanError
 from cospan.support.tables import Table, Tabular
 from cospan.types.results import Result
-from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
+from cospan.types.tensors import Type, leaf_types
 
 if TYPE_CHECKING:
     import sympy
@@ -96,20 +96,12 @@ class _Counted:
 def _evaluate(program: Program, domain: Any, inputs: Sequence[Any]) -> list[Any]:
     if len(inputs) != len(program.inputs):
         raise CheckError(f"this body takes {len(program.inputs)} values, but gets {len(inputs)}")
-    return evaluate(_live(program), _Counted(domain), inputs)
-
-
-def _live(program: Program) -> Program:
-    if "live" not in program.memo:
-        sides = program.inputs, program.outputs
-        program.memo["live"] = Program(live_steps(program), *sides, program.types, program.signature)
-    live: Program = program.memo["live"]
-    return live
+    return evaluate(without_dead_code(program), _Counted(domain), inputs)
 
 
 def _program(diagram: Diagram, types: Sequence[Any], params: Params) -> Program:
     graph = require_diagram(diagram, "a domain").graph
-    return _live(lower(check(graph, declared_types(diagram, types) if types else (), params)))
+    return without_dead_code(lower(check(graph, declared_types(diagram, types) if types else (), params)))
 
 
 def _results(program: Program, leaves: Sequence[Any]) -> Any:

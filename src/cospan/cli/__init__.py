@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 import cospan
+from cospan import CospanError
 from cospan.cli import parties, programs
 from cospan.cli.generate import generate
-from cospan.support.errors import CospanError
 
 __all__ = ["main"]
 

@@ -9,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from cospan.api.diagram import Diagram, declared_types
+from cospan import CospanError, Diagram, FormatError, Ragged, RecordType, bf16
+from cospan.api.diagram import declared_types
 from cospan.check.arguments import type_of
 from cospan.check.check import check, has_deferred
 from cospan.check.parameters import flatten, loads
-from cospan.dialects.ragged.values import Ragged
 from cospan.frontend.text.document import Definition
 from cospan.frontend.text.storage import TENSORS, read_tensors
 from cospan.frontend.text.value_writer import CONSTANT_KEYS
 from cospan.optim.runs import Run, is_checkpoint
-from cospan.support.errors import CospanError, FormatError, suggestion
+from cospan.support.errors import suggestion
 from cospan.support.files import replacing
-from cospan.types.dtypes import bf16
-from cospan.types.tensors import RecordType, Type
+from cospan.types.tensors import Type
 
 
 def read_named(path: Path) -> dict[str, Any]:

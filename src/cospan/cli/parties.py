@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cospan.support.errors import CospanError
+from cospan import CospanError
 
 
 def party(

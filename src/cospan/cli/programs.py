@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cospan.support.errors import CospanError
+from cospan import CospanError
 
 Program = Annotated[
     str, typer.Argument(help="A .cospan, .safetensors or .onnx file, or module:name, or file.py:name.")
@@ -73,8 +73,7 @@ def draw(
     diagram, values = _opened(program, imports)
     values |= arrays.read_params(params, diagram, _types(types), values)
     path = output or Path(f"{Path(program.rpartition(':')[2]).stem}.svg")
-    options = {} if depth is None else {"depth": depth}
-    diagram.draw(path, *_types(types), params=values or None, **options)
+    diagram.draw(path, *_types(types), params=values or None, depth=depth)
     print(path)
 
 

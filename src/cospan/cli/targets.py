@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import Any
 
 import cospan as cs
-from cospan.support.errors import CospanError, suggestion
+from cospan import CospanError
+from cospan.support.errors import suggestion
 
 
 def find(target: str) -> tuple[Any, dict[str, Any]]:

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast, overload
 
+from cospan import CospanError
 from cospan.models import gpt2, llama
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.language import LanguageModel, Prompt
-from cospan.support.errors import CospanError
 
 if TYPE_CHECKING:
     from cospan import Ragged

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 import cospan as cs
-from cospan import Diagram, Spider
+from cospan import Diagram, FormatError, Spider
 from cospan.models.config import Config
 from cospan.models.decoder import ACTIVATIONS, embedding, layer_count
 from cospan.nn import LayerNorm, Linear, residual
 from cospan.nn.layer import body_of
-from cospan.support.errors import FormatError
 
 __all__ = ["Sizes", "bert"]
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from cospan import CospanError
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.models.tokenizer import Tokenizer
-from cospan.support.errors import CospanError
 from cospan.support.extras import require
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")

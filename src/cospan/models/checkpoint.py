@@ -13,11 +13,10 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
+from cospan import CospanError, FormatError, TensorType
 from cospan.models.config import Config
-from cospan.support.errors import CospanError, FormatError
 from cospan.support.extras import require
 from cospan.types.dtypes import as_dtype
-from cospan.types.tensors import TensorType
 
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from cospan.support.errors import CospanError, FormatError
+from cospan import CospanError, FormatError
 
 _NEEDED: Any = object()
 

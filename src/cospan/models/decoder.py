@@ -1,7 +1,6 @@
 """What the architectures of language models have in common."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import cospan as cs
 from cospan import CospanError, Diagram, f32
@@ -9,7 +8,7 @@ from cospan.nn.layer import body_of, parameter
 
 MAX_LAYERS = 1000
 
-ACTIVATIONS: dict[str, Any] = {
+ACTIVATIONS: dict[str, Diagram] = {
     "gelu_new": cs.gelu(approximate="tanh"),
     "gelu_pytorch_tanh": cs.gelu(approximate="tanh"),
     "gelu": cs.gelu,
@@ -45,7 +44,7 @@ def layer_count(count: int) -> range:
     return range(count)
 
 
-def weight(path: str, *shape: int) -> Any:
+def weight(path: str, *shape: int) -> cs.Wire:
     return parameter(path, f32, shape, ("normal", 0.02))
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cospan as cs
+from cospan import CospanError, FormatError
 from cospan.models import bert
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.pooling import read_recipe
 from cospan.models.pretrained import Pretrained
-from cospan.support.errors import CospanError, FormatError
 from cospan.support.extras import require
 from cospan.support.progress import progress_bar
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from cospan import CospanError, FormatError
 from cospan.models.checkpoint import Checkpoint
-from cospan.support.errors import CospanError, FormatError
 
 _NEUTRAL = {
     "guidance_scale": 1,

@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cospan as cs
-from cospan import Diagram, Dim, TensorType, Wire, i64
+from cospan import Diagram, Dim, RecordType, TensorType, Wire, i64
 from cospan.check.check import check
 from cospan.check.lower import lower
 from cospan.frontend.replay import emit_node, replay
 from cospan.frontend.tracing import trace_graph
 from cospan.ir.program import Node
 from cospan.models.decoder import Decoder
-from cospan.types.tensors import RecordType
 
 
 def step_diagram(decoder: Decoder, params: Mapping[str, Any]) -> tuple[Diagram, RecordType]:

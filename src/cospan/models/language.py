@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, Unpack
 
 import numpy as np
 
+from cospan import CospanError
 from cospan.models.chat import chat_prompt
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
@@ -17,7 +18,6 @@ from cospan.models.generation import GenerationRules
 from cospan.models.incremental import step_diagram
 from cospan.models.pretrained import Pretrained, Weights
 from cospan.models.sampling import Sampler, require_number
-from cospan.support.errors import CospanError
 
 Prompt = str | Sequence[Mapping[str, str]]
 

@@ -6,12 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cospan as cs
-from cospan import Copy, Diagram
+from cospan import Copy, Diagram, FormatError
 from cospan.models.config import Config
 from cospan.models.decoder import ACTIVATIONS, Decoder, embedding, layer_count, unembedding
 from cospan.nn import Linear, RMSNorm, residual
 from cospan.nn.layer import body_of
-from cospan.support.errors import FormatError
 
 __all__: list[str] = []
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 import cospan as cs
-from cospan import Diagram
+from cospan import CospanError, Diagram, FormatError
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.nn.layer import body_of
-from cospan.support.errors import CospanError, FormatError
 
 
 def _count(tokens: Any) -> Any:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan import Diagram
+from cospan import Diagram, FormatError
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.tokenizer import Tokenizer
-from cospan.support.errors import FormatError
 
 Weights = Mapping[str, NDArray[np.generic]]
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.support.errors import CospanError
+from cospan import CospanError
 
 
 class Sampler:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from cospan import CospanError, FormatError
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.models.tokenizer_classes import AS_WRITTEN, CLASSES, Stages, TokenizerClass
-from cospan.support.errors import CospanError, FormatError
 from cospan.support.extras import require
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Layers, activations and losses. Each is a diagram."""
 
-from cospan.api.operations import (
+from cospan import (
     attention,
     dropout,
     elu,

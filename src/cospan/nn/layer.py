@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Callable
 from typing import Any
 
-from cospan.api.diagram import Diagram, checked_name
+from cospan import CheckError, Diagram, TensorType, Wire
+from cospan.api.diagram import checked_name
 from cospan.api.tracing import as_diagram
 from cospan.check.naming import new_identity
 from cospan.frontend.tracing import parameter_names, trace_graph
-from cospan.frontend.wire import Wire, emit
+from cospan.frontend.wire import emit
 from cospan.graph.wiring import single
 from cospan.ir.structure import call_op
-from cospan.support.errors import CheckError, caller
+from cospan.support.errors import caller
+from cospan.support.settings import whole
 from cospan.types.dtypes import as_dtype
-from cospan.types.tensors import UNKNOWN, TensorType
+from cospan.types.tensors import UNKNOWN
 
 ONES, ZEROS = ("constant", 1.0), ("constant", 0.0)
 
@@ -60,7 +61,5 @@ def flag(name: str, value: Any) -> bool:
 
 
 def count(name: str, value: Any) -> int:
-    value = int(value) if isinstance(value, Wire) else value  # A size waits until it is known.
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise CheckError(f"{name} is an integer from 1 up, not {value!r:.80}")
-    return operator.index(value)
+    is_index = hasattr(value, "__index__") and not isinstance(value, bool)
+    return whole(name, int(value) if is_index else value)  # A size on a wire waits until it is known.

@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cospan.api import operations as ops
-from cospan.api.diagram import Diagram
-from cospan.api.wiring import Copy, Id
-from cospan.frontend.wire import Wire
+import cospan as cs
+from cospan import CheckError, Copy, Diagram, Id, Wire, f32
 from cospan.nn.layer import ZEROS, Layer, body_of, count, flag, parameter
-from cospan.support.errors import CheckError
-from cospan.types.dtypes import as_dtype, f32
+from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import MAX_RANK
 
 
@@ -21,7 +18,7 @@ from cospan.types.tensors import MAX_RANK
 def _linear(inputs: int, outputs: int, bias: bool, dtype: Any) -> Diagram:
     init = ("uniform", inputs**-0.5)
 
-    def linear(x: Wire) -> Any:
+    def linear(x: Wire) -> Wire:
         y = x @ parameter("weight", dtype, (outputs, inputs), init).T
         return y + parameter("bias", dtype, (outputs,), init) if bias else y
 
@@ -52,7 +49,7 @@ class Embedding(Layer):
     ) -> None:
         shape = count("num_embeddings", num_embeddings), count("embedding_dim", embedding_dim)
         super().__init__(
-            body_of(lambda ids: ops.gather(parameter("weight", dtype, shape, ("normal", 1.0)), ids)), name
+            body_of(lambda ids: cs.gather(parameter("weight", dtype, shape, ("normal", 1.0)), ids)), name
         )
 
 
@@ -65,13 +62,13 @@ class Attention(Layer):
         if count("width", width) % count("heads", heads):
             raise CheckError(f"{heads} heads do not divide a width of {width}")
 
-        def attend(x: Wire) -> Any:
+        def attend(x: Wire) -> Wire:
             weight = parameter("in_proj_weight", dtype, (3 * width, width), ("uniform", (1.5 / width) ** 0.5))
             parts = np.split(
-                ops.linear(x, weight, parameter("in_proj_bias", dtype, (3 * width,), ZEROS)), 3, axis=-1
+                cs.linear(x, weight, parameter("in_proj_bias", dtype, (3 * width,), ZEROS)), 3, axis=-1
             )
-            q, k, v = (ops.split_heads(part, heads=heads) for part in parts)
-            return ops.merge_heads(ops.attention(q, k, v, causal=causal))
+            q, k, v = (cs.split_heads(part, heads=heads) for part in parts)
+            return cs.merge_heads(cs.attention(q, k, v, causal=causal))
 
         super().__init__(body_of(attend) >> Linear(width, width, name="out_proj", dtype=dtype), name)
 
@@ -92,7 +89,7 @@ class Dropout(Diagram):
     def __init__(self, rate: float = 0.5) -> None:
         if not isinstance(rate, int | float) or not 0 <= rate <= 1:
             raise CheckError(f"a rate is a number from 0 to 1, not {rate!r:.80}")
-        body = body_of(lambda x, seed: (ops.dropout(x, seed, rate=rate), ops.fold_seed(seed, 0)))
+        body = body_of(lambda x, seed: (cs.dropout(x, seed, rate=rate), cs.fold_seed(seed, 0)))
         super().__init__(body.named("Dropout").graph, "Dropout")
 
 
@@ -102,7 +99,7 @@ class Flatten(Diagram):
     def __init__(self, start_dim: int = 1) -> None:
         if type(start_dim) is not int or not 0 <= start_dim < MAX_RANK:
             raise CheckError(f"start_dim is an axis from 0 up, not {start_dim!r:.80}")
-        body = body_of(lambda x: x.reshape((*(ops.size_of(x, axis) for axis in range(start_dim)), -1)))
+        body = body_of(lambda x: x.reshape((*(cs.size_of(x, axis) for axis in range(start_dim)), -1)))
         super().__init__(body.named("Flatten").graph, "Flatten")
 
 
@@ -110,4 +107,4 @@ def residual(block: Diagram) -> Diagram:
     """`x + block(x)`. Any further inputs and outputs of the block pass on below."""
     if not isinstance(block, Diagram) or not block.inputs or not block.outputs:
         raise CheckError(f"residual needs a diagram with an input and an output, not {block!r:.80}")
-    return Copy() @ Id(block.inputs - 1) >> Id() @ block >> ops.add @ Id(block.outputs - 1)
+    return Copy() @ Id(block.inputs - 1) >> Id() @ block >> cs.add @ Id(block.outputs - 1)

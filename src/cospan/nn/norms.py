@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from cospan.api import operations as ops
-from cospan.frontend.wire import Wire, emit
+import cospan as cs
+from cospan import CheckError, Wire, f32
+from cospan.frontend.wire import emit
 from cospan.nn.layer import ONES, ZEROS, Layer, body_of, count, flag, parameter
-from cospan.support.errors import CheckError
-from cospan.types.dtypes import f32
 
 Width = int | tuple[int, ...]
 
@@ -34,9 +33,7 @@ class LayerNorm(Layer):
 
         def normalise(x: Wire) -> Wire:
             weight = parameter("weight", dtype, shape, ONES)
-            return ops.layer_norm(
-                x, weight, parameter("bias", dtype, shape, ZEROS) if bias else None, eps=eps
-            )
+            return cs.layer_norm(x, weight, parameter("bias", dtype, shape, ZEROS) if bias else None, eps=eps)
 
         super().__init__(body_of(normalise), name)
 
@@ -47,7 +44,7 @@ class RMSNorm(Layer):
     def __init__(self, width: Width, eps: float = 1e-6, *, name: str | None = None, dtype: Any = f32) -> None:
         shape = _shape(width)
         super().__init__(
-            body_of(lambda x: ops.rms_norm(x, parameter("weight", dtype, shape, ONES), eps=eps)), name
+            body_of(lambda x: cs.rms_norm(x, parameter("weight", dtype, shape, ONES), eps=eps)), name
         )
 
 
@@ -67,7 +64,7 @@ class GroupNorm(Layer):
         if channels % groups:
             raise CheckError(f"{groups} groups do not divide {channels} channels")
         super().__init__(
-            body_of(lambda x: ops.group_norm(x, *_affine((channels,), dtype), groups=groups, eps=eps)), name
+            body_of(lambda x: cs.group_norm(x, *_affine((channels,), dtype), groups=groups, eps=eps)), name
         )
 
 
@@ -82,9 +79,9 @@ class FrozenBatchNorm(Layer):
     ) -> None:
         shape = (count("num_features", num_features),)
 
-        def normalise(x: Wire) -> Any:
+        def normalise(x: Wire) -> Wire:
             mean = emit("stop_gradient", parameter("running_mean", dtype, shape, ZEROS))
             variance = emit("stop_gradient", parameter("running_var", dtype, shape, ONES))
-            return ops.batch_norm(x, mean, variance, *_affine(shape, dtype), eps=eps)
+            return cs.batch_norm(x, mean, variance, *_affine(shape, dtype), eps=eps)
 
         super().__init__(body_of(normalise), name)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from cospan.frontend.wire import Wire, emit
+from cospan import Wire, f32
+from cospan.frontend.wire import emit
 from cospan.nn.layer import Layer, body_of, count, parameter
-from cospan.types.dtypes import f32
 
 
 class _Recurrent(Layer):

@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from cospan.api import operations as ops
-from cospan.api.diagram import Diagram
-from cospan.frontend.wire import Wire
+import cospan as cs
+from cospan import CheckError, Diagram, Wire, f32
 from cospan.nn.layer import Layer, body_of, count, flag, parameter
-from cospan.support.errors import CheckError
-from cospan.types.dtypes import f32
 
 Sizes = int | tuple[int, ...]
 
@@ -45,7 +42,7 @@ class _Convolution(Layer):
         def convolve(x: Wire) -> Any:
             weights = [parameter("weight", dtype, shape, init)]
             weights += [parameter("bias", dtype, (outputs,), init)] if flag("bias", bias) else []
-            convolution = getattr(ops, f"conv{self._RANK}d")
+            convolution = getattr(cs, f"conv{self._RANK}d")
             return convolution(x, *weights, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
         super().__init__(body_of(convolve), name)
@@ -81,7 +78,7 @@ class _MaxPool(Diagram):
         *,
         ceil_mode: bool = False,
     ) -> None:
-        pool = getattr(ops, f"max_pool{self._RANK}d")(
+        pool = getattr(cs, f"max_pool{self._RANK}d")(
             kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode
         )
         super().__init__(pool.graph, pool.name)
@@ -98,7 +95,7 @@ class _AvgPool(Diagram):
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> None:
-        pool = getattr(ops, f"avg_pool{self._RANK}d")(
+        pool = getattr(cs, f"avg_pool{self._RANK}d")(
             kernel_size=kernel_size,
             stride=stride,
             padding=padding,

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cospan import CheckError, Ragged
 from cospan.check.arguments import as_array
-from cospan.dialects.ragged.values import Ragged
-from cospan.support.errors import CheckError
 from cospan.support.settings import whole
 
 Batch = tuple[Any, ...]

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.api.diagram import Diagram
+from cospan import CheckError, CospanError, Diagram
 from cospan.check.arguments import type_of
 from cospan.check.parameters import flatten
 from cospan.check.paths import is_under
 from cospan.library.updates import COPIES
 from cospan.optim.batches import arrays_of, checksum_of
 from cospan.optim.runs import FilePath, Run
-from cospan.support.errors import CheckError, CospanError
 from cospan.types.dtypes import as_dtype
 
 DATA, LOSS = "checksum of data", "probes of loss"

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from cospan import CospanError, Diagram, Dim, RecordType, TensorType, i64
 from cospan.api.derivatives import Differentiable, Paths
-from cospan.api.diagram import Diagram
 from cospan.api.tracing import as_body
 from cospan.check.arguments import type_of
 from cospan.dialects.ragged.values import for_any_lengths
@@ -16,11 +16,9 @@ from cospan.optim.batches import Batch, Feed, feed
 from cospan.optim.loop import train
 from cospan.optim.optimizers import Optimizer, training_step
 from cospan.optim.runs import FilePath, Run
-from cospan.support.errors import CospanError
 from cospan.support.settings import whole
-from cospan.types.dims import Dim, Size
-from cospan.types.dtypes import i64
-from cospan.types.tensors import RecordType, TensorType, Type, as_type, leaf_types
+from cospan.types.dims import Size
+from cospan.types.tensors import Type, as_type, leaf_types
 
 
 def fit(

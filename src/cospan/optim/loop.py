@@ -13,15 +13,14 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from cospan import CheckError, CospanError, Diagram
 from cospan.api.derivatives import Paths, checked_paths
-from cospan.api.diagram import Diagram
 from cospan.check.arguments import as_array, type_of
 from cospan.check.parameters import flatten
 from cospan.optim.batches import Batch, Feed
 from cospan.optim.checkpoints import DATA, LOSS, probes, resumed
 from cospan.optim.optimizers import Optimizer
 from cospan.optim.runs import FilePath, Run, smoothed
-from cospan.support.errors import CheckError, CospanError
 from cospan.support.progress import status_bar
 from cospan.support.settings import whole
 

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.api import operations as ops
+import cospan as cs
+from cospan import CheckError, Copy, Diagram, Id, Swap, f32, trace
 from cospan.api.derivatives import Differentiable, Paths, checked_paths
-from cospan.api.diagram import Diagram, boxed
-from cospan.api.tracing import as_body, as_diagram, trace
-from cospan.api.wiring import Copy, Id, Swap
+from cospan.api.diagram import boxed
+from cospan.api.tracing import as_body, as_diagram
 from cospan.check.arguments import as_array
 from cospan.check.paths import is_under
 from cospan.ir.op import make_op
 from cospan.library.basics import working
 from cospan.library.updates import COPIES
-from cospan.support.errors import CheckError, caller
+from cospan.support.errors import caller
 from cospan.support.settings import amount
-from cospan.types.dtypes import as_dtype, f32
+from cospan.types.dtypes import as_dtype
 
 Rate = float | Diagram | Callable[[Any], Any]
 
@@ -95,8 +95,7 @@ def _with_rate(lr: Rate) -> Diagram:
     schedule = as_diagram(lr)
     if (schedule.inputs, schedule.outputs) != (1, 1):
         raise CheckError("a schedule maps the number of the step to one learning rate")
-    with_rate: Diagram = Copy() >> Id() @ (ops.field(name="step") >> schedule)
-    return with_rate
+    return Copy() >> Id() @ (cs.field(name="step") >> schedule)
 
 
 def _zeros(array: NDArray[Any]) -> NDArray[Any]:

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from cospan import CospanError, FormatError
 from cospan.library.updates import COPIES
 from cospan.optim.optimizers import f32_copies
-from cospan.support.errors import CospanError, FormatError
 from cospan.support.files import replacing, write_atomically
 
 FilePath = str | os.PathLike[str]

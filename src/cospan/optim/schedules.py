@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cospan.api import operations as ops
-from cospan.api.diagram import Diagram
+import cospan as cs
+from cospan import CheckError, Diagram
 from cospan.api.tracing import as_diagram
-from cospan.support.errors import CheckError
 from cospan.support.settings import amount, whole
 
 
@@ -21,7 +20,7 @@ def _decay(
         raise CheckError(f"a warmup of {warmup} leaves none of the {steps} steps to decay in")
 
     def schedule(step: Any) -> Any:
-        step = ops.cast(step, dtype=np.float64)
+        step = cs.cast(step, dtype=np.float64)
         rate = end + (peak - end) * left(np.minimum((step - warmup) / (steps - warmup), 1.0))
         return np.where(step < warmup, peak * (step + 1) / warmup, rate) if warmup else rate
 
@@ -41,5 +40,5 @@ def linear_decay(peak: float, steps: int, *, warmup: int = 0, end: float = 0.0) 
 def exponential_decay(start: float, factor: float, *, every: int = 1) -> Diagram:
     """`start`, multiplied by `factor` after each `every` steps."""
     start, factor, every = amount("start", start), amount("factor", factor), whole("every", every)
-    schedule = as_diagram(lambda step: start * factor ** ops.cast(step // every, dtype=np.float64))
+    schedule = as_diagram(lambda step: start * factor ** cs.cast(step // every, dtype=np.float64))
     return schedule.named("exponential_decay")

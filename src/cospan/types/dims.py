@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import NotImplementedType
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
@@ -222,7 +223,7 @@ class RaggedDim(Dim):
 
     __rmul__ = __mul__
 
-    def __truediv__(self, other: object) -> Any:
+    def __truediv__(self, other: object) -> NotImplementedType:
         if not isinstance(other, (*_OPERANDS, float)):
             return NotImplemented
         raise CheckError(f"division has no meaning for the ragged dim {self}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
+from types import NotImplementedType
 from typing import Any, NoReturn, TypeAlias, overload
 
 import numpy as np
@@ -273,7 +274,7 @@ class Ragged(NDArrayOperatorsMixin):
         return array if shape[0] == 1 else np.repeat(array, np.diff(self._offsets), axis=0)
 
     # Results are new values, so `x += 1` rebinds `x` and leaves the packed array alone.
-    def _not_in_place(self, other: Any) -> Any:
+    def _not_in_place(self, other: object) -> NotImplementedType:
         return NotImplemented
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _not_in_place

@@ -56,13 +56,14 @@ class Domain:
 
     def apply(self, node: Node, args: Sequence[Any]) -> Sequence[Any]:
         """The values on a node's outputs. This method alone is all that `run` asks of an object."""
-        kind = node.op.kind
-        method = self.otherwise if kind in vars(Domain) else getattr(self, kind, self.otherwise)
+        name = node.op.operation.title
+        is_taken = name in vars(Domain) or (node.op.operation.is_users and name in PRIMITIVES)
+        method = self.otherwise if is_taken else getattr(self, name, self.otherwise)
         results: Any = method(node, *args)
         return [results] if len(node.outputs) == 1 else results
 
     def otherwise(self, node: Node, *args: Any) -> object:
-        raise CospanError(f"the domain {type(self).__name__} has no rule for {node.op.kind}", node.origin)
+        raise CospanError(f"the domain {type(self).__name__} has no rule for {node.op.name}", node.origin)
 
     def body(self, program: Program, *args: Any) -> list[Any]:
         """The values that one of `node.bodies`, a branch or the step of a loop, gives in this domain."""
@@ -73,7 +74,7 @@ class Domain:
         """What the node computes on arrays. It needs types with fixed sizes."""
         operation = node.op.operation
         if not isinstance(operation, Primitive) or operation.impl is None:
-            raise CospanError(f"{node.op.kind} is not a function of arrays alone", node.origin)
+            raise CospanError(f"{node.op.name} is not a function of arrays alone", node.origin)
         return cast(Result, operation.impl(**node.op.attrs)(*map(np.asarray, arrays)))
 
 
@@ -87,7 +88,7 @@ class _Counted:
         results = self.domain.apply(node, args)
         if not isinstance(results, list | tuple) or len(results) != len(node.outputs):
             cause = (
-                f"{node.op.kind} has {len(node.outputs)} outputs, so {type(self.domain).__name__} must give"
+                f"{node.op.name} has {len(node.outputs)} outputs, so {type(self.domain).__name__} must give"
             )
             raise CospanError(f"{cause} a sequence of as many values, not {results!r:.80}", node.origin)
         return results

@@ -89,12 +89,12 @@ class Functor:
 
     def _warn_of_near_misses(self, graph: Graph[Op]) -> None:
         """`cs.gelu` as a key leaves `gelu[approximate='tanh']` alone, which is easy to miss."""
-        bare = {op.kind for op in self._images if isinstance(op, Op) and str(op) == op.kind}
+        bare = {op.kind for op in self._images if isinstance(op, Op) and str(op) == op.operation.title}
         if bare and (near := next((op for op in _all_ops(graph) if op.kind in bare), None)):
             message = (
-                f"the functor changes nothing: the diagram has {near}, which is another box than {near.kind}"
+                f"the functor changes nothing: the diagram has {near}, which is another box than {near.name}"
             )
-            warnings.warn(f"{message}; the key {near.kind!r} stands for all of that name", stacklevel=3)
+            warnings.warn(f"{message}; the key {near.name!r} stands for all of that name", stacklevel=3)
 
     def _mapped(self, graph: Graph[Op], types: object) -> Graph[Op]:
         return keep_names(graph, _Application(self).mapped(graph))

@@ -5,28 +5,42 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from cospan.api.diagram import Configurable, boxed
 from cospan.frontend.wire import attribute, emit_many, has_wires
 from cospan.graph import terms
 from cospan.graph.wiring import single
 from cospan.ir.op import REQUIRED, USER, Op, Primitive, declare, make_op
+from cospan.ir.rules import CostRule, Label, Work
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor
+from cospan.ops.rules import BROADCAST, elements
 from cospan.support.errors import CheckError
 from cospan.support.settings import whole
+from cospan.types.dims import Dim, Size, broadcast_shape
 from cospan.types.patterns import Clash, is_generic, match, share_bounds, symbols_of
-from cospan.types.tensors import TensorType, Type, as_type
+from cospan.types.tensors import ShapeVar, TensorType, Type, as_type
 
 Function = Callable[..., Any]
 
 
 def primitive(
-    *types: Any, results: Any = None, outputs: int = 1, name: str | None = None
+    *types: Any,
+    results: Any = None,
+    outputs: int = 1,
+    name: str | None = None,
+    decompose: Function | None = None,
+    cost: Size | Callable[..., Size] | None = None,
+    elementwise: bool = False,
 ) -> Callable[[Function], Configurable]:
     """Makes a pure function on NumPy arrays a box that is never traced into.
 
     Its type is either the input `types` with `results`, or one function from the input types and the
     attributes to the result types, of which there are `outputs`. Keyword-only parameters are attributes.
+    `decompose` is the same function in NumPy that can be traced: it compiles, exports, differentiates and
+    batches in the primitive's place. `cost` is its FLOPs, or a function that gives them from the input types
+    and the attributes. With `elementwise`, inputs broadcast, and its type and cost are those of one element.
 
     >>> import numpy as np, cospan as cs
     >>> @cs.primitive(cs.f64["n", "n"], cs.f64["n"], results=cs.f64["n"])
@@ -38,11 +52,15 @@ def primitive(
     if results is not None:
         gives = list(map(as_type, results if isinstance(results, tuple | list) else [results]))
         both = share_bounds([*map(as_type, types), *gives])
+        if elementwise:
+            both = [_of_one_element(type) for type in both]
         rule, outputs = functools.partial(_by_signature, both[: len(types)], both[len(types) :]), len(gives)
     elif len(types) == 1 and callable(types[0]):
         rule = functools.partial(_by_function, types[0])
     else:
         raise _needs_a_type()
+    if decompose is not None and not callable(decompose):
+        raise CheckError(f"decompose is a function to trace, not {decompose!r:.80}")
 
     def decorate(function: Function) -> Configurable:
         if not callable(function) or not hasattr(function, "__name__"):
@@ -53,14 +71,20 @@ def primitive(
         inputs, defaults = _parameters(function)
         if results is not None and inputs != len(types):
             raise CheckError(f"{kind} takes {inputs} inputs, but is given {len(types)} types")
+        run, parts = function, decompose
+        if elementwise:
+            run, parts = _broadcasting(function), parts and _broadcasting(parts)
         operation = Primitive(
             USER + kind,
             inputs,
             whole("outputs", outputs),
             defaults,
             Trait.MAY_RAISE,
-            infer=rule,
-            impl=lambda **attrs: functools.partial(function, **attrs),
+            infer=functools.partial(_by_element, rule) if elementwise else rule,
+            impl=lambda **attrs: functools.partial(run, **attrs),
+            axes=BROADCAST if elementwise else None,
+            cost=None if cost is None and decompose else _cost_rule(kind, cost, elementwise),
+            decompose=parts,
         )
         declare(operation)
         return _UserPrimitive(operation, function.__doc__)
@@ -91,7 +115,45 @@ def _parameters(function: Function) -> tuple[int, dict[str, Any]]:
     return inputs, defaults
 
 
-def _by_signature(takes: Sequence[Type], gives: Sequence[Type], use: Use, *types: Type) -> tuple[Type, ...]:
+def _of_one_element(type: Type) -> TensorType:
+    if not isinstance(type, TensorType) or any(not isinstance(axis, ShapeVar) for axis in type.shape):
+        raise CheckError(f"an elementwise primitive takes any shape: write a dtype such as f32, not {type}")
+    return type.with_shape(())
+
+
+def _broadcasting(function: Function) -> Function:
+    def run(*args: Any, **attrs: Any) -> Any:
+        shape = broadcast_shape(*(arg.shape for arg in args))
+        return function(*(np.broadcast_to(arg, shape) for arg in args), **attrs)
+
+    return run
+
+
+def _cost_rule(name: str, cost: Size | Callable[..., Size] | None, elementwise: bool) -> CostRule:
+    """A cost that is not given is a symbol, which shows in every total that it is part of."""
+    if cost is None:
+        cost = 1 if elementwise else Dim(f"unknown_{name}")
+
+    def rule(op: Label, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Work:
+        types = [type.with_shape(()) for type in inputs] if elementwise else inputs
+        flops = cost(*types, **op.attrs) if callable(cost) else cost
+        if not isinstance(flops, Dim):
+            flops = whole(f"the cost of {name}", flops, 0)
+        return Work(flops * elements(outputs[0]) if elementwise else flops)
+
+    return rule
+
+
+def _by_element(rule: Callable[..., tuple[TensorType, ...]], use: Use, *types: Type) -> tuple[Type, ...]:
+    shapes = [as_tensor(type, port).shape for port, type in enumerate(types)]
+    results = rule(use, *(type.with_shape(()) if isinstance(type, TensorType) else type for type in types))
+    shape = use.broadcast(shapes or [()])
+    return tuple(_of_one_element(result).with_shape(shape) for result in results)
+
+
+def _by_signature(
+    takes: Sequence[Type], gives: Sequence[Type], use: Use, *types: Type
+) -> tuple[TensorType, ...]:
     try:
         bound = match(takes, types)
     except Clash as clash:
@@ -109,7 +171,7 @@ def _by_signature(takes: Sequence[Type], gives: Sequence[Type], use: Use, *types
     return _tensors([bound.apply(type) for type in gives], use)
 
 
-def _by_function(rule: Function, use: Use, *types: Type) -> tuple[Type, ...]:
+def _by_function(rule: Function, use: Use, *types: Type) -> tuple[TensorType, ...]:
     tensors = [as_tensor(type, port) for port, type in enumerate(types)]
     if any(map(is_generic, tensors)):
         raise NeedsRank("the ranks and dtypes of its inputs")
@@ -120,7 +182,7 @@ def _by_function(rule: Function, use: Use, *types: Type) -> tuple[Type, ...]:
     return _tensors(results if isinstance(results, tuple | list) else [results], use)
 
 
-def _tensors(results: Sequence[Any], use: Use) -> tuple[Type, ...]:
+def _tensors(results: Sequence[Any], use: Use) -> tuple[TensorType, ...]:
     if len(results) != use.op.outputs:
         raise Mismatch(f"has a type rule that gives {len(results)} types: say outputs={len(results)}", None)
     for result in results:

@@ -117,7 +117,7 @@ class Analysis:
             self.rows[wire] = rows
 
     def refusal(self, node: Node, cause: str, guesses: frozenset[int] = frozenset()) -> Conflict:
-        error = Conflict(f"{node.op.kind} {cause}", node.origin, node.details(self.program.types))
+        error = Conflict(f"{node.op.name} {cause}", node.origin, node.details(self.program.types))
         error.node, error.guesses = node, guesses
         return error
 

@@ -42,7 +42,7 @@ def _expression(graph: Graph[Op], names: Sequence[str]) -> str:
 
 
 def _options(op: Op) -> list[str]:
-    if op.name != op.kind or op.graphs:
+    if op.name != op.operation.title or op.graphs:
         return []
     changed = (
         (name, value) for name, value in op.attrs.items() if value is not op.operation.defaults.get(name)

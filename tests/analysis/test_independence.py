@@ -1,14 +1,19 @@
 """The proof of independence is sound: what it accepts gives the same, one row at a time."""
 
 import numpy as np
+import pytest
 
 import cospan as cs
-from cospan.analysis.independence import ROWS, Allowed, Proof, Rows
+from cospan.analysis.independence import Allowed, Proof, Rows
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry
+from cospan.check.check import check
+from cospan.check.lower import lower
 from cospan.types.patterns import Bindings, symbols_of
 from tests.lowering import lowered
 from tests.random_programs.generator import random_program
+
+ROWS = cs.Dim("rows", min=1)
 
 
 def accepted(seed):
@@ -27,7 +32,7 @@ def accepted(seed):
     for wire in flat.outputs:
         part = type(flat)(flat.steps, flat.inputs, (wire,), flat.types, flat.signature)
         try:
-            (role,) = Proof(part, Allowed()).run()
+            (role,) = Proof(part, ROWS, Allowed()).run()
         except cs.CheckError:
             continue
         if isinstance(role, Rows) and part.types[wire].shape[role.axis] == ROWS:
@@ -51,3 +56,13 @@ def test_accepted_random_programs_run_row_by_row():
             np.testing.assert_allclose(joined, run(part, args, source.params), rtol=1e-3, err_msg=str(source))
             compared += 1
     assert compared > 100
+
+
+def test_positions_may_lie_along_any_axis():
+    def roles(function):
+        program = lower(check(cs.trace(function).graph, [cs.f32["b", ROWS, 4]]))
+        return Proof(program, ROWS, Allowed()).run()
+
+    assert roles(lambda x: cs.softmax(x).sum(0)) == [Rows(0, 1)]
+    with pytest.raises(cs.CheckError, match="cumsum works along"):
+        roles(lambda x: x.cumsum(1))

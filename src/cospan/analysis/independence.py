@@ -1,8 +1,8 @@
-"""The proof that a program treats the rows of a batch apart, so that it can run on a block of them at a time.
+"""The proof that a program treats the positions along an axis apart, so that it can run on a block of them.
 
-The batch has the dim `ROWS`, which nothing else has. Each wire gets a role, and a node with no rule for the
-roles of its operands is refused. A sum over the rows leaves each block with a *share*. Shares pass through
-linear nodes, and are added up over the blocks before any other.
+They are called rows here, and their axis has a dim that nothing else has. Each wire gets a role, and a node
+with no rule for the roles of its operands is refused. A sum over the rows leaves each block with a *share*.
+Shares pass through linear nodes, and are added up over the blocks before any other.
 """
 
 from __future__ import annotations
@@ -21,8 +21,6 @@ from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, exact_quotient, product, same, symbols
 from cospan.types.tensors import TensorType
-
-ROWS = Dim("rows", min=1)
 
 
 class Rows(NamedTuple):
@@ -49,8 +47,8 @@ class Allowed:
 class Proof:
     """`steps` are the program's, reading `totals[wire]` wherever they need a share added up."""
 
-    def __init__(self, program: Program, allowed: Allowed, is_body: bool = False) -> None:
-        self.program, self.allowed, self.is_body = program, allowed, is_body
+    def __init__(self, program: Program, dim: Dim, allowed: Allowed, is_body: bool = False) -> None:
+        self.program, self.dim, self.allowed, self.is_body = program, dim, allowed, is_body
         self.types = list(program.types)
         self.roles: dict[int, Role] = {}
         self.totals: dict[int, int] = {}
@@ -60,9 +58,7 @@ class Proof:
         """The roles of the outputs. By default, an input's is read off its type."""
         program = self.program
         for port, wire in enumerate(program.inputs):
-            self.roles[wire] = (
-                inputs[port] if inputs else Rows(0, 1) if _row_axes(self.types[wire]) else "same"
-            )
+            self.roles[wire] = inputs[port] if inputs else self._entering(self.types[wire])
         for node in live_steps(program):
             for part in self._parts(node):
                 part = self._with_totals(part)
@@ -70,6 +66,15 @@ class Proof:
                 self.roles.update(zip(part.outputs, roles))
                 self.steps.append(part)
         return [self.roles[wire] for wire in program.outputs]
+
+    def _row_axes(self, type: TensorType) -> list[int]:
+        return [axis for axis, size in enumerate(type.shape) if self.dim in symbols(size)]
+
+    def _entering(self, type: TensorType) -> Role:
+        axes = self._row_axes(type)
+        if len(axes) > 1 or not all(same(type.shape[axis], self.dim) for axis in axes):
+            raise CheckError(f"the input {type} does not have each row once")
+        return Rows(axes[0], 1) if axes else "same"
 
     def _parts(self, node: Node) -> list[Node]:
         """Rows that are added to a tensor which every block has go to zeros first, so that it counts once."""
@@ -119,7 +124,7 @@ class Proof:
         shares = [port for port, role in enumerate(roles) if role == "share"]
         if self._adds_rows(node):
             return shares == [0]
-        if "total" in roles or _row_axes(node.types[0]) or any(isinstance(role, Rows) for role in roles):
+        if "total" in roles or self._row_axes(node.types[0]) or any(isinstance(role, Rows) for role in roles):
             return False
         if kind == "cast" and (
             not node.types[0].dtype.is_float or not self.types[node.inputs[0]].dtype.is_float
@@ -133,22 +138,22 @@ class Proof:
             node.op.kind == "scatter"
             and node.op["mode"] == "add"
             and isinstance(self.roles[node.inputs[2]], Rows)
-            and not _row_axes(node.types[0])
+            and not self._row_axes(node.types[0])
         )
 
     def _primitive(self, node: Node) -> Role:
         kind, roles = node.op.kind, [self.roles[wire] for wire in node.inputs]
         has_rows = any(isinstance(role, Rows) for role in roles)
-        if ROWS.name in dims_of(node.op) and kind not in ("reshape", "broadcast_to"):
+        if self.dim.name in dims_of(node.op) and kind not in ("reshape", "broadcast_to"):
             if kind != "size":
                 raise self.refusal(node, "depends on where in the batch a row lies, as random draws do")
             if not self.allowed.sums:
                 raise self.refusal(node, "depends on the number of rows")
-        if (has_rows or _row_axes(node.types[0])) and "total" in roles and not self.allowed.feedback:
+        if (has_rows or self._row_axes(node.types[0])) and "total" in roles and not self.allowed.feedback:
             raise self.refusal(node, "brings a sum over the rows back to each row")
         if has_rows:
             return self._reshaped(node) if kind == "reshape" else self._followed(node)
-        if _row_axes(node.types[0]):
+        if self._row_axes(node.types[0]):
             return self._result(node, None)
         if "share" in roles or "total" in roles:
             return "share" if "share" in roles else "total"
@@ -156,9 +161,9 @@ class Proof:
         return "zero" if is_zero and set(roles) <= {"zero"} else "same"
 
     def _result(self, node: Node, run: Size | None) -> Rows:
-        axis, *others = _row_axes(node.types[0])
-        each = exact_quotient(node.types[0].shape[axis], ROWS)
-        if others or each is None or ROWS in symbols(each):
+        axis, *others = self._row_axes(node.types[0])
+        each = exact_quotient(node.types[0].shape[axis], self.dim)
+        if others or each is None or self.dim in symbols(each):
             raise self.refusal(node, f"gives {node.types[0]}, which does not have each row once")
         return Rows(axis, 1 if same(each, 1) else run)
 
@@ -191,15 +196,15 @@ class Proof:
         rows, old, new = self.roles[node.inputs[0]], self.types[node.inputs[0]].shape, node.types[0].shape
         assert isinstance(rows, Rows)
         axis = self._result(node, None).axis
-        for run in [old[rows.axis] // ROWS, 1] if rows.run is None else [rows.run]:
+        for run in [old[rows.axis] // self.dim, 1] if rows.run is None else [rows.run]:
             # Consecutive rows lie as many elements apart as before.
             after = exact_quotient(run * product(old[rows.axis + 1 :]), product(new[axis + 1 :]))
-            if after is not None and exact_quotient(new[axis] // ROWS, after) is not None:
+            if after is not None and exact_quotient(new[axis] // self.dim, after) is not None:
                 return Rows(axis, after)
         raise self.refusal(node, f"to {node.types[0]} mixes the entries of different rows")
 
     def _body(self, node: Node, index: int, inputs: Sequence[Role]) -> list[Role]:
-        return Proof(node.bodies[index], self.allowed, is_body=True).run(inputs)
+        return Proof(node.bodies[index], self.dim, self.allowed, is_body=True).run(inputs)
 
     def _control(self, node: Node) -> list[Role]:
         roles = [self.roles[wire] for wire in node.inputs]
@@ -239,7 +244,3 @@ class Proof:
                 return second if first.run is None else first
             raise self.refusal(node, "pairs one row with another")
         raise self.refusal(node, "adds sums over the rows to a value that does not start at zero")
-
-
-def _row_axes(type: TensorType) -> list[int]:
-    return [axis for axis, size in enumerate(type.shape) if ROWS in symbols(size)]

@@ -215,3 +215,20 @@ def test_an_axis_that_is_as_long_as_the_batch_is_not_taken_for_it(rows):
         np.testing.assert_array_equal(run(x, scale, slopes), wanted)
     with pytest.raises(cs.CheckError, match="no batch axis"):
         diagram(x, scale, slopes / 2)
+
+
+def test_a_program_for_two_rows_alone_does_not_guess_its_batch_axis():
+    x, slopes, scales = batch([3, 1], 2), np.array([0.5, 2.0]), np.array([[1.0], [3.0]])
+
+    def with_heads(x):
+        bias = (slopes[:, None] * cs.arange(x.shape[1])).sum(1)
+        return (x.sum(1) + bias) * scales
+
+    for run in (lambda: cs.trace(with_heads)(x), lambda: cs.trace(with_heads).compile(f64[2, j0, 2])):
+        with pytest.raises(cs.CheckError, match="axis of 2 that may be the batch"):
+            run()
+    # Where only the batch makes sense, it is the batch.
+    ramp = cs.trace(lambda x: x[..., 0] + scales * cs.arange(x.shape[1]))
+    assert_rows(ramp(x), [row[:, 0] + scale * np.arange(len(row)) for row, scale in zip(x.rows(), scales)])
+    by_bias = cs.grad(lambda bias, x: ((x + bias).sum(1) * scales).sum())
+    np.testing.assert_allclose(by_bias(slopes, x), [6, 6])

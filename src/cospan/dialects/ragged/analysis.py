@@ -6,7 +6,7 @@ away leaves each row with a *share* of a sum, which is added up once no ragged a
 what the gradient of such a value looks like. Anything else that mixes rows is refused here.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -59,6 +59,8 @@ class Analysis:
     batches: Mapping[str, Size]
     """The batch that each ragged symbol belongs to."""
     wrong_guesses: set[int]
+    is_trial: bool
+    """Whether this only asks if the program has a meaning, and not if packing can serve it."""
     rows: dict[int, Rows] = field(default_factory=dict)
     """The wires that vary by row. A pooled `[b, d]` is an ordinary tensor again, unless `one_row`."""
     one_row: bool = False
@@ -81,7 +83,7 @@ class Analysis:
                 self.learned.update(filter(self._is_float, node.outputs))
             if self._is_zero(node):
                 self.zeros.update(node.outputs)
-            step = analyse_control(self, node) if node.op.has(Trait.CONTROL) else self._primitive(node)
+            step = _control_step(self, node) if node.op.has(Trait.CONTROL) else self._primitive(node)
             for wire, rows in zip(node.outputs, step.results):
                 if rows is not None:
                     self._note(node, wire, rows)
@@ -109,7 +111,7 @@ class Analysis:
             self.pooled_axes[wire] = rows.axis
         elif rows.role != "share" and not same(rows.batch, 1):
             # Its gradient would be summed over the rows too early, and its type would hide that.
-            if wire in self.learned:
+            if wire in self.learned and not self.is_trial:
                 raise self.refusal(
                     node,
                     "gives a different value for each row, but its result has no batch axis to hold them",
@@ -282,8 +284,11 @@ def analyse(program: Program) -> Analysis:
         raise CheckError(str(conflict)) from None
 
 
-def follow_rows(program: Program) -> Analysis:
-    """Like `analyse`, but where one node is to blame the error is a Conflict, which has it."""
+def follow_rows(program: Program, without: Collection[int] = ()) -> Analysis:
+    """Like `analyse`, but where one node is to blame the error is a Conflict, which has it.
+
+    `without` makes it a trial of whether the program has a meaning if those guesses are wrong.
+    """
     batches: dict[str, Size] = {}
     inputs: dict[int, Rows] = {}
     for wire in program.inputs:
@@ -299,10 +304,10 @@ def follow_rows(program: Program) -> Analysis:
     for given in program.signature.inputs:
         if isinstance(given, NatType | ShapeType) and has_ragged(list(parts(given))):
             raise CheckError(f"{given} varies by row, so it cannot be an input; pass a ragged tensor")
-    wrong_guesses: set[int] = set()
+    wrong_guesses = set(without)
     while True:
         try:
-            analysis = Analysis(program, _Batches(batches), wrong_guesses, dict(inputs)).run()
+            analysis = Analysis(program, _Batches(batches), wrong_guesses, bool(without), dict(inputs)).run()
         except Conflict as conflict:
             if conflict.guesses <= wrong_guesses:
                 raise
@@ -330,7 +335,7 @@ def _check_results(analysis: Analysis) -> None:
         raise analysis.refusal(producers[wire], cause)
 
 
-def analyse_control(outer: Analysis, node: Node) -> Step:
+def _control_step(outer: Analysis, node: Node) -> Step:
     given = [outer.rows.get(wire) for wire in node.inputs]
     kind = node.op.kind
     if kind == "scan" and has_ragged(outer.shape(node.inputs[node.op["carries"]])[:1]):
@@ -361,7 +366,7 @@ def _body(
     outer: Analysis, program: Program, inputs: Sequence[Rows | None], one_row: bool = False
 ) -> Analysis:
     rows = {wire: rows for wire, rows in zip(program.inputs, inputs, strict=True) if rows}
-    body = Analysis(program, outer.batches, outer.wrong_guesses, rows, one_row)
+    body = Analysis(program, outer.batches, outer.wrong_guesses, outer.is_trial, rows, one_row)
     return body if one_row else body.run()
 
 
@@ -382,9 +387,11 @@ def _stacked(item: Rows | None) -> Rows | None:
     return item if item is None or item.axis is None else item._replace(axis=item.axis + 1)
 
 
-def _by_size(shape: Shape, batch: Size) -> Rows:
-    axes = (axis for axis, size in enumerate(shape) if same(size, batch) and not same(batch, 1))
-    return Rows(batch, next(axes, None))
+def _by_size(outer: Analysis, scan: Node, shape: Shape, batch: Size) -> Rows:
+    axes = [axis for axis, size in enumerate(shape) if same(size, batch) and not same(batch, 1)]
+    if not axes or id(scan) in outer.wrong_guesses:
+        return Rows(batch, None)
+    return Rows(batch, axes[0], guesses=frozenset((id(scan),)))
 
 
 def _scan_along_rows(outer: Analysis, node: Node) -> Step:
@@ -395,7 +402,8 @@ def _scan_along_rows(outer: Analysis, node: Node) -> Step:
         raise outer.refusal(node, "inside a scan along a ragged axis is not supported")
     given = [outer.rows.get(wire) for wire in node.inputs]
     given[:carries] = (
-        rows or _by_size(outer.shape(wire), batch) for rows, wire in zip(given[:carries], node.inputs)
+        rows or _by_size(outer, node, outer.shape(wire), batch)
+        for rows, wire in zip(given[:carries], node.inputs)
     )
     inputs = list(given)
     for port in range(carries, carries + node.op["sequences"]):
@@ -416,13 +424,15 @@ def _scan_along_rows(outer: Analysis, node: Node) -> Step:
     body = _body(outer, program, inputs, one_row=True).run()
 
     results = inputs[:carries]
-    for carry, wire in zip(results, program.outputs):
-        if (
-            carry
-            and (rows := body.rows.get(wire))
-            and (rows.role != carry.role or rows.axis not in (None, carry.axis))
-        ):
-            raise outer.refusal(node, "along a ragged axis needs a carry for each row, such as [b, d]")
-    items = (body.rows.get(wire) or _by_size(body.shape(wire), batch) for wire in program.outputs[carries:])
+    for port, (carry, wire) in enumerate(zip(inputs[:carries], program.outputs)):
+        if carry and (rows := body.rows.get(wire)):
+            if rows.role != carry.role or rows.axis not in (None, carry.axis):
+                raise outer.refusal(node, "along a ragged axis needs a carry for each row, such as [b, d]")
+            if rows.axis is not None and not rows.guesses:  # The body bore the guess out.
+                results[port] = rows
+    items = (
+        body.rows.get(wire) or _by_size(outer, node, body.shape(wire), batch)
+        for wire in program.outputs[carries:]
+    )
     axes = tuple(rows and rows.axis for rows in given)
     return Step(node, "scan_rows", batch, axes, (*results, *map(_stacked, items)), (body,))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cospan.check.arguments import converted, type_of
+from cospan.dialects.ragged.ambiguity import require_one_meaning
 from cospan.dialects.ragged.analysis import Rows, analyse
 from cospan.dialects.ragged.each_row import symbols_in
 from cospan.dialects.ragged.packing import Packer, packed_type
@@ -53,6 +54,7 @@ def pack(program: Program, watched: Sequence[int] = ()) -> Packed:
     """The `watched` wires, which must be live, follow the results in whatever form they are packed."""
     signature = program.signature
     analysis = analyse(program)
+    require_one_meaning(analysis)
     analysis.program = replace(program, outputs=(*program.outputs, *watched))
     packer, packed_leaf = Packer(analysis, {}), partial(_packed_type, batches=analysis.batches)
     tables = tuple(packer.tables)

@@ -45,11 +45,11 @@ class Ragged(NDArrayOperatorsMixin):
     def __init__(self, values: ArrayLike, offsets: ArrayLike) -> None:
         values, offsets = _numbers(values, "the values"), _integers(offsets, "offsets")
         if len(offsets) == 0 or offsets[0] != 0:
-            raise _refusal(f"offsets must start at 0, but are {_brief(offsets)}")
+            raise CheckError(f"offsets must start at 0, but are {_brief(offsets)}")
         if (offsets[1:] < offsets[:-1]).any():
-            raise _refusal(f"offsets must not decrease, but are {_brief(offsets)}")
+            raise CheckError(f"offsets must not decrease, but are {_brief(offsets)}")
         if offsets[-1] != len(values):
-            raise _refusal(
+            raise CheckError(
                 f"offsets must end at the number of values, {len(values)}, but end at {offsets[-1]}"
             )
         self._fill(values, (np.diff(offsets), *values.shape[1:]))
@@ -67,14 +67,14 @@ class Ragged(NDArrayOperatorsMixin):
     ) -> Ragged:
         """Packs the rows, which may differ in length along `axes` only."""
         if not isinstance(rows, Iterable):
-            raise _refusal(f"expected a list of rows, not {rows!r:.60}")
+            raise CheckError(f"expected a list of rows, not {rows!r:.60}")
         given = list(rows)
         arrays = [_numbers(row, f"row {index}", dtype) for index, row in enumerate(given)]
         # A plain [] says nothing of the dtype or of the other axes.
         telling = [array for row, array in zip(given, arrays) if array.size or isinstance(row, np.ndarray)]
         model = telling[0].shape if telling else (0,) * (max(axes, default=0) + 1)
         if not axes or len(set(axes)) < len(axes) or not all(0 <= axis < len(model) for axis in axes):
-            raise _refusal(
+            raise CheckError(
                 f"the ragged axes {tuple(axes)} must be distinct axes of rows of rank {len(model)}"
             )
         empty = tuple(0 if axis in axes else size for axis, size in enumerate(model))
@@ -83,7 +83,7 @@ class Ragged(NDArrayOperatorsMixin):
             if array.shape == (0,) and not isinstance(given[index], np.ndarray):
                 arrays[index] = array.reshape(empty)
             elif array.ndim != len(model) or any(array.shape[axis] != model[axis] for axis in fixed):
-                raise _refusal(
+                raise CheckError(
                     f"row {index} has shape {array.shape} and another has {model}, "
                     f"but rows may differ along axes={tuple(axes)} only"
                 )
@@ -103,7 +103,7 @@ class Ragged(NDArrayOperatorsMixin):
         """Rows of the given lengths, one after another in `values`, which is not copied."""
         values, lengths = _numbers(values, "the values"), _integers(lengths, "lengths")
         if (lengths < 0).any() or (lengths > len(values)).any() or lengths.sum() != len(values):
-            raise _refusal(
+            raise CheckError(
                 f"lengths must not be negative and must add up to the number of values, {len(values)}, "
                 f"but are {_brief(lengths)}"
             )
@@ -114,11 +114,11 @@ class Ragged(NDArrayOperatorsMixin):
         """The first `lengths[r]` items of each row of a padded array."""
         padded, lengths = _numbers(padded, "the padded array"), _integers(lengths, "lengths")
         if padded.ndim < 2 or len(padded) != len(lengths):
-            raise _refusal(
+            raise CheckError(
                 f"a padded array for {len(lengths)} rows is [{len(lengths)}, width, ...], not {padded.shape}"
             )
         if (lengths < 0).any() or (lengths > padded.shape[1]).any():
-            raise _refusal(
+            raise CheckError(
                 f"lengths must be from 0 to the padded width, {padded.shape[1]}, but are {_brief(lengths)}"
             )
         return packed(padded[np.arange(padded.shape[1]) < lengths[:, None]], (lengths, *padded.shape[2:]))
@@ -182,7 +182,7 @@ class Ragged(NDArrayOperatorsMixin):
     def _chosen(self, key: Any) -> Ragged:
         rows = np.arange(len(self))[key] if isinstance(key, slice | list | range | np.ndarray) else None
         if rows is None or rows.ndim != 1:
-            raise _refusal("a Ragged is indexed by its rows alone; index inside cs.trace for anything else")
+            raise CheckError("a Ragged is indexed by its rows alone; index inside cs.trace for anything else")
         counts = np.diff(self._offsets)[rows]
         shifts = np.repeat(self._offsets[rows] - offsets_of(counts)[:-1], counts)
         row_shape = tuple(size if isinstance(size, int) else size[rows] for size in self._row_shape)
@@ -195,7 +195,7 @@ class Ragged(NDArrayOperatorsMixin):
         """A dense array as wide as the longest row, with `fill` after each row's end."""
         widths = [size if isinstance(size, int) else int(size.max(initial=0)) for size in self._row_shape]
         if self.dtype.kind in "biu" and not _holds(self.dtype, fill):
-            raise _refusal(f"rows of {self.dtype} cannot be padded with {fill!r:.60}; use .astype first")
+            raise CheckError(f"rows of {self.dtype} cannot be padded with {fill!r:.60}; use .astype first")
         padded = np.full((len(self), *widths), fill, self.dtype)
         order = _packing_order(self._row_shape)
         inside = np.ones(len(self), bool)
@@ -218,10 +218,10 @@ class Ragged(NDArrayOperatorsMixin):
         return packed, (self._values, self._row_shape)
 
     def __bool__(self) -> NoReturn:
-        raise _refusal("the truth of a Ragged is ambiguous; use x.values.all(), x.values.any() or len(x)")
+        raise CheckError("the truth of a Ragged is ambiguous; use x.values.all(), x.values.any() or len(x)")
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
-        raise _refusal(
+        raise CheckError(
             "a Ragged is not an array; use .values, .rows() or .to_padded(), or pass it to a diagram, "
             "which needs a cs.RaggedDim in its types if it is compiled"
         )
@@ -243,7 +243,7 @@ class Ragged(NDArrayOperatorsMixin):
             if by_matrix and isinstance(self._row_shape[-1], int):
                 result = np.matmul(self._values, operands[1], **options)
                 return packed(result, self._with_fixed(result))
-        raise _refusal(f"this use of np.{ufunc.__name__} on a Ragged needs a diagram: write it in cs.trace")
+        raise CheckError(f"this use of np.{ufunc.__name__} on a Ragged needs a diagram: write it in cs.trace")
 
     def _with_fixed(self, values: NDArray[Any]) -> RowShape:
         """This row shape, with the fixed axes that the values have."""
@@ -257,7 +257,7 @@ class Ragged(NDArrayOperatorsMixin):
                 [None if isinstance(s, int) else s for s in x._row_shape] for x in (self, operand)
             )
             if len(mine) != len(theirs) or not all(map(np.array_equal, mine, theirs)):  # type: ignore[arg-type]
-                raise _refusal(f"the rows of {self} and {operand} differ")
+                raise CheckError(f"the rows of {self} and {operand} differ")
             return operand._values
         if np.ndim(operand) == 0:
             return operand
@@ -269,7 +269,7 @@ class Ragged(NDArrayOperatorsMixin):
             or shape[0] not in (1, len(self))
             or any(shape[axis] != 1 for axis in ragged)
         ):
-            raise _refusal(f"an array of shape {array.shape} does not broadcast against {self}")
+            raise CheckError(f"an array of shape {array.shape} does not broadcast against {self}")
         array = array.reshape(shape).squeeze(tuple(ragged))
         return array if shape[0] == 1 else np.repeat(array, np.diff(self._offsets), axis=0)
 
@@ -308,10 +308,6 @@ def _holds(dtype: np.dtype[Any], fill: Any) -> bool:
         return np.array_equal(np.asarray(fill).astype(dtype), fill)
 
 
-def _refusal(message: str) -> CheckError:
-    return CheckError(message)
-
-
 def _brief(lengths: Lengths) -> str:
     return f"[{', '.join(map(str, lengths[:8]))}{', ...' if len(lengths) > 8 else ''}]"
 
@@ -320,16 +316,16 @@ def _numbers(data: ArrayLike, what: str, dtype: DTypeLike | None = None) -> NDAr
     try:
         array = np.asarray(data, dtype)
     except (ValueError, OverflowError) as error:
-        raise _refusal(f"{what} must be an array of numbers: {error}") from None
+        raise CheckError(f"{what} must be an array of numbers: {error}") from None
     if array.ndim == 0 or array.dtype.kind in "OSUT":
-        raise _refusal(f"{what} must be an array of numbers with at least one axis, not {data!r:.60}")
+        raise CheckError(f"{what} must be an array of numbers with at least one axis, not {data!r:.60}")
     return array
 
 
 def _integers(data: ArrayLike, what: str) -> Lengths:
     array = _numbers(data, what)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise _refusal(f"{what} must be one axis of integers, not {array.dtype} of shape {array.shape}")
+        raise CheckError(f"{what} must be one axis of integers, not {array.dtype} of shape {array.shape}")
     return array.astype(np.int64)
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import cospan.pipeline as pipeline
-from cospan.analysis.independence import ROWS
 from cospan.api.diagram import Diagram
 from cospan.backends.llvm.compiled import NATIVE
 from cospan.check.arguments import Entry, flat_arguments, type_of
@@ -15,8 +14,11 @@ from cospan.dialects.dialect import Source
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
 from cospan.support.extras import require
+from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype
 from cospan.types.tensors import RecordType, TensorType, Type
+
+ROWS = Dim("rows", min=1)
 
 _DASK = replace(NATIVE, refusals={k: f"a {k} diagram cannot run on Dask" for k in ("placed", "ragged")})
 

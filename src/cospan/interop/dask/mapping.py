@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cospan.analysis.independence import ROWS, Allowed, Proof
+from cospan.analysis.independence import Allowed, Proof
 from cospan.api.compiling import Compiled, recipe_of
 from cospan.api.diagram import Diagram
 from cospan.api.tracing import as_diagram
 from cospan.check.arguments import Entry
 from cospan.check.parameters import flatten
-from cospan.interop.dask.blocks import Batch, block_type, dask_arrays, once, program_on_rows
+from cospan.interop.dask.blocks import ROWS, Batch, block_type, dask_arrays, once, program_on_rows
 from cospan.interop.dask.kernels import Kernel
 from cospan.support.errors import CheckError
 from cospan.types.dims import same
@@ -41,7 +41,7 @@ def map_rows(
     diagram = as_diagram(diagram, "map_rows")
     program = program_on_rows(diagram, list(map(block_type, args)), params)
     batch = Batch(program, args)
-    Proof(program, Allowed()).run()
+    Proof(program, ROWS, Allowed()).run()
     types = [program.types[wire] for wire in program.outputs]
     for type in types:
         if not same(type.shape[:1], (ROWS,)):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from cospan import optim
-from cospan.analysis.independence import ROWS, Allowed, Proof, Rows
+from cospan.analysis.independence import Allowed, Proof, Rows
 from cospan.api.derivatives import Differentiable, Paths
 from cospan.api.tracing import as_body
 from cospan.check.arguments import Entry
-from cospan.interop.dask.blocks import Batch, block_type, once, program_on_rows
+from cospan.interop.dask.blocks import ROWS, Batch, block_type, once, program_on_rows
 from cospan.interop.dask.kernels import Kernel
 from cospan.ir.attributes import with_sizes
 from cospan.ir.dce import live_steps
@@ -39,7 +39,7 @@ class ParallelStep:
     def __call__(self, params: Mapping[str, Any], state: Mapping[str, Any], *batch: Any) -> Any:
         args = (params, state, *batch)
         if (types := tuple(map(block_type, args))) not in self._plans:
-            Proof(program_on_rows(self._loss, types[2:], params), Allowed(sums=True)).run()
+            Proof(program_on_rows(self._loss, types[2:], params), ROWS, Allowed(sums=True)).run()
             self._plans[types] = _Plan(program_on_rows(self._step, types), self._threads)
         return self._plans[types](args)
 
@@ -62,7 +62,7 @@ class _Plan:
 
     def __init__(self, program: Program, threads: int | None) -> None:
         self.program, self.entry = program, Entry(program.signature)
-        proof = Proof(program, Allowed(sums=True, feedback=True))
+        proof = Proof(program, ROWS, Allowed(sums=True, feedback=True))
         for wire, role in zip(program.outputs, proof.run()):
             if isinstance(role, Rows):
                 cause = f"a result of the loss is {program.types[wire]}, with a value for each row"

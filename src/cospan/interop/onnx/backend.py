@@ -1,6 +1,6 @@
 """The onnx package's backend interface, through which its test suite runs models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from onnx.backend import base
 from cospan.check.arguments import as_array, type_of
 from cospan.interop.onnx.importing.model import Importer, NeedsValues
 from cospan.interop.onnx.importing.table import NEWEST_OPSET
+from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, CospanError
 
 _MAX_VERSIONS = 16
@@ -21,12 +22,12 @@ class Prepared(base.BackendRep):  # type: ignore[misc]
     An input that decides a shape is taken as a constant, so each of its values has a diagram of its own.
     """
 
-    def __init__(self, model: Any, compile: bool) -> None:
+    def __init__(self, model: onnx.ModelProto, compile: bool) -> None:
         self._importer, self._compile = Importer(model), compile
         self._names = [value.name for value in self._importer.inputs]
         self._outputs = base.namedtupledict("Outputs", [value.name for value in self._importer.graph.output])
         self._static: set[str] = set()
-        self._versions: dict[Any, Any] = {}
+        self._versions: BoundedCache[Hashable, Callable[..., Any]] = BoundedCache(_MAX_VERSIONS)
 
     def run(self, inputs: Any, **options: object) -> tuple[Any, ...]:
         """The outputs, by position and by name, for inputs in a list or a dict."""
@@ -64,8 +65,6 @@ class Prepared(base.BackendRep):  # type: ignore[misc]
         key = types, *((name, type_of(x), x.tobytes()) for name, x in constants.items())
         if key not in self._versions:
             diagram, params = self._importer.diagram(types, constants)
-            if len(self._versions) >= _MAX_VERSIONS:
-                self._versions.clear()
             self._versions[key] = (
                 diagram.compile(params=params) if self._compile else lambda *xs: diagram(*xs, params=params)
             )
@@ -80,7 +79,7 @@ class Backend(base.Backend):  # type: ignore[misc]
         return device.partition(":")[0].upper() == "CPU"
 
     @classmethod
-    def is_compatible(cls, model: Any, device: str = "CPU", **options: object) -> bool:
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **options: object) -> bool:
         """Whether cospan has each of the model's operators, attributes and element types."""
         try:
             cls.prepare(model, device)
@@ -89,14 +88,21 @@ class Backend(base.Backend):  # type: ignore[misc]
         return True
 
     @classmethod
-    def prepare(cls, model: Any, device: str = "CPU", compile: bool = False, **options: object) -> Prepared:
+    def prepare(
+        cls, model: onnx.ModelProto, device: str = "CPU", compile: bool = False, **options: object
+    ) -> Prepared:
         if not cls.supports_device(device):
             raise CospanError(f"this backend runs on the device 'CPU', not {device!r}")
         return Prepared(model, compile)
 
     @classmethod
     def run_node(
-        cls, node: Any, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: object
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **options: object,
     ) -> tuple[Any, ...]:
         """`inputs` has a value for each input of the node that has a name."""
         names = [name for name in node.input if name]

@@ -7,7 +7,7 @@ known are worked out here, so that a later rule can ask for a size.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
@@ -113,22 +113,17 @@ def _evaluated(typing: Typing, args: Sequence[Any]) -> Sequence[Array | None]:
     try:
         with np.errstate(all="ignore"):
             return [_primitive(typing, op.operation.impl(**op.attrs), args)]
-    except (
-        CheckError,
-        IndexError,
-        ValueError,
-        ArithmeticError,
-    ):  # This may lie in a branch that is not taken.
+    except (CheckError, IndexError, ValueError, ArithmeticError):  # Its branch may never be taken.
         return ()
 
 
-def _primitive(typing: Typing, meaning: Any, args: Sequence[Array]) -> Array:
+def _primitive(typing: Typing, impl: Callable[..., Array], args: Sequence[Array]) -> Array:
     result = as_tensor(typing.outputs[0])
     dtypes = typing.operands or [None] * len(args)
     args = [x if dtype is None else symbolic.converted(x, dtype) for x, dtype in zip(args, dtypes)]
     if not any(map(is_symbolic, args)):
-        return symbolic.settled(meaning(*args), result.dtype)
-    value = symbolic.apply(typing.op.kind, meaning, args, dtypes[-1] or result.dtype, result.dtype)
+        return symbolic.settled(impl(*args), result.dtype)
+    value = symbolic.apply(typing.op, impl, args, dtypes[-1] or result.dtype, result.dtype)
     return symbolic.settled(value, result.dtype)
 
 

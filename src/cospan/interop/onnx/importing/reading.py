@@ -18,7 +18,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _UNREAD = ("doc_string", "metadata_props", "value_info")
 
 
-def read_model(source: Any) -> tuple[Any, Path | None]:
+def read_model(source: object) -> tuple[onnx.ModelProto, Path | None]:
     """The model without its external data, and its file if it has one."""
     if isinstance(source, onnx.ModelProto):
         model, path = source, None
@@ -49,7 +49,7 @@ def _fields(descriptor: Any) -> tuple[list[str], list[str]]:
     return texts, [field.name for field in fields if field.type == field.TYPE_MESSAGE]
 
 
-def _has_valid_text(model: Any) -> bool:
+def _has_valid_text(model: onnx.ModelProto) -> bool:
     """protobuf gives bytes for text that it cannot decode."""
     pending = [model]
     while pending:
@@ -65,7 +65,7 @@ def _has_valid_text(model: Any) -> bool:
     return True
 
 
-def read_tensor(tensor: Any, model_path: Path | None) -> NDArray[Any]:
+def read_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> NDArray[Any]:
     if any(size < 0 for size in tensor.dims):
         raise FormatError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
     try:
@@ -77,7 +77,7 @@ def read_tensor(tensor: Any, model_path: Path | None) -> NDArray[Any]:
     return array
 
 
-def _external(tensor: Any, model_path: Path | None) -> NDArray[Any]:
+def _external(tensor: onnx.TensorProto, model_path: Path | None) -> NDArray[Any]:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     if model_path is None:

@@ -11,10 +11,12 @@ from cospan.interop.onnx.importing.table import (
     DTYPE_ATTRIBUTES,
     NEWEST_OPSET,
     OLDEST_OPSET,
+    FunctionKey,
     Operator,
     domain_of,
     find_operator,
     function_key,
+    functions_of,
     opsets_of,
 )
 from cospan.support.errors import FormatError
@@ -26,8 +28,8 @@ MAX_DEPTH = 32
 """Of functions and subgraphs inside each other."""
 
 
-def survey(model: Any) -> None:
-    walk = _Survey({(f.domain, f.name, f.overload): f for f in model.functions})
+def survey(model: onnx.ModelProto) -> None:
+    walk = _Survey(functions_of(model))
     opsets = opsets_of(model)
     newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
     if opsets.get("", 0) > newest:
@@ -49,9 +51,9 @@ def survey(model: Any) -> None:
 class _Survey:
     """Each method that looks at nodes gives their number."""
 
-    def __init__(self, functions: Mapping[Any, Any]) -> None:
+    def __init__(self, functions: Mapping[FunctionKey, onnx.FunctionProto]) -> None:
         self.functions = functions
-        self.sizes: dict[Any, int] = {}
+        self.sizes: dict[FunctionKey, int] = {}
         self.missing: Counter[str] = Counter()
 
     def dtype(self, code: int) -> None:
@@ -59,13 +61,13 @@ class _Survey:
             names = onnx.TensorProto.DataType
             self.missing[f"the element type {names.Name(code) if code in names.values() else code}"] += 1
 
-    def graph(self, graph: Any, opsets: Mapping[str, int], depth: int) -> int:
+    def graph(self, graph: onnx.GraphProto, opsets: Mapping[str, int], depth: int) -> int:
         for tensor in graph.initializer:
             self.dtype(tensor.data_type or -1)
         self.missing.update("sparse initializers" for _ in graph.sparse_initializer)
         return self.nodes(graph.node, opsets, depth)
 
-    def nodes(self, nodes: Iterable[Any], opsets: Mapping[str, int], depth: int) -> int:
+    def nodes(self, nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int], depth: int) -> int:
         if depth > MAX_DEPTH:
             raise FormatError(f"the model's functions and subgraphs nest more than {MAX_DEPTH} deep")
         count = 0
@@ -82,7 +84,7 @@ class _Survey:
             count += self.sizes[key]
         return count
 
-    def node(self, node: Any, opsets: Mapping[str, int]) -> None:
+    def node(self, node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
         domain = domain_of(node)
         name, opset = f"{domain}.{node.op_type}".removeprefix("."), opsets.get(domain, 0)
         operator = find_operator(domain, node.op_type, opset)
@@ -96,7 +98,7 @@ class _Survey:
         for attribute in node.attribute:
             self.attribute(name, operator, attribute)
 
-    def attribute(self, name: str, operator: Operator, attribute: Any) -> None:
+    def attribute(self, name: str, operator: Operator, attribute: onnx.AttributeProto) -> None:
         key, found = attribute.name, operator.rule
         if key not in operator.attributes or (found and key not in found.parameters | found.ignores):
             self.missing[f"the attribute {key} of {name}"] += 1
@@ -115,7 +117,7 @@ class _Survey:
                     self.missing[f"{key}={each!r} in {name}"] += 1
 
 
-def plain_value(attribute: Any) -> Any:
+def plain_value(attribute: onnx.AttributeProto) -> Any:
     """The value of an attribute, with tuples for lists and str for bytes."""
 
     def decoded(part: Any) -> Any:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cospan.ir.op import Op
+from cospan.ir.traits import Trait
 from cospan.support.errors import Undecidable
 from cospan.types.claims import decide_at_most, decide_equal
 from cospan.types.dims import Dim, Size, maximum, minimum
@@ -18,8 +20,6 @@ Array = NDArray[Any]
 
 _FINEST = 1024
 """A size times a float is taken as exact if the float is a multiple of one over this."""
-
-_MOVES = ("reshape", "transpose", "broadcast_to", "slice", "concatenate")
 
 
 @dataclass(frozen=True)
@@ -116,17 +116,18 @@ def converted(array: Array, dtype: DType) -> Array:
     return settled(np.frompyfunc(lambda value: _cast(value, dtype), 1, 1)(array), dtype)
 
 
-def apply(kind: str, meaning: Callable[..., Any], args: Sequence[Array], takes: DType, gives: DType) -> Any:
+def apply(op: Op, impl: Callable[..., Any], args: Sequence[Array], takes: DType, gives: DType) -> Any:
     """A primitive on operands of which some are symbolic. Raises Undecidable where it cannot tell."""
+    kind = op.kind
     if kind == "cast":
         return converted(args[0], gives)
     selector = {"gather": 1, "where": 0}.get(kind)
     if selector is not None and not is_symbolic(args[selector]):
-        return meaning(*(x if port == selector else x.astype(object) for port, x in enumerate(args)))
+        return impl(*(x if port == selector else x.astype(object) for port, x in enumerate(args)))
     objects = [x.astype(object) for x in args]
-    if kind in _MOVES or (kind in ("sum", "prod") and takes.is_signed):
-        return meaning(*objects)
-    table = {"i": _ON_INTEGERS, "f": _ON_FLOATS}.get(takes.kind, {})
+    if op.has(Trait.LAYOUT) or (kind in ("sum", "prod") and takes.is_signed):
+        return impl(*objects)
+    table = _ON_INTEGERS if takes.is_signed else _ON_FLOATS if takes.is_float else {}
     if kind not in table:
         raise Undecidable
     return np.frompyfunc(table[kind], len(args), 1)(*objects)

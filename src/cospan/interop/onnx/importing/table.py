@@ -60,15 +60,22 @@ def as_box(name: str, function: Callable[..., Wire], *args: Wire) -> Wire:
     return current().add(call_op(body, name=name), args)[0]
 
 
-def domain_of(entry: Any) -> str:
+def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
     return "" if entry.domain == "ai.onnx" else str(entry.domain)
 
 
-def opsets_of(holder: Any) -> dict[str, int]:
+def opsets_of(holder: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in holder.opset_import}
 
 
-def function_key(node: Any) -> tuple[str, str, str]:
+FunctionKey = tuple[str, str, str]
+
+
+def functions_of(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
+    return {(function.domain, function.name, function.overload): function for function in model.functions}
+
+
+def function_key(node: onnx.NodeProto) -> FunctionKey:
     return node.domain, node.op_type, node.overload
 
 
@@ -76,12 +83,12 @@ def function_key(node: Any) -> tuple[str, str, str]:
 class Operator:
     """An operator at one opset. This holds what is read from its schema for each node, which is slow."""
 
-    schema: Any
+    schema: onnx.defs.OpSchema
     opset: int
     rule: Rule | None
     version: int
     attributes: Mapping[str, Any]
-    defaults: Mapping[str, Any]
+    defaults: Mapping[str, onnx.AttributeProto]
     inputs: tuple[Any, ...]
     outputs: tuple[Any, ...]
 
@@ -92,7 +99,7 @@ class Operator:
     def has_body(self) -> bool:
         return bool(self.schema.has_function or self.schema.has_context_dependent_function)
 
-    def body(self, node: Any, types: list[Any]) -> Any:
+    def body(self, node: onnx.NodeProto, types: list[onnx.TypeProto]) -> onnx.FunctionProto:
         """The function that ONNX defines this use of the operator by."""
         schema = self.schema
         if (version := self._body_version(schema.function_opset_versions)) is not None:

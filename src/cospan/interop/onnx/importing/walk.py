@@ -25,12 +25,17 @@ from cospan.interop.onnx.importing.table import (
     domain_of,
     find_operator,
     function_key,
+    functions_of,
     opsets_of,
 )
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import cast, dtype_of, shape_of, tensor
 from cospan.support.errors import CospanError, FormatError, Undecidable
 from cospan.types.dtypes import DType, i32, i64
+
+Attributes = Mapping[str, onnx.AttributeProto]
+_INVALID = (CospanError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+"""What a rule raises on a node that it was not written for."""
 
 Scope = tuple[tuple[str, int], ...]
 """The layers that a box lies in: each one's name, and a number that tells calls of one function apart."""
@@ -53,7 +58,7 @@ class Frame:
 
     values: ChainMap[str, Any]
     opsets: Mapping[str, int]
-    attributes: Mapping[str, Any]
+    attributes: Attributes
     scope: Scope = ()
     """Inside a function, the layer that it is. Elsewhere the names of nodes tell."""
 
@@ -63,7 +68,7 @@ class Subgraph:
     """A graph in an attribute, as a function on wires."""
 
     walk: Walk
-    graph: Any
+    graph: onnx.GraphProto
     frame: Frame
 
     @property
@@ -83,19 +88,21 @@ class Walk:
     Initializers become parameters, but for scalars, indices and those that are `fixed`.
     """
 
-    def __init__(self, model: Any, path: Path | None, root: Tracer, fixed: Collection[str]) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, path: Path | None, root: Tracer, fixed: Collection[str]
+    ) -> None:
         self.path, self.root, self.fixed = path, root, fixed
-        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.functions = functions_of(model)
         self.scopes: list[Scope] = []
         self.weights: dict[str, Array] = {}
         self.visited = 0
 
-    def graph(self, graph: Any, given: Mapping[str, Any], outer: Frame) -> list[Any]:
+    def graph(self, graph: onnx.GraphProto, given: Mapping[str, Any], outer: Frame) -> list[Any]:
         weights = {each.name: self.initializer(each) for each in graph.initializer if each.name not in given}
         frame = replace(outer, values=outer.values.new_child({**weights, **given}))
         return self.nodes(graph.node, [value.name for value in graph.output], frame)
 
-    def initializer(self, stored: Any) -> Wire:
+    def initializer(self, stored: onnx.TensorProto) -> Wire:
         array = read_tensor(stored, self.path)
         with self.root.open():
             if not array.ndim or array.dtype in (i32, i64, bool) or stored.name in self.fixed:
@@ -108,7 +115,7 @@ class Walk:
         facts_of(self.root).names[wire.index] = stored.name
         return wire
 
-    def nodes(self, nodes: Iterable[Any], results: Sequence[str], frame: Frame) -> list[Any]:
+    def nodes(self, nodes: Iterable[onnx.NodeProto], results: Sequence[str], frame: Frame) -> list[Any]:
         for node in nodes:
             scope = frame.scope or tuple((name, 0) for name in _layers(node)[:_MOST_LAYERS] if name)
             args = [_read(frame, name) if name else None for name in node.input]
@@ -120,14 +127,7 @@ class Walk:
                     )
             except NodeError:
                 raise
-            except (
-                CospanError,
-                ValueError,
-                TypeError,
-                LookupError,
-                ArithmeticError,
-                AttributeError,
-            ) as error:
+            except _INVALID as error:
                 raise NodeError(_described(node, args, scope, error)) from error
             frame.values.update(zip(node.output, outputs))
             if current() is self.root:
@@ -137,7 +137,7 @@ class Walk:
                 self.scopes += [scope] * len(added)
         return [_read(frame, name) if name else None for name in results]
 
-    def node(self, node: Any, args: list[Any], frame: Frame, scope: Scope) -> list[Any]:
+    def node(self, node: onnx.NodeProto, args: list[Any], frame: Frame, scope: Scope) -> list[Any]:
         self.visited += 1
         if self.visited > MAX_NODES:
             raise Refusal(f"takes the model past {MAX_NODES:,} nodes, once its loops are unrolled")
@@ -160,7 +160,7 @@ class Walk:
         )
 
     def apply(
-        self, operator: Operator, node: Any, args: list[Any], given: Mapping[str, Any], frame: Frame
+        self, operator: Operator, node: onnx.NodeProto, args: list[Any], given: Attributes, frame: Frame
     ) -> Any:
         rule = operator.rule
         assert rule is not None
@@ -178,7 +178,7 @@ class Walk:
         )
         return results if results is NotImplemented or isinstance(results, tuple) else (results,)
 
-    def value(self, key: str, attribute: Any, frame: Frame) -> Any:
+    def value(self, key: str, attribute: onnx.AttributeProto, frame: Frame) -> Any:
         if attribute.HasField("g"):
             return Subgraph(self, attribute.g, frame)
         if attribute.HasField("t"):
@@ -188,7 +188,13 @@ class Walk:
         return plain_value(attribute)
 
     def call(
-        self, function: Any, node: Any, args: list[Any], given: Mapping[str, Any], outer: Frame, scope: Scope
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        args: list[Any],
+        given: Attributes,
+        outer: Frame,
+        scope: Scope,
     ) -> list[Any]:
         frame = Frame(
             ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, args))),
@@ -200,7 +206,7 @@ class Walk:
         return self.nodes(function.node, wanted, frame)
 
 
-def _layers(node: Any) -> list[str]:
+def _layers(node: onnx.NodeProto) -> list[str]:
     """From the node's name, or from the list of module paths that PyTorch's newer exporter leaves on it."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes" and isinstance(entry.value, str):
@@ -215,7 +221,7 @@ def _read(frame: Frame, name: str) -> Any:
     return frame.values[name]
 
 
-def _attributes(node: Any, frame: Frame) -> dict[str, Any]:
+def _attributes(node: onnx.NodeProto, frame: Frame) -> Attributes:
     """A node's attributes, with those that refer to the function around it filled in."""
     found = {}
     for attribute in node.attribute:
@@ -228,7 +234,7 @@ def _attributes(node: Any, frame: Frame) -> dict[str, Any]:
     return found
 
 
-def _checked(operator: Operator, args: Sequence[Any], given: Mapping[str, Any]) -> dict[str, DType]:
+def _checked(operator: Operator, args: Sequence[Any], given: Attributes) -> dict[str, DType]:
     """Holds a node to its schema. Gives the dtype that each type variable stands for."""
     schema, ports = operator.schema, operator.inputs
     if not schema.min_input <= len(args) <= schema.max_input:
@@ -256,14 +262,14 @@ def _typed(result: Any, dtype: DType | None) -> Any:
     return tensor(result) if dtype is None else cast(result, dtype)
 
 
-def _type_proto(arg: Any) -> Any:
+def _type_proto(arg: object) -> onnx.TypeProto:
     if not isinstance(arg, Wire):
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in shape_of(arg)]
     return onnx.helper.make_tensor_type_proto(CODES[dtype_of(arg)], shape)
 
 
-def _described(node: Any, args: Sequence[Any], scope: Scope, error: Exception) -> str:
+def _described(node: onnx.NodeProto, args: Sequence[Any], scope: Scope, error: Exception) -> str:
     name = node.name or next(iter(node.output), "")
     functions = "".join(f" in {function}" for function, call in reversed(scope) if call)
     if isinstance(error, Refusal | Mismatch):

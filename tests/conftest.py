@@ -1,9 +1,11 @@
-"""Settings for every test: seeded properties, and a code cache that is not the user's."""
+"""Settings for every test: seeded properties, verified programs, and a code cache that is not the user's."""
 
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("COSPAN_VERIFY", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -9,10 +9,11 @@ from cospan.api.rules import Rule
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op
+from cospan.ir.patterns import Tree
 from cospan.passes.rewriting.nested import Types, survey
 from cospan.passes.simplify.laws import EXACT, FAST_MATH, Law
 from cospan.passes.simplify.optimize import RULE_NAMES
-from cospan.passes.simplify.patterns import Tree, attribute_type, input_names, tree_of
+from cospan.passes.simplify.patterns import attribute_type, input_names, tree_of
 from cospan.support.errors import CospanError, suggestion
 from cospan.support.tables import Table, Tabular
 from cospan.types.dims import Dim

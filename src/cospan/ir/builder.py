@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 
@@ -16,6 +16,7 @@ from cospan.ir.op import Constant, Op, Primitive, lookup
 from cospan.ir.program import Node, Program, Signature
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Use
+from cospan.ir.verify import verified
 from cospan.support.errors import CospanError, Origin
 from cospan.types.dims import Size, same_shape
 from cospan.types.dtypes import DType, as_dtype
@@ -23,9 +24,10 @@ from cospan.types.tensors import TensorType
 
 Shape = tuple[Size, ...]
 Array = NDArray[np.generic]
+Impl = Callable[..., ArrayLike]
 
 SMALL = 1 << 16
-"""A constant with more elements than this is not read just to be compared with another."""
+"""A constant with more elements than this is not read or copied just to simplify a program."""
 
 _LARGEST_FOLDED = 1 << 12
 
@@ -46,16 +48,21 @@ def infer(op: Op, *operands: TensorType) -> TensorType:
     return result
 
 
-def fold(op: Op, operands: Sequence[Array], type: TensorType, limit: float) -> Array | None:
-    """The result of a primitive on constants, if it has at most `limit` elements and depends on no dim."""
-    if not isinstance(op.operation, Primitive) or op.operation.impl is None:
-        return None
+def fold(
+    op: Op, operands: Sequence[Array], type: TensorType, limit: float, impl: Impl | None = None
+) -> Array | None:
+    """The result on constants, if it has at most `limit` elements and depends on no dim.
+
+    `impl` computes it for an operation that is no primitive.
+    """
     sizes = [size for size in type.shape if isinstance(size, int)]
     if len(sizes) < len(type.shape) or math.prod(sizes) > limit or (op.attrs and dims_of(op)):
         return None
     try:
         with np.errstate(all="ignore"):
-            return np.asarray(op.operation.impl(**op.attrs)(*operands))
+            if impl is None and isinstance(op.operation, Primitive) and op.operation.impl:
+                impl = op.operation.impl(**op.attrs)
+            return None if impl is None else np.asarray(impl(*operands))
     except (IndexError, ValueError):  # The error belongs to the run, which may never come here.
         return None
 
@@ -268,14 +275,18 @@ class Builder:
     def arange(self, size: Size) -> Value:
         return self.emit(op_of("arange", 0, size=size), ())
 
-    def finish(self, outputs: Sequence[Value], signature: Signature | None = None) -> Program:
-        """The program, with no dead code. Unless it is given, the signature is the types of its boundary."""
+    def finish(
+        self,
+        outputs: Sequence[Value],
+        signature: Signature | None = None,
+        keeps: Callable[[Node], object] | None = None,
+    ) -> Program:
+        """The program, less the dead nodes that `keeps` does not want. Wires give the usual signature."""
         inputs, results = tuple(self.inputs), tuple([value.wire for value in outputs])
         sides = (tuple([self.types[wire] for wire in side]) for side in (inputs, results))
         self._written.clear()  # Values refer to their builder, and a cycle would keep large constants alive.
-        return Program(
-            needed(self.steps, results), inputs, results, self.types, signature or Signature(*sides)
-        )
+        steps = needed(self.steps, results, keeps)
+        return verified(Program(steps, inputs, results, self.types, signature or Signature(*sides)))
 
 
 def identity(op: Op, inputs: Sequence[Value]) -> Hashable:

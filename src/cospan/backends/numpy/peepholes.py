@@ -8,6 +8,7 @@ import numpy as np
 
 from cospan.backends.numpy.blocking import Shapes
 from cospan.backends.numpy.shortcuts import MANY_ELEMENTS, Function, Known, is_zero
+from cospan.ir.patterns import Definition, Pattern, tree
 from cospan.ir.program import Node
 from cospan.ops.elementwise import COMPARISONS
 
@@ -18,21 +19,15 @@ Step = tuple[Function, tuple[int, ...]]
 """A function, and the wires that it reads."""
 
 _ONE = np.ones((), np.int8)
-
-
-def _operands(wire: int, kind: str, makers: Makers) -> tuple[int, ...] | None:
-    maker = makers.get(wire)
-    return maker.inputs if maker is not None and maker.op.kind == kind else None
+_NAN_WHERE_EQUAL = Pattern(tree("bitwise_and", tree("equal", "left", "right"), tree("not_equal", "x", "x")))
 
 
 def _taming(node: Node, shape: Shapes, known: Known, makers: Makers) -> Step | None:
     """`where(other & (x != x), 0, x)`, which follows most products of a gradient and seldom finds a NaN."""
     mask, zero, x = node.inputs
-    both = _operands(mask, "bitwise_and", makers)
-    if both is None or _operands(both[1], "not_equal", makers) != (x, x):
-        return None
-    sides = _operands(both[0], "equal", makers)
-    if sides is None or not is_zero(zero, known) or shape(x) != shape(node.outputs[0]):
+    matches = _NAN_WHERE_EQUAL.matches(Definition(mask, makers))
+    found = next((terms for terms, _ in matches if terms["x"].wire == x), None)
+    if found is None or not is_zero(zero, known) or shape(x) != shape(node.outputs[0]):
         return None
     nothing = known[zero]
 
@@ -40,7 +35,7 @@ def _taming(node: Node, shape: Shapes, known: Known, makers: Makers) -> Step | N
         nan = x != x
         return np.where((left == right) & nan, nothing, x) if np.count_nonzero(nan) else x.copy("K")
 
-    return run, (*sides, x)
+    return run, (found["left"].wire, found["right"].wire, x)
 
 
 def _rectifying(node: Node, shape: Shapes, known: Known, makers: Makers) -> Step | None:

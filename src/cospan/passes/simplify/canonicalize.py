@@ -6,9 +6,11 @@ type, or None. The laws that are single equations are in `laws.py`.
 
 from collections.abc import Callable
 
-from cospan.ops.elementwise import ELEMENTWISE
+from cospan.ir.builder import Value
+from cospan.ir.patterns import splat
+from cospan.ir.traits import Trait
 from cospan.passes.simplify.laws import NO_MOVE
-from cospan.passes.simplify.simplifier import Rewrite, Simplifier, Value
+from cospan.passes.simplify.simplifier import Rewrite, Simplifier
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size
 
@@ -18,8 +20,6 @@ FAMILIES: list[Rewrite] = []
 
 AROUND_A_MAP = "cancel transposes around a map"
 """This law depends on how often a value is read, which a pass knows only of the program before it."""
-
-_MAPS = frozenset({"cast", "where", *ELEMENTWISE})
 
 
 def family(name: str, kind: str, fast_math: bool = False) -> Callable[[Apply], Apply]:
@@ -42,7 +42,7 @@ def _(s: Simplifier, y: Value, x: Value) -> Value | None:
 
 @family(NO_MOVE, "concatenate")
 def _(s: Simplifier, y: Value, *parts: Value) -> Value | None:
-    filled = [part for part in parts if part.shape[y.op["axis"]] != 0 or part.can_raise] or parts[:1]
+    filled = [part for part in parts if part.shape[y.op["axis"]] != 0 or part.wire in s.raising] or parts[:1]
     return filled[0] if len(filled) == 1 else s.again(y, *filled) if len(filled) < len(parts) else None
 
 
@@ -55,11 +55,11 @@ def _(s: Simplifier, y: Value, x: Value) -> Value | None:
 
 @family(AROUND_A_MAP, "transpose")
 def _(s: Simplifier, y: Value, x: Value) -> Value | None:
-    if x.kind not in _MAPS or x.readers != 1:
+    if not x.kind or not x.op.has(Trait.ELEMENTWISE) or s.readers[x.wire] != 1:
         return None
     undone = [_untransposed(operand, y.op["axes"]) for operand in x.operands]
     operands = [operand for operand in undone if operand is not None]
-    return s.emit(x.kind, y, y.shape, *operands, **x.op.attrs) if len(operands) == len(undone) else None
+    return s.emit(x.op, operands, y.type) if len(operands) == len(undone) else None
 
 
 def _untransposed(x: Value, axes: tuple[int, ...]) -> Value | None:
@@ -80,7 +80,7 @@ def _(s: Simplifier, y: Value, x: Value) -> Value | None:
 @family("slice a concatenation", "slice")
 def _(s: Simplifier, y: Value, x: Value) -> Value | None:
     axis = y.op["axis"]
-    if x.kind != "concatenate" or x.op["axis"] != axis or y.op["step"] != 1 or x.can_raise:
+    if x.kind != "concatenate" or x.op["axis"] != axis or y.op["step"] != 1 or x.wire in s.raising:
         return None
     start: Size = y.op["start"]
     for part in x.operands:
@@ -101,15 +101,15 @@ def _(s: Simplifier, y: Value, *parts: Value) -> Value | None:
         if part.operands[0] is not whole or part.op["start"] != stop:
             return None
         stop += part.op["size"]
-    return s.emit("slice", y, y.shape, whole, axis=axis, start=start, size=y.shape[axis], step=1)
+    return whole.shaped("slice", y.shape, axis=axis, start=start, size=y.shape[axis], step=1)
 
 
 @family("scatter into the other term", "add", fast_math=True)
 def _(s: Simplifier, y: Value, a: Value, b: Value) -> Value | None:
     # Where nothing is scattered, this keeps a -0.0 that adding the zero would have made 0.0.
     for x, sparse in ((a, b), (b, a)):
-        if sparse.kind == "scatter" and sparse.op["mode"] == "add" and sparse.readers == 1:
+        if sparse.kind == "scatter" and sparse.op["mode"] == "add" and s.readers[sparse.wire] == 1:
             base, *rest = sparse.operands
-            if base.scalar == 0 and x.type == sparse.type:
+            if splat(base) == 0 and x.type == sparse.type:
                 return s.again(sparse, x, *rest)
     return None

@@ -2,18 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from cospan.graph.collector import paused_collector
-from cospan.ir.dce import compacted
+from cospan.ir.builder import Value
+from cospan.ir.dce import compacted, needed
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES
 from cospan.passes.simplify.canonicalize import AROUND_A_MAP, FAMILIES
 from cospan.passes.simplify.laws import EXACT, FAST_MATH
-from cospan.passes.simplify.patterns import Pattern
+from cospan.passes.simplify.patterns import Equation
 from cospan.passes.simplify.products import MERGE, ORDER, Recipe, chain_recipes, merge_recipes, read_counts
-from cospan.passes.simplify.simplifier import FOLD, PRUNE, SHARE, Rewrite, Simplifier, Value
+from cospan.passes.simplify.simplifier import FOLD, SHARE, Rewrite, Simplifier
 from cospan.passes.simplify.stats import RewriteStats
 from cospan.support.errors import CospanError, suggestion
 
@@ -54,8 +54,8 @@ def skipped_rules(skip: Iterable[str]) -> frozenset[str]:
 
 @cache
 def _equations(fast_math: bool) -> list[Rewrite]:
-    patterns = map(Pattern, FAST_MATH if fast_math else EXACT)
-    return [Rewrite(each.law.name, each, each.left.kind, fast_math, each.fits) for each in patterns]
+    laws = map(Equation, FAST_MATH if fast_math else EXACT)
+    return [Rewrite(each.law.name, each, each.left.kind, fast_math, each.pattern.fits) for each in laws]
 
 
 @cache
@@ -76,7 +76,8 @@ class _Optimiser:
         self._bodies: dict[int, Program] = {}
 
     def run(self, program: Program) -> Program:
-        program = self._prune(program, {})
+        live = needed(program.steps, program.outputs, partial(self.stats.drop, {}, program.types))
+        program = program if len(live) == len(program.steps) else compacted(program, live)
         for _ in range(_MAX_PASSES):
             fired = self.stats.fired[AROUND_A_MAP]
             program = self._rebuild(program, "", {})
@@ -105,7 +106,7 @@ class _Optimiser:
     def _rebuild(self, program: Program, rule: str, recipes: Mapping[int, Recipe]) -> Program:
         """Passes every node through the simplifier. A wire with a recipe is computed by that instead."""
         simplifier = Simplifier(self.laws, self.skip, self.stats)
-        values = {wire: simplifier.add_wire(Value(program.types[wire])) for wire in program.inputs}
+        values = {wire: simplifier.input(program.types[wire]) for wire in program.inputs}
         makers = {wire: node for node in program.steps for wire in node.outputs} if recipes else {}
         reads, before = read_counts(program), self.stats.fired.total()
 
@@ -114,7 +115,7 @@ class _Optimiser:
             bodies = self._bodies_of(node) if node.bodies else ()
             for wire, value in zip(node.outputs, simplifier.copy(node, operands, bodies)):
                 values[wire] = value
-                value.readers += reads[wire]
+                simplifier.readers[value.wire] += reads[wire]
 
         def lookup(wire: int) -> Value:
             if wire not in values:  # A recipe wants a weight that the old program fetched later.
@@ -124,8 +125,9 @@ class _Optimiser:
         for node in program.steps:
             first = node.outputs[0]
             if first in recipes:
-                simplifier.source, self.stats.rule = node, rule
-                values[first] = recipes[first](simplifier, lookup)
+                simplifier.stand_for(node)
+                self.stats.rule = rule
+                values[first] = recipes[first](lookup)
                 self.stats.fire(rule, (node, program.types))
                 simplifier.blame.update({values[wire].wire: rule for wire in node.inputs})
             elif first not in values:
@@ -133,23 +135,5 @@ class _Optimiser:
         same_bodies = all(self._bodies_of(node) == node.bodies for node in program.steps if node.bodies)
         if self.stats.fired.total() == before and same_bodies:
             return program
-        inputs, outputs = (tuple(values[w].wire for w in side) for side in (program.inputs, program.outputs))
-        rebuilt = replace(
-            program, steps=simplifier.steps, inputs=inputs, outputs=outputs, types=simplifier.types
-        )
-        return self._prune(rebuilt, simplifier.blame)
-
-    def _prune(self, program: Program, blame: dict[int, str]) -> Program:
-        """Drops the nodes that no output needs. Each counts for the rule that stopped reading it, if any."""
-        needed = set(program.outputs)
-        steps = []
-        for node in reversed(program.steps):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs)
-                steps.append(node)
-            elif rule := next((blame[wire] for wire in node.outputs if wire in blame), None):
-                self.stats.credit(rule, (node, program.types))
-                blame.update({wire: blame.get(wire, rule) for wire in node.inputs})
-            else:
-                self.stats.fire(PRUNE, (node, program.types))
-        return program if len(steps) == len(program.steps) else compacted(program, steps[::-1])
+        rebuilt = simplifier.finish_rewriting([values[wire] for wire in program.outputs], program.signature)
+        return rebuilt if len(rebuilt.steps) == len(simplifier.steps) else compacted(rebuilt, rebuilt.steps)

@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import zip_longest
 from math import prod
 from typing import TypeVar
 
+from cospan.ir.builder import SMALL, Shape, Value
 from cospan.ir.program import Node, Program
-from cospan.passes.simplify.simplifier import SMALL, Simplifier, Value, is_plain
+from cospan.passes.simplify.simplifier import is_plain
 from cospan.types.claims import decide_at_most
-from cospan.types.dims import Dim, Size, product, substitute, symbols
+from cospan.types.dims import Dim, Size, broadcast_shape, product, substitute, symbols
 
 ORDER, MERGE = "order matrix chains", "merge products"
 
@@ -22,18 +22,21 @@ _TYPICAL_SIZE = 512  # A guess, used only to pick the order that is then proved 
 _VIEWS = ("transpose", "reshape", "cast")
 
 T = TypeVar("T")
-Shape = tuple[Size, ...]
 Tree = int | tuple["Tree", "Tree"]
 Factor = tuple[int, bool]
 """A wire, and whether its last two axes are to be exchanged."""
 Lookup = Callable[[int], Value]
-Recipe = Callable[[Simplifier, Lookup], Value]
+Recipe = Callable[[Lookup], Value]
 """Builds the new result of a node, given a way to get the new value of any old wire."""
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:
-    batch = [y if x == 1 else x for x, y in zip_longest(a[-3::-1], b[-3::-1], fillvalue=1)]
-    return (*reversed(batch), a[-2], b[-1])
+    return (*broadcast_shape(a[:-2], b[:-2]), a[-2], b[-1])
+
+
+def _product(a: Value, b: Value) -> Value:
+    """The sizes are known to agree, though in this order that might need a new proof."""
+    return a.shaped("matmul", product_shape(a.shape, b.shape), b)
 
 
 def _products(program: Program) -> dict[int, Node]:
@@ -139,14 +142,12 @@ def _cheaper_tree(shapes: list[Shape], current: Tree) -> Tree | None:
     return tree if worthwhile and decide_at_most(0, substitute(gain, from_two)) else None
 
 
-def _multiply(tree: Tree, factors: list[Factor], simplifier: Simplifier, lookup: Lookup) -> Value:
+def _multiply(tree: Tree, factors: list[Factor], lookup: Lookup) -> Value:
     if isinstance(tree, int):
         wire, flipped = factors[tree]
         x = lookup(wire)
-        axes = _flip(tuple(range(len(x.shape))))
-        return simplifier.emit("transpose", x, _flip(x.shape), x, axes=axes) if flipped else x
-    a, b = (_multiply(part, factors, simplifier, lookup) for part in tree)
-    return simplifier.emit("matmul", a, product_shape(a.shape, b.shape), a, b)
+        return x.transpose(_flip(tuple(range(len(x.shape))))) if flipped else x
+    return _product(*(_multiply(part, factors, lookup) for part in tree))
 
 
 def merge_recipes(program: Program, at_run_time: bool) -> dict[int, Recipe]:
@@ -195,18 +196,15 @@ class _Merged:
         self.whole: Value | None = None
         self.starts: list[Size] = [0]
 
-    def part(self, position: int, simplifier: Simplifier, lookup: Lookup) -> Value:
-        whole = self.whole = self.whole or self._multiply(simplifier, lookup)
-        axis, start = len(whole.shape) - 1 - self.side, self.starts[position]
-        size = self.starts[position + 1] - start
-        shape = (*whole.shape[:axis], size, *whole.shape[axis + 1 :])
-        return simplifier.emit("slice", whole, shape, whole, axis=axis, start=start, size=size, step=1)
+    def part(self, position: int, lookup: Lookup) -> Value:
+        whole = self.whole = self.whole or self._multiply(lookup)
+        start, stop = self.starts[position : position + 2]
+        return whole.slice(-1 - self.side, start, stop - start)
 
-    def _multiply(self, simplifier: Simplifier, lookup: Lookup) -> Value:
+    def _multiply(self, lookup: Lookup) -> Value:
         x, parts, axis = lookup(self.shared), [lookup(wire) for wire in self.others], 1 - self.side
         for part in parts:
             self.starts.append(self.starts[-1] + part.shape[axis])
         shape = (parts[0].shape[0], self.starts[-1]) if axis else (self.starts[-1], parts[0].shape[1])
-        joined = simplifier.emit("concatenate", x, shape, *parts, axis=axis)
-        a, b = (joined, x) if self.side else (x, joined)
-        return simplifier.emit("matmul", x, product_shape(a.shape, b.shape), a, b)
+        joined = parts[0].shaped("concatenate", shape, *parts[1:], axis=axis)
+        return _product(joined, x) if self.side else _product(x, joined)

@@ -3,15 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from cospan.analysis.cost import Cost, node_cost, step_cost
+from cospan.graph.step import Step
+from cospan.ir.builder import Value
+from cospan.ir.op import Op
 from cospan.ir.program import Node
 from cospan.types.dims import Size
 from cospan.types.tensors import TensorType
 
-Box = tuple[Node, Sequence[TensorType]] | Any
-"""A node with the types of its program's wires, or a value that has not become a node."""
+PRUNE = "remove dead boxes"
+
+Box = tuple[Node, Sequence[TensorType]] | Value | None
+"""A node with the types of its program's wires, a value that is no node yet, or a box of unknown types."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,19 @@ class RewriteStats:
         self.fired[rule] += 1
         self.credit(rule, removed)
 
-    def note(self, rule: str, boxes: int, fired: int = 1) -> None:
+    def note(self, rule: str, boxes: int) -> None:
         """Counts boxes whose types, and so whose costs, are not known."""
-        self.fired[rule] += fired
+        self.fired[rule] += 1
         self._entries.append((rule, boxes, None))
+
+    def drop(self, blame: dict[int, str], types: Sequence[TensorType], dead: Node | Step[Op]) -> None:
+        """A dead box counts for the rule that stopped reading it, if any, and so does what only it read."""
+        box = (dead, types) if isinstance(dead, Node) else None
+        if rule := next((blame[wire] for wire in dead.outputs if wire in blame), None):
+            self.credit(rule, box)
+            blame.update({wire: blame.get(wire, rule) for wire in dead.inputs})
+        else:
+            self.fire(PRUNE, box)
 
     def savings(self) -> dict[str, Saving]:
         boxes: Counter[str] = Counter()

@@ -12,10 +12,12 @@ from cospan.check.lower import lower
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.attributes import dims_of, relabelled
+from cospan.ir.builder import SMALL
+from cospan.ir.dce import needed
 from cospan.ir.op import Constant, Op, make_op
 from cospan.ops import PRIMITIVES
 from cospan.passes.rewriting.nested import keep_names
-from cospan.passes.simplify.simplifier import FOLD, GROWN, PRUNE, SHARE, SMALL
+from cospan.passes.simplify.simplifier import FOLD, GROWN, SHARE
 from cospan.passes.simplify.stats import RewriteStats
 from cospan.support.errors import CheckError
 from cospan.types.tensors import TensorType
@@ -58,7 +60,7 @@ class _Pass:
         for box in graph.steps:
             self.add(box._replace(inputs=tuple([self.same.get(wire, wire) for wire in box.inputs])))
         outputs = [self.same.get(wire, wire) for wire in graph.outputs]
-        boxes = self.live(outputs)
+        boxes = needed(self.boxes, outputs, self.keeps)
         if self.stats.fired.total() == before:
             return graph
         wires = [*graph.inputs, *(wire for box in boxes for wire in box.outputs)]
@@ -136,19 +138,11 @@ class _Pass:
         except (CheckError, IndexError, ValueError):  # The error belongs to the check or the run.
             return None
 
-    def live(self, outputs: list[int]) -> list[Step[Op]]:
-        """The boxes that the outputs need, and those that state a condition."""
-        needed, boxes = set(outputs), []
-        for box in reversed(self.boxes):
-            if not needed.isdisjoint(box.outputs) or box.label.kind == "require":
-                needed.update(box.inputs)
-                boxes.append(box)
-            elif rule := next((self.blame[wire] for wire in box.outputs if wire in self.blame), None):
-                self.stats.note(rule, boxes=1, fired=0)
-                self.blame.update({wire: self.blame.get(wire, rule) for wire in box.inputs})
-            else:
-                self.stats.note(PRUNE, boxes=1)
-        return boxes[::-1]
+    def keeps(self, dead: Step[Op]) -> bool:
+        """A box that states a condition stays, though nothing reads it."""
+        if dead.label.kind != "require":
+            self.stats.drop(self.blame, (), dead)
+        return dead.label.kind == "require"
 
 
 def _composed(first: Any, second: Any) -> tuple[int, ...] | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cospan.check.checked import Checked, Failure
-from cospan.check.lower import Value, leaves, lower
+from cospan.check.lower import Tensors, lower
 from cospan.dialects.ragged.analysis import Conflict, follow_rows
 from cospan.dialects.ragged.boundary import is_ragged_type
 from cospan.dialects.ragged.each_row import nodes_of
@@ -20,7 +20,7 @@ def with_rows_checked(checked: Checked) -> Checked:
     """The same graph, with a failure on the box where it stops being a loop over rows, if there is one."""
     if checked.failures or not any(map(is_ragged_type, checked.inputs)) or checked.size > MOST_CHECKED:
         return checked
-    graphs: dict[_Where, list[Value]] = {}
+    graphs: dict[_Where, list[Tensors]] = {}
     try:
         program = lower(checked, watch=graphs.__setitem__)
         follow_rows(program)
@@ -33,7 +33,7 @@ def with_rows_checked(checked: Checked) -> Checked:
     return checked
 
 
-def _makers(checked: Checked, graphs: dict[_Where, list[Value]]) -> dict[int, _Where]:
+def _makers(checked: Checked, graphs: dict[_Where, list[Tensors]]) -> dict[int, _Where]:
     """The innermost box that makes each wire of the program. Inner graphs come first in `graphs`."""
     makers: dict[int, _Where] = {}
     for where, values in graphs.items():
@@ -41,8 +41,8 @@ def _makers(checked: Checked, graphs: dict[_Where, list[Value]]) -> dict[int, _W
         for index in where:
             body = body.typings[index].inner[0]
         for index, box in enumerate(body.graph.boxes):
-            given = {wire for port in box.inputs for wire in leaves(values[port])}
-            for wire in {wire for port in box.outputs for wire in leaves(values[port])} - given:
+            given = {wire for port in box.inputs for wire in values[port].values()}
+            for wire in {wire for port in box.outputs for wire in values[port].values()} - given:
                 makers.setdefault(wire, (*where, index))
     return makers
 

@@ -11,7 +11,7 @@ import numpy as np
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry
 from cospan.check.checked import Checked
-from cospan.check.lower import Value, leaves, lower
+from cospan.check.lower import Tensors, lower
 from cospan.dialects.ragged.boundary import Boundary, is_ragged_type, pack
 from cospan.draw.explorer import Values
 from cospan.draw.flattening import path_key, wire_key
@@ -23,14 +23,6 @@ _MOST_WIRES = 5000
 """The page holds the values of this many wires, outermost first."""
 _MOST_FIELDS = 6
 _BINS = 24
-
-
-def _fields(value: Value, name: str = "") -> Iterator[tuple[str, int]]:
-    if isinstance(value, dict):
-        for field, part in value.items():
-            yield from _fields(part, f"{name}.{field}" if name else field)
-    elif isinstance(value, int):
-        yield name, value
 
 
 def _run_dense(program: Program, args: Sequence[Any], params: Mapping[str, Any] | None) -> list[Any]:
@@ -51,19 +43,21 @@ def _run_ragged(program: Program, args: Sequence[Any], params: Mapping[str, Any]
 
 class _Run:
     def __init__(self, checked: Checked, args: Sequence[Any], params: Mapping[str, Any] | None) -> None:
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, Tensors] = {}
         self.entered: set[str] = set()
         program = lower(checked, watch=self.watch)
         run = _run_ragged if any(map(is_ragged_type, program.types)) else _run_dense
         self.arrays = run(program, args, params)
 
-    def watch(self, where: tuple[int, ...], values: list[Value]) -> None:
+    def watch(self, where: tuple[int, ...], values: list[Tensors]) -> None:
         path = path_key(where)
         self.entered.add(path)
         self.values.update((wire_key(path, wire), value) for wire, value in enumerate(values))
 
     def has_nan(self, path: str, sheet: Sheet, wires: Sequence[int]) -> bool:
-        found = (leaf for wire in wires for leaf in leaves(self.values.get(path + sheet.wires[wire].key)))
+        found = (
+            leaf for wire in wires for leaf in self.values.get(path + sheet.wires[wire].key, {}).values()
+        )
         return any(np.any(self.arrays[leaf] != self.arrays[leaf]) for leaf in found)
 
     def first_nan(self, sheet: Sheet, path: str = "") -> str | None:
@@ -93,7 +87,7 @@ def observe(checked: Checked, sheet: Sheet, args: Sequence[Any], params: Mapping
         return statistics(run.arrays[wire], field)
 
     def summaries(key: str) -> list[Mapping[str, object]]:
-        fields = islice(_fields(run.values.get(key)), _MOST_FIELDS)
+        fields = islice(run.values.get(key, {}).items(), _MOST_FIELDS)
         return [summary(field, wire) for field, wire in fields if run.arrays[wire] is not None]
 
     wires = {key: summaries(key) for key in islice(run.wires(sheet), _MOST_WIRES)}

@@ -6,10 +6,9 @@ from typing import Any
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, Operand, distinct_ops, flat
 from cospan.ir.type_rules import not_a_tensor
-from cospan.ops.numbers import size_of
 from cospan.types.dims import Dim, Size, substitute, symbols
 from cospan.types.patterns import Bindings, symbols_of
-from cospan.types.tensors import DtypeType, ShapeType, Type
+from cospan.types.tensors import DtypeType, NatType, ShapeType, Type, WeakType
 
 _OWN_NAMESPACE = ("declared", "results", "takes", "gives", "type")
 
@@ -31,8 +30,8 @@ def resolve(op: Op, args: Sequence[Type]) -> Op:
 
 
 def static_value(type: Any, port: int = 0) -> Any:
-    if (size := size_of(type)) is not None:
-        return size
+    if isinstance(type, NatType | WeakType) and type.size is not None:
+        return type.size
     if isinstance(type, ShapeType):
         return type.shape
     if isinstance(type, DtypeType):

@@ -33,8 +33,9 @@ _LARGEST_FOLDED = 1 << 12
 
 
 def op_of(kind: str, inputs: int, outputs: int = 1, /, **attrs: object) -> Op:
-    """A label whose attributes are in normal form already."""
-    return Op(lookup(kind), inputs, outputs, attrs)
+    """A label, unchecked: the attributes that are given must be in normal form."""
+    operation = lookup(kind)
+    return Op(operation, inputs, outputs, {**operation.defaults, **attrs})
 
 
 _plain_op = cache(op_of)
@@ -106,7 +107,8 @@ class Value:
     def shaped(self, kind: str, shape: Iterable[Size], /, *others: Value, **attrs: object) -> Value:
         """A primitive that keeps the dtype, and gives this shape."""
         op = op_of(kind, 1 + len(others), **attrs)
-        return self.builder.emit(op, [self, *others], TensorType(self.dtype, shape))
+        type = TensorType(self.dtype, shape) if others else self.type.with_shape(shape)
+        return self.builder.emit(op, [self, *others], type)
 
     def cast(self, dtype: DType, kind: str = "cast") -> Value:
         return self if dtype == self.dtype else self.builder.emit(_plain_op(kind, 1, dtype=dtype), [self])
@@ -262,11 +264,14 @@ class Builder:
         return self.emit(op_of("constant", 0, value=held), (), type)
 
     def scalar(self, number: float, dtype: DType) -> Value:
-        """A constant. An int wraps into an unsigned dtype."""
+        """A constant, cast as NumPy casts an array. An int wraps into an unsigned dtype."""
         key = (repr(number), dtype)
         if key not in self._written:
-            number = number % (1 << dtype.bits) if dtype.is_unsigned else number
-            self._written[key] = self.constant(np.array(number, dtype.numpy))
+            if dtype.is_unsigned and isinstance(number, int):
+                number %= 1 << dtype.bits
+            with np.errstate(all="ignore"):
+                array = np.asarray(float(number) if dtype.is_float else number).astype(dtype.numpy)
+            self._written[key] = self.constant(array)
         return self._written[key]
 
     def size(self, size: Size) -> Value:

@@ -49,5 +49,11 @@ def compacted(program: Program, steps: list[Node]) -> Program:
         inputs, outputs = tuple(map(move, node.inputs)), tuple(map(move, node.outputs))
         return Node(node.op, inputs, outputs, node.types, node.bodies, node.origin, node.path)
 
-    sides = tuple(map(move, program.inputs)), tuple(map(move, program.outputs))
-    return Program(list(map(moved, steps)), *sides, [program.types[w] for w in wires], program.signature)
+    return replace(
+        program,
+        steps=list(map(moved, steps)),
+        inputs=tuple(map(move, program.inputs)),
+        outputs=tuple(map(move, program.outputs)),
+        types=[program.types[wire] for wire in wires],
+        names={number: program.names[wire] for number, wire in enumerate(wires) if wire in program.names},
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cospan.ir.op import Op
@@ -62,11 +62,20 @@ class Program:
     outputs: tuple[int, ...]
     types: list[TensorType]
     signature: Signature = field(default_factory=lambda: Signature((), ()))
+    unlowered: Signature | None = None
+    """For the body of a definition: its boundary as written, with its records and its Python numbers."""
+    names: dict[int, str] = field(default_factory=dict)
+    """What the user called some of the wires."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def written(self) -> Signature:
+        """The boundary before lowering left only tensors on it."""
+        return self.unlowered or self.signature
 
     @property
     def wire_count(self) -> int:
         return len(self.types)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self.steps, self.inputs, self.outputs, self.types, self.signature)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Program, tuple(getattr(self, each.name) for each in fields(self) if each.init)

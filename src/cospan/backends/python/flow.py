@@ -52,7 +52,7 @@ class Flow:
     def run(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
         values: list[Any] = [None] * program.wire_count
         outputs = evaluate(program, self, inputs, values)
-        for wire, name in program.memo.get("names", {}).items():
+        for wire, name in program.names.items():
             values[wire].name = name
         return outputs
 
@@ -91,8 +91,7 @@ def _undoes(transpose: Node, first: Node) -> bool:
 def _is_opened(node: Node) -> bool:
     """Whether a definition reads better in place: it is one operation, only moves data, or takes records."""
     body = node.bodies[0]
-    checked = body.memo["checked"]
-    if any(isinstance(type, RecordType) for type in (*checked.inputs, *checked.outputs)):
+    if any(isinstance(type, RecordType) for type in (*body.written.inputs, *body.written.outputs)):
         return True
     return node.op.kind != "call" and _is_slight(body)
 

@@ -110,7 +110,7 @@ class Writer:
         self, body: Program, hints: Sequence[str | None], takes_dict: bool
     ) -> tuple[list[ast.Name], list[ast.stmt], tuple[Dim, ...], tuple[bool, ...]]:
         """The inputs and statements of a body, the dims among those inputs, and which results are new."""
-        params, names = body.signature.params, body.memo.get("names", {})
+        params, names = body.signature.params, body.names
         operands = body.inputs[: len(body.inputs) - len(params)]
         hinted = dict(enumerate(hints))
         wishes = [names.get(wire) or hinted.get(k) or usual_name(k) for k, wire in enumerate(operands)]
@@ -291,7 +291,7 @@ def _title(node: Node) -> str:
 def _hints(step: Step) -> list[str | None]:
     """The names that the library gives the operands of a definition, or else those of the values passed."""
     known = getattr(FUNCTIONS.get(step.node.op.kind), "operands", ())
-    types = step.node.bodies[0].memo["checked"].inputs
+    types = step.node.bodies[0].written.inputs
     if len(known) >= len(types):
         return [title for title, type in zip(known, types) if leaf_types(type)]
     return [value.hint if value.step is None else None for value in step.operands]

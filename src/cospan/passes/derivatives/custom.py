@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from cospan.check.check import check_body, has_deferred
-from cospan.check.checked import Checked
 from cospan.check.lower import lower
 from cospan.check.parameters import loads
 from cospan.frontend.replay import assemble
@@ -96,8 +95,7 @@ def rule_graph(node: Node) -> Graph[Op]:
     """The rule of a node, with tensors alone on its boundary, each of exactly its proper type."""
     program = node.bodies[0]
     if "rule" not in program.memo:
-        checked: Checked = program.memo["checked"]
-        takes, gives = _sides(node.op.kind, checked.inputs, checked.outputs)
+        takes, gives = _sides(node.op.kind, program.written.inputs, program.written.outputs)
 
         def on_tensors(*leaves: Wire) -> list[Wire]:
             remaining = iter(leaves)
@@ -112,7 +110,7 @@ def rule_graph(node: Node) -> Graph[Op]:
 
 def _require_linear(node: Node, values: int, given: Tangents, wanted: Flags) -> None:
     """Only a linear rule has a transpose. Its first inputs are `values`, and the rest are derivatives."""
-    body: Checked = node.bodies[0].memo["checked"]
+    body = node.bodies[0].written
     takes, _ = _sides(node.op.kind, body.inputs, body.outputs)
     checked = check_body(rule_graph(node), [leaf for type in takes for leaf in leaf_types(type)])
     program = lower(checked, keep=lambda op: op.kind == "stop_gradient", nested=True)

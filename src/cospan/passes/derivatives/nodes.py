@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cospan.check.check import check_body
-from cospan.check.checked import Checked
 from cospan.check.lower import lower
 from cospan.check.naming import contains
 from cospan.frontend.replay import assemble, replay
@@ -76,14 +75,13 @@ def is_transparent(node: Node) -> bool:
 
 def own_arguments(node: Node, args: Sequence[Wire]) -> list[Wire]:
     """The operands of a definition. Lowering has left out those that are Python numbers."""
-    checked: Checked = node.bodies[0].memo["checked"]
     leaves = iter(args)
-    return [assemble(type, leaves) for type in checked.inputs]
+    return [assemble(type, leaves) for type in node.bodies[0].written.inputs]
 
 
 def tensor_ports(node: Node) -> Flags:
     """Which operands of a library definition are inputs of its node."""
-    return tuple(bool(leaf_types(type)) for type in node.bodies[0].memo["checked"].inputs)
+    return tuple(bool(leaf_types(type)) for type in node.bodies[0].written.inputs)
 
 
 def definition_context(node: Node, args: Sequence[Wire], y: Wire, wanted: Flags) -> Context:

@@ -136,4 +136,5 @@ class _Optimiser:
         if self.stats.fired.total() == before and same_bodies:
             return program
         rebuilt = simplifier.finish_rewriting([values[wire] for wire in program.outputs], program.signature)
+        rebuilt.unlowered = program.unlowered
         return rebuilt if len(rebuilt.steps) == len(simplifier.steps) else compacted(rebuilt, rebuilt.steps)

@@ -109,6 +109,12 @@ class Circuit(Builder):
         return self.append(op, [self.key(group)], [TensorType(dtype, shape)])[0]
 
 
+def reading(types: Sequence[TensorType], position: int) -> Program:
+    """The program that gives one of its inputs: the test of a loop that carries its flag."""
+    builder = Builder()
+    return builder.finish([[builder.input(type) for type in types][position]])
+
+
 def circuit_of(word: Word) -> Circuit:
     builder = word.low.builder
     assert isinstance(builder, Circuit)

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 from cospan.dialects.fixed.rewriting import PlacingBuilder, Rewriter, is_shared
 from cospan.ir.builder import Value, op_of
+from cospan.ir.patterns import Pattern, tree
 from cospan.ir.program import Node, Program
 from cospan.types.dims import same_shape
 from cospan.types.tensors import TensorType
+
+_DIVISOR = Pattern(tree("add", 1, tree("exp", "z")))
 
 
 def with_sigmoids(program: Program) -> Program:
@@ -29,10 +32,8 @@ class _Logistic(Rewriter[Value]):
 
 
 def _exponent(divisor: Value) -> Value | None:
-    for one, exp in (divisor.operands, divisor.operands[::-1]) if divisor.kind == "add" else ():
-        if exp.kind == "exp" and one.known is not None and (one.known == 1).all():
-            return exp.operands[0] if same_shape(exp.shape, divisor.shape) else None
-    return None
+    exponents = (values["z"] for values, _ in _DIVISOR.matches(divisor))
+    return next((z for z in exponents if same_shape(z.shape, divisor.shape)), None)
 
 
 def _formula(type: TensorType) -> Program:

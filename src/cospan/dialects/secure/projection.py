@@ -14,14 +14,13 @@ from itertools import count
 
 import numpy as np
 
-from cospan.dialects.secure.circuit import TELL, Circuit, Group
+from cospan.dialects.secure.circuit import TELL, Circuit, Group, reading
 from cospan.dialects.secure.cost import Cost
 from cospan.dialects.secure.messages import TOKEN
-from cospan.ir.builder import Builder, Value, op_of
+from cospan.ir.builder import Builder, op_of
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.types.dims import Dim, product
-from cospan.types.tensors import TensorType
 
 _NOBODY: Group = frozenset()
 
@@ -57,7 +56,9 @@ class Schedule:
             workers = _NOBODY.union(*[needed[wire] for wire in node.outputs])
             if workers and node in self.circuit.inner:
                 circuits, readers = self.circuit.inner[node], [holders[wire] for wire in node.outputs]
-                self.inner[node] = [Schedule(*pair, readers) for pair in zip(circuits, node.bodies)]
+                self.inner[node] = [
+                    Schedule(*pair, readers) for pair in zip(circuits, node.bodies[-len(circuits) :])
+                ]
                 workers = circuits[0].parties
             self.workers[node] = askers = workers
             if node.op.operation is TELL:
@@ -203,16 +204,9 @@ class _Projection:
                 "reverse": node.op["reverse"],
             }
         if kind == "while_loop":
-            bodies.insert(0, _reading(bodies[0].signature.inputs, 1 + sum(held[: node.op["keys"]])))
+            bodies.insert(0, reading(bodies[0].signature.inputs, 1 + sum(held[: node.op["keys"]])))
         outputs = self._own(node.outputs)
         types = [TOKEN, *(self.source.types[wire] for wire in outputs)]
         op = Op(node.op.operation, len(inputs), len(types), attrs)
         self.token, *results = self.builder.append(op, inputs, types, tuple(bodies))
         self.values.update(zip(outputs, results))
-
-
-def _reading(types: Sequence[TensorType], position: int) -> Program:
-    """The program that gives one of its inputs."""
-    builder = Builder()
-    inputs: list[Value] = [builder.input(type) for type in types]
-    return builder.finish([inputs[position]])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cospan.dialects.fixed.lowering import Lowering
 from cospan.dialects.fixed.rewriting import programs_in
-from cospan.dialects.secure.circuit import Circuit, Group
+from cospan.dialects.secure.circuit import Circuit, Group, reading
 from cospan.dialects.secure.lowering.values import Held, Holding, mapped
 from cospan.dialects.secure.messages import KEY
 from cospan.ir.builder import Value
@@ -144,7 +144,8 @@ def _loop(
     inner = body.finish(groups, [*_fresh_keys(body.circuit, groups), *outputs])
     inputs = [*_fresh_keys(outer, groups), *(source for source, _ in body.fed)]
     attrs = attrs | {"carries": attrs["carries"] + len(groups), "keys": len(groups)}
-    return _appended(node, attrs, inputs, [body], [inner], types, groups)
+    tests = [reading([value.type for value in inputs], len(groups))] if node.op.kind == "while_loop" else []
+    return _appended(node, attrs, inputs, [body], [*tests, inner], types, groups)
 
 
 def _cond(lowering: CircuitLowering, node: Node, args: list[Held], parties: Group) -> list[Held]:

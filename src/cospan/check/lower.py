@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from cospan.analysis.statistics import running_statistics
 from cospan.check.checked import Checked, Typing
 from cospan.check.checker import Checker
 from cospan.check.control import row_type
 from cospan.check.diagnostics import title
+from cospan.check.statistics import running_statistics
 from cospan.graph.collector import paused_collector
 from cospan.ir.attributes import dims_of
 from cospan.ir.builder import Builder, Value, op_of

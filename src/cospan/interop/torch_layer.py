@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import cospan.pipeline as pipeline
-from cospan.analysis.statistics import running_statistics
 from cospan.api.diagram import Diagram
 from cospan.backends.array_api.finding import family_of, has_foreign, library_of, torch_library
 from cospan.backends.array_api.torch_compiler import Staged
@@ -13,6 +12,7 @@ from cospan.backends.array_api.torch_library import torch
 from cospan.check.arguments import as_array
 from cospan.check.check import check, has_deferred
 from cospan.check.naming import contains
+from cospan.check.statistics import running_statistics
 from cospan.support.errors import CheckError
 from cospan.types.dtypes import as_dtype
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cospan.analysis.statistics import running_statistics
 from cospan.check.check import check
 from cospan.check.checked import Checked, Typing, conversions, input_types
 from cospan.check.parameters import flatten
+from cospan.check.statistics import running_statistics
 from cospan.frontend.definitions import require
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, current, emit

@@ -158,7 +158,7 @@ def test_a_fresh_process_finds_every_operation():
         if file.parent != package / "frontend" and _declares(file.read_text("utf-8"))
     ]
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)(0.0))\n"
-    code += "import cospan.ir.op; cospan.ir.op.is_declared('?'); print(*sys.modules)"
+    code += "print(*sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", code], input=pickle.dumps(cs.grad(cs.sin)), capture_output=True
     )
@@ -169,7 +169,7 @@ def test_a_fresh_process_finds_every_operation():
 
 def _declares(source):
     lines = [
-        line for line in source.splitlines() if line.startswith(("from cospan.ops", "from cospan.frontend"))
+        line for line in source.splitlines() if line.startswith(("from cospan.ir", "from cospan.frontend"))
     ]
     imported = {word.strip(",") for line in lines for word in line.split()[3:]}
     return not imported.isdisjoint({"declare", "definition", "primitive"})

@@ -125,7 +125,9 @@ class Diagram:
         return hash(name_layers(self.graph))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Diagram, (self.graph, self.name)
+        from cospan.api.declarations import unpickled
+
+        return unpickled, (Diagram, self.graph, self.name)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Diagram:
         """An equal diagram whose layers are new objects, so that they share no weights with these."""

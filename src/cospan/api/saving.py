@@ -30,6 +30,7 @@ def from_text(text: str) -> Diagram:
     if not isinstance(text, str):
         cause = f"from_text takes a str, not {type(text).__name__}; for a file, use cs.load"
         raise CheckError(cause)
+    _declare_operations()
     return _diagram(read(text))
 
 
@@ -43,8 +44,14 @@ def save(diagram: Diagram, path: str | os.PathLike[str], params: Mapping[str, An
 
 def load(path: str | os.PathLike[str]) -> tuple[Diagram, dict[str, NDArray[Any]]]:
     """The diagram in a file, and its parameters by path. Nothing in the file is run."""
+    _declare_operations()
     document = storage.fetch(Path(path))
     return _diagram(document), document.params
+
+
+def _declare_operations() -> None:
+    """Only reading needs them all, so saving does not wait for them."""
+    from cospan.api import declarations  # noqa: F401
 
 
 def _array(path: object, value: Any) -> NDArray[Any]:

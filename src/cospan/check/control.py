@@ -8,8 +8,7 @@ from cospan.check.checked import Checked, Typing, rules_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, make_op
 from cospan.ir.structure import BODIES
-from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_rank
-from cospan.ops.numbers import size_of
+from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_rank, size_of
 from cospan.types.claims import Condition, without_zero_divisors
 from cospan.types.dims import Dim, Size, as_poly, as_size, is_ragged, same
 from cospan.types.dtypes import bool_, f64

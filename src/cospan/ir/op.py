@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from cospan.graph.hypergraph import Graph
 from cospan.ir.rules import Axes, CostRule, Derivative
+from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, CospanError, suggestion
 from cospan.types.dims import Dim
 from cospan.types.dtypes import as_dtype
@@ -123,9 +123,6 @@ class Macro(Operation):
 
 registry: dict[str, Operation] = {}
 
-_DECLARING = ("api.diagram", "api.derivatives", "dialects.secure.placing", "dialects.secure.messages")
-"""Between them, these modules import all that declare operations."""
-
 
 def declare(operation: Operation) -> Operation:
     registry[operation.name] = operation
@@ -137,20 +134,12 @@ def with_trait(traits: int) -> list[str]:
     return [name for name, operation in registry.items() if operation.traits & traits]
 
 
-def is_declared(kind: str) -> bool:
-    """A file or a pickle may name an operation before the module that declares it has been imported."""
-    modules = iter(_DECLARING)
-    while kind not in registry and (module := next(modules, None)):
-        importlib.import_module(f"cospan.{module}")
-    return kind in registry
-
-
 def lookup(kind: str) -> Operation:
     if kind.startswith(USER) and kind not in registry:
         raise CheckError(
             f"the primitive {kind.removeprefix(USER)!r} has to be declared in this process first"
         )
-    if not is_declared(kind):
+    if kind not in registry:
         raise CheckError(f"there is no definition named {kind!r}{suggestion(kind, registry)}")
     return registry[kind]
 
@@ -281,17 +270,16 @@ def make_op(
     return op
 
 
+@memoized
 def distinct_ops(graph: Graph[Op]) -> list[Op]:
     """Each label object of a graph, once."""
-    if "distinct" not in graph.memo:
-        graph.memo["distinct"] = list({id(box[0]): box[0] for box in graph.boxes}.values())
-    ops: list[Op] = graph.memo["distinct"]
-    return ops
+    return list({id(box[0]): box[0] for box in graph.boxes}.values())
 
 
 def nesting(graphs: Sequence[Graph[Op]]) -> int:
-    for graph in graphs:
-        if "nesting" not in graph.memo:
-            inner = [1 + nesting(list(op.graphs.values())) for op in distinct_ops(graph) if op.graphs]
-            graph.memo["nesting"] = max(inner, default=0)
-    return max(int(graph.memo["nesting"]) for graph in graphs)
+    return max(map(_depth, graphs))
+
+
+@memoized
+def _depth(graph: Graph[Op]) -> int:
+    return max((1 + nesting(list(op.graphs.values())) for op in distinct_ops(graph) if op.graphs), default=0)

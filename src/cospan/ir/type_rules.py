@@ -134,6 +134,11 @@ def as_tensor(type: Type, port: int = 0) -> TensorType:
     raise Mismatch(f"needs a tensor, but gets {type}", port)
 
 
+def size_of(type: Type) -> Size | None:
+    """The value of a Python int or bool, if it is a size."""
+    return type.size if isinstance(type, NatType | WeakType) else None
+
+
 def axis_of(shape: tuple[Any, ...], axis: Any, port: int = 0) -> int:
     """An axis counted from the front, where a leading `...` counts as one."""
     if type(axis) is not int:

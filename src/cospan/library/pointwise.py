@@ -94,6 +94,11 @@ def conjugate(x: Wire) -> Wire:
     return _not_bool(x)
 
 
+@defined("x")
+def stop_gradient(x: Wire) -> Wire:
+    return x
+
+
 @defined("a|val; order subok", "real")
 def copy(x: Wire) -> Wire:
     return tensor(x)

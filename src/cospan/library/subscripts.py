@@ -12,7 +12,8 @@ import numpy as np
 
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit, lift
-from cospan.ir.type_rules import BoundsMismatch, Mismatch, need_axes, need_rank
+from cospan.ir.traits import Trait
+from cospan.ir.type_rules import BoundsMismatch, Mismatch, need_axes, need_rank, size_of
 from cospan.library.basics import (
     agree,
     dtype_of,
@@ -29,8 +30,6 @@ from cospan.library.basics import (
 )
 from cospan.library.signatures import offered
 from cospan.library.slices import extent, python_slice
-from cospan.ops.elementwise import COMPARISONS
-from cospan.ops.numbers import size_of
 from cospan.support.errors import TraceError
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, product
@@ -98,7 +97,7 @@ def _is_mask(wire: Wire) -> bool:
     if isinstance(wire.type, TensorType):
         return wire.type.dtype is bool_
     return any(
-        wire.index in step.outputs and step.label.kind in COMPARISONS
+        wire.index in step.outputs and step.label.has(Trait.COMPARISON)
         for step in wire.builder.steps[-_RECENT:]
     )
 

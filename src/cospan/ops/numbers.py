@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cospan.ir.op import REQUIRED
-from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, primitive
+from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, primitive, size_of
 from cospan.support.errors import CheckError
 from cospan.types import polynomial as ring
 from cospan.types.claims import Condition, decide_at_most, decide_equal
@@ -71,11 +71,6 @@ _FLOAT_BITS = 1023
 
 def is_number(type: Type) -> bool:
     return isinstance(type, NatType | ScalarType | WeakType)
-
-
-def size_of(type: Type) -> Size | None:
-    """The value of a Python int or bool, if it is a size."""
-    return type.size if isinstance(type, NatType | WeakType) else None
 
 
 def on_numbers(kind: str, use: Use, types: Sequence[Type]) -> Type | None:

@@ -4,7 +4,8 @@ import numpy as np
 
 import cospan as cs
 from cospan.backends.array_api.finding import library_of
-from cospan.ops.elementwise import ELEMENTWISE
+from cospan.ir.op import with_trait
+from cospan.ir.traits import Trait
 from cospan.types.dtypes import as_dtype, integer_limits
 
 
@@ -23,7 +24,7 @@ def awkward(dtype):
 def calls(dtype):
     """A diagram and its arguments, for every elementwise operation and reduction that takes the dtype."""
     x = awkward(dtype)
-    for kind in ELEMENTWISE:
+    for kind in with_trait(Trait.UFUNC):
         second = np.maximum(x, 0) if kind == "power" and dtype.kind == "i" else x
         yield kind, getattr(cs, kind), (x[:, None], second)[: getattr(cs, kind).inputs]
     square = np.stack([x, x[::-1], np.sort(x.astype("f8")).astype(x.dtype) if dtype.kind == "f" else x])

@@ -6,15 +6,16 @@ Before a release, `python -m tests.frontend.text.catalogue` adds what is new. It
 import json
 from pathlib import Path
 
+from cospan.api import declarations  # noqa: F401
 from cospan.frontend.text.value_writer import ValueWriter
-from cospan.ir.op import REQUIRED, is_declared, registry
+from cospan.ir.op import REQUIRED, registry
 
 CATALOGUE = Path(__file__).parent / "golden" / "operations.json"
 
 
 def entry(kind):
     """The inputs of an operation, and the text of each default, which is None for a required attribute."""
-    assert is_declared(kind), f"the operation {kind} is gone"
+    assert kind in registry, f"the operation {kind} is gone"
     operation, text = registry[kind], ValueWriter(str, None).value
     defaults = {
         name: None if value is REQUIRED else text(value) for name, value in operation.defaults.items()
@@ -23,7 +24,6 @@ def entry(kind):
 
 
 def extend():
-    is_declared("")  # Imports every module that declares operations.
     entries = json.loads(CATALOGUE.read_text())
     for kind in registry.keys() - {"deferred"}:
         new = entry(kind)

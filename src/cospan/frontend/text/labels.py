@@ -5,7 +5,7 @@ from typing import Any
 
 from cospan.frontend.text.versions import VERSION, kind_of, name_of
 from cospan.graph.hypergraph import Graph
-from cospan.ir.op import REQUIRED, Op, Operation, Primitive, is_declared, make_op, registry
+from cospan.ir.op import REQUIRED, Op, Operation, Primitive, make_op, registry
 from cospan.support.errors import FormatError, suggestion
 from cospan.types.tensors import TensorType, Type
 
@@ -72,7 +72,7 @@ def require_readable(op: Op) -> None:
 def read_kind(name: str, version: int, definitions: list[str]) -> str:
     """The kind of the operation that a text of this version calls by this name."""
     kind = kind_of(name, version)
-    if kind != "deferred" and is_declared(kind):
+    if kind != "deferred" and kind in registry:
         return kind
     advice = "A user's own primitive has to be declared before the program is read"
     if kind != name and name in registry:

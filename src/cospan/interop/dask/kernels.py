@@ -10,6 +10,7 @@ import cospan.pipeline as pipeline
 from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
 from cospan.backends.llvm.compiled import NATIVE
+from cospan.dialects.fixed import guards  # noqa: F401 (a worker may unpickle a program that has them)
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Program, Signature
 from cospan.types.tensors import Type

@@ -1,4 +1,4 @@
-"""The boxes that carry a user's own derivative, as a graph beside their body, and the one that has none."""
+"""The boxes that carry a user's own derivative, as a graph beside their body."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,6 @@ from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.program import Node
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import broadcast_shape, shape_of
-from cospan.library.signatures import defined
 from cospan.passes.derivatives.linearity import Degree, degrees, is_linear
 from cospan.passes.derivatives.rules import Flags, Tangents, chosen, conformed, filled, is_real, spread, zeros
 from cospan.types.patterns import is_generic
@@ -25,11 +24,6 @@ _REFUSED = {
     "custom_vjp": ("cotangents", "forward", "cs.grad or cs.vjp"),
     "custom_jvp": ("tangents", "reverse", "cs.jvp"),
 }
-
-
-@defined("x")
-def stop_gradient(x: Wire) -> Wire:
-    return x
 
 
 def rule_wires(kind: str, inputs: int, outputs: int) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from cospan import nn, optim
 
 
 def attend(x: cs.Wire, w: cs.Wire) -> cs.Wire:
-    scores = cs.softmax((x @ w) @ x.T / x.shape[-1] ** 0.5, axis=-1)
+    scores = cs.softmax((x @ w) @ x.T / x.shape[-1], axis=-1)
     assert_type(scores, cs.Wire)
     assert_type(cs.maximum(0.0, x), cs.Wire)
     assert_type(cs.concatenate([x, x], axis=0), cs.Wire)

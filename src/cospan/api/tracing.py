@@ -71,7 +71,7 @@ class _Options(TypedDict, total=False):
 
 
 @overload
-def trace(function: Function, /, *types: object, **options: Unpack[_Options]) -> Configurable: ...
+def trace(function: Function, /, *types: object, **options: Unpack[_Options]) -> Configurable: ...  # type: ignore[overload-overlap]
 @overload
 def trace(*types: object, **options: Unpack[_Options]) -> Callable[[Function], Configurable]: ...
 def trace(

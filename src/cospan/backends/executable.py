@@ -10,6 +10,7 @@ from cospan.backends.state import Memory, State, Tensor
 from cospan.check.arguments import Entry, converted, type_of
 from cospan.ir.program import Program, Signature
 from cospan.support.errors import CheckError, CospanError
+from cospan.types.results import Result
 
 if TYPE_CHECKING:
     from cospan.backends.llvm.explain import Explanation
@@ -42,7 +43,7 @@ class Executable:
         """A tensor for each output of the program, from one for each input. `params` came with the call."""
         raise NotImplementedError
 
-    def apply(self, args: Sequence[Any], params: Params = None) -> Any:
+    def apply(self, args: Sequence[Any], params: Params = None) -> Result:
         """What the user gets for these arguments."""
         state = self._state
         if not state.feedback:
@@ -71,18 +72,19 @@ class Executable:
         """The next state, and the results."""
         return self._state.parted(self.execute(self._state.joined(state, passed), sizes, params))
 
-    def _results(self, tensors: Sequence[Tensor], sizes: Sizes, args: Sequence[Any]) -> Any:
-        return self._entry.results(tensors, sizes)
+    def _results(self, tensors: Sequence[Tensor], sizes: Sizes, args: Sequence[Any]) -> Result:
+        result: Result = self._entry.results(tensors, sizes)
+        return result
 
 
 class Compiled(Executable):
     """Compiled code for a diagram, called like the diagram but without the inputs that hold state."""
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any) -> Result:
         return self.apply(args)
 
     @property
-    def state(self) -> dict[int, Any]:
+    def state(self) -> dict[int, Result]:
         """A copy of the state, by input position."""
         with self._state.lock:
             return self._state.copy()

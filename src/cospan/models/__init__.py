@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     class Model(LanguageModel, Encoder):
         """Only the checkpoint tells which of the two it is, so type checkers get the members of both."""
 
-        @overload  # type: ignore[override]
+        @overload
         def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]: ...  # type: ignore[overload-overlap]
         @overload
         def encode(self, texts: Iterable[str], /) -> Ragged: ...
+        def encode(self, prompt: object, *, chat: bool = False) -> object: ...
 
 
 __all__ = ["LanguageModel", "gpt2", "load"]

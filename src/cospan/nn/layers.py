@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 import cospan as cs
 from cospan import CheckError, Copy, Diagram, Id, Wire, f32
 from cospan.nn.layer import ZEROS, Layer, body_of, count, flag, parameter
@@ -64,7 +62,7 @@ class Attention(Layer):
 
         def attend(x: Wire) -> Wire:
             weight = parameter("in_proj_weight", dtype, (3 * width, width), ("uniform", (1.5 / width) ** 0.5))
-            parts = np.split(
+            parts = cs.split(
                 cs.linear(x, weight, parameter("in_proj_bias", dtype, (3 * width,), ZEROS)), 3, axis=-1
             )
             q, k, v = (cs.split_heads(part, heads=heads) for part in parts)

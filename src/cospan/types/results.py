@@ -29,7 +29,7 @@ Like = TypeVar("Like", bound=Contagious)
 
 if TYPE_CHECKING:
 
-    class Result(np.ndarray[Any, np.dtype[Any]], dict[Any, Any]):  # type: ignore[misc]
+    class Result(np.ndarray[Any, np.dtype[Any]], dict[Any, Any]):
         values: Any
         """A method of a dict, and the packed array of a ragged batch."""
         offsets: "Result"

@@ -275,7 +275,7 @@ class Ragged(NDArrayOperatorsMixin):
 
     # Results are new values, so `x += 1` rebinds `x` and leaves the packed array alone.
     def _not_in_place(self, other: object) -> NotImplementedType:
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _not_in_place
     __imatmul__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _not_in_place

@@ -30,6 +30,7 @@ from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
 from cospan.types.fixed import Fixed, OutOfRange
 from cospan.types.placements import is_secret
+from cospan.types.results import Result
 from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type
 
 D = TypeVar("D")
@@ -65,13 +66,13 @@ class Protocol(Compiled, Generic[D]):
         plan = self._plan
         return {party: self._show(program_graph(plan.program(party)), party) for party in plan.parties}
 
-    def __call__(self, *args: Any, params: Params = None) -> Any:
+    def __call__(self, *args: Any, params: Params = None) -> Result:
         return self.run(*args, params=params)[0]
 
-    def apply(self, args: Sequence[Any], params: Params = None) -> Any:
+    def apply(self, args: Sequence[Any], params: Params = None) -> Result:
         return self.run(*args, params=params)[0]
 
-    def run(self, *args: Any, params: Params = None, watch: Watcher | None = None) -> tuple[Any, Cost]:
+    def run(self, *args: Any, params: Params = None, watch: Watcher | None = None) -> tuple[Result, Cost]:
         """The results, and what was sent. `watch(sender, receiver, arrays)` sees each message."""
         plan, shares = self._plan, dict[int, Shares]()
         leaves, sizes = self._entry.bind([_stand_ins(arg, shares) for arg in args])

@@ -11,7 +11,7 @@ from cospan.api.rules import require_diagram
 from cospan.check.check import check
 from cospan.check.checked import Checked
 from cospan.check.lower import lower
-from cospan.check.naming import contains
+from cospan.check.naming import contains, is_free
 from cospan.frontend.replay import program_graph
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
@@ -103,7 +103,7 @@ def optimize(
 
 def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -> Program | None:
     """Its program, if it is a function on ordinary tensors whose ranks and dtypes are all declared."""
-    if not graph.is_function or contains(graph, "has_free_boxes", lambda op: op.kind == "box"):
+    if not graph.is_function or contains(graph, is_free):
         return None
     if any(map(is_generic, declared_types(graph))):
         return None

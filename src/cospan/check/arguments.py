@@ -116,10 +116,8 @@ def converted(declared: Type, value: Any) -> Any:
     if not isinstance(declared, TensorType) or type(value) not in (int, float, list, tuple):
         return value
     array = as_array(value)
-    if (
-        declared.dtype.kind not in {"i": "iufx", "u": "iufx", "f": "fx"}.get(array.dtype.kind, "")
-        and array.size
-    ):
+    holding = "iuf" if declared.dtype.is_real else "iu" if declared.dtype.is_integer else ""
+    if array.dtype.kind not in holding and array.size:
         return array
     try:
         return np.asarray(value, declared.dtype.numpy)

@@ -105,7 +105,7 @@ def _is_deferred(op: Op) -> bool:
 
 def has_deferred(graph: Graph[Op]) -> bool:
     """Whether some function in it has not been traced yet, because it needs its argument types."""
-    return contains(graph, "has_deferred", _is_deferred)
+    return contains(graph, _is_deferred)
 
 
 def elaborate(checked: Checked) -> Graph[Op]:

@@ -21,6 +21,7 @@ from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Constant, Macro, Op, Primitive
 from cospan.ir.structure import BODIES, joined_path
 from cospan.ir.type_rules import BoundsMismatch, Mismatch, NeedsRank, Use, refutation
+from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, is_unforeseen
 from cospan.types.claims import Condition, decide_at_most, simplify_conditions
 from cospan.types.dims import Dim, Size
@@ -30,8 +31,7 @@ from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, Tenso
 
 _MAX_SHOWN = 8
 _SAME_ELEMENTS = ("reshape", "transpose", "broadcast_to")
-_MAX_SHARED = 20_000
-_shared: dict[tuple[Op, tuple[Type, ...]], Typing] = {}
+_shared: BoundedCache[tuple[Op, tuple[Type, ...]], Typing] = BoundedCache(20_000)
 """Typings that depend on nothing but the label and the argument types, and that hold no user's data."""
 
 active: ContextVar[Checker | None] = ContextVar("checker", default=None)
@@ -103,8 +103,6 @@ class Checker:
         if op.graphs or op.kind in ("load", "deferred", "constant") or any(map(is_generic, args)):
             self.typings[key] = found
         else:
-            if len(_shared) >= _MAX_SHARED:
-                _shared.clear()
             _shared[op, args] = found
         return found
 

@@ -52,7 +52,7 @@ def _agreed(use: Use, first: Type, second: Type, cause: str) -> Type:
         return as_tensor(first) if type(first) is type(second) else TensorType(f64, ())
     weak, other = (first, second) if isinstance(first, _WEAK) else (second, first)
     if isinstance(weak, _WEAK) and isinstance(other, TensorType):
-        if other.dtype.kind not in ("b" if isinstance(weak, NatType) else "biu"):
+        if not (other.dtype.is_bool if isinstance(weak, NatType) else other.dtype.is_integral):
             return other
     elif isinstance(first, TensorType) and isinstance(second, TensorType):
         pair = (first.dtype, second.dtype)

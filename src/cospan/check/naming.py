@@ -61,14 +61,17 @@ def layers_of(graph: Graph[Op]) -> Sequence[Named]:
     return graph.layers if isinstance(graph, NamedGraph) else ()
 
 
-def contains(graph: Graph[Op], key: str, test: Callable[[Op], bool]) -> bool:
-    """Whether any box at any depth passes the test. The answer is kept under `key`."""
-    if key not in graph.memo:
-        graph.memo[key] = any(
-            test(op) or any(contains(body, key, test) for body in op.graphs.values())
-            for op in distinct_ops(graph)
-        )
-    return bool(graph.memo[key])
+@memoized
+def contains(graph: Graph[Op], test: Callable[[Op], bool]) -> bool:
+    """Whether any box at any depth passes the test. The answer is kept by the test, so pass no lambda."""
+    return any(
+        test(op) or any(contains(body, test) for body in op.graphs.values()) for op in distinct_ops(graph)
+    )
+
+
+def is_free(op: Op) -> bool:
+    """Whether it is a `cs.Box`, which has no meaning."""
+    return op.kind == "box"
 
 
 def _is_layer(op: Op) -> bool:
@@ -83,7 +86,7 @@ def _has_own_names(op: Op) -> bool:
 
 def name_layers(graph: Graph[Op]) -> Graph[Op]:
     """The graph in which paths alone tell layers apart. It is what is compared, saved and checked."""
-    return named_as(graph, ()) if contains(graph, "has_layers", _is_layer) else graph
+    return named_as(graph, ()) if contains(graph, _is_layer) else graph
 
 
 @memoized
@@ -145,7 +148,7 @@ def with_new_identities(graph: Graph[Op], renewed: dict[Any, Any]) -> Graph[Op]:
             attrs["layer"] = renewed.setdefault(identity, new_identity()), stem
         return op.replace(**attrs) if attrs else op
 
-    if not contains(graph, "has_layers", _is_layer):
+    if not contains(graph, _is_layer):
         return graph
     if id(graph) not in renewed:
         renewed[id(graph)] = relabelled(graph, copied)

@@ -13,6 +13,7 @@ from cospan.check.arguments import as_array
 from cospan.check.check import check, has_deferred
 from cospan.check.naming import contains
 from cospan.check.statistics import running_statistics
+from cospan.ir.op import Op
 from cospan.support.errors import CheckError
 from cospan.types.dtypes import as_dtype
 
@@ -80,7 +81,7 @@ def _tensor(value: Any) -> Any:
 
 
 def _staged(diagram: Diagram) -> Staged:
-    branches = contains(diagram.graph, "has_branches", lambda op: op.kind in ("cond", "while_loop"))
+    branches = contains(diagram.graph, _branches_on_values)
     return Staged(partial(_run, diagram), reads_values=branches)
 
 
@@ -88,3 +89,7 @@ def _run(diagram: Diagram, args: tuple[Any, ...], params: Mapping[str, Any]) -> 
     values = (*args, params)
     library = library_of(values) if has_foreign(values) else torch_library(torch.get_default_device())
     return pipeline.call_on(library, diagram.graph, diagram.name, args, params)
+
+
+def _branches_on_values(op: Op) -> bool:
+    return op.kind in ("cond", "while_loop")

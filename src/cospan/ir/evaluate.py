@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any, Protocol, TypeVar
 
+from cospan.support.caches import Memo, memoized
+
 V = TypeVar("V")
 
 
@@ -26,7 +28,7 @@ class Code(Protocol):
     @property
     def wire_count(self) -> int: ...
     @property
-    def memo(self) -> dict[Any, Any]: ...
+    def memo(self) -> Memo: ...
 
 
 def evaluate(code: Code, domain: Domain[V], inputs: Iterable[V], values: list[Any] | None = None) -> list[V]:
@@ -55,14 +57,12 @@ def evaluate(code: Code, domain: Domain[V], inputs: Iterable[V], values: list[An
     return [*map(read, code.outputs)]
 
 
+@memoized
 def last_uses(code: Code) -> list[list[int]]:
     """For each step, the wires that nothing reads after it."""
-    if "last_uses" not in code.memo:
-        live = set(code.outputs)
-        dying = []
-        for step in reversed(code.steps):
-            dying.append([wire for wire in {*step.inputs, *step.outputs} if wire not in live])
-            live.update(step.inputs)
-        code.memo["last_uses"] = dying[::-1]
-    uses: list[list[int]] = code.memo["last_uses"]
-    return uses
+    live = set(code.outputs)
+    dying = []
+    for step in reversed(code.steps):
+        dying.append([wire for wire in {*step.inputs, *step.outputs} if wire not in live])
+        live.update(step.inputs)
+    return dying[::-1]

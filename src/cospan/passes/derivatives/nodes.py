@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cospan.check.check import check_body
 from cospan.check.lower import lower
-from cospan.check.naming import contains
+from cospan.check.naming import contains, is_free
 from cospan.frontend.replay import assemble, replay
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, current, emit
@@ -47,7 +47,7 @@ def program_of(body: Graph[Op], types: Sequence[Type], supports: Supports = _has
     if len(body.inputs) != len(types):
         raise Mismatch(f"has a body with {len(body.inputs)} inputs, which is given {len(types)}", None)
     checked = check_body(body, types)
-    if contains(body, "has_free_boxes", lambda op: op.kind == "box"):
+    if contains(body, is_free):
         raise Mismatch("cannot see inside a free box: give it a meaning with cs.Functor first", None)
     if any(map(is_generic, (*types, *checked.outputs, *checked.signature.params.values()))):
         raise NeedsRank("the types of its inputs")

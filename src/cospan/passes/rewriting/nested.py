@@ -26,7 +26,11 @@ _MAX_SUGGESTED = 5000
 
 
 def declares_types(graph: Graph[Op]) -> bool:
-    return contains(graph, "declares_types", lambda op: bool(op.attrs.get("declared")))
+    return contains(graph, _declares)
+
+
+def _declares(op: Op) -> bool:
+    return bool(op.attrs.get("declared"))
 
 
 def declared_types(graph: Graph[Op]) -> Types:

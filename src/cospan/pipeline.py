@@ -9,7 +9,7 @@ import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,9 @@ from cospan.support.errors import CheckError, counted
 from cospan.types.dims import Dim
 from cospan.types.patterns import with_zero_as
 from cospan.types.tensors import UNKNOWN, Type
+
+if TYPE_CHECKING:
+    from cospan.backends.array_api.calling import OnArrays
 
 T = TypeVar("T")
 
@@ -200,7 +203,7 @@ def call_on(
         raise _miscounted(graph, name, args)
     backend = _backend_for(library)
 
-    def build(types: Sequence[Type], params: Mapping[str, Any]) -> calling.OnArrays:
+    def build(types: Sequence[Type], params: Mapping[str, Any]) -> OnArrays:
         return cached(Source(graph, types, params), backend)
 
     values = flatten({} if params is None else params)
@@ -209,7 +212,7 @@ def call_on(
 
 
 @cache
-def _backend_for(library: Library) -> Backend[Any]:
+def _backend_for(library: Library) -> Backend[OnArrays]:
     from cospan.backends.array_api import calling
     from cospan.passes.derivatives.autograd import AUTOGRAD, stays_closed
 

@@ -10,11 +10,11 @@ from typing import Any
 import cospan as cs
 from cospan import Diagram, Dim, RecordType, TensorType, Wire, i64
 from cospan.check.check import check
-from cospan.check.lower import lower
 from cospan.frontend.replay import emit_node, replay
 from cospan.frontend.tracing import trace_graph
 from cospan.ir.program import Node
 from cospan.models.decoder import Decoder
+from cospan.pipeline import opened
 
 
 def step_diagram(decoder: Decoder, params: Mapping[str, Any]) -> tuple[Diagram, RecordType]:
@@ -24,7 +24,7 @@ def step_diagram(decoder: Decoder, params: Mapping[str, Any]) -> tuple[Diagram, 
     from the cache, `arange(window)`. It gives the cache and the last token's logits.
     """
     tokens, window, capacity = i64[1, Dim("t", min=1)], Dim("window", min=1), Dim("capacity", min=1)
-    program = lower(
+    program = opened(
         check(decoder.trunk.graph, [tokens], params), lambda op: op.kind in ("attention", "positions")
     )
     slots = {node: index for index, node in enumerate(program.steps) if node.op.kind == "attention"}

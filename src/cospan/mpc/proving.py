@@ -15,7 +15,6 @@ from cospan.api.diagram import declared_types
 from cospan.api.tracing import as_diagram
 from cospan.check.arguments import leaves_of_values
 from cospan.check.check import check
-from cospan.check.lower import lower
 from cospan.check.parameters import flatten
 from cospan.dialects.fixed.formats import SPARE_BITS
 from cospan.dialects.fixed.infinities import without_infinities
@@ -25,6 +24,7 @@ from cospan.dialects.secure.lowering.program import format_of_floats, keeps
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Program
 from cospan.mpc.protecting import Params, bound_params, checked_format
+from cospan.pipeline import opened
 from cospan.support.errors import CheckError, place
 from cospan.support.tables import Table, Tabular
 from cospan.types.fixed import Fixed, fixed64, fixed128
@@ -92,7 +92,7 @@ def precision(
     given = flatten(bound_params(subject, params, types) or {})
     arrays = {path: value for path, value in given.items() if isinstance(value, np.ndarray)}
     known = {**subject.check(*types).params, **arrays} if arrays else None
-    whole = lower(check(subject.graph, declared_types(subject, types) if types else (), known), keeps)
+    whole = opened(check(subject.graph, declared_types(subject, types) if types else (), known), keeps)
     program = Program(live_steps(whole), whole.inputs, whole.outputs, whole.types, whole.signature)
     leaves = zip(leaves_of_values(program.signature.inputs, inputs), program.inputs)
     starts = [as_interval(value, program.types[wire].dtype) for value, wire in leaves]

@@ -73,7 +73,7 @@ class Native(Compiled):
         self._shortcut, self._rules = memory.shortcut, options.fired
         self._is_pure = not self._state.feedback
         self._has_products = any(stage.product for kernel in plan.kernels for stage in kernel.stages)
-        self._arguments, self._results = outline_of(enumerate(self._takes)), outline_of(enumerate(gives))
+        self._arguments, self._outputs = outline_of(enumerate(self._takes)), outline_of(enumerate(gives))
         # Records, and tensors that may come as NumPy scalars, are made into arrays before the shortcut.
         is_flat = all(type(declared) is TensorType and declared.shape for declared in self._takes)
         self._flattens = None if is_flat else self._arguments
@@ -103,9 +103,9 @@ class Native(Compiled):
                     raise
         if self._gives_one_tensor:
             return outcome[0]
-        if self._results is None:
+        if self._outputs is None:
             return self._entry.results(outcome, sizes)
-        values = tuple(rebuilt(self._results, iter(outcome)).values())
+        values = tuple(rebuilt(self._outputs, iter(outcome)).values())
         return values[0] if len(values) == 1 else values
 
     def _finish_call(

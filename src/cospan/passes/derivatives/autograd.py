@@ -12,7 +12,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from cospan.backends.array_api.domain import Autograd, Linear
+from cospan.backends.array_api.domain import Autograd, Linear, supports
 from cospan.backends.array_api.library import LAYERS
 from cospan.check.check import check
 from cospan.check.lower import lower
@@ -21,6 +21,7 @@ from cospan.frontend.wire import Wire
 from cospan.ir.builder import Builder, Value, op_of
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
+from cospan.passes.decompose import decompose
 from cospan.passes.derivatives.activity import active_in_body
 from cospan.passes.derivatives.custom import CUSTOM
 from cospan.passes.derivatives.forward import push
@@ -97,7 +98,7 @@ def _derivative(alone: Program, wanted: Flags, backwards: bool) -> Program:
 
     types = [*inputs, *(chosen(outputs, floats) if backwards else chosen(inputs, wanted))]
     checked = check(trace_graph(linear, types, definition=True), types)
-    return lower(checked, keep=stays_closed, nested=True)
+    return decompose(lower(checked, keep=stays_closed, nested=True), supports, stays_closed)
 
 
 _MAX_GATES = 16

@@ -219,3 +219,19 @@ def test_an_elementwise_one_broadcasts_batches_and_takes_ragged_rows():
             np.testing.assert_allclose(result, np.cumsum(np.maximum(row, row.sum() / 3)))
     with pytest.raises(cs.CheckError, match="takes any shape"):
         cs.primitive(f64["n"], results=f64["n"], elementwise=True)
+
+
+def test_on_ragged_rows_with_several_results_and_attributes_named_like_ours():
+    @cs.primitive(f64, results=[f64, f64], elementwise=True)
+    def both(x, *, shape, results):
+        return x * shape, x + results
+
+    shapes = []
+    noted = cs.primitive(f64, results=f64, elementwise=True, name="noted")(
+        lambda x: shapes.append(x.shape) or x
+    )
+    diagram = cs.trace(lambda x: both(noted(x), shape=3, results=x.shape[1]), f64["b", cs.RaggedDim("j")])
+    for run in (diagram, diagram.compile()):
+        scaled, shifted = run(cs.Ragged.from_rows([[1.0, 2], [], [5]]))
+        assert (scaled.values.tolist(), shifted.values.tolist()) == ([3, 6, 15], [3, 4, 6])
+    assert shapes == [(3,), (3,)]  # Once for all the tokens.

@@ -49,10 +49,17 @@ def free_dims(graph: Graph[Op]) -> frozenset[str]:
     return names
 
 
+def _open_attrs(op: Op) -> Mapping[str, object]:
+    """The attributes whose dims are those of the diagram around the box."""
+    if op.operation.is_users:
+        return op.attrs
+    return {name: value for name, value in op.attrs.items() if name not in _OWN_NAMESPACE}
+
+
 def dims_of(op: Op) -> set[str]:
     names: set[str] = set()
-    if op.attrs.get("declared") is None:
-        for part in flat(tuple(value for name, value in op.attrs.items() if name not in _OWN_NAMESPACE)):
+    if op.attrs.get("declared") is None or op.operation.is_users:
+        for part in flat(tuple(_open_attrs(op).values())):
             if isinstance(part, Dim):
                 names.update(map(str, symbols(part)))
             elif isinstance(part, Graph):
@@ -74,7 +81,7 @@ def with_sizes(op: Op, sizes: Mapping[str, Size]) -> Op:
             return relabelled(value, lambda inner: with_sizes(inner, sizes))
         return Bindings(dict(sizes)).apply(value) if isinstance(value, Type) else substitute(value, sizes)
 
-    return op.replace(**{name: replaced(v) for name, v in op.attrs.items() if name not in _OWN_NAMESPACE})
+    return op.replace(**{name: replaced(v) for name, v in _open_attrs(op).items()})
 
 
 def relabelled(graph: Graph[Op], change: Callable[[Op], Op]) -> Graph[Op]:

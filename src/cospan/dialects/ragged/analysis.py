@@ -143,8 +143,9 @@ class Analysis:
             raise self.refusal(node, "has no rule for ragged operands")
         if node.op.kind == "reshape" and has_ragged(operands[0]) != has_ragged(result):
             return self._regrouping(node, batch)
+        count = len(node.outputs)  # Several results have one shape.
         if same(batch, 1):
-            return Step(node, "rows", batch, (None,) * len(node.inputs), (Rows(batch, None),))
+            return Step(node, "rows", batch, (None,) * len(node.inputs), (Rows(batch, None),) * count)
         role = self._role(node)
         label, guesses = self._batch_label(node, labels)
         if label is None and role == "value" and id(node) not in self.wrong_guesses:
@@ -156,11 +157,11 @@ class Analysis:
             for own, shape in zip(labels, operands)
         )
         if label is None:
-            return Step(node, "rows", batch, axes, (Rows(batch, None, role),))
+            return Step(node, "rows", batch, axes, (Rows(batch, None, role),) * count)
         if role != "value":
             raise self.refusal(node, _NO_SUM_OF_ROWS, guesses)
         if isinstance(label, int):
-            return Step(node, "rows", batch, axes, (Rows(batch, label, role, guesses),))
+            return Step(node, "rows", batch, axes, (Rows(batch, label, role, guesses),) * count)
         self._check_combines_rows(node, guesses)
         return Step(node, "rows", batch, axes, (Rows(batch, None, "share"),))
 

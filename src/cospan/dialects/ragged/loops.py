@@ -79,7 +79,8 @@ class RowWriter:
         types = [self.row.row_type(type_, axis) for type_, axis in zip(node.types, narrowed, strict=True)]
         if step.how == "rows":
             attrs = {name: self.row.of_row(value) for name, value in node.op.attrs.items()}
-            op = node.op.replace(**(attrs | {"shape": types[0].shape} if "shape" in attrs else attrs))
+            is_shaped = "shape" in attrs and not node.op.operation.is_users
+            op = node.op.replace(**(attrs | {"shape": types[0].shape} if is_shaped else attrs))
             outputs = self.builder.append(op, operands, types)
         else:
             bodies = (self._scan_body(step),) if step.how == "scan_rows" else node.bodies

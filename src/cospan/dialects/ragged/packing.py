@@ -6,7 +6,7 @@ from cospan.dialects.ragged.analysis import Analysis, Rows, Step
 from cospan.dialects.ragged.each_row import EACH_ROW
 from cospan.dialects.ragged.loops import RowLoop, RowSymbols
 from cospan.dialects.ragged.tables import Column, Table, packed_shape
-from cospan.dialects.ragged.tokens import TOKEN_RULES, Tokens, combined, summed_product
+from cospan.dialects.ragged.tokens import Tokens, combined, summed_product, token_rule
 from cospan.ir.builder import Builder, Value
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
@@ -74,7 +74,7 @@ class Packer:
             self.values[node.outputs[0]] = self.value(node.inputs[0]).reshape(shape)
         elif step.how == "control":
             self._control(step)
-        elif step.how == "scan_rows" or not self._on_tokens(step):
+        elif step.how == "scan_rows" or len(node.outputs) > 1 or not self._on_tokens(step):
             self._add_to_loop(step)
 
     def _on_tokens(self, step: Step) -> bool:
@@ -89,9 +89,9 @@ class Packer:
         # What follows a loop's work is cheapest while the row is still in cache, but a product with
         # weights is worth leaving the loop for.
         follows_loop = any(operand not in self.values for operand in step.node.inputs) and kind != "matmul"
-        if follows_loop or kind not in TOKEN_RULES or not tokens.is_flat:
+        if follows_loop or (rule := token_rule(step.node.op)) is None or not tokens.is_flat:
             return False
-        packed = TOKEN_RULES[kind](tokens)
+        packed = rule(tokens)
         if packed is not None:
             self._define(wire, tokens.rows, packed)
         return packed is not None

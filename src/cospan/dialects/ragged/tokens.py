@@ -6,7 +6,7 @@ A rule returns the packed result, or None to leave the step to the loop over row
 from collections.abc import Callable
 from typing import Protocol
 
-from cospan.analysis.axes import labels_of
+from cospan.analysis.axes import axes_of, labels_of
 from cospan.dialects.ragged.analysis import Analysis, Rows, Step
 from cospan.dialects.ragged.tables import (
     Column,
@@ -18,10 +18,11 @@ from cospan.dialects.ragged.tables import (
     packed_shape,
 )
 from cospan.ir.builder import Builder, Value
-from cospan.ir.op import with_trait
+from cospan.ir.op import Op, flat, with_trait
 from cospan.ir.traits import Trait
 from cospan.ops.reductions import reduced_axes
-from cospan.types.dims import is_ragged, product, same
+from cospan.ops.rules import BROADCAST
+from cospan.types.dims import Dim, is_ragged, product, same
 from cospan.types.ragged_shapes import Shape, has_ragged
 from cospan.types.tensors import TensorType
 
@@ -153,8 +154,7 @@ def _gather(t: Tokens) -> Value | None:
 
 Rule = Callable[[Tokens], Value | None]
 
-TOKEN_RULES: dict[str, Rule] = {
-    **dict.fromkeys(with_trait(Trait.ELEMENTWISE), _elementwise),
+_RULES: dict[str, Rule] = {
     **dict.fromkeys(with_trait(Trait.REDUCTION | Trait.ARG_REDUCTION), _reduction),
     **dict.fromkeys(("slice", "concatenate", "cumsum", "cumprod", "argsort"), _along_fixed_axis),
     "broadcast_to": _broadcast_to,
@@ -165,6 +165,12 @@ TOKEN_RULES: dict[str, Rule] = {
     "matmul": _matmul,
     "gather": _gather,
 }
+
+
+def token_rule(op: Op) -> Rule | None:
+    is_elementwise = axes_of(op) is BROADCAST
+    has_lengths = any(isinstance(part, Dim) and is_ragged(part) for part in flat(tuple(op.attrs.values())))
+    return _RULES.get(op.kind, _elementwise if is_elementwise and not has_lengths else None)
 
 
 def combined(t: Tokens) -> Value | None:

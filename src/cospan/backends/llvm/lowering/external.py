@@ -12,13 +12,13 @@ from cospan.backends.llvm.lowering.scope import Scope
 from cospan.backends.llvm.steps import ExternalCall
 from cospan.backends.llvm.views import whole
 from cospan.backends.numpy.interpreter import Interpreter
-from cospan.ir.attributes import dims_of
-from cospan.ir.op import Primitive
+from cospan.ir.op import Primitive, flat
 from cospan.ir.program import Node, Program
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CospanError
-from cospan.types.dims import Dim, symbols
-from cospan.types.tensors import TensorType
+from cospan.types.dims import Dim
+from cospan.types.patterns import symbols_of
+from cospan.types.tensors import NatType, TensorType, Type
 
 _SIZES_KEPT = 256
 _memory_at = (ctypes.c_char * sys.maxsize).from_address
@@ -32,7 +32,7 @@ def call_back(scope: Scope, node: Node) -> list[Formula]:
     views = tuple(map(scope.contiguous, operands))
     results = [scope.temporary(type.dtype, type.shape) for type in node.types]
     callback = _Callback(node, [TensorType(operand.dtype, operand.shape) for operand in operands])
-    sizes = tuple(map(Dim, callback.dims))
+    sizes = tuple(callback.dims.values())
     scope.steps.append(ExternalCall(callback, views, tuple(map(whole, results)), sizes, scope.box))
     return [load(whole(result), result.shape) for result in results]
 
@@ -44,8 +44,8 @@ class _Callback:
         types = [*takes, *node.types]
         inputs, outputs = tuple(range(len(takes))), tuple(range(len(takes), len(types)))
         self.program = Program([replace(node, inputs=inputs, outputs=outputs)], inputs, outputs, types)
-        in_shapes = {str(symbol) for type in types for size in type.shape for symbol in symbols(size)}
-        self.dims = sorted(in_shapes | dims_of(node.op))
+        parts = [NatType(p) if isinstance(p, Dim) else p for p in flat(tuple(node.op.attrs.values()))]
+        self.dims = symbols_of([*types, *(part for part in parts if isinstance(part, Type))])
         self._prepared = BoundedCache[tuple[int, ...], tuple[Interpreter, list[tuple[int, ...]]]](_SIZES_KEPT)
 
     def __call__(self, *words: int) -> None:

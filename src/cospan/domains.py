@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -24,6 +24,7 @@ from cospan.ir.op import Primitive
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import is_scope
 from cospan.ops import PRIMITIVES
+from cospan.passes.decompose import Supports, decompose
 from cospan.support.tables import Table, Tabular
 from cospan.types.results import Result
 from cospan.types.tensors import Type, leaf_types
@@ -51,14 +52,13 @@ class Domain:
     """A meaning for diagrams. Give it a method for each primitive, as in `def add(self, node, a, b)`.
 
     A method gets the `Node` and the values on its inputs, and returns the value on its output, or a tuple
-    for a node with several. Primitives with no method go to `otherwise`.
+    for a node with several. A primitive with no method is replaced by its decomposition, which those outside
+    `PRIMITIVES` may have. Any other goes to `otherwise`.
     """
 
     def apply(self, node: Node, args: Sequence[Any]) -> Sequence[Any]:
         """The values on a node's outputs. This method alone is all that `run` asks of an object."""
-        name = node.op.operation.title
-        is_taken = name in vars(Domain) or (node.op.operation.is_users and name in PRIMITIVES)
-        method = self.otherwise if is_taken else getattr(self, name, self.otherwise)
+        method = _method(self, node) or self.otherwise
         results: Any = method(node, *args)
         return [results] if len(node.outputs) == 1 else results
 
@@ -76,6 +76,12 @@ class Domain:
         if not isinstance(operation, Primitive) or operation.impl is None:
             raise CospanError(f"{node.op.name} is not a function of arrays alone", node.origin)
         return cast(Result, operation.impl(**node.op.attrs)(*map(np.asarray, arrays)))
+
+
+def _method(domain: object, node: Node) -> Callable[..., object] | None:
+    name = node.op.operation.title
+    is_taken = name in vars(Domain) or (node.op.operation.is_users and name in PRIMITIVES)
+    return None if is_taken else getattr(domain, name, None)
 
 
 class _Counted:
@@ -100,9 +106,12 @@ def _evaluate(program: Program, domain: Any, inputs: Sequence[Any]) -> list[Any]
     return evaluate(without_dead_code(program), _Counted(domain), inputs)
 
 
-def _program(diagram: Diagram, types: Sequence[Any], params: Params) -> Program:
+def _program(
+    diagram: Diagram, types: Sequence[Any], params: Params, supports: Supports = lambda node: False
+) -> Program:
     graph = require_diagram(diagram, "a domain").graph
-    return without_dead_code(lower(check(graph, declared_types(diagram, types) if types else (), params)))
+    program = lower(check(graph, declared_types(diagram, types) if types else (), params))
+    return without_dead_code(decompose(program, supports))
 
 
 def _results(program: Program, leaves: Sequence[Any]) -> Any:
@@ -119,14 +128,15 @@ def run(diagram: Diagram, domain: Any, *values: V, types: Sequence[Any] = (), pa
     """
     if isinstance(domain, type) or not callable(getattr(domain, "apply", None)):
         raise CheckError(f"a domain is an object with a method apply(node, args), not {domain!r:.80}")
-    program = _program(diagram, types if isinstance(types, list | tuple) else [types], params)
+    types = types if isinstance(types, list | tuple) else [types]
+    program = _program(diagram, types, params, lambda node: _method(domain, node) is not None)
     leaves = list(leaves_of_values(program.signature.inputs, values))
     return cast(V, _results(program, _evaluate(program, domain, leaves)))
 
 
 def cost(diagram: Diagram, *types: Any, params: Params = None) -> Cost:
     """The parameters, FLOPs and bytes of one run, as polynomials in the dims."""
-    return program_cost(_program(diagram, types, params))
+    return program_cost(_program(diagram, types, params, lambda node: True))
 
 
 def formulas(

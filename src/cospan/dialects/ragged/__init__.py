@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from cospan.analysis.axes import axes_of
 from cospan.backends.backend import Backend
 from cospan.dialects.dialect import Dialect, Lower, Source
-from cospan.ir.program import Program
+from cospan.ir.program import Node, Program
 from cospan.types.dims import is_ragged
 from cospan.types.patterns import parts
 from cospan.types.tensors import Type
@@ -31,7 +32,10 @@ class _Ragged(Dialect):
     def wrap(self, backend: Backend[Any]) -> Backend[Any]:
         from cospan.dialects.ragged.calling import OnRows
 
-        return replace(backend, compile=partial(OnRows, backend.compile))
+        def supports(node: Node) -> bool:
+            return axes_of(node.op) is not None and backend.supports(node)
+
+        return replace(backend, compile=partial(OnRows, backend.compile), supports=supports)
 
     def check(self, source: Source) -> Source:
         if self.applies(source):

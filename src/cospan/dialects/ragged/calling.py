@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from cospan.analysis.axes import axes_of
 from cospan.backends.backend import Options, Params
 from cospan.backends.executable import Compiled
 from cospan.check.check import check
@@ -17,6 +18,7 @@ from cospan.dialects.ragged.values import for_any_lengths
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.program import Program
+from cospan.passes.decompose import decompose
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, TraceError
 from cospan.types.dims import Dim, Size, same
@@ -36,7 +38,7 @@ def check_rows(checked: Checked) -> None:
         program = lower(checked)
     except CheckError:
         return  # It has free boxes or unknown ranks, so it has no program yet.
-    analyse(program)
+    analyse(decompose(program, lambda node: axes_of(node.op) is not None))
 
 
 class OnRows(Compiled):

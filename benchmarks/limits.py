@@ -12,7 +12,7 @@ from cospan.backends.llvm.runtime.ir import I64, PTR, VOID
 from cospan.backends.llvm.runtime.jit import compile_unit, load_code
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.backends.llvm.runtime.threads import thread_count
-from cospan.types.dtypes import f32, i32
+from cospan.types.tensors import f32, i32
 
 
 def _best_seconds(unit, array, count, seconds):

@@ -68,7 +68,7 @@ from typing import Self, TypeAlias
 
 from numpy.typing import DTypeLike
 
-from cospan.types.dtypes import DType, DtypeVar
+from cospan.types.tensors import DType, DtypeVar
 
 _Axis: TypeAlias = int | Sequence[int] | None
 _DType: TypeAlias = DTypeLike | DType | DtypeVar | ArrayMethods | None

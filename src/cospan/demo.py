@@ -8,7 +8,7 @@ import numpy as np
 
 from cospan import datasets, nn, optim
 from cospan.api.wiring import Id
-from cospan.types.dtypes import f32, i64
+from cospan.types.tensors import f32, i64
 
 _HELD_OUT = 360
 _STEPS = 1000

@@ -8,7 +8,7 @@ from cospan import f32, i32
 from cospan.passes.rewriting.random_testing import agree, random_arguments
 from cospan.passes.simplify.optimize import optimize_program
 from cospan.passes.simplify.stats import RewriteStats
-from cospan.types.dtypes import DTYPES
+from cospan.types.tensors import DTYPES
 from tests.lowering import lowered
 
 EXACT, ALL = cs.laws(), cs.laws(fast_math=True)

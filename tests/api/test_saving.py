@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import cospan as cs
 from cospan import nn
-from cospan.types.dtypes import DTYPES
+from cospan.types.tensors import DTYPES
 
 pytestmark = pytest.mark.emulated
 

@@ -16,7 +16,7 @@ from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry
 from cospan.frontend.control import flat
 from cospan.types.dims import substitute
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 from tests.library.cases import CASES
 from tests.lowering import lowered
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cospan.types.dims import Dim
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 from tests.random_programs import moves
 from tests.random_programs.program import RandomProgram, Statement
 from tests.random_programs.reference import DTYPES, Reference, Unspecified, is_float

@@ -4,7 +4,7 @@ import numpy as np
 
 import cospan as cs
 from cospan.backends.array_api.finding import library_of
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 from tests.random_programs.passes import NotApplicable, joins
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import cospan as cs
 from cospan.frontend.wire import emit
 from cospan.ir.op import Constant
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 from tests.random_programs.reference import DTYPES, NAMES, Reference
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import cospan as cs
 from cospan.ops import PRIMITIVES
-from cospan.types.dtypes import DTYPES
+from cospan.types.tensors import DTYPES
 from tests.lowering import lowered
 from tests.random_programs import soak
 from tests.random_programs.generator import random_program

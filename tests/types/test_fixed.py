@@ -5,8 +5,8 @@ import pickle
 import pytest
 
 import cospan as cs
-from cospan.types.dtypes import as_dtype, promote
 from cospan.types.placements import as_placement
+from cospan.types.tensors import as_dtype, promote
 
 TRIO = cs.Replicated("alice", "bob", "carol")
 

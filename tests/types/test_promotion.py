@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 import cospan as cs
-from cospan.types.dtypes import DTYPES, bf16, promote
+from cospan.types.tensors import DTYPES, bf16, promote
 
 
 def test_any_three_or_four_dtypes():

@@ -17,8 +17,7 @@ from cospan.passes.simplify.patterns import attribute_type, input_names, tree_of
 from cospan.support.errors import CospanError, suggestion
 from cospan.support.tables import Table, Tabular
 from cospan.types.dims import Dim
-from cospan.types.dtypes import DType, f32, f64, i8, i32
-from cospan.types.tensors import TensorType, Type
+from cospan.types.tensors import DType, TensorType, Type, f32, f64, i8, i32
 
 
 class _TrustedRule(Rule):

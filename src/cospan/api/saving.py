@@ -17,7 +17,7 @@ from cospan.frontend.text import storage
 from cospan.frontend.text.document import Document
 from cospan.frontend.text.reader import read
 from cospan.support.errors import CheckError, FormatError
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 
 
 def from_text(text: str) -> Diagram:

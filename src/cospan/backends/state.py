@@ -14,9 +14,8 @@ from cospan.check.arguments import Entry, converted, flat_arguments, type_of
 from cospan.check.lower import assemble
 from cospan.ir.program import Signature
 from cospan.support.errors import CheckError, CospanError
-from cospan.types.dtypes import DType
 from cospan.types.patterns import Bindings, symbols_of
-from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
+from cospan.types.tensors import DType, RecordType, TensorType, Type, leaf_types
 
 Tensor = Any
 """An array of whichever library the back end computes with."""

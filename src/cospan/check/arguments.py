@@ -14,10 +14,10 @@ from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, Origin, suggestion
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Dim, substitute, symbols
-from cospan.types.dtypes import DType, as_dtype, bf16, bool_
 from cospan.types.overflow import require_word
 from cospan.types.patterns import Clash, match, symbols_of
 from cospan.types.tensors import (
+    DType,
     DtypeType,
     NatType,
     RecordType,
@@ -25,6 +25,9 @@ from cospan.types.tensors import (
     ShapeType,
     TensorType,
     Type,
+    as_dtype,
+    bf16,
+    bool_,
     leaf_types,
 )
 

@@ -16,8 +16,7 @@ from cospan.ir.type_rules import Mismatch
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.claims import Condition
 from cospan.types.dims import Size
-from cospan.types.dtypes import DType
-from cospan.types.tensors import TensorType, Type, plain
+from cospan.types.tensors import DType, TensorType, Type, plain
 
 
 class Typing(NamedTuple):

@@ -11,10 +11,9 @@ from cospan.ir.structure import BODIES
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_rank, size_of
 from cospan.types.claims import Condition, without_zero_divisors
 from cospan.types.dims import Dim, Size, as_poly, as_size, is_ragged, same
-from cospan.types.dtypes import bool_, f64
 from cospan.types.feasibility import follows, only_where
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type, plain
+from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type, bool_, f64, plain
 
 
 class CheckBody(Protocol):

@@ -9,9 +9,8 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.support.caches import memoized
 from cospan.types.dims import Dim, Size, same_shape, symbols
-from cospan.types.dtypes import DType, DtypeVar
 from cospan.types.patterns import Bindings, is_generic, parts, symbols_of
-from cospan.types.tensors import UNKNOWN, ShapeVar, TensorType, Type, has_rank
+from cospan.types.tensors import UNKNOWN, DType, DtypeVar, ShapeVar, TensorType, Type, has_rank
 
 
 @memoized

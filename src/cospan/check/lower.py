@@ -26,12 +26,28 @@ from cospan.ops.numbers import size_of
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Dim, as_size, maximum, same
-from cospan.types.dtypes import DType, bf16, bool_, f16, f32, f64, i64, integer_limits, u64
 from cospan.types.feasibility import follows
 from cospan.types.overflow import WORD, grows_fast
 from cospan.types.patterns import is_generic, symbols_of
 from cospan.types.polynomial import MAX, MIN, POWER, as_atom
-from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type, WeakType, leaf_types
+from cospan.types.tensors import (
+    DType,
+    NatType,
+    RecordType,
+    ScalarType,
+    TensorType,
+    Type,
+    WeakType,
+    bf16,
+    bool_,
+    f16,
+    f32,
+    f64,
+    i64,
+    integer_limits,
+    leaf_types,
+    u64,
+)
 
 MAX_NODES = 10_000_000
 """The most boxes that a diagram may have once every definition in it is opened."""

@@ -16,9 +16,8 @@ from cospan.ir.structure import joined_path
 from cospan.ir.type_rules import Mismatch
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, suggestion
-from cospan.types.dtypes import DtypeVar
 from cospan.types.patterns import Clash, match, symbols_of
-from cospan.types.tensors import UNKNOWN, TensorType, Type, as_type
+from cospan.types.tensors import UNKNOWN, DtypeVar, TensorType, Type, as_type
 
 
 def flatten(params: Any) -> dict[str, Any]:

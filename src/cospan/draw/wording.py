@@ -12,10 +12,10 @@ from cospan.draw.sheet import Line, Role, Wire
 from cospan.ir.op import REQUIRED, Macro, Op, Operand
 from cospan.ir.traits import Trait
 from cospan.types.dims import is_ragged
-from cospan.types.dtypes import DtypeVar
 from cospan.types.tensors import (
     UNKNOWN,
     DtypeType,
+    DtypeVar,
     NatType,
     RecordType,
     ScalarType,

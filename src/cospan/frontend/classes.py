@@ -16,8 +16,7 @@ import numpy as np
 from cospan.frontend import aliasing, building
 from cospan.ir.type_rules import NeedsRank
 from cospan.support.errors import TraceError
-from cospan.types.dtypes import DType
-from cospan.types.tensors import NatType, ScalarType, ShapeType, TensorType
+from cospan.types.tensors import DType, NatType, ScalarType, ShapeType, TensorType
 
 OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 

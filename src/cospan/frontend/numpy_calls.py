@@ -13,8 +13,7 @@ from cospan.frontend.building import is_tracing
 from cospan.frontend.dispatch import NumpyFunction
 from cospan.frontend.wire import Wire, attribute, current, emit, lift
 from cospan.support.errors import TraceError
-from cospan.types.dtypes import DType, as_dtype
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType, as_dtype
 
 
 def _names(text: str) -> frozenset[str]:

@@ -10,8 +10,7 @@ from cospan.ir.traits import Trait
 from cospan.ir.type_rules import NeedsRank, need_dtype
 from cospan.ops.elementwise import common_dtype
 from cospan.support.errors import CheckError, TraceError, suggestion
-from cospan.types.dtypes import DType, as_dtype
-from cospan.types.tensors import UNKNOWN, NatType, ScalarType, TensorType
+from cospan.types.tensors import UNKNOWN, DType, NatType, ScalarType, TensorType, as_dtype
 
 Rule = Callable[..., Any]
 """Maps the operands' tensor types to a dtype, to a type whose dtype and placement count, or to None."""

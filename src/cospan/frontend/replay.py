@@ -16,8 +16,7 @@ from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES, call_op
 from cospan.support.caches import memoized
-from cospan.types.dtypes import f64
-from cospan.types.tensors import RecordType, ScalarType, ShapeType, Type, leaf_types
+from cospan.types.tensors import RecordType, ScalarType, ShapeType, Type, f64, leaf_types
 
 
 def leaves_of(wire: Wire) -> list[Wire]:

@@ -27,15 +27,18 @@ from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Dim, Size
-from cospan.types.dtypes import DType, DtypeVar, as_dtype, bool_
 from cospan.types.tensors import (
     UNKNOWN,
+    DType,
+    DtypeVar,
     NatType,
     RecordType,
     ScalarType,
     ShapeType,
     Type,
     WeakType,
+    as_dtype,
+    bool_,
     has_rank,
 )
 

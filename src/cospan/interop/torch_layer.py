@@ -15,7 +15,7 @@ from cospan.check.naming import contains
 from cospan.check.statistics import running_statistics
 from cospan.ir.op import Op
 from cospan.support.errors import CheckError
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 
 
 class DiagramModule(torch.nn.Module):  # type: ignore[name-defined,misc]

@@ -19,8 +19,7 @@ from cospan.ir.type_rules import Use
 from cospan.ir.verify import verified
 from cospan.support.errors import CospanError, Origin
 from cospan.types.dims import Size, same_shape
-from cospan.types.dtypes import DType, as_dtype
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType, as_dtype
 
 Shape = tuple[Size, ...]
 Array = NDArray[np.generic]

@@ -6,8 +6,7 @@ from typing import Any
 
 from cospan.ir.program import Node
 from cospan.types.dims import Size
-from cospan.types.dtypes import DType
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType
 
 
 @dataclass(slots=True)

@@ -17,8 +17,7 @@ from cospan.ir.rules import Axes, CostRule, Derivative
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, CospanError, suggestion
 from cospan.types.dims import Dim
-from cospan.types.dtypes import as_dtype
-from cospan.types.tensors import Type
+from cospan.types.tensors import Type, as_dtype
 
 MAX_NESTING = 64
 """How deep definitions, branches and loops may lie inside each other."""

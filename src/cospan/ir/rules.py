@@ -10,8 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 from numpy.typing import NDArray
 
 from cospan.types.dims import Size
-from cospan.types.dtypes import DType
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType
 
 Shape = tuple[Size, ...]
 

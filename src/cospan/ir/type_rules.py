@@ -7,10 +7,22 @@ from cospan.ir.op import Op, Primitive, declare
 from cospan.support.errors import CheckError, Origin, Undecidable, place, quote
 from cospan.types.claims import Condition, decide_equal, equal_under
 from cospan.types.dims import Dim, Size, same
-from cospan.types.dtypes import DType, DtypeVar, f64, i64
 from cospan.types.feasibility import follows
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import UNKNOWN, NatType, ScalarType, ShapeVar, TensorType, Type, WeakType, has_rank
+from cospan.types.tensors import (
+    UNKNOWN,
+    DType,
+    DtypeVar,
+    NatType,
+    ScalarType,
+    ShapeVar,
+    TensorType,
+    Type,
+    WeakType,
+    f64,
+    has_rank,
+    i64,
+)
 
 R = TypeVar("R", bound=Callable[..., Any])
 

@@ -12,8 +12,7 @@ from cospan.support.caches import memoized
 from cospan.support.errors import Undecidable, located
 from cospan.types.claims import decide_equal
 from cospan.types.dims import same
-from cospan.types.dtypes import bool_
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, bool_
 
 Types = Sequence[TensorType]
 

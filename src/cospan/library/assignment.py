@@ -26,8 +26,7 @@ from cospan.library.signatures import offered
 from cospan.library.subscripts import MASK_ADVICE, block_of, encoded, indexed
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Size, product, same
-from cospan.types.dtypes import bool_
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, bool_
 
 
 @definition

@@ -9,8 +9,7 @@ from cospan.ir.type_rules import Mismatch, as_tensor, axis_of, need_axes, need_d
 from cospan.ops.elementwise import common_dtype
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Dim, Size, same, same_shape
-from cospan.types.dtypes import DType, bf16, f16, f32, f64, i64
-from cospan.types.tensors import TensorType, has_rank
+from cospan.types.tensors import DType, TensorType, bf16, f16, f32, f64, has_rank, i64
 
 Shape = tuple[Size, ...]
 Axes = int | tuple[int, ...] | None

@@ -36,8 +36,7 @@ from cospan.library.shapes import as_shape
 from cospan.library.signatures import box, defined, offer_box, offered, plain
 from cospan.support.errors import TraceError
 from cospan.types.dims import Dim, Size, maximum, same
-from cospan.types.dtypes import DType, as_dtype, f64, i64
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType, as_dtype, f64, i64
 
 offer_box("nat", "; value")
 offer_box("field", "record; name")

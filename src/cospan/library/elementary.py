@@ -28,7 +28,7 @@ from cospan.library.basics import (
     working,
 )
 from cospan.library.signatures import Function, defined
-from cospan.types.dtypes import float_limits
+from cospan.types.tensors import float_limits
 
 UNARY = "x; out where casting order dtype! subok"
 BINARY = "x1 x2; out where casting order dtype! subok"

@@ -37,8 +37,7 @@ from cospan.library.basics import (
 from cospan.library.joining import padded
 from cospan.library.signatures import box, defined, offer_box, offered
 from cospan.types.dims import Size, maximum, minimum, product
-from cospan.types.dtypes import DType, f32, i64
-from cospan.types.tensors import NatType
+from cospan.types.tensors import DType, NatType, f32, i64
 
 offer_box("slice", "x; size axis start step")
 offer_box("gather", "x indices; axis batch")

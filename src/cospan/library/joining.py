@@ -44,7 +44,7 @@ from cospan.library.slices import python_slice
 from cospan.support.errors import CheckError, TraceError
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Dim, Size, minimum, same
-from cospan.types.dtypes import bool_
+from cospan.types.tensors import bool_
 
 MAX_PARTS = 10_000
 """How many pieces one box may split an array into."""

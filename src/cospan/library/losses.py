@@ -34,8 +34,7 @@ from cospan.library.reductions import average_of
 from cospan.library.signatures import defined
 from cospan.ops.rules import has_infinities
 from cospan.types.dims import Size
-from cospan.types.dtypes import i64
-from cospan.types.tensors import has_rank
+from cospan.types.tensors import has_rank, i64
 
 
 def refusing_negatives(labels: Wire, classes: Size) -> Wire:

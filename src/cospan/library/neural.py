@@ -47,7 +47,7 @@ from cospan.library.signatures import box, defined, offered
 from cospan.ops.rules import has_infinities
 from cospan.types.claims import Condition
 from cospan.types.dims import product, same
-from cospan.types.dtypes import bool_, f64
+from cospan.types.tensors import bool_, f64
 
 SATURATED = 1000
 """From here on the exponential of minus this is 0, even in f64."""

@@ -37,7 +37,7 @@ from cospan.library.signatures import box, defined, offered
 from cospan.library.slices import python_slice
 from cospan.support.errors import TraceError
 from cospan.types.dims import same
-from cospan.types.dtypes import f64
+from cospan.types.tensors import f64
 
 
 def _covariances(tables: list[Wire], rowvar: bool, ddof: int) -> Wire:

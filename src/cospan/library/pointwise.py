@@ -33,8 +33,18 @@ from cospan.library.basics import (
 from cospan.library.elementary import BINARY, UNARY
 from cospan.library.signatures import box, defined, offer_box, offered
 from cospan.support.errors import TraceError
-from cospan.types.dtypes import DType, as_dtype, bool_, f16, f64, float_limits, i8, integer_limits
-from cospan.types.tensors import NatType, TensorType
+from cospan.types.tensors import (
+    DType,
+    NatType,
+    TensorType,
+    as_dtype,
+    bool_,
+    f16,
+    f64,
+    float_limits,
+    i8,
+    integer_limits,
+)
 
 _UNARY_TEST, _BINARY_TEST = (signature.replace("!", "") for signature in (UNARY, BINARY))
 _OTHER_NAMES = {

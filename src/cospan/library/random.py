@@ -35,9 +35,8 @@ from cospan.library.basics import (
 from cospan.library.shapes import as_shape
 from cospan.library.signatures import box, defined, offered
 from cospan.types.dims import Size
-from cospan.types.dtypes import DType, f32, f64, float_limits, i64, integer_limits, u64
 from cospan.types.ragged_shapes import element_count
-from cospan.types.tensors import NatType
+from cospan.types.tensors import DType, NatType, f32, f64, float_limits, i64, integer_limits, u64
 
 _GOLDEN = 0x9E3779B97F4A7C15
 

@@ -43,9 +43,8 @@ from cospan.library.signatures import Function, box, defined, offer, offered
 from cospan.support.errors import TraceError
 from cospan.types.claims import decide_equal
 from cospan.types.dims import product, same_shape
-from cospan.types.dtypes import DType, bool_, f64
 from cospan.types.ragged_shapes import element_count
-from cospan.types.tensors import has_rank
+from cospan.types.tensors import DType, bool_, f64, has_rank
 
 
 def _in_dtype(dtype: Any, x: Any, reduce: Callable[[Any], Wire]) -> Wire:

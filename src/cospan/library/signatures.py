@@ -11,7 +11,7 @@ from cospan.frontend.dispatch import FUNCTIONS
 from cospan.frontend.wire import Wire, emit, emit_many
 from cospan.ir.op import REQUIRED, lookup
 from cospan.support.errors import TraceError, suggestion
-from cospan.types.dtypes import DtypeVar, as_dtype
+from cospan.types.tensors import DtypeVar, as_dtype
 
 R = TypeVar("R")
 

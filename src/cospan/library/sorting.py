@@ -46,7 +46,7 @@ from cospan.library.joining import padded
 from cospan.library.pointwise import isnan
 from cospan.library.signatures import box, defined, offered
 from cospan.types.dims import Size, minimum, product
-from cospan.types.dtypes import bool_, f64, i64
+from cospan.types.tensors import bool_, f64, i64
 
 
 @definition

@@ -33,9 +33,8 @@ from cospan.library.slices import extent, python_slice
 from cospan.support.errors import TraceError
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, product
-from cospan.types.dtypes import bool_
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import NatType, TensorType
+from cospan.types.tensors import NatType, TensorType, bool_
 
 _RECENT = 32  # Boxes. A mask from further back is refused once its type is known.
 

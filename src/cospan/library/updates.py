@@ -26,9 +26,8 @@ from cospan.library.basics import (
 )
 from cospan.support.errors import suggestion
 from cospan.types.dims import same_shape
-from cospan.types.dtypes import f32, f64
 from cospan.types.patterns import is_generic
-from cospan.types.tensors import RecordType, TensorType
+from cospan.types.tensors import RecordType, TensorType, f32, f64
 
 Update = Callable[..., Sequence[Wire]]
 """From a parameter, its gradient, the rate, its decay and its slots, to the new parameter and slots."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from cospan import CospanError, FormatError, TensorType
 from cospan.models.config import Config
 from cospan.support.extras import require
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"

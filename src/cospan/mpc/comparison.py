@@ -29,10 +29,9 @@ from cospan.ir.program import Node, Program
 from cospan.mpc.protecting import Params, bound_params, protect, waiting_types
 from cospan.support.errors import CheckError, Origin
 from cospan.support.tables import Table, Tabular
-from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Replicated
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, f64
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,9 @@ from cospan.dialects.secure.running.segments import Array
 from cospan.mpc.protecting import plan_of
 from cospan.support.errors import CheckError, FormatError
 from cospan.support.progress import progress_bar
-from cospan.types.dtypes import as_dtype
 from cospan.types.fixed import OutOfRange
 from cospan.types.placements import Mirrored
-from cospan.types.tensors import RecordType, Type, leaf_types
+from cospan.types.tensors import RecordType, Type, as_dtype, leaf_types
 
 
 @dataclass(frozen=True)

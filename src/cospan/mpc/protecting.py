@@ -23,10 +23,9 @@ from cospan.dialects.secure.plan import Plan
 from cospan.frontend.wire import has_wires
 from cospan.ir.op import Op, make_op
 from cospan.support.errors import CheckError, suggestion
-from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Mirrored, Placement, Replicated, as_placement
-from cospan.types.tensors import Type
+from cospan.types.tensors import Type, f64
 
 Params = Mapping[str, Any] | None
 

@@ -16,8 +16,7 @@ from cospan.graph.wiring import single
 from cospan.ir.structure import call_op
 from cospan.support.errors import caller
 from cospan.support.settings import whole
-from cospan.types.dtypes import as_dtype
-from cospan.types.tensors import UNKNOWN
+from cospan.types.tensors import UNKNOWN, as_dtype
 
 ONES, ZEROS = ("constant", 1.0), ("constant", 0.0)
 

@@ -8,8 +8,7 @@ from typing import Any
 import cospan as cs
 from cospan import CheckError, Copy, Diagram, Id, Wire, f32
 from cospan.nn.layer import ZEROS, Layer, body_of, count, flag, parameter
-from cospan.types.dtypes import as_dtype
-from cospan.types.tensors import MAX_RANK
+from cospan.types.tensors import MAX_RANK, as_dtype
 
 
 @lru_cache(maxsize=256)

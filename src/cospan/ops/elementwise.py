@@ -27,9 +27,14 @@ from cospan.ops.rules import (
     slope,
 )
 from cospan.types.claims import Condition
-from cospan.types.dtypes import (
+from cospan.types.tensors import (
     DType,
     DtypeVar,
+    NatType,
+    ScalarType,
+    TensorType,
+    Type,
+    WeakType,
     as_dtype,
     bool_,
     f16,
@@ -40,7 +45,6 @@ from cospan.types.dtypes import (
     promote,
     u64,
 )
-from cospan.types.tensors import NatType, ScalarType, TensorType, Type, WeakType
 
 
 def common_dtype(types: Sequence[Type]) -> Any:

@@ -37,9 +37,8 @@ from cospan.ops.rules import (
 )
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Dim, Size, exact_quotient, is_ragged, joined, minimum, product, same
-from cospan.types.dtypes import i64
 from cospan.types.ragged_shapes import has_ragged, ragged_reshape
-from cospan.types.tensors import MAX_RANK, NatType, ShapeVar, TensorType, Type, has_rank
+from cospan.types.tensors import MAX_RANK, NatType, ShapeVar, TensorType, Type, has_rank, i64
 
 
 def _shape_attribute(use: Use, open_ended: bool = False) -> tuple[Any, ...]:

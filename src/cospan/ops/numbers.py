@@ -13,8 +13,7 @@ from cospan.support.errors import CheckError
 from cospan.types import polynomial as ring
 from cospan.types.claims import Condition, decide_at_most, decide_equal
 from cospan.types.dims import Size, as_poly, as_size, bounds, is_ragged, maximum, minimum, power
-from cospan.types.dtypes import bool_, f64, i64
-from cospan.types.tensors import NatType, ScalarType, TensorType, Type, WeakType
+from cospan.types.tensors import NatType, ScalarType, TensorType, Type, WeakType, bool_, f64, i64
 
 Ratio = tuple[Size, Size]
 

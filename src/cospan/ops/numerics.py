@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.types.dtypes import bf16, f16
+from cospan.types.tensors import bf16, f16
 
 Array = NDArray[Any]
 

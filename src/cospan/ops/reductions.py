@@ -29,9 +29,21 @@ from cospan.ops.rules import (
 )
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import bounds, product
-from cospan.types.dtypes import DtypeVar, as_dtype, bf16, f16, f32, i64, integer_limits, u64
 from cospan.types.ragged_shapes import element_count, has_ragged
-from cospan.types.tensors import ShapeVar, TensorType, Type, has_rank
+from cospan.types.tensors import (
+    DtypeVar,
+    ShapeVar,
+    TensorType,
+    Type,
+    as_dtype,
+    bf16,
+    f16,
+    f32,
+    has_rank,
+    i64,
+    integer_limits,
+    u64,
+)
 
 
 def _accumulated(use: Use, x: TensorType) -> Any:

@@ -8,9 +8,8 @@ import numpy as np
 from cospan.ir.rules import Axes, Curve, Derivative, Label, Labels, RuleContext, Shape, V, Value, Work
 from cospan.ir.type_rules import as_tensor
 from cospan.types.dims import Size, is_ragged, product, total
-from cospan.types.dtypes import float_limits
 from cospan.types.placements import is_secret
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, float_limits
 
 Context = RuleContext[Value]
 Tangents = Sequence[Value | None]

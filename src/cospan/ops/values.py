@@ -13,8 +13,17 @@ from cospan.ir.type_rules import Mismatch, Use, as_tensor, axis_of, need_rank, n
 from cospan.ops.rules import copies, free
 from cospan.support.errors import suggestion
 from cospan.types.claims import Condition
-from cospan.types.dtypes import as_dtype, i64
-from cospan.types.tensors import DtypeType, NatType, RecordType, ScalarType, ShapeType, TensorType, Type
+from cospan.types.tensors import (
+    DtypeType,
+    NatType,
+    RecordType,
+    ScalarType,
+    ShapeType,
+    TensorType,
+    Type,
+    as_dtype,
+    i64,
+)
 
 
 def _constant(use: Use) -> Type:

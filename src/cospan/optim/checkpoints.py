@@ -15,7 +15,7 @@ from cospan.check.paths import is_under
 from cospan.library.updates import COPIES
 from cospan.optim.batches import arrays_of, checksum_of
 from cospan.optim.runs import FilePath, Run
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 
 DATA, LOSS = "checksum of data", "probes of loss"
 """The settings that stand for the data and the loss. The first release's checkpoints have neither."""

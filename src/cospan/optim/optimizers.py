@@ -18,7 +18,7 @@ from cospan.library.basics import working
 from cospan.library.updates import COPIES
 from cospan.support.errors import caller
 from cospan.support.settings import amount
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 
 Rate = float | Diagram | Callable[[Any], Any]
 

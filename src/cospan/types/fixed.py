@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cospan.support.errors import CheckError
-from cospan.types.dtypes import FAMILIES, DType
+from cospan.types.tensors import FAMILIES, DType
 
 _NAME = re.compile(r"fixed(64|128)\(\s*(\d{1,3})\s*,\s*(\d{1,3})\s*\)")
 

@@ -8,11 +8,12 @@ from cospan.support.errors import CheckError
 from cospan.types import dims
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, same_shape
-from cospan.types.dtypes import DType, DtypeVar
 from cospan.types.solve import solve
 from cospan.types.tensors import (
     UNKNOWN,
+    DType,
     DtypeType,
+    DtypeVar,
     NatType,
     RecordType,
     ScalarType,

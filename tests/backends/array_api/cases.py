@@ -6,7 +6,7 @@ import cospan as cs
 from cospan.backends.array_api.finding import library_of
 from cospan.ir.op import with_trait
 from cospan.ir.traits import Trait
-from cospan.types.dtypes import as_dtype, integer_limits
+from cospan.types.tensors import as_dtype, integer_limits
 
 
 def awkward(dtype):

@@ -10,7 +10,7 @@ import cospan as cs
 from cospan import nn
 from cospan.backends.array_api.domain import KINDS
 from cospan.ops import PRIMITIVES
-from cospan.types.dtypes import DTYPES
+from cospan.types.tensors import DTYPES
 from tests.backends.array_api.cases import assert_agrees
 from tests.random_programs.passes import NotApplicable, all_passes
 

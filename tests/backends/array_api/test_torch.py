@@ -9,7 +9,7 @@ import pytest
 
 import cospan as cs
 from cospan import f32, nn
-from cospan.types.dtypes import DTYPES
+from cospan.types.tensors import DTYPES
 from tests.backends.array_api.cases import SLOPES, assert_agrees, steered
 
 pytestmark = pytest.mark.frameworks

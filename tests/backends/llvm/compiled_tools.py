@@ -8,7 +8,7 @@ import textwrap
 import numpy as np
 
 import cospan as cs
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 
 rng = np.random.default_rng(0)
 

@@ -11,7 +11,7 @@ from cospan.backends.llvm.runtime.codegen import Translation
 from cospan.backends.llvm.runtime.ir import I64, PTR, VOID
 from cospan.backends.llvm.runtime.jit import compile_unit, load_code
 from cospan.backends.llvm.runtime.target import named_target, runs_here
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 
 DTYPE_NAMES = ["f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "bool"]
 DTYPES = [as_dtype(name) for name in DTYPE_NAMES]

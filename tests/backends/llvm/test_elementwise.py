@@ -11,7 +11,7 @@ import pytest
 from cospan.backends.llvm.elementwise import ELEMENTWISE, emit_bitcast, emit_cast, emit_elementwise
 from cospan.backends.llvm.runtime.jit import compile_unit
 from cospan.backends.llvm.runtime.memory import address, constant, load, store
-from cospan.types.dtypes import bool_, f32, f64, i32, u64
+from cospan.types.tensors import bool_, f32, f64, i32, u64
 from tests.backends.llvm.kernel_tools import DTYPES, FOREIGN_TARGETS, TARGETS, build, kernel, name_of
 
 pytestmark = [pytest.mark.emulated, pytest.mark.filterwarnings("ignore::RuntimeWarning")]

@@ -48,7 +48,7 @@ def test_each_dtype_maps_reduces_sorts_and_multiplies(dtype):
         )
 
     x, y = (rng.integers(0, 4, (5, 37)).astype(dtype) for _ in range(2))
-    types = [cs.types.dtypes.as_dtype(x.dtype)[5, 37]] * 2
+    types = [cs.types.tensors.as_dtype(x.dtype)[5, 37]] * 2
     assert_same(compiled(function, *types)(x, y), cs.trace(function, *types)(x, y), 0)
 
 

@@ -13,7 +13,7 @@ from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.jit import compile_unit, library_unit
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.backends.llvm.runtime.target import Target
-from cospan.types.dtypes import bf16, f16, f32, f64, u64
+from cospan.types.tensors import bf16, f16, f32, f64, u64
 from tests.backends.llvm.kernel_tools import DTYPES, FOREIGN_TARGETS, TARGETS, build, guarded, kernel, name_of
 
 pytestmark = pytest.mark.emulated

@@ -11,7 +11,7 @@ from cospan.backends.llvm.runtime.jit import compile_unit, library_unit, load_co
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.backends.llvm.runtime.target import host_target, named_target
 from cospan.support.errors import CospanError
-from cospan.types.dtypes import bf16, f16, f32, i64
+from cospan.types.tensors import bf16, f16, f32, i64
 from tests.backends.llvm.kernel_tools import DTYPES, TARGETS, assembly, build, guarded, kernel, name_of
 
 pytestmark = pytest.mark.emulated

@@ -13,7 +13,7 @@ import pytest
 from cospan.backends.llvm.runtime import threads
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.support.errors import CospanError
-from cospan.types.dtypes import i64
+from cospan.types.tensors import i64
 from tests.backends.llvm.kernel_tools import kernel
 
 pytestmark = pytest.mark.emulated

@@ -13,8 +13,7 @@ from cospan import Box, Id, Spider, f32, i64, nn
 from cospan.api.diagram import boxed
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.op import Constant, make_op
-from cospan.types.dtypes import DTYPES
-from cospan.types.tensors import as_type
+from cospan.types.tensors import DTYPES, as_type
 from tests.library.cases import CASES
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import cospan as cs
 from cospan import nn
 from cospan.frontend.control import flat
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 from tests.library.cases import CASES as NUMPY_CASES
 
 _OURS = """

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 End = int | float | Fraction
 """An exact number, or a float that is infinite."""

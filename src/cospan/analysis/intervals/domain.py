@@ -21,8 +21,7 @@ from cospan.analysis.intervals.rules import RULES, RuleContext, span
 from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError, CospanError
-from cospan.types.dtypes import DType, f64
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType, f64
 
 MAX_TRIPS = 256
 """A scan of at most so many steps is followed step by step. Other loops are widened until they settle."""

@@ -30,8 +30,7 @@ from cospan.analysis.intervals.arithmetic import (
 )
 from cospan.ir.program import Node
 from cospan.types.dims import Size, bounds, product
-from cospan.types.dtypes import DType, f32
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType, f32
 
 _FUNCTION_ULPS = 16
 _LARGEST_EXPONENT = 4096

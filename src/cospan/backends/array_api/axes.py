@@ -8,7 +8,7 @@ from cospan.backends.array_api.context import Rule, RuleContext
 from cospan.backends.array_api.elementwise import ordering, selecting, widened
 from cospan.backends.array_api.library import Array
 from cospan.library.basics import extreme
-from cospan.types.dtypes import bool_, i32, i64
+from cospan.types.tensors import bool_, i32, i64
 
 
 def _slice(ctx: RuleContext, x: Array) -> Array:

@@ -21,8 +21,7 @@ from cospan.ir.op import Op
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Dim
-from cospan.types.dtypes import as_dtype, i32
-from cospan.types.tensors import RecordType, TensorType, Type
+from cospan.types.tensors import RecordType, TensorType, Type, as_dtype, i32
 
 
 class OnArrays(Executable):

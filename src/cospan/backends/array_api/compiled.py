@@ -14,10 +14,9 @@ from cospan.backends.state import Memory
 from cospan.check.parameters import flatten
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
-from cospan.types.dtypes import DType, f32
 from cospan.types.patterns import symbols_of
 from cospan.types.solve import read_dims
-from cospan.types.tensors import Type, leaf_types
+from cospan.types.tensors import DType, Type, f32, leaf_types
 
 
 class _Device(Memory):

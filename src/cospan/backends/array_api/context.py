@@ -12,7 +12,7 @@ from cospan.support.caches import memoized
 from cospan.support.errors import located
 from cospan.types.claims import Condition
 from cospan.types.dims import Size, fold
-from cospan.types.dtypes import i32
+from cospan.types.tensors import i32
 
 Rule = Callable[..., Array]
 """`rule(ctx, *arrays)` gives the node's array."""

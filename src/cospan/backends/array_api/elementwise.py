@@ -6,8 +6,8 @@ from typing import Any
 
 from cospan.backends.array_api.context import Rule, RuleContext
 from cospan.backends.array_api.library import Array
-from cospan.types.dtypes import bool_, f32, f64, i8, i64
 from cospan.types.fixed import OutOfRange
+from cospan.types.tensors import bool_, f32, f64, i8, i64
 
 _RENAMED = {"rint": "round", "arctan2": "atan2"}
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cospan.backends.array_api.jax_rules import attach
 from cospan.backends.array_api.library import Array, Body, Derivative, Fault, Library
 from cospan.support.extras import require
-from cospan.types.dtypes import DType, as_dtype, f32, i64
+from cospan.types.tensors import DType, as_dtype, f32, i64
 
 jax = require("jax", extra="jax")
 lax = jax.lax

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cospan.ir.op import Op
 from cospan.ops import numerics
 from cospan.support.errors import CospanError
-from cospan.types.dtypes import DType, as_dtype, f32, f64, i64
+from cospan.types.tensors import DType, as_dtype, f32, f64, i64
 
 Array = Any
 Body = Callable[[Sequence[Array]], list[Array]]

@@ -12,7 +12,7 @@ from cospan.backends.array_api.library import Array, Body, Derivative, Fault, Li
 from cospan.check.arguments import as_array
 from cospan.ir.op import Op
 from cospan.support.extras import require
-from cospan.types.dtypes import DType, as_dtype, bf16, i16, i32, i64, u16, u32, u64
+from cospan.types.tensors import DType, as_dtype, bf16, i16, i32, i64, u16, u32, u64
 
 torch = require("torch", extra="torch")
 unpack_dual = torch.autograd.forward_ad.unpack_dual

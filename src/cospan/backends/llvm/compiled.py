@@ -22,9 +22,8 @@ from cospan.backends.state import Memory
 from cospan.graph.collector import paused_collector
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
-from cospan.types.dtypes import DType
 from cospan.types.patterns import symbols_of
-from cospan.types.tensors import TensorType, Type
+from cospan.types.tensors import DType, TensorType, Type
 
 _BOXES_OF_LLVM = 2_000
 """The IR of even a small program has as many objects as a graph of this many boxes."""

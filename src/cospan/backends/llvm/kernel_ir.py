@@ -7,7 +7,7 @@ import numpy as np
 
 from cospan.backends.llvm.views import Shape, View, reshaped_strides
 from cospan.types.dims import Size
-from cospan.types.dtypes import DType, i64
+from cospan.types.tensors import DType, i64
 
 REDUCTIONS = frozenset({"sum", "prod", "max", "min"})
 CUMULATIVE = frozenset({"cumsum", "cumprod"})

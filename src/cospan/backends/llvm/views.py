@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from numpy.typing import NDArray
 
 from cospan.types.dims import Size, exact_quotient, product
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 Shape = tuple[Size, ...]
 Role = Literal["input", "output", "state", "constant", "temporary", "operand", "scratch"]

@@ -6,8 +6,8 @@ from onnx import helper
 
 from cospan.support.errors import CheckError
 from cospan.types.dims import Size, substitute, symbols
-from cospan.types.dtypes import DTYPES, DType
 from cospan.types.solve import Reading, read_dims
+from cospan.types.tensors import DTYPES, DType
 
 CODES: dict[DType, int] = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DTYPES}
 DTYPE_OF_CODE = {code: dtype for dtype, code in CODES.items()}

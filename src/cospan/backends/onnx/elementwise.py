@@ -8,7 +8,7 @@ import numpy as np
 from cospan.backends.onnx.writer import Value, where
 from cospan.library.basics import working
 from cospan.ops.numerics import ERF_KNOTS_PER_UNIT, ERF_LIMIT, erf_series
-from cospan.types.dtypes import as_dtype, bool_, f32, f64, i64
+from cospan.types.tensors import as_dtype, bool_, f32, f64, i64
 
 Formula = Callable[..., Value]
 

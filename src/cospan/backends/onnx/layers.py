@@ -7,7 +7,7 @@ from typing import Any
 from cospan.backends.onnx.writer import RuleContext, Value
 from cospan.library.basics import as_tuple, front_axes
 from cospan.types.claims import decide_at_most
-from cospan.types.dtypes import f16, f32
+from cospan.types.tensors import f16, f32
 
 Rule = Callable[..., Value | None]
 

@@ -20,8 +20,7 @@ from cospan.ir.program import Program
 from cospan.ir.structure import is_scope
 from cospan.library.basics import Shape
 from cospan.support.errors import CospanError
-from cospan.types.dtypes import DType, f64, i64
-from cospan.types.tensors import NatType, RecordType, ShapeType, TensorType, Type, leaf_types
+from cospan.types.tensors import DType, NatType, RecordType, ShapeType, TensorType, Type, f64, i64, leaf_types
 
 
 def backend_for(graph: Graph[Op], name: str | None) -> Backend[ModelProto]:

@@ -15,7 +15,7 @@ from cospan.ir.program import Program
 from cospan.library.basics import Shape, extreme, replaced
 from cospan.support.errors import CospanError
 from cospan.types.dims import Size, product, same
-from cospan.types.dtypes import bool_, f32, f64, i32, i64, u64
+from cospan.types.tensors import bool_, f32, f64, i32, i64, u64
 
 _LAST, _FIRST = 2**63 - 1, -(2**63)
 

@@ -9,10 +9,10 @@ from cospan.backends.onnx.writer import Value, Writer
 from cospan.support.errors import CheckError
 from cospan.types.claims import Condition, without_zero_divisors
 from cospan.types.dims import Dim, Size, as_poly, as_size, fold
-from cospan.types.dtypes import f64, i64
 from cospan.types.feasibility import follows
 from cospan.types.overflow import WORD, grows_fast
 from cospan.types.polynomial import FLOOR, MAX_DEGREE, nested_atoms
+from cospan.types.tensors import f64, i64
 
 _LARGEST = 2.0**63 - 2.0**12  # Less what rounding the operands to floats may hide.
 

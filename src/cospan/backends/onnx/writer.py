@@ -15,7 +15,7 @@ from cospan.backends.onnx.boundary import CODES
 from cospan.ir.context import NodeContext
 from cospan.ir.program import Program
 from cospan.types.dims import Size, same
-from cospan.types.dtypes import DType, bf16, bool_, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
+from cospan.types.tensors import DType, bf16, bool_, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
 
 OPSET = 21
 _SINCE = {"BitCast": 26, "CumProd": 26}

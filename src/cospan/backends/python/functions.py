@@ -17,8 +17,7 @@ from cospan.ir.op import Constant
 from cospan.ir.program import Node, Program
 from cospan.support.errors import CospanError
 from cospan.types.dims import Dim, Size, substitute, symbols
-from cospan.types.dtypes import bf16, i64
-from cospan.types.tensors import TensorType, leaf_types
+from cospan.types.tensors import TensorType, bf16, i64, leaf_types
 
 _MAX_INLINE = 56
 """The longest expression that is written where it is used, and not on a line of its own."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.backends.python.syntax import call, expression, name, negated, numpy
-from cospan.types.dtypes import DType, as_dtype, bf16, bool_
+from cospan.types.tensors import DType, as_dtype, bf16, bool_
 
 _MAX_SPELLED_OUT = 32
 

@@ -14,8 +14,7 @@ from cospan.ir.traits import Trait
 from cospan.library.basics import extreme
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size, same
-from cospan.types.dtypes import DType, bf16, f16, f32, f64, u64
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType, bf16, f16, f32, f64, u64
 
 
 class Operand(NamedTuple):

@@ -28,10 +28,9 @@ from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
 from cospan.types.dims import Size, bounds, product, same
-from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Host
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, f64
 
 SUMS = ("add", "subtract", "sum", "cumsum", "scatter")
 ROUNDINGS = ("floor", "ceil", "rint")

@@ -3,8 +3,8 @@
 from cospan.dialects.fixed.guards import guarded
 from cospan.dialects.fixed.words import Word, choose
 from cospan.ir.builder import Value
-from cospan.types.dtypes import DType, f64, i64, integer_limits, u64
 from cospan.types.fixed import Fixed
+from cospan.types.tensors import DType, f64, i64, integer_limits, u64
 
 
 def scaled(x: Value, fraction: int, ring: int, magnitude_bits: int) -> Word:

@@ -9,9 +9,8 @@ from cospan.ir.op import REQUIRED, Primitive, declare
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, Use, as_tensor
 from cospan.ops.rules import BROADCAST
-from cospan.types.dtypes import bool_
 from cospan.types.fixed import Fixed, OutOfRange
-from cospan.types.tensors import Type
+from cospan.types.tensors import Type, bool_
 
 
 def _guarding(message: str) -> Callable[..., Any]:

@@ -37,10 +37,9 @@ from cospan.ir.builder import Value
 from cospan.ir.op import with_trait
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
-from cospan.types.dtypes import bool_, f64, i64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Additive, Host, Mirrored, is_secret
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, bool_, f64, i64
 
 
 class Extended(NamedTuple):

@@ -17,9 +17,8 @@ from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 from cospan.support.errors import CospanError
-from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, f64
 
 
 @memoized

@@ -3,7 +3,7 @@
 from cospan.dialects.fixed.words import Word
 from cospan.ir.builder import Value
 from cospan.types.dims import bounds, minimum
-from cospan.types.dtypes import f64, i64, u64
+from cospan.types.tensors import f64, i64, u64
 
 _EXACT_DEPTH = 512
 """The longest sum whose estimate in f64 is certain to be good enough; see `_short_product`."""

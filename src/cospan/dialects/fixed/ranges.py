@@ -20,10 +20,9 @@ from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 from cospan.support.errors import Origin
 from cospan.types.dims import Size, same
-from cospan.types.dtypes import f64
 from cospan.types.fixed import Fixed, fixed64
 from cospan.types.placements import is_secret
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, f64
 
 _APPROXIMATE = {*with_trait(Trait.FLOATING), "divide", "power", "sigmoid", "silu", "softmax"} - {"rint"}
 _KEEP_SIGNS = ("divide", "exp", "sqrt", "power", "prod", "cumprod")

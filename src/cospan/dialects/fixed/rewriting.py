@@ -11,10 +11,9 @@ from cospan.ir.builder import Builder, Value
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, make_op
 from cospan.ir.program import Node, Program
-from cospan.types.dtypes import bool_, f64, i64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Placement
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, bool_, f64, i64
 
 V = TypeVar("V")
 

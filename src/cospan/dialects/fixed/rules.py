@@ -13,9 +13,8 @@ from cospan.ir.builder import Value
 from cospan.ir.op import with_trait
 from cospan.ir.program import Node
 from cospan.ir.traits import Trait
-from cospan.types.dtypes import DType, f64, i64, u64
 from cospan.types.fixed import Fixed
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType, f64, i64, u64
 
 RULES: RuleTable[Word | Value] = RuleTable()
 """Each takes the node, the fixed-point dtype of its operands (or else of its result), and the operands."""

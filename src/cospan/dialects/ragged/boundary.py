@@ -28,10 +28,9 @@ from cospan.types.dims import (
     symbols,
     totalled,
 )
-from cospan.types.dtypes import as_dtype, i64
 from cospan.types.patterns import Clash, match, parts, symbols_of
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import NatType, RecordType, ShapeType, TensorType, Type
+from cospan.types.tensors import NatType, RecordType, ShapeType, TensorType, Type, as_dtype, i64
 
 
 def is_ragged_type(type_: Type) -> bool:

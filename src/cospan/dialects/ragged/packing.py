@@ -11,8 +11,7 @@ from cospan.ir.builder import Builder, Value
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.types.dims import Dim, same
-from cospan.types.dtypes import i64
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, i64
 
 
 def packed_type(type_: TensorType, rows: Rows | None) -> TensorType:

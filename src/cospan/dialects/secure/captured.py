@@ -17,8 +17,7 @@ from cospan.graph.wiring import single
 from cospan.ir.op import Constant, Op, make_op
 from cospan.ir.structure import call_op
 from cospan.support.errors import CheckError
-from cospan.types.dtypes import as_dtype
-from cospan.types.tensors import TensorType, Type
+from cospan.types.tensors import TensorType, Type, as_dtype
 
 _PREFIX = "captured"
 

@@ -33,9 +33,9 @@ from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
 from cospan.support.errors import CheckError
 from cospan.types.dims import bounds
-from cospan.types.dtypes import bool_, f64, i64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Additive, Host, Mirrored, Placement, Replicated, is_secret
+from cospan.types.tensors import bool_, f64, i64
 
 TESTED = Operation("tested", None)
 """The box `op` on shares. Its second result says which elements of the first are right."""

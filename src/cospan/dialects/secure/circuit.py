@@ -16,8 +16,7 @@ from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
 from cospan.ops import PRIMITIVES
 from cospan.support.errors import CheckError
-from cospan.types.dtypes import DType
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType
 
 Group = frozenset[str]
 

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from cospan.ir.op import REQUIRED
 from cospan.ir.type_rules import Mismatch, Use, primitive
 from cospan.support.extras import require
-from cospan.types.dtypes import DType, as_dtype, u8
-from cospan.types.tensors import TensorType, Type
+from cospan.types.tensors import DType, TensorType, Type, as_dtype, u8
 
 TOKEN = TensorType(u8, (0,))
 """A wire with no content. Sends and receives pass it on, which orders them and keeps them alive."""

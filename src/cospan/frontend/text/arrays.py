@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cospan.frontend.text.limits import MAX_CHARACTERS, MAX_DIGITS
 from cospan.support.errors import FormatError
-from cospan.types.dtypes import DType, as_dtype, bf16, integer_limits
+from cospan.types.tensors import DType, as_dtype, bf16, integer_limits
 
 TOO_LONG = f"a text has at most {MAX_CHARACTERS:,} characters; a .safetensors file keeps arrays out of it"
 _NAN_BITS = "nan:0x"

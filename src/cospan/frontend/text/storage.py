@@ -13,7 +13,7 @@ from cospan.frontend.text.value_writer import CONSTANT_KEYS
 from cospan.frontend.text.writer import write
 from cospan.support.errors import CheckError, FormatError
 from cospan.support.files import replacing, write_atomically
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 
 TEXT, TENSORS = ".cospan", ".safetensors"
 

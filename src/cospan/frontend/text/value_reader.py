@@ -11,13 +11,15 @@ from cospan.frontend.text.tokens import WORDS, Cursor
 from cospan.ir.op import Constant, Operand
 from cospan.support.errors import suggestion
 from cospan.types.dims import Dim, RaggedDim, Size
-from cospan.types.dtypes import DTYPES, DType, DtypeVar
 from cospan.types.fixed import fixed64, fixed128
 from cospan.types.parse import MAX_LENGTH, parse_size
 from cospan.types.placements import Additive, Host, Mirrored, Placement, Replicated
 from cospan.types.tensors import (
+    DTYPES,
     UNKNOWN,
+    DType,
     DtypeType,
+    DtypeVar,
     NatType,
     OpaqueType,
     RecordType,

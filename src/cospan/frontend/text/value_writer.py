@@ -17,13 +17,14 @@ from cospan.support.errors import FormatError
 from cospan.types import atoms
 from cospan.types import polynomial as ring
 from cospan.types.dims import Dim, RaggedDim, Size, same
-from cospan.types.dtypes import DType, DtypeVar, as_dtype
 from cospan.types.parse import parse_size
 from cospan.types.placements import Placement
 from cospan.types.printing import show
 from cospan.types.tensors import (
     UNKNOWN,
+    DType,
     DtypeType,
+    DtypeVar,
     NatType,
     OpaqueType,
     RecordType,
@@ -31,6 +32,7 @@ from cospan.types.tensors import (
     ShapeType,
     ShapeVar,
     TensorType,
+    as_dtype,
 )
 
 CONSTANT_KEYS = "cospan/constant/"

@@ -15,8 +15,7 @@ from cospan.ir.program import Program
 from cospan.support.errors import CheckError
 from cospan.support.extras import require
 from cospan.types.dims import Dim
-from cospan.types.dtypes import as_dtype
-from cospan.types.tensors import RecordType, TensorType, Type
+from cospan.types.tensors import RecordType, TensorType, Type, as_dtype
 
 ROWS = Dim("rows", min=1)
 

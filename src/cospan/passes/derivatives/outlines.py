@@ -10,8 +10,7 @@ from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.passes.derivatives.rules import is_real
 from cospan.passes.derivatives.variables import PARAMS
 from cospan.types.dims import same_shape
-from cospan.types.dtypes import DtypeVar
-from cospan.types.tensors import UNKNOWN, RecordType, TensorType, Type, leaf_types
+from cospan.types.tensors import UNKNOWN, DtypeVar, RecordType, TensorType, Type, leaf_types
 
 
 def outline(op: Op, types: tuple[Type, ...]) -> Typing:

@@ -15,8 +15,7 @@ from cospan.ops.rules import summed
 from cospan.passes.derivatives.nodes import program_of
 from cospan.passes.derivatives.rules import is_real, or_zeros
 from cospan.support.errors import suggestion
-from cospan.types.dtypes import DtypeVar
-from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type, leaf_types
+from cospan.types.tensors import DtypeVar, NatType, RecordType, ScalarType, TensorType, Type, leaf_types
 
 PARAMS = "params"
 

@@ -11,9 +11,20 @@ from cospan.ir.op import Op
 from cospan.passes.rewriting.nested import Types, declared_types, has_scopes, see_through, survey
 from cospan.support.errors import CheckError, Undecidable
 from cospan.types.dims import Dim
-from cospan.types.dtypes import DTYPES, DType, DtypeVar, bool_, f32, f64, i32
 from cospan.types.patterns import Bindings, Clash, is_generic, match, parts
-from cospan.types.tensors import UNKNOWN, ShapeVar, TensorType, Type
+from cospan.types.tensors import (
+    DTYPES,
+    UNKNOWN,
+    DType,
+    DtypeVar,
+    ShapeVar,
+    TensorType,
+    Type,
+    bool_,
+    f32,
+    f64,
+    i32,
+)
 
 When = Callable[..., Any]
 

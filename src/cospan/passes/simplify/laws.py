@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cospan.analysis.intervals.arithmetic import float_limits, integer_range
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 NO_MOVE = "drop a move that changes nothing"
 

@@ -15,8 +15,7 @@ from cospan.ir.op import Op, Operand
 from cospan.ir.patterns import Pattern, Tree, small_constant
 from cospan.passes.simplify.laws import Law
 from cospan.passes.simplify.simplifier import Simplifier
-from cospan.types.dtypes import as_dtype
-from cospan.types.tensors import UNKNOWN, DtypeType, ShapeType, Type
+from cospan.types.tensors import UNKNOWN, DtypeType, ShapeType, Type, as_dtype
 
 
 def input_names(law: Law) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from cospan.backends.llvm.runtime.builder import Builder, lanes_of, shaped
 from cospan.backends.llvm.runtime.halves import rounded
 from cospan.backends.llvm.runtime.ir import F32, F64, I32, I64
 from cospan.backends.llvm.runtime.memory import from_storage, register_type, storage_type, to_storage
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 
 def _rounded_to_odd(x: Lanes) -> Lanes:

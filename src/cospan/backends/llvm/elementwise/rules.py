@@ -13,7 +13,7 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder
 from cospan.backends.llvm.runtime.halves import rounded
 from cospan.support.errors import CospanError
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 Emitter = Callable[..., Lanes]
 

@@ -16,7 +16,7 @@ from cospan.backends.llvm.runtime import ir, memory
 from cospan.backends.llvm.runtime.builder import Builder, Index
 from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import element_count, quotient
-from cospan.types.dtypes import DType, f32, f64
+from cospan.types.tensors import DType, f32, f64
 
 _COMBINE = {
     "sum": FUSED_ADD,

@@ -12,7 +12,7 @@ from cospan.backends.llvm.runtime import ir, memory
 from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 _LONG_ROW = 96
 _MOST_DIGIT_BITS = 11

@@ -8,8 +8,8 @@ from cospan.backends.llvm.steps import Branch, Failure, LeaveUnless, Read, Repea
 from cospan.backends.llvm.views import Buffer, whole
 from cospan.ir.program import Node
 from cospan.types.dims import Size, maximum
-from cospan.types.dtypes import i64
 from cospan.types.fixed import OutOfRange
+from cospan.types.tensors import i64
 
 
 def _loads(buffers: Sequence[Buffer]) -> list[Formula]:

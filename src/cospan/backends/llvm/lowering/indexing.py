@@ -8,7 +8,7 @@ from cospan.backends.llvm.steps import Failure
 from cospan.backends.llvm.views import Shape, View, replaced
 from cospan.ir.program import Node
 from cospan.types.dims import Size
-from cospan.types.dtypes import bool_, i64, u64
+from cospan.types.tensors import bool_, i64, u64
 
 
 def _checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -> Formula:

@@ -8,7 +8,7 @@ from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import Buffer, Shape, View
 from cospan.ir.program import Node
 from cospan.types.dims import Size
-from cospan.types.dtypes import bf16, f16, f32, u8
+from cospan.types.tensors import bf16, f16, f32, u8
 
 
 def matmul(scope: Scope, node: Node) -> list[Formula]:

@@ -16,7 +16,7 @@ from cospan.backends.llvm.steps import SYMBOL_PREFIX, Failure, Read, Require, St
 from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, whole
 from cospan.ir.program import Node, Program
 from cospan.types.dims import Dim, Size, bounds
-from cospan.types.dtypes import DType, i64
+from cospan.types.tensors import DType, i64
 
 Rule = Callable[["Scope", Node], Sequence[Formula]]
 

@@ -12,7 +12,7 @@ from cospan.backends.llvm.views import Shape, element_count, quotient, replaced
 from cospan.ir.program import Node
 from cospan.ir.traits import Trait
 from cospan.types.dims import Size
-from cospan.types.dtypes import DType, bool_, f32, f64, i64, u64
+from cospan.types.tensors import DType, bool_, f32, f64, i64, u64
 
 _SHARED_REDUCTION = 1 << 18
 

@@ -12,7 +12,7 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Closure, Index, Int
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, load, store
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 # epilogue(batch indices, row, column, value, count) stores `value`, a vector of finished elements of one row.
 # It sees each element once. Where `count` is not None, only that many lanes are real.

@@ -15,7 +15,7 @@ from cospan.backends.llvm.products.tiles import multiply_add
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Int
 from cospan.backends.llvm.runtime.memory import address, constant, load, store
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 _TALLEST = 8
 _FEW_ROWS = 2

@@ -9,7 +9,7 @@ from cospan.backends.llvm.runtime.ir import I64, PTR, VOID
 from cospan.backends.llvm.runtime.jit import FAMILIES
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.backends.llvm.runtime.target import Target
-from cospan.types.dtypes import DType, as_dtype
+from cospan.types.tensors import DType, as_dtype
 
 _PANELS_A_TASK = 8
 

@@ -13,7 +13,7 @@ from cospan.backends.llvm.runtime.halves import is_half
 from cospan.backends.llvm.runtime.ir import I64, PTR
 from cospan.backends.llvm.runtime.memory import itemsize, load
 from cospan.backends.llvm.runtime.target import Target
-from cospan.types.dtypes import DType, f32, i16
+from cospan.types.tensors import DType, f32, i16
 
 # The most rows for which streaming the right operand once a row beats tiling it, by its layout.
 FEW_ROWS = {"packed": 1, "rows": 3, "columns": 4}

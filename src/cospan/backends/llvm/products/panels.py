@@ -9,7 +9,7 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.ir import I32, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, load, store
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 
 def is_paired(dtype: DType) -> bool:

@@ -10,7 +10,7 @@ from cospan.backends.llvm.runtime.builder import Builder, Index, Unit
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import I1, I32, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, constant, load, store
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 _UNROLL = 4
 

@@ -16,7 +16,7 @@ from cospan.backends.llvm.products.job import Kernel
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.jit import shared_library
 from cospan.backends.llvm.runtime.target import Target, host_target
-from cospan.types.dtypes import as_dtype
+from cospan.types.tensors import as_dtype
 
 _SLAB_BYTES = 128 << 20
 _PACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p)

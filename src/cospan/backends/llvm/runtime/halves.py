@@ -5,7 +5,7 @@ from __future__ import annotations
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, lanes_of, shaped
 from cospan.backends.llvm.runtime.ir import F32, I16, I32
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 _REBIAS = (127 - 15) << 23
 _SMALLEST_NORMAL_F16 = (127 - 14) << 23

@@ -9,7 +9,7 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, lanes_of, shaped
 from cospan.backends.llvm.runtime.halves import is_half, narrow, widen
 from cospan.backends.llvm.runtime.ir import F32, F64, I1, I8, I64, PTR, VOID
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 
 def itemsize(dtype: DType) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 
 from cospan.support.errors import CospanError
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 
 @dataclass(frozen=True)

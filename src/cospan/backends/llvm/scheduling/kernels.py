@@ -10,7 +10,7 @@ from cospan.backends.llvm.kernel_ir import cost
 from cospan.backends.llvm.steps import SYMBOL_PREFIX, Group, Stage
 from cospan.backends.llvm.views import Buffer, Role, Shape, View, element_count, quotient
 from cospan.types.dims import Dim, Size, maximum
-from cospan.types.dtypes import DType, f32, f64, u8
+from cospan.types.tensors import DType, f32, f64, u8
 
 TILE_ELEMENTS = 2048
 """Elements of one value in a tile: few enough for several values to stay in the first-level cache."""

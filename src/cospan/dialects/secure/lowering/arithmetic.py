@@ -22,8 +22,8 @@ from cospan.dialects.secure.protocols import bits, functions
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Bilinear, Secret, Shared, combine
 from cospan.ir.builder import Value
-from cospan.types.dtypes import DType, bool_, f64, i64, integer_limits
 from cospan.types.fixed import Fixed
+from cospan.types.tensors import DType, bool_, f64, i64, integer_limits
 
 _LARGEST_EXPONENT = 64
 

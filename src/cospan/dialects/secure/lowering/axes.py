@@ -18,7 +18,7 @@ from cospan.dialects.secure.protocols.shares import Secret, Shared, combine
 from cospan.ir.op import with_trait
 from cospan.ir.traits import Trait
 from cospan.types.dims import Size, product
-from cospan.types.dtypes import bool_
+from cospan.types.tensors import bool_
 
 INDEX_PORTS = {"gather": 1, "scatter": 1, "update_slice": 2}
 

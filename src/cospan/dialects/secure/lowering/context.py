@@ -21,8 +21,8 @@ from cospan.ir.builder import Value
 from cospan.ir.program import Node
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Size
-from cospan.types.dtypes import DType, bool_, f64, u64
 from cospan.types.fixed import Fixed
+from cospan.types.tensors import DType, bool_, f64, u64
 
 RULES: RuleTable[Held] = RuleTable()
 """Each takes a `RuleContext`, and then the operands, of which at least one is secret."""

@@ -12,10 +12,9 @@ from cospan.dialects.secure.messages import KEY
 from cospan.ir.builder import Value
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program, Signature
-from cospan.types.dtypes import i64
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Host, Placement, is_secret
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, i64
 
 
 class CircuitLowering(Lowering):

@@ -32,10 +32,9 @@ from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
 from cospan.types.dims import same_shape
-from cospan.types.dtypes import bool_, i64
 from cospan.types.fixed import Fixed
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
+from cospan.types.tensors import RecordType, TensorType, Type, bool_, i64, leaf_types
 
 WHOLE = ("sigmoid", "silu", "softmax")
 """Definitions with a protocol of their own, which is right where their formulas would overflow."""

@@ -16,10 +16,9 @@ from cospan.dialects.secure.circuit import Circuit, Group
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret, Shared, Split, reveal
 from cospan.ir.builder import Value
-from cospan.types.dtypes import DType, bool_
 from cospan.types.fixed import Fixed, fixed64
 from cospan.types.placements import Host, Placement, Replicated
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType, bool_
 
 Held = Value | Word | Number | Secret
 Slot = tuple[TensorType, Group]

@@ -11,7 +11,7 @@ from cospan.dialects.fixed.words import Word, width_for
 from cospan.dialects.secure.protocols.shares import Secret, Shared, Split, Trio, combine
 from cospan.ir.builder import Value
 from cospan.support.caches import memoized
-from cospan.types.dtypes import u8
+from cospan.types.tensors import u8
 
 
 def _xor_shares(trio: Trio, third: Word, pair: Word) -> tuple[Shared, Shared]:

@@ -16,10 +16,9 @@ from cospan.dialects.secure.messages import fresh_key, key_stream
 from cospan.dialects.secure.running.segments import Array
 from cospan.ir.builder import Builder
 from cospan.support.errors import CheckError
-from cospan.types.dtypes import DType, as_dtype, bool_
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Host
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import DType, TensorType, as_dtype, bool_
 
 
 class Shares:

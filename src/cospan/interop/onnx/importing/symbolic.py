@@ -14,7 +14,7 @@ from cospan.ir.traits import Trait
 from cospan.support.errors import Undecidable
 from cospan.types.claims import decide_at_most, decide_equal
 from cospan.types.dims import Dim, Size, maximum, minimum
-from cospan.types.dtypes import DType
+from cospan.types.tensors import DType
 
 Array = NDArray[Any]
 

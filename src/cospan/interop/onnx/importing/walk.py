@@ -31,7 +31,7 @@ from cospan.interop.onnx.importing.table import (
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import cast, dtype_of, shape_of, tensor
 from cospan.support.errors import CospanError, FormatError, Undecidable
-from cospan.types.dtypes import DType, i32, i64
+from cospan.types.tensors import DType, i32, i64
 
 Attributes = Mapping[str, onnx.AttributeProto]
 _INVALID = (CospanError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError)

@@ -13,7 +13,7 @@ from cospan.interop.onnx.importing.walk import NodeError, Subgraph
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import cast, moved, positions, reshape, reversed_along
 from cospan.types.dims import maximum
-from cospan.types.dtypes import i64
+from cospan.types.tensors import i64
 
 _MOST_UNROLLED = 256
 _ENDLESS = 2**31 - 1

@@ -28,7 +28,7 @@ from cospan.library.basics import (
     where,
 )
 from cospan.types.dims import exact_quotient
-from cospan.types.dtypes import DType, bool_, f64
+from cospan.types.tensors import DType, bool_, f64
 
 _ALIKE = {
     "Abs": "absolute", "Acos": "arccos", "Acosh": "arccosh", "Add": "add", "And": "bitwise_and",

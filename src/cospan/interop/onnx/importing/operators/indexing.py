@@ -33,7 +33,7 @@ from cospan.library.basics import (
 )
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, product, same
-from cospan.types.dtypes import i64, u64
+from cospan.types.tensors import i64, u64
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
 

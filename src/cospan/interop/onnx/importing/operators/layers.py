@@ -34,7 +34,7 @@ from cospan.library.basics import (
 from cospan.library.joining import padded
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import product, same
-from cospan.types.dtypes import DType, f16
+from cospan.types.tensors import DType, f16
 
 rule("MatMul")(partial(emit, "matmul"))
 

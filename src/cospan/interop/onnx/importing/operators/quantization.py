@@ -18,7 +18,7 @@ from cospan.library.basics import (
     sliced,
 )
 from cospan.types.dims import product, same
-from cospan.types.dtypes import DType, f32, f64, i32, integer_limits, u8
+from cospan.types.tensors import DType, f32, f64, i32, integer_limits, u8
 
 
 def _spread(values: Wire, x: Wire, axis: int, block_size: int = 0) -> Wire:

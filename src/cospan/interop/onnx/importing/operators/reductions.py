@@ -30,7 +30,7 @@ from cospan.library.basics import (
     working,
 )
 from cospan.library.joining import padded
-from cospan.types.dtypes import i64
+from cospan.types.tensors import i64
 
 
 def _floats(x: Wire) -> Wire:

@@ -34,7 +34,7 @@ from cospan.library.basics import (
     working,
 )
 from cospan.types.dims import Size, product, same
-from cospan.types.dtypes import f64, i64
+from cospan.types.tensors import f64, i64
 
 Taps = list[tuple[Wire, Wire]]
 """Positions, and their weights."""

@@ -30,7 +30,7 @@ from cospan.library.basics import (
 from cospan.library.joining import padded
 from cospan.library.slices import python_slice
 from cospan.types.dims import Dim, Size, maximum, minimum, product, same
-from cospan.types.dtypes import DType, i64
+from cospan.types.tensors import DType, i64
 
 _ENDLESS = 2**31 - 1
 """From here on, the end of a slice stands for the end of an axis whose size is not known."""

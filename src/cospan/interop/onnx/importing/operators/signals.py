@@ -23,7 +23,7 @@ from cospan.library.basics import (
     working,
 )
 from cospan.types.dims import Size, minimum
-from cospan.types.dtypes import f64
+from cospan.types.tensors import f64
 
 
 def _transformed(x: Wire, length: Size, inverse: bool, onesided: bool) -> Wire:

@@ -30,7 +30,7 @@ from cospan.library.joining import padded
 from cospan.library.windows import sliding_patches
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size, maximum, minimum, product
-from cospan.types.dtypes import i64
+from cospan.types.tensors import i64
 
 AUTO_PAD = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 Ints = tuple[int, ...]

@@ -3,7 +3,7 @@
 import operator
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -11,12 +11,11 @@ from cospan.backends.backend import Backend, Options, Params
 from cospan.backends.executable import Compiled
 from cospan.backends.llvm.explain import Explanation, explain
 from cospan.backends.llvm.lowering.rules import RULES, lower_to_stages
-from cospan.backends.llvm.running.loading import Trampoline
-from cospan.backends.llvm.running.machine import Machine
+from cospan.backends.llvm.running.machine import Machine, Trampoline
 from cospan.backends.llvm.running.memory import Array, guards_pages
 from cospan.backends.llvm.running.records import flattened, outline_of, rebuilt
 from cospan.backends.llvm.runtime.pool import MAX_THREADS
-from cospan.backends.llvm.runtime.stacks import require_room, this_thread
+from cospan.backends.llvm.runtime.threads import require_room, this_thread
 from cospan.backends.llvm.scheduling.plan import make_plan
 from cospan.backends.state import Memory
 from cospan.graph.collector import paused_collector
@@ -165,10 +164,14 @@ class Native(Compiled):
         )
 
 
-def _checked_threads(threads: Any) -> int | None:
+def _checked_threads(threads: object) -> int | None:
     if threads is None:
         return None
-    if isinstance(threads, bool) or not hasattr(threads, "__index__") or not 1 <= threads <= MAX_THREADS:
+    if (
+        isinstance(threads, bool)
+        or not isinstance(threads, SupportsIndex)
+        or not 1 <= int(threads) <= MAX_THREADS
+    ):
         raise CheckError(f"threads is a count from 1 to {MAX_THREADS}, not {threads!r:.80}")
     return operator.index(threads)
 

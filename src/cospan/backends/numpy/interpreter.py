@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.backends.numpy.blocking import BLOCK, blocked_stretches, has_rows
-from cospan.backends.numpy.peepholes import idiom
-from cospan.backends.numpy.shortcuts import SHORTCUTS, Known
+from cospan.backends.numpy.peepholes import SHORTCUTS, Known, idiom
 from cospan.backends.numpy.unrolling import failed_step, unrolled
 from cospan.ir.attributes import with_sizes
 from cospan.ir.dce import live_steps

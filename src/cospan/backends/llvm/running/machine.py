@@ -1,34 +1,68 @@
 """A loaded plan, run on flat lists of arrays. It makes a frame for each set of dims, and keeps it."""
 
+import ctypes
 import itertools
 import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from cospan.backends.llvm import frame
-from cospan.backends.llvm.emitting.driver import DRIVER, kernel_name
-from cospan.backends.llvm.emitting.trampoline import CALL_PYTHON, TRAMPOLINE_LIBRARY
+from cospan.backends.llvm.emitting.driver import DRIVER, emit_units, fingerprint, kernel_name
+from cospan.backends.llvm.emitting.trampoline import CALL_PYTHON, TRAMPOLINE, TRAMPOLINE_LIBRARY
 from cospan.backends.llvm.lowering.weights import snapshot
 from cospan.backends.llvm.running import memory
 from cospan.backends.llvm.running.layout import Layout, Layouts, value_of
-from cospan.backends.llvm.running.loading import Trampoline, load_plan, trampoline_for
 from cospan.backends.llvm.running.memory import Arena, Array, address_of
-from cospan.backends.llvm.runtime.jit import shared_library
-from cospan.backends.llvm.runtime.threads import thread_count, usable_cpus
+from cospan.backends.llvm.runtime.jit import load_cached, shared_library
+from cospan.backends.llvm.runtime.threads import LOCK, thread_count, usable_cpus
 from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER, Plan
 from cospan.backends.llvm.views import Buffer
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CospanError, located
 
+Trampoline = Callable[[tuple[Any, ...]], Any]
+
 _FRAMES_KEPT = 256
 _WORK_WITH_LOCK = 200_000
 """Below this, handing the interpreter's lock over and back would cost more than the call."""
 _BYTE = np.dtype(np.uint8)
+_ONE_ARGUMENT = 0x0008  # METH_O
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+@cache
+def _trampoline_method() -> _MethodDef:
+    library = shared_library(TRAMPOLINE_LIBRARY)
+    method = _MethodDef(b"compiled", library.address(TRAMPOLINE), _ONE_ARGUMENT, None)
+    # Functions point at the method, and may be freed after this module is: it must never go.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, method)))
+    return method
+
+
+def trampoline_for(registers: object) -> Trampoline:
+    """The trampoline as a built-in function that owns a frame."""
+    with LOCK:
+        method = _trampoline_method()
+    function: Trampoline = _new_function(ctypes.addressof(method), registers, None)
+    return function
 
 
 class Registers(np.ndarray[Any, Any]):
@@ -66,7 +100,7 @@ class Machine:
         self._threads = threads
         self._cpus = usable_cpus()
         self.guards = memory.guards_pages()
-        self._library = load_plan(plan)
+        self._library = load_cached(fingerprint(plan), lambda: emit_units(plan))
         self._layouts = Layouts(plan)
         self._lanes: list[_Lane] = []
         self._symbols = [name for name in plan.registers if isinstance(name, str)]

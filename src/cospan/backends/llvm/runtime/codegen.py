@@ -12,8 +12,8 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from cospan.backends.llvm.runtime.builder import Unit
-from cospan.backends.llvm.runtime.stacks import roomy_stacks
 from cospan.backends.llvm.runtime.target import Target
+from cospan.backends.llvm.runtime.threads import roomy_stacks
 
 # JITLink keeps code and constants together, so short offsets reach. Windows lacks it and needs long ones.
 USES_JITLINK = os.name != "nt"

@@ -119,7 +119,10 @@ def _lowering(target: Backend[object], dialects: Sequence[Dialect]) -> Lower:
     lowering: Lower = plain
     for dialect in dialects:
         lowering = partial(dialect.lower, lower=lowering)
-    return lowering
+    if not dialects or dialects[-1].is_final:
+        return lowering
+    # A dialect may write primitives that the target lacks.
+    return lambda source: decompose(lowering(source), target.supports, target.keeps)
 
 
 def cached(source: Source, backend: Backend[T]) -> T:

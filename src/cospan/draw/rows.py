@@ -7,9 +7,8 @@ from cospan.check.checked import Checked, Failure
 from cospan.check.lower import Tensors, lower
 from cospan.dialects.ragged.analysis import Conflict, follow_rows
 from cospan.dialects.ragged.boundary import is_ragged_type
-from cospan.dialects.ragged.each_row import nodes_of
 from cospan.draw.flattening import MOST_CHECKED
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, nodes_of
 from cospan.support.errors import CheckError
 
 _Where = tuple[int, ...]

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from cospan.ir.op import Op
+from cospan.ir.op import Op, flat
 from cospan.support.errors import Origin
 from cospan.types.claims import Condition
+from cospan.types.dims import Dim, symbols
 from cospan.types.tensors import TensorType, Type
 
 
@@ -45,6 +46,11 @@ class Node:
     origin: Origin | None = None
     path: tuple[str, ...] = ()
 
+    def sizes(self) -> Iterator[Dim]:
+        """The dims in its results and attributes."""
+        values = flat((*(type.shape for type in self.types), *self.op.attrs.values()))
+        return (size for size in values if isinstance(size, Dim))
+
     def details(self, types: Sequence[TensorType]) -> Iterator[str]:
         """For an error: where the node lies and what it gets, given the types of its program's wires."""
         if self.path:
@@ -79,3 +85,18 @@ class Program:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Program, tuple(getattr(self, each.name) for each in fields(self) if each.init)
+
+
+def nodes_of(program: Program) -> Iterator[Node]:
+    """Its nodes, and those of their bodies at any depth."""
+    for node in program.steps:
+        yield node
+        for body in node.bodies:
+            yield from nodes_of(body)
+
+
+def symbols_in(program: Program) -> set[Dim]:
+    """The symbols in the types and the attributes of a program and its bodies."""
+    sizes = {size for wire in program.inputs for size in program.types[wire].shape}
+    sizes.update(size for node in nodes_of(program) for size in node.sizes())
+    return {symbol for size in sizes for symbol in symbols(size)}

@@ -75,6 +75,16 @@ WHILE_LOOP = declare(
     )
 )
 
+EACH_ROW = Operation(
+    "each_row", traits=Trait.CONTROL, defaults={"symbols": REQUIRED, "limits": REQUIRED, "starts": REQUIRED}
+)
+"""The loop over the rows of a packed batch. Only programs have it, so no diagram or file can name it.
+
+`each_row(table, *args)`: for each row of the table, `symbols` take its values, which are at most `limits`.
+The body gets `args` whole, and cuts its row out of them with slices. Its result `i` is written along axis 0
+of the node's result `i`, from `starts[i]`. The rows tile each result exactly.
+"""
+
 BODIES = {
     "call": ("body",),
     "cond": ("if_true", "if_false"),

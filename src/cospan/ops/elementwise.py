@@ -10,7 +10,7 @@ import numpy as np
 from cospan.ir.op import REQUIRED, Op, Primitive, declare, with_trait
 from cospan.ir.rules import Curve, Derivative, Value
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_dtype, primitive
+from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_dtype
 from cospan.ops import numerics
 from cospan.ops.numbers import compared, is_number, on_numbers, require_float
 from cospan.ops.rules import (
@@ -23,6 +23,7 @@ from cospan.ops.rules import (
     curved,
     finite,
     has_infinities,
+    per_element,
     pointwise,
     slope,
 )
@@ -359,7 +360,6 @@ declare(
 )
 
 
-@primitive("multiply_high", 2, lambda: numerics.multiply_high, traits=Trait.ELEMENTWISE | Trait.FLAT)
 def _multiply_high(use: Use, *types: Type) -> Type:
     shape = use.broadcast([as_tensor(type, port).shape for port, type in enumerate(types)])
     if need_dtype(common_dtype(types)) is not u64:
@@ -367,3 +367,16 @@ def _multiply_high(use: Use, *types: Type) -> Type:
     require_fit(use, types, u64)
     use.operands = (u64, u64)
     return TensorType(u64, shape)
+
+
+declare(
+    Primitive(
+        "multiply_high",
+        2,
+        traits=Trait.ELEMENTWISE | Trait.FLAT,
+        infer=_multiply_high,
+        impl=lambda: numerics.multiply_high,
+        cost=per_element,
+        decompose=numerics.multiply_high,
+    )
+)

@@ -158,15 +158,6 @@ def _cast(ctx: RuleContext, x: Array) -> Array:
     return cast(x, target)
 
 
-def _multiply_high(ctx: RuleContext, a: Array, b: Array) -> Array:
-    def high(x: Array) -> Array:
-        return _logical_shift(ctx, x, 32)
-
-    a_low, b_low = a & 0xFFFFFFFF, b & 0xFFFFFFFF
-    middle = high(a) * b_low + high(a_low * b_low)
-    return high(a) * high(b) + high(middle) + high((middle & 0xFFFFFFFF) + a_low * high(b))
-
-
 def _guard(ctx: RuleContext, x: Array, fits: Array) -> Array:
     ctx.require(ctx.xp.all(fits), OutOfRange, ctx["message"])
     return x
@@ -206,6 +197,5 @@ RULES: dict[str, Rule] = {
     "where": _standard,
     "cast": _cast,
     "bitcast": lambda ctx, x: ctx.library.bitcast(x, ctx.dtype),
-    "multiply_high": _multiply_high,
     "guard": _guard,
 }

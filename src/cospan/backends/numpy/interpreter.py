@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from cospan.backends.numpy.blocking import BLOCK, blocked_stretches, has_rows
 from cospan.backends.numpy.peepholes import SHORTCUTS, Known, idiom
 from cospan.backends.numpy.unrolling import failed_step, unrolled
-from cospan.ir.attributes import with_sizes
+from cospan.ir.attributes import dims_of, with_sizes
 from cospan.ir.dce import live_steps
 from cospan.ir.evaluate import evaluate, last_uses
 from cospan.ir.op import Primitive
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, symbols_in
 from cospan.ir.traits import Trait
-from cospan.support.caches import Memo
+from cospan.support.caches import BoundedCache, Memo
 from cospan.support.errors import CospanError, located
 from cospan.types.dims import substitute
 from cospan.types.fixed import OutOfRange
@@ -33,6 +33,7 @@ Function = Callable[..., Any]
 _MAX_PRECOMPUTED = 1 << 16
 _MIN_REUSED = 1 << 10
 _MAX_UNROLLED = 5000
+_MAX_ROW_BODIES = 1024
 RUNS_BEFORE_UNROLLING = 32  # By then the loop has cost about what unrolling it does.
 
 
@@ -304,9 +305,39 @@ def _while_loop(node: Node, outer: Interpreter) -> Function:
     return run
 
 
+def _each_row(node: Node, outer: Interpreter) -> Function:
+    # Apart from where it cuts its arguments, a body is the same for all rows of one length.
+    (body,), names = node.bodies, [str(symbol) for symbol in node.op["symbols"]]
+    slices = (step for step in body.steps if step.op.kind == "slice" and step.op["step"] == 1)
+    cuts = [step for step in slices if step.inputs[0] in body.inputs and dims_of(step.op)]
+    steps = [step for step in body.steps if step not in cuts]
+    rest = replace(body, steps=steps, inputs=(*body.inputs, *(cut.outputs[0] for cut in cuts)))
+    telling = [str(symbol) for symbol in symbols_in(rest) if str(symbol) in names]
+    sources = [body.inputs.index(cut.inputs[0]) for cut in cuts]
+    ready: BoundedCache[tuple[int, ...], Interpreter] = BoundedCache(_MAX_ROW_BODIES)
+
+    def run(table: Array, *args: Array) -> list[Array]:
+        results = [np.empty(outer.shape(type), type.dtype.numpy) for type in node.types]
+        for row in table.tolist():
+            sizes = {**outer.sizes, **dict(zip(names, row, strict=True))}
+            if (interpreter := ready.get(key := tuple(sizes[name] for name in telling))) is None:
+                interpreter = ready[key] = Interpreter(rest, sizes)
+            parts = []
+            for cut, source in zip(cuts, sources, strict=True):
+                start, size = substitute(cut.op["start"], sizes), substitute(cut.op["size"], sizes)
+                parts.append(args[source][(*[slice(None)] * cut.op["axis"], slice(start, start + size))])
+            for result, part, first in zip(results, interpreter.run([*args, *parts]), node.op["starts"]):
+                start = substitute(first, sizes)
+                result[start : start + len(part)] = part
+        return results
+
+    return run
+
+
 CONTROL: dict[str, Callable[[Node, Interpreter], Function]] = {
     "cond": _cond,
     "scan": _scan,
     "while_loop": _while_loop,
+    "each_row": _each_row,
 }
 """For each kind of node with bodies, what makes its function."""

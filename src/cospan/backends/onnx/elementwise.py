@@ -111,6 +111,8 @@ def _integer_power(base: Value, exponent: Value) -> Value:
 def _shifted(x: Value, count: Value, direction: str) -> Value:
     """A logical shift, which gives 0 for a count that is out of range."""
     unsigned = as_dtype(f"u{max(x.dtype.bits, 32)}")
+    if count.array is not None and not count.array.ndim and 0 <= count.array < x.dtype.bits:
+        return x.to(unsigned).apply("BitShift", count.to(unsigned), direction=direction).to(x.dtype)
     count = count.to(unsigned)
     moved = x.to(unsigned).apply("BitShift", count.masked(x.dtype.bits - 1), direction=direction)
     return (moved * (count < x.dtype.bits).to(unsigned)).to(x.dtype)
@@ -121,15 +123,6 @@ def _right_shift(x: Value, count: Value) -> Value:
         return _shifted(x, count, "RIGHT")
     signs = -(x < 0).to(x.dtype)
     return _shifted(x.apply("BitwiseXor", signs), count, "RIGHT").apply("BitwiseXor", signs)
-
-
-def _multiply_high(a: Value, b: Value) -> Value:
-    def high(x: Value) -> Value:
-        return x.apply("BitShift", x.like(32), direction="RIGHT")
-
-    mask = 0xFFFFFFFF
-    middle = high(a) * b.masked(mask) + high(a.masked(mask) * b.masked(mask))
-    return high(a) * high(b) + high(middle) + high(middle.masked(mask) + a.masked(mask) * high(b))
 
 
 def _log1p(x: Value) -> Value:
@@ -184,7 +177,6 @@ FORMULAS: dict[str, Formula] = {
     "power": _by_kind(_alike("Pow"), _integer_power),
     "left_shift": lambda x, count: _shifted(x, count, "LEFT"),
     "right_shift": _right_shift,
-    "multiply_high": _multiply_high,
     "log1p": _in_floats(_log1p),
     "expm1": _in_floats(_expm1),
     "erf": _in_floats(_erf),

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from cospan.backends.python.rules import is_view
-from cospan.ir.dce import live_steps
+from cospan.ir.dce import live_steps, needed
 from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
@@ -40,8 +41,8 @@ class Value:
 
 class Step(NamedTuple):
     node: Node
-    operands: tuple[Value, ...]
-    results: tuple[Value, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
 
 
 class Flow:
@@ -62,25 +63,20 @@ class Flow:
         if node.bodies and not node.op.has(Trait.CONTROL) and _is_opened(node):
             return self.run(node.bodies[0], args)
         if node.op.kind == "transpose" and (first := args[0].step) and _undoes(node, first.node):
-            return first.operands
+            return first.inputs
         key = node.bodies, None if node.op.kind == "call" else node.op, *args
         if key not in self._steps:
             self._steps[key] = step = Step(node, tuple(args), tuple(map(Value, node.types)))
-            for value in step.results:
+            for value in step.outputs:
                 value.step = step
-        return self._steps[key].results
+        return self._steps[key].outputs
 
     def live(self, outputs: Sequence[Value]) -> list[Step]:
         """The steps that the outputs need. It counts the uses of each value."""
-        for value in outputs:
+        steps = needed(list(self._steps.values()), outputs)
+        for value in chain(outputs, *(step.inputs for step in steps)):
             value.uses += 1
-        steps = []
-        for step in reversed(self._steps.values()):
-            if any(value.uses for value in step.results):
-                steps.append(step)
-                for value in step.operands:
-                    value.uses += 1
-        return steps[::-1]
+        return steps
 
 
 def _undoes(transpose: Node, first: Node) -> bool:

@@ -158,17 +158,17 @@ class Writer:
         return outputs
 
     def _primitive(self, step: Step) -> None:
-        (result,), kind = step.results, step.node.op.kind
-        operands = [Operand(tree_of(value), value.type, value.weak) for value in step.operands]
+        (result,), kind = step.outputs, step.node.op.kind
+        operands = [Operand(tree_of(value), value.type, value.weak) for value in step.inputs]
         # A gather by one number is a view.
         result.is_new = not (is_view(step.node.op) or (kind == "gather" and not operands[1].type.shape))
         types = {wire: x.type for wire, x in zip(step.node.inputs, operands)}
         self._give(step, written(RuleContext(step.node, types, self.size), operands))
 
     def _give(self, step: Step, tree: ast.expr, on_own_line: bool = False) -> None:
-        first, *others = step.results
+        first, *others = step.outputs
         if on_own_line or others or first.name or first.uses > 1 or len(ast.unparse(tree)) > _MAX_INLINE:
-            self.statements.append(assign(one_or_tuple(list(map(self._variable, step.results))), tree))
+            self.statements.append(assign(one_or_tuple(list(map(self._variable, step.outputs))), tree))
         else:
             first.tree = tree
 
@@ -181,17 +181,17 @@ class Writer:
         value.weak, value.is_new = None if value.type.dtype is bf16 else tree, True
 
     def _constant(self, step: Step) -> None:
-        (result,), constant = step.results, step.node.op["value"]
+        (result,), constant = step.outputs, step.node.op["value"]
         if result.type.shape:
             result.tree = self.definitions.array(constant, result.name or "table")
         else:
             self._number(result, literals.number(constant.array[()]))
 
     def _size(self, step: Step) -> None:
-        self._number(step.results[0], self.size(step.node.op["value"]))
+        self._number(step.outputs[0], self.size(step.node.op["value"]))
 
     def _cast(self, step: Step) -> None:
-        (source,), (result,) = step.operands, step.results
+        (source,), (result,) = step.inputs, step.outputs
         if source.weak and source.type.dtype is i64 and result.type.dtype.is_float:
             self._number(result, source.weak)
         else:
@@ -201,18 +201,18 @@ class Writer:
         return call(callee.name, *args, *map(self.size, callee.dims))
 
     def _definition(self, step: Step) -> None:
-        (body,), args = step.node.bodies, list(map(tree_of, step.operands))
+        (body,), args = step.node.bodies, list(map(tree_of, step.inputs))
         count = len(args) - len(body.signature.params)
-        prefix = _shared_prefix(list(body.signature.params), step.operands[count:])
+        prefix = _shared_prefix(list(body.signature.params), step.inputs[count:])
         if prefix is not None:
             args[count:] = [call("under", self.params, prefix) if prefix else self.params]
         callee = self.definitions.callee(body, _title(step.node), _hints(step), prefix is not None)
-        for value, is_new in zip(step.results, callee.gives_new):
+        for value, is_new in zip(step.outputs, callee.gives_new):
             value.is_new = is_new
         self._give(step, self._call(callee, args), on_own_line=step.node.op.kind == "call")
 
     def _cond(self, step: Step) -> None:
-        flag, *args = map(self._settled, step.operands)
+        flag, *args = map(self._settled, step.inputs)
         callees = map(self.definitions.callee, step.node.bodies, ("if_true", "if_false"))
         if_true, if_false = (self._call(callee, args) for callee in callees)
         self._give(step, ast.IfExp(flag, if_true, if_false))
@@ -227,20 +227,20 @@ class Writer:
     def _carried(self, step: Step) -> tuple[list[ast.expr], list[ast.expr]]:
         """The variables of a loop's carry, at their first values, and its other operands."""
         count = step.node.op["carries"]
-        rest = list(map(self._settled, step.operands[count:]))
-        for first, result in zip(step.operands[:count], step.results):
+        rest = list(map(self._settled, step.inputs[count:]))
+        for first, result in zip(step.inputs[:count], step.outputs):
             result.tree = self.variables.new(result.name or "carry")
             self.statements.append(assign(result.tree, tree_of(first)))
-        return list(map(tree_of, step.results[:count])), rest
+        return list(map(tree_of, step.outputs[:count])), rest
 
     def _scan(self, step: Step) -> None:
         op, index = step.node.op, self.variables.new("i")
         carry, rest = self._carried(step)
-        for result in step.results[len(carry) :]:
+        for result in step.outputs[len(carry) :]:
             shape, dtype = tuple(map(self.size, result.type.shape)), literals.dtype_of(result.type.dtype)
             result.tree, result.is_new = self.variables.new(result.name or "rows"), True
             self.statements.append(assign(result.tree, call(numpy("empty"), shape, dtype)))
-        rows = [item(tree_of(result), index) for result in step.results[len(carry) :]]
+        rows = [item(tree_of(result), index) for result in step.outputs[len(carry) :]]
         args = [*carry, *(item(xs, index) for xs in rest[: op["sequences"]]), *rest[op["sequences"] :]]
         update = assign(one_or_tuple([*carry, *rows]), self._call(self._step(step.node.bodies[0]), args))
         order = call("range", call("len", rest[0]))
@@ -293,7 +293,7 @@ def _hints(step: Step) -> list[str | None]:
     types = step.node.bodies[0].written.inputs
     if len(known) >= len(types):
         return [title for title, type in zip(known, types) if leaf_types(type)]
-    return [value.hint if value.step is None else None for value in step.operands]
+    return [value.hint if value.step is None else None for value in step.inputs]
 
 
 def _shared_prefix(paths: Sequence[str], values: Sequence[Value]) -> str | None:

@@ -6,7 +6,7 @@ away leaves each row with a *share* of a sum, which is added up once no ragged a
 what the gradient of such a value looks like. Anything else that mixes rows is refused here.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -17,7 +17,7 @@ from cospan.ir.rules import Labels
 from cospan.ir.traits import Trait
 from cospan.ops.reductions import reduced_axes
 from cospan.support.errors import CheckError
-from cospan.types.dims import Dim, Size, is_ragged, same, symbols
+from cospan.types.dims import Size, is_ragged, same, symbols
 from cospan.types.patterns import parts
 from cospan.types.ragged_shapes import Shape, has_ragged
 from cospan.types.tensors import NatType, ShapeType
@@ -126,7 +126,7 @@ class Analysis:
     def batch_of(self, node: Node) -> Size | None:
         """The batch whose rows the node works on, or None for an ordinary node."""
         found = {self.rows[wire].batch for wire in node.inputs if wire in self.rows}
-        for size in filter(is_ragged, sizes_of(node)):
+        for size in filter(is_ragged, node.sizes()):
             found.update(self.batches[str(symbol)] for symbol in symbols(size) if is_ragged(symbol))
         if len(found) > 1:
             raise self.refusal(
@@ -267,14 +267,6 @@ _NO_SUM_OF_ROWS = (
     "uses a sum over the batch of rows that differ in length, which has no meaning; "
     "reduce the ragged axis too"
 )
-
-
-def sizes_of(node: Node) -> Iterator[Dim]:
-    """The dims in a node's results and attributes."""
-    for values in (*(result.shape for result in node.types), *node.op.attrs.values()):
-        yield from (
-            size for size in (values if isinstance(values, tuple) else (values,)) if isinstance(size, Dim)
-        )
 
 
 def analyse(program: Program) -> Analysis:

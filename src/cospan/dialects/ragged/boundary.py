@@ -10,11 +10,10 @@ import numpy as np
 from cospan.check.arguments import converted, type_of
 from cospan.dialects.ragged.ambiguity import require_one_meaning
 from cospan.dialects.ragged.analysis import Rows, analyse
-from cospan.dialects.ragged.each_row import symbols_in
 from cospan.dialects.ragged.packing import Packer, packed_type
 from cospan.dialects.ragged.tables import Sizes, Table, evaluate, longest
 from cospan.dialects.ragged.values import Lengths, Ragged, dim_of, packed
-from cospan.ir.program import Program, Signature
+from cospan.ir.program import Program, Signature, symbols_in
 from cospan.support.errors import CheckError
 from cospan.types.claims import Condition
 from cospan.types.dims import (

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from cospan.dialects.ragged.analysis import Analysis, Rows, Step
-from cospan.dialects.ragged.each_row import EACH_ROW
 from cospan.dialects.ragged.loops import RowLoop, RowSymbols
 from cospan.dialects.ragged.tables import Column, Table, packed_shape
 from cospan.dialects.ragged.tokens import Tokens, combined, summed_product, token_rule
 from cospan.ir.builder import Builder, Value
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
+from cospan.ir.structure import EACH_ROW
 from cospan.types.dims import Dim, same
 from cospan.types.tensors import TensorType, i64
 

@@ -16,7 +16,7 @@ from cospan.ir.patterns import small_constant
 from cospan.ir.program import Node, Program, Signature
 from cospan.ir.structure import BODIES
 from cospan.ir.traits import Trait
-from cospan.ops import PRIMITIVES
+from cospan.ops import BUILT_IN
 from cospan.passes.simplify.stats import RewriteStats
 from cospan.types.patterns import symbols_of
 from cospan.types.ragged_shapes import has_ragged
@@ -28,7 +28,6 @@ GROWN = 1 << 8
 """A constant may outgrow its operands only up to this many elements."""
 
 _MAX_DEPTH = 24  # Rules fire on what rules emit, which must not recurse along a long chain.
-_BUILT_IN = frozenset(PRIMITIVES)
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class Simplifier(Builder):
             return known
         results = self._known[key] = self.append(op, operands, types, bodies)
         node = self.steps[-1]
-        may_raise = bodies or op.traits & Trait.MAY_RAISE or op.kind not in _BUILT_IN
+        may_raise = bodies or op.traits & Trait.MAY_RAISE or op.kind not in BUILT_IN
         if may_raise or not self.raising.isdisjoint(node.inputs):
             self.raising.update(node.outputs)
         return results
@@ -145,7 +144,7 @@ def _is_foldable(op: Op, operands: Sequence[Value]) -> bool:
     if not operands:
         return op.kind == "size" and isinstance(op["value"], int)
     is_known = operands[0].kind in ("constant", "broadcast_to")
-    return is_known and op.kind != "broadcast_to" and op.kind in _BUILT_IN
+    return is_known and op.kind != "broadcast_to" and op.kind in BUILT_IN
 
 
 def _contents(x: Value) -> Array | None:

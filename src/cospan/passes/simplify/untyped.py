@@ -15,7 +15,7 @@ from cospan.ir.attributes import dims_of, relabelled
 from cospan.ir.builder import SMALL
 from cospan.ir.dce import needed
 from cospan.ir.op import Constant, Op, make_op
-from cospan.ops import PRIMITIVES
+from cospan.ops import BUILT_IN
 from cospan.passes.rewriting.nested import keep_names
 from cospan.passes.simplify.simplifier import FOLD, GROWN, SHARE
 from cospan.passes.simplify.stats import RewriteStats
@@ -98,7 +98,7 @@ class _Pass:
     def simpler(self, box: Step[Op]) -> tuple[str, Step[Op] | int] | None:
         """A rule that applies, with the box or the wire that takes this box's place."""
         op, inner = box.label, self.makers.get(box.inputs[0]) if box.inputs else None
-        if inner is None or op.kind not in PRIMITIVES or op.graphs:
+        if inner is None or op.kind not in BUILT_IN or op.graphs:
             return None
         if (array := self.folded(box)) is not None:
             return FOLD, box._replace(label=make_op("constant", value=Constant(array)), inputs=())

@@ -6,6 +6,10 @@ from numpy.testing import assert_array_equal
 
 import cospan as cs
 from cospan import bool_, f32, f64
+from cospan.backends.numpy.interpreter import Interpreter
+from cospan.check.check import check
+from cospan.check.lower import lower
+from cospan.passes.decompose import decompose
 
 
 def runs(function, *types):
@@ -111,3 +115,20 @@ def test_numbers_that_sizes_choose_stay_python_numbers():
     for run in *runs(f, f32["n"]), waits:
         for n, wanted in (0, []), (2, [3, 3]), (3, [1.5]):
             assert_array_equal(run(np.ones(n, np.float32)), np.float32(wanted), strict=True)
+
+
+def test_generated_python_names_the_condition_of_a_branch():
+    source, module = cs.to_python(cs.trace(picks, bool_[()], f64["n"])), {}
+    exec(source, module)
+    assert module["picks"](np.False_, np.ones(2)) == 2
+    with pytest.raises(IndexError, match="cond took its true branch, which needs"):
+        module["picks"](np.True_, np.ones(2))
+
+
+def test_a_target_with_no_guard_tests_the_condition_by_a_lookup():
+    program = lower(check(cs.trace(picks).graph, (bool_[()], f64["n"])))
+    plain = decompose(program, lambda node: node.op.kind != "guard")
+    assert ["guard" in {node.op.kind for node in each.steps} for each in (program, plain)] == [True, False]
+    assert Interpreter(plain, {"n": 2})([np.False_, np.ones(2)])[0] == 2
+    with pytest.raises(IndexError):
+        Interpreter(plain, {"n": 2})([np.True_, np.ones(2)])

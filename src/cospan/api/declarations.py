@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from cospan import library  # noqa: F401
-from cospan.dialects.fixed import guards  # noqa: F401
 from cospan.dialects.secure import messages, placing  # noqa: F401
 from cospan.passes import batching, derivatives, parameters  # noqa: F401
 

@@ -22,6 +22,7 @@ from cospan.ir.op import Op, make_op
 from cospan.ir.program import Program, Signature
 from cospan.ir.structure import is_scope, joined_path
 from cospan.ir.traits import Trait
+from cospan.ops.assertions import guard
 from cospan.ops.numbers import size_of
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.claims import Condition, decide_at_most
@@ -232,18 +233,11 @@ class _Lowering(Builder):
         """The predicate of a `cond`, in a program that stops if it picks a branch whose condition fails."""
         for side, conditions in enumerate(tests):
             for condition in conditions:
-                excess = [self.tensor(NatType(size), i64) for size in (maximum(condition.excess, 0), 0)]
-                failed = flag.where(excess[side], excess[1 - side])
+                holds = self.tensor(NatType(maximum(condition.excess, 0)), i64).apply("less_equal", 0)
                 needs = f"needs {condition}" if condition.symbols else "cannot run at these sizes"
-                flag = self.unless(
-                    failed, flag, f"cond took its {('true', 'false')[side]} branch, which {needs}"
-                )
+                cause = f"cond took its {('true', 'false')[side]} branch, which {needs}"
+                flag = guard(flag, holds | (flag if side else ~flag), cause, "IndexError")
         return flag
-
-    def unless(self, failed: Value, scalar: Value, fault: str) -> Value:
-        """The scalar, if `failed` is 0. A gather is a test that every pass keeps and every back end makes."""
-        op = op_of("gather", 2, axis=0, batch=0, fault=fault)
-        return self.emit(op, [scalar.reshape((1,)), failed], scalar.type)
 
     def body(self, checked: Checked, results: tuple[Type, ...], params: dict[str, Op]) -> Program:
         key, bodies = (checked, results, tuple(params)), self.context.bodies
@@ -365,8 +359,8 @@ class _Lowering(Builder):
 
     def unwrapped(self, integer: Value, estimate: Value) -> Value:
         """A Python int that is computed at run time, in a program that stops unless it fits."""
-        failed = (estimate.apply("absolute") < 2**63).where(integer.like(0), 1)
-        return self.unless(failed, integer, "an int that comes from sizes does not fit 64 bits")
+        fits = estimate.apply("absolute") < 2**63
+        return guard(integer, fits, "an int that comes from sizes does not fit 64 bits", "IndexError")
 
     def narrowed(self, number: Value, dtype: DType | None) -> Value:
         """A Python int that is computed at run time, in a program that stops unless the dtype holds it."""
@@ -374,8 +368,8 @@ class _Lowering(Builder):
             return number
         low, high = integer_limits(dtype)
         held = number.apply("maximum", low).apply("minimum", min(high, WORD.stop - 1))
-        failed = held.apply("not_equal", number).cast(i64)
-        return self.unless(failed, number, f"an int that comes from sizes does not fit {dtype}")
+        cause = f"an int that comes from sizes does not fit {dtype}"
+        return guard(number, held.apply("equal", number), cause, "IndexError")
 
     def note_factors(self, kind: str, result: NatType, operands: Sequence[Type]) -> None:
         """Keeps a product as it was first written: multiplied out, its terms may cancel in floats."""

@@ -2,9 +2,18 @@
 
 from cospan.ir import structure
 from cospan.ir.op import Primitive, registry
-from cospan.ops import elementwise, layout, reductions, values
+from cospan.ops import assertions, elementwise, layout, reductions, values
 
-__all__ = ["BUILT_IN", "PRIMITIVES", "elementwise", "layout", "reductions", "structure", "values"]
+__all__ = [
+    "BUILT_IN",
+    "PRIMITIVES",
+    "assertions",
+    "elementwise",
+    "layout",
+    "reductions",
+    "structure",
+    "values",
+]
 
 _DECLARED = {name: op for name, op in registry.items() if isinstance(op, Primitive) and op.impl}
 

@@ -340,10 +340,7 @@ def _gathered(use: Use, x: TensorType, index: Type) -> tuple[Any, ...]:
 
 
 def _gather(use: Use, x: Type, indices: Type) -> Type:
-    """`fault` is what to say of an index out of range, where the gather stands for a test.
-
-    `lowered` says that negative indices were moved down by the axis's size. An error moves them back.
-    """
+    """`lowered` says that negative indices were moved down by the axis's size. An error moves them back."""
     return TensorType(as_tensor(x).dtype, _gathered(use, as_tensor(x), indices))
 
 
@@ -375,7 +372,7 @@ declare(
     Primitive(
         "gather",
         2,
-        defaults={"axis": 0, "batch": 0, "fault": None, "lowered": False},
+        defaults={"axis": 0, "batch": 0, "lowered": False},
         traits=Trait.INDEXING | Trait.MAY_RAISE,
         infer=_gather,
         impl=lambda **attrs: partial(numerics.gather, **attrs),

@@ -88,15 +88,10 @@ def _selector(shape: tuple[int, ...], indices: Array, axis: int, batch: int) -> 
     return (*grids, indices)
 
 
-def gather(
-    x: Array, indices: Array, axis: int, batch: int, fault: str | None = None, lowered: bool = False
-) -> Any:
+def gather(x: Array, indices: Array, axis: int, batch: int, lowered: bool = False) -> Any:
     if lowered and (least := np.min(indices, initial=0)) < -(size := x.shape[axis]):
-        fault = f"index {least + size} is out of bounds for axis {axis} with size {size}"
-    try:
-        return np.asarray(x)[_selector(x.shape, np.asarray(indices), axis, batch)]
-    except IndexError as error:
-        raise IndexError(fault or str(error)) from None
+        raise IndexError(f"index {least + size} is out of bounds for axis {axis} with size {size}")
+    return np.asarray(x)[_selector(x.shape, np.asarray(indices), axis, batch)]
 
 
 def scatter(x: Array, indices: Array, updates: Array, axis: int, batch: int, mode: str) -> Array:

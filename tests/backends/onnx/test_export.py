@@ -178,3 +178,11 @@ def test_gradients_random_draws_and_fixed_point_export():
 def test_what_cannot_be_exported_is_refused(diagram, types, message):
     with pytest.raises(cs.CospanError, match=message):
         cs.to_onnx(diagram, *types)
+
+
+def test_a_runtime_names_the_condition_of_a_branch():
+    model = exported(lambda flag, x: cs.cond(flag, lambda: x[2], lambda: x.sum()), cs.bool_[()], f32["n"])
+    run, x = runtime(model), np.ones(2, np.float32)
+    assert_same(run(np.array(False), x), [np.float32(2)])
+    with pytest.raises(Exception, match="cond took its true branch, which needs"):
+        run(np.array(True), x)

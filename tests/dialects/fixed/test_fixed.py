@@ -232,3 +232,17 @@ def test_every_primitive_has_a_rule():
 def test_a_bounded_function_raises_in_a_dtype_that_is_narrower_than_its_bound(function, dtype):
     with pytest.raises(cs.OutOfRange):
         cs.trace(function, dtype[1])(np.array([0.5]))
+
+
+@each_back_end
+def test_a_ragged_batch_is_computed_and_tested_row_by_row(native):
+    def energy(x):
+        x = x.astype(NARROW)
+        return (x * x + 1).sum(1).astype(np.float64)
+
+    diagram = cs.trace(energy, cs.f64["b", cs.RaggedDim("j"), 2])
+    run, rows = diagram.compile() if native else diagram, [values(NARROW, (n, 2), n) for n in (3, 0, 1)]
+    wanted = [(row * row + 1).sum(0) for row in rows]
+    np.testing.assert_allclose(run(cs.Ragged.from_rows(rows)), wanted, atol=3 * NARROW.last_place)
+    with pytest.raises(cs.OutOfRange, match="multiply"):
+        run(cs.Ragged.from_rows([rows[0], np.full((2, 2), 1e5)]))

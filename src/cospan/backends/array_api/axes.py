@@ -30,7 +30,7 @@ def _positions(ctx: RuleContext, indices: Array, length: Any) -> Array:
         flat = xp.where(flat < 0, flat + length, flat)
     inside = (flat >= 0) & (flat < length)
     size = f" with size {length}" if isinstance(length, int) else ""
-    fault = ctx.node.op.attrs.get("fault") or f"an index is out of bounds for axis {ctx['axis']}{size}"
+    fault = f"an index is out of bounds for axis {ctx['axis']}{size}"
     if ctx.require(xp.all(inside), IndexError, fault):
         return flat
     return xp.where(inside, flat, 0)

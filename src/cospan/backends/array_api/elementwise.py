@@ -6,7 +6,7 @@ from typing import Any
 
 from cospan.backends.array_api.context import Rule, RuleContext
 from cospan.backends.array_api.library import Array
-from cospan.types.fixed import OutOfRange
+from cospan.ops.assertions import ERRORS
 from cospan.types.tensors import bool_, f32, f64, i8, i64
 
 _RENAMED = {"rint": "round", "arctan2": "atan2"}
@@ -159,7 +159,7 @@ def _cast(ctx: RuleContext, x: Array) -> Array:
 
 
 def _guard(ctx: RuleContext, x: Array, fits: Array) -> Array:
-    ctx.require(ctx.xp.all(fits), OutOfRange, ctx["message"])
+    ctx.require(ctx.xp.all(fits), ERRORS[ctx["error"]], ctx["message"])
     return x
 
 

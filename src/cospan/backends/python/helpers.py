@@ -31,9 +31,9 @@ def require(holds: bool, claim: str) -> None:
         raise ValueError(f"the arguments must have {claim}")
 
 
-def guard(x: Any, fits: Any, message: str) -> Any:
+def guard(x: Any, fits: Any, error: Any, message: str) -> Any:
     if not fits.all():
-        raise ValueError(message)
+        raise error(message)
     return x
 
 

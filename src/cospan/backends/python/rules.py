@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cospan.backends.python.literals import dtype_of, number
-from cospan.backends.python.syntax import attribute, call, item, method, numpy
+from cospan.backends.python.syntax import attribute, call, item, method, name, numpy
 from cospan.ir.context import NodeContext
 from cospan.ir.op import Op, with_trait
 from cospan.ir.program import Node
@@ -141,6 +141,11 @@ def _indexing(ctx: RuleContext) -> dict[str, int]:
     return {"axis": ctx["axis"]} | ({"batch": ctx["batch"]} if ctx["batch"] else {})
 
 
+def _guard(ctx: RuleContext, x: Operand, fits: Operand) -> ast.expr:
+    error = "IndexError" if ctx["error"] == "IndexError" else "ValueError"  # The module imports no cospan.
+    return call("guard", x.tree, fits.tree, name(error), ctx["message"])
+
+
 def _gather(ctx: RuleContext, x: Operand, indices: Operand) -> ast.expr:
     if ctx["batch"] or indices.type.dtype is u64:
         return call("gather", x.tree, indices.tree, **_indexing(ctx))
@@ -185,6 +190,6 @@ RULES: dict[str, Rule] = {
     "scatter": _scatter,
     "update_slice": _update_slice,
     "argsort": lambda ctx, x: method(x.tree, "argsort", axis=_axis(ctx["axis"], x), kind="stable"),
-    "guard": lambda ctx, x, fits: call("guard", x.tree, fits.tree, ctx["message"]),
+    "guard": _guard,
     "arange": lambda ctx: call(numpy("arange"), *ctx.sizes),
 }

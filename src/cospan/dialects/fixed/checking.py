@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cospan.dialects.fixed.formats import out_of_range, safe_bound
-from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.rewriting import (
     FormatOf,
     PlacingBuilder,
@@ -27,6 +26,7 @@ from cospan.ir.builder import Value
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
+from cospan.ops.assertions import guard
 from cospan.types.dims import Size, bounds, product, same
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Host
@@ -176,7 +176,7 @@ class Checker:
         return guard(x, *test)
 
     def apply(self, program: Program, node: Node, args: list[Value]) -> tuple[list[Value], Test | None]:
-        if node.op.kind == "guard":
+        if node.op.kind == "guard" and node.op["error"] == "OutOfRange":
             return args[:1], Test(args[1], node.op["message"])
         if node.bodies:
             return self.builder.append(node.op, args, node.types, tuple(map(self._body, node.bodies))), None

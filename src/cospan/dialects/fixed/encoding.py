@@ -1,9 +1,10 @@
 """Between ordinary tensors and the words that stand for fixed-point numbers."""
 
-from cospan.dialects.fixed.guards import guarded
+from cospan.dialects.fixed.formats import out_of_range
 from cospan.dialects.fixed.words import Word, choose
 from cospan.ir.builder import Value
-from cospan.types.fixed import Fixed
+from cospan.ops.assertions import guard
+from cospan.types.fixed import Fixed, OutOfRange
 from cospan.types.tensors import DType, f64, i64, integer_limits, u64
 
 
@@ -71,3 +72,12 @@ def recode(word: Word, source: Fixed, target: Fixed) -> Word:
         fits = ~(word.less(-largest) | word.like(largest).less(word))
         word = word.map(lambda limb: guarded(limb, fits, target, "a value"))
     return (word << max(-dropped, 0)).resized(target.bits)
+
+
+def guarded(x: Value, fits: Value, dtype: Fixed, what: str) -> Value:
+    """A guard for a value that is encoded. A constant is refused at once."""
+    inside = f" in {' / '.join(x.builder.path)}" if x.builder.path else ""
+    message = f"{what}{inside} {out_of_range(dtype)}"
+    if fits.known is not None and not fits.known.all():
+        raise OutOfRange(message, x.builder.origin)
+    return guard(x, fits, message)

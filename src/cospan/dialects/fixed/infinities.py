@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.rewriting import (
     FormatOf,
     PlacingBuilder,
@@ -37,6 +36,7 @@ from cospan.ir.builder import Value
 from cospan.ir.op import with_trait
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
+from cospan.ops.assertions import guard
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Additive, Host, Mirrored, is_secret
 from cospan.types.tensors import TensorType, bool_, f64, i64

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from cospan.dialects.fixed.encoding import decode, encode, recode, scaled
-from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.products import matmul
 from cospan.dialects.fixed.rewriting import RuleTable, refined_order
 from cospan.dialects.fixed.words import Word, choose
@@ -13,6 +12,7 @@ from cospan.ir.builder import Value
 from cospan.ir.op import with_trait
 from cospan.ir.program import Node
 from cospan.ir.traits import Trait
+from cospan.ops.assertions import guard
 from cospan.types.fixed import Fixed
 from cospan.types.tensors import DType, TensorType, f64, i64, u64
 
@@ -57,7 +57,7 @@ def _in_floats(node: Node, dtype: Fixed, *args: Word) -> Word:
 
 @rule("guard")
 def _guard(node: Node, dtype: Fixed, x: Word, fits: Value) -> Word:
-    return x.map(lambda limb: guard(limb, fits, node.op["message"]))
+    return x.map(lambda limb: guard(limb, fits, **node.op.attrs))
 
 
 @rule("cast")

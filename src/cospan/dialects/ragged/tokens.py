@@ -96,6 +96,10 @@ def _broadcast_to(t: Tokens) -> Value | None:
     return t.emit([t.broadcastable(0)], shape=t.packed)
 
 
+def _guard(t: Tokens) -> Value | None:
+    return t.emit([t.broadcastable(0).broadcast(t.packed), t.broadcastable(1)])
+
+
 def _arange(t: Tokens) -> Value | None:
     return t.scope.table(TokenTable("position", t.shape[0]))
 
@@ -158,6 +162,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(with_trait(Trait.REDUCTION | Trait.ARG_REDUCTION), _reduction),
     **dict.fromkeys(("slice", "concatenate", "cumsum", "cumprod", "argsort"), _along_fixed_axis),
     "broadcast_to": _broadcast_to,
+    "guard": _guard,
     "arange": _arange,
     "size": _size,
     "transpose": _transpose,

@@ -15,7 +15,6 @@ from cospan.analysis.intervals.arithmetic import Interval, everything, integer_r
 from cospan.analysis.intervals.domain import as_interval
 from cospan.dialects.fixed.checking import Checker, Test, complaint, in_floats, is_within, may_fail, terms
 from cospan.dialects.fixed.formats import EXP_CEILING, function_error, safe_bound
-from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.ranges import indexed_size, proved_wires
 from cospan.dialects.fixed.rewriting import (
     box_name,
@@ -31,6 +30,7 @@ from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, Operation
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
+from cospan.ops.assertions import guard
 from cospan.support.errors import CheckError
 from cospan.types.dims import bounds
 from cospan.types.fixed import Fixed

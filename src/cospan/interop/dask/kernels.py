@@ -10,8 +10,7 @@ import cospan.pipeline as pipeline
 from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
 from cospan.backends.llvm.compiled import NATIVE
-from cospan.dialects.fixed import guards  # noqa: F401 (a worker may unpickle a program that has them)
-from cospan.ir.dce import live_steps
+from cospan.ir.dce import needed
 from cospan.ir.program import Program, Signature
 from cospan.types.tensors import Type
 
@@ -31,8 +30,7 @@ class Kernel:
     ) -> None:
         """`sizes` are the types of further arguments that tell dims, which come last."""
         given = set(known)
-        steps = [node for node in program.steps if given.isdisjoint(node.outputs)]
-        steps = live_steps(Program(steps, (), tuple(wanted), program.types))
+        steps = needed([node for node in program.steps if given.isdisjoint(node.outputs)], wanted)
         read = {*wanted, *(wire for node in steps for wire in node.inputs)}
         self.inputs = tuple(wire for wire in known if wire in read)
         takes, gives = (tuple(program.types[wire] for wire in side) for side in (self.inputs, wanted))

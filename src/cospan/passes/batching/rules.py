@@ -108,6 +108,12 @@ def _gather(batch: Batch) -> Wire | None:
     return gather(x, indices, axis + 1) if batch.mapped[0] else moved(gather(x, indices, axis), [axis], [0])
 
 
+@rule("guard")
+def _guard(batch: Batch) -> Wire:
+    """Its result has the shape of its first operand alone."""
+    return batch.again(batch.stacked()[0], batch.aligned()[1])
+
+
 @rule("scatter")
 def _scatter(batch: Batch) -> Wire | None:
     if batch.op["batch"] or batch.mapped[1]:

@@ -7,8 +7,8 @@ from cospan.backends.llvm.lowering.scope import Scope
 from cospan.backends.llvm.steps import Branch, Failure, LeaveUnless, Read, Repeat
 from cospan.backends.llvm.views import Buffer, whole
 from cospan.ir.program import Node
+from cospan.ops.assertions import ERRORS
 from cospan.types.dims import Size, maximum
-from cospan.types.fixed import OutOfRange
 from cospan.types.tensors import i64
 
 
@@ -79,7 +79,7 @@ def guard(scope: Scope, node: Node) -> list[Formula]:
     value, fits = (scope.wires[wire] for wire in node.inputs)
     least, _, early = scope.extremes(fits.cast(i64))
     message = node.op["message"].replace("{", "{{").replace("}", "}}")
-    scope.require(1, least, Failure(OutOfRange, message, (), node.origin), early)
+    scope.require(1, least, Failure(ERRORS[node.op["error"]], message, (), node.origin), early)
     return [value]
 
 

@@ -19,8 +19,6 @@ def _checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -
     indices = indices.cast(i64)
     least, greatest, early = scope.extremes(indices)
     message = f"index {{}} is out of bounds for axis {node.op['axis']} with size {{}}"
-    if fault := node.op.attrs.get("fault"):
-        message = str(fault).replace("{", "{{").replace("}", "}}")
     given = least + extent if node.op.attrs.get("lowered") else least
     scope.require(-extent, least, Failure(IndexError, message, (given, extent), node.origin), early)
     scope.require(greatest, extent - 1, Failure(IndexError, message, (greatest, extent), node.origin), early)

@@ -12,7 +12,6 @@ import numpy as np
 
 from cospan.dialects.fixed.encoding import saturated
 from cospan.dialects.fixed.formats import headroom
-from cospan.dialects.fixed.guards import guard
 from cospan.dialects.fixed.products import matmul
 from cospan.dialects.fixed.words import Word, choose
 from cospan.dialects.secure.lowering import margins
@@ -22,6 +21,7 @@ from cospan.dialects.secure.protocols import bits, functions
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Bilinear, Secret, Shared, combine
 from cospan.ir.builder import Value
+from cospan.ops.assertions import guard
 from cospan.types.fixed import Fixed
 from cospan.types.tensors import DType, bool_, f64, i64, integer_limits
 
@@ -341,7 +341,7 @@ def cast(ctx: RuleContext, x: Number | Secret, dtype: DType) -> Number | Secret:
 @ON_BOOLS.rule("guard")
 def _guard(ctx: RuleContext, x: Held, fits: Held) -> Held:
     flags = ctx.public(fits)
-    return mapped(x, lambda value: guard(value, flags, ctx.node.op["message"]))  # type: ignore[no-any-return]
+    return mapped(x, lambda value: guard(value, flags, **ctx.node.op.attrs))  # type: ignore[no-any-return]
 
 
 @rule("bitcast")

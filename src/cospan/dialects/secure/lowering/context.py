@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.dialects.fixed.encoding import decode, scaled
+from cospan.dialects.fixed.encoding import decode, guarded, scaled
 from cospan.dialects.fixed.formats import headroom, missing_bits, no_room
-from cospan.dialects.fixed.guards import guarded
 from cospan.dialects.fixed.rewriting import RuleTable, box_name
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.lowering.values import Held, Holding, is_hidden, mapped

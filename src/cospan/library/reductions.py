@@ -42,7 +42,7 @@ from cospan.library.pointwise import isclose, isnan, truth
 from cospan.library.signatures import Function, box, defined, offer, offered
 from cospan.support.errors import TraceError
 from cospan.types.claims import decide_equal
-from cospan.types.dims import product, same_shape
+from cospan.types.dims import Size, product, same_shape
 from cospan.types.ragged_shapes import element_count
 from cospan.types.tensors import DType, bool_, f64, has_rank
 
@@ -115,7 +115,7 @@ _offer_running("cumsum", "cumulative_sum", False)
 _offer_running("cumprod", "cumulative_prod", True)
 
 
-def _count(x: Wire, axis: Axes, keepdims: bool) -> Any:
+def _count(x: Wire, axis: Axes, keepdims: bool) -> Wire | Size:
     """How many elements go into each result of a reduction."""
     shape = shape_of(x)
     axes = sorted(front_axes(shape, axis))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -61,7 +62,7 @@ class Attention(Layer):
 
         def attend(x: Wire) -> Wire:
             weight = parameter("in_proj_weight", dtype, (3 * width, width), ("uniform", (1.5 / width) ** 0.5))
-            parts = cs.split(
+            parts: Iterable[Wire] = cs.split(
                 cs.linear(x, weight, parameter("in_proj_bias", dtype, (3 * width,), ZEROS)), 3, axis=-1
             )
             q, k, v = (cs.split_heads(part, heads=heads) for part in parts)

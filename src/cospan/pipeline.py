@@ -15,7 +15,7 @@ import numpy as np
 
 from cospan.backends.array_api.finding import family_of, has_foreign, library_of
 from cospan.backends.array_api.library import Library
-from cospan.backends.backend import Backend, Options, Params
+from cospan.backends.backend import Backend, Options, Params, everything
 from cospan.backends.numpy.executable import NUMPY, Interpreted
 from cospan.check.arguments import converted, param_type_of, type_of
 from cospan.check.checked import Checked
@@ -30,7 +30,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.program import Program
 from cospan.ir.type_rules import EmptyReshape
-from cospan.passes.decompose import decompose
+from cospan.ir.verify import verified
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, counted
 from cospan.types.dims import Dim
@@ -87,7 +87,7 @@ def compile(source: Source, backend: Backend[T], options: Options) -> T:
     program = _lowering(target, dialects)(source)
     if options.optimize and not any(dialect.is_final for dialect in dialects):
         program, options = simplified(program, options)
-    return target.compile(program, options)
+    return target.compile(verified(program), options)
 
 
 def _dialects_of(source: Source, backend: Backend[object]) -> list[Dialect]:
@@ -104,8 +104,9 @@ def _dialects_of(source: Source, backend: Backend[object]) -> list[Dialect]:
 
 def _wrapped(backend: Backend[T], dialects: Sequence[Dialect]) -> Backend[T]:
     """The back end gets only programs that verify, whatever the dialects around it have made."""
-    compile = backend.compile
-    target = replace(backend, compile=lambda program, given: compile(program, given))
+    if not dialects:
+        return backend
+    target = replace(backend, compile=lambda program, options: backend.compile(verified(program), options))
     for dialect in dialects:
         target = dialect.wrap(target)
     return target
@@ -113,16 +114,22 @@ def _wrapped(backend: Backend[T], dialects: Sequence[Dialect]) -> Backend[T]:
 
 def _lowering(target: Backend[object], dialects: Sequence[Dialect]) -> Lower:
     def plain(source: Source) -> Program:
-        program = opened(source.checked, target.keeps)
-        return decompose(program, target.supports, target.keeps)
+        return _decomposed(opened(source.checked, target.keeps), target)
 
     lowering: Lower = plain
     for dialect in dialects:
         lowering = partial(dialect.lower, lower=lowering)
     if not dialects or dialects[-1].is_final:
         return lowering
-    # A dialect may write primitives that the target lacks.
-    return lambda source: decompose(lowering(source), target.supports, target.keeps)
+    return lambda source: _decomposed(lowering(source), target)  # A dialect may write what the target lacks.
+
+
+def _decomposed(program: Program, target: Backend[object]) -> Program:
+    if target.supports is everything:
+        return program
+    from cospan.passes.decompose import decompose
+
+    return verified(decompose(program, target.supports, target.keeps))
 
 
 def cached(source: Source, backend: Backend[T]) -> T:
@@ -188,6 +195,7 @@ def call(graph: Graph[Op], name: str | None, args: Sequence[Any], params: Params
     executable = cached(source, NUMPY)
     if isinstance(executable, Interpreted) and executable.is_exact:
         cache[key] = executable
+        return executable.first(args, values)
     return executable.apply(args, values)
 
 

@@ -10,7 +10,6 @@ from cospan.api.diagram import declared_types as given_types
 from cospan.api.rules import require_diagram
 from cospan.check.check import check
 from cospan.check.checked import Checked
-from cospan.check.lower import lower
 from cospan.check.naming import contains, is_free
 from cospan.frontend.replay import program_graph
 from cospan.graph.hypergraph import Graph
@@ -23,6 +22,7 @@ from cospan.passes.simplify.regrouping import regroup
 from cospan.passes.simplify.simplifier import is_plain
 from cospan.passes.simplify.stats import RewriteStats, Saving
 from cospan.passes.simplify.untyped import optimize_graph
+from cospan.pipeline import opened
 from cospan.support.tables import Table, Tabular
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import leaf_types
@@ -110,7 +110,7 @@ def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -
     checked = check(graph, types, params)
     if any(is_generic(load["type"]) for load in checked.params.values()) or not _is_plain(checked, set()):
         return None
-    return lower(checked, keep=has_own_derivative, nested=True)
+    return opened(checked, keeps=has_own_derivative, nested=True)
 
 
 def _is_plain(checked: Checked, seen: set[Checked]) -> bool:

@@ -30,13 +30,17 @@ class Options:
     """Makes what users hold of a named graph, for a target that has graphs to show them."""
 
 
+def everything(node: Node) -> bool:
+    return True
+
+
 @dataclass(frozen=True, eq=False)
 class Backend(Generic[T_co]):
     """A target. Most compile to an `Executable`, and an exporter compiles to its text or its model."""
 
     name: str
     compile: Callable[[Program, Options], T_co]
-    supports: Callable[[Node], bool]
+    supports: Callable[[Node], bool] = everything
     """Whether it has a rule for a primitive. The others are decomposed, if they can be."""
     keeps: Keep | None = None
     """Chooses the definitions that reach it closed, each as one node with a body."""

@@ -1,8 +1,7 @@
 """A dialect adds a kind of value that back ends know nothing of, and turns it into what they do know."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from cospan.backends.backend import Backend, Params
@@ -21,10 +20,13 @@ class Source:
     graph: Graph[Op]
     types: Sequence[Type] = ()
     params: Params = None
+    _checked: Checked | None = field(default=None, init=False, repr=False)
 
-    @cached_property
+    @property
     def checked(self) -> Checked:
-        return check(self.graph, self.types, self.params)
+        # In Python 3.11 a `cached_property` has one lock, which all threads would check under.
+        self._checked = self._checked or check(self.graph, self.types, self.params)
+        return self._checked
 
 
 Lower = Callable[[Source], Program]

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cospan.check.checked import Checked, Failure
-from cospan.check.lower import Tensors, lower
+from cospan.check.lower import Tensors
 from cospan.dialects.ragged.analysis import Conflict, follow_rows
 from cospan.dialects.ragged.boundary import is_ragged_type
 from cospan.draw.flattening import MOST_CHECKED
 from cospan.ir.program import Node, Program, nodes_of
+from cospan.pipeline import opened
 from cospan.support.errors import CheckError
 
 _Where = tuple[int, ...]
@@ -21,7 +22,7 @@ def with_rows_checked(checked: Checked) -> Checked:
         return checked
     graphs: dict[_Where, list[Tensors]] = {}
     try:
-        program = lower(checked, watch=graphs.__setitem__)
+        program = opened(checked, watch=graphs.__setitem__)
         follow_rows(program)
     except Conflict as conflict:
         makers = _makers(checked, graphs)

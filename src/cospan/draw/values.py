@@ -11,13 +11,14 @@ import numpy as np
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry
 from cospan.check.checked import Checked
-from cospan.check.lower import Tensors, lower
+from cospan.check.lower import Tensors
 from cospan.dialects.ragged.boundary import Boundary, is_ragged_type, pack
 from cospan.draw.explorer import Values
 from cospan.draw.flattening import path_key, wire_key
 from cospan.draw.sheet import Sheet
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Program
+from cospan.pipeline import opened
 
 _MOST_WIRES = 5000
 """The page holds the values of this many wires, outermost first."""
@@ -45,7 +46,7 @@ class _Run:
     def __init__(self, checked: Checked, args: Sequence[Any], params: Mapping[str, Any] | None) -> None:
         self.values: dict[str, Tensors] = {}
         self.entered: set[str] = set()
-        program = lower(checked, watch=self.watch)
+        program = opened(checked, watch=self.watch)
         run = _run_ragged if any(map(is_ragged_type, program.types)) else _run_dense
         self.arrays = run(program, args, params)
 

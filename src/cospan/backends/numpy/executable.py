@@ -29,6 +29,10 @@ class Interpreted(Executable):
         interpreter = Interpreter(self._plan, sizes) if isinstance(self._plan, Program) else self._plan
         return interpreter(inputs, self._entry.bind_params(params))
 
+    def first(self, args: Sequence[Any], params: Params) -> Any:
+        """As `apply`, if it is exact, for the arguments whose types it was made for."""
+        return self.repeat(args, self._entry.bind_params(params))
+
     def fits(self, params: Mapping[str, Any]) -> bool:
         for path, dtype, shape in self._params:
             value = params.get(path)
@@ -37,7 +41,7 @@ class Interpreted(Executable):
         return params.keys() == self._paths
 
     def repeat(self, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
-        """As `apply`, if it is exact, for arguments that have its types and parameters that it `fits`."""
+        """As `first`, with parameters that it `fits`."""
         for arg in args:
             if type(arg) is not np.ndarray or not arg.dtype.isnative:
                 args = flat_arguments(self.signature.inputs, args)
@@ -48,4 +52,4 @@ class Interpreted(Executable):
         return results[0] if len(results) == 1 else tuple(results)
 
 
-NUMPY = Backend("NumPy", Interpreted, supports=lambda node: True)
+NUMPY = Backend("NumPy", Interpreted)

@@ -7,14 +7,16 @@ from cospan.backends.backend import Backend
 from cospan.check.checked import Checked
 from cospan.dialects.dialect import Dialect, Lower, Source
 from cospan.ir.program import Node, Program
-from cospan.types.tensors import leaf_types
+from cospan.types.tensors import TensorType, leaf_types
 
 
 def _has_fixed(checked: Checked, seen: set[Checked]) -> bool:
     seen.add(checked)
-    if any(leaf.dtype.is_fixed for type in set(checked.types) for leaf in leaf_types(type)):
-        return True
-    bodies = (body for inner in checked.inner.values() for body in inner if body not in seen)
+    for type in checked.types:
+        for leaf in (type,) if isinstance(type, TensorType) else leaf_types(type):
+            if leaf.dtype.is_fixed:
+                return True
+    bodies = (body for typing in checked.typings for body in typing.inner if body not in seen)
     return any(_has_fixed(body, seen) for body in bodies)
 
 

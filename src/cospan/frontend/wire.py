@@ -21,7 +21,7 @@ from cospan.frontend.dispatch import FUNCTIONS, NAMESPACE, forward
 from cospan.frontend.methods import ArrayMethods
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.ir.op import Constant, Op, Operand, Operation, lookup, make_op, registry, with_trait
+from cospan.ir.op import Constant, Op, Operand, Operation, lookup, make_op, registry
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need_dtype, need_rank
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
@@ -44,9 +44,9 @@ from cospan.types.tensors import (
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_ON_NUMBERS = frozenset(
+_ARITHMETIC = frozenset(
     ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "divide", "power", "whole")
-).union(with_trait(Trait.BITWISE | Trait.COMPARISON))
+)
 
 _UNKNOWN_SIZE = (
     "NumPy does not dispatch np.ones((t, t)) or table[:t]: use like=x, cs.ones, cs.zeros, cs.arange or "
@@ -651,7 +651,9 @@ class Tracer(GraphBuilder):
                 locate(error, Step(op, inputs, (), origin), types, self.steps, [w.index for w in self.inputs])
                 raise
             results = (UNKNOWN,) * op.outputs
-        static = op.kind in DESCRIPTIONS or (op.kind in _ON_NUMBERS and all(arg.static for arg in args))
+        static = op.kind in DESCRIPTIONS or (
+            bool(args) and args[0].static and _is_operator(op.operation) and all(arg.static for arg in args)
+        )
         outputs = [self.wire(type, static) for type in results]
         if op.kind in LITERALS:
             self.literals.add(outputs[0].index)
@@ -749,6 +751,11 @@ def attribute(value: Any, operands: list[Wire] | None = None) -> Any:
     return value
 
 
+def _is_operator(operation: Operation) -> bool:
+    """Whether it is one of Python's, which give Python numbers for Python numbers."""
+    return operation.name in _ARITHMETIC or bool(operation.traits & (Trait.BITWISE | Trait.COMPARISON))
+
+
 @lru_cache(maxsize=1024)
 def _bare_op(operation: Operation, inputs: int) -> Op:
     """Boxes with no attributes share a label, which is then checked and hashed once."""
@@ -757,16 +764,17 @@ def _bare_op(operation: Operation, inputs: int) -> Op:
 
 def emit_many(kind: str | Operation, /, *operands: Any, **attrs: Any) -> list[Wire]:
     builder = current(*operands)
-    has_bools = kind in _ON_NUMBERS and bool in map(type, operands)
+    operation = lookup(kind) if isinstance(kind, str) else kind
+    has_bools = bool in map(type, operands) and _is_operator(operation)
     if has_bools and any(isinstance(each, Wire) and is_number(each) for each in operands):
         # Beside a size, a Python bool counts as 0 or 1, as a comparison of sizes does.
         operands = tuple(emit("equal", int(each), 1) if type(each) is bool else each for each in operands)
     args = [lift(operand) for operand in operands]
     if attrs:
         attrs = {name: attribute(value, args) for name, value in attrs.items()}
-        op = make_op(kind, len(args), **attrs)
+        op = make_op(operation, len(args), **attrs)
     else:
-        op = _bare_op(lookup(kind) if isinstance(kind, str) else kind, len(args))
+        op = _bare_op(operation, len(args))
     if (
         op.traits & Trait.COMMUTATIVE
         and args[0].index in builder.literals

@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 from cospan.graph import ordering
 from cospan.graph.isomorphism import Outline, isomorphic, outline, structural_hash
 from cospan.graph.step import L, Ports, Step, Wires
-from cospan.support.caches import Memo
 from cospan.support.errors import CheckError, Origin
 
 __all__ = ["Graph", "Step"]
@@ -42,7 +41,7 @@ class Graph(Generic[L]):
         self.outputs = outputs
         self.wire_labels = wire_labels
         self.wire_names = wire_names or {}
-        self.memo: Memo = {}
+        self.memo: dict[Hashable, Any] = {}
         self._schedule: Sequence[int] | ordering.Fault | None = range(len(boxes)) if ordered else None
         self._hash: int | None = None
         self._outline: Outline | None = None

@@ -6,6 +6,7 @@ from typing import Any
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, Operand, distinct_ops, flat
 from cospan.ir.type_rules import not_a_tensor
+from cospan.support.caches import memoized
 from cospan.types.dims import Dim, Size, substitute, symbols
 from cospan.types.patterns import Bindings, symbols_of
 from cospan.types.tensors import DtypeType, NatType, ShapeType, Type, WeakType
@@ -41,12 +42,10 @@ def static_value(type: Any, port: int = 0) -> Any:
     raise not_a_tensor("a size, a shape or a dtype, which no value may decide", type, port)
 
 
+@memoized
 def free_dims(graph: Graph[Op]) -> frozenset[str]:
     """The names of the dims that attributes mention outside any scope that declares types."""
-    if "free_dims" not in graph.memo:
-        graph.memo["free_dims"] = frozenset().union(*map(dims_of, distinct_ops(graph)))
-    names: frozenset[str] = graph.memo["free_dims"]
-    return names
+    return frozenset().union(*map(dims_of, distinct_ops(graph)))
 
 
 def _open_attrs(op: Op) -> Mapping[str, object]:

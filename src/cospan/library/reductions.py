@@ -128,7 +128,8 @@ def _count(x: Wire, axis: Axes, keepdims: bool) -> Wire | Size:
 
 def average_of(x: Wire, axis: Axes, keepdims: bool = False) -> Wire:
     """The mean of floats, in their own dtype."""
-    return total(x, axis, keepdims) / _count(x, axis, keepdims)
+    result: Wire = total(x, axis, keepdims) / _count(x, axis, keepdims)
+    return result
 
 
 def _as_floats(x: Wire, dtype: DType | None) -> tuple[Wire, DType]:

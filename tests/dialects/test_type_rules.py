@@ -14,7 +14,6 @@ PUBLIC = {
     "type": ("cs.add.check(cs.f32[2] @ 'alice', cs.f32[2] @ 'bob')", "would show one to the other"),
     "text": ("cs.from_text(given[0]).check(cs.f32[2])", "would show a value on alice to bob"),
     "pickle": ("pickle.loads(given[1]).check(cs.f32[2])", "would show a value on alice to bob"),
-    "graph": ("check(pickle.loads(given[2]), [cs.f32[2]])", "would show a value on alice to bob"),
     "room": ("cs.multiply.check(*[cs.fixed64(31, 32)[2]] * 2)", "has no room for a product"),
 }
 
@@ -29,7 +28,7 @@ def _errors(setup, *lines):
 
 @pytest.mark.parametrize(("line", "cause"), PUBLIC.values(), ids=PUBLIC)
 def test_the_first_check_of_a_process_has_the_rules(line, cause):
-    assert cause in _errors("from cospan.check.check import check", line)
+    assert cause in _errors("", line)
 
 
 def test_the_checker_alone_refuses_the_types_of_a_dialect():
@@ -41,5 +40,7 @@ from cospan.types.fixed import fixed64
 product = single(make_op("multiply"), 2, 1, None)
 """
     types = ("cs.f32[2] @ 'alice'", "fixed64(31, 32)[2]")
-    errors = _errors(setup, *(f"check(product, [{type}] * 2)" for type in types))
+    moving = "check(pickle.loads(given[2]), [cs.f32[2]])"
+    errors = _errors(setup, *(f"check(product, [{type}] * 2)" for type in types), moving)
+    assert "no definition named 'move'" in errors
     assert "'secure' dialect has no type rules" in errors and "'fixed' dialect has no type rules" in errors

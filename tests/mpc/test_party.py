@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 import cospan as cs
-from cospan.dialects.secure.running import network
-from cospan.mpc import party
+from cospan.dialects.secure.running import network, party
 from cospan.mpc.trial import write_config, write_identity
 from tests.dialects.secure.cases import ALICE, BOB, CAROL, NARROW, PUBLIC, TRIO, X, Y, protected
 

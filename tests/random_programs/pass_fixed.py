@@ -12,7 +12,7 @@ from tests.random_programs.passes import NotApplicable, joins
 from tests.random_programs.program import Statement, shown
 from tests.random_programs.reference import ELEMENTARY, PRODUCTS, Reference, Unspecified, is_float
 
-FORMATS = (cs.fixed64(20, 20), cs.fixed128(24, 40), cs.fixed64(6, 24))
+FORMATS = (cs.fixed64(20, 20), cs.fixed128(24, 40), cs.fixed64(7, 24))
 OPTIONS = {"dtypes": ["f64", "f64", "f64", "f64", "i64", "i32"]}
 
 _NO_PROTOCOL = "floor_divide|remainder|arctan2|cumprod|bitwise|_shift|invert|bitcast"
@@ -80,6 +80,12 @@ def require_legal(program, format, args, run):
         outcome = run(*args)
     except cs.OutOfRange as error:
         outcome = error
+    # A constant is refused at once, even in a branch that is not taken.
+    constants = [
+        x for name, x in program.arrays.items() if repr(name) in program.source and is_float(x.dtype)
+    ]
+    if isinstance(outcome, cs.OutOfRange) and any((np.abs(x) >= format.limit).any() for x in constants):
+        return
     samples, random = [], np.random.default_rng(0)
     for count in (1, 4, 16, 200):
         for _ in range(count):

@@ -250,7 +250,7 @@ class Builder:
         """What `emit` makes of a node that is new: a constant, if every machine would compute the same."""
         if self.folds and all(value.kind == "constant" for value in inputs):
             drifts = type.dtype.is_float and op.has(Trait.MACHINE_DEPENDENT)
-            if not drifts and type.placement is None and not type.dtype.is_fixed and op.kind != "constant":
+            if not drifts and not type.dialects and op.kind != "constant":
                 arrays = [value.op["value"].array for value in inputs]
                 folded = fold(op, arrays, type, max([_LARGEST_FOLDED, *(array.size for array in arrays)]))
                 if folded is not None:

@@ -4,10 +4,9 @@ from cospan.dialects.secure.calling import Protocol
 from cospan.dialects.secure.cost import Cost
 from cospan.dialects.secure.running.dealing import Shares
 from cospan.dialects.secure.running.network import PartyError
-from cospan.mpc.comparison import compare
+from cospan.mpc.accuracy import compare, precision
 from cospan.mpc.party import run_party
 from cospan.mpc.protecting import lower, protect, reveal
-from cospan.mpc.proving import precision
 from cospan.types.fixed import OutOfRange
 
 __all__ = [

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from fnmatch import fnmatchcase
 from typing import Any
 
 import cospan.pipeline as pipeline
-from cospan.analysis.intervals.domain import as_interval
 from cospan.api.diagram import Diagram, declared_types
 from cospan.api.tracing import as_diagram
 from cospan.check.check import has_deferred
@@ -21,11 +19,11 @@ from cospan.dialects.secure.calling import Protocol, argument_type, private_as_a
 from cospan.dialects.secure.captured import Captured
 from cospan.dialects.secure.plan import Plan
 from cospan.frontend.wire import has_wires
-from cospan.ir.op import Op, make_op
-from cospan.support.errors import CheckError, suggestion
+from cospan.ir.op import make_op
+from cospan.support.errors import CheckError
 from cospan.types.fixed import Fixed
-from cospan.types.placements import Mirrored, Placement, Replicated, as_placement
-from cospan.types.tensors import Type, f64
+from cospan.types.placements import Placement, Replicated, as_placement
+from cospan.types.tensors import Type
 
 Params = Mapping[str, Any] | None
 
@@ -102,7 +100,7 @@ def reveal(to: Placement | str) -> Diagram:
     target = as_placement(to)
     if target.is_shared:
         raise CheckError(f"reveal needs a Host or a Mirrored, not {target}, where nobody can read")
-    return _moves([make_op("reveal", to=str(target))])
+    return Diagram(placing.moves([make_op("reveal", to=str(target))]))
 
 
 def protect(
@@ -132,44 +130,12 @@ def protect(
     sources, targets = _places("inputs", inputs, body.inputs), _places("output", output, body.outputs)
     if owner is None and (params or loads(body.graph)):
         raise CheckError("the diagram has parameters: say who has them, with owner=")
-    captured = Captured()
+    captured, graph = Captured(), body.graph
     if owner is not None:
-        body = Diagram(placing.owned_by(captured.hoisted(body.graph), as_placement(owner)), body.name)
-    within, of_params = _declared({} if ranges is None else ranges, body)
-    settings = {"dtype": checked_format(dtype), "check": bool(check), "params": of_params}
-    share = make_op("move", to=str(on), **settings)
-    entries = [
-        make_op("move", to=str(source), within=within.get(position), **(settings if source.is_shared else {}))
-        for position, source in enumerate(sources)
-    ]
-    protected = (
-        _moves(entries)
-        >> _moves([None if isinstance(source, Mirrored) or source == on else share for source in sources])
-        >> body
-        >> _moves([share if all(isinstance(source, Mirrored) for source in sources) else None] * len(targets))
-        >> _moves([make_op("move" if target.is_shared else "reveal", to=str(target)) for target in targets])
-    )
-    return Protected(protected, body.name, params, captured)
-
-
-def _declared(
-    ranges: Mapping[int | str, tuple[float, float]], body: Diagram
-) -> tuple[dict[int, tuple[float, float]], tuple[tuple[str, float, float], ...]]:
-    """The ranges of inputs, and those of parameters, as a move takes them."""
-    if not isinstance(ranges, Mapping):
-        raise CheckError(f"ranges= takes a dict such as {{0: (0, 255)}}, not {ranges!r:.80}")
-    paths = [path.removeprefix("/") for path in loads(name_layers(body.graph))]
-    inputs, params = {}, []
-    for key, given in ranges.items():
-        ends = as_interval(given, f64)
-        if type(key) is int and 0 <= key < body.inputs:
-            inputs[key] = ends.low, ends.high
-        elif isinstance(key, str) and (has_deferred(body.graph) or any(fnmatchcase(p, key) for p in paths)):
-            params.append((key, ends.low, ends.high))
-        else:
-            hint = suggestion(str(key), paths)
-            raise CheckError(f"ranges= names {key!r:.80}, which is no input and no parameter{hint}")
-    return inputs, tuple(params)
+        graph = placing.owned_by(captured.hoisted(graph), as_placement(owner))
+    declared = {} if ranges is None else ranges
+    graph = placing.on_shares(graph, sources, targets, on, checked_format(dtype), declared, bool(check))
+    return Protected(Diagram(graph), body.name, params, captured)
 
 
 def _places(option: str, given: Any, count: int) -> list[Placement]:
@@ -189,7 +155,3 @@ def lower(diagram: Diagram, *types: Any, params: Params = None) -> Protocol[Diag
     placed = as_diagram(diagram, "lower")
     params = bound_params(placed, params, types)
     return Protocol(plan_of(placed, declared_types(placed, types) if types else (), params), Diagram, params)
-
-
-def _moves(ops: Sequence[Op | None]) -> Diagram:
-    return Diagram(placing.moves(ops))

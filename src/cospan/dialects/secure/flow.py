@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 from cospan.check.checked import Checked
 from cospan.check.diagnostics import title
-from cospan.check.parameters import loads_of
 from cospan.dialects.fixed.formats import missing_bits, no_room
 from cospan.dialects.fixed.type_rules import PRODUCTS
 from cospan.graph.hypergraph import Graph
-from cospan.ir.attributes import relabelled
 from cospan.ir.op import Macro, Op, distinct_ops
 from cospan.ir.structure import is_scope
 from cospan.ir.traits import Trait
@@ -19,7 +17,7 @@ from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, Origin, place
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Placement, as_placement
-from cospan.types.tensors import RecordType, ShapeType, TensorType, Type, type_var
+from cospan.types.tensors import RecordType, ShapeType, TensorType, Type
 
 
 def placements_in(type: Type) -> Iterator[Placement]:
@@ -107,20 +105,6 @@ def _secret_products(
         for body in typing.inner:
             if body not in seen:
                 yield from _secret_products(body, here, box.origin or origin, seen)
-
-
-def with_owner(graph: Graph[Op], owner: Placement) -> Graph[Op]:
-    """The graph with each parameter that has no place at this one."""
-
-    def changed(op: Op) -> Op:
-        if op.kind == "load":
-            type = op["type"] or type_var("P")
-            return op.replace(type=type @ (type.placement or owner))
-        if not loads_of(op):
-            return op
-        return op.replace(**{name: relabelled(body, changed) for name, body in op.graphs.items()})
-
-    return relabelled(graph, changed)
 
 
 @memoized

@@ -133,7 +133,7 @@ class Simplifier(Builder):
 
 def is_plain(type: TensorType) -> bool:
     """Placed, fixed-point and ragged values have laws of their own, so they wait until they are lowered."""
-    return type.placement is None and not type.dtype.is_fixed and not has_ragged(type.shape)
+    return not type.dialects and not has_ragged(type.shape)
 
 
 def _are_plain(type: TensorType, operands: Sequence[Value]) -> bool:

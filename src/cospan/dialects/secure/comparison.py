@@ -1,36 +1,28 @@
-"""Running a diagram in fixed point beside its run in floats, and comparing every wire."""
+"""Running a program in fixed point beside its run in floats, and comparing every wire."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-import cospan.pipeline as pipeline
-from cospan.api.diagram import Diagram
-from cospan.api.tracing import as_diagram
 from cospan.backends.numpy.interpreter import Interpreter
-from cospan.check.arguments import Entry, type_of
-from cospan.check.parameters import loads
-from cospan.dialects.dialect import Source
+from cospan.check.arguments import Entry
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.lowering import opened
 from cospan.dialects.fixed.ranges import in_f64, wire_name
-from cospan.dialects.fixed.rewriting import formats, programs_in
-from cospan.dialects.secure.calling import Protocol, private_as_arrays
-from cospan.dialects.secure.flow import places_named
-from cospan.dialects.secure.lowering.program import format_of_floats, keeps
+from cospan.dialects.fixed.rewriting import formats, is_shared, programs_in
+from cospan.dialects.secure.calling import Protocol
+from cospan.dialects.secure.lowering.program import format_of_floats
 from cospan.dialects.secure.plan import Plan
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, make_op
 from cospan.ir.program import Node, Program
-from cospan.mpc.protecting import Params, bound_params, protect, waiting_types
 from cospan.support.errors import CheckError, Origin
 from cospan.support.tables import Table, Tabular
 from cospan.types.fixed import Fixed
-from cospan.types.placements import Replicated
 from cospan.types.tensors import TensorType, f64
 
 
@@ -67,58 +59,29 @@ class Comparison(Tabular):
         return Table(("wire", "dtype", "largest", "error", "last places"), rows, labels=2)
 
 
-def compare(diagram: Any, *args: Any, params: Params = None, dtype: Fixed | None = None) -> Comparison:
-    """Each fixed-point wire against the same wire in f64. This shows every value, so use trial data.
-
-    A diagram that is not placed runs in the clear, or with `dtype` on shares, as `protect` would run it.
-    """
-    subject = as_diagram(diagram, "compare")
-    if dtype is not None:
-        if places_named(subject.graph):
-            raise CheckError("this diagram is placed, so it has its dtype already: leave out dtype=")
-        trio, owner = Replicated("a", "b", "c"), "a" if params or loads(subject.graph) else None
-        subject = protect(
-            subject, inputs=[trio] * subject.inputs, output=trio, on=trio, dtype=dtype, owner=owner
-        )
-    values = bound_params(subject, params, waiting_types(subject, args)) or {}
-    args = (*private_as_arrays(subject.graph, args[: subject.inputs]), *args[subject.inputs :])
-    types, is_placed = list(map(type_of, args)), bool(places_named(subject.graph))
-    source = Source(subject.graph, types, values)
-    program = pipeline.lowered(source) if is_placed else pipeline.opened(source.checked, keeps)
-    floats = format_of_floats(list(programs_in(program)), None)
-    watched = [
-        (node, wire)
-        for node in live_steps(program)
-        for wire in node.outputs
-        if _is_fixed(program.types[wire])
-    ]
+def compare_wires(
+    program: Program, args: Sequence[Any], params: Mapping[str, Any], is_placed: bool
+) -> Comparison:
+    format_of = formats(format_of_floats(list(programs_in(program)), None))
+    made = ((node, wire) for node in live_steps(program) for wire in node.outputs)
+    watched = [(node, wire, format) for node, wire in made if (format := format_of(program.types[wire]))]
     if not watched:
         raise CheckError("nothing here is in fixed point: give a dtype=, such as cs.fixed64(24, 16)")
-    wires = [wire for _, wire in watched]
-    shown = _showing(program, wires)
-    exact = _in_the_clear(in_f64(shown), args, values)
-    rounded = (
-        Protocol(Plan(shown, check=False), Diagram, values)(*args)
-        if is_placed
-        else _in_the_clear(shown, args, values)
-    )
+    shown = _showing(program, [wire for _, wire, _ in watched])
+    exact = _in_the_clear(in_f64(shown), args, params)
+    if is_placed:
+        given = Protocol(Plan(shown, check=False), lambda graph, party: graph, params)(*args)
+        rounded = [given] if isinstance(given, np.ndarray) else given
+    else:
+        rounded = _in_the_clear(shown, args, params)
     rows = []
-    for (node, wire), want, got in zip(
-        watched, exact, [rounded] if isinstance(rounded, np.ndarray) else rounded
-    ):
-        own = program.types[wire].dtype
-        format = own if isinstance(own, Fixed) else floats
+    for (node, _, format), want, got in zip(watched, exact, rounded):
         # Where both are the same infinity, or NaN, that is a mask and no error.
         counted = np.isfinite(want) | ~((got == want) | np.isnan(got))
         difference = np.subtract(got, want, out=np.zeros_like(want), where=counted)
         size, error = (float(np.max(np.abs(x), initial=0, where=counted)) for x in (want, difference))
         rows.append(WireError(wire_name(node), format, size, error, node.origin))
     return Comparison(tuple(rows))
-
-
-def _is_fixed(type: TensorType) -> bool:
-    is_shared = type.placement is not None and type.placement.is_shared
-    return isinstance(type.dtype, Fixed) or (type.dtype.is_real and is_shared)
 
 
 def _showing(program: Program, wires: Sequence[int]) -> Program:
@@ -132,13 +95,10 @@ def _showing(program: Program, wires: Sequence[int]) -> Program:
 
     for wire in wires:
         type = program.types[wire]
-        if type.placement is not None and type.placement.is_shared:
+        if is_shared(type):
             host, type = type.placement.hosts[0], type.with_dtype(f64) if type.dtype.is_float else type
-            wire = then(
-                then(wire, make_op("cast", dtype=type.dtype), type),
-                make_op("reveal", to=str(host)),
-                type @ host,
-            )
+            wire = then(wire, make_op("cast", dtype=type.dtype), type)
+            wire = then(wire, make_op("reveal", to=str(host)), type @ host)
         outputs.append(wire)
     gives = tuple(types[wire] for wire in outputs)
     return Program(steps, program.inputs, tuple(outputs), types, replace(program.signature, outputs=gives))

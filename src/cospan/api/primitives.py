@@ -53,7 +53,7 @@ def primitive(
         gives = list(map(as_type, results if isinstance(results, tuple | list) else [results]))
         both = share_bounds([*map(as_type, types), *gives])
         if elementwise:
-            both = [_of_one_element(type) for type in both]
+            both = tuple(map(_of_one_element, both))
         rule, outputs = functools.partial(_by_signature, both[: len(types)], both[len(types) :]), len(gives)
     elif len(types) == 1 and callable(types[0]):
         rule = functools.partial(_by_function, types[0])
@@ -123,7 +123,7 @@ def _of_one_element(type: Type) -> TensorType:
 
 def _broadcasting(function: Function) -> Function:
     def run(*args: Any, **attrs: Any) -> Any:
-        shape = broadcast_shape(*(arg.shape for arg in args))
+        shape: Any = broadcast_shape(*(arg.shape for arg in args))
         return function(*(np.broadcast_to(arg, shape) for arg in args), **attrs)
 
     return run

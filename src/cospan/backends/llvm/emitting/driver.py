@@ -122,8 +122,8 @@ class _Driver:
 
     def _invoke(self, call: Invoke) -> None:
         b, registers = self.b, self.registers
-        values = [word_at(b, registers, register) + self._size(offset) for register, offset in call.addresses]
-        values += map(self._size, call.sizes)
+        addresses = [word_at(b, registers, register) + self._size(at) for register, at in call.addresses]
+        values = [*addresses, *map(self._size, call.sizes)]
         function, context = (pointer_at(b, registers, call.register + word) for word in range(2))
         with (
             b.borrowed_stack(WORD * len(values)) as words,

@@ -57,7 +57,7 @@ class _Callback:
         interpreter, shapes = prepared
 
         def tensor(wire: int) -> np.ndarray:
-            return np.ndarray(shapes[wire], program.types[wire].dtype.numpy, _memory_at(words[wire]))
+            return np.ndarray(shapes[wire], program.types[wire].dtype.numpy, memoryview(_memory_at(words[wire])))
 
         results = interpreter([tensor(wire).copy() for wire in program.inputs])
         for wire, result in zip(program.outputs, results, strict=True):

@@ -143,7 +143,8 @@ class Writer:
     def unary(self, opcode: str, x: Value) -> Value:
         return self._emit(x.type, f"{opcode} {self._typed(x)}")
 
-    def not_(self, x: Value) -> Value:
+    def not_(self, x: Condition) -> Value:
+        x = _value(x)
         return self.binary("xor", x, x.type(-1))
 
     def convert(self, opcode: str, value: Value, type: Type) -> Value:

@@ -57,7 +57,8 @@ class _Callback:
         interpreter, shapes = prepared
 
         def tensor(wire: int) -> np.ndarray:
-            return np.ndarray(shapes[wire], program.types[wire].dtype.numpy, memoryview(_memory_at(words[wire])))
+            memory = memoryview(_memory_at(words[wire]))
+            return np.ndarray(shapes[wire], program.types[wire].dtype.numpy, memory)
 
         results = interpreter([tensor(wire).copy() for wire in program.inputs])
         for wire, result in zip(program.outputs, results, strict=True):

@@ -33,6 +33,7 @@ def test_the_first_check_of_a_process_has_the_rules(line, cause):
 
 def test_the_checker_alone_refuses_the_types_of_a_dialect():
     setup = """
+import cospan.ops.elementwise
 from cospan.check.check import check
 from cospan.graph.wiring import single
 from cospan.ir.op import make_op

@@ -14,6 +14,7 @@ import pytest
 
 import cospan as cs
 from cospan.dialects.secure.running import network, party
+from cospan.dialects.secure.running.config import read_config
 from cospan.mpc.trial import write_config, write_identity
 from tests.dialects.secure.cases import ALICE, BOB, CAROL, NARROW, PUBLIC, TRIO, X, Y, protected
 
@@ -91,7 +92,7 @@ def test_a_party_with_the_wrong_certificate_is_refused(tmp_path, whose):
 
 def test_a_client_that_is_not_a_party_is_given_nothing(tmp_path):
     grpc = pytest.importorskip("grpc")
-    settings = party.read_config(configured(tmp_path, connect_timeout=1.5))
+    settings = read_config(configured(tmp_path, connect_timeout=1.5))
     alice, options = (
         settings.member("alice"),
         [("grpc.ssl_target_name_override", "cospan-party"), ("grpc.enable_http_proxy", 0)],
@@ -210,9 +211,10 @@ def test_a_party_that_is_alive_but_stuck_is_named(tmp_path, monkeypatch):
 
 SIGNALS_ITSELF = """
 import os, signal, sys
-from cospan.mpc import party
+from cospan.dialects.secure.running import party
+from cospan.mpc import run_party
 party.run_alone = lambda *args: os.kill(os.getpid(), getattr(signal, sys.argv[2]))
-party.run_party(sys.argv[1], "carol")
+run_party(sys.argv[1], "carol")
 """
 
 

@@ -227,7 +227,7 @@ class _Rules(DialectRules):
         return _place(op, args, outputs) if is_typed else outputs
 
     def joined(self, type: TensorType, other: TensorType) -> TensorType:
-        return type @ meeting_place(type.placement, other.placement)
+        return TensorType(type.dtype, type.shape, meeting_place(type.placement, other.placement))
 
     def explain(self, error: Mismatch, step: Step[Op], graph: Graph[Op], types: Sequence[Type]) -> None:
         if isinstance(error, Leak):

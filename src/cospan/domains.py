@@ -16,7 +16,7 @@ from cospan.api.diagram import Params, declared_types
 from cospan.api.rules import require_diagram
 from cospan.check.arguments import leaves_of_values
 from cospan.check.check import check
-from cospan.check.lower import assemble, lower
+from cospan.check.lower import assemble
 from cospan.check.parameters import flatten
 from cospan.ir.dce import without_dead_code
 from cospan.ir.evaluate import evaluate
@@ -25,6 +25,7 @@ from cospan.ir.program import Node, Program
 from cospan.ir.structure import is_scope
 from cospan.ops import PRIMITIVES
 from cospan.passes.decompose import Supports, decompose
+from cospan.pipeline import opened
 from cospan.support.tables import Table, Tabular
 from cospan.types.results import Result
 from cospan.types.tensors import Type, leaf_types
@@ -110,7 +111,7 @@ def _program(
     diagram: Diagram, types: Sequence[Any], params: Params, supports: Supports = lambda node: False
 ) -> Program:
     graph = require_diagram(diagram, "a domain").graph
-    program = lower(check(graph, declared_types(diagram, types) if types else (), params))
+    program = opened(check(graph, declared_types(diagram, types) if types else (), params))
     return without_dead_code(decompose(program, supports))
 
 

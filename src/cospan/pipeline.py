@@ -9,7 +9,7 @@ import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -149,8 +149,8 @@ def cached(source: Source, backend: Backend[T]) -> T:
 
 
 def _cache_of(graph: Graph[Op]) -> BoundedCache[Hashable, Any]:
-    found: BoundedCache[Hashable, Any] = graph.memo.setdefault(cached, BoundedCache(_MAX_CACHED))
-    return found
+    """The one cache of executables. It is not `memoized`, so that `call` can read it without a call."""
+    return cast("BoundedCache[Hashable, Any]", graph.memo.setdefault(cached, BoundedCache(_MAX_CACHED)))
 
 
 def _param_key(value: Any) -> Hashable:
@@ -179,8 +179,8 @@ def call(graph: Graph[Op], name: str | None, args: Sequence[Any], params: Params
             args = _as_declared(graph, args)
             break
     # An exact executable is also kept under a key that is quick to find, since most calls repeat one.
-    cache, key = graph.memo.get(cached) or _cache_of(graph), tuple(map(_key, args))
-    exact = cache.get(key)
+    cache: Any = graph.memo.get(cached) or _cache_of(graph)
+    exact = cache.get(key := tuple(map(_key, args)))
     values: Any = {} if params is None else params
     if exact is not None and isinstance(values, dict) and exact.fits(values):
         return exact.repeat(args, values)

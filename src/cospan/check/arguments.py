@@ -133,7 +133,8 @@ class Entry:
         """`in_words` is a program whose sizes will be computed in 64 bits, which they must then fit."""
         self.signature = signature
         self._words = dict(_computed_sizes(in_words, ())) if in_words else {}
-        self._names = [name for name in symbols_of(signature.inputs) if name.isidentifier()]
+        self.dims = symbols_of(signature.inputs)
+        self._names = [name for name in self.dims if name.isidentifier()]
         self._solved = BoundedCache[tuple[Type, ...], dict[str, int]](_MAX_REMEMBERED)
 
     def bind(self, args: Sequence[Any]) -> tuple[list[Array], dict[str, int]]:

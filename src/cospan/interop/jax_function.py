@@ -26,7 +26,7 @@ def to_jax(
     if types:
         diagram = diagram.typed(*types)
         diagram.check(params=params)
-    require_unplaced(diagram.graph, (), "to_jax")
+    require_unplaced(diagram.graph, "to_jax")
 
     def function(*args: Any, params: Mapping[str, Any] | None = params) -> Any:
         return pipeline.call_on(library, diagram.graph, diagram.name, args, params, check_indices)

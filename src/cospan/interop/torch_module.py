@@ -27,7 +27,7 @@ def to_torch(
 
     diagram = as_diagram(diagram, "to_torch")
     diagram = diagram.typed(*types) if types else diagram
-    require_unplaced(diagram.graph, (), "to_torch")
+    require_unplaced(diagram.graph, "to_torch")
     params = diagram.init(seed) if params is None else flatten(params)
     if not has_deferred(diagram.graph):  # The module keeps only the parameters that are in use.
         diagram = Diagram(name_layers_among(diagram.graph, params), diagram.name)

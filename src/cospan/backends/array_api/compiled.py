@@ -14,7 +14,6 @@ from cospan.backends.state import Memory
 from cospan.check.parameters import flatten
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
-from cospan.types.patterns import symbols_of
 from cospan.types.solve import read_dims
 from cospan.types.tensors import DType, Type, f32, leaf_types
 
@@ -49,7 +48,7 @@ class OnDevice(Compiled):
         super().__init__(signature := program.signature, options.state, memory := _Device(compiler))
         # A dim that is read from an axis can stay symbolic for the framework. The others are passed.
         self._axes = read_dims([program.types[wire].shape for wire in program.inputs]).axes
-        self._other_dims = sorted(symbols_of(signature.inputs).keys() - self._axes.keys())
+        self._other_dims = sorted(self._entry.dims.keys() - self._axes.keys())
         self._dtypes = [leaf.dtype for type in self._entry.signature.outputs for leaf in leaf_types(type)]
         self._faults: list[Fault] = []
         values = flatten(options.params or {})

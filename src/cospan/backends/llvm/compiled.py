@@ -21,7 +21,6 @@ from cospan.backends.state import Memory
 from cospan.graph.collector import paused_collector
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
-from cospan.types.patterns import symbols_of
 from cospan.types.tensors import DType, TensorType, Type
 
 _BOXES_OF_LLVM = 2_000
@@ -65,8 +64,7 @@ class Native(Compiled):
         with paused_collector(len(program.steps) + _BOXES_OF_LLVM):
             weights = self._entry.bind_params(options.params)
             lowered = lower_to_stages(program, weights, self._state.fed, options.fast_math)
-            dims = sorted(symbols_of(self.signature.inputs))
-            plan = make_plan(lowered, dims, share_memory=not guards_pages())
+            plan = make_plan(lowered, sorted(self._entry.dims), share_memory=not guards_pages())
             self._machine = memory.machine = Machine(plan, threads)
         self._shortcut, self._rules = memory.shortcut, options.fired
         self._is_pure = not self._state.feedback

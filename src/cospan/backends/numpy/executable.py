@@ -10,7 +10,6 @@ from cospan.backends.executable import Executable, Sizes
 from cospan.backends.numpy.interpreter import Array, Interpreter
 from cospan.check.arguments import flat_arguments
 from cospan.ir.program import Program
-from cospan.types.patterns import symbols_of
 from cospan.types.tensors import TensorType
 
 
@@ -19,7 +18,7 @@ class Interpreted(Executable):
 
     def __init__(self, program: Program, options: Options) -> None:
         super().__init__(signature := program.signature, options.state)
-        self.is_exact = not symbols_of(signature.inputs)
+        self.is_exact = not self._entry.dims
         self._plan = Interpreter(program) if self.is_exact else program
         self._paths = frozenset(options.params or ())  # Among other paths, its layers may lie elsewhere.
         self._params = [(path, type.dtype.numpy, type.shape) for path, type in signature.params.items()]

@@ -23,9 +23,9 @@ class _Secure(Dialect):
 
     def applies(self, source: Source) -> bool:
         """A function that waits for its types shows its places only once it is checked."""
-        if is_placed(source.graph, source.types):
-            return True
-        return is_placed(source.checked.graph, (*source.checked.inputs, *source.checked.outputs))
+        return is_placed(source.graph, source.types) or is_placed(
+            source.checked.graph, source.checked.outputs
+        )
 
     def lower(self, source: Source, lower: Lower) -> Program:
         from cospan.dialects.secure.calling import placed_program

@@ -57,9 +57,9 @@ def is_placed(graph: Graph[Op], types: Iterable[Type]) -> bool:
     return bool(places_named(graph)) or any(next(placements_in(type), None) for type in types)
 
 
-def require_unplaced(graph: Graph[Op], types: Iterable[Type], export: str) -> None:
+def require_unplaced(graph: Graph[Op], export: str) -> None:
     """Another system would compute in the clear what the diagram says is secret."""
-    if is_placed(graph, types):
+    if is_placed(graph, ()):
         remedy = "export it before placing it, or run it with cospan party"
         raise CheckError(f"{export} cannot keep the secrets of a placed diagram: {remedy}")
 

@@ -9,6 +9,7 @@ from typing import Self
 
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
+from cospan.ir.dce import needed
 from cospan.ir.op import Op
 from cospan.ir.type_rules import NeedsRank
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
@@ -54,12 +55,7 @@ class GraphBuilder:
             raise self.unanswered
         if self.updates:
             self._refuse_lost_updates(results)
-        used, kept = set(results), []
-        for step in reversed(self.steps):
-            if step[0].kind not in _DROPPED_IF_UNUSED or not used.isdisjoint(step.outputs):
-                used.update(step.inputs)
-                kept.append(step)
-        kept.reverse()
+        kept = needed(self.steps, results, lambda dead: dead.label.kind not in _DROPPED_IF_UNUSED)
         order = [*inputs] + [wire for step in kept for wire in step.outputs]
         number = dict(zip(order, range(len(order))))
         move = number.__getitem__
@@ -72,12 +68,10 @@ class GraphBuilder:
         )
 
     def _refuse_lost_updates(self, results: Sequence[int]) -> None:
-        needed = set(results)
-        for step in reversed(self.steps):
-            if step.label.kind not in _ABOUT_TYPES and not needed.isdisjoint(step.outputs):
-                needed.update(step.inputs)
+        steps = needed([step for step in self.steps if step.label.kind not in _ABOUT_TYPES], results)
+        read = {*results, *(wire for step in steps for wire in step.inputs)}
         for wire, origin in self.updates:
-            if wire not in needed:
+            if wire not in read:
                 cause = f"the update of an input{f' at {place(origin)}' if origin else ''} reaches no result"
                 raise TraceError(f"{cause}, and a diagram never writes into its inputs: return it")
 

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 from cospan.frontend.tracing import trace_graph
@@ -66,19 +67,21 @@ def require(
         emit_many("require", claim=condition.kind, left=condition.left, right=condition.right)
 
 
-def takes_as_one(size: Size, beside: Size) -> bool:
-    """Whether a size broadcasts against another, as 1 or under a condition that makes it 1."""
-    use = Use(make_op("nat", value=0))
-    is_one = bool(decide_equal(size, 1)) or use.takes_as_one(size, beside)
+@contextmanager
+def claiming() -> Iterator[Use]:
+    """Lets a definition make the claims of a type rule. Those that stay open become conditions."""
+    yield (use := Use(make_op("nat", value=0)))
     for condition in use.conditions:
         require(condition)
-    return is_one
+
+
+def takes_as_one(size: Size, beside: Size) -> bool:
+    """Whether a size broadcasts against another, as 1 or under a condition that makes it 1."""
+    with claiming() as use:
+        return bool(decide_equal(size, 1)) or use.takes_as_one(size, beside)
 
 
 def equal(got: Size, wanted: Size, what: str = "a size", port: int = 0, needs: object = None) -> Size:
     """The one size that both are."""
-    use = Use(make_op("nat", value=0))
-    size = use.equal(got, wanted, what, port, needs)
-    for condition in use.conditions:
-        require(condition)
-    return size
+    with claiming() as use:
+        return use.equal(got, wanted, what, port, needs)

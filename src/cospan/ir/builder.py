@@ -14,6 +14,7 @@ from cospan.ir.attributes import dims_of
 from cospan.ir.dce import needed
 from cospan.ir.op import Constant, Op, Primitive, lookup
 from cospan.ir.program import Node, Program, Signature
+from cospan.ir.rules import Shape
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Use
 from cospan.ir.verify import verified
@@ -21,7 +22,6 @@ from cospan.support.errors import CospanError, Origin
 from cospan.types.dims import Size, same_shape
 from cospan.types.tensors import DType, TensorType, as_dtype
 
-Shape = tuple[Size, ...]
 Array = NDArray[np.generic]
 Impl = Callable[..., ArrayLike]
 

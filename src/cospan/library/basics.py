@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cospan.frontend.definitions import equal, require, takes_as_one
+from cospan.frontend.definitions import claiming, equal, require
 from cospan.frontend.wire import Wire, emit, lift
 from cospan.ir.type_rules import Mismatch, as_tensor, axis_of, need_axes, need_dtype, need_rank
 from cospan.ops.elementwise import common_dtype
@@ -88,16 +88,16 @@ def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    result: list[Size] = [1] * rank
-    for shape in shapes:
-        for axis, size in enumerate(shape, rank - len(shape)):
-            if same(result[axis], 1):
-                result[axis] = 1 if decide_equal(size, 1) else size
-            elif not takes_as_one(size, result[axis]):
-                is_wider = takes_as_one(result[axis], size)
-                result[axis] = size if is_wider else agree(size, result[axis], "an axis of 1 or")
-    return tuple(result)
+    with claiming() as use:
+        try:
+            return tuple(1 if decide_equal(size, 1) else size for size in use.broadcast(shapes))
+        except Mismatch as error:  # The shapes need not be those of the operands, in their order.
+            if error.pair and error.is_about_sizes:
+                error.cause, error.port = (
+                    f"needs an axis of 1 or {error.pair[1]}, but gets {error.pair[0]}",
+                    0,
+                )
+            raise
 
 
 def agree(got: Size, wanted: Size, what: str, port: int = 0) -> Size:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from cospan import library  # noqa: F401  # Decompositions call NumPy on wires.
+import cospan.library  # noqa: F401 (decompositions call NumPy on wires)
 from cospan.check.lower import Keep
 from cospan.frontend.decomposition import can_decompose, decomposition
 from cospan.ir.op import MAX_NESTING
 from cospan.ir.program import Node, Program
+from cospan.ir.verify import verified
 from cospan.support.errors import CheckError
 from cospan.types.claims import Condition
 
@@ -71,4 +72,4 @@ class _Decomposer:
         needed = tuple(dict.fromkeys((*program.signature.conditions, *conditions)))
         outputs = tuple([renamed.get(wire, wire) for wire in program.outputs])
         signature = replace(program.signature, conditions=needed)
-        return replace(program, steps=steps, outputs=outputs, types=types, signature=signature)
+        return verified(replace(program, steps=steps, outputs=outputs, types=types, signature=signature))

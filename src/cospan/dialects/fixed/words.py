@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.ir.builder import Builder, Shape, Value
+from cospan.ir.builder import Builder, Value
+from cospan.ir.rules import Shape
 from cospan.types.tensors import DType, i64, u8, u16, u32, u64
 
 _UNSIGNED = {8: u8, 16: u16, 32: u32, 64: u64, 128: u64}

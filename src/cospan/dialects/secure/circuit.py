@@ -10,9 +10,10 @@ from collections.abc import Iterable, Sequence
 
 from cospan.dialects.fixed.words import MAX_NODES, Word, limb_dtypes
 from cospan.dialects.secure.messages import KEY
-from cospan.ir.builder import Builder, Shape, Value, op_of
+from cospan.ir.builder import Builder, Value, op_of
 from cospan.ir.op import Op, Operation, with_trait
 from cospan.ir.program import Node, Program
+from cospan.ir.rules import Shape
 from cospan.ir.traits import Trait
 from cospan.ops import PRIMITIVES
 from cospan.support.errors import CheckError

@@ -10,6 +10,7 @@ from typing import Any
 from cospan.check.checker import Checker
 from cospan.frontend.wire import Tracer, Wire
 from cospan.graph.hypergraph import Graph, Step
+from cospan.ir.dce import needed
 from cospan.ir.op import Op
 from cospan.support.errors import Origin, TraceError
 from cospan.types.tensors import Type
@@ -73,12 +74,7 @@ class LetBuilder(Tracer):
     def graph(self, outputs: Sequence[Wire]) -> Graph[Op]:
         """The graph so far, without the temporaries that nothing needs."""
         base, results = self.base, [self.own(wire).index for wire in outputs]
-        needed, added = {*results, *self.bound}, []
-        for step in reversed(self.steps[len(base.boxes) :]):
-            if not step.outputs or not needed.isdisjoint(step.outputs):
-                needed.update(step.inputs)
-                added.append(step)
-        added.reverse()
+        added = needed(self.steps[len(base.boxes) :], [*results, *self.bound], lambda dead: not dead.outputs)
         inputs = [wire.index for wire in self.inputs]
         later = [*inputs[len(base.inputs) :], *(wire for step in added for wire in step.outputs)]
         number = {wire: place for place, wire in enumerate([*range(base.wire_count), *later])}

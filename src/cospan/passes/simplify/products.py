@@ -6,8 +6,9 @@ from functools import partial
 from math import prod
 from typing import TypeVar
 
-from cospan.ir.builder import SMALL, Shape, Value
+from cospan.ir.builder import SMALL, Value
 from cospan.ir.program import Node, Program
+from cospan.ir.rules import Shape
 from cospan.passes.simplify.simplifier import is_plain
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, broadcast_shape, product, substitute, symbols

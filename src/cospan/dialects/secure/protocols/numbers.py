@@ -11,7 +11,7 @@ from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.protocols import bits
 from cospan.dialects.secure.protocols.shares import Bilinear, Secret, Shared, product
 from cospan.dialects.secure.protocols.truncation import truncate
-from cospan.ir.builder import Shape
+from cospan.ir.rules import Shape
 
 Real = Fraction | int | float
 

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.circuit import Circuit, circuit_of, mask_for, tell
-from cospan.ir.builder import Shape
+from cospan.ir.rules import Shape
 from cospan.types.dims import broadcast_shape, same_shape
 
 Trio = tuple[str, ...]

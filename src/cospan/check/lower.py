@@ -22,8 +22,8 @@ from cospan.ir.op import Op, make_op
 from cospan.ir.program import Program, Signature
 from cospan.ir.structure import is_scope, joined_path
 from cospan.ir.traits import Trait
+from cospan.ir.type_rules import size_of
 from cospan.ops.assertions import guard
-from cospan.ops.numbers import size_of
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Dim, as_size, maximum, same
@@ -415,7 +415,8 @@ class _Lowering(Builder):
             is_large = dtype is not None and dtype.is_float and grows_fast(value.size)
             x = self.large(value.size) if is_large else self.size(value.size)
         elif isinstance(value, NatType | ScalarType):
-            number, natural = (value.size, i64) if isinstance(value, NatType) else (value.value, f64)
+            number: Any = value.size if isinstance(value, NatType) else value.value
+            natural = i64 if isinstance(value, NatType) else f64
             held = natural if dtype is None or dtype.is_fixed else dtype
             if isinstance(number, int) and not _can_become(number, held):
                 cause = f"an int of {number.bit_length()} bits does not fit {held}"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cospan as cs
-from cospan.ops import PRIMITIVES
+from cospan.ops import BUILT_IN
 from cospan.types.tensors import DTYPES
 from tests.lowering import lowered
 from tests.random_programs import soak
@@ -51,7 +51,7 @@ def _nodes(program):
 def test_programs_cover_every_primitive_and_dtype():
     programs = map(random_program, range(400))
     nodes = [node for each in programs for node in _nodes(lowered(each.diagram, each.types, each.params))]
-    assert set(PRIMITIVES) - {node.op.kind for node in nodes} == set()
+    assert BUILT_IN - {node.op.kind for node in nodes} == set()
     assert {type.dtype for node in nodes for type in node.types} == set(DTYPES)
 
 

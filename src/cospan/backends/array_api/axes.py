@@ -121,7 +121,7 @@ def _matmul(ctx: RuleContext, a: Array, b: Array) -> Array:
     return library.matmul(a, b, ctx.dtype)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Any] = {
     "reshape": lambda ctx, x: ctx.xp.reshape(x, ctx.shape),
     "transpose": lambda ctx, x: ctx.xp.permute_dims(x, ctx["axes"]),
     "broadcast_to": lambda ctx, x: ctx.xp.broadcast_to(x, ctx.shape),

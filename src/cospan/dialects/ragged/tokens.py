@@ -114,7 +114,7 @@ def _transpose(t: Tokens) -> Value | None:
 
 
 def _reshape(t: Tokens) -> Value | None:
-    (labels,) = labels_of(t.op, t.shapes, t.shape) or ()
+    (labels,) = labels_of(t.op, t.shapes, t.shape) or []
     if any(is_ragged(size) and label is None for size, label in zip(t.shapes[0], labels)):
         return None
     return t.operand(0).reshape(t.packed)

@@ -153,6 +153,7 @@ CASES = {
 
 PIECEWISE_LINEAR = """
     add subtract multiply negative sign floor ceil trunc rint fix round floor_divide remainder fmod copysign
+    nextafter
 """
 """These are compared with NumPy exactly, and have no curvature."""
 

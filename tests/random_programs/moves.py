@@ -42,6 +42,7 @@ BINARY = [
     "maximum",
     "minimum",
     "arctan2",
+    "nextafter",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",

@@ -5,7 +5,7 @@ from cospan.api.operation import Operation
 _BY_TOPIC = {
     "arithmetic": """
         add subtract multiply divide floor_divide remainder fmod divmod power float_power negative positive
-        abs absolute sign square reciprocal maximum minimum fmax fmin clip copysign""",
+        abs absolute sign square reciprocal maximum minimum fmax fmin clip copysign nextafter""",
     "rounding": "floor ceil trunc rint round",
     "elementary functions": """
         sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p logaddexp hypot erf sin cos tan arcsin arccos

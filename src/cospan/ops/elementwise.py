@@ -40,6 +40,7 @@ from cospan.types.tensors import (
     bool_,
     f16,
     f64,
+    float_limits,
     i8,
     i64,
     integer_limits,
@@ -147,6 +148,7 @@ def _ufunc(
     *,
     on_bools: DType | None = bool_,
     linear: Sequence[slice] = (),
+    infer: Callable[..., Type] | None = None,
     impl: Callable[..., Any] | None = None,
     decompose: Callable[..., Any] | None = None,
 ) -> None:
@@ -157,7 +159,7 @@ def _ufunc(
             name,
             getattr(function, "nin", 1),
             traits=Trait.ELEMENTWISE | Trait.UFUNC | traits,
-            infer=partial(_elementwise, on_bools),
+            infer=infer or partial(_elementwise, on_bools),
             impl=lambda: function,
             derivative=derivative,
             linear=linear,
@@ -227,6 +229,30 @@ def _erf_slope(x: Value, y: Value) -> Value:
     return 2 / math.sqrt(math.pi) * density
 
 
+def _on_floats(use: Use, *types: Type) -> Type:
+    result = as_tensor(_elementwise(bool_, use, *types))
+    if result.dtype.is_fixed:
+        raise Mismatch(f"needs floats, but gets {result.dtype}")
+    return result
+
+
+def _next_after(x: Any, toward: Any) -> Any:
+    """Adds a little over half a unit in the last place, and lets that round (Rump et al., 2009).
+
+    It reads no bits, which not every target can. Small numbers are scaled up, so the step does not underflow.
+    """
+    limits = float_limits(x.type.dtype)
+    unit, tiny, largest = float(limits.eps) / 2, float(limits.tiny), float(limits.max)
+    direction = np.sign(toward - x)
+
+    def stepped(value: Any) -> Any:
+        return value + direction * np.maximum(abs(value) * (unit + 2 * unit * unit), 2 * tiny)
+
+    moved = np.where(abs(x) < 1, stepped(x / unit) * unit, stepped(x))
+    moved = np.where(abs(x) > largest, direction * -largest, np.where(moved == 0, x * 0, moved))
+    return np.where(x == toward, x if x.dtype == np.float16 else toward, moved)  # NumPy's choice of zero.
+
+
 _ELEMENTARY = Trait.FLOATING | Trait.MACHINE_DEPENDENT
 _BITWISE = Trait.BITWISE | Trait.FLAT
 _COMPARISON = Trait.COMPARISON | Trait.FLAT
@@ -267,6 +293,7 @@ _ufunc("sin", _ELEMENTARY, slope(lambda x, y: np.cos(x)))
 _ufunc("cos", _ELEMENTARY, slope(lambda x, y: -np.sin(x)))
 _ufunc("rint", Trait.FLOATING | Trait.FLAT)
 _ufunc("arctan2", _ELEMENTARY, pointwise(partial(_by_coordinate, 0), partial(_by_coordinate, 1)))
+_ufunc("nextafter", Trait.FLOATING, infer=_on_floats, decompose=_next_after)
 
 _ufunc("bitwise_and", _BITWISE | Trait.COMMUTATIVE)
 _ufunc("bitwise_or", _BITWISE | Trait.COMMUTATIVE)

@@ -11,7 +11,7 @@ from cospan.backends.llvm.elementwise import angles, arithmetic, exponentials
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder
-from cospan.backends.llvm.runtime.halves import rounded
+from cospan.backends.llvm.runtime.halves import is_half, narrow, rounded, widen
 from cospan.support.errors import CospanError
 from cospan.types.tensors import DType
 
@@ -25,6 +25,8 @@ class Rule(NamedTuple):
     integers: Emitter | None = None
     bools: Emitter | None = None
     exact: bool = False
+    takes_dtype: bool = False
+    """Whether the emitter gets the dtype first, since it sees the 16-bit floats as f32."""
 
 
 def _fusable(instruction: str) -> Emitter:
@@ -58,6 +60,17 @@ def _division(part: int) -> Rule:
     )
 
 
+def _next_after(dtype: DType, x: Lanes, toward: Lanes) -> Lanes:
+    """Floats of one sign are in the order of their bits."""
+    b = x.b
+    bits = Lanes(b, narrow(b, x.value, dtype)) if is_half(dtype) else x.as_bits()
+    from_zero = (toward < 0).choose(bits.like(1 - 2 ** (dtype.bits - 1)), 1)
+    bits = x.equals(0).choose(from_zero, ((toward < x) ^ (x < 0)).choose(bits - 1, bits + 1))
+    moved = Lanes(b, widen(b, bits.value, dtype)) if is_half(dtype) else bits.as_float()
+    unmoved = x if dtype.name == "f16" else toward  # NumPy's choice between 0.0 and -0.0.
+    return (x.is_nan() | toward.is_nan()).choose(x + toward, x.equals(toward).choose(unmoved, moved))
+
+
 ELEMENTWISE: dict[str, Rule] = {
     "add": Rule(operator.add, operator.add, operator.or_),
     "subtract": Rule(operator.sub, operator.sub),
@@ -69,6 +82,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "maximum": _extreme(">"),
     "minimum": _extreme("<"),
     "arctan2": Rule(angles.arctan2),
+    "nextafter": Rule(_next_after, exact=True, takes_dtype=True),
     "bitwise_and": Rule(None, operator.and_, operator.and_),
     "bitwise_or": Rule(None, operator.or_, operator.or_),
     "bitwise_xor": Rule(None, operator.xor, operator.xor),
@@ -113,7 +127,6 @@ def emit_elementwise(b: Builder, kind: str, dtype: DType, operands: Sequence[ir.
     emit = rule.floats if dtype.is_float else rule.bools if dtype.is_bool else rule.integers
     if emit is None:
         raise CospanError(f"{kind} is not defined on {dtype.name}")
-    result = emit(
-        *(Lanes(b, operand, signed=dtype.is_signed or dtype.is_float) for operand in operands)
-    ).value
+    lanes = [Lanes(b, operand, signed=dtype.is_signed or dtype.is_float) for operand in operands]
+    result = (emit(dtype, *lanes) if rule.takes_dtype else emit(*lanes)).value
     return result if rule.exact else rounded(b, result, dtype)

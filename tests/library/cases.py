@@ -17,7 +17,7 @@ BINARY = """
 add subtract multiply divide floor_divide remainder fmod divmod power float_power maximum minimum fmax fmin
 arctan2 hypot logaddexp logaddexp2 copysign heaviside equal not_equal less less_equal greater greater_equal
 bitwise_and bitwise_or bitwise_xor left_shift right_shift logical_and logical_or logical_xor isclose
-nextafter
+nextafter gcd lcm
 """
 
 REDUCTIONS = """sum prod max min amax amin argmax argmin mean var std any all count_nonzero ptp median average

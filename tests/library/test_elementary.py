@@ -54,3 +54,24 @@ def test_fmod_at_the_ends_of_an_integer_range():
     x = np.arange(-128, 128, dtype=np.int8)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(cs.fmod(x[:, None], x), np.fmod(x[:, None], x))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int64, np.uint64])
+def test_gcd_and_lcm_at_the_limits_and_on_the_slowest_pairs(dtype):
+    limits, fibonacci = np.iinfo(dtype), [1, 2]
+    while sum(fibonacci[-2:]) <= limits.max:
+        fibonacci.append(sum(fibonacci[-2:]))
+    sizes = [*range(129), *fibonacci[-4:], limits.max - 1, limits.max]
+    x = np.array(
+        [n for n in (*sizes, *(-n for n in sizes), limits.min) if limits.min <= n <= limits.max], dtype
+    )
+    both = cs.trace(lambda a, b: (np.gcd(a, b), np.lcm(a, b)))
+    for run in (both, both.compile(x[:, None], x)):
+        np.testing.assert_array_equal(
+            run(x[:, None], x), [np.gcd(x[:, None], x), np.lcm(x[:, None], x)], strict=True
+        )
+
+
+def test_gcd_of_ragged_rows():
+    rows = cs.Ragged.from_rows([np.array([12, -18]), np.array([7])])
+    np.testing.assert_array_equal(cs.trace(lambda x: np.gcd(x, 8))(rows).values, [4, 2, 1])

@@ -43,6 +43,7 @@ BINARY = [
     "minimum",
     "arctan2",
     "nextafter",
+    "gcd",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",

@@ -15,7 +15,7 @@ from tests.random_programs.reference import ELEMENTARY, PRODUCTS, Reference, Uns
 FORMATS = (cs.fixed64(20, 20), cs.fixed128(24, 40), cs.fixed64(7, 24))
 OPTIONS = {"dtypes": ["f64", "f64", "f64", "f64", "i64", "i32"]}
 
-_NO_PROTOCOL = "floor_divide|remainder|arctan2|nextafter|cumprod|bitwise|_shift|invert|bitcast"
+_NO_PROTOCOL = "floor_divide|remainder|arctan2|nextafter|gcd|cumprod|bitwise|_shift|invert|bitcast"
 _REFUSED = "has no protocol|on a secret on|at a secret|secret start|needs a fixed size|nothing here is placed"
 
 

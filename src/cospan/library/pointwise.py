@@ -3,13 +3,17 @@
 import math
 from typing import Any
 
+from cospan.frontend import control
 from cospan.frontend.definitions import definition
+from cospan.frontend.promotion import MIXED_PORTS
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.op import lookup, with_trait
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, need_dtype
 from cospan.library.basics import (
     absolute,
+    broadcast,
+    broadcast_shape,
     cast,
     count,
     differs,
@@ -20,6 +24,7 @@ from cospan.library.basics import (
     is_integer,
     least,
     number,
+    positions,
     power,
     ranked,
     result_dtype,
@@ -342,3 +347,36 @@ def select(conditions: Any, choices: Any, default: Any = 0) -> Wire:
     if len(conditions) != len(choices):
         raise TraceError(f"select has {len(conditions)} conditions, but {len(choices)} choices")
     return box("select", default, *(wire for case in zip(conditions, choices) for wire in case))
+
+
+def _integers(a: Wire, b: Wire) -> list[Wire]:
+    if not (dtype := need_dtype(result_dtype(a, b))).is_integer:
+        raise Mismatch(f"needs integers, but gets {dtype}")
+    return [cast(a, dtype), cast(b, dtype)]
+
+
+@defined(BINARY)
+def gcd(a: Wire, b: Wire) -> Wire:
+    """Euclid's algorithm, for as many rounds as the dtype can need, so that no element waits on another."""
+
+    def step(pair: list[Wire], _: Wire) -> tuple[list[Wire], None]:
+        a, b = pair
+        return [where(equals(b, 0), a, b), a % b], None
+
+    a, b = _integers(a, b)
+    shape = broadcast_shape(ranked(a), ranked(b))
+    # Neighbouring Fibonacci numbers take longest, at 1.44 rounds a bit. The first rounds only order the pair.
+    (divisor, _), _ = control.scan(
+        step, [broadcast(x, shape) for x in (a, b)], positions(dtype_of(a).bits * 3 // 2 + 2)
+    )
+    return absolute(divisor)
+
+
+@defined(BINARY)
+def lcm(a: Wire, b: Wire) -> Wire:
+    a, b = _integers(a, b)
+    result: Wire = absolute(a // gcd(a, b)) * absolute(b)
+    return result
+
+
+MIXED_PORTS.update(gcd=slice(None), lcm=slice(None))

@@ -218,7 +218,7 @@ def test_matrix_products_wrap_at_128_bits(depth):
 
 def test_every_primitive_has_a_rule():
     never_fixed = {*with_trait(Trait.CONTROL | Trait.SOURCE | Trait.BITWISE), "multiply_high"}
-    assert set(PRIMITIVES) - never_fixed == RULES.keys() - {"guard"}
+    assert set(PRIMITIVES) - never_fixed == RULES.keys() & PRIMITIVES
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,9 @@ class Reference:
         values = _arrays(args[1:] if name == "where" else args[:1] if name == "gather" else args)
         if name in ("astype", "bitcast", "scatter", "update_slice") or not any(map(_is_half, values)):
             result = function(*args, **attrs)
+        elif name == "nextafter" and len({value.dtype for value in values}) == 1:
+            # Its step is that of the halves themselves, which a Python number becomes one of.
+            result = function(*(np.asarray(arg, values[0].dtype) for arg in args))
         elif len({value.dtype for value in values}) == 1:
             result = _through_f32(function, args, attrs)
         elif any(value.dtype == BF16 for value in values):

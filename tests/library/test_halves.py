@@ -87,3 +87,18 @@ def test_halves_round_once(name):
             got = run(*args)
             assert got.dtype == dtype.numpy
             np.testing.assert_allclose(got.astype(np.float64), wanted, eps, 2**-24, err_msg=str(dtype))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, b: cs.linear(x[None], np.ones_like(x)[None], b),
+        lambda x, b: cs.conv1d(x[None, None], np.ones_like(x)[None, None], b),
+        lambda x, b: np.sum(x, initial=b[0]),
+    ],
+)
+def test_a_bias_is_added_before_the_sum_is_rounded(function):
+    x, bias = np.array([40000, 40000], np.float16), np.array([-60000], np.float16)
+    diagram = cs.trace(function)
+    for run in (diagram, diagram.compile(x, bias)):
+        np.testing.assert_array_equal(run(x, bias).ravel(), np.array([20000], np.float16), strict=True)

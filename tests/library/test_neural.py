@@ -130,3 +130,16 @@ def test_a_label_that_is_no_class_is_named_as_given(label):
         for run in diagram, diagram.compile(cs.f32["b", "c"], cs.i64["b"]):
             with pytest.raises(IndexError, match=f"index {label} is out of bounds .* size 3"):
                 run(*args)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [cs.layer_norm, cs.rms_norm, lambda x: cs.group_norm(x, np.ones(4, "f4"), np.zeros(4, "f4"), groups=1)],
+)
+def test_a_norm_whose_squares_overflow_is_nan_and_not_zero(norm):
+    x = np.array([1, -2, 3, 0.5], np.float32) * np.array([[1e6], [1e18], [1e20]], np.float32)
+    diagram = cs.trace(lambda x: norm(x))
+    for y in (diagram(x), diagram.compile(x)(x)):
+        np.testing.assert_allclose(y[1], y[0], rtol=1e-5)
+        assert np.isnan(y[2]).all()
+    assert np.isnan(cs.grad(diagram >> cs.sum)(x)).any(-1).tolist() == [False, False, True]

@@ -139,6 +139,12 @@ def logsumexp(x: Wire, *, axis: Axes = None, keepdims: bool = False) -> Wire:
     return in_floats(formula, x)
 
 
+def inverse_root(variance: Wire) -> Wire:
+    """`1 / sqrt(variance)`, but NaN where the squares overflowed: a 0 there would pass for a result."""
+    result: Wire = sqrt(variance) / variance if has_infinities(variance) else 1 / sqrt(variance)
+    return result
+
+
 def _normalised(x: Wire, weight: Wire | None, bias: Wire | None, eps: float, centre: bool) -> Wire:
     """Normalises over as many last axes as the weight or the bias has, or over the last one."""
     features = max([1, *(len(ranked(parameter)) for parameter in (weight, bias) if parameter is not None)])
@@ -149,7 +155,7 @@ def _normalised(x: Wire, weight: Wire | None, bias: Wire | None, eps: float, cen
     dtype = mean_dtype(x)
     y = cast(x, working(dtype))
     y = y - average_of(y, axes, keepdims=True) if centre else y
-    y = y * (1 / sqrt(average_of(y * y, axes, keepdims=True) + number("eps", eps)))
+    y = y * inverse_root(average_of(y * y, axes, keepdims=True) + number("eps", eps))
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     given = [x, *(parameter for parameter in (weight, bias) if parameter is not None)]
@@ -206,8 +212,8 @@ def batch_norm(x: Wire, mean: Wire, variance: Wire, weight: Wire, bias: Wire, *,
 def linear(x: Wire, weight: Wire, bias: Wire | None = None) -> Wire:
     if len(ranked(weight)) != 2:
         raise Mismatch(f"needs a weight of [out, in], but gets {weight.type}", 1)
-    y = x @ emit("transpose", weight, axes=(1, 0))
-    return y if bias is None else y + bias
+    columns = emit("transpose", weight, axes=(1, 0))
+    return x @ columns if bias is None else rounded_once(lambda x, w, b: x @ w + b, x, columns, bias)
 
 
 @defined("q k v mask?; causal scale")

@@ -36,10 +36,11 @@ from cospan.library.basics import (
     tensor,
     total,
     where,
+    widened,
     working,
 )
 from cospan.library.pointwise import isclose, isnan, truth
-from cospan.library.signatures import Function, box, defined, offer, offered
+from cospan.library.signatures import Function, attributes, box, defined, offer, offered
 from cospan.support.errors import TraceError
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Size, product, same_shape
@@ -59,7 +60,20 @@ def convert_like(value: Wire, x: Wire) -> Wire:
     return cast(value, dtype_of(x))
 
 
-def _offer_accumulation(kind: str, combine: str, identity: bool) -> None:
+@definition
+def accumulate_from(
+    x: Wire, initial: Wire, *, kind: str, axis: Axes, keepdims: bool, dtype: DType | None
+) -> Wire:
+    """A sum or a product that takes in one more value before halves are rounded."""
+    choice("kind", kind, ("sum", "prod"))
+    x = x if dtype is None else cast(x, dtype)
+    folded = emit(kind, widened(x), axis=axis, keepdims=keepdims)
+    dtype = dtype or dtype_of(folded if is_integer(x) else x)
+    terms = cast(folded, working(dtype)), widened(cast(initial, dtype))
+    return cast(emit("add" if kind == "sum" else "multiply", *terms), dtype)
+
+
+def _offer_accumulation(kind: str, identity: bool) -> None:
     @offered("a|x; axis dtype out keepdims initial where", name=kind)
     def accumulate(
         x: Any,
@@ -71,8 +85,10 @@ def _offer_accumulation(kind: str, combine: str, identity: bool) -> None:
         where: Any = True,
     ) -> Wire:
         x = x if where is True else emit("where", where, x, identity)
-        result = _in_dtype(dtype, x, lambda y: box(kind, y, axis=axis, keepdims=keepdims))
-        return result if initial is None else emit(combine, result, convert_like(initial, result))
+        if initial is None:
+            return _in_dtype(dtype, x, lambda y: box(kind, y, axis=axis, keepdims=keepdims))
+        options = attributes({"kind": kind, "axis": axis, "keepdims": keepdims, "dtype": dtype})
+        return accumulate_from(x, initial, **options)
 
 
 def _offer_extreme(kind: str, combine: str) -> None:
@@ -107,8 +123,8 @@ def _offer_running(kind: str, other_name: str, identity: bool) -> None:
         return _in_dtype(dtype, x, lambda y: box(kind, y, axis=axis))
 
 
-_offer_accumulation("sum", "add", False)
-_offer_accumulation("prod", "multiply", True)
+_offer_accumulation("sum", False)
+_offer_accumulation("prod", True)
 _offer_extreme("max", "maximum")
 _offer_extreme("min", "minimum")
 _offer_running("cumsum", "cumulative_sum", False)

@@ -127,11 +127,12 @@ def _convolved(
     batch, windows = shape_of(x)[: -axes - 1], shape_of(patches)[-axes:]
     grouped, depth = (groups,) if groups > 1 else (), share * product(kernel)
     columns = reshape(patches, (*batch, *grouped, depth, product(windows)))
-    y = reshape(reshape(weight, (*grouped, filters // groups, depth)) @ columns, (*batch, filters, *windows))
+    rows, shape = reshape(weight, (*grouped, filters // groups, depth)), (*batch, filters, *windows)
     if bias is None:
-        return y
+        return reshape(rows @ columns, shape)
     agree(exact_axes(bias, 1, "a bias of [out]", 2)[0], filters, "a bias of length", 2)
-    return y + reshape(bias, (filters, *[1] * axes))
+    bias = reshape(bias, (filters, *[1] * axes))
+    return rounded_once(lambda w, x, b: reshape(w @ x, shape) + b, rows, columns, bias)
 
 
 def _pooling_patches(

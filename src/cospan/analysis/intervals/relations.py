@@ -90,10 +90,13 @@ class Relations:
         """`x / sqrt(sum(x * x) / n + eps)`, or `x` times the reciprocal: at most `sqrt(n)`."""
         x, scale = node.inputs
         if node.op.kind == "multiply":
-            reciprocal = self._made_by(scale, "divide")
-            if reciprocal is None or self.ranges[reciprocal.inputs[0]].ends != (1, 1):
+            if (reciprocal := self._made_by(scale, "divide")) is None:
                 return None
-            scale = reciprocal.inputs[1]
+            above, scale = reciprocal.inputs
+            if (root := self._made_by(above, "sqrt")) and root.inputs == (scale,):  # As the layers write it.
+                scale = above
+            elif self.ranges[above].ends != (1, 1):
+                return None
         root = self._made_by(scale, "sqrt")
         padded = root and self._made_by(root.inputs[0], "add")
         mean = padded and self._made_by(padded.inputs[0], "divide")

@@ -15,12 +15,12 @@ from cospan.library.basics import (
     ranked,
     reshape,
     shape_of,
-    sqrt,
     total,
     trunc,
     where,
 )
 from cospan.library.losses import by_label
+from cospan.library.neural import inverse_root
 from cospan.library.reductions import average_of
 from cospan.ops.reductions import weighted
 from cospan.ops.rules import Partial, finite, has_infinities, pointwise, slope, summed, tangent
@@ -145,7 +145,7 @@ class _Normalisation:
         self.axes = tuple(range(-max(len(ranked(self.weight)) if self.weight is not None else 1, 1), 0))
         self.centres = ctx.op.kind == "layer_norm"
         centred = self.centred(ctx.x)
-        self.scale = 1 / sqrt(self.mean(centred * centred) + float(ctx.op["eps"]))
+        self.scale = inverse_root(self.mean(centred * centred) + float(ctx.op["eps"]))
         self.unit = centred * self.scale
 
     def mean(self, x: Wire) -> Wire:

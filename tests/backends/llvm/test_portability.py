@@ -30,9 +30,11 @@ PROGRAM = """
 
 @pytest.fixture(scope="module")
 def plan():
+    external = cs.primitive(lambda x: x)(np.cbrt)
+
     def mixed(x, i):
         scores = softmax(np.take(x, i, axis=0) @ x.T)
-        halved = cs.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x)
+        halved = cs.while_loop(lambda x: x.sum() > 1, lambda x: external(x) / 2, x)
         return scores, np.argsort(x, kind="stable"), np.sin(halved @ normal(40, 10)), x.astype("f2").argmax()
 
     return compiled(mixed, f32[cs.Dim("n", min=1), 40], i64["k"])._machine.plan

@@ -185,6 +185,7 @@ def _put(where: Sequence[Expr], axis: int, position: Expr) -> list[Expr]:
 
 RULES["where"] = lambda node, at, test, a, b: _choose(test.at(*at), a.at(*at), b.at(*at))
 RULES["broadcast_to"] = lambda node, at, x: x.at(*at)
+RULES["guard"] = lambda node, at, x, fits: x.at(*at)
 RULES["size"] = lambda node, at: symbolic(node.op["value"])
 RULES["arange"] = lambda node, at: at[0]
 RULES["transpose"] = lambda node, at, x: x.at(*[i for _, i in sorted(zip(node.op["axes"], at))])

@@ -300,7 +300,7 @@ def _clamped(low: End, high: End, dtype: DType) -> Interval:
     return fit(max(low, least), min(high, most), dtype)
 
 
-@rule("reshape", "broadcast_to", "slice", "gather", "max", "min")
+@rule("reshape", "broadcast_to", "slice", "gather", "guard", "max", "min")
 def _(use: RuleContext, a: Interval, *indices: Interval) -> Interval:
     return hull([a])
 

@@ -43,15 +43,22 @@ _MODULES = ("datasets", "domains", "models", "mpc", "nn", "optim")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 
+def _imported(module: str) -> Any:
+    from cospan.graph.collector import paused_collector
+
+    with paused_collector():  # An import makes many objects, and hardly any garbage.
+        return importlib.import_module(f"cospan.{module}")
+
+
 def _operations() -> Any:
-    return importlib.import_module("cospan.api.operations")
+    return _imported("api.operations")
 
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        value: Any = importlib.import_module(f"cospan.{name}")
+        value: Any = _imported(name)
     elif name in _HOMES:
-        value = getattr(importlib.import_module(f"cospan.{_HOMES[name]}"), name)
+        value = getattr(_imported(_HOMES[name]), name)
     elif name == "__all__":
         value = sorted([*_HOMES, *_MODULES, *_operations().__all__])
     elif not name.startswith("_") and name in _operations().__all__:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -151,6 +150,8 @@ def initial_values(found: Mapping[str, Op], seed: int) -> dict[str, NDArray[Any]
 
 
 def _initial(path: str, load: Op, seed: int) -> NDArray[Any]:
+    import hashlib  # It loads OpenSSL, which most runs do not need.
+
     type = load["type"]
     shape: Any = type.shape
     fan_in = max(int(np.prod(shape[1:])), 1)

@@ -71,7 +71,7 @@ def trace_graph(
     """
     if definition:
         builder = Tracer(types, definition=True, promotion=promotion)
-        with builder.open(), paused_collector(sys.maxsize):
+        with builder.open(), paused_collector():
             return builder.finish(results_of(function(*builder.inputs)))
 
     def trace() -> Graph[Op]:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 _LARGE = 2_000
 
 
-def paused_collector(boxes: int) -> AbstractContextManager[None]:
+def paused_collector(boxes: int = _LARGE) -> AbstractContextManager[None]:
     """For a pass over so many boxes that makes no garbage cycles."""
     return _paused() if boxes >= _LARGE and gc.isenabled() else nullcontext()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -46,6 +45,8 @@ class Constant:
 
     @cached_property
     def _key(self) -> Hashable:
+        import hashlib  # It loads OpenSSL, which most runs do not need.
+
         array = self.array
         if as_dtype(array.dtype).is_float:  # All NaNs are one value.
             array = np.where(array != array, array.dtype.type("nan"), array)

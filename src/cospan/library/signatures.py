@@ -1,6 +1,7 @@
 """How a call with NumPy's signature becomes the operands and the options of a box."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -51,15 +52,10 @@ class Function(Generic[R]):
 
     def __init__(self, name: str, signature: str, run: Callable[..., R], defaults: Mapping[str, Any]) -> None:
         self.name, self.signature, self.run, self.defaults = name, signature, run, defaults
-        operands, _, options = (part.split() for part in signature.partition(";"))
-        spellings = [word.strip("?*[]!").split("|") for word in (*operands, *options)]
-        self.parameters = [names[0] for names in spellings]
-        self.spellings = {name: names[0] for names in spellings for name in names}
-        self.operands = self.parameters[: len(operands)]
-        self.needed = sum(word[-1] != "?" and word[0] != "*" for word in operands)
+        self.operands, self.parameters, self.spellings, self.needed = _parsed(signature)
         self.variadic = signature.startswith("*")
         self.takes_list = signature.startswith("[")
-        self.casts = "dtype!" in options
+        self.casts = "dtype!" in signature
         self.required = [name for name, default in defaults.items() if default is REQUIRED]
         self._plain_count = None if self.required or self.takes_list else self.needed
 
@@ -136,6 +132,17 @@ class Function(Generic[R]):
         if not isinstance(arrays, list | tuple | Wire | np.ndarray):
             raise TraceError(f"{self.name} needs a list of arrays, but gets {type(arrays).__name__}")
         return list(arrays)
+
+
+@cache
+def _parsed(signature: str) -> tuple[list[str], list[str], dict[str, str], int]:
+    """The operands, all parameters, the parameter of each spelling, and how many operands are needed."""
+    operands, _, options = (part.split() for part in signature.partition(";"))
+    spellings = [word.strip("?*[]!").split("|") for word in (*operands, *options)]
+    parameters = [names[0] for names in spellings]
+    meanings = {name: names[0] for names in spellings for name in names}
+    needed = sum(word[-1] != "?" and word[0] != "*" for word in operands)
+    return parameters[: len(operands)], parameters, meanings, needed
 
 
 def _lacks(operands: list[Any], port: int) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from types import NotImplementedType
@@ -299,6 +298,8 @@ def _packing_order(row_shape: RowShape) -> list[int]:
 
 
 def dim_of(lengths: Lengths) -> RaggedDim:
+    import hashlib  # It loads OpenSSL, which most runs do not need.
+
     name = f"j_{hashlib.blake2b(lengths.tobytes(), digest_size=5).hexdigest()}"
     return RaggedDim(name, int(lengths.min()), int(lengths.max())) if len(lengths) else RaggedDim(name)
 

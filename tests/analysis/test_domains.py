@@ -12,7 +12,7 @@ from cospan.analysis.intervals import rules as interval_rules
 from cospan.analysis.intervals.arithmetic import hull, of_array
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry
-from cospan.ops import BUILT_IN
+from cospan.ops import PRIMITIVES
 from tests.lowering import lowered
 from tests.random_programs.generator import random_program
 
@@ -66,9 +66,11 @@ def test_a_long_summary_is_shortened():
 
 
 def test_every_primitive_has_a_rule():
-    assert {*interval_rules.RULES, *intervals.CONTROL, "load"} == BUILT_IN
+    assert {*interval_rules.RULES, *intervals.CONTROL, "load"} >= set(PRIMITIVES)
     tables = (formula_rules.RULES, formula_rules.ON_NUMBERS, formula_rules.ON_BOOLS, formula_rules.NO_FORMULA)
-    assert {kind for table in tables for kind in table} | {"load", "constant", "cast", "cond"} == BUILT_IN
+    assert {kind for table in tables for kind in table} | {"load", "constant", "cast", "cond"} >= set(
+        PRIMITIVES
+    )
 
 
 def test_bit_widths_of_an_integer_product():

@@ -10,7 +10,7 @@ from cospan.dialects.fixed.formats import function_error
 from cospan.dialects.secure.lowering.context import RULES
 from cospan.ir.op import with_trait
 from cospan.ir.traits import Trait
-from cospan.ops import BUILT_IN
+from cospan.ops import PRIMITIVES
 from tests.dialects.secure.cases import ALICE, BOB, CAROL, CASES, NARROW, PUBLIC, TRIO, WIDE, X, Y, unchecked
 
 each_ring = pytest.mark.parametrize("dtype", [NARROW, WIDE], ids=str)
@@ -205,10 +205,10 @@ def test_a_maximum_needs_the_size_of_its_axis():
 
 def test_every_primitive_has_a_protocol_or_is_refused():
     never_secret = {"constant", "size", "arange", "load", *with_trait(Trait.CONTROL)}
-    refused = {"floor_divide", "remainder", "arctan2", "cumprod", "multiply_high", *with_trait(Trait.BITWISE)}
-    assert BUILT_IN - RULES.keys() - never_secret == refused - {"invert"}
+    refused = {"floor_divide", "remainder", "arctan2", "cumprod", *with_trait(Trait.BITWISE)}
     with pytest.raises(cs.CospanError, match=r"remainder has no protocol(.|\n)*test_protocols.py"):
         unchecked(lambda x: x % 2)(X)
+    assert set(PRIMITIVES) - RULES.keys() - never_secret == refused - {"invert"}  # Lowering has filled RULES.
 
 
 @pytest.mark.parametrize("name", ["broadcast", "scan", "while", "cond"])

@@ -118,6 +118,8 @@ class _Context:
     keep: Keep | None
     dims: set[str] | None
     """Those that the inputs bind, unless the program is nested."""
+    bound: set[int] = field(default_factory=set)
+    """The labels, by id, that use no other dim. Equal layers share theirs."""
     bodies: dict[Hashable, Program] = field(default_factory=dict)
     factors: dict[NatType, tuple[str, list[NatType]] | None] = field(default_factory=dict)
     """How each product of sizes that may not fit 64 bits was first written."""
@@ -280,8 +282,10 @@ class _Lowering(Builder):
             return [dict(zip(op["names"], args))]
         if kind in ("field", "with_field"):
             return [args[0][op["name"]] if kind == "field" else args[0] | {op["name"]: args[1]}]
-        if op.attrs and self.dims is not None and (unbound := _unbound(op, self.dims)):
-            raise CheckError(f"{kind} uses the dim {unbound}, which no input has", self.origin)
+        if op.attrs and self.dims is not None and id(op) not in self.context.bound:
+            if unbound := _unbound(op, self.dims):
+                raise CheckError(f"{kind} uses the dim {unbound}, which no input has", self.origin)
+            self.context.bound.add(id(op))
         types: Any = typing.outputs
         if len(types) != 1 or type(types[0]) is not TensorType:
             if any(map(is_generic, types)):

@@ -233,7 +233,7 @@ class Builder:
         self.types += types
         writes = (first,) if len(types) == 1 else tuple(range(first, len(self.types)))
         self.steps.append(Node(op, reads, writes, tuple(types), bodies, self.origin, self.path))
-        if len(types) == 1:  # Spelling out the usual count is a fifth quicker.
+        if len(types) == 1:  # Spelling out the usual count is quicker.
             return [Value(self, first, types[0], op, inputs)]
         return [Value(self, wire, type, op, inputs) for wire, type in zip(writes, types)]
 
@@ -287,10 +287,10 @@ class Builder:
     ) -> Program:
         """The program, less the dead nodes that `keeps` does not want. Wires give the usual signature."""
         inputs, results = tuple(self.inputs), tuple([value.wire for value in outputs])
-        sides = (tuple([self.types[wire] for wire in side]) for side in (inputs, results))
+        takes, gives = (tuple([self.types[wire] for wire in side]) for side in (inputs, results))
         self._written.clear()  # Values refer to their builder, and a cycle would keep large constants alive.
         steps = needed(self.steps, results, keeps)
-        return verified(Program(steps, inputs, results, self.types, signature or Signature(*sides)))
+        return verified(Program(steps, inputs, results, self.types, signature or Signature(takes, gives)))
 
 
 def identity(op: Op, inputs: Sequence[Value]) -> Hashable:

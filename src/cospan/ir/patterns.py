@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
-from typing import NamedTuple, Protocol, Self, TypeVar
-
-import numpy as np
+from itertools import product, repeat
+from math import copysign
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from cospan.ir.builder import SMALL, Array
 from cospan.ir.op import Op, lookup
@@ -110,12 +109,14 @@ def _match(tree: Tree, x: T, terms: dict[str, T], attrs: dict[str, object]) -> b
         return terms.setdefault(tree.name, x).wire == x.wire
     if tree.kind == "literal":
         number = splat(x)
-        return number is not None and number == tree.number and np.signbit(number) == np.signbit(tree.number)
+        return (
+            number is not None and number == tree.number and copysign(1, number) == copysign(1, tree.number)
+        )
     if tree.kind != x.kind:
         return False
     for attribute, name in tree.attrs:
         attrs[name] = x.op[attribute]
-    return all(_match(part, operand, terms, attrs) for part, operand in zip(tree.operands, x.operands))
+    return all(map(_match, tree.operands, x.operands, repeat(terms), repeat(attrs)))
 
 
 def small_constant(x: Term) -> Array | None:
@@ -128,5 +129,5 @@ def splat(x: Term) -> float | None:
     array = small_constant(x.operands[0] if x.kind == "broadcast_to" else x)
     if array is None or array.size == 0:
         return None
-    first = array.flat[0]
-    return float(first.item()) if array.size == 1 or array.tobytes() == first.tobytes() * array.size else None
+    first: Any = array.flat[0]
+    return float(first) if array.size == 1 or array.tobytes() == first.tobytes() * array.size else None

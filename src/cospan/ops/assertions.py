@@ -37,7 +37,8 @@ def _guard(use: Use, x: Type, fits: Type) -> Type:
 
 def _as_lookup(x: NDArray[Any], fits: NDArray[np.bool_], message: str, error: str) -> NDArray[Any]:
     """A target with no assertion still refuses an index that is out of range."""
-    return np.take(np.expand_dims(x, 0), np.sum(~fits), axis=0)
+    found: NDArray[Any] = np.take(np.expand_dims(x, 0), np.sum(~fits), axis=0)
+    return found
 
 
 declare(

@@ -1,6 +1,6 @@
 """Rebuilds a program node by node, applying rules, folding constants and sharing what is equal."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -52,7 +52,7 @@ class Simplifier(Builder):
         self.laws, self.stats, self.shares = laws, stats, SHARE not in skip
         self.blame: dict[int, str] = {}
         """For a wire, the last rule that took away one of its readers."""
-        self.readers: Counter[int] = Counter()
+        self.readers: defaultdict[int, int] = defaultdict(int)
         """How often the old program read each wire. Rebuilding one that is read twice doubles its work."""
         self.raising: set[int] = set()
         """Wires whose computing might raise, so that a rule which stopped reading one would hide an error."""

@@ -45,11 +45,13 @@ class Constant:
 
     @cached_property
     def _key(self) -> Hashable:
-        import hashlib  # It loads OpenSSL, which most runs do not need.
-
         array = self.array
         if as_dtype(array.dtype).is_float:  # All NaNs are one value.
             array = np.where(array != array, array.dtype.type("nan"), array)
+        if array.nbytes <= 32:  # As short as a digest.
+            return array.dtype.name, array.shape, array.tobytes()
+        import hashlib  # It loads OpenSSL, which many runs do not need.
+
         return array.dtype.name, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
 
     def __eq__(self, other: object) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from cospan import CheckError, CospanError, Diagram, RecordType, TensorType
+from cospan import CheckError, CospanError, Diagram, RecordType, TensorType, ops
 from cospan.analysis.cost import Cost, program_cost
 from cospan.analysis.intervals.arithmetic import Interval
 from cospan.analysis.intervals.domain import as_interval, program_ranges
@@ -23,7 +23,6 @@ from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Primitive
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import is_scope
-from cospan.ops import PRIMITIVES
 from cospan.passes.decompose import Supports, decompose
 from cospan.pipeline import opened
 from cospan.support.tables import Table, Tabular
@@ -47,6 +46,9 @@ __all__ = [
 ]
 
 V = TypeVar("V")
+
+PRIMITIVES = (*ops.PRIMITIVES, "multiply_high")
+"""What a domain may meet. The list is closed: any later primitive comes with a decomposition into these."""
 
 
 class Domain:
@@ -107,8 +109,12 @@ def _evaluate(program: Program, domain: Any, inputs: Sequence[Any]) -> list[Any]
     return evaluate(without_dead_code(program), _Counted(domain), inputs)
 
 
+def _is_listed(node: Node) -> bool:
+    return node.op.kind in PRIMITIVES
+
+
 def _program(
-    diagram: Diagram, types: Sequence[Any], params: Params, supports: Supports = lambda node: False
+    diagram: Diagram, types: Sequence[Any], params: Params, supports: Supports = _is_listed
 ) -> Program:
     graph = require_diagram(diagram, "a domain").graph
     program = opened(check(graph, declared_types(diagram, types) if types else (), params))
@@ -130,7 +136,7 @@ def run(diagram: Diagram, domain: Any, *values: V, types: Sequence[Any] = (), pa
     if isinstance(domain, type) or not callable(getattr(domain, "apply", None)):
         raise CheckError(f"a domain is an object with a method apply(node, args), not {domain!r:.80}")
     types = types if isinstance(types, list | tuple) else [types]
-    program = _program(diagram, types, params, lambda node: _method(domain, node) is not None)
+    program = _program(diagram, types, params, lambda node: _is_listed(node) or bool(_method(domain, node)))
     leaves = list(leaves_of_values(program.signature.inputs, values))
     return cast(V, _results(program, _evaluate(program, domain, leaves)))
 

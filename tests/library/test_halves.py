@@ -102,3 +102,8 @@ def test_a_bias_is_added_before_the_sum_is_rounded(function):
     diagram = cs.trace(function)
     for run in (diagram, diagram.compile(x, bias)):
         np.testing.assert_array_equal(run(x, bias).ravel(), np.array([20000], np.float16), strict=True)
+
+
+def test_a_layer_adds_its_bias_before_the_sum_is_rounded():
+    params = {"fc.weight": np.ones((1, 2), np.float16), "fc.bias": np.array([-60000], np.float16)}
+    assert nn.Linear(2, 1, name="fc", dtype=cs.f16)(np.full(2, 40000, np.float16), params=params) == 20000

@@ -17,7 +17,10 @@ def _linear(inputs: int, outputs: int, bias: bool, dtype: Any) -> Diagram:
     init = ("uniform", inputs**-0.5)
 
     def linear(x: Wire) -> Wire:
-        y = x @ parameter("weight", dtype, (outputs, inputs), init).T
+        weight = parameter("weight", dtype, (outputs, inputs), init)
+        if bias and dtype in (cs.f16, cs.bf16):  # The definition adds the bias before it rounds.
+            return cs.linear(x, weight, parameter("bias", dtype, (outputs,), init))
+        y = x @ weight.T
         return y + parameter("bias", dtype, (outputs,), init) if bias else y
 
     return body_of(linear)

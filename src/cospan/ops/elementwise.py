@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cospan.ir.op import REQUIRED, Op, Primitive, declare, with_trait
+from cospan.ir.op import REQUIRED, Op, Primitive, declare
 from cospan.ir.rules import Curve, Derivative, Value
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_dtype
@@ -308,9 +308,6 @@ _ufunc("less", _COMPARISON)
 _ufunc("less_equal", _COMPARISON)
 _ufunc("greater", _COMPARISON)
 _ufunc("greater_equal", _COMPARISON)
-
-ELEMENTWISE, COMPARISONS = with_trait(Trait.UFUNC), with_trait(Trait.COMPARISON)
-FLOATING, BITWISE = with_trait(Trait.FLOATING), with_trait(Trait.BITWISE)
 
 
 def _where(use: Use, *types: Type) -> Type:

@@ -11,11 +11,12 @@ from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, emit_many, inline
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
-from cospan.ir.program import Node
+from cospan.ir.program import Node, Program
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import broadcast_shape, shape_of
 from cospan.passes.derivatives.linearity import Degree, degrees, is_linear
 from cospan.passes.derivatives.rules import Flags, Tangents, chosen, conformed, filled, is_real, spread, zeros
+from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 
@@ -87,19 +88,19 @@ def _as_tensor(result: Wire, type: TensorType) -> Wire:
 
 def rule_graph(node: Node) -> Graph[Op]:
     """The rule of a node, with tensors alone on its boundary, each of exactly its proper type."""
-    program = node.bodies[0]
-    if "rule" not in program.memo:
-        takes, gives = _sides(node.op.kind, program.written.inputs, program.written.outputs)
+    return _rule_on_tensors(node.bodies[0], node.op)
 
-        def on_tensors(*leaves: Wire) -> list[Wire]:
-            remaining = iter(leaves)
-            results = inline(node.op["rule"], [assemble(type, remaining) for type in takes])
-            return [leaf for pair in zip(results, gives) for leaf in _as_leaves(*pair)]
 
-        types = [leaf for type in takes for leaf in leaf_types(type)]
-        program.memo["rule"] = trace_graph(on_tensors, types, definition=True)
-    graph: Graph[Op] = program.memo["rule"]
-    return graph
+@memoized
+def _rule_on_tensors(body: Program, op: Op) -> Graph[Op]:
+    takes, gives = _sides(op.kind, body.written.inputs, body.written.outputs)
+
+    def on_tensors(*leaves: Wire) -> list[Wire]:
+        remaining = iter(leaves)
+        results = inline(op["rule"], [assemble(type, remaining) for type in takes])
+        return [leaf for pair in zip(results, gives) for leaf in _as_leaves(*pair)]
+
+    return trace_graph(on_tensors, [leaf for type in takes for leaf in leaf_types(type)], definition=True)
 
 
 def _require_linear(node: Node, values: int, given: Tangents, wanted: Flags) -> None:

@@ -21,10 +21,12 @@ from cospan.ops.rules import (
     bell,
     copies,
     curved,
+    equal,
     finite,
     has_infinities,
     per_element,
     pointwise,
+    power,
     slope,
 )
 from cospan.types.claims import Condition
@@ -191,15 +193,15 @@ def _by_base(ctx: Context, d: Value) -> Value | None:
     (base, exponent), known = ctx.inputs, ctx.constant(1)
     if known is None or known.ndim:
         # 0 ** 0 is 1 on both sides, so its slope is 0 and not 0 times infinity.
-        lowered = ctx.where(np.equal(base, 0) & np.equal(exponent, 0), 1, exponent - 1)
-        return ctx.times(d, exponent * np.power(base, lowered))
+        lowered = ctx.where(equal(base, 0) & equal(exponent, 0), 1, exponent - 1)
+        return ctx.times(d, exponent * power(base, lowered))
     if known == 0 or known == 1:
         return d if known else None
-    return ctx.times(d, exponent * (base if known == 2 else np.power(base, float(known) - 1)))
+    return ctx.times(d, exponent * (base if known == 2 else power(base, float(known) - 1)))
 
 
 def _by_exponent(ctx: Context, d: Value) -> Value:
-    return ctx.times(d, ctx.y * np.log(ctx.where(np.equal(ctx.x, 0), 1, finite(ctx.x))))
+    return ctx.times(d, ctx.y * np.log(ctx.where(equal(ctx.x, 0), 1, finite(ctx.x))))
 
 
 def _unless_beaten(beaten: np.ufunc) -> Derivative:
@@ -207,7 +209,7 @@ def _unless_beaten(beaten: np.ufunc) -> Derivative:
 
     def share(port: int, ctx: Context, d: Value) -> Value:
         own, other = ctx.inputs[port], ctx.inputs[1 - port]
-        return ctx.where(beaten(own, other), 0, ctx.where(np.equal(own, other), d * 0.5, d))
+        return ctx.where(beaten(own, other), 0, ctx.where(equal(own, other), d * 0.5, d))
 
     return pointwise(partial(share, 0), partial(share, 1), widens=False)
 
@@ -215,7 +217,7 @@ def _unless_beaten(beaten: np.ufunc) -> Derivative:
 def _by_coordinate(port: int, ctx: Context, d: Value) -> Value:
     rise, run = ctx.inputs
     length = ctx.emit("hypot", rise, run)  # Its square could overflow or vanish.
-    length = ctx.where(np.equal(length, 0), 1, length)
+    length = ctx.where(equal(length, 0), 1, length)
     return ctx.times(d, finite(-rise if port else run) / length / length)
 
 

@@ -32,6 +32,7 @@ from cospan.ops.rules import (
     Types,
     copies,
     elements,
+    equal,
     free,
     transposed,
 )
@@ -430,7 +431,7 @@ def _survivors(ctx: Context) -> Value:
     turns = ctx.broadcast(ctx.reshape(ctx.emit("arange", size=product(own)), own), indices.type.shape)
     places = ctx.zeros(TensorType(i64, (*shared, shape[axis])))
     last = ctx.emit("scatter", places, indices, turns, axis=batch, batch=batch, mode="set")
-    won = np.equal(ctx.emit("gather", last, indices, axis=batch, batch=batch), turns)
+    won = equal(ctx.emit("gather", last, indices, axis=batch, batch=batch), turns)
     return ctx.reshape(won, (*shared, *[1] * (axis - batch), *own, *[1] * (len(shape) - axis - 1)))
 
 

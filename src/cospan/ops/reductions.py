@@ -22,7 +22,10 @@ from cospan.ops.rules import (
     Tangents,
     Types,
     elements,
+    equal,
     has_infinities,
+    maximum,
+    not_equal,
     summed,
     tangent,
     transposed,
@@ -157,8 +160,8 @@ def _all_but_one(ctx: Context) -> Value:
 
 def _winners(ctx: Context) -> tuple[Value, Value]:
     """Where the extreme is reached, and how often."""
-    won, dtype = np.equal(ctx.x, unreduced(ctx, ctx.y)) | np.not_equal(ctx.x, ctx.x), ctx.x.type.dtype
-    return won, np.maximum(reduced(ctx, ctx.cast(won, f32 if dtype in (f16, bf16) else dtype)), 1)
+    won, dtype = equal(ctx.x, unreduced(ctx, ctx.y)) | not_equal(ctx.x, ctx.x), ctx.x.type.dtype
+    return won, maximum(reduced(ctx, ctx.cast(won, f32 if dtype in (f16, bf16) else dtype)), 1)
 
 
 def _pull_extreme(ctx: Context, d: Value) -> Tangents:

@@ -1,7 +1,7 @@
 """The rules for axes, cost and derivatives that several primitives share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from cospan.types.tensors import TensorType, float_limits
 Context = RuleContext[Value]
 Tangents = Sequence[Value | None]
 Types = Sequence[TensorType]
+
+# NumPy's own, whose stubs do not know that a ufunc of two operands takes wires.
+equal, not_equal = cast(list[np.ufunc], [np.equal, np.not_equal])
+maximum, minimum, power = cast(list[np.ufunc], [np.maximum, np.minimum, np.power])
 
 FIRST, TOGETHER, EACH = (slice(1),), (slice(None),), (slice(1), slice(1, 2))
 """The usual ways to be linear: in the first operand, in all together as a sum is, in each as a product is."""
@@ -111,7 +115,8 @@ def has_infinities(x: Value) -> bool:
 
 def within(x: V, bound: float) -> V:
     """Keeps an infinity from meeting a factor that has vanished."""
-    return np.minimum(np.maximum(x, -bound), bound) if has_infinities(x) else x
+    bounded: V = minimum(maximum(x, -bound), bound) if has_infinities(x) else x
+    return bounded
 
 
 def finite(x: V) -> V:

@@ -68,7 +68,7 @@ for _kind in with_trait(Trait.UFUNC):
         UNARY
         if lookup(_kind).inputs == 1
         else _BINARY_TEST
-        if _kind in with_trait(Trait.COMPARISON)
+        if lookup(_kind).traits & Trait.COMPARISON
         else BINARY
     )
     offer_box(_kind, _signature, _OTHER_NAMES.get(_kind, ""))

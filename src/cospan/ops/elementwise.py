@@ -53,7 +53,7 @@ from cospan.types.tensors import (
 
 def common_dtype(types: Sequence[Type]) -> Any:
     """NumPy's result type, in which Python numbers are weak."""
-    if any(type(each) is TensorType and each.dtype.kind in "iufx" for each in types):
+    if any(type(each) is TensorType and (each.dtype.is_integer or each.dtype.is_real) for each in types):
         types = [type for type in types if not isinstance(type, WeakType)]
     strong: list[Any] = list(dict.fromkeys(t.dtype for t in types if isinstance(t, TensorType)))
     has_float = any(isinstance(type, ScalarType) for type in types)

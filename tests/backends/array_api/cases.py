@@ -6,7 +6,7 @@ import cospan as cs
 from cospan.backends.array_api.finding import library_of
 from cospan.ir.op import with_trait
 from cospan.ir.traits import Trait
-from cospan.types.tensors import as_dtype, integer_limits
+from cospan.types.tensors import as_dtype, float_limits, integer_limits
 
 
 def awkward(dtype):
@@ -52,8 +52,11 @@ def assert_agrees(dtype, example):
             np.testing.assert_array_equal(got, expected, err_msg=kind, strict=True)
             continue
         tolerance = {2: 1e-2, 4: 1e-6, 8: 1e-14}[got.itemsize]
+        # XLA takes subnormal numbers for zero, and the neighbours of zero are such.
+        flushes = kind == "nextafter" and library.name.lower() == "jax"
+        slack = float(float_limits(as_dtype(got.dtype)).smallest_subnormal) * flushes
         got, expected = got.astype("f8"), expected.astype("f8")
-        np.testing.assert_allclose(got, expected, rtol=tolerance, err_msg=kind, strict=True)
+        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=slack, err_msg=kind, strict=True)
         if not kind.startswith(("max", "min")) and (kind, dtype) != (
             "sign",
             cs.bf16,

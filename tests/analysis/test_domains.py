@@ -66,7 +66,7 @@ def test_a_long_summary_is_shortened():
 
 
 def test_every_primitive_has_a_rule():
-    assert {*interval_rules.RULES, *intervals.CONTROL, "load"} >= set(PRIMITIVES)
+    assert {*interval_rules.RULES, "cond", "scan", "while_loop", "load"} >= set(PRIMITIVES)
     tables = (formula_rules.RULES, formula_rules.ON_NUMBERS, formula_rules.ON_BOOLS, formula_rules.NO_FORMULA)
     assert {kind for table in tables for kind in table} | {"load", "constant", "cast", "cond"} >= set(
         PRIMITIVES

@@ -1,6 +1,6 @@
 """The one evaluator: a loop over boxes in SSA order, which a domain gives meaning."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import Any, Protocol, TypeVar
 
@@ -14,6 +14,17 @@ class Domain(Protocol[V]):
 
     def apply(self, node: Any, args: Sequence[V], /) -> Sequence[V]:
         """The values on the box's outputs, given those on its inputs."""
+
+
+class RuleTable(dict[str, Callable[..., V]]):
+    """A function for each kind of node."""
+
+    def rule(self, *kinds: str) -> Callable[[Callable[..., V]], Callable[..., V]]:
+        def register(function: Callable[..., V]) -> Callable[..., V]:
+            self.update(dict.fromkeys(kinds, function))
+            return function
+
+        return register
 
 
 class Code(Protocol):

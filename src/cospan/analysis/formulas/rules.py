@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 from sympy.logic.boolalg import Boolean
 
+from cospan.ir.evaluate import RuleTable
 from cospan.ir.program import Node
 from cospan.types import dims
 from cospan.types.dims import Size
@@ -162,17 +163,8 @@ ON_BOOLS: dict[str, Callable[..., Expr]] = {
 NO_FORMULA = ("bitcast", "argmax", "argmin", "argsort", "scan", "while_loop")
 """Primitives that have no closed form. Nor have the bitwise ones on integers."""
 
-Rule = Callable[..., Expr]
-RULES: dict[str, Rule] = {}
+RULES: RuleTable[Expr] = RuleTable()
 """Each takes the node, the indices of its result and its operands."""
-
-
-def rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
 
 
 def _over(size: Size) -> tuple[Expr, Expr, Expr]:
@@ -191,13 +183,13 @@ RULES["arange"] = lambda node, at: at[0]
 RULES["transpose"] = lambda node, at, x: x.at(*[i for _, i in sorted(zip(node.op["axes"], at))])
 
 
-@rule("slice")
+@RULES.rule("slice")
 def _(node: Node, at: list[Expr], x: Element) -> Expr:
     axis = node.op["axis"]
     return x.at(*_put(at, axis, symbolic(node.op["start"]) + node.op["step"] * at[axis]))
 
 
-@rule("reshape")
+@RULES.rule("reshape")
 def _(node: Node, at: list[Expr], x: Element) -> Expr:
     new = [(size, i) for size, i in zip(node.types[0].shape, at) if size != 1]
     old = [axis for axis, size in enumerate(x.shape) if size != 1]
@@ -213,7 +205,7 @@ def _(node: Node, at: list[Expr], x: Element) -> Expr:
     return x.at(*where)
 
 
-@rule("concatenate")
+@RULES.rule("concatenate")
 def _(node: Node, at: list[Expr], *parts: Element) -> Expr:
     axis, start, pieces = node.op["axis"], sympy.S.Zero, []
     for part in parts:
@@ -227,14 +219,14 @@ def _wrapped(position: Expr, size: Size) -> Expr:
     return position if position.is_nonnegative else sympy.Mod(position, symbolic(size))
 
 
-@rule("gather")
+@RULES.rule("gather")
 def _(node: Node, at: list[Expr], x: Element, picks: Element) -> Expr:
     axis, batch = node.op["axis"], node.op["batch"]
     stop = axis + len(picks.shape) - batch
     return x.at(*at[:axis], _wrapped(picks.at(*at[:batch], *at[axis:stop]), x.shape[axis]), *at[stop:])
 
 
-@rule("scatter")
+@RULES.rule("scatter")
 def _(node: Node, at: list[Expr], x: Element, picks: Element, updates: Element) -> Expr:
     if node.op["mode"] != "add":
         return None
@@ -246,7 +238,7 @@ def _(node: Node, at: list[Expr], x: Element, picks: Element, updates: Element) 
     return number(x.at(*at)) + (sympy.Sum(term, *limits) if limits else term)
 
 
-@rule("update_slice")
+@RULES.rule("update_slice")
 def _(node: Node, at: list[Expr], x: Element, update: Element, start: Element) -> Expr:
     axis = node.op["axis"]
     offset = at[axis] - start.at()
@@ -254,7 +246,7 @@ def _(node: Node, at: list[Expr], x: Element, update: Element, start: Element) -
     return _choose(inside, update.at(*_put(at, axis, offset)), x.at(*at))
 
 
-@rule("matmul")
+@RULES.rule("matmul")
 def _(node: Node, at: list[Expr], a: Element, b: Element) -> Expr:
     limit = _over(a.shape[-1])
     term = number(a.at(*at[:-1], limit[0])) * number(b.at(*at[:-2], limit[0], at[-1]))
@@ -264,7 +256,7 @@ def _(node: Node, at: list[Expr], a: Element, b: Element) -> Expr:
 _REDUCTIONS = {"sum": sympy.Sum, "prod": sympy.Product, "max": MaxOver, "min": MinOver}
 
 
-@rule(*_REDUCTIONS)
+@RULES.rule(*_REDUCTIONS)
 def _(node: Node, at: list[Expr], x: Element) -> Expr:
     limits = {axis: _over(x.shape[axis]) for axis in node.op["axis"]}
     free = iter([i for axis, i in enumerate(at) if not (node.op["keepdims"] and axis in limits)])
@@ -272,7 +264,7 @@ def _(node: Node, at: list[Expr], x: Element) -> Expr:
     return _REDUCTIONS[node.op.kind](term, *limits.values()) if limits else term
 
 
-@rule("cumsum", "cumprod")
+@RULES.rule("cumsum", "cumprod")
 def _(node: Node, at: list[Expr], x: Element) -> Expr:
     axis, variable = node.op["axis"], _over(0)[0]
     running = sympy.Sum if node.op.kind == "cumsum" else sympy.Product

@@ -30,8 +30,6 @@ _TRIPS_BEFORE_WIDENING = 8
 
 _ORDERINGS = {"less": 0, "less_equal": 0, "greater": 1, "greater_equal": 1}  # The port of the lower.
 
-CONTROL = ("cond", "scan", "while_loop")
-
 
 def as_interval(value: Any, dtype: DType) -> Interval:
     """The values of a dtype that a user means by a pair of ends, an interval, an array, a number or None."""

@@ -28,6 +28,7 @@ from cospan.analysis.intervals.arithmetic import (
     plus,
     times,
 )
+from cospan.ir.evaluate import RuleTable
 from cospan.ir.program import Node
 from cospan.types.dims import Size, bounds, product
 from cospan.types.tensors import DType, TensorType, f32
@@ -71,16 +72,7 @@ class RuleContext:
         return product(self.operands[0].shape[axis] for axis in (axes if isinstance(axes, tuple) else [axes]))
 
 
-Rule = Callable[..., Interval]
-RULES: dict[str, Rule] = {}
-
-
-def rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
+RULES: RuleTable[Interval] = RuleTable()
 
 
 def span(size: Size) -> tuple[End, End]:
@@ -93,14 +85,14 @@ def _count(size: Size) -> tuple[End, End]:
     return max(low, 0), high
 
 
-@rule("add")
+@RULES.rule("add")
 def _add(use: RuleContext, a: Interval, b: Interval) -> Interval:
     clash = (a.high == INF and b.low == -INF) or (a.low == -INF and b.high == INF)
     ends = plus(a.ends[0], b.ends[0], -INF), plus(a.ends[1], b.ends[1], INF)
     return use.fit(ends, a.nan or b.nan or clash)
 
 
-@rule("subtract")
+@RULES.rule("subtract")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return _add(use, a, Interval(-b.high, -b.low, b.nan))
 
@@ -110,7 +102,7 @@ def _products(a: Interval, b: Interval) -> tuple[list[End], bool]:
     return [times(x, y) for x in a.ends for y in b.ends], nan
 
 
-@rule("multiply")
+@RULES.rule("multiply")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     if use.node.inputs[0] == use.node.inputs[1]:
         return use.fit([times(end, end) for end in _magnitudes(a)], a.nan)
@@ -122,7 +114,7 @@ def _quotients(a: Interval, b: Interval) -> list[End]:
     return [times(x, 0 if infinite(y) else 1 / Fraction(y)) for x in a.ends for y in b.ends]
 
 
-@rule("divide")
+@RULES.rule("divide")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     nan = a.nan or b.nan or (a.unbounded and b.unbounded) or (a.has_zero and b.has_zero)
     if b.has_zero or (a.unbounded and b.unbounded):
@@ -130,7 +122,7 @@ def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return use.fit(_quotients(a, b), nan)
 
 
-@rule("floor_divide")
+@RULES.rule("floor_divide")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     if use.is_float:
         if b.has_zero or a.unbounded or b.unbounded:
@@ -142,7 +134,7 @@ def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return use.fit([x // y for x in (a.low, a.high) for y in divisors] + [0] * b.has_zero)
 
 
-@rule("remainder")
+@RULES.rule("remainder")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     if use.is_float:
         return use.fit([0, *b.ends], a.nan or b.nan or a.unbounded or b.has_zero)
@@ -151,7 +143,7 @@ def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return use.fit([min(0, b.low + 1), max(0, b.high - 1)])
 
 
-@rule("power")
+@RULES.rule("power")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     if not use.is_float:
         if b.high > _LARGEST_EXPONENT:
@@ -167,22 +159,22 @@ def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return use.approximate(ends + [1.0] * (a.nan or b.nan), a.nan or b.nan)
 
 
-@rule("maximum")
+@RULES.rule("maximum")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return Interval(max(a.low, b.low), max(a.high, b.high), a.nan or b.nan)
 
 
-@rule("minimum")
+@RULES.rule("minimum")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return Interval(min(a.low, b.low), min(a.high, b.high), a.nan or b.nan)
 
 
-@rule("arctan2")
+@RULES.rule("arctan2")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return use.approximate([-math.pi, math.pi], a.nan or b.nan)
 
 
-@rule("bitwise_and", "bitwise_or", "bitwise_xor")
+@RULES.rule("bitwise_and", "bitwise_or", "bitwise_xor")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     masks = [x.high for x in (a, b) if x.low >= 0]
     if use.node.op.kind == "bitwise_and" and masks:
@@ -191,7 +183,7 @@ def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return Interval(0 if len(masks) == 2 else -top, top - 1)
 
 
-@rule("left_shift", "right_shift")
+@RULES.rule("left_shift", "right_shift")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     width = use.dtype.bits  # A shift by less than 0, or by this or more, moves every bit out.
     shifts = [int(min(max(end, 0), width)) for end in (b.low, b.high)] + [width] * (b.low < 0)
@@ -200,7 +192,7 @@ def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return use.fit([int(x) << shift for x in (a.low, a.high) for shift in shifts])
 
 
-@rule("multiply_high")
+@RULES.rule("multiply_high")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return Interval(int(a.low * b.low) >> 64, int(a.high * b.high) >> 64)
 
@@ -210,7 +202,7 @@ def _truth(always: bool, never: bool, a: Interval, b: Interval) -> Interval:
     return Interval(int(always and not a.nan and not b.nan), int(not never))
 
 
-@rule("equal")
+@RULES.rule("equal")
 def _equal(use: RuleContext, a: Interval, b: Interval) -> Interval:
     return _truth(a.low == a.high == b.low == b.high, a.high < b.low or b.high < a.low, a, b)
 
@@ -230,7 +222,7 @@ def _magnitudes(a: Interval) -> list[End]:
     return [0 if a.has_zero else min(ends), max(ends)]
 
 
-@rule("invert")
+@RULES.rule("invert")
 def _(use: RuleContext, a: Interval) -> Interval:
     mirror = sum(integer_range(use.dtype))
     return Interval(mirror - a.high, mirror - a.low)
@@ -241,7 +233,7 @@ _ROUNDINGS: dict[str, Callable[[End], int]] = {
 }  # fmt: skip
 
 
-@rule(*_ROUNDINGS)
+@RULES.rule(*_ROUNDINGS)
 def _(use: RuleContext, a: Interval) -> Interval:
     return use.fit([end if infinite(end) else _ROUNDINGS[use.node.op.kind](end) for end in a.ends], a.nan)
 
@@ -258,7 +250,7 @@ _INCREASING: dict[str, tuple[Callable[[float], float], float, float]] = {
 }
 
 
-@rule(*_INCREASING)
+@RULES.rule(*_INCREASING)
 def _(use: RuleContext, a: Interval) -> Interval:
     function, start, limit = _INCREASING[use.node.op.kind]
     with np.errstate(all="ignore"):
@@ -269,12 +261,12 @@ def _(use: RuleContext, a: Interval) -> Interval:
 RULES["sin"] = RULES["cos"] = lambda use, a: use.fit([-1, 1], a.nan or a.unbounded)
 
 
-@rule("where")
+@RULES.rule("where")
 def _(use: RuleContext, test: Interval, a: Interval, b: Interval) -> Interval:
     return hull([a] * (test.high > 0) + [b] * (test.low < 1))
 
 
-@rule("cast")
+@RULES.rule("cast")
 def _(use: RuleContext, a: Interval) -> Interval:
     if use.dtype.is_bool:
         return Interval(int(not a.has_zero), int(a.nan or a.low != 0 or a.high != 0))
@@ -300,12 +292,12 @@ def _clamped(low: End, high: End, dtype: DType) -> Interval:
     return fit(max(low, least), min(high, most), dtype)
 
 
-@rule("reshape", "broadcast_to", "slice", "gather", "guard", "max", "min")
+@RULES.rule("reshape", "broadcast_to", "slice", "gather", "guard", "max", "min")
 def _(use: RuleContext, a: Interval, *indices: Interval) -> Interval:
     return hull([a])
 
 
-@rule("transpose")
+@RULES.rule("transpose")
 def _(use: RuleContext, a: Interval) -> Interval:
     return Interval(
         a.low, a.high, a.nan, known=None if a.known is None else a.known.transpose(use.node.op["axes"])
@@ -341,17 +333,17 @@ def _total(term: Interval, counts: tuple[End, End], accumulator: DType, dtype: D
     return fit(*result.ends, dtype, term.nan or (result.low == -INF and result.high == INF))
 
 
-@rule("sum")
+@RULES.rule("sum")
 def _(use: RuleContext, a: Interval) -> Interval:
     return _total(a, _count(use.reduced()), _accumulator(use.dtype), use.dtype)
 
 
-@rule("cumsum")
+@RULES.rule("cumsum")
 def _(use: RuleContext, a: Interval) -> Interval:
     return _total(a, (1, _count(use.reduced())[1]), use.dtype, use.dtype)
 
 
-@rule("scatter")
+@RULES.rule("scatter")
 def _(use: RuleContext, a: Interval, indices: Interval, updates: Interval) -> Interval:
     if use.node.op["mode"] == "set":
         return hull([a, updates])
@@ -363,7 +355,7 @@ def _(use: RuleContext, a: Interval, indices: Interval, updates: Interval) -> In
     return result if not use.is_float else use.fit(result.ends, a.nan or updates.nan or result.unbounded)
 
 
-@rule("prod", "cumprod")
+@RULES.rule("prod", "cumprod")
 def _(use: RuleContext, a: Interval) -> Interval:
     count, largest = _count(use.reduced())[1], max(1, _magnitudes(a)[1])
     top: End = 1
@@ -374,7 +366,7 @@ def _(use: RuleContext, a: Interval) -> Interval:
     return use.fit(result.ends, a.nan or result.unbounded) if use.is_float else result
 
 
-@rule("matmul")
+@RULES.rule("matmul")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     counts, accumulator = _count(use.operands[0].shape[-1]), _accumulator(use.dtype)
     ends, nan = _products(a, b)

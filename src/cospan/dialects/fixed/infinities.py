@@ -17,7 +17,6 @@ from cospan.dialects.fixed.rewriting import (
     FormatOf,
     PlacingBuilder,
     Rewriter,
-    RuleTable,
     any_along,
     axes_of,
     both,
@@ -33,6 +32,7 @@ from cospan.dialects.fixed.rewriting import (
     regrouped,
 )
 from cospan.ir.builder import Value
+from cospan.ir.evaluate import RuleTable
 from cospan.ir.op import with_trait
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait

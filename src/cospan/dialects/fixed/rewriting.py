@@ -46,17 +46,6 @@ def programs_in(program: Program) -> Iterator[Program]:
             waiting.append(body)
 
 
-class RuleTable(dict[str, Callable[..., V]]):
-    """A function for each kind of node."""
-
-    def rule(self, *kinds: str) -> Callable[[Callable[..., V]], Callable[..., V]]:
-        def register(function: Callable[..., V]) -> Callable[..., V]:
-            self.update(dict.fromkeys(kinds, function))
-            return function
-
-        return register
-
-
 class Rewriter(Generic[V]):
     """Evaluates programs on values that stand for wires of a new one."""
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from cospan.dialects.fixed.encoding import decode, encode, recode, scaled
 from cospan.dialects.fixed.products import matmul
-from cospan.dialects.fixed.rewriting import RuleTable, refined_order
+from cospan.dialects.fixed.rewriting import refined_order
 from cospan.dialects.fixed.words import Word, choose
 from cospan.ir.builder import Value
+from cospan.ir.evaluate import RuleTable
 from cospan.ir.op import with_trait
 from cospan.ir.program import Node
 from cospan.ir.traits import Trait

@@ -1,11 +1,12 @@
 """What each operation becomes when some of its operands have one more axis, in front."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from cospan.analysis.axes import axes_of
 from cospan.frontend.wire import Wire, emit
+from cospan.ir.evaluate import RuleTable
 from cospan.ir.op import Op
 from cospan.ir.rules import Axes
 from cospan.ir.traits import Trait
@@ -49,11 +50,11 @@ class Batch:
         return [aligned(x, rank) if flag else x for x, flag in zip(self.inputs, self.mapped)]
 
 
-Rule = Callable[[Batch], Wire | None]
-"""None leaves the operation to its axes, and a definition that has none to its body."""
+RULES: RuleTable[Wire | None] = RuleTable()
+"""For primitives that can do better than their axes say, and definitions with derivatives of their own.
 
-RULES: dict[str, Rule] = {}
-"""For primitives that can do better than their axes say, and definitions with derivatives of their own."""
+A rule that gives None leaves the operation to its axes, or else to its body.
+"""
 
 
 def _axes(op: Op) -> Axes | None:
@@ -74,22 +75,14 @@ def batched(batch: Batch) -> Wire | None:
     return batch.again(*operands, **axes.batched(batch.op, batch.size))
 
 
-def rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
-
-
-@rule("softmax", "log_softmax", "logsumexp")
+@RULES.rule("softmax", "log_softmax", "logsumexp")
 def _over_axes(batch: Batch) -> Wire:
     row = shape_of(batch.inputs[0])[1:]
     axes = front_axes(row, batch.op["axis"]) if row else ()
     return batch.again(*batch.inputs, axis=tuple(axis + 1 for axis in axes))
 
 
-@rule("matmul")
+@RULES.rule("matmul")
 def _matmul(batch: Batch) -> Wire | None:
     """One matrix product, in place of a matrix times each of many vectors."""
     a, b = batch.inputs
@@ -99,7 +92,7 @@ def _matmul(batch: Batch) -> Wire | None:
     return reshape(rows, (*shape_of(rows), 1))
 
 
-@rule("gather")
+@RULES.rule("gather")
 def _gather(batch: Batch) -> Wire | None:
     """A table or indices that the rows share are not repeated."""
     axis, (x, indices) = batch.op["axis"], batch.inputs
@@ -108,13 +101,13 @@ def _gather(batch: Batch) -> Wire | None:
     return gather(x, indices, axis + 1) if batch.mapped[0] else moved(gather(x, indices, axis), [axis], [0])
 
 
-@rule("guard")
+@RULES.rule("guard")
 def _guard(batch: Batch) -> Wire:
     """Its result has the shape of its first operand alone."""
     return batch.again(batch.stacked()[0], batch.aligned()[1])
 
 
-@rule("scatter")
+@RULES.rule("scatter")
 def _scatter(batch: Batch) -> Wire | None:
     if batch.op["batch"] or batch.mapped[1]:
         return None
@@ -122,7 +115,7 @@ def _scatter(batch: Batch) -> Wire | None:
     return batch.again(x, batch.inputs[1], updates, axis=batch.op["axis"] + 1)
 
 
-@rule("update_slice")
+@RULES.rule("update_slice")
 def _update_slice(batch: Batch) -> Wire:
     axis, (x, update, starts) = batch.op["axis"] + 1, batch.stacked()
     if not batch.mapped[2]:
@@ -131,11 +124,11 @@ def _update_slice(batch: Batch) -> Wire:
     return emit("scatter", x, places, update, axis=axis, batch=1, mode="set")
 
 
-@rule("softmax_cross_entropy")
+@RULES.rule("softmax_cross_entropy")
 def _cross_entropy(batch: Batch) -> Wire:
     return batch.again(*batch.stacked())
 
 
-@rule("layer_norm", "rms_norm")
+@RULES.rule("layer_norm", "rms_norm")
 def _norm(batch: Batch) -> Wire | None:
     return None if any(batch.mapped[1:]) else batch.again(*batch.inputs)

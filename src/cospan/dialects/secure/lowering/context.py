@@ -10,13 +10,14 @@ import numpy as np
 
 from cospan.dialects.fixed.encoding import decode, guarded, scaled
 from cospan.dialects.fixed.formats import headroom, missing_bits, no_room
-from cospan.dialects.fixed.rewriting import RuleTable, box_name
+from cospan.dialects.fixed.rewriting import box_name
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.lowering.values import Held, Holding, is_hidden, mapped
 from cospan.dialects.secure.protocols import bits
 from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret
 from cospan.ir.builder import Value
+from cospan.ir.evaluate import RuleTable
 from cospan.ir.program import Node
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Size

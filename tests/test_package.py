@@ -1,10 +1,13 @@
 """What the package as a whole promises: its public names, their reference, and a light import."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 import cospan as cs
@@ -41,3 +44,17 @@ def test_no_public_name_imports_an_extra():
 def test_the_interpreter_loads_no_compiler_and_no_algebra_system():
     code = "import cospan as cs, numpy; (cs.nn.LayerNorm(2) >> cs.tanh).check(); cs.tanh(numpy.ones(2))"
     assert modules_after(code) & {"llvmlite", "matplotlib", "sympy"} == set()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = grimp.build_graph("cospan", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 100
+
+
+def test_only_the_package_itself_imports_its_modules_by_string():
+    package = Path(cs.__file__).parent
+    by_string = re.compile(r"""(import_module|__import__|require)\(\s*f?["'](cospan|\.)""")
+    found = [file for file in package.rglob("*.py") if by_string.search(file.read_text("utf-8"))]
+    assert found == [package / "__init__.py"]

@@ -52,4 +52,4 @@ def test_only_the_result_is_as_large_as_the_input():
 def test_an_error_in_a_block_names_its_line_once():
     with pytest.raises(ValueError, match="negative integer powers") as caught:
         cs.trace(lambda x: (x + 1) ** (x - 3) + x)(np.ones((SIDE, SIDE), int))
-    assert str(caught.value).count("test_rows.py") == 1
+    assert str(caught.value).count("test_blocking.py") == 1

@@ -95,6 +95,28 @@ def test_attention(queries, keys):
     assert_allclose(cs.attention(q, k, v, np.where(mask, 0, -np.inf)), attend(q, k, v, mask, 1 / 3))
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(6, 6), (2, 6), (6, 2)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_in_a_window(queries, keys, causal):
+    q, k, v = (np.random.default_rng(n).normal(size=(n, 4)) for n in (queries, keys, keys))
+    behind = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+    visible = (abs(behind) < 3) & ((behind >= 0) | (not causal))
+    assert_allclose(cs.attention(q, k, v, causal=causal, window=3), attend(q, k, v, visible, 1 / 2))
+
+
+def test_attention_caps_its_scores_before_it_masks_them():
+    q, k, v = np.random.default_rng(0).normal(size=(3, 5, 4)) * 3
+    weights = np.tril(np.exp(2 * np.tanh(q @ k.T / 4)))
+    capped = cs.attention(causal=True, softcap=2.0)
+    assert_allclose(capped(q, k, v), weights / weights.sum(-1, keepdims=True) @ v)
+    step = 1e-6 * np.eye(5, 4, 1)
+    slope = (capped(q + step, k, v) - capped(q - step, k, v)).sum() / 2
+    assert_allclose((cs.grad(lambda q: capped(q, k, v).sum())(q) * step).sum(), slope, rtol=1e-5)
+    for wrong in {"softcap": 0}, {"window": 0}:
+        with pytest.raises(cs.CheckError, match=next(iter(wrong))):
+            cs.attention(q, k, v, **wrong)
+
+
 def test_attention_shares_keys_among_heads_by_broadcasting():
     types = f32["b", 2, 3, "t", "d"], f32["b", 2, 1, "s", "d"], f32["b", 2, 1, "s", 7]
     assert str(cs.attention(causal=True).check(*types)).endswith("-> f32[b, 2, 3, t, 7]")

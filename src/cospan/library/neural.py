@@ -216,9 +216,17 @@ def linear(x: Wire, weight: Wire, bias: Wire | None = None) -> Wire:
     return x @ columns if bias is None else rounded_once(lambda x, w, b: x @ w + b, x, columns, bias)
 
 
-@defined("q k v mask?; causal scale")
+@defined("q k v mask?; causal scale window softcap")
 def attention(
-    q: Wire, k: Wire, v: Wire, mask: Wire | None = None, *, causal: bool = False, scale: float | None = None
+    q: Wire,
+    k: Wire,
+    v: Wire,
+    mask: Wire | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Wire:
     (queries, width), (keys, key_width) = last_axes(q, 2), last_axes(k, 2, port=1)
     agree(key_width, width, "keys as wide as its queries,", 1)
@@ -232,6 +240,10 @@ def attention(
     else:
         factor = cast(1 / sqrt(cast(greatest(width, 1), f64)), dtype_of(q))
     scores = (q @ moved(k, [-1], [-2])) * factor
+    if softcap is not None:
+        if not 0 < number("softcap", softcap) < math.inf:
+            raise Mismatch(f"needs a softcap above 0 and finite, not {softcap!r}", None)
+        scores = softcap * emit("tanh", scores / softcap)
     if mask is not None and dtype_of(mask) is bool_:
         scores = where(mask, scores, -math.inf)
     elif mask is not None and dtype_of(mask).is_integer:
@@ -240,10 +252,14 @@ def attention(
         )
     elif mask is not None:
         scores = scores + cast(mask, dtype_of(scores))
-    if causal:  # The queries are the last positions, as when earlier keys come from a cache.
-        latest = column(queries) if same(queries, keys) else column(queries) - queries + keys
-        scores = where(positions(keys) <= latest, scores, -math.inf)
-    if mask is None and (not causal or same(queries, keys)):
+    banded = causal or window is not None
+    if banded:  # The queries are the last positions, as when earlier keys come from a cache.
+        own = column(queries) if same(queries, keys) else column(queries) - queries + keys
+        if causal:
+            scores = where(positions(keys) <= own, scores, -math.inf)
+        if window is not None:
+            scores = where(absolute(own - positions(keys)) < count("window", window, 1), scores, -math.inf)
+    if mask is None and (not banded or same(queries, keys)):
         return cast(softmax(scores) @ v, dtype)
     weights = exp(scores - _finite_peak(scores, -1))
     sums = total(weights, -1, keepdims=True)

@@ -30,6 +30,20 @@ def rnn(state, xs):
     return cs.scan(step, state, xs)
 
 
+def pipeline() -> cs.Diagram:
+    """The compiler itself. Its target has a say in three stages."""
+    box, target = cs.Box, cs.Id()
+    return (
+        box("check", ["Graph", "types"], "Checked") @ cs.Copy()
+        >> box("lower", ["Checked", "Backend"], "Program") @ cs.Copy()
+        >> box("decompose", ["Program", "Backend"], "Program") @ target
+        >> box("dialects", "Program", "Program") @ target
+        >> box("simplify", "Program", "Program") @ target
+        >> box("verify", "Program", "Program") @ target
+        >> box("compile", ["Program", "Backend"], "Executable")
+    )
+
+
 def pictures() -> Iterator[tuple[str, cs.Picture]]:
     mlp = nn.Linear(64, 128, name="fc1") >> cs.relu >> nn.Linear(128, 10, name="fc2")
     yield "mlp", mlp.draw(f32["b", 64])
@@ -50,6 +64,7 @@ def pictures() -> Iterator[tuple[str, cs.Picture]]:
     factored = cs.trace(lambda x, y, z: x * (y + z))
     expanded = cs.trace(lambda x, y, z: x * y + x * z)
     yield "equation", cs.draw_equation(factored, expanded, reasons=["distributivity"])
+    yield "pipeline", pipeline().draw()
 
 
 if __name__ == "__main__":

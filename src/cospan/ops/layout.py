@@ -341,10 +341,7 @@ def _gathered(use: Use, x: TensorType, index: Type) -> tuple[Any, ...]:
 
 
 def _gather(use: Use, x: Type, indices: Type) -> Type:
-    """`lowered` says that negative indices were moved down by the axis's size. An error moves them back.
-
-    `fault` has no effect, but the catalogue of stored operations lists it.
-    """
+    """`lowered` says that negative indices were moved down by the axis's size. An error moves them back."""
     return TensorType(as_tensor(x).dtype, _gathered(use, as_tensor(x), indices))
 
 
@@ -376,10 +373,10 @@ declare(
     Primitive(
         "gather",
         2,
-        defaults={"axis": 0, "batch": 0, "fault": None, "lowered": False},
+        defaults={"axis": 0, "batch": 0, "lowered": False},
         traits=Trait.INDEXING | Trait.MAY_RAISE,
         infer=_gather,
-        impl=lambda fault=None, **attrs: partial(numerics.gather, **attrs),
+        impl=lambda **attrs: partial(numerics.gather, **attrs),
         axes=Axes(_gathered_axes, _one_more_batch_axis),
         cost=_reads_what_it_gives,
         derivative=transposed(_pull_gather),

@@ -30,7 +30,9 @@ _BY_TOPIC = {
     "neural networks": """
         relu leaky_relu elu softplus sigmoid silu gelu softmax log_softmax logsumexp layer_norm rms_norm
         group_norm batch_norm linear attention split_heads merge_heads positions rotary conv1d conv2d conv3d
-        max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d""",
+        max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d conv_transpose1d conv_transpose2d
+        conv_transpose3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
+        adaptive_max_pool2d adaptive_max_pool3d interpolate""",
     "random draws": "fold_seed random_bits uniform normal integers bernoulli permutation categorical dropout",
 }
 

@@ -39,21 +39,21 @@ _STATISTICS = ("running_mean", "running_var")
 """A batch norm's buffers. An update sees only their names and a zero gradient, and must not decay them."""
 
 
-def _by_path(wire: Wire, prefix: str = "") -> dict[str, Wire]:
+def by_path(wire: Wire, prefix: str = "") -> dict[str, Wire]:
     """The tensors of a record. A lone tensor has the empty path."""
     if not isinstance(wire.type, RecordType):
         if is_generic(wire.type):
             raise NeedsRank("the types of its parameters")
         return {prefix.removesuffix("."): wire}
     return {
-        path: leaf for name, part in wire.items() for path, leaf in _by_path(part, f"{prefix}{name}.").items()
+        path: leaf for name, part in wire.items() for path, leaf in by_path(part, f"{prefix}{name}.").items()
     }
 
 
-def _with_values(wire: Wire, values: Mapping[str, Wire], prefix: str = "") -> Wire:
+def with_values(wire: Wire, values: Mapping[str, Wire], prefix: str = "") -> Wire:
     """The record with the tensors at some paths replaced, each in the dtype that it had."""
     if isinstance(wire.type, RecordType):
-        return lift({name: _with_values(part, values, f"{prefix}{name}.") for name, part in wire.items()})
+        return lift({name: with_values(part, values, f"{prefix}{name}.") for name, part in wire.items()})
     return cast(values.get(prefix.removesuffix("."), wire), dtype_of(wire))
 
 
@@ -71,9 +71,9 @@ def _is_half(x: Wire) -> bool:
 
 
 def _copies(state: Wire) -> dict[str, Wire]:
-    _by_path(state)
+    by_path(state)
     has_copies = isinstance(state.type, RecordType) and COPIES in state.type.fields
-    return _by_path(state[COPIES]) if has_copies else {}
+    return by_path(state[COPIES]) if has_copies else {}
 
 
 def _widened(x: Wire, copy: Wire | None) -> Wire:
@@ -92,7 +92,7 @@ def _with_copies(fields: Mapping[str, Wire], params: Wire, state: Wire, new: Map
 @definition(outputs=3)
 def widen_halves(params: Wire, state: Wire, grads: Wire) -> tuple[Wire, Wire, Wire]:
     """What a user's update rule gets: f32 in place of f16 and bf16, and a state without the copies."""
-    copies, _, _ = _copies(state), _by_path(params), _by_path(grads)
+    copies, _, _ = _copies(state), by_path(params), by_path(grads)
 
     def widened(tensors: Wire, copies: Mapping[str, Wire]) -> Wire:
         found = _mapped(tensors, lambda path, x: _widened(x, copies.get(path)) if _is_half(x) else x)
@@ -105,7 +105,7 @@ def widen_halves(params: Wire, state: Wire, grads: Wire) -> tuple[Wire, Wire, Wi
 @definition(outputs=2)
 def round_halves(params: Wire, state: Wire, new_params: Wire, new_state: Wire) -> tuple[Wire, Wire]:
     """Undoes `widen_halves` on what the rule gives."""
-    old, new, copies, _ = _by_path(params), _by_path(new_params), _copies(state), _by_path(new_state)
+    old, new, copies, _ = by_path(params), by_path(new_params), _copies(state), by_path(new_state)
     halves = {path for path in new.keys() & old.keys() if _is_half(old[path])}
     rounded = _mapped(new_params, lambda path, x: cast(x, dtype_of(old[path])) if path in halves else x)
     if rounded is None or not halves:
@@ -119,15 +119,15 @@ def _updated(
 ) -> tuple[Wire, Wire]:
     """Parameters that have no gradient stay as they are."""
     params, state, grads, rate = wires
-    values, copies = _by_path(params), _copies(state)
+    values, copies = by_path(params), _copies(state)
     if shape_of(rate):
         raise Mismatch(f"needs one number as its learning rate, but gets {rate.type}", 3)
     for pattern in no_decay:
         if not any(is_under(path, pattern) for path in values):
             raise Mismatch(f"finds no parameter {pattern!r} for no_decay{suggestion(pattern, values)}", None)
-    tables = [values, *(_by_path(state[slot]) for slot in slots)]
+    tables = [values, *(by_path(state[slot]) for slot in slots)]
     results: list[dict[str, Wire]] = [{} for _ in tables]
-    for path, gradient in _by_path(grads).items():
+    for path, gradient in by_path(grads).items():
         for name, table in zip(("parameter", *slots), tables):
             if path not in table or not same_shape(shape_of(table[path]), shape_of(gradient)):
                 raise Mismatch(f"has a gradient {gradient.type} for {path!r}, but no {name} of that shape", 2)
@@ -142,9 +142,9 @@ def _updated(
             results, update(value, cast(gradient, dtype), cast(rate, dtype), own_decay, *kept)
         ):
             result[path] = new
-    following = {slot: _with_values(state[slot], result) for slot, result in zip(slots, results[1:])}
+    following = {slot: with_values(state[slot], result) for slot, result in zip(slots, results[1:])}
     following["step"] = state["step"] + 1
-    return _with_values(params, results[0]), _with_copies(following, params, state, results[0])
+    return with_values(params, results[0]), _with_copies(following, params, state, results[0])
 
 
 @definition(outputs=2)
@@ -200,7 +200,7 @@ def adamw(
     weight_decay: float = 0.01,
     no_decay: tuple[str, ...] = (),
 ) -> tuple[Wire, Wire]:
-    _by_path(state)
+    by_path(state)
     steps = cast(state["step"] + 1, f64)
     # The averages start from zero, which these factors make up for.
     mean_gain = 1 / (1 - power(number("beta1", beta1), steps))
@@ -226,7 +226,7 @@ def adamw(
 
 @definition
 def clip_by_norm(grads: Wire, *, limit: float) -> Wire:
-    tensors = {path: cast(x, working(dtype_of(x))) for path, x in _by_path(grads).items()}
+    tensors = {path: cast(x, working(dtype_of(x))) for path, x in by_path(grads).items()}
     limit, parts = number("limit", limit), list(tensors.values())
     unit = None
     if any(map(_is_shared, parts)):  # Fixed point has no room for the squares of large gradients.
@@ -234,12 +234,10 @@ def clip_by_norm(grads: Wire, *, limit: float) -> Wire:
         parts = [x * cast(1 / unit, dtype_of(x)) for x in parts]
     norm = sqrt(sum((cast(total(x * x, None), f64) for x in parts), cast(0, f64)))
     scale = limit / greatest(norm if unit is None else norm * unit, limit)
-    return _with_values(grads, {path: x * cast(scale, dtype_of(x)) for path, x in tensors.items()})
+    return with_values(grads, {path: x * cast(scale, dtype_of(x)) for path, x in tensors.items()})
 
 
 @definition
 def clip_by_value(grads: Wire, *, limit: float) -> Wire:
     limit = number("limit", limit)
-    return _with_values(
-        grads, {path: least(greatest(x, -limit), limit) for path, x in _by_path(grads).items()}
-    )
+    return with_values(grads, {path: least(greatest(x, -limit), limit) for path, x in by_path(grads).items()})

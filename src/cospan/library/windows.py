@@ -49,15 +49,15 @@ _MOST_SLICES = 16
 Padding = list[tuple[Size, Size]]
 
 
-def _each(name: str, value: Any, axes: int) -> list[Any]:
+def one_for_each(name: str, value: Any, axes: int) -> list[Any]:
     values = as_tuple(value)
     if len(values) not in (1, axes):
         raise Mismatch(f"needs one {name}, or one for each of {axes} axes, not {value}", None)
     return list(values * axes)[:axes]
 
 
-def _counts(name: str, value: Any, axes: int) -> list[int]:
-    return [count(name, each, 1) for each in _each(name, value, axes)]
+def counts_for(name: str, value: Any, axes: int, at_least: int = 1) -> list[int]:
+    return [count(name, each, at_least) for each in one_for_each(name, value, axes)]
 
 
 def _padding(
@@ -71,7 +71,7 @@ def _padding(
             )
         spans = [(size - 1) * step if padding == "same" else 0 for size, step in zip(kernel, dilations)]
         return [(span // 2, span - span // 2) for span in spans]
-    ends = [_each("padding", each, 2) for each in _each("padding", padding, len(kernel))]
+    ends = [one_for_each("padding", each, 2) for each in one_for_each("padding", padding, len(kernel))]
     return [(sized("padding", before), sized("padding", after)) for before, after in ends]
 
 
@@ -122,7 +122,7 @@ def _convolved(
     )
     for size in kernel:
         insist(1, size, "needs a kernel that is not empty", 1)
-    strides, dilations = _counts("stride", stride, axes), _counts("dilation", dilation, axes)
+    strides, dilations = counts_for("stride", stride, axes), counts_for("dilation", dilation, axes)
     patches = sliding_patches(x, kernel, strides, _padding(padding, kernel, strides, dilations), dilations, 0)
     batch, windows = shape_of(x)[: -axes - 1], shape_of(patches)[-axes:]
     grouped, depth = (groups,) if groups > 1 else (), share * product(kernel)
@@ -147,8 +147,8 @@ def _pooling_patches(
 ) -> Wire:
     """`fills` are for the padding, and for what a last window overhangs."""
     last_axes(x, axes)
-    kernel, dilations = _counts("kernel_size", kernel_size, axes), _counts("dilation", dilation, axes)
-    strides = kernel if stride is None else _counts("stride", stride, axes)
+    kernel, dilations = counts_for("kernel_size", kernel_size, axes), counts_for("dilation", dilation, axes)
+    strides = kernel if stride is None else counts_for("stride", stride, axes)
     widths = _padding(padding, kernel, strides, dilations)
     for ends, size, step in zip(widths, kernel, dilations):
         for width in ends:
@@ -215,7 +215,7 @@ def _define(axes: int) -> None:
             )
 
         floats = cast(x, working(mean_dtype(x)))
-        divisor: Any = product(_counts("kernel_size", kernel_size, axes))
+        divisor: Any = product(counts_for("kernel_size", kernel_size, axes))
         if ceil_mode or not count_include_pad:
             divisor = sums(broadcast(cast(1, dtype_of(floats)), last_axes(x, axes)), int(count_include_pad))
         return cast(sums(floats, 0) / divisor, mean_dtype(x))

@@ -1,0 +1,85 @@
+"""The boxes that do one thing when a model evaluates, and another in `Diagram.training()`."""
+
+from cospan.frontend.definitions import definition
+from cospan.frontend.wire import Wire, emit
+from cospan.ir.type_rules import Mismatch
+from cospan.library.basics import cast, dtype_of, insist, number, ranked, reshape, widened
+from cospan.library.reductions import average_of
+from cospan.library.updates import by_path, with_values
+from cospan.types.dims import product
+
+
+@definition
+def dropout_in_training(x: Wire, *, rate: float = 0.5) -> Wire:
+    if not 0 <= number("rate", rate) <= 1:
+        raise Mismatch(f"needs a rate from 0 to 1, not {rate}", None)
+    return x
+
+
+@definition
+def running_batch_norm(
+    x: Wire,
+    mean: Wire,
+    variance: Wire,
+    weight: Wire,
+    bias: Wire,
+    batches: Wire | None = None,
+    *,
+    eps: float = 1e-5,
+    momentum: float | None = 0.1,
+) -> Wire:
+    """The mean, the variance and the count of batches are parameters, which training updates."""
+    return emit("batch_norm", x, mean, variance, weight, bias, eps=eps)
+
+
+@definition(outputs=2)
+def batch_moments(x: Wire) -> tuple[Wire, Wire]:
+    """The mean and the variance of each channel of `[batch, channels, ...]`."""
+    if len(ranked(x)) < 2:
+        raise Mismatch(f"needs [batch, channels, ...], but gets {x.type}")
+    batch, channels, *rest = ranked(x)
+    insist(2, batch * product(rest), f"needs more than one value for each channel, but gets {x.type}")
+    axes, x = (0, *range(2, len(rest) + 2)), widened(x)
+    mean = average_of(x, axes, keepdims=True)
+    centred = x - mean
+    return reshape(mean, (channels,)), average_of(centred * centred, axes, keepdims=False)
+
+
+@definition(outputs=3)
+def training_batch_norm(
+    x: Wire,
+    mean: Wire,
+    variance: Wire,
+    weight: Wire,
+    bias: Wire,
+    batches: Wire | None = None,
+    *,
+    eps: float = 1e-5,
+    momentum: float | None = 0.1,
+) -> tuple[Wire, Wire, Wire]:
+    """`x` normalised by its own moments, and the next statistics. `batches` counts this one too."""
+    own_mean, own_variance = batch_moments(x)
+    if momentum is not None:
+        share: float | Wire = number("momentum", momentum)
+    elif batches is not None:
+        share = 1 / cast(batches, dtype_of(own_mean))
+    else:
+        raise Mismatch("needs a momentum, or a count of batches to average over", None)
+
+    def averaged(old: Wire, new: Wire) -> Wire:
+        return cast((1 - share) * widened(old) + share * emit("stop_gradient", new), dtype_of(old))
+
+    values = cast(product((ranked(x)[0], *ranked(x)[2:])), dtype_of(own_variance))
+    y = emit("batch_norm", x, own_mean, own_variance, weight, bias, eps=eps)
+    dtype = dtype_of(emit("batch_norm", x, mean, variance, weight, bias, eps=eps))
+    return (
+        cast(y, dtype),
+        averaged(mean, own_mean),
+        averaged(variance, own_variance * (values / (values - 1))),
+    )
+
+
+@definition
+def with_statistics(params: Wire, statistics: Wire) -> Wire:
+    new = by_path(statistics)
+    return with_values(params, new) if new else params

@@ -10,8 +10,8 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 
 import cospan as cs
-from cospan.models import gpt2, llama
 from cospan.models.config import Config
+from cospan.models.registry import FAMILIES
 from cospan.models.sampling import Sampler
 
 GPT2 = {"model_type": "gpt2", "vocab_size": 256, "n_positions": 700, "n_embd": 16, "n_head": 2, "n_layer": 2}
@@ -34,7 +34,7 @@ def write_model(folder, config, dtype=np.float32, shards=1):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    diagram = {"gpt2": gpt2, "llama": llama}[config["model_type"]].from_config(Config(config)).diagram
+    diagram = FAMILIES[config["model_type"]](Config(config)).diagram
     random = np.random.default_rng(0)
     params = {
         path: (0.5 * random.standard_normal(t.shape)).astype(dtype)
@@ -148,7 +148,7 @@ def test_sampling_filters():
     [
         ({"model_type": "mamba"}, "architecture 'mamba'"),
         ({"sliding_window": 128}, "sliding_window"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "axial", "factor": 2.0}}, "axial"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_size": "16"}, "positive integer"),

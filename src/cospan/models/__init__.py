@@ -1,4 +1,4 @@
-"""Pretrained models as diagrams: GPT-2, the Llama family, and BERT encoders."""
+"""Pretrained models as diagrams: decoders that write text, and encoders that read it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast, overload
 
 from cospan import CospanError
-from cospan.models import gpt2, llama
+from cospan.models import families, gpt2
 from cospan.models.checkpoint import Checkpoint
+from cospan.models.config import Config
+from cospan.models.decoder import Decoder
 from cospan.models.language import LanguageModel, Prompt
+from cospan.models.registry import FAMILIES, register
+from cospan.models.transformer import Transformer
 
 if TYPE_CHECKING:
     from cospan import Ragged
@@ -25,9 +29,7 @@ if TYPE_CHECKING:
         def encode(self, prompt: object, *, chat: bool = False) -> object: ...
 
 
-__all__ = ["LanguageModel", "gpt2", "load"]
-
-_LANGUAGE_MODELS = {"gpt2": gpt2.from_config, "llama": llama.from_config}
+__all__ = ["Config", "Decoder", "LanguageModel", "Transformer", "families", "gpt2", "load", "register"]
 
 
 def load(name: str | os.PathLike[str], *, device: str | None = None) -> Model:
@@ -37,13 +39,13 @@ def load(name: str | os.PathLike[str], *, device: str | None = None) -> Model:
     """
     checkpoint = Checkpoint(name)
     kind = checkpoint.config.get("model_type", str)
-    if kind in _LANGUAGE_MODELS:
-        return cast("Model", LanguageModel(checkpoint, _LANGUAGE_MODELS[kind], device))
+    if kind in FAMILIES:
+        return cast("Model", LanguageModel(checkpoint, FAMILIES[kind], device))
     if kind == "bert":
         from cospan.models.encoder import Encoder
 
         if device not in (None, "cpu"):
             raise CospanError(f"encoders run on ragged batches, which {device!r} does not take")
         return cast("Model", Encoder(checkpoint))
-    known = ", ".join([*_LANGUAGE_MODELS, "bert"])
+    known = ", ".join([*FAMILIES, "bert"])
     raise CospanError(f"{name} has the architecture {kind!r}, and cospan implements {known}")

@@ -39,11 +39,23 @@ class Config:
             raise FormatError(f"{source} must hold an object, not {options!r:.80}")
         self.options, self.source = options, source
         self._seen: set[str] = set()
+        self._assumed: dict[str, object] = {}
+
+    def assume(self, **defaults: object) -> None:
+        """Values for the options that the file leaves out. One that it sets to null stays unset."""
+        self._assumed |= defaults
+
+    def ignore(self, *names: str) -> None:
+        """For options that change nothing at inference."""
+        self._seen.update(names)
+
+    def _value(self, name: str) -> Any:
+        self._seen.add(name)
+        return self.options.get(name, self._assumed.get(name))
 
     def get(self, name: str, kind: type, default: Any = _NEEDED) -> Any:
         """An option. A count must be positive, and null means the default."""
-        self._seen.add(name)
-        value: Any = self.options.get(name)
+        value = self._value(name)
         if value is None:
             if default is _NEEDED:
                 raise FormatError(f"{self.source} has no {name!r}")
@@ -55,10 +67,23 @@ class Config:
             raise FormatError(f"{name} in {self.source} must be {wanted}, not {value!r:.80}")
         return value
 
+    def index(self, name: str, default: int) -> int:
+        """An integer that may be 0."""
+        return 0 if self._value(name) == 0 else int(self.get(name, int, default))
+
+    def each(
+        self, name: str, count: int, kind: type | tuple[object, ...], default: Any = _NEEDED
+    ) -> list[Any]:
+        """A list of `count` values, each of a type or one of some choices."""
+        values = self.get(name, list, default)
+        if len(values) != count:
+            raise FormatError(f"{name} in {self.source} must have {count} entries, not {len(values)}")
+        entries = (Config({name: "null" if value is None else value}, self.source) for value in values)
+        return [e.get(name, kind) if isinstance(kind, type) else e.choose(name, *kind) for e in entries]
+
     def choose(self, name: str, *implemented: Any) -> Any:
         """An option of which only some values are implemented. The first is its default."""
-        self._seen.add(name)
-        value = self.options.get(name)
+        value = self._value(name)
         if value is not None and value not in implemented:
             choices = ", ".join(map(repr, implemented))
             raise CospanError(
@@ -70,7 +95,8 @@ class Config:
         """`harmless` names the architecture's options that change nothing at inference."""
         for name in _OFF_UNLESS_SET:
             self.choose(name, False, {})
-        known = self._seen | _HARMLESS | set(harmless.split())
+        self.ignore(*harmless.split())
+        known = self._seen | _HARMLESS
         given = (name for name, value in self.options.items() if value not in (None, {}, []))
         unknown = [name for name in given if name not in known and not name.startswith("_")]
         if unknown:

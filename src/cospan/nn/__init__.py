@@ -14,7 +14,7 @@ from cospan import (
     softplus,
     tanh,
 )
-from cospan.nn.layer import Layer
+from cospan.nn.layer import Layer, parameter
 from cospan.nn.layers import Attention, CausalAttention, Dropout, Embedding, Flatten, Linear, residual
 from cospan.nn.losses import binary_cross_entropy_with_logits, cross_entropy, huber_loss, l1_loss, mse_loss
 from cospan.nn.norms import FrozenBatchNorm, GroupNorm, LayerNorm, RMSNorm
@@ -65,6 +65,7 @@ __all__ = [
     "leaky_relu",
     "log_softmax",
     "mse_loss",
+    "parameter",
     "relu",
     "residual",
     "sigmoid",

@@ -36,7 +36,7 @@ CASES = {
         "sliding_window": 6,
         "partial_rotary_factor": 0.5,
         "rope_scaling": LONG,
-        "original_max_position_embeddings": 12,
+        "original_max_position_embeddings": 20,
     },
     "olmo2": {},
     "granite": {

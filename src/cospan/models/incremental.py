@@ -54,7 +54,9 @@ def step_diagram(decoder: Decoder, params: Mapping[str, Any]) -> tuple[Diagram, 
                 (n, cs.update_slice(cache[n], new, start, axis=-2)) for n, new in zip(names, args[1:])
             )
             keys, values = (cs.slice(written[name], axis=-2, size=window) for name in names)
-            return [cs.attention(args[0], keys, values, visible, scale=node.op["scale"])]
+            reach, scale, softcap = (node.op.attrs.get(name) for name in ("window", "scale", "softcap"))
+            seen = visible & (readable > places[:, None] - reach) if reach else visible
+            return [cs.attention(args[0], keys, values, seen, scale=scale, softcap=softcap)]
 
         (hidden,) = replay(program, [ids], rule)
         return written, decoder.head(hidden[0, -1:])[0]

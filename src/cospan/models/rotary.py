@@ -42,7 +42,7 @@ class Rotary:
         turned: Wire = cs.rotary(x, angles)
         if self.gain == 1:
             return turned
-        is_turned = cs.positions(x) < 2 * len(self.frequencies)
+        is_turned = cs.arange(size=cs.size_of(x, -1)) < 2 * len(self.frequencies)
         return turned * cs.where(is_turned, np.float32(self.gain), np.float32(1))
 
 
@@ -86,15 +86,13 @@ def _yarn(plain: Rotary, rope: Config, theta: float, trained: int) -> Rotary:
 
 
 def _longrope(plain: Rotary, rope: Config, theta: float, trained: int) -> Rotary:
-    short, long = (
+    short, _ = (
         plain.frequencies / np.array(rope.each(name, len(plain.frequencies), float), np.float32)
         for name in ("short_factor", "long_factor")
     )
     factor = rope.get("factor", float, plain.context / trained)
     gain = rope.get("attention_factor", float, math.sqrt(1 + math.log(max(factor, 1), max(trained, 2))))
-    if trained >= plain.context:
-        return Rotary(short, plain.context, gain)
-    return Rotary(short, plain.context, gain, trained, long)
+    return Rotary(short, min(trained, plain.context), gain)
 
 
 _SCALINGS: dict[str, Callable[[Rotary, Config, float, int], Rotary]] = {

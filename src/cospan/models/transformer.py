@@ -47,7 +47,7 @@ class Transformer:
         vocabulary, width = config.get("vocab_size", int), config.get("hidden_size", int)
         count = len(layers_of(config))
         rotaries = self.rotaries or [read_rotary(config)] * count
-        context = max([config.get("max_position_embeddings", int), *(r.context for r in rotaries if r)])
+        context = min((r.context for r in rotaries if r), default=config.get("max_position_embeddings", int))
         dense = self._mlp(config)
         mlps = [dense if mlp is None else mlp for mlp in self.mlps or [None] * count]
         attention = cache(lambda window, rotary: self._attention(config, window, rotary))

@@ -14,12 +14,12 @@ from cospan.check.naming import as_new_layers
 from cospan.check.parameters import loads
 from cospan.frontend.wire import Tracer, Wire, lift
 from cospan.graph.collector import paused_collector
+from cospan.interop.importing.arranging import arranged
+from cospan.interop.importing.facts import NotStatic, facts_of
+from cospan.interop.importing.symbolic import Array
 from cospan.interop.onnx.importing import operators  # noqa: F401 (fills the table)
-from cospan.interop.onnx.importing.arranging import arranged
-from cospan.interop.onnx.importing.facts import NotStatic, facts_of
 from cospan.interop.onnx.importing.reading import read_model
 from cospan.interop.onnx.importing.survey import survey
-from cospan.interop.onnx.importing.symbolic import Array
 from cospan.interop.onnx.importing.table import opsets_of
 from cospan.interop.onnx.importing.walk import Frame, NodeError, Walk
 from cospan.ir.structure import call_op

@@ -10,8 +10,8 @@ import onnx
 
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, current
+from cospan.interop.importing.facts import Refusal as Refusal
 from cospan.ir.structure import call_op
-from cospan.support.errors import FormatError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,10 +19,6 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 """The rules follow each version of an operator that is current in one of these."""
 
 DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "stash_type")
-
-
-class Refusal(FormatError):
-    """A node cannot be imported. The message reads on from the node's name."""
 
 
 @dataclass(frozen=True)

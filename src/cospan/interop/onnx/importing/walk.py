@@ -14,10 +14,11 @@ import onnx
 from cospan.backends.onnx.boundary import CODES, DTYPE_OF_CODE
 from cospan.check.arguments import type_of
 from cospan.frontend.wire import Tracer, Wire, current, emit, lift
-from cospan.interop.onnx.importing.facts import facts_of
+from cospan.interop.importing.arranging import Scope, note_scope
+from cospan.interop.importing.facts import facts_of
+from cospan.interop.importing.symbolic import Array
 from cospan.interop.onnx.importing.reading import read_tensor
 from cospan.interop.onnx.importing.survey import MAX_NODES, plain_value
-from cospan.interop.onnx.importing.symbolic import Array
 from cospan.interop.onnx.importing.table import (
     DTYPE_ATTRIBUTES,
     Operator,
@@ -37,15 +38,10 @@ Attributes = Mapping[str, onnx.AttributeProto]
 _INVALID = (CospanError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 """What a rule raises on a node that it was not written for."""
 
-Scope = tuple[tuple[str, int], ...]
-"""The layers that a box lies in: each one's name, and a number that tells calls of one function apart."""
-
 _TYPE_NAMES = {
     dtype: f"tensor({onnx.TensorProto.DataType.Name(code).lower()})" for dtype, code in CODES.items()
 }
 _MOST_LAYERS = 16
-_MOST_LOOSE = 3
-"""A node that becomes more boxes than this is closed into one."""
 
 
 class NodeError(CospanError):
@@ -131,10 +127,7 @@ class Walk:
                 raise NodeError(_described(node, args, scope, error)) from error
             frame.values.update(zip(node.output, outputs))
             if current() is self.root:
-                added = self.root.steps[len(self.scopes) :]
-                if sum(bool(step.inputs) for step in added) > _MOST_LOOSE:
-                    scope = (*scope, (node.op_type, self.visited))
-                self.scopes += [scope] * len(added)
+                note_scope(self.root, self.scopes, scope, node.op_type)
         return [_read(frame, name) if name else None for name in results]
 
     def node(self, node: onnx.NodeProto, args: list[Any], frame: Frame, scope: Scope) -> list[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from cospan.frontend import control
 from cospan.frontend.wire import Wire, emit, lift
-from cospan.interop.onnx.importing.facts import is_constant, known, size
+from cospan.interop.importing.facts import is_constant, known, size
 from cospan.interop.onnx.importing.table import Refusal, rule
 from cospan.interop.onnx.importing.walk import NodeError, Subgraph
 from cospan.ir.type_rules import Mismatch

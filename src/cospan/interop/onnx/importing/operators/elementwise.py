@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.wire import Wire, emit
-from cospan.interop.onnx.importing.facts import is_constant, known, sizes
-from cospan.interop.onnx.importing.symbolic import is_symbolic
+from cospan.interop.importing.facts import is_constant, known, sizes
+from cospan.interop.importing.symbolic import is_symbolic
 from cospan.interop.onnx.importing.table import rule
 from cospan.library.basics import (
     broadcast,

@@ -6,7 +6,7 @@ import numpy as np
 
 from cospan.frontend.control import scan
 from cospan.frontend.wire import Wire, emit, lift
-from cospan.interop.onnx.importing.facts import known, numbers, size
+from cospan.interop.importing.facts import known, numbers, size
 from cospan.interop.onnx.importing.table import rule
 from cospan.ir.type_rules import axis_of
 from cospan.library.basics import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from cospan.frontend.dispatch import forward
 from cospan.frontend.wire import Wire, emit
-from cospan.interop.onnx.importing.facts import numbers
+from cospan.interop.importing.facts import numbers
 from cospan.interop.onnx.importing.operators.indexing import counting
 from cospan.interop.onnx.importing.operators.reductions import log_of_shifted_sum
 from cospan.interop.onnx.importing.table import Refusal, as_box, rule

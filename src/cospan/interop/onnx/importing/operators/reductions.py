@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from cospan.frontend.wire import Wire, emit, emit_many
-from cospan.interop.onnx.importing.facts import integer, integers, operand_of, size
+from cospan.interop.importing.facts import integer, integers, operand_of, size
 from cospan.interop.onnx.importing.table import as_box, rule
 from cospan.library.basics import (
     Axes,

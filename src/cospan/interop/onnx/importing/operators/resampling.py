@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.wire import Wire, emit
-from cospan.interop.onnx.importing.facts import numbers
-from cospan.interop.onnx.importing.facts import sizes as sizes_of
+from cospan.interop.importing.facts import numbers
+from cospan.interop.importing.facts import sizes as sizes_of
 from cospan.interop.onnx.importing.table import Refusal, rule
 from cospan.library.basics import (
     agree,

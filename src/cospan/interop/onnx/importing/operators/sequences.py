@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.wire import Wire, emit, lift
-from cospan.interop.onnx.importing.facts import integer, sizes
+from cospan.interop.importing.facts import integer, sizes
 from cospan.interop.onnx.importing.operators.shapes import pieces
 from cospan.interop.onnx.importing.table import Refusal, rule
 from cospan.library.basics import concatenate, shape_of

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.wire import Wire, emit, lift
-from cospan.interop.onnx.importing.facts import integers, numbers, size, sizes
+from cospan.interop.importing.facts import integers, numbers, size, sizes
 from cospan.interop.onnx.importing.table import Refusal, rule
 from cospan.ir.type_rules import axis_of
 from cospan.library.basics import (

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cospan.frontend.wire import Wire, emit
-from cospan.interop.onnx.importing.facts import integer, size
+from cospan.interop.importing.facts import integer, size
 from cospan.interop.onnx.importing.table import Refusal, rule
 from cospan.ir.type_rules import axis_of
 from cospan.library.basics import (

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from cospan.frontend.wire import Wire, emit
-from cospan.interop.onnx.importing.facts import integers, sizes
+from cospan.interop.importing.facts import integers, sizes
 from cospan.interop.onnx.importing.operators.indexing import counting
 from cospan.interop.onnx.importing.operators.shapes import cropped
 from cospan.interop.onnx.importing.table import Refusal, rule

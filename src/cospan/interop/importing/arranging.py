@@ -7,26 +7,40 @@ becomes a Nat wire, read from a tensor nearby.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-from cospan.backends.onnx.boundary import dims_of_inputs
 from cospan.frontend.wire import Tracer, Wire, attribute, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.interop.onnx.importing.facts import facts_of
-from cospan.interop.onnx.importing.symbolic import is_symbolic
-from cospan.interop.onnx.importing.walk import Scope
+from cospan.interop.importing.facts import facts_of
+from cospan.interop.importing.symbolic import is_symbolic
 from cospan.ir.attributes import dims_of
 from cospan.ir.op import Op, make_op
 from cospan.ir.structure import call_op
 from cospan.library.basics import cast, reshape, shape_of
+from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, fold
+from cospan.types.solve import read_dims
 from cospan.types.tensors import NatType, ScalarType, TensorType
 
+Scope = tuple[tuple[str, int], ...]
+"""The layers that a box lies in: each one's name, and a number that tells calls of one function apart."""
+
 Entry = tuple[Step[Op], Scope]
+
+_MOST_LOOSE = 3
+"""A node that becomes more boxes than this is closed into one."""
+
+
+def note_scope(flat: Tracer, scopes: list[Scope], scope: Scope, operator: str) -> None:
+    """Adds to `scopes` that of each box which a node has just become."""
+    added = flat.steps[len(scopes) :]
+    if sum(bool(step.inputs) for step in added) > _MOST_LOOSE:
+        scope = (*scope, (operator, len(flat.steps)))
+    scopes += [scope] * len(added)
 
 
 def arranged(
@@ -34,8 +48,10 @@ def arranged(
     scopes: Sequence[Scope],
     outputs: Sequence[Wire],
     names: tuple[Sequence[str], Sequence[str]],
+    modules: Container[tuple[str, int]] = (),
 ) -> Graph[Op]:
-    source = _Source(flat, scopes, [wire.index for wire in outputs])
+    """A scope with one box and no weights is left open, unless it is among `modules`."""
+    source = _Source(flat, scopes, [wire.index for wire in outputs], modules)
     with Tracer([wire.type for wire in flat.inputs], definition=True).open() as builder:
         level = _Level(source, builder, None, "")
         for wire, made in zip(flat.inputs, builder.inputs):
@@ -50,8 +66,10 @@ def arranged(
 class _Source:
     """The boxes that are needed, apart from loads and what is known, which are made where they are used."""
 
-    def __init__(self, flat: Tracer, scopes: Sequence[Scope], outputs: list[int]) -> None:
-        self.facts = facts_of(flat)
+    def __init__(
+        self, flat: Tracer, scopes: Sequence[Scope], outputs: list[int], modules: Container[tuple[str, int]]
+    ) -> None:
+        self.facts, self.modules = facts_of(flat), modules
         self.leaves = {
             step.outputs[0]: step[0] for step in flat.steps if step[0].kind in ("load", "constant")
         }
@@ -142,7 +160,11 @@ class _Level:
                 outer = self.parent.size(size)
             return self.builder.own(outer)
         inputs = self.builder.inputs
-        axes, formulas = dims_of_inputs([shape_of(wire) for wire in inputs])
+        axes, formulas = read_dims([getattr(wire.type, "shape", ()) for wire in inputs])
+        if size.name not in axes and size.name not in formulas:
+            raise CheckError(
+                f"the model needs an input axis that is linear in the dim {size}, to read it from"
+            )
         if size.name not in axes:
             return self.size(formulas[size.name])
         port, axis = axes[size.name]
@@ -153,7 +175,7 @@ class _Level:
         for key, run in groupby(range(start, stop), lambda at: entries[at][1][depth : depth + 1]):
             places = list(run)
             first, end = places[0], places[-1] + 1
-            if key and (len(places) > 1 or self.source.paths(first, end)):
+            if key and (len(places) > 1 or key[0] in self.source.modules or self.source.paths(first, end)):
                 self.layer(key[0][0], first, end, depth)
             else:
                 for at in places:

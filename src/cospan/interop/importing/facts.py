@@ -17,19 +17,22 @@ import numpy as np
 from cospan.check.checked import Typing
 from cospan.frontend.wire import Tracer, Wire
 from cospan.graph.step import Step
-from cospan.interop.onnx.importing import symbolic
-from cospan.interop.onnx.importing.symbolic import Array, Ratio, is_symbolic
-from cospan.interop.onnx.importing.table import Refusal
+from cospan.interop.importing import symbolic
+from cospan.interop.importing.symbolic import Array, Ratio, is_symbolic
 from cospan.ir.attributes import dims_of
 from cospan.ir.op import Op, Primitive
 from cospan.ir.type_rules import as_tensor
-from cospan.support.errors import CheckError
+from cospan.support.errors import CheckError, FormatError
 from cospan.types.dims import Dim, Size
 from cospan.types.tensors import NatType, ScalarType, Type
 
 _MOST_ELEMENTS = 1024
 
 _BY_BUILDER: WeakKeyDictionary[Tracer, Facts] = WeakKeyDictionary()
+
+
+class Refusal(FormatError):
+    """A node cannot be imported. The message reads on from the node's name."""
 
 
 class NotStatic(Refusal):

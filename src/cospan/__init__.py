@@ -12,7 +12,7 @@ _EXPORTS = {
     "support.errors": "CospanError CheckError Undecidable TraceError FormatError",
     "types.fixed": "OutOfRange fixed64 fixed128",
     "types.dims": "Dim RaggedDim",
-    "types.tensors": "DType DtypeVar bool_ i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64 "
+    "types.tensors": "DType DtypeVar bool_ i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64 c64 c128 "
     "TensorType NatType ShapeType DtypeType RecordType ShapeVar type_var",
     "dialects.ragged.values": "Ragged",
     "types.ragged_shapes": "strides",

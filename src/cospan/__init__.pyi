@@ -76,6 +76,8 @@ from cospan.types.tensors import ShapeVar as ShapeVar
 from cospan.types.tensors import TensorType as TensorType
 from cospan.types.tensors import bf16 as bf16
 from cospan.types.tensors import bool_ as bool_
+from cospan.types.tensors import c64 as c64
+from cospan.types.tensors import c128 as c128
 from cospan.types.tensors import f16 as f16
 from cospan.types.tensors import f32 as f32
 from cospan.types.tensors import f64 as f64

@@ -25,9 +25,11 @@ from cospan.types.tensors import (
     ShapeType,
     TensorType,
     Type,
+    WeakType,
     as_dtype,
     bf16,
     bool_,
+    c128,
     leaf_types,
 )
 
@@ -46,7 +48,7 @@ def as_array(value: Any) -> Array:
         if isinstance(value, np.matrix):
             raise CheckError("an np.matrix has its own *, ** and indexing: pass np.asarray(m)")
         if hasattr(value, "requires_grad"):  # A tensor of torch, which gives NumPy no bf16 and no parameter.
-            tensor, dtype = value.detach().cpu(), as_dtype(value.dtype)
+            tensor, dtype = value.detach().cpu().resolve_conj().resolve_neg(), as_dtype(value.dtype)
             value = tensor.float().numpy().astype(dtype.numpy) if dtype is bf16 else tensor.numpy()
         try:
             value = np.asarray(value)
@@ -64,6 +66,8 @@ def type_of(value: Any) -> Type:
         return TensorType(bool_, ())
     if isinstance(value, int | float):
         return NatType(value) if isinstance(value, int) else ScalarType()
+    if isinstance(value, complex):
+        return WeakType(c128)
     if isinstance(value, Mapping):
         return RecordType({name: type_of(part) for name, part in value.items()})
     if isinstance(value, DType | np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
@@ -81,7 +85,7 @@ def type_of(value: Any) -> Type:
 def param_type_of(value: Any) -> Type | None:
     """None for what is no array of numbers: a parameter that nothing loads may be anything."""
     array = as_array(value)
-    return type_of(array) if array.dtype.kind in "biufV" else None
+    return type_of(array) if array.dtype.kind in "biufcV" else None
 
 
 def flat_arguments(types: Sequence[Type], args: Sequence[Any]) -> list[Array]:
@@ -116,11 +120,11 @@ def converted(declared: Type, value: Any) -> Any:
         return int(value)
     if isinstance(declared, ScalarType) and isinstance(value, np.floating):
         return float(value)
-    if not isinstance(declared, TensorType) or type(value) not in (int, float, list, tuple):
+    if not isinstance(declared, TensorType) or type(value) not in (int, float, complex, list, tuple):
         return value
     array = as_array(value)
     holding = "iuf" if declared.dtype.is_real else "iu" if declared.dtype.is_integer else ""
-    if array.dtype.kind not in holding and array.size:
+    if array.dtype.kind not in ("iufc" if declared.dtype.is_complex else holding) and array.size:
         return array
     try:
         return np.asarray(value, declared.dtype.numpy)

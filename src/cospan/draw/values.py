@@ -107,14 +107,20 @@ def statistics(value: Any, field: str = "") -> dict[str, object]:
         return {"rows": rows}
     # A signalling NaN warns when it is widened.
     with np.errstate(all="ignore"):
-        numbers = array.astype(np.float64).ravel()
+        is_complex = array.dtype.kind == "c"
+        numbers = (abs(array) if is_complex else array).astype(np.float64).ravel()
         nans = int(np.isnan(numbers).sum())
         if array.size == 1:
-            shown = f"{numbers[0]:.6g}" if array.dtype.kind not in "biu" else str(array.ravel()[0])
+            shown = (
+                f"{array.item() if is_complex else numbers[0]:.6g}"
+                if array.dtype.kind not in "biu"
+                else str(array.ravel()[0])
+            )
             return {"rows": [*rows, ("value", shown)], "nan": nans > 0}
         finite = numbers[np.isfinite(numbers)]
         infinite = array.size - finite.size - nans
         histogram = None
+        rows += [("measured", "by absolute value")] * is_complex
         if finite.size:
             low, high = finite.min(), finite.max()
             rows += [("range", f"{low:.4g} to {high:.4g}"), ("mean", f"{(finite / finite.size).sum():.4g}")]

@@ -66,8 +66,8 @@ def call(name: str, /, *args: Any, **options: Any) -> Any:
 
 _FROM_NUMPY = frozenset(
     ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32",
-     "float64", "e", "inf", "nan", "newaxis", "pi", "isdtype", "broadcast_shapes", "__array_api_version__",
-     "__array_namespace_info__")
+     "float64", "complex64", "complex128", "e", "inf", "nan", "newaxis", "pi", "isdtype", "broadcast_shapes",
+     "__array_api_version__", "__array_namespace_info__")
 )  # fmt: skip
 _ABOUT_DTYPES = ("finfo", "iinfo", "can_cast")
 

@@ -66,6 +66,13 @@ _NO_ARRAY = (
 _IN_PLACE = {"sort": "np.sort(x)", "partition": "np.partition(x, kth)", "fill": "np.full_like(x, value)"}
 
 
+def _is_real(wire: Wire) -> bool:
+    """Whether it is known not to be complex."""
+    return (wire.static and wire.type is UNKNOWN) or (
+        wire.type is not UNKNOWN and as_tensor(wire.type).dtype.kind not in "c?"
+    )
+
+
 def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
     """Calls a method of arrays, which is the function of that name but for these."""
     if name in ("item", "tolist", "tobytes"):
@@ -73,7 +80,7 @@ def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
     if name in _IN_PLACE:
         raise TraceError(f"a wire cannot be changed in place by {name}(): write x = {_IN_PLACE[name]}")
     if name in ("conj", "conjugate", "view") and not args and not options:
-        return wire[...] if name == "view" else wire
+        return wire[...] if name == "view" else wire if _is_real(wire) else forward("conjugate", wire)
     result = dispatch.call(name, wire, *args, **options)
     if name == "copy":
         result.zero_d = wire.zero_d
@@ -299,7 +306,7 @@ class Wire(aliasing.Array, ArrayMethods):
 
     @property
     def real(self) -> Wire:
-        return self
+        return self if _is_real(self) else self._call("real")
 
     @property
     def imag(self) -> Wire:
@@ -701,8 +708,8 @@ def can_lift(value: Any) -> bool:
     if type(value) in (Wire, int, float):
         return True
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
-    return isinstance(value, Wire | int | float | Dim | list | tuple | range)
+        return value.dtype.kind in "biufc" or value.dtype.name == "bfloat16"
+    return isinstance(value, Wire | int | float | complex | Dim | list | tuple | range)
 
 
 def lift(value: Any) -> Wire:
@@ -718,6 +725,8 @@ def lift(value: Any) -> Wire:
         raise TraceError(f"{value!r:.80} cannot be on a wire: use arrays, numbers, or dicts of them")
     elif isinstance(value, list | tuple) and has_wires(value):
         return lift(forward("stack", list(value)))
+    elif isinstance(value, complex) and not isinstance(value, np.generic):
+        return emit("complex", value.real, value.imag)
     elif isinstance(value, int | Dim) and not isinstance(value, bool):
         op = make_op("nat", value=value if isinstance(value, Dim) else int(value))
     elif isinstance(value, float) and not isinstance(value, np.generic):

@@ -249,7 +249,7 @@ class Builder:
     def create(self, op: Op, inputs: Sequence[Value], type: TensorType) -> Value:
         """What `emit` makes of a node that is new: a constant, if every machine would compute the same."""
         if self.folds and all(value.kind == "constant" for value in inputs):
-            drifts = type.dtype.is_float and op.has(Trait.MACHINE_DEPENDENT)
+            drifts = type.dtype.is_inexact and op.has(Trait.MACHINE_DEPENDENT)
             if not drifts and not type.dialects and op.kind != "constant":
                 arrays = [value.op["value"].array for value in inputs]
                 folded = fold(op, arrays, type, max([_LARGEST_FOLDED, *(array.size for array in arrays)]))
@@ -269,7 +269,7 @@ class Builder:
             if dtype.is_unsigned and isinstance(number, int):
                 number %= 1 << dtype.bits
             with np.errstate(all="ignore"):
-                array = np.asarray(float(number) if dtype.is_float else number).astype(dtype.numpy)
+                array = np.asarray(float(number) if dtype.kind in "fc" else number).astype(dtype.numpy)
             self._written[key] = self.constant(array)
         return self._written[key]
 

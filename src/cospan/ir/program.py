@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cospan.ir.op import Op, flat
-from cospan.support.errors import Origin
+from cospan.support.errors import CheckError, Origin
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, symbols
 from cospan.types.tensors import TensorType, Type
@@ -100,3 +100,16 @@ def symbols_in(program: Program) -> set[Dim]:
     sizes = {size for wire in program.inputs for size in program.types[wire].shape}
     sizes.update(size for node in nodes_of(program) for size in node.sizes())
     return {symbol for size in sizes for symbol in symbols(size)}
+
+
+def has_complex(program: Program) -> bool:
+    bodies = (body for node in program.steps for body in node.bodies)
+    return any(type.dtype.is_complex for type in program.types) or any(map(has_complex, bodies))
+
+
+def refuse_complex(program: Program, what: str) -> None:
+    """For a target or an analysis that has only real numbers."""
+    if has_complex(program):
+        makers = (node for node in nodes_of(program) if any(type.dtype.is_complex for type in node.types))
+        cause = f"{what} has no complex numbers: compute with the real and the imaginary parts apart"
+        raise CheckError(cause, next((node.origin for node in makers), None))

@@ -39,5 +39,7 @@ class Trait:
     """On floats, its last bit differs between processors and libraries."""
     FLAT = 1 << 18
     """Its derivative is zero."""
+    REAL_ONLY = 1 << 24
+    """It orders its operands, or has no meaning for complex numbers for another reason."""
     TRANSFER = 1 << 30
     """It only changes where a value lives, so a program has it only if it is lowered to keep it."""

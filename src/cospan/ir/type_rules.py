@@ -137,6 +137,11 @@ def need_dtype(dtype: DType | DtypeVar) -> DType:
     return dtype
 
 
+def need_real(dtype: DType, port: int = 0) -> None:
+    if dtype.is_complex:
+        raise Mismatch(f"needs real numbers, but gets {dtype}: take abs(z), z.real or z.imag", port)
+
+
 def as_tensor(type: Type, port: int = 0) -> TensorType:
     """The type of an operand as an array, which is what NumPy makes of a Python number."""
     if isinstance(type, TensorType):

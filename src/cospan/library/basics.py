@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cospan.ops.complex  # noqa: F401 (declares its primitives)
 from cospan.frontend.definitions import claiming, equal, require
 from cospan.frontend.wire import Wire, emit, lift
-from cospan.ir.type_rules import Mismatch, as_tensor, axis_of, need_axes, need_dtype, need_rank
+from cospan.ir.type_rules import Mismatch, as_tensor, axis_of, need_axes, need_dtype, need_rank, need_real
 from cospan.ops.elementwise import common_dtype
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Dim, Size, same, same_shape
@@ -23,7 +24,7 @@ absolute, floor, rint, trunc = map(_elementwise, ("absolute", "floor", "rint", "
 sqrt, exp, expm1, log, log1p = map(_elementwise, ("sqrt", "exp", "expm1", "log", "log1p"))
 tanh, erf, sin, cos, arctan2 = map(_elementwise, ("tanh", "erf", "sin", "cos", "arctan2"))
 greatest, least, power, where = map(_elementwise, ("maximum", "minimum", "power", "where"))
-equals, differs = map(_elementwise, ("equal", "not_equal"))
+equals, differs, from_parts = map(_elementwise, ("equal", "not_equal", "complex"))
 
 
 def shape_of(x: Wire) -> Shape:
@@ -55,6 +56,35 @@ def exact_axes(x: Wire, count: int, what: str, port: int = 0) -> Shape:
 
 def dtype_of(x: Wire) -> DType:
     return as_tensor(x.type).dtype
+
+
+def is_complex(x: Wire) -> bool:
+    return dtype_of(x).is_complex
+
+
+def real_only(*wires: Wire) -> None:
+    for port, x in enumerate(wires):
+        need_real(dtype_of(x), port)
+
+
+def parts(z: Wire) -> tuple[Wire, Wire]:
+    return emit("real_part", z), emit("imag_part", z)
+
+
+def by_parts(function: Callable[[Wire], Wire], z: Wire) -> Wire:
+    return from_parts(*map(function, parts(z)))
+
+
+def conjugated(x: Wire) -> Wire:
+    return from_parts(emit("real_part", x), -emit("imag_part", x)) if is_complex(x) else x
+
+
+def squared_size(x: Wire) -> Wire:
+    """`abs(x) ** 2`, which is smooth at 0."""
+    if not is_complex(x):
+        return x * x
+    real, imag = parts(x)
+    return real * real + imag * imag
 
 
 def is_integer(x: Wire) -> bool:

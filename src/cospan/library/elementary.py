@@ -7,23 +7,31 @@ from cospan.frontend.wire import Wire
 from cospan.library.basics import (
     absolute,
     arctan2,
+    by_parts,
     cast,
+    conjugated,
     cos,
     differs,
     dtype_of,
     equals,
     exp,
     expm1,
+    from_parts,
     greatest,
     in_floats,
+    is_complex,
     least,
     log,
     log1p,
     mean_dtype,
+    parts,
     power,
+    real_only,
     rint,
     sin,
     sqrt,
+    tanh,
+    tensor,
     where,
     working,
 )
@@ -35,14 +43,89 @@ BINARY = "x1 x2; out where casting order dtype! subok"
 _LARGE = 1e8  # From here on, x*x + 1 rounds to x*x.
 
 
+Formula = Callable[[Wire], Wire]
+
+
+def _swapped(z: Wire) -> Wire:
+    """`1j * conj(z)`. Around an odd function, it turns the hyperbolic kind into the circular, and back."""
+    return from_parts(*parts(z)[::-1])
+
+
+def _twin(formula: Formula) -> Formula:
+    return lambda z: _swapped(formula(_swapped(z)))
+
+
+def _complex_sinh(z: Wire) -> Wire:
+    x, y = parts(z)
+    return from_parts(sinh(x) * cos(y), cosh(x) * sin(y))
+
+
+def _complex_cosh(z: Wire) -> Wire:
+    x, y = parts(z)
+    return from_parts(cosh(x) * cos(y), sinh(x) * sin(y))
+
+
+def _roots(z: Wire, sign: int) -> tuple[Wire, Wire]:
+    """`sqrt(sign * (z - 1))` and `sqrt(z + 1)`, with the zeros whose signs choose the side of a cut.
+
+    The inverse functions that are made of them are Kahan's (Branch Cuts for Complex Elementary Functions).
+    """
+    x, y = parts(z)
+    return sqrt(from_parts(sign * (x - 1), sign * y)), sqrt(from_parts(x + 1, y))
+
+
+def _complex_arcsin(z: Wire) -> Wire:
+    a, b = _roots(z, -1)
+    return from_parts(arctan2(parts(z)[0], parts(a * b)[0]), arcsinh(parts(conjugated(a) * b)[1]))
+
+
+def _complex_arccos(z: Wire) -> Wire:
+    a, b = _roots(z, -1)
+    return from_parts(2 * arctan2(parts(a)[0], parts(b)[0]), arcsinh(parts(conjugated(b) * a)[1]))
+
+
+def _complex_arccosh(z: Wire) -> Wire:
+    a, b = _roots(z, 1)
+    return from_parts(arcsinh(parts(conjugated(a) * b)[0]), 2 * arctan2(parts(a)[1], parts(b)[0]))
+
+
+def _complex_arctanh(z: Wire) -> Wire:
+    x, y = parts(z)
+    gap = hypot(1 - x, y)
+    near_pole = log(hypot(1 + x, y) / gap) / 2
+    real = where(x < -0.5, near_pole, log1p(4 * x / gap / gap) / 4)
+    return from_parts(real, arctan2(2 * y, (1 - x) * (1 + x) - y * y) / 2)
+
+
+_ON_COMPLEX: dict[str, Formula] = {
+    "rsqrt": lambda z: 1 / sqrt(z),
+    "exp2": lambda z: exp(by_parts(lambda part: part * math.log(2), z)),
+    "log2": lambda z: by_parts(lambda part: part / math.log(2), log(z)),
+    "log10": lambda z: by_parts(lambda part: part / math.log(10), log(z)),
+    "tan": _twin(tanh),
+    "sinh": _complex_sinh,
+    "cosh": _complex_cosh,
+    "arcsin": _complex_arcsin,
+    "arccos": _complex_arccos,
+    "arctan": _twin(_complex_arctanh),
+    "arcsinh": _twin(_complex_arcsin),
+    "arccosh": _complex_arccosh,
+    "arctanh": _complex_arctanh,
+}
+
+
 def _of_floats(also: str = "") -> Callable[[Callable[..., Wire]], Function[Wire]]:
     """Defines a ufunc by a formula that sees floats of at least 32 bits."""
 
     def register(formula: Callable[..., Wire]) -> Function[Wire]:
         def unary(x: Wire) -> Wire:
+            if is_complex(x) and formula.__name__ in _ON_COMPLEX:
+                return _ON_COMPLEX[formula.__name__](tensor(x))
+            real_only(x)
             return in_floats(formula, x)
 
         def binary(a: Wire, b: Wire) -> Wire:
+            real_only(a, b)
             return in_floats(formula, a, b)
 
         body = unary if formula.__code__.co_argcount == 1 else binary

@@ -23,6 +23,7 @@ from cospan.library.basics import (
     number,
     peak,
     ranked,
+    real_only,
     reshape,
     shape_of,
     tensor,
@@ -142,11 +143,13 @@ def binary_cross_entropy_with_logits(logits: Wire, targets: Wire, *, reduction: 
 
 @defined("predictions targets; reduction")
 def mse_loss(predictions: Wire, targets: Wire, *, reduction: str = "mean") -> Wire:
+    real_only(predictions, targets)
     return in_floats(lambda x, y: _reduced(emit("square", x - y), reduction), *_paired(predictions, targets))
 
 
 @defined("predictions targets; reduction")
 def l1_loss(predictions: Wire, targets: Wire, *, reduction: str = "mean") -> Wire:
+    real_only(predictions, targets)
     return in_floats(lambda x, y: _reduced(absolute(x - y), reduction), *_paired(predictions, targets))
 
 

@@ -33,6 +33,7 @@ from cospan.library.basics import (
     peak,
     positions,
     ranked,
+    real_only,
     reshape,
     result_dtype,
     rounded_once,
@@ -147,6 +148,7 @@ def inverse_root(variance: Wire) -> Wire:
 
 def _normalised(x: Wire, weight: Wire | None, bias: Wire | None, eps: float, centre: bool) -> Wire:
     """Normalises over as many last axes as the weight or the bias has, or over the last one."""
+    real_only(x)
     features = max([1, *(len(ranked(parameter)) for parameter in (weight, bias) if parameter is not None)])
     sizes, axes = last_axes(x, features), tuple(range(-features, 0))
     for port, parameter in enumerate((weight, bias), 1):

@@ -9,12 +9,15 @@ from cospan.library.basics import (
     Axes,
     as_tuple,
     back_axis,
+    by_parts,
     cast,
     concatenate,
+    conjugated,
     count,
     exact_axes,
     greatest,
     insist,
+    is_complex,
     least,
     mean_dtype,
     moved,
@@ -37,7 +40,7 @@ from cospan.library.signatures import box, defined, offered
 from cospan.library.slices import python_slice
 from cospan.support.errors import TraceError
 from cospan.types.dims import same
-from cospan.types.tensors import f64
+from cospan.types.tensors import c128, f64
 
 
 def _covariances(tables: list[Wire], rowvar: bool, ddof: int) -> Wire:
@@ -45,9 +48,10 @@ def _covariances(tables: list[Wire], rowvar: bool, ddof: int) -> Wire:
         if len(ranked(table)) > 2:
             raise Mismatch(f"needs a vector or a matrix, but gets {table.type}", port)
     turned = [x if rowvar or len(ranked(x)) < 2 else moved(x, [0], [1]) for x in tables]
-    rows = concatenate([atleast(cast(x, f64), ndim=2) for x in turned], 0)
+    dtype = c128 if any(map(is_complex, tables)) else f64
+    rows = concatenate([atleast(cast(x, dtype), ndim=2) for x in turned], 0)
     centred = rows - average_of(rows, 1, keepdims=True)
-    return centred @ moved(centred, [0], [1]) / cast(greatest(ranked(rows)[1] - ddof, 0), f64)
+    return centred @ moved(conjugated(centred), [0], [1]) / cast(greatest(ranked(rows)[1] - ddof, 0), f64)
 
 
 def _scalar_if_single(matrix: Wire) -> Wire:
@@ -69,9 +73,13 @@ def cov(
 @defined("x y?; rowvar dtype")
 def corrcoef(x: Wire, y: Wire | None = None, *, rowvar: bool = True) -> Wire:
     matrix = _covariances([x] if y is None else [x, y], rowvar, 1)
-    spread = sqrt(diagonal(matrix))
+    spread = sqrt(cast(diagonal(matrix), f64))
     scaled = matrix / reshape(spread, (*ranked(spread), 1)) / spread
-    return _scalar_if_single(least(greatest(scaled, -1), 1))
+
+    def clipped(part: Wire) -> Wire:
+        return least(greatest(part, -1), 1)
+
+    return _scalar_if_single(by_parts(clipped, scaled) if is_complex(scaled) else clipped(scaled))
 
 
 @definition

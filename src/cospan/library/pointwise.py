@@ -12,21 +12,27 @@ from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, need_dtype
 from cospan.library.basics import (
     absolute,
+    arctan2,
     broadcast,
     broadcast_shape,
+    by_parts,
     cast,
+    conjugated,
     count,
     differs,
     dtype_of,
     equals,
     float_dtype,
     greatest,
+    is_complex,
     is_integer,
     least,
     number,
+    parts,
     positions,
     power,
     ranked,
+    real_only,
     result_dtype,
     rint,
     shape_of,
@@ -44,6 +50,7 @@ from cospan.types.tensors import (
     TensorType,
     as_dtype,
     bool_,
+    c128,
     f16,
     f64,
     float_limits,
@@ -106,7 +113,7 @@ def positive(x: Wire) -> Wire:
 
 @defined(UNARY, "conj")
 def conjugate(x: Wire) -> Wire:
-    return _not_bool(x)
+    return conjugated(_not_bool(x))
 
 
 @defined("x")
@@ -114,7 +121,7 @@ def stop_gradient(x: Wire) -> Wire:
     return x
 
 
-@defined("a|val; order subok", "real")
+@defined("a; order subok")
 def copy(x: Wire) -> Wire:
     return tensor(x)
 
@@ -124,14 +131,35 @@ def ascontiguousarray(x: Any, *, dtype: Any = None) -> Wire:
     return box("atleast", x if dtype is None else box("cast", x, dtype=dtype), ndim=1)
 
 
-@offered("val")
-def imag(x: Any) -> Wire:
-    return emit("zeros_like", x)
+@defined("val|x")
+def real(x: Wire) -> Wire:
+    return emit("real_part", x) if is_complex(x) else tensor(x)
+
+
+@defined("val|x")
+def imag(x: Wire) -> Wire:
+    return emit("imag_part", x) if is_complex(x) else emit("zeros_like", x)
+
+
+@defined("z; deg")
+def angle(z: Wire, *, deg: bool = False) -> Wire:
+    radians = arctan2(imag(z), real(z))
+    return radians * (180 / math.pi) if deg else radians
+
+
+@defined("x")
+def isreal(x: Wire) -> Wire:
+    return equals(imag(x), 0)
+
+
+@defined("x")
+def iscomplex(x: Wire) -> Wire:
+    return differs(imag(x), 0)
 
 
 def _breadth(dtype: DType) -> int:
     """Each of these kinds holds the values of those before it."""
-    return [dtype.is_bool, dtype.is_unsigned, dtype.is_signed, dtype.is_real].index(True)
+    return [dtype.is_bool, dtype.is_unsigned, dtype.is_signed, dtype.is_real, dtype.is_complex].index(True)
 
 
 @definition
@@ -159,7 +187,7 @@ def squared(x: Wire) -> Wire:
 @definition
 def rooted(x: Wire) -> Wire:
     """`x ** 0.5`, which on floats is `sqrt`. The power of a half differs at -inf and -0.0."""
-    return emit("sqrt", x) if isinstance(x.type, TensorType) and dtype_of(x).is_float else power(x, 0.5)
+    return emit("sqrt", x) if isinstance(x.type, TensorType) and dtype_of(x).kind in "fc" else power(x, 0.5)
 
 
 @defined(UNARY)
@@ -170,7 +198,8 @@ def reciprocal(x: Wire) -> Wire:
 
 @defined(_BINARY_TEST)
 def float_power(x: Wire, exponent: Wire) -> Wire:
-    return power(cast(x, f64), cast(exponent, f64))
+    dtype = c128 if is_complex(x) or is_complex(exponent) else f64
+    return power(cast(x, dtype), cast(exponent, dtype))
 
 
 @defined(_UNARY_TEST)
@@ -180,21 +209,27 @@ def isnan(x: Wire) -> Wire:
 
 @defined(_UNARY_TEST)
 def isinf(x: Wire) -> Wire:
+    if is_complex(x):
+        return logical_or(*map(isinf, parts(x)))
     return differs(x, x) if is_integer(x) else equals(absolute(x), math.inf)
 
 
 @defined(_UNARY_TEST)
 def isfinite(x: Wire) -> Wire:
+    if is_complex(x):
+        return logical_and(*map(isfinite, parts(x)))
     return equals(x, x) if is_integer(x) else absolute(x) < math.inf
 
 
 @defined("x; out")
 def isposinf(x: Wire) -> Wire:
+    real_only(x)
     return equals(x, math.inf)
 
 
 @defined("x; out")
 def isneginf(x: Wire) -> Wire:
+    real_only(x)
     return equals(x, -math.inf)
 
 
@@ -207,6 +242,7 @@ def signbit(x: Wire) -> Wire:
 
 @defined(BINARY)
 def copysign(x: Wire, signs: Wire) -> Wire:
+    real_only(x, signs)
     size = absolute(cast(x, float_dtype(x, signs)))
     return where(signbit(signs), -size, size)
 
@@ -247,6 +283,7 @@ def fmin(a: Wire, b: Wire) -> Wire:
 
 @defined(BINARY)
 def fmod(a: Wire, b: Wire) -> Wire:
+    real_only(a, b)
     dtype = result_dtype(a, b)
     a, b = cast(a, dtype), cast(b, dtype)
     if not is_integer(a):
@@ -273,6 +310,8 @@ def fix(x: Any) -> Wire:
 
 @defined("a|x; decimals out", "around")
 def _round(x: Wire, *, decimals: int = 0) -> Wire:
+    if is_complex(x):
+        return by_parts(lambda part: _round(part, decimals), x)
     dtype = f16 if dtype_of(x) is bool_ else dtype_of(x)
     if abs(count("decimals", decimals, None)) > 308:
         raise Mismatch(f"rounds to at most 308 decimals, not {decimals}", None)
@@ -311,6 +350,8 @@ def clip(x: Any, low: Any = None, high: Any = None) -> Wire:
 def nan_to_num(
     x: Wire, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Wire:
+    if is_complex(x):
+        return by_parts(lambda part: nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf), x)
     if not need_dtype(dtype_of(x)).is_float:
         return tensor(x)
     largest, x = float(float_limits(dtype_of(x)).max), tensor(x)

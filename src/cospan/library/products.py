@@ -11,6 +11,7 @@ from cospan.library.basics import (
     broadcast,
     cast,
     column,
+    conjugated,
     count,
     dtype_of,
     equals,
@@ -66,7 +67,7 @@ def inner(a: Wire, b: Wire) -> Wire:
 
 @defined("a b")
 def vdot(a: Wire, b: Wire) -> Wire:
-    return flattened(a) @ flattened(b)
+    return conjugated(flattened(a)) @ flattened(b)
 
 
 @defined("a|x1 b|x2; out", "linalg.outer")
@@ -79,7 +80,7 @@ def vecdot(a: Wire, b: Wire, *, axis: int = -1) -> Wire:
     a, b = (moved(x, [back_axis(x, axis, port)], [-1]) for port, x in enumerate((a, b)))
     agree(shape_of(b)[-1], shape_of(a)[-1], "vectors of length", 1)
     dtype = result_dtype(a, b)
-    return cast(total(cast(a, working(dtype)) * cast(b, working(dtype)), -1), dtype)
+    return cast(total(cast(conjugated(a), working(dtype)) * cast(b, working(dtype)), -1), dtype)
 
 
 @defined("x1 x2; out dtype!")
@@ -91,7 +92,7 @@ def matvec(matrix: Wire, vector: Wire) -> Wire:
 @defined("x1 x2; out dtype!")
 def vecmat(vector: Wire, matrix: Wire) -> Wire:
     last_axes(vector, 1), last_axes(matrix, 2, port=1)
-    return emit("squeeze", expand_dims(vector, axis=-2) @ matrix, axis=-2)
+    return emit("squeeze", expand_dims(conjugated(vector), axis=-2) @ matrix, axis=-2)
 
 
 @defined("a b")

@@ -33,6 +33,7 @@ from cospan.library.basics import (
     result_dtype,
     shape_of,
     sqrt,
+    squared_size,
     tensor,
     total,
     where,
@@ -156,6 +157,11 @@ def _as_floats(x: Wire, dtype: DType | None) -> tuple[Wire, DType]:
     return cast(x, working(dtype)), dtype
 
 
+def _of_sizes(dtype: DType) -> DType:
+    """That of a norm or a spread."""
+    return dtype.part if dtype.is_complex else dtype
+
+
 def _with_mask(signature: str) -> Callable[[Callable[..., Wire]], Function[Wire]]:
     """Defines a reduction whose second input, if it has one, is NumPy's `where=`."""
 
@@ -213,10 +219,10 @@ def _define_spread(name: str, finish: Callable[[Wire], Wire]) -> Function[Wire]:
         x, dtype = _as_floats(x, dtype)
         sums, count = _mean_parts(x, mask, axis, keepdims=axis is not None)
         centred = x - sums / count
-        squares, freedom = _mean_parts(centred * centred, mask, axis, keepdims)
+        squares, freedom = _mean_parts(squared_size(centred), mask, axis, keepdims)
         if number("ddof", ddof):
-            freedom = greatest(cast(freedom, dtype_of(x)) - ddof, 0)
-        return cast(finish(squares / freedom), dtype)
+            freedom = greatest(cast(freedom, dtype_of(squares)) - ddof, 0)
+        return cast(finish(squares / freedom), _of_sizes(dtype))
 
     spread.__name__ = name
     return _with_mask(_SPREAD)(spread)
@@ -350,8 +356,9 @@ def nanvar(
         return var(x, axis=axis, dtype=dtype, ddof=ddof, keepdims=keepdims)
     x, dtype = _as_floats(x, dtype)
     centred = where(isnan(x), 0, x - nanmean(x, axis=axis, keepdims=True))
-    freedom = _known_count(x, axis, keepdims) - number("ddof", ddof)
-    return cast(where(freedom > 0, total(centred * centred, axis, keepdims) / freedom, math.nan), dtype)
+    squares = total(squared_size(centred), axis, keepdims)
+    freedom = cast(_known_count(x, axis, keepdims), dtype_of(squares)) - number("ddof", ddof)
+    return cast(where(freedom > 0, squares / freedom, math.nan), _of_sizes(dtype))
 
 
 @defined(_SPREAD)
@@ -359,14 +366,15 @@ def nanstd(
     x: Wire, *, axis: Axes = None, dtype: DType | None = None, ddof: float = 0, keepdims: bool = False
 ) -> Wire:
     _, dtype = _as_floats(x, dtype)
-    return cast(root_of_sum(nanvar(x, axis=axis, dtype=working(dtype), ddof=ddof, keepdims=keepdims)), dtype)
+    variance = nanvar(x, axis=axis, dtype=working(dtype), ddof=ddof, keepdims=keepdims)
+    return cast(root_of_sum(variance), _of_sizes(dtype))
 
 
 @defined("x; axis keepdims ord", "linalg.vector_norm")
 def vector_norm(x: Wire, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Wire:
     x, dtype = _as_floats(x, None)
     if number("ord", ord) == 2:
-        size = root_of_sum(total(x * x, axis, keepdims))
+        size = root_of_sum(total(squared_size(x), axis, keepdims))
     elif ord == math.inf:
         size = greatest(peak(absolute(x), axis, keepdims), 0)
     elif ord == -math.inf:
@@ -375,7 +383,7 @@ def vector_norm(x: Wire, *, axis: Axes = None, keepdims: bool = False, ord: floa
         size = total(absolute(x) if ord else differs(x, 0), axis, keepdims)
     else:
         size = root_of_sum(total(power(absolute(x), ord), axis, keepdims), degree=ord)
-    return cast(size, dtype)
+    return cast(size, _of_sizes(dtype))
 
 
 @offered("x; keepdims ord", name="linalg.matrix_norm")

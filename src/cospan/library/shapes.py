@@ -98,7 +98,12 @@ def size(x: Any, *, axis: int | None = None) -> Any:
 
 @offered("x")
 def iscomplexobj(x: Any) -> bool:
-    return False  # No wire carries complex numbers.
+    return lift(x).dtype.kind == "c"
+
+
+@offered("x")
+def isrealobj(x: Any) -> bool:
+    return not iscomplexobj(x)
 
 
 @offered("*arrays_and_dtypes")

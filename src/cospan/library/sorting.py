@@ -14,6 +14,7 @@ from cospan.library.basics import (
     along,
     as_tuple,
     back_axis,
+    by_parts,
     cast,
     choice,
     concatenate,
@@ -26,11 +27,14 @@ from cospan.library.basics import (
     gather,
     greatest,
     insist,
+    is_complex,
     least,
     mean_dtype,
     moved,
     number,
+    parts,
     ranked,
+    real_only,
     reshape,
     result_dtype,
     reversed_along,
@@ -46,7 +50,7 @@ from cospan.library.joining import padded
 from cospan.library.pointwise import isnan
 from cospan.library.signatures import box, defined, offered
 from cospan.types.dims import Size, minimum, product
-from cospan.types.tensors import bool_, f64, i64
+from cospan.types.tensors import TensorType, bool_, f64, i64
 
 
 @definition
@@ -57,9 +61,22 @@ def argsort_descending(x: Wire, *, axis: int = -1) -> Wire:
     return (shape_of(x)[axis] - 1) - reversed_along(ascending, axis)
 
 
+@definition
+def argsort_complex(z: Wire, *, axis: int, descending: bool) -> Wire:
+    """NumPy's order: by the real part, then by the imaginary part, with NaN last."""
+    real, imag = parts(z)
+    order = argsort(imag, axis=axis, descending=descending)
+    for key in (real, isnan(z)):
+        places = argsort(take_along_axis(key, order, axis=axis), axis=axis, descending=descending)
+        order = take_along_axis(order, places, axis=axis)
+    return order
+
+
 @offered("a|x; axis kind order stable descending")
 def argsort(x: Any, *, axis: int | None = -1, descending: bool = False) -> Wire:
     x = emit("reshape", x, shape=(-1,)) if axis is None else x
+    if isinstance(x, Wire) and isinstance(x.type, TensorType) and is_complex(x):
+        return box("argsort_complex", x, axis=-1 if axis is None else axis, descending=descending)
     return box("argsort_descending" if descending else "argsort", x, axis=-1 if axis is None else axis)
 
 
@@ -97,6 +114,7 @@ def _sorted_rows(x: Wire, axis: Axes, keepdims: bool) -> tuple[Wire, tuple[Size,
 
     A NaN ends each row, so that an empty row has something to read.
     """
+    real_only(x)
     shape = ranked(x)
     axes = front_axes(shape, axis)
     others = [size for place, size in enumerate(shape) if place not in axes]
@@ -180,6 +198,11 @@ def interp(
     (length,) = exact_axes(knots, 1, "a vector of points", 1)
     agree(exact_axes(values, 1, "a vector of values", 2)[0], length, "as many values as points,", 2)
     insist(1, length, "needs at least one point", 1)
+    real_only(x, knots)
+    if is_complex(values):
+        if left is not None or right is not None:
+            real_only(x, knots, values)
+        return by_parts(lambda part: interp(x, knots, part), values)
     x, knots, values = (cast(each, f64) for each in (x, knots, values))
     passed = searchsorted(knots, x, side="right")
     before, after = greatest(passed - 1, 0), least(passed, length - 1)

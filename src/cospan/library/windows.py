@@ -16,6 +16,7 @@ from cospan.library.basics import (
     choice,
     column,
     concatenate,
+    conjugated,
     count,
     dtype_of,
     exact_axes,
@@ -278,6 +279,6 @@ def convolve(a: Wire, v: Wire, *, mode: str = "full") -> Wire:
 
 @defined("a v; mode")
 def correlate(a: Wire, v: Wire, *, mode: str = "valid") -> Wire:
-    signal, taps, swapped = _vectors(a, v, mode)
+    signal, taps, swapped = _vectors(a, conjugated(v), mode)
     result = _correlated(signal, taps, mode)
     return reversed_along(result, 0) if swapped else result

@@ -10,7 +10,7 @@ import numpy as np
 from cospan.ir.op import REQUIRED, Op, Primitive, declare
 from cospan.ir.rules import Curve, Derivative, Value
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_dtype
+from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_dtype, need_real
 from cospan.ops import numerics
 from cospan.ops.numbers import compared, is_number, on_numbers, require_float
 from cospan.ops.rules import (
@@ -19,6 +19,7 @@ from cospan.ops.rules import (
     TOGETHER,
     Context,
     bell,
+    conjugate,
     copies,
     curved,
     equal,
@@ -40,6 +41,8 @@ from cospan.types.tensors import (
     WeakType,
     as_dtype,
     bool_,
+    c64,
+    c128,
     f16,
     f64,
     float_limits,
@@ -50,10 +53,15 @@ from cospan.types.tensors import (
     u64,
 )
 
+_ON_PYTHON_COMPLEX = ("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
+
 
 def common_dtype(types: Sequence[Type]) -> Any:
     """NumPy's result type, in which Python numbers are weak."""
-    if any(type(each) is TensorType and (each.dtype.is_integer or each.dtype.is_real) for each in types):
+    if any(type(each) is WeakType and each.dtype.is_complex for each in types):
+        rest = [each for each in types if not is_number(each)]
+        return c64.promote_with(need_dtype(common_dtype([*rest, ScalarType()])))
+    if any(type(each) is TensorType and (each.dtype.is_integer or each.dtype.is_inexact) for each in types):
         types = [type for type in types if not isinstance(type, WeakType)]
     strong: list[Any] = list(dict.fromkeys(t.dtype for t in types if isinstance(t, TensorType)))
     has_float = any(isinstance(type, ScalarType) for type in types)
@@ -73,12 +81,12 @@ def common_dtype(types: Sequence[Type]) -> Any:
 def _floating(dtype: Any) -> Any:
     if dtype.is_unknown:
         raise NeedsRank("the dtype of its input", (DtypeVar("", floating=True), dtype))
-    return dtype if dtype.is_real else f16.promote_with(dtype)
+    return dtype if dtype.is_inexact else f16.promote_with(dtype)
 
 
 def require_fit(use: Use, types: Sequence[Type], dtype: DType) -> None:
     """NumPy refuses a Python int that its dtype cannot hold."""
-    if dtype.is_float:
+    if dtype.is_float or dtype.is_complex:
         require_float(use, types)
     for port, type in enumerate(types):
         if isinstance(type, NatType) and dtype.is_integer:
@@ -93,7 +101,7 @@ def require_fit(use: Use, types: Sequence[Type], dtype: DType) -> None:
 def _loop_dtype(op: Op, on_bools: DType | None, types: Sequence[Type]) -> Any:
     """The dtype in which NumPy computes."""
     dtype = common_dtype(types)
-    if op.has(Trait.FLOATING):
+    if op.has(Trait.FLOATING) and not dtype.is_complex:
         floats = [t.with_dtype(_floating(t.dtype)) if isinstance(t, TensorType) else t for t in types]
         weak_only = not any(isinstance(t, TensorType) for t in types)
         return (
@@ -112,7 +120,13 @@ def _loop_dtype(op: Op, on_bools: DType | None, types: Sequence[Type]) -> Any:
 
 def _elementwise(on_bools: DType | None, use: Use, *types: Type) -> Type:
     kind, are_numbers = use.op.kind, all(map(is_number, types))
-    if are_numbers and (number := on_numbers(kind, use, types)) is not None:
+    is_complex = any(isinstance(type, TensorType) and type.dtype.is_complex for type in types)
+    for port, type in enumerate(types) if is_complex and use.op.has(Trait.REAL_ONLY) else ():
+        need_real(as_tensor(type, port).dtype, port)
+    if are_numbers and is_complex and kind in _ON_PYTHON_COMPLEX:
+        use.operands = (c128,) * len(types)
+        return ScalarType() if kind == "absolute" else WeakType(c128)
+    if are_numbers and not is_complex and (number := on_numbers(kind, use, types)) is not None:
         return number
     shape = use.broadcast([as_tensor(type, port).shape for port, type in enumerate(types)])
     dtype = _loop_dtype(use.op, on_bools, types)
@@ -121,7 +135,7 @@ def _elementwise(on_bools: DType | None, use: Use, *types: Type) -> Type:
         return compared(kind, types) if are_numbers else TensorType(bool_, shape)
     require_fit(use, types, dtype)
     use.operands = (dtype,) * len(types)
-    return TensorType(dtype, shape)
+    return TensorType(dtype.part if is_complex and kind == "absolute" else dtype, shape)
 
 
 def _compared(types: Sequence[Type], dtype: Any) -> tuple[DType, ...]:
@@ -197,7 +211,7 @@ def _by_base(ctx: Context, d: Value) -> Value | None:
         return ctx.times(d, exponent * power(base, lowered))
     if known == 0 or known == 1:
         return d if known else None
-    return ctx.times(d, exponent * (base if known == 2 else power(base, float(known) - 1)))
+    return ctx.times(d, exponent * (base if known == 2 else power(base, known.item() - 1.0)))
 
 
 def _by_exponent(ctx: Context, d: Value) -> Value:
@@ -219,6 +233,22 @@ def _by_coordinate(port: int, ctx: Context, d: Value) -> Value:
     length = ctx.emit("hypot", rise, run)  # Its square could overflow or vanish.
     length = ctx.where(equal(length, 0), 1, length)
     return ctx.times(d, finite(-rise if port else run) / length / length)
+
+
+def _absolute_slope(x: Value, y: Value) -> Value:
+    """For a complex number, the cast of a tangent to the result's dtype then takes the real part."""
+    return conjugate(np.sign(x))
+
+
+def _by_phase(ctx: Context, d: Value, backwards: bool) -> Value | None:
+    """The sign of a complex number turns with it, and that of a real number is flat."""
+    if not ctx.x.type.dtype.is_complex:
+        return None
+    turned = conjugate(ctx.y * ctx.y * d) if backwards else ctx.y * ctx.y * conjugate(d)
+    return ctx.where(equal(ctx.x, 0), 0, (d - turned) / (2 * ctx.where(equal(ctx.x, 0), 1, abs(ctx.x))))
+
+
+_PHASE = Derivative(lambda ctx, d: [_by_phase(ctx, d, True)], lambda ctx, ds: _by_phase(ctx, ds[0], False))
 
 
 def _tanh_slope(x: Value, y: Value) -> Value:
@@ -257,6 +287,7 @@ def _next_after(x: Any, toward: Any) -> Any:
 
 _ELEMENTARY = Trait.FLOATING | Trait.MACHINE_DEPENDENT
 _BITWISE = Trait.BITWISE | Trait.FLAT
+_REAL = Trait.REAL_ONLY
 _COMPARISON = Trait.COMPARISON | Trait.FLAT
 
 _ufunc("add", Trait.COMMUTATIVE, pointwise(_same, _same, passes_on=True), linear=TOGETHER)
@@ -270,19 +301,21 @@ _ufunc(
 _ufunc(
     "divide", 0, pointwise(_by_dividend, lambda ctx, d: ctx.times(d, -ctx.y / ctx.inputs[1])), linear=FIRST
 )
-_ufunc("floor_divide", Trait.FLAT, on_bools=i8)
-_ufunc("remainder", 0, pointwise(_same, lambda ctx, d: ctx.times(d, -(ctx.x // ctx.inputs[1]))), on_bools=i8)
+_ufunc("floor_divide", Trait.FLAT | _REAL, on_bools=i8)
+_ufunc(
+    "remainder", _REAL, pointwise(_same, lambda ctx, d: ctx.times(d, -(ctx.x // ctx.inputs[1]))), on_bools=i8
+)
 _ufunc("power", Trait.MAY_RAISE | Trait.MACHINE_DEPENDENT, pointwise(_by_base, _by_exponent), on_bools=i8)
 # These two are not commutative: their choice between 0.0 and -0.0 depends on the order.
-_ufunc("maximum", 0, _unless_beaten(np.less))
-_ufunc("minimum", 0, _unless_beaten(np.greater))
+_ufunc("maximum", _REAL, _unless_beaten(np.less))
+_ufunc("minimum", _REAL, _unless_beaten(np.greater))
 _ufunc("negative", 0, pointwise(_negated, passes_on=True), linear=FIRST, on_bools=None)
-_ufunc("absolute", 0, slope(lambda x, y: np.sign(x), widens=False))
+_ufunc("absolute", 0, slope(_absolute_slope, widens=False))
 # In bf16 itself the sign of -0.0 would be -0.0, where every float of NumPy's gives 0.0.
-_ufunc("sign", Trait.FLAT, on_bools=None, impl=numerics.widened(np.sign))
-_ufunc("floor", Trait.FLAT)
-_ufunc("ceil", Trait.FLAT)
-_ufunc("trunc", Trait.FLAT)
+_ufunc("sign", Trait.FLAT, _PHASE, on_bools=None, impl=numerics.widened(np.sign))
+_ufunc("floor", Trait.FLAT | _REAL)
+_ufunc("ceil", Trait.FLAT | _REAL)
+_ufunc("trunc", Trait.FLAT | _REAL)
 
 _ufunc("sqrt", Trait.FLOATING, pointwise(lambda ctx, d: ctx.over(d, 2 * ctx.y)))
 _ufunc("exp", _ELEMENTARY, slope(lambda x, y: y))
@@ -290,12 +323,12 @@ _ufunc("expm1", _ELEMENTARY, slope(lambda x, y: np.exp(x)))
 _ufunc("log", _ELEMENTARY, pointwise(lambda ctx, d: ctx.over(d, ctx.x)))
 _ufunc("log1p", _ELEMENTARY, pointwise(lambda ctx, d: ctx.over(d, 1 + ctx.x)))
 _ufunc("tanh", _ELEMENTARY, curved(Curve(_tanh_slope, lambda x, y, s: -2 * y * s)))
-_ufunc("erf", _ELEMENTARY, curved(Curve(_erf_slope, lambda x, y, s: x * s * -2)), impl=numerics.erf)
+_ufunc("erf", _ELEMENTARY | _REAL, curved(Curve(_erf_slope, lambda x, y, s: x * s * -2)), impl=numerics.erf)
 _ufunc("sin", _ELEMENTARY, slope(lambda x, y: np.cos(x)))
 _ufunc("cos", _ELEMENTARY, slope(lambda x, y: -np.sin(x)))
 _ufunc("rint", Trait.FLOATING | Trait.FLAT)
-_ufunc("arctan2", _ELEMENTARY, pointwise(partial(_by_coordinate, 0), partial(_by_coordinate, 1)))
-_ufunc("nextafter", Trait.FLOATING, infer=_on_floats, decompose=_next_after)
+_ufunc("arctan2", _ELEMENTARY | _REAL, pointwise(partial(_by_coordinate, 0), partial(_by_coordinate, 1)))
+_ufunc("nextafter", Trait.FLOATING | _REAL, infer=_on_floats, decompose=_next_after)
 
 _ufunc("bitwise_and", _BITWISE | Trait.COMMUTATIVE)
 _ufunc("bitwise_or", _BITWISE | Trait.COMMUTATIVE)
@@ -306,10 +339,10 @@ _ufunc("right_shift", _BITWISE, on_bools=i8)
 
 _ufunc("equal", _COMPARISON | Trait.COMMUTATIVE)
 _ufunc("not_equal", _COMPARISON | Trait.COMMUTATIVE)
-_ufunc("less", _COMPARISON)
-_ufunc("less_equal", _COMPARISON)
-_ufunc("greater", _COMPARISON)
-_ufunc("greater_equal", _COMPARISON)
+_ufunc("less", _COMPARISON | _REAL)
+_ufunc("less_equal", _COMPARISON | _REAL)
+_ufunc("greater", _COMPARISON | _REAL)
+_ufunc("greater_equal", _COMPARISON | _REAL)
 
 
 def _where(use: Use, *types: Type) -> Type:
@@ -342,6 +375,8 @@ def _dtype_attribute(use: Use) -> Any:
 
 def _cast(use: Use, x: Type) -> Type:
     dtype = _dtype_attribute(use)
+    if dtype.is_fixed:
+        need_real(as_tensor(x).dtype)
     if not isinstance(x, TensorType):
         require_fit(use, [x], dtype)
         use.operands = (dtype,)
@@ -355,7 +390,7 @@ declare(
         defaults={"dtype": REQUIRED},
         traits=Trait.ELEMENTWISE | Trait.CONVERSION,
         infer=_cast,
-        impl=lambda dtype: lambda x: x.astype(dtype.numpy),
+        impl=lambda dtype: partial(numerics.converted, dtype.numpy),
         cost=copies,
         derivative=pointwise(_same, passes_on=True),
         linear=FIRST,

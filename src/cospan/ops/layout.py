@@ -388,7 +388,8 @@ declare(
 def _written(use: Use, x: TensorType, update: Type, port: int) -> None:
     """What is written takes the array's dtype, if that loses no more than precision."""
     kinds = need_dtype(as_tensor(update, port).dtype).kind, need_dtype(x.dtype).kind
-    if kinds[0] != kinds[1] and (kinds[0] in "fx" and kinds[1] in "biu" or kinds[1] == "b"):  # noqa: RUF021
+    loses = kinds[0] == "c" or kinds[1] == "b" or (kinds[0] in "fx" and kinds[1] in "iu")
+    if kinds[0] != kinds[1] and loses:
         raise Mismatch(f"cannot write {as_tensor(update).dtype} into {x.dtype} without a cast", port)
     require_fit(use, [update], x.dtype)
 

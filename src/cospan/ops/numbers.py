@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cospan.ir.op import REQUIRED
-from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, primitive, size_of
+from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, need_real, primitive, size_of
 from cospan.support.errors import CheckError
 from cospan.types import polynomial as ring
 from cospan.types.claims import Condition, decide_at_most, decide_equal
@@ -215,7 +215,7 @@ def _whole(use: Use, x: Type) -> Type:
         use.require(Condition.at_most(1, bottom), "divides a size by zero")
         if (size := _if_expressible(of_ratio, top, bottom)) is not None:
             return NatType(size)
-    tensor = as_tensor(x)
+    need_real((tensor := as_tensor(x)).dtype)
     if need_dtype(tensor.dtype).is_fixed or tensor.shape or tensor.placement is not None:
         return TensorType(i64, tensor.shape)
     if tensor.dtype.is_float:

@@ -48,6 +48,11 @@ def multiply_high(a: Array, b: Array) -> Array:
     return result
 
 
+def converted(dtype: np.dtype[Any], x: Array) -> Array:
+    """`astype`, without NumPy's warning that an imaginary part is dropped."""
+    return (x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x).astype(dtype)
+
+
 def widened(function: Callable[..., Any]) -> Callable[..., Any]:
     """Accumulates f16 and bf16 in f32, and rounds once."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from cospan.ir.op import Primitive, declare
 from cospan.ir.rules import Axes, Derivative, Label, Labels, RuleContext, Shape, V, Value, Work
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, axis_of, need_axes
+from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, axis_of, need_axes, need_real
 from cospan.ops.elementwise import common_dtype
 from cospan.ops.numerics import widened
 from cospan.ops.rules import (
@@ -74,6 +74,8 @@ def _reduced(use: Use, x: TensorType, axes: tuple[int, ...], nonempty: bool) -> 
 
 def _reduction(accumulates: bool, use: Use, operand: Type) -> Type:
     x, given = as_tensor(operand), use["axis"]
+    if not accumulates:
+        need_real(x.dtype)
     if given is None:
         axes = tuple(range(len(x.shape)))
     elif not x.shape and given in (0, -1):  # NumPy lets a scalar pass for a vector here.
@@ -213,7 +215,7 @@ def _through_f32(function: Callable[..., Any], **attrs: Any) -> Callable[..., An
 
 
 def _position(use: Use, operand: Type) -> Type:
-    x = _along(use, operand)
+    need_real((x := _along(use, operand)).dtype)
     return TensorType(i64, _reduced(use, x, (use["axis"],), nonempty=True))
 
 
@@ -285,6 +287,11 @@ _cumulative(np.cumprod, Derivative(_pull_cumprod, _push_cumprod, widens=True))
 _cumulative(np.cumsum, transposed(_pull_cumsum), FIRST)
 
 
+def _order(use: Use, operand: Type) -> Type:
+    need_real((x := _along(use, operand)).dtype)
+    return TensorType(i64, x.shape)
+
+
 def _comparisons(op: Label, operands: Types, results: Types) -> Work:
     """n log n, where a length with no bound has 32 bits."""
     longest = bounds(operands[0].shape[op["axis"]])[1]
@@ -297,7 +304,7 @@ declare(
         1,
         defaults={"axis": -1},
         traits=Trait.FLAT,
-        infer=lambda use, x: TensorType(i64, _along(use, x).shape),
+        infer=_order,
         impl=partial(_through_f32, np.argsort, kind="stable"),
         axes=ALONG_AXIS,
         cost=_comparisons,

@@ -73,7 +73,8 @@ def transposed(pull: Callable[[Context, Value], Sequence[object]], passes_on: bo
 
     def push(ctx: Context, tangents: Tangents) -> Value:
         operands = [
-            tangent(ctx, tangents, port) if x.type.dtype.is_real else x for port, x in enumerate(ctx.inputs)
+            tangent(ctx, tangents, port) if x.type.dtype.is_inexact else x
+            for port, x in enumerate(ctx.inputs)
         ]
         return ctx.emit(ctx.op.kind, *operands, **ctx.op.attrs)
 
@@ -105,6 +106,11 @@ def curved(curve: Curve) -> Derivative:
     """The slope is one box, whose own rule is the curvature, so that its guards are not differentiated."""
     rule = pointwise(lambda ctx, d: ctx.times(d, ctx.emit("slope_of", ctx.x, ctx.y, function=ctx.op.kind)))
     return rule._replace(curve=curve)
+
+
+def conjugate(x: V) -> V:
+    flipped: V = np.conjugate(x) if x.type.dtype.is_complex else x
+    return flipped
 
 
 def has_infinities(x: Value) -> bool:

@@ -33,6 +33,8 @@ _QUESTIONS = {
     "is_fixed": "x",
     "is_integral": "biu",
     "is_real": "fx",
+    "is_complex": "c",
+    "is_inexact": "fxc",
     "is_unknown": "?",
 }
 
@@ -47,7 +49,10 @@ class _ElementType:
     is_float: bool
     is_fixed: bool
     is_real: bool
-    """Whether its values can vary smoothly, as floats and fixed point do."""
+    """Whether it is a float or fixed point."""
+    is_complex: bool
+    is_inexact: bool
+    """Whether its values can vary smoothly, as real and complex numbers do."""
     is_unknown: bool
 
     def _classify(self, kind: str) -> None:
@@ -63,7 +68,7 @@ class _ElementType:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType(_ElementType):
-    """An element type. Its `kind` is "b", "i", "u" or "f" as in NumPy, or "x" for fixed point."""
+    """An element type. Its `kind` is "b", "i", "u", "f" or "c" as in NumPy, or "x" for fixed point."""
 
     name: str
     numpy: np.dtype[Any]
@@ -77,6 +82,11 @@ class DType(_ElementType):
     def dtype(self) -> np.dtype[Any]:
         """Lets NumPy take this wherever it takes a dtype."""
         return self.numpy
+
+    @property
+    def part(self) -> DType:
+        """The dtype of the real part."""
+        return as_dtype(f"f{self.bits // 2}") if self.is_complex else self
 
     def promote_with(self, other: DType) -> DType:
         """The dtype that values of the two are brought to when they meet."""
@@ -131,14 +141,18 @@ i8, i16, i32, i64 = (_native(f"i{n}", getattr(np, f"int{n}"), "i") for n in (8, 
 u8, u16, u32, u64 = (_native(f"u{n}", getattr(np, f"uint{n}"), "u") for n in (8, 16, 32, 64))
 f16, f32, f64 = (_native(f"f{n}", getattr(np, f"float{n}"), "f") for n in (16, 32, 64))
 bf16 = _native("bf16", ml_dtypes.bfloat16, "f")
+c64, c128 = (_native(f"c{n}", getattr(np, f"complex{n}"), "c") for n in (64, 128))
 
 DTYPES = (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)
+"""Those that every back end computes in."""
+
+ALL_DTYPES = (*DTYPES, c64, c128)
 
 FAMILIES: dict[str, Callable[[str], DType]] = {}
 """Readers of names with arguments, such as `fixed64(24, 16)`, by the word before the bracket."""
 
-_BY_NAME = {dtype.name: dtype for dtype in DTYPES} | {dtype.numpy.name: dtype for dtype in DTYPES}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES}
+_BY_NAME = {dtype.name: dtype for dtype in ALL_DTYPES} | {dtype.numpy.name: dtype for dtype in ALL_DTYPES}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL_DTYPES}
 
 
 def as_dtype(value: Any) -> DType:
@@ -159,13 +173,13 @@ def as_dtype(value: Any) -> DType:
         raise CheckError(f"{value!r:.80} is not a dtype{hint}") from None
     found = _BY_NUMPY.get(numpy) or _BY_NAME.get(numpy.name)
     if found is None:
-        raise CheckError(f"{numpy} is not supported; the dtypes are {', '.join(map(str, DTYPES))}")
+        raise CheckError(f"{numpy} is not supported; the dtypes are {', '.join(map(str, ALL_DTYPES))}")
     return found
 
 
 def promote(*dtypes: DType) -> DType:
     """Floats go first, as in NumPy: f32 holds both a u16 and an i16, but not the i32 that those meet in."""
-    return functools.reduce(_promote_pair, sorted(dtypes, key=lambda dtype: not dtype.is_float))
+    return functools.reduce(_promote_pair, sorted(dtypes, key=lambda dtype: dtype.kind not in "fc"))
 
 
 def _promote_pair(first: DType, second: DType) -> DType:
@@ -313,7 +327,7 @@ class ScalarType(Type):
 
 
 class WeakType(TensorType):
-    """A Python bool or int that is computed at run time, so a tensor carries it.
+    """A Python complex, or a bool or an int that is computed at run time. A tensor carries it.
 
     A comparison of sizes has a `size`, which is 1 where it holds and 0 elsewhere.
     """
@@ -464,6 +478,8 @@ def as_type(value: Any) -> Type:
         return NatType(value)
     if value is float or type(value) is float:
         return ScalarType()
+    if value is complex or type(value) is complex:
+        return WeakType(c128)
     if value is None:
         return UNKNOWN
     if hasattr(value, "dtype") and isinstance(getattr(value, "shape", None), tuple):

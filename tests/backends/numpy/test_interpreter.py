@@ -84,7 +84,7 @@ def test_multiply_high():
     assert numerics.multiply_high(a, b).tolist() == [int(x) * int(y) >> 64 for x, y in zip(a, b)]
 
 
-@pytest.mark.parametrize("value", ["text", None, [[1], [2, 3]], np.ones(2, complex), np.ma.ones(2)])
+@pytest.mark.parametrize("value", ["text", None, [[1], [2, 3]], np.ones(2, "m8[s]"), np.ma.ones(2)])
 def test_what_is_not_an_array_is_refused(value):
     with pytest.raises(cs.CheckError):
         cs.Id()(value)

@@ -21,7 +21,7 @@ from cospan.analysis.formulas.rules import (
     truth,
 )
 from cospan.ir.evaluate import evaluate
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, refuse_complex
 from cospan.support.errors import CospanError
 from cospan.types.dims import Size
 
@@ -164,6 +164,7 @@ def _name_bound_indices(expr: Expr) -> Expr:
 
 def program_formulas(program: Program, names: Sequence[str]) -> list[Formula]:
     """A formula for each output, in terms of inputs with these names."""
+    refuse_complex(program, "a formula")
     constants: dict[Any, NDArray[Any]] = {}
     types = [program.types[wire] for wire in program.inputs]
     inputs = [variable(name, type.shape, type.dtype.kind) for name, type in zip(names, types, strict=True)]

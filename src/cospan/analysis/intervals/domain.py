@@ -19,7 +19,7 @@ from cospan.analysis.intervals.arithmetic import (
 from cospan.analysis.intervals.relations import Relations
 from cospan.analysis.intervals.rules import RULES, RuleContext, span
 from cospan.ir.evaluate import evaluate
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, refuse_complex
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.tensors import DType, TensorType, f64
 
@@ -55,6 +55,7 @@ def program_ranges(
     program: Program, inputs: Sequence[Interval], params: Mapping[str, Any] | None = None
 ) -> list[Interval]:
     """A range for each wire. `params` gives arrays or intervals by path; the rest may hold anything."""
+    refuse_complex(program, "interval analysis")
     for type in program.types:
         if type.dtype.is_fixed:
             raise CospanError(f"for the ranges of {type.dtype}, which rounds, use cs.mpc.precision")

@@ -21,7 +21,7 @@ from cospan.ir.op import Op
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.dims import Dim
-from cospan.types.tensors import RecordType, TensorType, Type, as_dtype, i32
+from cospan.types.tensors import DType, RecordType, TensorType, Type, as_dtype, i32
 
 
 class OnArrays(Executable):
@@ -157,7 +157,8 @@ def _widened(library: Library, type: Any, declared: Any) -> Any:
     """A library that narrows has its 32-bit dtype stand for the one that is declared."""
     if isinstance(type, RecordType) and isinstance(declared, RecordType):
         return RecordType({n: _widened(library, t, declared.fields.get(n)) for n, t in type.fields.items()})
-    if isinstance(type, TensorType) and getattr(getattr(declared, "dtype", None), "bits", 0) == 64:
-        is_narrowed = library.narrows() and (declared.dtype.kind, 32) == (type.dtype.kind, type.dtype.bits)
+    if isinstance(type, TensorType) and isinstance(wide := getattr(declared, "dtype", None), DType):
+        is_half = (wide.kind, wide.part.bits, type.dtype.part.bits) == (type.dtype.kind, 64, 32)
+        is_narrowed = is_half and library.narrows()
         return type.with_dtype(declared.dtype) if is_narrowed else type
     return type

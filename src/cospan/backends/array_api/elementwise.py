@@ -116,9 +116,29 @@ def _remainder(ctx: RuleContext, a: Array, b: Array) -> Array:
     return xp.where((rest == 0) & (xp.signbit(rest) != xp.signbit(b)), -rest, rest)
 
 
+def _complex_power(ctx: RuleContext, base: Array, exponent: Array) -> Array:
+    """Small whole powers are products, as in NumPy. Libraries disagree at a base of 0."""
+    xp, known, one = ctx.xp, ctx.constant(1), ctx.library.full(ctx.shape, 1, ctx.dtype)
+    if known is not None and known in range(-99, 100):
+        result = one
+        for bit in bin(abs(int(known.real)))[2:]:
+            result = result * result * base if bit == "1" else result * result
+        return one / result if known.real < 0 else result
+    vanishes = (base == 0) & (xp.real(exponent) > 0)
+    return xp.where(exponent == 0, one, xp.where(vanishes, xp.zeros_like(one), base**exponent))
+
+
+def _rint(ctx: RuleContext, x: Array) -> Array:
+    if ctx.dtype.is_complex:
+        return ctx.library.complex(ctx.xp.round(ctx.xp.real(x)), ctx.xp.round(ctx.xp.imag(x)))
+    return _standard(ctx, x)
+
+
 def _power(ctx: RuleContext, base: Array, exponent: Array) -> Array:
     """Integers are raised by squaring, since libraries disagree once the result wraps."""
     xp, known = ctx.xp, ctx.constant(1)
+    if ctx.dtype.is_complex:
+        return _complex_power(ctx, base, exponent)
     if ctx.dtype.is_float:
         return xp.sqrt(base) if known == 0.5 and ctx.dtype.bits > 16 else base**exponent
     result = ctx.library.full(ctx.shape, 1, ctx.dtype)
@@ -139,6 +159,8 @@ def _absolute(ctx: RuleContext, x: Array) -> Array:
 
 
 def _sign(ctx: RuleContext, x: Array) -> Array:
+    if ctx.dtype.is_complex:
+        return x / ctx.xp.where(x == 0, 1.0, ctx.xp.abs(x))
     if ctx.dtype.is_unsigned:
         return ctx.library.cast(x != 0, ctx.dtype)
     return ctx.xp.where(x == 0, 0, ctx.xp.where(x != x, x, ctx.xp.sign(x)))
@@ -146,9 +168,13 @@ def _sign(ctx: RuleContext, x: Array) -> Array:
 
 def _cast(ctx: RuleContext, x: Array) -> Array:
     xp, cast, source, target = ctx.xp, ctx.library.cast, ctx.operand().dtype, ctx.dtype
+    if source.is_complex and not target.is_complex:
+        if target.is_bool:
+            return x != 0
+        x, source = xp.real(x), source.part
     if ctx.is_disguised() and source.bits < 64:
         return cast(cast(x, i64) & ((1 << source.bits) - 1), target)
-    if ctx.is_disguised() and target.is_float:
+    if ctx.is_disguised() and target.is_inexact:
         # The lowest bit is kept, so that the halved number rounds as the whole one would.
         halved = cast(_logical_shift(ctx, x, 1) | (x & 1), target)
         return xp.where(x < 0, halved * 2, cast(x, target))
@@ -163,7 +189,7 @@ def _guard(ctx: RuleContext, x: Array, fits: Array) -> Array:
     return x
 
 
-_ELEMENTARY = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "rint", "arctan2")
+_ELEMENTARY = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "arctan2")
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_ELEMENTARY, widened(_standard)),
@@ -194,6 +220,10 @@ RULES: dict[str, Rule] = {
     "less_equal": ordering(_operator(operator.le)),
     "greater": ordering(_operator(operator.gt)),
     "greater_equal": ordering(_operator(operator.ge)),
+    "rint": widened(_rint),
+    "complex": lambda ctx, real, imag: ctx.library.complex(real, imag),
+    "real_part": lambda ctx, z: ctx.xp.real(z),
+    "imag_part": lambda ctx, z: ctx.xp.imag(z),
     "where": _standard,
     "cast": _cast,
     "bitcast": lambda ctx, x: ctx.library.bitcast(x, ctx.dtype),

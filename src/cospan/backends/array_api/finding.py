@@ -19,7 +19,7 @@ _STANDARD: dict[tuple[str, str], Library] = {}
 
 def family_of(value: Any) -> str | None:
     """The name of the library that an array is from. None for NumPy's, and for what is not an array."""
-    if isinstance(value, np.ndarray | np.generic | int | float):
+    if isinstance(value, np.ndarray | np.generic | int | float | complex):
         return None
     for family, (module, name) in _TYPES.items():
         if isinstance(value, getattr(sys.modules.get(module), name, ())):

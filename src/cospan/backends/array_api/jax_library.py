@@ -118,6 +118,9 @@ class Jax(Library):
     def bitcast(self, x: Array, dtype: DType) -> Array:
         return x.view(dtype.numpy)
 
+    def complex(self, real: Array, imag: Array) -> Array:
+        return lax.complex(*self.xp.broadcast_arrays(real, imag))
+
     def erf(self, x: Array) -> Array:
         return lax.erf(x)
 

@@ -91,4 +91,4 @@ def attach(args: Sequence[Array], results: Sequence[Array], derivative: Derivati
 
 
 def _is_float(x: Array) -> bool:
-    return bool(jax.dtypes.issubdtype(x.dtype, np.floating))
+    return bool(jax.dtypes.issubdtype(x.dtype, np.inexact))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from cospan.ir.op import Op
 from cospan.ops import numerics
+from cospan.ops.complex import joined
 from cospan.support.errors import CospanError
 from cospan.types.tensors import DType, as_dtype, f32, f64, i64
 
@@ -155,6 +156,10 @@ class Library:
         if hasattr(x, "view"):
             return x.view(self.dtype(dtype))
         return self.from_numpy(self.to_numpy(x).view(dtype.numpy))
+
+    def complex(self, real: Array, imag: Array) -> Array:
+        """The standard has no constructor, and its arithmetic would make NaN beside an infinity."""
+        return self.from_numpy(joined(self.to_numpy(real), self.to_numpy(imag)))
 
     def erf(self, x: Array) -> Array:
         xp, work = self.xp, f64 if x.dtype == self.dtype(f64) else f32

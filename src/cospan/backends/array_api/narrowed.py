@@ -15,7 +15,7 @@ def _only_moves(op: Op) -> bool:
 def needs_all_bits(program: Program, wire: int) -> bool:
     """False for integers that are indices, or are only tested for equality, as labels and masks are."""
     uses = _uses(program, wire)
-    return program.types[wire].dtype.is_float or not ("index" in uses or uses <= {"equal", "not_equal"})
+    return program.types[wire].dtype.is_inexact or not ("index" in uses or uses <= {"equal", "not_equal"})
 
 
 def positions(program: Program) -> set[int]:

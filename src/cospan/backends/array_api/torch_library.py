@@ -21,6 +21,14 @@ _CARRIERS = {u16: i16, u32: i32, u64: i64}
 """torch has these unsigned dtypes, but almost no arithmetic on them."""
 
 
+def _is_inexact(x: Array) -> bool:
+    return bool(x.is_floating_point() or x.is_complex())
+
+
+def _conjugate(x: Array) -> Array:
+    return x.conj().resolve_conj()
+
+
 class _WithDerivative(torch.autograd.Function):  # type: ignore[name-defined,misc]
     generate_vmap_rule = True
 
@@ -31,20 +39,21 @@ class _WithDerivative(torch.autograd.Function):  # type: ignore[name-defined,mis
     @staticmethod
     def setup_context(context: Any, inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
         _, context.derivative, *args = inputs
-        context.floats = [y.is_floating_point() for y in outputs]
+        context.floats = list(map(_is_inexact, outputs))
         context.save_for_backward(*args)
         context.save_for_forward(*args)
 
     @staticmethod
     def backward(context: Any, *cotangents: Array) -> tuple[Array, ...]:
         wanted = context.needs_input_grad[2:]
-        given = [*context.saved_tensors, *compress(cotangents, context.floats)]
-        pulled = iter(context.derivative(wanted, True, given))
+        # torch's gradient of a complex number is the conjugate of ours.
+        given = [*context.saved_tensors, *map(_conjugate, compress(cotangents, context.floats))]
+        pulled = map(_conjugate, context.derivative(wanted, True, given))
         return None, None, *(next(pulled) if flag else None for flag in wanted)
 
     @staticmethod
     def jvp(context: Any, *tangents: Array) -> tuple[Array, ...]:
-        wanted = tuple(x.is_floating_point() for x in context.saved_tensors)
+        wanted = tuple(map(_is_inexact, context.saved_tensors))
         pushed = iter(
             context.derivative(wanted, False, [*context.saved_tensors, *compress(tangents[2:], wanted)])
         )
@@ -135,11 +144,14 @@ class Torch(Library):
             return compute(args)  # In nested forward modes, torch takes the slope of a custom `jvp` for 0.
         return list(_WithDerivative.apply(compute, derivative, *args))
 
+    def complex(self, real: Array, imag: Array) -> Array:
+        return torch.complex(*torch.broadcast_tensors(real, imag))
+
     def erf(self, x: Array) -> Array:
         return torch.erf(x)
 
     def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
-        if dtype.is_float or self.device.type == "cpu":
+        if dtype.is_inexact or self.device.type == "cpu":
             return a @ b
         # Other devices have no product of integers.
         shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])

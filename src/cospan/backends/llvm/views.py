@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from numpy.typing import NDArray
 
 from cospan.types.dims import Size, exact_quotient, product
-from cospan.types.tensors import DType
+from cospan.types.tensors import DType, TensorType, c64
 
 Shape = tuple[Size, ...]
 Role = Literal["input", "output", "state", "constant", "temporary", "operand", "scratch"]
@@ -25,6 +25,15 @@ class Buffer:
     depth: int = 0
     """How many loops and branches enclose the place where a temporary is made."""
     array: NDArray[Any] | None = None
+    is_complex: bool = False
+    """Whether callers see its last axis, of 2, as the parts of complex numbers."""
+
+    @property
+    def seen(self) -> TensorType:
+        """The type of the array that a caller passes or gets."""
+        if self.is_complex:
+            return TensorType(c64.promote_with(self.dtype), self.shape[:-1])
+        return TensorType(self.dtype, self.shape)
 
     @property
     def bytes(self) -> Size:

@@ -16,7 +16,7 @@ from cospan.backends.onnx.writer import Value, Writer, described
 from cospan.check.arguments import Entry
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
-from cospan.ir.program import Program
+from cospan.ir.program import Program, refuse_complex
 from cospan.ir.structure import is_scope
 from cospan.library.basics import Shape
 from cospan.support.errors import CospanError
@@ -35,6 +35,7 @@ def backend_for(graph: Graph[Op], name: str | None) -> Backend[ModelProto]:
 
 
 def _model(graph: Graph[Op], title: str, program: Program, options: Options) -> ModelProto:
+    refuse_complex(program, "to_onnx")
     signature, writer = program.signature, Writer()
     arrays = Entry(signature).bind_params(options.params)
     weights = {path: Value(writer, writer.fresh(path), type.dtype) for path, type in signature.params.items()}

@@ -54,6 +54,11 @@ def erf(x: Any) -> Any:
     return np.fromiter(values, x.dtype, x.size).reshape(x.shape)
 
 
+def as_complex(real: Any, imag: Any) -> Any:
+    pairs = np.ascontiguousarray(np.stack(np.broadcast_arrays(real, imag), -1))
+    return pairs.view(np.result_type(pairs, np.complex64))[..., 0]
+
+
 def multiply_high(a: Any, b: Any) -> Any:
     """The top 64 bits of a product of 128."""
     low = np.uint64(2**32 - 1)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.backends.python.syntax import call, expression, name, negated, numpy
+from cospan.backends.python.syntax import call, expression, method, name, negated, numpy
 from cospan.types.tensors import DType, as_dtype, bf16, bool_
 
 _MAX_SPELLED_OUT = 32
@@ -22,6 +22,8 @@ def dtype_of(dtype: DType) -> ast.expr:
 
 def number(scalar: Any) -> ast.expr:
     """The shortest Python number that rounds to a NumPy scalar."""
+    if as_dtype(scalar.dtype).is_complex:
+        return call("complex", number(scalar.real), number(scalar.imag))
     if not as_dtype(scalar.dtype).is_float:
         return expression(scalar.item())
     exact = float(scalar)
@@ -37,6 +39,9 @@ def array(values: NDArray[Any]) -> ast.expr:
     dtype = as_dtype(values.dtype)
     if not values.size:
         return call(numpy("zeros"), values.shape, dtype_of(dtype))
+    if dtype.is_complex:
+        pairs = array(np.ascontiguousarray(values).view(dtype.part.numpy))
+        return method(pairs, "view", dtype_of(dtype))
     bits = np.ascontiguousarray(values).view(f"u{values.itemsize}")
     if values.size > 1 and bits.min() == bits.max():
         return call(numpy("full"), values.shape, number(values.flat[0]), dtype_of(dtype))

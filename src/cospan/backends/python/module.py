@@ -29,7 +29,7 @@ _IMPORTS = {
     "np": "numpy",
     "bfloat16": "ml_dtypes",
 }
-_BUILTINS = ("IndexError", "ValueError", "float", "len", "max", "min", "range", "reversed")
+_BUILTINS = ("IndexError", "ValueError", "complex", "float", "len", "max", "min", "range", "reversed")
 """Those that generated functions call. They may use any other builtin's name for a variable."""
 
 

@@ -160,6 +160,11 @@ def _update_slice(ctx: RuleContext, x: Operand, update: Operand, start: Operand)
     return call("update_slice", x.tree, update.tree, start.weak or start.tree, axis=ctx["axis"])
 
 
+def _cast(ctx: RuleContext, x: Operand) -> ast.expr:
+    drops_a_part = x.type.dtype.is_complex and ctx.dtype.kind not in "cb"
+    return method(attribute(x.tree, "real") if drops_a_part else x.tree, "astype", dtype_of(ctx.dtype))
+
+
 def _running(ctx: RuleContext, x: Operand) -> ast.expr:
     return method(x.tree, ctx.kind, axis=_axis(ctx["axis"], x))
 
@@ -179,7 +184,10 @@ RULES: dict[str, Rule] = {
     "negative": lambda ctx, x: ast.UnaryOp(ast.USub(), x.tree),
     "invert": lambda ctx, x: ast.UnaryOp(ast.Invert(), x.tree),
     "where": lambda ctx, flag, *branches: call(numpy("where"), flag.tree, *_trees(branches)),
-    "cast": lambda ctx, x: method(x.tree, "astype", dtype_of(ctx.dtype)),
+    "cast": _cast,
+    "complex": lambda ctx, real, imag: call("as_complex", real.tree, imag.tree),
+    "real_part": lambda ctx, z: attribute(z.tree, "real"),
+    "imag_part": lambda ctx, z: attribute(z.tree, "imag"),
     "bitcast": lambda ctx, x: method(x.tree, "view", dtype_of(ctx.dtype)),
     "reshape": lambda ctx, x: method(x.tree, "reshape", *(ctx.sizes or [()])),
     "transpose": _transpose,

@@ -13,7 +13,7 @@ from cospan.dialects.fixed.rules import RULES
 from cospan.dialects.fixed.words import MAX_NODES, Word, limb_dtypes
 from cospan.graph.collector import paused_collector
 from cospan.ir.builder import Builder, Value
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, refuse_complex
 from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 from cospan.support.errors import CospanError
@@ -28,6 +28,7 @@ def uses_fixed(program: Program) -> bool:
 
 def lower_fixed(program: Program) -> Program:
     """The program with f64 wherever its boundary has fixed point. One that has none is given back."""
+    refuse_complex(program, "a program with fixed point")
     if not uses_fixed(program):
         return program
     with paused_collector(len(program.steps)):

@@ -23,6 +23,8 @@ def write_elements(array: NDArray[Any]) -> str:
     if 3 * array.size > MAX_CHARACTERS:
         raise FormatError(TOO_LONG)
     dtype, values = as_dtype(array.dtype), array.reshape(-1)
+    if dtype.is_complex:  # Each is its real part and then its imaginary part.
+        return write_elements(np.ascontiguousarray(values).view(dtype.part.numpy))
     if not dtype.is_float:
         return ", ".join(map(str, values.tolist()))
     with np.errstate(all="ignore"):
@@ -43,6 +45,8 @@ def _bits(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def read_elements(text: str, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
+    if dtype.is_complex:
+        return read_elements(text, dtype.part, (*shape, 2)).view(dtype.numpy)[..., 0]
     items = text.split(",")
     if not items[-1].strip():
         items.pop()

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from cospan.frontend.text.arrays import TOO_LONG
@@ -18,6 +19,8 @@ from cospan.types.tensors import as_dtype
 TEXT, TENSORS = ".cospan", ".safetensors"
 
 _TEXT_KEY = "cospan"
+_COMPLEX_KEY = "cospan.complex:"
+"""With the name of a tensor: safetensors lacks c128, so its last axis, of 2, holds the parts."""
 _LENGTH_BYTES = 8
 
 
@@ -37,7 +40,6 @@ def fetch(path: Path) -> Document:
 
 def _store_tensors(document: Document, path: Path) -> None:
     from safetensors import SafetensorError
-    from safetensors.numpy import save_file
 
     for name in document.params:
         if name.startswith(CONSTANT_KEYS) or name == "__metadata__":
@@ -46,7 +48,7 @@ def _store_tensors(document: Document, path: Path) -> None:
     text = write(Document(document.graph, document.name), constants)
     with replacing(path) as temporary:
         try:
-            save_file(document.params | constants, temporary, {_TEXT_KEY: text})
+            write_tensors(document.params | constants, temporary, {_TEXT_KEY: text})
         except (SafetensorError, UnicodeError) as error:
             raise FormatError(f"cannot save to {path}: {error}") from None
 
@@ -77,6 +79,14 @@ def _fetch_tensors(path: Path) -> Document:
     return Document(document.graph, document.name, document.params | params)
 
 
+def write_tensors(tensors: dict[str, NDArray[Any]], path: Path, metadata: dict[str, str]) -> None:
+    from safetensors.numpy import save_file
+
+    pairs = {key: np.stack([z.real, z.imag], -1) for key, z in tensors.items() if z.dtype.kind == "c"}
+    marks = {_COMPLEX_KEY + key: "pairs" for key in pairs}
+    save_file(tensors | {key: np.ascontiguousarray(x) for key, x in pairs.items()}, path, metadata | marks)
+
+
 def read_tensors(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
     """The tensors and the metadata of a safetensors file."""
     from safetensors import SafetensorError, safe_open
@@ -85,15 +95,15 @@ def read_tensors(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
         start = raw.read(_LENGTH_BYTES + 1)
     try:
         with safe_open(path, "numpy") as file:
-            keys = file.keys()
-            return {key: _tensor(file, key, path) for key in keys}, file.metadata() or {}
+            keys, metadata = file.keys(), file.metadata() or {}
+            return {key: _tensor(file, key, path, _COMPLEX_KEY + key in metadata) for key in keys}, metadata
     except SafetensorError as error:
         if start[_LENGTH_BYTES:] not in (b"", b"{"):
             raise FormatError(f"{path} is not a safetensors file") from None
         raise FormatError(f"{path} is truncated or damaged: {error}") from None
 
 
-def _tensor(file: Any, key: str, path: Path) -> NDArray[Any]:
+def _tensor(file: Any, key: str, path: Path, is_complex: bool) -> NDArray[Any]:
     try:
         array: NDArray[Any] = file.get_tensor(key)
         as_dtype(array.dtype)
@@ -101,4 +111,6 @@ def _tensor(file: Any, key: str, path: Path) -> NDArray[Any]:
         found = file.get_slice(key)
         kind = f"{found.get_dtype()}{found.get_shape()!s:.80}"
         raise FormatError(f"{path} has the tensor {key!r:.80} as {kind}, which cospan cannot hold") from None
-    return array
+    if is_complex and (array.shape[-1:] != (2,) or array.dtype not in (np.float32, np.float64)):
+        raise FormatError(f"{path} marks the tensor {key!r:.80} as complex, but it is not pairs of floats")
+    return array.view(np.result_type(array, np.complex64))[..., 0] if is_complex else array

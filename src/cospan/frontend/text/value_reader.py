@@ -15,7 +15,7 @@ from cospan.types.fixed import fixed64, fixed128
 from cospan.types.parse import MAX_LENGTH, parse_size
 from cospan.types.placements import Additive, Host, Mirrored, Placement, Replicated
 from cospan.types.tensors import (
-    DTYPES,
+    ALL_DTYPES,
     UNKNOWN,
     DType,
     DtypeType,
@@ -32,7 +32,7 @@ from cospan.types.tensors import (
     tensor_type,
 )
 
-BARE_NAMES: dict[str, Any] = {**{dtype.name: dtype for dtype in DTYPES}, "float": ScalarType()}
+BARE_NAMES: dict[str, Any] = {**{dtype.name: dtype for dtype in ALL_DTYPES}, "float": ScalarType()}
 
 _CONSTRUCTORS: dict[str, tuple[Callable[..., Any], tuple[Any, ...], str]] = {
     "fixed64": (fixed64, (int, int), "(24, 16)"),
@@ -210,7 +210,7 @@ class ValueReader:
 
     def _array(self, dtype: DType, shape: tuple[Any, ...], at: int) -> Constant:
         cursor = self.cursor
-        if dtype not in DTYPES or not all(type(size) is int for size in shape):
+        if dtype not in ALL_DTYPES or not all(type(size) is int for size in shape):
             raise cursor.error("an array has a plain dtype, and numbers as its sizes", at)
         cursor.advance()
         elements = _ELEMENTS.match(cursor.text, cursor.start)

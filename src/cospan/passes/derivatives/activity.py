@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
 from cospan.passes.derivatives.nodes import is_transparent
-from cospan.passes.derivatives.rules import Flags, chosen, is_real
+from cospan.passes.derivatives.rules import Flags, chosen, derivative_of, is_real
 from cospan.support.caches import memoized
 
 _MASKS = frozenset(
@@ -22,6 +22,8 @@ def _masks(node: Node) -> bool:
 
 
 def _is_flat(node: Node) -> bool:
+    if node.op.has(Trait.FLAT) and derivative_of(node.op):  # It is flat on real numbers alone.
+        return not node.types[0].dtype.is_complex
     return node.op.has(Trait.FLAT) or node.op.kind == "stop_gradient"
 
 

@@ -64,13 +64,14 @@ def has_own_derivative(op: Op) -> bool:
 
 
 def has_rule(node: Node) -> bool:
-    """Whether the node is a library definition with a rule of its own."""
-    return bool(node.bodies) and node.op.kind in RULES
+    """Whether the node is a library definition with a rule of its own. Those are for real numbers."""
+    return bool(node.bodies) and node.op.kind in RULES and not node.types[0].dtype.is_complex
 
 
 def is_transparent(node: Node) -> bool:
     """Whether the derivative of the node is that of its body."""
-    return bool(node.bodies) and not node.op.has(Trait.CONTROL) and not has_own_derivative(node.op)
+    is_ruled = has_rule(node) if node.op.kind in RULES else has_own_derivative(node.op)
+    return bool(node.bodies) and not node.op.has(Trait.CONTROL) and not is_ruled
 
 
 def own_arguments(node: Node, args: Sequence[Wire]) -> list[Wire]:

@@ -47,6 +47,8 @@ def require_scalar(op: Op, outputs: Sequence[Type]) -> None:
     loss = outputs[0]
     if isinstance(loss, RecordType) or any(leaf.shape for leaf in leaf_types(loss)):
         raise Mismatch(f"needs a scalar result, but its diagram gives {loss}: sum it, or use cs.vjp", None)
+    if any(leaf.dtype.is_complex for leaf in leaf_types(loss)):
+        raise Mismatch(f"needs a real result, but its diagram gives {loss}: take .real, or use cs.vjp", None)
     if not all(is_real(leaf) or leaf.is_generic for leaf in leaf_types(loss)):
         raise Mismatch(f"needs a float result, but its diagram gives {loss}", None)
 

@@ -49,7 +49,7 @@ def tamed(value: Wire, d: Wire) -> Wire:
 
     Selecting on `d == 0` alone would be shorter, and would make second derivatives wrong at those places.
     """
-    if not dtype_of(value).is_float:
+    if dtype_of(value).kind not in "fc":
         return value
     return where(equals(d, 0) & differs(value, value), 0, value)
 
@@ -66,7 +66,7 @@ def chain_quotient(d: Wire, divisor: Wire) -> Wire:
 
 def is_real(type: TensorType) -> bool:
     """Whether values of this type can vary smoothly."""
-    return type.dtype.is_real
+    return type.dtype.is_inexact
 
 
 def zeros(type: TensorType) -> Wire:

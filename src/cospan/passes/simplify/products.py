@@ -64,7 +64,7 @@ def chain_recipes(program: Program, floats: bool) -> dict[int, Recipe]:
     for root in reversed(products):
         dtype = program.types[root].dtype
         # Half floats round each partial product to a few digits, so their order is never changed.
-        if root in chains.inside or (dtype.is_float and not (floats and dtype.bits >= 32)):
+        if root in chains.inside or (dtype.is_inexact and not (floats and dtype.bits >= 32)):
             continue
         current, factors = chains.ending_at(root)
         shapes = [program.types[wire].shape for wire, _ in factors]

@@ -12,7 +12,7 @@ from cospan.backends.llvm.lowering.scope import Lowering, Rule, Scope
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import Step
 from cospan.backends.llvm.views import Buffer, whole
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, has_complex
 from cospan.types.dims import Size
 
 RULES: dict[str, Rule] = {
@@ -61,6 +61,11 @@ def lower_to_stages(
     program: Program, params: Mapping[str, NDArray[Any]], feedback: Mapping[int, int], fast_math: bool = False
 ) -> Lowered:
     """`feedback` maps the position of an output tensor to that of the input which it replaces."""
+    written = program
+    if has_complex(program):
+        from cospan.backends.llvm.complex.splitting import as_pairs, split_complex
+
+        program, params = split_complex(program), {path: as_pairs(array) for path, array in params.items()}
     lowering = Lowering(_lower, params, Slabs(sum(array.nbytes for array in params.values())), fast_math)
     scope = Scope(lowering)
     state = set(feedback.values())
@@ -75,6 +80,8 @@ def lower_to_stages(
         else Buffer("output", type_.dtype, type_.shape, position)
         for position, type_ in enumerate(program.types[wire] for wire in program.outputs)
     ]
+    for buffer, wire in zip((*inputs, *targets), (*written.inputs, *written.outputs)):
+        buffer.is_complex = written.types[wire].dtype.is_complex
     # What is returned may read the old state, so it is computed first.
     order = sorted(range(len(targets)), key=feedback.__contains__)
     steps = scope.finish([results[position] for position in order], [targets[position] for position in order])

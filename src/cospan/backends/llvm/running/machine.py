@@ -156,7 +156,7 @@ class Machine:
         """The arguments as the trampoline needs them: plain, contiguous and aligned."""
         arrays = []
         for leaf, buffer in zip(leaves, self._arguments, strict=True):
-            dtype, flags = buffer.dtype.numpy, leaf.flags
+            dtype, flags = buffer.seen.dtype.numpy, leaf.flags
             if not (
                 type(leaf) is np.ndarray and leaf.dtype is dtype and flags.c_contiguous and flags.aligned
             ):
@@ -235,12 +235,12 @@ class Machine:
         outputs = self.plan.lowered.outputs
         words = [len(arrays), len(outputs)]
         for buffer, array in zip(self._arguments, arrays, strict=True):
-            words += [self.plan.registers[buffer], id(buffer.dtype.numpy), array.ndim, *array.shape]
+            words += [self.plan.registers[buffer], id(buffer.seen.dtype.numpy), array.ndim, *array.shape]
         for buffer in outputs:
-            shape = tuple(value_of(size, sizes) for size in buffer.shape)
+            shape = tuple(value_of(size, sizes) for size in buffer.seen.shape)
             nbytes = memory.checked_bytes(value_of(buffer.bytes, sizes))
             make: object = memory.guarded if self.guards else np.empty
-            arguments: tuple[object, ...] = shape, buffer.dtype.numpy
+            arguments: tuple[object, ...] = shape, buffer.seen.dtype.numpy
             if nbytes >= memory.RECYCLED_BYTES and not self.guards:
                 make, arguments = arena.recyclers[buffer.position], (*arguments, nbytes)
             registers.kept += [make, arguments]

@@ -27,7 +27,7 @@ from cospan.graph.collector import paused_collector
 from cospan.ir.builder import Value
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, refuse_complex
 from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
@@ -113,6 +113,7 @@ def lower_placed(
     program: Program, floats: Fixed | None, in_the_open: bool = False, check: bool = True
 ) -> Joint:
     """With `in_the_open` one party is shown every value that is tested, so all must be in one process."""
+    refuse_complex(program, "a placed diagram")
     parts, signature = list(programs_in(program)), program.signature
     types = [type for part in parts for type in part.types]
     if any(has_ragged(type.shape) for type in types):

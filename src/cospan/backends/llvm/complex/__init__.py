@@ -1,0 +1,1 @@
+"""Complex numbers as pairs of floats, so that kernels know nothing of them."""

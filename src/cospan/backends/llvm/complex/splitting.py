@@ -1,0 +1,209 @@
+"""Rewrites a program so that each complex wire is two real ones, its planes.
+
+At the boundary, and for a primitive that is called back, a complex tensor is floats with a last axis of 2,
+which is how NumPy lays it out.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import cospan.library  # noqa: F401 (the formulas call NumPy on wires)
+from cospan.backends.llvm.complex.formulas import FORMULAS, WHOLE_POWERS
+from cospan.check.checker import Checker
+from cospan.check.lower import lower
+from cospan.frontend.tracing import trace_graph
+from cospan.ir.builder import Builder, Value
+from cospan.ir.dce import live_steps
+from cospan.ir.op import Op, Primitive
+from cospan.ir.program import Node, Program, has_complex
+from cospan.ir.traits import Trait
+from cospan.ir.type_rules import Use
+from cospan.types.tensors import DType, TensorType, c64
+
+Planes = list[Value]
+"""A real value alone, or the two parts of a complex one."""
+
+_BY_PLANES = ("add", "subtract", "negative", "rint", "where", "sum", "cumsum", "guard")
+"""These treat the two parts alike and apart, as what only moves elements does."""
+
+
+def as_pairs(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind != "c":
+        return array
+    return np.ascontiguousarray(array).view(array.real.dtype).reshape(*array.shape, 2)
+
+
+def paired(type: TensorType) -> TensorType:
+    return TensorType(type.dtype.part, (*type.shape, 2)) if type.dtype.is_complex else type
+
+
+def split_complex(program: Program) -> Program:
+    """The program on floats. Its signature stays the one that callers see."""
+    splitter = _Splitter()
+    types = [program.types[wire] for wire in program.inputs]
+    inputs = [_unpaired(splitter.input(paired(type)), type) for type in types]
+    return splitter.finish(list(map(_interleaved, splitter.run(program, inputs))), program.signature)
+
+
+def _plane_types(types: Iterable[TensorType]) -> list[TensorType]:
+    return [type.with_dtype(type.dtype.part) for type in types for _ in range(1 + type.dtype.is_complex)]
+
+
+def _grouped(planes: Iterable[Value], types: Iterable[TensorType]) -> list[Planes]:
+    remaining = iter(planes)
+    return [[next(remaining) for _ in _plane_types([type])] for type in types]
+
+
+def _flat(values: Iterable[Planes]) -> Planes:
+    return [plane for value in values for plane in value]
+
+
+def _unpaired(pairs: Value, type: TensorType) -> Planes:
+    if not type.dtype.is_complex:
+        return [pairs]
+    return [pairs.slice(-1, part, 1).reshape(type.shape) for part in range(2)]
+
+
+def _interleaved(planes: Planes) -> Value:
+    if len(planes) == 1:
+        return planes[0]
+    real, imag = (plane.reshape((*plane.shape, 1)) for plane in planes)
+    if real.shape[:-1] and (pairs := _source(planes)) is not None:
+        return pairs
+    # Unlike a concatenation this is one loop, so what the parts share is computed once.
+    return (real.builder.arange(2) < 1).where(real, imag)
+
+
+def _source(planes: Planes) -> Value | None:
+    """The pairs that the planes were just taken from, if they were."""
+    slices = [plane.operands[0] for plane in planes if plane.kind == "reshape"]
+    if [
+        (each.kind == "slice" and (each.op["axis"], each.op["start"], each.op["size"])) for each in slices
+    ] != [(len(planes[0].shape), part, 1) for part in range(2)]:
+        return None
+    pairs = slices[0].operands[0]
+    return pairs if pairs is slices[1].operands[0] and pairs.shape == (*planes[0].shape, 2) else None
+
+
+@lru_cache(256)
+def _traced(formula: Callable[..., Any], *types: TensorType) -> Program:
+    return lower(Checker().graph(trace_graph(formula, types, definition=True), types), nested=True)
+
+
+class _Splitter(Builder):
+    def run(self, program: Program, inputs: Sequence[Planes], inside: bool = False) -> list[Planes]:
+        """`inside` a formula, nodes keep the line of the box that it stands for."""
+        values = dict(zip(program.inputs, inputs, strict=True))
+        for node in live_steps(program):
+            if not inside:
+                self.stand_for(node)
+            values.update(zip(node.outputs, self._node(node, [values[wire] for wire in node.inputs])))
+        return [values[wire] for wire in program.outputs]
+
+    def _node(self, node: Node, args: list[Planes]) -> list[Planes]:
+        op, planes, types = node.op, _flat(args), _plane_types(node.types)
+        if node.bodies:
+            return _grouped(self.append(_recounted(node, args), planes, types, _bodies(node)), node.types)
+        if len(planes) == len(args) and len(types) == len(node.types):
+            is_shared = len(types) == 1 and op.kind != "load" and not op.operation.is_users
+            return _grouped(
+                [self.emit(op, planes, *types)] if is_shared else self.append(op, planes, types), types
+            )
+        if (result := self._split(node, args, types[0])) is not None:
+            return [result]
+        takes = tuple(len(arg) == 2 for arg in args)
+        assert isinstance(op.operation, Primitive)
+        called = Op(_on_pairs(op.operation, takes), op.inputs, op.outputs, op.attrs)
+        results = self.append(called, list(map(_interleaved, args)), list(map(paired, node.types)))
+        return list(map(_unpaired, results, node.types))
+
+    def _split(self, node: Node, args: list[Planes], plane: TensorType) -> Planes | None:
+        op, kind, type = node.op, node.op.kind, node.types[0]
+        if kind == "constant":
+            return [self.constant(op["value"].array.real), self.constant(op["value"].array.imag)]
+        if kind == "load":
+            return _unpaired(*self.append(op, (), [paired(type)]), type)
+        if kind == "complex":
+            return [part.broadcast(type.shape) for part in _flat(args)]
+        if kind in ("real_part", "imag_part"):
+            return [args[0][kind == "imag_part"]]
+        if kind == "cast":
+            return self._cast(args[0], type.dtype)
+        if kind in _BY_PLANES or op.has(Trait.LAYOUT | Trait.INDEXING):
+            return [self.emit(op, [arg[side] for arg in args], plane) for side in (0, -1)]
+        if kind not in FORMULAS:
+            return None
+        formula, planes = FORMULAS[kind], _flat(args)
+        if kind == "power" and all(part.known is not None and not part.shape for part in args[1]):
+            formula = WHOLE_POWERS.get(complex(*(part.op["value"].array.item() for part in args[1])), formula)
+        program = _traced(formula, *(part.type for part in planes))
+        return [part.broadcast(type.shape) for part in _flat(self.run(program, [[x] for x in planes], True))]
+
+    def _cast(self, planes: Planes, dtype: DType) -> Planes:
+        if dtype.is_bool:
+            return [planes[0].cast(dtype) | planes[1].cast(dtype)]
+        cast = [plane.cast(dtype.part) for plane in planes]
+        zeros = self.scalar(0, dtype.part).broadcast(planes[0].shape)
+        return [*cast, zeros][: 1 + dtype.is_complex]
+
+
+def _bodies(node: Node) -> tuple[Program, ...]:
+    return tuple(_by_planes(body) if has_complex(body) else body for body in node.bodies)
+
+
+def _by_planes(body: Program) -> Program:
+    splitter, types = _Splitter(), [body.types[wire] for wire in body.inputs]
+    outputs = splitter.run(body, _grouped(map(splitter.input, _plane_types(types)), types))
+    program = splitter.finish(_flat(outputs))
+    return replace(program, signature=replace(program.signature, conditions=body.signature.conditions))
+
+
+def _recounted(node: Node, args: list[Planes]) -> Op:
+    """The label of a branch or a loop, whose attributes count its wires."""
+    op, first = node.op, 0
+    for group in ("carries", "sequences"):
+        if group in op.attrs:
+            op = op.replace(**{group: len(_flat(args[first : first + node.op[group]]))})
+            first += node.op[group]
+    if "starts" in op.attrs:
+        pairs = zip(op["starts"], node.types)
+        op = op.replace(starts=tuple(start for start, type in pairs for _ in _plane_types([type])))
+    return op
+
+
+@cache
+def _on_pairs(primitive: Primitive, takes: tuple[bool, ...]) -> Primitive:
+    """The primitive on the memory of complex tensors. `takes` says which of its operands are such."""
+
+    def infer(use: Use, *types: TensorType) -> tuple[TensorType, ...]:
+        operands = [
+            TensorType(c64.promote_with(type.dtype), type.shape[:-1]) if flag else type
+            for type, flag in zip(types, takes)
+        ]
+        results = primitive.infer(use, *operands)
+        use.operands = ()
+        return tuple(map(paired, results if isinstance(results, tuple) else (results,)))
+
+    def impl(**attrs: Any) -> Callable[..., Any]:
+        assert primitive.impl
+        function = primitive.impl(**attrs)
+
+        def run(*arrays: NDArray[Any]) -> Any:
+            operands = (
+                x.view(np.result_type(x, c64))[..., 0] if flag else x for x, flag in zip(arrays, takes)
+            )
+            results = function(*operands)
+            is_several = isinstance(results, tuple | list)
+            return [as_pairs(np.asarray(y)) for y in results] if is_several else as_pairs(np.asarray(results))
+
+        return run
+
+    name, traits = f"{primitive.name} (complex)", primitive.traits & Trait.MAY_RAISE
+    return Primitive(
+        name, primitive.inputs, primitive.outputs, primitive.defaults, traits, infer=infer, impl=impl
+    )

@@ -19,7 +19,7 @@ _EXPORTS = {
     "ir.program": "Signature",
     "frontend.wire": "Wire",
     "api.diagram": "Diagram",
-    "api.wiring": "Box Copy Discard Id Load Spider Swap",
+    "api.wiring": "Box Copy Discard Id Load Spider Swap mark",
     "api.tracing": "trace",
     "api.control": "cond scan while_loop",
     "api.compiling": "Compiled set_thread_count thread_count",

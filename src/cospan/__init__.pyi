@@ -42,6 +42,7 @@ from cospan.api.wiring import Id as Id
 from cospan.api.wiring import Load as Load
 from cospan.api.wiring import Spider as Spider
 from cospan.api.wiring import Swap as Swap
+from cospan.api.wiring import mark as mark
 from cospan.dialects.ragged.values import Ragged as Ragged
 from cospan.draw.picture import Picture as Picture
 from cospan.frontend.wire import Wire as Wire

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import cospan.library  # noqa: F401 (declares the definitions, and what NumPy's functions do on wires)
@@ -12,8 +12,8 @@ from cospan.backends.executable import Compiled
 from cospan.check.check import check, elaborate, has_deferred
 from cospan.check.checker import Checker
 from cospan.check.naming import name_layers, new_identity, require_distinct_layers, with_new_identities
-from cospan.check.parameters import initial_values, loads
-from cospan.check.parts import name_layers_among, note_places
+from cospan.check.parameters import flatten, initial_values, loads
+from cospan.check.parts import name_layers_among, note_places, relocated
 from cospan.dialects.dialect import Source
 from cospan.dialects.ragged.values import of_examples
 from cospan.dialects.secure import placing
@@ -174,15 +174,63 @@ class Diagram:
         source = Source(self.graph, declared_types(self, types) if types else (), params)
         return pipeline.checked(source).signature
 
-    def init(self, seed: int = 0, *types: Any) -> dict[str, NDArray[Any]]:
-        """Fresh parameters by path. `types` are for layers inside a function that waits for them."""
+    def init(self, seed: int = 0, *types: Any, params: Params = None) -> dict[str, NDArray[Any]]:
+        """The parameters by path: those in `params` as they are, and the others fresh.
+
+        `types` are for layers inside a function that waits for them.
+        """
         graph = self.graph
         if types or has_deferred(graph):
             graph = check(graph, declared_types(self, types) if types else ()).graph
         graph = name_layers(graph)
         require_distinct_layers(graph)
+        values = initial_values(
+            loads(graph), seed, {} if params is None else relocated(graph, flatten(params))
+        )
         note_places(graph)
-        return initial_values(loads(graph), seed)
+        return values
+
+    def paths(self, pattern: str = "*") -> list[str]:
+        """The paths that a pattern matches, in which `*` is any text. Of nested matches the outermost counts."""
+        from cospan.passes.editing import selection
+
+        return selection.paths(self.graph, pattern)
+
+    def __getitem__(self, path: str) -> Diagram:
+        """The layer at a path. It runs with the parameters of the whole."""
+        from cospan.passes.editing.cutting import excerpt
+
+        op = excerpt(self.graph, path)
+        return boxed(op, None if is_scope(op) else op.name, caller())
+
+    __iter__ = None  # Python would otherwise count through `__getitem__`.
+
+    def replace(self, changes: Mapping[str, Diagram | Callable[[Diagram], Diagram]]) -> Diagram:
+        """The diagram with another at each path: the one given, or what a function makes of the old one."""
+        from cospan.passes.editing.replacing import replace
+
+        if not isinstance(changes, Mapping):
+            raise CheckError(f"replace takes a dict by path, not {changes!r:.80}")
+        return self._changed(replace(self.graph, {key: _change(key, new) for key, new in changes.items()}))
+
+    def tap(self, *patterns: str) -> Diagram:
+        """The diagram with one more output, the last: a dict of the values at these paths."""
+        from cospan.passes.editing.taps import tap
+
+        return Diagram(tap(self.graph, patterns), self.name)
+
+    def patch(self, *patterns: str) -> Diagram:
+        """The diagram with one more input, the last: a dict of what stands in for the values at these paths."""
+        from cospan.passes.editing.taps import patch
+
+        return Diagram(patch(self.graph, patterns), self.name)
+
+    def split(self, path: str) -> tuple[Diagram, Diagram]:
+        """What computes the layer at a path, and the rest. The first `>>` the second computes the whole."""
+        from cospan.passes.editing.cutting import split
+
+        before, after = split(self.graph, path)
+        return Diagram(before), Diagram(after)
 
     @overload
     def __call__(self, x: Like, /, *args: object, params: Params = None) -> Like: ...  # type: ignore[overload-overlap]
@@ -312,6 +360,20 @@ class Configurable(Diagram):
 def boxed(op: Op, name: str | None = None, origin: Origin | None = None) -> Diagram:
     """The diagram of one box."""
     return Diagram(single(op, op.inputs, op.outputs, origin), name)
+
+
+def _change(path: str, new: Diagram | Callable[[Diagram], Diagram]) -> Callable[[Graph[Op]], Graph[Op]]:
+    def change(old: Graph[Op]) -> Graph[Op]:
+        name = old.labels[0].name if len(old.boxes) == 1 else None
+        image: object = new if isinstance(new, Diagram) or not callable(new) else new(Diagram(old, name))
+        if not isinstance(image, Diagram):
+            cause = f"{path!r} is replaced by a diagram, or by a function from the old diagram to one"
+            raise CheckError(
+                f"{cause}, not by {image!r:.80}; make a function on arrays a diagram with cs.trace"
+            )
+        return image.graph
+
+    return change
 
 
 def declared_types(diagram: Diagram, types: Sequence[Any]) -> tuple[Type, ...]:

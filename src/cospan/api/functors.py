@@ -14,8 +14,9 @@ from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import single
 from cospan.ir.op import Op, distinct_ops, make_op
 from cospan.ir.structure import call_op, is_scope
+from cospan.passes.editing.replacing import replace_at
 from cospan.passes.rewriting.deferred import change_all, traced
-from cospan.passes.rewriting.nested import keep_names, replace_at
+from cospan.passes.rewriting.nested import keep_names
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
 from cospan.support.settings import whole

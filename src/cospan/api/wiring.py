@@ -8,10 +8,11 @@ from typing import Any
 from cospan.api.diagram import Diagram, checked_name
 from cospan.graph import wiring
 from cospan.ir.op import make_op
+from cospan.ir.structure import mark_op
 from cospan.support.errors import CheckError, caller
 from cospan.types.tensors import OpaqueType, TensorType, Type, as_type
 
-__all__ = ["Box", "Copy", "Discard", "Id", "Load", "Spider", "Swap"]
+__all__ = ["Box", "Copy", "Discard", "Id", "Load", "Spider", "Swap", "mark"]
 
 
 class Id(Diagram):
@@ -84,3 +85,8 @@ class Load(Diagram):
             init = (init[0], float(init[1]))
         op = make_op("load", path=checked_name(path), type=declared, init=init)
         super().__init__(wiring.single(op, 0, 1, caller()))
+
+
+def mark(name: str) -> Diagram:
+    """A wire with a name, by which `tap`, `patch`, `replace` and `split` find it. It computes nothing."""
+    return Diagram(wiring.single(mark_op(checked_name(name)), 1, 1, caller()), name)

@@ -10,7 +10,7 @@ from cospan.ir.op import Op
 from cospan.support.caches import memoized
 from cospan.types.dims import Dim, Size, same_shape, symbols
 from cospan.types.patterns import Bindings, is_generic, parts, symbols_of
-from cospan.types.tensors import UNKNOWN, DType, DtypeVar, ShapeVar, TensorType, Type, has_rank
+from cospan.types.tensors import UNKNOWN, DType, DtypeVar, RecordType, ShapeVar, TensorType, Type, has_rank
 
 
 @memoized
@@ -98,6 +98,12 @@ class Guess:
                 return False
             self.types[port] = pair[1]
             return True
+        if pair and isinstance(pair[0], RecordType) and pair[0] in self.types:  # It needs one more field.
+            port = self.types.index(pair[0])
+            if self.given[port] is UNKNOWN and isinstance(pair[1], RecordType):
+                if pair[0].fields.keys() < pair[1].fields.keys():
+                    self.types[port] = pair[1]
+                    return True
         for first, second in (pair, pair[::-1]) if pair else ():
             bindings = self.learned(first, second)
             narrowed = list(map(bindings.apply, self.types)) if bindings else self.types

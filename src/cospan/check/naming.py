@@ -172,7 +172,12 @@ class _Scope:
         uses = list(self.walk(graph, set()))
         taken = {str(op.attrs.get("prefix") or op.attrs.get("path")).partition(".")[0] for op, _ in uses}
         counters: dict[str, Iterator[int]] = {}
-        prefixes: dict[object, str] = {}
+        # An edit may have fixed the number of a layer at one of its uses, which then holds for all.
+        prefixes: dict[object, str] = {
+            op["layer"][0]: op["prefix"]
+            for op, _ in uses
+            if _is_layer(op) and op["layer"][1] and op["prefix"]
+        }
         owners: dict[str, tuple[object, Origin | None]] = {}
         for op, origin in uses:
             if id(op) in self.layers or op.kind == "load":

@@ -136,17 +136,26 @@ def loads_of(op: Op) -> dict[str, Op]:
     }
 
 
-def initial_values(found: Mapping[str, Op], seed: int) -> dict[str, NDArray[Any]]:
+def initial_values(found: Mapping[str, Op], seed: int, given: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     """Each value depends only on the seed and its own path, so a new layer changes no other."""
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise CheckError(f"a seed is an integer from 0 up, not {seed!r:.80}")
     chosen = _by_full_path(found)
     for path, load in chosen.items():
         type = load["type"]
-        if not isinstance(type, TensorType) or type.is_generic or symbols_of([type]):
+        if path in given:
+            tree = ParamTree({path: given[path]})
+            try:
+                load_type(load.replace(path=path), tree, tree, "")
+            except Mismatch as error:
+                raise CheckError(f"{error.headline}: leave it out, to have it made anew") from None
+        elif not isinstance(type, TensorType) or type.is_generic or symbols_of([type]):
             hint = suggestion(path, chosen.keys() - {path}) if type is None else f", not {type}"
             raise CheckError(f"cannot initialise {path!r}: its Load needs a type with known sizes{hint}")
-    return {path: _initial(path, load, int(seed)) for path, load in chosen.items()}
+    return {
+        path: given[path] if path in given else _initial(path, load, int(seed))
+        for path, load in chosen.items()
+    }
 
 
 def _initial(path: str, load: Op, seed: int) -> NDArray[Any]:

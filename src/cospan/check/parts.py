@@ -5,8 +5,9 @@ notes on each layer where it put that layer's parameters, and a later use of the
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
+from typing import TypeVar
 
 from cospan.check.naming import Named, NamedGraph, Paths, layers_of, name_layers, named_as
 from cospan.check.parameters import loads
@@ -15,6 +16,8 @@ from cospan.ir.op import Op
 from cospan.ir.structure import joined_path
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
+
+V = TypeVar("V")
 
 
 def _layers(named: Graph[Op]) -> list[Named]:
@@ -43,6 +46,23 @@ def note_places(named: Graph[Op]) -> None:
         places.setdefault((id(layer.identity), layer.name), (layer, set()))[1].add(place)
     for layer, found in places.values():
         layer.identity.homes.setdefault((layer.name, paths), set()).add(frozenset(found))
+
+
+def relocated(named: Graph[Op], given: Mapping[str, V]) -> dict[str, V]:
+    """Parameters by their paths in this graph, though they were made where its layers had other numbers."""
+    keys, moves = frozenset(given), dict[str, str]()
+    for layer in _layers(named):
+        homes = {
+            p: found for (name, p), found in layer.identity.homes.items() if name == layer.name and p <= keys
+        }
+        places = frozenset().union(*homes[max(homes, key=len)]) if homes else ()
+        if places and layer.prefix not in places:
+            if len(places) > 1:
+                raise _ambiguous(layer)
+            moves[f"{min(places)}."] = f"{layer.prefix}."
+    stays = {key: value for key, value in given.items() if not key.startswith((*moves, *moves.values()))}
+    moved = ((key, old) for key in given for old in moves if key.startswith(old))
+    return stays | {moves[old] + key.removeprefix(old): given[key] for key, old in moved}
 
 
 def name_layers_among(graph: Graph[Op], given: Collection[str]) -> Graph[Op]:

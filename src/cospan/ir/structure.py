@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cospan.graph.hypergraph import Graph
+from cospan.graph.wiring import identity
 from cospan.ir.op import REQUIRED, Op, Operation, declare, make_op
 from cospan.ir.traits import Trait
 
@@ -96,6 +97,11 @@ BODIES = {
 
 def call_op(body: Graph[Op], **attrs: Any) -> Op:
     return make_op(CALL, len(body.inputs), body=body, **attrs)
+
+
+def mark_op(name: str) -> Op:
+    """A named box with only a wire in it, so that nothing is left of it once it is opened."""
+    return call_op(identity(1), name=name)
 
 
 def is_scope(op: Op) -> bool:

@@ -3,6 +3,7 @@
 from cospan.library import (  # noqa: F401
     assignment,
     creation,
+    edits,
     einsum,
     elementary,
     indexing,

@@ -230,11 +230,26 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> Wire:
-    (queries, width), (keys, key_width) = last_axes(q, 2), last_axes(k, 2, port=1)
-    agree(key_width, width, "keys as wide as its queries,", 1)
+    queries, keys = last_axes(q, 2)[0], last_axes(k, 2, port=1)[0]
     agree(last_axes(v, 2, port=2)[0], keys, "as many values as keys,", 2)
     dtype = float_dtype(q, k, v)
     q, k, v = (cast(x, working(dtype)) for x in (q, k, v))
+    scores = masked_scores(q, k, mask, causal, scale, window, softcap)
+    sees_a_key = mask is None and (not (causal or window is not None) or same(queries, keys))
+    return cast((softmax(scores) if sees_a_key else masked_softmax(scores)) @ v, dtype)
+
+
+def masked_scores(
+    q: Wire,
+    k: Wire,
+    mask: Wire | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> Wire:
+    (queries, width), (keys, key_width) = last_axes(q, 2), last_axes(k, 2, port=1)
+    agree(key_width, width, "keys as wide as its queries,", 1)
     if scale is not None:
         factor: Any = number("scale", scale)
     elif isinstance(width, int):
@@ -254,15 +269,19 @@ def attention(
         )
     elif mask is not None:
         scores = scores + cast(mask, dtype_of(scores))
-    banded = causal or window is not None
-    if banded:  # The queries are the last positions, as when earlier keys come from a cache.
+    if (
+        causal or window is not None
+    ):  # The queries are the last positions, as when earlier keys come from a cache.
         own = column(queries) if same(queries, keys) else column(queries) - queries + keys
         if causal:
             scores = where(positions(keys) <= own, scores, -math.inf)
         if window is not None:
             scores = where(absolute(own - positions(keys)) < count("window", window, 1), scores, -math.inf)
-    if mask is None and (not banded or same(queries, keys)):
-        return cast(softmax(scores) @ v, dtype)
+    return scores
+
+
+def masked_softmax(scores: Wire) -> Wire:
+    """A row that is masked throughout gives zeros."""
     weights = exp(scores - _finite_peak(scores, -1))
     sums = total(weights, -1, keepdims=True)
-    return cast((weights / where(equals(sums, 0), 1, sums)) @ v, dtype)
+    return weights / where(equals(sums, 0), 1, sums)

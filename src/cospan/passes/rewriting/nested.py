@@ -1,28 +1,22 @@
 """What rules and functors need to know of boxes inside boxes: scopes, the types in them, and layer names."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cospan.check.check import check
 from cospan.check.checked import Checked
 from cospan.check.checker import Checker
-from cospan.check.diagnostics import title
 from cospan.check.inference import Guess, declared_inputs
 from cospan.check.naming import contains, name_layers
-from cospan.check.paths import Match
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import single
 from cospan.ir.attributes import free_dims, relabelled
 from cospan.ir.op import Op, distinct_ops
-from cospan.ir.structure import BODIES, call_op, is_scope, joined_path
-from cospan.support.errors import CheckError, suggestion
+from cospan.ir.structure import BODIES, call_op, is_scope
 from cospan.types.tensors import UNKNOWN, NatType, ScalarType, Type
 
 Types = tuple[Type, ...]
-
-_MAX_SUGGESTED = 5000
 
 
 def declares_types(graph: Graph[Op]) -> bool:
@@ -108,47 +102,15 @@ def keep_names(before: Graph[Op], after: Graph[Op]) -> Graph[Op]:
     return _pinned(after, old, ())
 
 
-def replace_at(graph: Graph[Op], patterns: Sequence[str], change: Callable[[Op, str], Op]) -> Graph[Op]:
-    """Changes each outermost box whose path matches a pattern. A pattern that matches none is refused."""
-    done: dict[tuple[int, int, tuple[Match, ...]], Graph[Op]] = {}
-    found: set[str] = set()
-
-    def visit(level: Graph[Op], named: Graph[Op], matches: tuple[Match, ...]) -> Graph[Op]:
-        shown = {id(op): given for op, given in zip(level.labels, named.labels)}
-
-        def changed(op: Op) -> Op:
-            given = shown[id(op)]
-            names = [] if is_scope(op) else [title(given), op.name]
-            # The paths of parameters leave out loops, and definitions that have no prefix.
-            inner = tuple(
-                match.inside(names if given.attrs.get("prefix") else [*names, None]) for match in matches
-            )
-            bodies = {name: visit(body, given[name], inner) for name, body in op.graphs.items()}
-            here = [text for text, m in zip(patterns, matches) if text in names or m.inside(names).is_whole]
-            if here:
-                found.update(here)
-                return change(op, here[0])
-            return op if all(bodies[name] is op[name] for name in bodies) else op.replace(**bodies)
-
-        if (key := (id(level), id(named), matches)) not in done:
-            done[key] = relabelled(level, changed)
-        return done[key]
-
-    result = visit(graph, name_layers(graph), tuple(map(Match.start, patterns)))
-    for text in patterns:
-        if text not in found:
-            known = itertools.islice(_box_paths(name_layers(graph), ""), _MAX_SUGGESTED)
-            raise CheckError(f"no box has the path {text!r}{suggestion(text, known)}")
-    return keep_names(graph, result)
+def pin_names(before: Graph[Op], after: Graph[Op]) -> Graph[Op]:
+    """As `keep_names`, for a part of `before`: its layers hold their numbers among any parameters."""
+    return _pinned(after, dict(_numbered(before, name_layers(before), (), set())), ())
 
 
-def _box_paths(named: Graph[Op], prefix: str) -> Iterator[str]:
-    for op in distinct_ops(named):
-        path = joined_path(prefix, title(op))
-        if not is_scope(op):
-            yield path
-        for body in op.graphs.values():
-            yield from _box_paths(body, path if op.attrs.get("prefix") else prefix)
+def loses_layers(before: Graph[Op], after: Graph[Op]) -> bool:
+    """Whether a layer of `before` that has no name is not in `after`."""
+    old, new = (dict(_numbered(each, name_layers(each), (), set())) for each in (before, after))
+    return not old.keys() <= new.keys()
 
 
 def _numbered(graph: Graph[Op], named: Graph[Op], path: tuple[Any, ...], seen: set[Any]) -> Iterator[Any]:

@@ -191,7 +191,7 @@ class Diagram:
         return values
 
     def paths(self, pattern: str = "*") -> list[str]:
-        """The paths that a pattern matches, in which `*` is any text. Of nested matches the outermost counts."""
+        """The paths that a pattern matches, the outermost where matches nest. `*` is any text."""
         from cospan.passes.editing import selection
 
         return selection.paths(self.graph, pattern)
@@ -220,7 +220,7 @@ class Diagram:
         return Diagram(tap(self.graph, patterns), self.name)
 
     def patch(self, *patterns: str) -> Diagram:
-        """The diagram with one more input, the last: a dict of what stands in for the values at these paths."""
+        """The diagram with one more input, the last: a dict to use in place of the values at these paths."""
         from cospan.passes.editing.taps import patch
 
         return Diagram(patch(self.graph, patterns), self.name)

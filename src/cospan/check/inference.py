@@ -99,11 +99,10 @@ class Guess:
             self.types[port] = pair[1]
             return True
         if pair and isinstance(pair[0], RecordType) and pair[0] in self.types:  # It needs one more field.
-            port = self.types.index(pair[0])
-            if self.given[port] is UNKNOWN and isinstance(pair[1], RecordType):
-                if pair[0].fields.keys() < pair[1].fields.keys():
-                    self.types[port] = pair[1]
-                    return True
+            port, wider = self.types.index(pair[0]), getattr(pair[1], "fields", {})
+            if self.given[port] is UNKNOWN and pair[0].fields.keys() < wider.keys():
+                self.types[port] = pair[1]
+                return True
         for first, second in (pair, pair[::-1]) if pair else ():
             bindings = self.learned(first, second)
             narrowed = list(map(bindings.apply, self.types)) if bindings else self.types

@@ -41,7 +41,7 @@ def test_paths_are_the_outermost_matches_in_order():
 
 @pytest.mark.parametrize("method", ["paths", "__getitem__", "tap", "patch", "split"])
 def test_a_pattern_that_matches_nothing_is_refused_with_the_nearest(method):
-    with pytest.raises(cs.CheckError, match="no box has the path 'h.1.mpl'; did you mean 'h.1.mlp'"):
+    with pytest.raises(cs.CheckError, match=r"no box has the path 'h.1.mpl'; did you mean 'h.1.mlp'"):
         getattr(GPT, method)("h.1.mpl")
     with pytest.raises(cs.CheckError, match="a path is a string"):
         getattr(GPT, method)(3)

@@ -26,7 +26,7 @@ def _several(pattern: str, found: Sequence[Place]) -> CheckError:
 
 
 def excerpt(graph: Graph[Op], pattern: str) -> Op:
-    """The box at a path. One from inside a layer has an absolute prefix, and so finds its parameters anywhere."""
+    """The box at a path. One from inside a layer gets an absolute prefix, to find its parameters."""
     found = visible(traced(graph), pattern)
     path, site, trail, prefix = found[0]
     if any((place.path, place.site.named) != (path, site.named) for place in found):

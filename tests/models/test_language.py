@@ -115,7 +115,11 @@ def test_generation_stops_at_the_end_token(tiny, tmp_path):
         ("a", {"top_p": 0}, "top_p"),
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"chat": True}, "no chat template"),
-        (["a", "b"], {}, "a prompt is text"),
+        ([1, 2], {}, "a prompt is text"),
+        (["a", ""], {}, "empty"),
+        ("a", {"stop": ""}, "stop is a text"),
+        ("a", {"min_p": 2}, "min_p is a number from 0 to 1"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty is a number above 0"),
     ],
 )
 def test_bad_requests(tiny, prompt, options, message):

@@ -17,7 +17,7 @@ from cospan.analysis.axes import is_linear, keeps_zero, labels_of
 from cospan.ir.attributes import dims_of
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Constant, make_op
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, symbols_in
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, exact_quotient, product, same, symbols
 from cospan.types.tensors import TensorType
@@ -62,7 +62,7 @@ class Proof:
         for node in live_steps(program):
             for part in self._parts(node):
                 part = self._with_totals(part)
-                roles = self._control(part) if part.bodies else [self._primitive(part)]
+                roles = self._control(part) if part.bodies else [self._primitive(part)] * len(part.outputs)
                 self.roles.update(zip(part.outputs, roles))
                 self.steps.append(part)
         return [self.roles[wire] for wire in program.outputs]
@@ -141,10 +141,13 @@ class Proof:
             and not self._row_axes(node.types[0])
         )
 
+    def _is_sized_by_rows(self, node: Node) -> bool:
+        return self.dim.name in dims_of(node.op) and node.op.kind not in ("reshape", "broadcast_to")
+
     def _primitive(self, node: Node) -> Role:
         kind, roles = node.op.kind, [self.roles[wire] for wire in node.inputs]
         has_rows = any(isinstance(role, Rows) for role in roles)
-        if self.dim.name in dims_of(node.op) and kind not in ("reshape", "broadcast_to"):
+        if self._is_sized_by_rows(node):
             if kind != "size":
                 raise self.refusal(node, "depends on where in the batch a row lies, as random draws do")
             if not self.allowed.sums:
@@ -213,7 +216,10 @@ class Proof:
             return self._steered(node, roles[0], [self._either(node, *pair) for pair in branches])
         count = node.op["carries"]
         carry, rest = roles[:count], roles[count:]
-        for port in range(node.op.attrs.get("sequences", 0)):
+        sequences = node.op.attrs.get("sequences", 0)
+        if sequences and not count and self._is_map(node, rest[:sequences], rest[sequences:]):
+            return [Rows(0, self._run(rest[:sequences]))] * len(node.outputs)
+        for port in range(sequences):
             if isinstance(rows := rest[port], Rows):
                 if not rows.axis:
                     raise self.refusal(node, "runs along the batch axis")
@@ -226,6 +232,17 @@ class Proof:
         if node.op.kind == "while_loop":
             return self._steered(node, self._body(node, 0, [*carry, *rest])[0], carry)
         return [*carry, *(r._replace(axis=r.axis + 1) if isinstance(r, Rows) else r for r in results[count:])]
+
+    def _is_map(self, node: Node, sequences: Sequence[Role], others: Sequence[Role]) -> bool:
+        """Whether a scan with no carries takes the rows one by one, and knows of no other row."""
+        return (
+            all(isinstance(role, Rows) and role == Rows(0, self._run(sequences)) for role in sequences)
+            and all(role in ("zero", "same") for role in others)
+            and self.dim not in symbols_in(node.bodies[0])
+        )
+
+    def _run(self, roles: Sequence[Role]) -> Size | None:
+        return roles[0].run if isinstance(roles[0], Rows) else None
 
     def _steered(self, node: Node, flag: Role, results: list[Role]) -> list[Role]:
         has_rows = any(role not in _ALIKE for role in results)

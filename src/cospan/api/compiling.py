@@ -45,22 +45,22 @@ def compile_for(device: object, source: Source, name: str | None, options: Optio
     compiled = pipeline.compile(source, NATIVE, options)
     if not options.state and not SECURE.applies(source):  # Secrets never travel.
         arrays = Entry(compiled.signature).bind_params(options.params)
-        checksums = {path: _checksum(array) for path, array in arrays.items()}
+        checksums = {path: checksum(array) for path, array in arrays.items()}
         _RECIPES[compiled] = Recipe(source.graph, name, source.types, arrays, checksums)
     return compiled
 
 
-def _checksum(array: Array) -> int:
-    checksum = zlib.crc32(np.ravel(array, "K").view(np.uint8).data)
+def checksum(array: Array) -> int:
+    value = zlib.crc32(np.ravel(array, "K").view(np.uint8).data)
     release_pages(array)
-    return checksum
+    return value
 
 
 def recipe_of(compiled: Compiled) -> Recipe:
     if (recipe := _RECIPES.get(compiled)) is None:
         cause = "code that is placed, or compiled with state= or for a device, cannot travel"
         raise CheckError(f"{cause}: pass the diagram, and each worker compiles it")
-    for path, checksum in recipe.checksums.items():
-        if _checksum(recipe.params[path]) != checksum:
+    for path, before in recipe.checksums.items():
+        if checksum(recipe.params[path]) != before:
             raise CheckError(f"the parameter {path!r} was written to after compiling: compile again")
     return recipe

@@ -40,7 +40,7 @@ def load(name: str | os.PathLike[str], *, device: str | None = None) -> Model:
     checkpoint = Checkpoint(name)
     kind = checkpoint.config.get("model_type", str)
     if kind in FAMILIES:
-        return cast("Model", LanguageModel(checkpoint, FAMILIES[kind], device))
+        return cast("Model", LanguageModel.from_checkpoint(checkpoint, FAMILIES[kind], device))
     if kind == "bert":
         from cospan.models.encoder import Encoder
 

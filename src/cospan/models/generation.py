@@ -1,12 +1,25 @@
-"""A model's own rules for its text, from `generation_config.json`: where it ends, and what it avoids."""
+"""A text as it is written, under a model's own rules: where it ends, and what it avoids."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cospan import CospanError, FormatError
 from cospan.models.checkpoint import Checkpoint
+from cospan.models.codec import Codec
+from cospan.models.config import Config
+from cospan.models.sampling import Sampler, require_number
+
+Stop = str | int | Sequence[str | int] | None
+
+_LEAD = 8
+"""So many tokens of the prompt settle how the text after them is decoded."""
 
 _NEUTRAL = {
     "guidance_scale": 1,
@@ -24,12 +37,23 @@ _NEUTRAL = {
 """The options that are not implemented, each with the value at which it changes nothing."""
 
 
+def generation_config(checkpoint: Checkpoint) -> Config:
+    has_own = checkpoint.find("generation_config.json") is not None
+    return checkpoint.options("generation_config.json") if has_own else checkpoint.config
+
+
+def start_token(checkpoint: Checkpoint) -> int:
+    """The one that an encoder-decoder's text begins with."""
+    for config in (generation_config(checkpoint), checkpoint.config):
+        if type(start := config.options.get("decoder_start_token_id")) is int:
+            return start
+    raise FormatError(f"{checkpoint.config.source} has no 'decoder_start_token_id'")
+
+
 class GenerationRules:
     """They change the logits in transformers' order, before a token is chosen."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
-        has_own = checkpoint.find("generation_config.json") is not None
-        config = checkpoint.options("generation_config.json") if has_own else checkpoint.config
+    def __init__(self, config: Config, vocabulary: int) -> None:
         self._config, self._vocabulary = config, vocabulary
         for name, neutral in _NEUTRAL.items():
             config.choose(name, neutral)
@@ -45,6 +69,12 @@ class GenerationRules:
         words = (self._words("bad_words_ids", entry) for entry in config.get("bad_words_ids", list, []))
         self._banned = [ids for ids in words if len(ids) > 1 or ids[0] not in self.stops]
 
+    def with_options(self, repetition_penalty: float | None) -> GenerationRules:
+        require_number("repetition_penalty", repetition_penalty, float, math.ulp(0))
+        rules = copy.copy(self)
+        rules._penalty = repetition_penalty or self._penalty
+        return rules
+
     def require_no_beams(self) -> None:
         """For a caller who does not say how to choose a token."""
         if (beams := self._config.get("num_beams", int, 1)) > 1:
@@ -55,7 +85,7 @@ class GenerationRules:
         self, logits: NDArray[np.float32], ids: Sequence[int], written: int, is_last: bool
     ) -> NDArray[np.float32]:
         """The logits of the token after `ids`, of which the model has `written` the last few."""
-        logits = np.array(logits)
+        logits = np.array(logits, np.float32)
         for words, bias in self._biases:
             logits[words[-1]] += bias if _ends_in(ids, words[:-1]) else 0
         if self._penalty != 1:
@@ -103,3 +133,66 @@ class GenerationRules:
 
 def _ends_in(ids: Sequence[int], words: Sequence[int]) -> bool:
     return not words or ids[-len(words) :] == words
+
+
+@dataclass
+class Text:
+    """It is done after `count` tokens, before one of the `ends`, or once it has one of the `strings`."""
+
+    prompt: list[int]
+    source: list[int] | None
+    count: int
+    rules: GenerationRules
+    sampler: Sampler
+    ends: list[int]
+    strings: list[str]
+    codec: Codec
+
+    def __post_init__(self) -> None:
+        self.ids, self.is_done = list(self.prompt), not self.count
+        self.read = len(self.ids)
+        """How many of the ids the model has been given."""
+
+    @property
+    def written(self) -> list[int]:
+        return self.ids[len(self.prompt) :]
+
+    def add(self, logits: NDArray[np.float32]) -> list[int]:
+        """Chooses the next token. It gives that, or nothing if it is an end."""
+        self.read, written = len(self.ids), len(self.ids) - len(self.prompt)
+        is_last = written == self.count - 1
+        token = self.sampler(self.rules.applied(logits, self.ids, written, is_last))
+        if token in self.ends:
+            self.is_done = True
+            return []
+        self.ids.append(token)
+        text = self.codec.added(self.prompt[-_LEAD:], self.written) if self.strings else ""
+        self.is_done = is_last or any(string in text for string in self.strings)
+        return [token]
+
+
+def split_stops(stop: Stop) -> tuple[list[str], list[int]]:
+    """The texts, and the token ids."""
+    stops = [] if stop is None else stop if isinstance(stop, list | tuple | set) else [stop]
+    strings, ids = [each for each in stops if isinstance(each, str)], [s for s in stops if type(s) is int]
+    if "" in strings or len(strings) + len(ids) < len(stops):
+        raise CospanError(
+            f"stop is a text that is not empty, a token id, or a list of those, not {stop!r:.80}"
+        )
+    return strings, ids
+
+
+def until(pieces: Iterable[str], strings: Sequence[str]) -> Iterator[str]:
+    """The text before the first of the strings. What may be the start of one is held back."""
+    text = ""
+    for piece in pieces:
+        text += piece
+        if found := [text.index(string) for string in strings if string in text]:
+            text = text[: min(found)]
+            break
+        starts = (k for k in range(len(text)) if any(string.startswith(text[k:]) for string in strings))
+        if safe := next(starts, len(text)):
+            yield text[:safe]
+            text = text[safe:]
+    if text:
+        yield text

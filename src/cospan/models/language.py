@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import copy
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, Unpack
+from typing import TYPE_CHECKING, NoReturn, Self, TypedDict, Unpack, cast, overload
 
 import numpy as np
 
-from cospan import CospanError
-from cospan.models.chat import chat_prompt
+from cospan import CheckError, CospanError, Diagram, Dim
+from cospan.api.compiling import checksum
+from cospan.check.arguments import as_array
+from cospan.check.parameters import flatten
+from cospan.models.boundary import boundary_of
 from cospan.models.checkpoint import Checkpoint
+from cospan.models.codec import Codec, Foreign, Messages, StoredCodec, as_codec
 from cospan.models.config import Config
 from cospan.models.decoder import Decoder
-from cospan.models.generation import GenerationRules
-from cospan.models.incremental import step_diagram
-from cospan.models.pretrained import Pretrained, Weights
+from cospan.models.generation import (
+    GenerationRules,
+    Stop,
+    Text,
+    generation_config,
+    split_stops,
+    start_token,
+    until,
+)
+from cospan.models.pretrained import Weights, used_weights
+from cospan.models.runner import Runner
 from cospan.models.sampling import Sampler, require_number
+from cospan.models.saving import Architecture, save
+from cospan.support.errors import suggestion
+from cospan.support.progress import progress_bar
 
-Prompt = str | Sequence[Mapping[str, str]]
+Prompt = str | Messages
 
-_PREFILL = 512
-"""The most tokens in one step, which bounds the memory for a long prompt."""
-
-_WINDOW = 32
-"""The cache is read in multiples of this, so that most steps have the shapes of the one before."""
-
-_DEVICE_WINDOW = 256
-"""The same for a framework's compiler, which may compile anew for each shape."""
-
-_FIRST_ROOM = 256
+_BATCH = 32
+"""The most texts that are written at once, which bounds the memory of their caches."""
 
 _HEAD = "lm_head.weight"
 
 
-def _fitted(checkpoint: Checkpoint, build: Callable[[Config], Decoder]) -> tuple[Decoder, Weights]:
+def _fitted(checkpoint: Checkpoint, build: Callable[[Config], Decoder]) -> tuple[Decoder, Config, Weights]:
     """A tied matrix may be stored under either name. Two that differ are never tied."""
     config = checkpoint.config
     decoder = build(config)
@@ -43,62 +53,121 @@ def _fitted(checkpoint: Checkpoint, build: Callable[[Config], Decoder]) -> tuple
     if _HEAD in stored and _HEAD not in decoder.diagram.check().params:
         table = stored.setdefault(decoder.table, stored[_HEAD])
         if not np.array_equal(table, stored[_HEAD]):
-            decoder = build(Config({**config.options, "tie_word_embeddings": False}, config.source))
-    return decoder, stored
+            config = Config({**config.options, "tie_word_embeddings": False}, config.source)
+            decoder = build(config)
+    return decoder, config, stored
 
 
-class Sampling(TypedDict, total=False):
-    """The keywords of `LanguageModel.stream`."""
+class Choosing(TypedDict, total=False):
+    """The keywords of `LanguageModel.tokens`."""
 
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     seed: int | None
-    chat: bool
+    repetition_penalty: float | None
+    stop: Stop
 
 
-class _Stepper:
-    """The step at one set of weights. A compiled step owns its cache, so each text takes its own."""
+class LanguageModel:
+    """Writes text with a `diagram` that maps token ids `[b, t]` to logits `[b, t, vocabulary]`.
 
-    def __init__(self, decoder: Decoder, params: Weights, device: str | None) -> None:
-        self.diagram, self.cache = step_diagram(decoder, params)
-        self.params, self.device = params, device
-        self.idle: list[Any] = []
-
-    def take(self) -> Any:
-        with contextlib.suppress(IndexError):
-            return self.idle.pop()
-        return self.diagram.compile(params=self.params, state={0: 0}, device=self.device)
-
-    def make_room(self, step: Any, filled: int, capacity: int) -> None:
-        old, cache = step.state[0] if filled else {}, {}
-        for name, type in self.cache.fields.items():
-            shape: Any = getattr(type, "shape", ())
-            cache[name] = np.zeros((*shape[:-2], capacity, shape[-1]), getattr(type, "dtype", None))
-            if filled:
-                cache[name][..., :filled, :] = old[name][..., :filled, :]
-        step.set_state({0: cache})
-
-
-class LanguageModel(Pretrained):
-    """`diagram` maps token ids to logits, given `params`. Made by `cs.models.load`."""
+    `tokenizer` is another model's `tokenizer`, a model's name, or any object with `encode` and `decode`.
+    `context` limits a text more than the diagram does. With a `start` token, the diagram is an
+    encoder-decoder: it takes the ids of the prompt, and then those of the text, which begins with that token.
+    """
 
     def __init__(
-        self, checkpoint: Checkpoint, build: Callable[[Config], Decoder], device: str | None = None
+        self,
+        diagram: Diagram,
+        params: Mapping[str, object],
+        tokenizer: Codec | Foreign | str | os.PathLike[str] | None = None,
+        *,
+        context: int | None = None,
+        start: int | None = None,
+        device: str | None = None,
     ) -> None:
-        decoder, stored = _fitted(checkpoint, build)
-        super().__init__(checkpoint, decoder.diagram, stored, lambda path: path.endswith(decoder.spare))
-        self._decoder, self._device = decoder, device
+        require_number("context", context, int, 1)
+        require_number("start", start, int, 0)
+        self.tokenizer = as_codec(tokenizer)
+        self._limit, self._start, self._device = context, start, device
+        self._architecture: Architecture | None = None
+        self._loaded: Weights = {}
+        self._bind(diagram, flatten(params))
+
+    @classmethod
+    def from_checkpoint(
+        cls, checkpoint: Checkpoint, build: Callable[[Config], Decoder], device: str | None = None
+    ) -> Self:
+        """What `cs.models.load` gives."""
+        decoder, config, stored = _fitted(checkpoint, build)
+        diagram, prefix = decoder.diagram, decoder.stored_prefix
+        start = start_token(checkpoint) if diagram.inputs == 2 else None
+        model = cls(
+            diagram, stored, StoredCodec(checkpoint), context=decoder.context, start=start, device=device
+        )
+        model._loaded = used_weights(checkpoint, model.signature, stored, lambda p: p.endswith(decoder.spare))
+        names = {
+            path: prefix + path if prefix + path in checkpoint.weights else path for path in model.params
+        }
+        model._architecture = Architecture(checkpoint, config, diagram, names)
+        return model
+
+    def replace(self, *, diagram: Diagram | None = None, params: Mapping[str, object] | None = None) -> Self:
+        """The model with another diagram, or with these weights over its own. This one stays as it is."""
+        given, model = flatten({} if params is None else params), copy.copy(self)
+        model._bind(self.diagram if diagram is None else diagram, self.params | given)
+        for path in given.keys() - model.params.keys() - self.params.keys():
+            raise CheckError(f"the diagram has no parameter {path!r}{suggestion(path, model.params)}")
+        return model
+
+    def _bind(self, diagram: Diagram, params: Mapping[str, object]) -> None:
+        if not isinstance(diagram, Diagram):
+            raise CheckError(f"a language model needs a diagram, not {diagram!r:.80}")
+        if diagram.inputs != 1 + (self._start is not None):
+            takes = "token ids alone" if self._start is None else "the ids of its source and of its text"
+            raise CheckError(
+                f"this language model takes {takes}, but the diagram has {diagram.inputs} inputs"
+            )
+        self._diagram = diagram
+        self.signature, self._types, self._logits, self._vocabulary = boundary_of(
+            diagram, params, self._limit
+        )
+        self.params = {path: as_array(params[path]) for path in self.signature.params}
+        """The weights by path. Each call of the model reads them as they are then."""
+        self._compiled: tuple[Hashable, Runner] | None = None
+        vars(self).pop("_rules", None)
+
+    @property
+    def diagram(self) -> Diagram:
+        """From token ids to logits, given `params`."""
+        return self._diagram
 
     @property
     def context(self) -> int:
         """The most tokens that the model can see at once."""
-        return self._decoder.context
+        return cast(Dim, self._types[-1].shape[-1]).max or sys.maxsize
+
+    @property
+    def why_uncached(self) -> str | None:
+        """Why each token needs the whole text computed again, or None if a key-value cache serves."""
+        return self._runner().why_uncached
+
+    def __repr__(self) -> str:
+        name = f" {self._architecture.checkpoint.name}" if self._architecture else ""
+        return f"<{type(self).__name__}{name}: {self.signature}>"
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a folder that transformers loads. An edit that the architecture lacks is refused."""
+        if self._architecture is None:
+            raise CospanError("transformers has no architecture for a diagram of your own: use cs.save")
+        save(self._architecture, self.diagram, self.params, self._types, folder)
 
     def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]:
         """The token ids of a text. With `chat`, or given a list of messages, the chat template applies."""
         if isinstance(prompt, str) and not chat:
-            return self._tokenizer.encode(prompt, add_special_tokens=True)
+            return self.tokenizer.encode(prompt)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not isinstance(messages, Sequence) or not all(
             isinstance(m, Mapping) and "content" in m for m in messages
@@ -106,23 +175,54 @@ class LanguageModel(Pretrained):
             raise CospanError(
                 f'a prompt is text, or a list of {{"role": ..., "content": ...}}, not {prompt!r:.80}'
             )
-        return self._tokenizer.encode(
-            chat_prompt(self._checkpoint, self._tokenizer, messages), add_special_tokens=False
-        )
+        return self.tokenizer.encode_chat(messages)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode(ids)
+        return self.tokenizer.decode(ids)
 
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, max_new_tokens: int = 32, ignore_eos: bool = False, *, chat: bool = False,
+        **options: Unpack[Choosing],
+    ) -> str: ...  # fmt: skip
+    @overload
     def generate(
-        self, prompt: Prompt, max_new_tokens: int = 32, ignore_eos: bool = False, **options: Unpack[Sampling]
-    ) -> str:
-        """The continuation of the prompt, as text. The options are those of `stream`."""
-        return "".join(self.stream(prompt, max_new_tokens, ignore_eos, **options))
+        self, prompt: Sequence[Prompt], max_new_tokens: int = 32, ignore_eos: bool = False, *,
+        chat: bool = False, **options: Unpack[Choosing],
+    ) -> list[str]: ...  # fmt: skip
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        max_new_tokens: int = 32,
+        ignore_eos: bool = False,
+        *,
+        chat: bool = False,
+        **options: Unpack[Choosing],
+    ) -> str | list[str]:
+        """The continuation of a prompt, or of each in a list. The options are those of `tokens`."""
+        if not isinstance(prompt, list | tuple) or any(isinstance(each, Mapping) for each in prompt):
+            return "".join(
+                self.stream(cast(Prompt, prompt), max_new_tokens, ignore_eos, chat=chat, **options)
+            )
+        texts, seen = [], Counter[tuple[int, ...]]()
+        for each in prompt:
+            ids = self.encode(each, chat=chat) if each else []
+            texts.append(self._text(ids, max_new_tokens, ignore_eos, seen[tuple(ids)], **options))
+            seen[tuple(ids)] += 1
+        # Texts of like lengths go together, so that little is padding.
+        ordered, size = sorted(texts, key=lambda text: len(text.ids)), _BATCH if self._start is None else 1
+        with progress_bar("Writing", len(texts) * max_new_tokens) as bar:
+            for first in range(0, len(texts), size):
+                batch = ordered[first : first + size]
+                for _ in self._write(batch, max_new_tokens):
+                    bar.advance(len(batch))
+        pieces = (until(self.tokenizer.pieces(text.prompt, text.written), text.strings) for text in texts)
+        return list(map("".join, pieces))
 
     if not TYPE_CHECKING:
 
         def embed(self, *args: object, **options: object) -> NoReturn:
-            raise CospanError(f"{self._checkpoint.name} writes text: load an encoder to embed texts")
+            raise CospanError("this model writes text: load an encoder to embed texts")
 
     def stream(
         self,
@@ -130,100 +230,90 @@ class LanguageModel(Pretrained):
         max_new_tokens: int = 32,
         ignore_eos: bool = False,
         *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
         chat: bool = False,
+        **options: Unpack[Choosing],
     ) -> Iterator[str]:
-        """The continuation in pieces, as it is written. It is greedy unless a way to sample is given."""
+        """The continuation in pieces, as it is written. It ends just before a text in `stop`."""
         ids = self.encode(prompt, chat=chat) if prompt else []
-        sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        return self._pieces(ids, self.tokens(ids, max_new_tokens, ignore_eos, **sampling))
+        tokens = self.tokens(ids, max_new_tokens, ignore_eos, **options)
+        pieces = self.tokenizer.pieces(ids if self._start is None else [], tokens)
+        return until(pieces, split_stops(options.get("stop"))[0])
 
     def tokens(
         self,
         ids: Sequence[int],
         max_new_tokens: int = 32,
         ignore_eos: bool = False,
-        *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
+        **options: Unpack[Choosing],
     ) -> Iterator[int]:
-        """The ids that follow these ids."""
-        require_number("max_new_tokens", "None" if max_new_tokens is None else max_new_tokens, int, 0)
+        """The ids that follow these ids.
+
+        Each is the likeliest, unless `temperature`, `top_k`, `top_p` or `min_p` is given. A
+        `repetition_penalty` replaces the model's own. `stop` is a text or a token id to end at, or several.
+        """
+        text = self._text(ids, max_new_tokens, ignore_eos, 0, **options)
+        return (token for added in self._write([text], max_new_tokens) for token in added)
+
+    def _text(
+        self, ids: Sequence[int], count: int, ignore_eos: bool, repeat: int, **options: Unpack[Choosing]
+    ) -> Text:
+        """`repeat` counts the equal prompts before this one, so that one seed gives each its own text."""
+        for name in options.keys() - Choosing.__annotations__.keys():
+            raise TypeError(f"generation has no option {name!r}{suggestion(name, Choosing.__annotations__)}")
+        require_number("max_new_tokens", "None" if count is None else count, int, 0)
         if not len(ids):
             raise CospanError("the prompt is empty: the model needs at least one token to go on from")
         if len(ids) > self.context:
             raise CospanError(f"the prompt has {len(ids)} tokens, past the model's context of {self.context}")
-        if len(ids) + max_new_tokens - 1 > self.context:
-            cause = f"{len(ids)} tokens and {max_new_tokens} new ones are past the context of {self.context}"
-            raise CospanError(f"{cause}: at most {self.context + 1 - len(ids)} new ones fit")
+        length = len(ids) if self._start is None else 1
+        if length + count - 1 > self.context:
+            cause = f"{length} tokens and {count} new ones are past the context of {self.context}"
+            raise CospanError(f"{cause}: at most {self.context + 1 - length} new ones fit")
         given, size = np.asarray(ids), self._vocabulary
         if given.ndim != 1 or given.dtype.kind not in "iu" or not 0 <= given.min() <= given.max() < size:
             raise CospanError(f"token ids are a list of integers from 0 to {size - 1}, not {ids!r:.80}")
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        if temperature is None and top_k is None and top_p is None:
+        get = options.get
+        sampler = Sampler(get("temperature"), get("top_k"), get("top_p"), get("seed"), get("min_p"), repeat)
+        if not sampler.is_chosen:
             self._rules.require_no_beams()
-        stops = [] if ignore_eos else self._rules.stops
-        return self._tokens(given.astype(np.int64), max_new_tokens, stops, sampler)
+        rules = self._rules.with_options(get("repetition_penalty"))
+        strings, ends = split_stops(get("stop"))
+        ends += [] if ignore_eos else rules.stops
+        prompt, source = (given.tolist(), None) if self._start is None else ([self._start], given.tolist())
+        return Text(prompt, source, count, rules, sampler, ends, strings, self.tokenizer)
 
-    @property
-    def _vocabulary(self) -> int:
-        return len(self._loaded[self._decoder.table])
+    def _write(self, texts: Sequence[Text], count: int) -> Iterator[list[int]]:
+        """Adds a token to each text that is not done, and yields those."""
+        rows = [text.ids for text in texts]
+        with self._runner().writing(rows, count, texts[0].source) as following:
+            while not all(text.is_done for text in texts):
+                # One that is done does its last step again: its final token may lie past the context.
+                logits = following([text.ids[: text.read] if text.is_done else text.ids for text in texts])
+                yield [
+                    token for text, row in zip(texts, logits) if not text.is_done for token in text.add(row)
+                ]
 
     @cached_property
     def _rules(self) -> GenerationRules:
-        return GenerationRules(self._checkpoint, self._vocabulary)
+        if self._architecture is None:
+            return GenerationRules(
+                Config({"eos_token_id": self.tokenizer.end}, "the tokenizer"), self._vocabulary
+            )
+        return GenerationRules(generation_config(self._architecture.checkpoint), self._vocabulary)
 
-    @cached_property
-    def _stepper(self) -> _Stepper:
-        return _Stepper(self._decoder, self._loaded, self._device)
-
-    def _tokens(self, pending: Any, count: int, stops: Sequence[int], sampler: Sampler) -> Iterator[int]:
-        stepper = (
-            self._stepper if self._is_as_loaded() else _Stepper(self._decoder, self.params, self._device)
+    def _runner(self) -> Runner:
+        """Compiled code has a copy of the weights. The loaded ones are read-only, but others may change."""
+        params = {path: as_array(array) for path, array in self.params.items()}
+        key = tuple(
+            (
+                path,
+                array.dtype,
+                array.shape,
+                array.strides,
+                array is self._loaded.get(path) or checksum(array),
+            )
+            for path, array in params.items()
         )
-        step, ids = stepper.take(), pending.tolist()
-        try:
-            start, capacity, limit = 0, 0, self._rounded(len(pending) + count)
-            for written in range(count):
-                for first in range(0, len(pending), _PREFILL):
-                    chunk = pending[first : first + _PREFILL]
-                    window = self._rounded(start + len(chunk))
-                    if window > capacity:
-                        capacity = min(limit, max(2 * window, self._rounded(len(pending) + _FIRST_ROOM)))
-                        stepper.make_room(step, start, capacity)
-                    logits = step(chunk[None], np.asarray(start), np.arange(window))
-                    start += len(chunk)
-                token = sampler(self._rules.applied(np.asarray(logits), ids, written, written == count - 1))
-                if token in stops:
-                    return
-                yield token
-                ids.append(token)
-                pending = np.array([token])
-        finally:
-            stepper.idle.append(step)
-
-    def _pieces(self, before: list[int], tokens: Iterator[int]) -> Iterator[str]:
-        """A token's text depends on those before it, and a character may take several tokens."""
-        waiting: list[int] = []
-        for token in tokens:
-            waiting.append(token)
-            text = "" if self._tokenizer.tidies_spaces else self._added(before, waiting)
-            if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
-                yield text
-                before, waiting = waiting, []
-        if text := self._added(before, waiting):
-            yield text
-
-    def _added(self, before: list[int], ids: list[int]) -> str:
-        """One broken character spoils a whole run of byte tokens, those before it too."""
-        start, whole = self.decode(before), self.decode(before + ids)
-        return whole[len(start) :] if whole.startswith(start) else self.decode(ids)
-
-    def _rounded(self, count: int) -> int:
-        window = _WINDOW if self._device in (None, "cpu") else _DEVICE_WINDOW
-        return -(-count // window) * window
+        if self._compiled is None or self._compiled[0] != key:
+            self._compiled = key, Runner(self._logits, params, self._types, self._device)
+        return self._compiled[1]

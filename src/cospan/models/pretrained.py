@@ -1,15 +1,23 @@
-"""What language models and encoders share: a diagram, and the weights of a checkpoint that fit it."""
+"""A diagram, and the weights of a checkpoint that fit it."""
 
 from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan import Diagram, FormatError
+from cospan import Diagram, FormatError, Signature
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.tokenizer import Tokenizer
 
 Weights = Mapping[str, NDArray[np.generic]]
+
+
+def used_weights(
+    checkpoint: Checkpoint, signature: Signature, stored: Weights, is_spare: Callable[[str], bool]
+) -> Weights:
+    if unused := [path for path in stored if path not in signature.params and not is_spare(path)]:
+        raise FormatError(f"{checkpoint.name} has weights that its config has no place for: {unused[:5]}")
+    return {path: stored[path] for path in signature.params}
 
 
 class Pretrained:
@@ -18,9 +26,7 @@ class Pretrained:
     ) -> None:
         self._checkpoint, self._diagram, self._tokenizer = checkpoint, diagram, Tokenizer(checkpoint)
         self.signature = diagram.check(params=stored)
-        if unused := [path for path in stored if path not in self.signature.params and not is_spare(path)]:
-            raise FormatError(f"{checkpoint.name} has weights that its config has no place for: {unused[:5]}")
-        self._loaded = {path: stored[path] for path in self.signature.params}
+        self._loaded = used_weights(checkpoint, self.signature, stored, is_spare)
         self.params = dict(self._loaded)
         """The weights by path. Each call of the model reads them as they are then."""
 

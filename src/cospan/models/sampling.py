@@ -10,19 +10,28 @@ from cospan import CospanError
 
 
 class Sampler:
-    """Greedy, unless a temperature, `top_k` or `top_p` is given. The filters apply in that order."""
+    """Greedy, unless a temperature, `top_k`, `top_p` or `min_p` is given. They apply in that order."""
 
     def __init__(
-        self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
+        self,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        min_p: float | None = None,
+        stream: int = 0,
     ) -> None:
         require_number("temperature", temperature, float, 0)
         require_number("top_k", top_k, int, 1)
         require_number("top_p", top_p, float, math.ulp(0), 1)
         require_number("seed", seed, int, 0)
-        if temperature is None:
-            temperature = 0 if top_k is None and top_p is None else 1
-        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
-        self.random = np.random.default_rng(seed)
+        require_number("min_p", min_p, float, 0, 1)
+        self.is_chosen = any(option is not None for option in (temperature, top_k, top_p, min_p))
+        self.temperature = float(self.is_chosen) if temperature is None else temperature
+        self.top_k, self.top_p, self.min_p = top_k, top_p, min_p
+        self.random = np.random.default_rng(
+            np.random.SeedSequence(seed, spawn_key=[stream] if stream else [])
+        )
 
     def choices(self, logits: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The tokens that may be drawn, and their probabilities."""
@@ -36,6 +45,8 @@ class Sampler:
             totals = np.cumsum(weights[order])
             order = order[: np.searchsorted(totals, self.top_p * totals[-1]) + 1]
             tokens, weights = tokens[order], weights[order]
+        if self.min_p is not None:  # The likeliest token has the weight 1.
+            tokens, weights = tokens[weights >= self.min_p], weights[weights >= self.min_p]
         return tokens, weights / weights.sum()
 
     def __call__(self, logits: NDArray[Any]) -> int:
@@ -53,5 +64,8 @@ def require_number(name: str, value: Any, kind: type, least: float, most: float 
     fits = isinstance(value, kinds) and not isinstance(value, bool) and least <= value <= most
     if value is not None and not (fits and value < math.inf):
         what = "an integer" if kind is int else "a number"
-        span = f"from {least} up" if most == math.inf else f"above 0 and at most {most}"
+        if least == math.ulp(0):
+            span = "above 0" if most == math.inf else f"above 0 and at most {most}"
+        else:
+            span = f"from {least} up" if most == math.inf else f"from {least} to {most}"
         raise CospanError(f"{name} is {what} {span}, not {value!r:.80}")

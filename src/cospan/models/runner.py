@@ -1,0 +1,185 @@
+"""A decoder at one set of weights, compiled to give the logits of the token after each of some texts."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import takewhile
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+import cospan as cs
+from cospan import CheckError, Compiled, Diagram, Dim, TensorType
+from cospan.check.check import check
+from cospan.models.incremental import Step, derive_step
+from cospan.models.pretrained import Weights
+from cospan.nn.layer import body_of
+from cospan.pipeline import opened
+
+Texts = Sequence[Sequence[int]]
+Logits = Sequence[NDArray[np.float32]] | NDArray[np.float32]
+
+_PREFILL = 512
+"""The most tokens in one step, which bounds the memory for long prompts."""
+
+_WINDOW = 32
+"""The cache is read in multiples of this, so that most steps have the shapes of the one before."""
+
+_DEVICE_WINDOW = 256
+"""The same for a framework's compiler, which may compile anew for each shape."""
+
+_FIRST_ROOM = 256
+
+
+class _Cache:
+    """A compiled step owns its cache, so texts that are written at once each take their own."""
+
+    def __init__(self, compiled: Compiled, is_batched: bool) -> None:
+        self.compiled, self.is_batched = compiled, is_batched
+        self.capacity = 0
+        self.ids: list[int] = []
+        """The text that it holds for a later one to go on from."""
+
+    def shared_with(self, text: Sequence[int]) -> int:
+        return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(self.ids, text)))
+
+    def resize(self, step: Step, rows: int, filled: int, capacity: int) -> None:
+        old, cache = self.compiled.state[0] if filled else {}, {}
+        for name, field in step.cache.fields.items():
+            type = cast(TensorType, field)
+            shape = [*[rows] * self.is_batched, *type.shape[:-2], capacity, type.shape[-1]]
+            cache[name] = np.zeros(cast("list[int]", shape), type.dtype.numpy)
+            if filled:
+                cache[name][..., :filled, :] = old.pop(name)[..., :filled, :]
+        self.compiled.set_state({0: cache})
+        self.capacity = capacity
+
+
+class Runner:
+    """The last of `types` is that of the text. An encoder-decoder's source comes before it."""
+
+    def __init__(
+        self, diagram: Diagram, params: Weights, types: Sequence[TensorType], device: str | None
+    ) -> None:
+        self._diagram, self._params, self._types, self._device = diagram, params, types, device
+        self._dim = cast(Dim, types[-1].shape[-1])
+        self._idle: list[_Cache] = []
+        self._lock = threading.Lock()
+        self._step: Step | None = None
+        self.why_uncached: str | None = None
+        program = opened(check(diagram.graph, types, params))
+        try:
+            self._step = derive_step(program, self._dim)
+        except CheckError as error:
+            self.why_uncached = str(error)
+
+    @contextmanager
+    def writing(
+        self, prompts: Texts, count: int, source: Sequence[int] | None = None
+    ) -> Iterator[Callable[[Texts], Logits]]:
+        """A function to call on the prompts, and then up to `count` times as they grow by a token at most."""
+        others = [] if source is None else [_array(self._types[0], source)]
+        step = self._step
+        if step is None:
+            yield lambda texts: self._recomputed(texts, others)
+            return
+        cache = self._take(step, prompts)
+        held = [self._prepare(*others)] if others else []
+        longest = max(map(len, prompts))
+        limit, roomy = self._rounded(longest + count), self._rounded(longest + _FIRST_ROOM)
+        filled, is_first = min(cache.shared_with(prompts[0]), longest - 1), True
+        is_kept = not others and not cache.is_batched
+        cache.capacity *= bool(filled)
+
+        def run(chunks: Texts, starts: Sequence[int], lasts: Sequence[int]) -> NDArray[np.float32]:
+            nonlocal filled
+            end = max(starts) + len(chunks[0])
+            window = self._rounded(end)
+            # Until the call has ended well, the cache holds nothing that another text may use.
+            ids, cache.ids = cache.ids, []
+            if window > cache.capacity:
+                cache.resize(step, len(chunks), filled, min(limit, max(2 * window, roomy)))
+            rows = np.stack([_array(self._types[-1], chunk) for chunk in chunks])
+            args = rows, np.array(starts), np.array(lasts)[:, None]
+            given = args if cache.is_batched else [arg[0, ...] for arg in args]
+            logits, is_exact = map(np.asarray, cache.compiled(*given, np.arange(window), *held))
+            filled = end
+            if not is_exact.all():
+                self._step, self.why_uncached = None, "a mask lets a position see a later one"
+            elif is_kept and not np.isnan(logits.max()):
+                ids[starts[0] :] = chunks[0]
+                cache.ids = ids
+            return logits.reshape(len(chunks), -1)
+
+        def following(texts: Texts) -> Logits:
+            nonlocal is_first
+            logits: Logits = []
+            if is_first:
+                logits, is_first = _prefilled(run, texts, filled), False
+            elif self._step is not None:
+                logits = run(
+                    [text[-1:] for text in texts], [len(text) - 1 for text in texts], [0] * len(texts)
+                )
+            return self._recomputed(texts, others) if self._step is None else logits
+
+        try:
+            yield following
+        finally:
+            self._idle.append(cache)
+
+    def _take(self, step: Step, prompts: Texts) -> _Cache:
+        is_batched = len(prompts) > 1
+        with self._lock:
+            if fitting := [cache for cache in self._idle if cache.is_batched == is_batched]:
+                self._idle.remove(best := max(fitting, key=lambda cache: cache.shared_with(prompts[0])))
+                return best
+        diagram = step.diagram
+        if is_batched:
+            cache, *rest = diagram.check(params=self._params).inputs
+            rows = Dim("rows", min=1)
+            caches = cs.RecordType({name: _stacked(type, rows) for name, type in cache.fields.items()})
+            types = caches, *(_stacked(type, rows) for type in rest[:3]), rest[3]
+            diagram = cs.vmap(diagram, in_axes=(0, 0, 0, 0, None)).typed(*types)
+        return _Cache(diagram.compile(params=self._params, state={0: 0}, device=self._device), is_batched)
+
+    @cached_property
+    def _prepare(self) -> Compiled:
+        assert self._step is not None and self._step.prepare is not None
+        return self._step.prepare.compile(params=self._params, device=self._device)
+
+    @cached_property
+    def _whole(self) -> Compiled:
+        last = self._diagram >> body_of(lambda logits: logits[..., -1, :].reshape(-1))
+        return last.compile(*self._types, params=self._params, device=self._device)
+
+    def _recomputed(self, texts: Texts, others: Sequence[NDArray[np.generic]]) -> Logits:
+        return [np.asarray(self._whole(*others, _array(self._types[-1], text))) for text in texts]
+
+    def _rounded(self, count: int) -> int:
+        window = _WINDOW if self._device in (None, "cpu") else _DEVICE_WINDOW
+        rounded = -(-count // window) * window
+        return min(rounded, self._dim.max or rounded)
+
+
+def _prefilled(
+    run: Callable[[Texts, Sequence[int], Sequence[int]], NDArray[np.float32]], texts: Texts, first: int
+) -> Logits:
+    """A short text is padded at its end, where its own tokens never look, and later ones overwrite."""
+    longest, size, found = max(map(len, texts)), max(_PREFILL // len(texts), 1), {}
+    padded = [[*text, *[text[-1]] * (longest - len(text))] for text in texts]
+    for start in range(first, longest, size):
+        lasts = [len(text) - 1 - start for text in texts]
+        chunks = [text[start : start + size] for text in padded]
+        logits = run(chunks, [start] * len(texts), [last if 0 <= last < size else 0 for last in lasts])
+        found |= {row: logits[row] for row, last in enumerate(lasts) if 0 <= last < size}
+    return [found[row] for row in range(len(texts))]
+
+
+def _array(type: TensorType, ids: Sequence[int]) -> NDArray[np.generic]:
+    return np.array(ids, type.dtype.numpy, ndmin=len(type.shape))
+
+
+def _stacked(type: TensorType, rows: Dim) -> TensorType:
+    return type.with_shape((rows, *type.shape))

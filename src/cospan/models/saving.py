@@ -1,0 +1,91 @@
+"""Writing a model's weights as a folder that transformers loads."""
+
+import json
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from cospan import CheckError, CospanError, Diagram, TensorType
+from cospan.check.check import check
+from cospan.ir.program import Node, Program
+from cospan.models.checkpoint import Checkpoint
+from cospan.models.config import Config
+from cospan.models.pretrained import Weights
+from cospan.pipeline import opened
+from cospan.support.files import replacing, write_atomically
+
+_COMPANIONS = """
+    generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
+    chat_template.jinja
+"""
+
+
+class Architecture(NamedTuple):
+    """What a config can express: one diagram. `names` are those of its parameters in a checkpoint."""
+
+    checkpoint: Checkpoint
+    config: Config
+    diagram: Diagram
+    names: Mapping[str, str]
+
+
+def save(
+    architecture: Architecture,
+    diagram: Diagram,
+    params: Weights,
+    types: Sequence[TensorType],
+    folder: str | os.PathLike[str],
+) -> None:
+    checkpoint, config, original, names = architecture
+    _require_unedited(architecture, diagram, params, types)
+    arrays = {names[path]: np.asarray(params[path], order="C") for path in original.check().params}
+    dtypes = {array.dtype.name for array in arrays.values()}
+    options = {name: value for name, value in config.options.items() if name != "torch_dtype"}
+    options["dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"  # transformers loads in this one.
+    found = {name: checkpoint.find(name) for name in _COMPANIONS.split()}
+    files = {name: path.read_bytes() for name, path in found.items() if path}
+    files["config.json"] = json.dumps(options, indent=2).encode()
+
+    target = Path(folder).expanduser()
+    if stale := [name for name in found if name not in files and (target / name).exists()]:
+        raise CospanError(f"{target} holds the {stale[0]} of another model: save to a new folder")
+    target.mkdir(parents=True, exist_ok=True)
+    with replacing(target / "model.safetensors") as temporary:
+        safetensors.numpy.save_file(arrays, temporary, {"format": "pt"})
+    for name, content in files.items():
+        write_atomically(target / name, content)
+
+
+def _require_unedited(
+    architecture: Architecture, diagram: Diagram, params: Weights, types: Sequence[TensorType]
+) -> None:
+    """Edits that leave the same operations on the same weights, as a merged adapter does, are none."""
+    kind = architecture.config.get("model_type", str)
+    hint = "merge adapters with nn.merge_lora, or keep any diagram with cs.save"
+    numbers: dict[Hashable, int] = {}
+    try:
+        theirs = _numbered(opened(check(architecture.diagram.graph, types, params)), numbers)[0]
+    except CheckError as error:
+        raise CospanError(f"the {kind} architecture cannot hold these weights; {hint}\n{error}") from None
+    ours, new = _numbered(opened(check(diagram.graph, types, params)), numbers)
+    if ours != theirs:
+        where = f", which first differs at {' / '.join((*new.path, new.op.name))}" if new else ""
+        raise CospanError(f"the {kind} architecture cannot express this edit{where}; {hint}")
+
+
+def _numbered(program: Program, numbers: dict[Hashable, int]) -> tuple[tuple[int, ...], Node | None]:
+    """Value numbering: those of the outputs, and the first node that computes something new."""
+    values, new = {wire: -1 - port for port, wire in enumerate(program.inputs)}, None
+    for node in program.steps:
+        bodies = tuple(_numbered(body, numbers)[0] for body in node.bodies)
+        what = node.op["path"] if node.op.kind == "load" else node.op
+        for port, wire in enumerate(node.outputs):
+            key = what, bodies, port, *(values[operand] for operand in node.inputs)
+            if new is None and key not in numbers and node.inputs:
+                new = node
+            values[wire] = numbers.setdefault(key, len(numbers))
+    return tuple(values[wire] for wire in program.outputs), new

@@ -86,10 +86,10 @@ def test_pytorch_checkpoints_load(name, args, shape):
 
 
 def test_each_dropout_draws_its_own_mask():
-    thinned, _ = (nn.Dropout(0.5) >> nn.Dropout(0.5))(np.ones(4000, "f4"), 7)
+    thinned, _ = (nn.Dropout(0.5) >> nn.Dropout(0.5)).training()(np.ones(4000, "f4"), 7, {})
     assert set(thinned.tolist()) == {0, 4}
     assert thinned.mean() == pytest.approx(1, abs=0.1)
-    assert (nn.Dropout(0)(np.ones(9), 7)[0] == 1).all()
+    assert (nn.Dropout(0.5)(np.ones(9)) == 1).all()
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ class Allowed:
 
     sums: bool = False
     feedback: bool = False
+    positions: bool = False
+    """Whether a row may count its place in the batch, which a block then has to be told."""
 
 
 class Proof:
@@ -147,6 +149,8 @@ class Proof:
     def _primitive(self, node: Node) -> Role:
         kind, roles = node.op.kind, [self.roles[wire] for wire in node.inputs]
         has_rows = any(isinstance(role, Rows) for role in roles)
+        if kind == "arange" and self.allowed.positions and self._row_axes(node.types[0]):
+            return self._result(node, exact_quotient(node.types[0].shape[0], self.dim))
         if self._is_sized_by_rows(node):
             if kind != "size":
                 raise self.refusal(node, "depends on where in the batch a row lies, as random draws do")

@@ -7,6 +7,7 @@ from cospan.api.closures import Closure, holds_wires
 from cospan.api.diagram import Configurable, Diagram, boxed
 from cospan.api.operation import Operation
 from cospan.api.tracing import as_body, as_diagram, trace
+from cospan.check.paths import checked_paths
 from cospan.frontend.tracing import parameter_names
 from cospan.frontend.wire import attribute
 from cospan.ir.op import make_op
@@ -47,13 +48,6 @@ def _of_closure(
         lambda body, own: derivative(body, _targets(derivative.__name__, own, wrt), frozen=frozen),
         has_more_inputs=True,
     )
-
-
-def checked_paths(name: str, given: Paths) -> tuple[str, ...]:
-    paths = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if not all(isinstance(path, str) for path in paths):
-        raise CheckError(f"{name} is a path or a list of paths, not {given!r:.80}")
-    return tuple(sorted(map(str, paths)))
 
 
 def _box(kind: str, body: Diagram, inputs: int, /, **attrs: Any) -> Diagram:

@@ -11,8 +11,9 @@ from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
 from cospan.check.check import check, elaborate, has_deferred
 from cospan.check.checker import Checker
-from cospan.check.naming import name_layers, new_identity, require_distinct_layers, with_new_identities
+from cospan.check.naming import contains, name_layers, new_identity, require_distinct_layers, with_new_identities
 from cospan.check.parameters import flatten, initial_values, loads
+from cospan.check.paths import checked_paths
 from cospan.check.parts import name_layers_among, note_places, relocated
 from cospan.dialects.dialect import Source
 from cospan.dialects.ragged.values import of_examples
@@ -139,6 +140,14 @@ class Diagram:
         name = f" {self.name}" if self.name else ""
         return f"<Diagram{name}: {self.inputs} -> {self.outputs}, {size} {'box' if size == 1 else 'boxes'}>"
 
+    def __str__(self) -> str:
+        """A model is shown as a tree of its layers."""
+        from cospan.analysis.tree import is_block, tree
+
+        if not contains(self.graph, is_block) or not self.graph.is_function:
+            return repr(self)
+        return tree(self.graph, repr(self))
+
     def typed(self, *types: Any, results: Any = None) -> Diagram:
         """The diagram with declared input types, and `results` if given. Their dims are fresh at each use."""
         given = declared_types(self, types)
@@ -164,6 +173,21 @@ class Diagram:
         return boxed(
             make_op(OPEN_PARAMS, self.inputs + 1, self.outputs, opened=self.graph), self.name, caller()
         )
+
+    def training(self, *, frozen: str | Iterable[str] = ()) -> Diagram:
+        """The diagram as it trains, from `(*inputs, seed, statistics)` to `(*outputs, statistics)`.
+
+        Each dropout draws from the seed. Each batch norm normalises by its batch, unless its statistics are
+        `frozen`. It reads them from a dict by path, such as the parameters, and the next ones come out.
+        """
+        from cospan.passes.training import TRAINING
+
+        if [op.operation for op in self.graph.labels] == [OPEN_PARAMS]:
+            opened = Diagram(self.graph.labels[0]["opened"], self.name)
+            if opened.open_params() == self:
+                return opened.training(frozen=frozen).open_params()
+        op = make_op(TRAINING, self.inputs + 2, body=self.graph, frozen=checked_paths("frozen", frozen))
+        return boxed(op, self.name, caller())
 
     def dagger(self) -> Diagram:
         """The mirror image: inputs and outputs exchanged."""
@@ -330,11 +354,14 @@ class Diagram:
         is_one_box = [op.name for op in self.graph.labels[:2]] == [self.name]
         return Diagram(graph, None if is_one_box and self.graph.labels[0].kind != "call" else self.name)
 
-    def summary(self, *types: object, params: Params = None, depth: int = 0) -> Summary:
-        """A table of parameters, FLOPs and bytes by layer. `depth` opens so many levels of named boxes."""
+    def summary(self, *types: object, params: Params = None, depth: int = 0, fold: bool = True) -> Summary:
+        """A table of parameters, FLOPs and bytes by layer. `depth` opens so many levels of named boxes.
+
+        Equal blocks in a row are shown once, with the figures of one, unless `fold` is False.
+        """
         from cospan.analysis.summary import summary
 
-        return summary(self.graph, declared_types(self, types) if types else (), params, depth)
+        return summary(self.graph, declared_types(self, types) if types else (), params, depth, fold)
 
     def on(self, placement: Placement | str) -> Diagram:
         """The diagram, computed on a placement."""

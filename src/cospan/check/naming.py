@@ -21,6 +21,9 @@ Paths = frozenset[str]
 class Identity(bytes):
     """Tells one layer object from all others, those of other processes too."""
 
+    description = ""
+    """The call that made the layer, if it is known."""
+
     @cached_property
     def homes(self) -> dict[tuple[str | None, Paths], set[Paths]]:
         """By the layer's name and all the paths of a model that was initialised, its prefixes in that."""
@@ -146,6 +149,7 @@ def with_new_identities(graph: Graph[Op], renewed: dict[Any, Any]) -> Graph[Op]:
         if _is_layer(op):
             identity, stem = op["layer"]
             attrs["layer"] = renewed.setdefault(identity, new_identity()), stem
+            renewed[identity].description = identity.description
         return op.replace(**attrs) if attrs else op
 
     if not contains(graph, _is_layer):

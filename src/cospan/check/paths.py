@@ -5,6 +5,15 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from cospan.support.errors import CheckError
+
+
+def checked_paths(name: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    paths = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(path, str) for path in paths):
+        raise CheckError(f"{name} is a path or a list of paths, not {given!r:.80}")
+    return tuple(sorted(map(str, paths)))
+
 
 def is_under(path: str, pattern: str) -> bool:
     """Whether the pattern matches the path from its start, or a prefix of it in whole parts."""

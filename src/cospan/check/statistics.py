@@ -60,7 +60,7 @@ def _results(typing: Typing, args: _Parts, prefix: str, found: set[str]) -> _Par
         return []
     if kind in _VIEWS or typing.op.has(Trait.TRANSFER):
         return args[:1]
-    if kind == "batch_norm":
+    if kind in ("batch_norm", "running_batch_norm"):
         found.update(filter(None, map(_param, args[1:3])))
         return []
     if kind in ("add", "subtract", "multiply", "divide", "sqrt"):

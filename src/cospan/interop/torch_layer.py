@@ -14,17 +14,18 @@ from cospan.check.check import check, has_deferred
 from cospan.check.naming import contains
 from cospan.check.statistics import running_statistics
 from cospan.ir.op import Op
+from cospan.passes.training import may_train
 from cospan.support.errors import CheckError
 from cospan.types.tensors import as_dtype
 
 
 class DiagramModule(torch.nn.Module):  # type: ignore[name-defined,misc]
-    """Its `state_dict` has the diagram's paths as keys."""
+    """Its `state_dict` has the diagram's paths as keys. After `train()` it runs `diagram.training()`."""
 
     def __init__(self, diagram: Diagram, params: Mapping[str, Any]) -> None:
         super().__init__()
         self._diagram = diagram
-        self._staged = _staged(diagram)
+        self._stage()
         self._places = {path: path.split(".") for path in _used_paths(diagram, params)}
         statistics = running_statistics(check(diagram.graph, (), params, tolerant=True))
         for path in self._places:
@@ -38,7 +39,7 @@ class DiagramModule(torch.nn.Module):  # type: ignore[name-defined,misc]
                 if parent not in holder._modules:
                     holder.add_module(parent, torch.nn.Module())
                 holder = holder._modules[parent]
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() and not (is_statistic and self._staged_training):
                 holder.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=not is_statistic))
             else:
                 holder.register_buffer(name, tensor)
@@ -52,17 +53,31 @@ class DiagramModule(torch.nn.Module):  # type: ignore[name-defined,misc]
             for part in parts:
                 found = getattr(found, part)
             params[path] = found
-        return self._staged(args, params)
+        if not self.training or self._staged_training is None:
+            return self._staged(args, params)
+        seed, held = torch.randint(1 << 62, ()), {path: x.detach() for path, x in params.items()}
+        like = next((x for x in (*args, *params.values()) if torch.is_tensor(x)), seed)
+        *results, statistics = self._staged_training((*args, seed.to(like.device), held), params)
+        for path, value in statistics.items():
+            params[path].data.copy_(value.detach())  # Autograd has no use for the old value.
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _stage(self) -> None:
+        diagram = self._diagram
+        self._staged = _staged(diagram)
+        self._staged_training = _staged(diagram.training()) if may_train(diagram.graph) else None
 
     def extra_repr(self) -> str:
         return repr(self._diagram)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_staged"}
+        return {
+            name: value for name, value in super().__getstate__().items() if not name.startswith("_staged")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._staged = _staged(self._diagram)
+        self._stage()
 
 
 def _used_paths(diagram: Diagram, params: Mapping[str, Any]) -> list[str]:

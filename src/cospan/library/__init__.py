@@ -9,6 +9,7 @@ from cospan.library import (  # noqa: F401
     indexing,
     joining,
     losses,
+    masks,
     neural,
     numerical,
     pointwise,

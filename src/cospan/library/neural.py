@@ -218,7 +218,7 @@ def linear(x: Wire, weight: Wire, bias: Wire | None = None) -> Wire:
     return x @ columns if bias is None else rounded_once(lambda x, w, b: x @ w + b, x, columns, bias)
 
 
-@defined("q k v mask?; causal scale window softcap")
+@defined("q k v mask?; causal scale window softcap dropout")
 def attention(
     q: Wire,
     k: Wire,
@@ -229,7 +229,9 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    dropout: float = 0.0,
 ) -> Wire:
+    """`dropout` thins the weights, but only in `Diagram.training()`."""
     queries, keys = last_axes(q, 2)[0], last_axes(k, 2, port=1)[0]
     agree(last_axes(v, 2, port=2)[0], keys, "as many values as keys,", 2)
     dtype = float_dtype(q, k, v)

@@ -3,7 +3,8 @@
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch
-from cospan.library.basics import cast, dtype_of, insist, number, ranked, reshape, widened
+from cospan.library.basics import back_axis, cast, dtype_of, insist, number, ranked, reshape, widened
+from cospan.library.neural import attended, attention_pattern
 from cospan.library.reductions import average_of
 from cospan.library.updates import by_path, with_values
 from cospan.types.dims import product
@@ -77,6 +78,12 @@ def training_batch_norm(
         averaged(mean, own_mean),
         averaged(variance, own_variance * (values / (values - 1))),
     )
+
+
+@definition
+def seeds_for_rows(seed: Wire, rows: Wire, *, axis: int = 0) -> Wire:
+    first = next(iter(by_path(rows).values()))
+    return emit("random_bits", seed, shape=(ranked(first)[back_axis(first, axis, 1)],))
 
 
 @definition

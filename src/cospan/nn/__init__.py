@@ -15,33 +15,74 @@ from cospan import (
     tanh,
 )
 from cospan.nn.layer import Layer, parameter
-from cospan.nn.layers import Attention, CausalAttention, Dropout, Embedding, Flatten, Linear, residual
+from cospan.nn.layers import (
+    Attention,
+    CausalAttention,
+    Dropout,
+    Embedding,
+    Flatten,
+    Linear,
+    residual,
+    skip,
+    stack,
+)
 from cospan.nn.losses import binary_cross_entropy_with_logits, cross_entropy, huber_loss, l1_loss, mse_loss
-from cospan.nn.norms import FrozenBatchNorm, GroupNorm, LayerNorm, RMSNorm
+from cospan.nn.norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    FrozenBatchNorm,
+    GroupNorm,
+    LayerNorm,
+    RMSNorm,
+)
 from cospan.nn.recurrent import GRU, LSTM
+from cospan.nn.transformers import MultiheadAttention, TransformerDecoderLayer, TransformerEncoderLayer
 from cospan.nn.windows import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
     Conv1d,
     Conv2d,
     Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
     MaxPool1d,
     MaxPool2d,
     MaxPool3d,
+    Upsample,
 )
 
 __all__ = [
     "GRU",
     "LSTM",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
     "Attention",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "CausalAttention",
     "Conv1d",
     "Conv2d",
     "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "Dropout",
     "Embedding",
     "Flatten",
@@ -53,7 +94,11 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "MultiheadAttention",
     "RMSNorm",
+    "TransformerDecoderLayer",
+    "TransformerEncoderLayer",
+    "Upsample",
     "attention",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
@@ -70,7 +115,9 @@ __all__ = [
     "residual",
     "sigmoid",
     "silu",
+    "skip",
     "softmax",
     "softplus",
+    "stack",
     "tanh",
 ]

@@ -8,8 +8,10 @@ from typing import Any
 
 import cospan as cs
 from cospan import CheckError, Copy, Diagram, Id, Wire, f32
-from cospan.nn.layer import ZEROS, Layer, body_of, count, flag, parameter
-from cospan.types.tensors import MAX_RANK, as_dtype
+from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import emit, inline
+from cospan.nn.layer import ZEROS, Layer, Plain, body_of, count, flag, parameter, probability
+from cospan.types.tensors import MAX_RANK, UNKNOWN, as_dtype
 
 
 @lru_cache(maxsize=256)
@@ -81,20 +83,14 @@ class CausalAttention(Attention):
         super().__init__(width, heads, causal=True, name=name, dtype=dtype)
 
 
-class Dropout(Diagram):
-    """Takes `x` and a seed, and gives the thinned `x` and another seed, for the next draw.
+class Dropout(Layer):
+    """In training, zeroes each element with probability `p`, and scales up the others."""
 
-    For evaluation, build the model with a `rate` of 0: its parameters have the same paths.
-    """
-
-    def __init__(self, rate: float = 0.5) -> None:
-        if not isinstance(rate, int | float) or not 0 <= rate <= 1:
-            raise CheckError(f"a rate is a number from 0 to 1, not {rate!r:.80}")
-        body = body_of(lambda x, seed: (cs.dropout(x, seed, rate=rate), cs.fold_seed(seed, 0)))
-        super().__init__(body.named("Dropout").graph, "Dropout")
+    def __init__(self, p: float = 0.5, *, name: str | None = None) -> None:
+        super().__init__(body_of(lambda x: emit("dropout_in_training", x, rate=probability(p))), name)
 
 
-class Flatten(Diagram):
+class Flatten(Plain):
     """Merges the axes from `start_dim` on into one."""
 
     def __init__(self, start_dim: int = 1) -> None:
@@ -109,3 +105,29 @@ def residual(block: Diagram) -> Diagram:
     if not isinstance(block, Diagram) or not block.inputs or not block.outputs:
         raise CheckError(f"residual needs a diagram with an input and an output, not {block!r:.80}")
     return Copy() @ Id(block.inputs - 1) >> Id() @ block >> cs.add @ Id(block.outputs - 1)
+
+
+def skip(block: Diagram, axis: int = 1) -> Diagram:
+    """`x` and then `block(x)`, joined along an axis. Any further inputs and outputs pass on below."""
+    if not isinstance(block, Diagram) or not block.inputs or not block.outputs:
+        raise CheckError(f"skip needs a diagram with an input and an output, not {block!r:.80}")
+    return Copy() @ Id(block.inputs - 1) >> Id() @ block >> cs.concatenate(axis=axis) @ Id(block.outputs - 1)
+
+
+def stack(*blocks: Diagram | Iterable[Diagram]) -> Diagram:
+    """The blocks one after another on the first wire. Each reads the other wires, such as a mask, as well.
+
+    A block with fewer inputs than the others takes the first ones.
+    """
+    flat = [each for given in blocks for each in (given if isinstance(given, Iterable) else [given])]
+    for block in flat:
+        if not isinstance(block, Diagram) or not block.inputs or block.outputs != 1:
+            raise CheckError(f"stack needs diagrams with an input and one output, not {block!r:.80}")
+
+    def run(x: Wire, *context: Wire) -> Wire:
+        for block in flat:
+            (x,) = inline(block.graph, [x, *context[: block.inputs - 1]])
+        return x
+
+    inputs = max((block.inputs for block in flat), default=1)
+    return Diagram(trace_graph(run, [UNKNOWN] * inputs, definition=True))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import cospan as cs
-from cospan import CheckError, Wire, f32
-from cospan.frontend.wire import emit
+from cospan import CheckError, Wire, f32, i64
+from cospan.frontend.wire import emit, emit_many
 from cospan.nn.layer import ONES, ZEROS, Layer, body_of, count, flag, parameter
+from cospan.support.settings import amount
+from cospan.types.tensors import as_dtype
 
 Width = int | tuple[int, ...]
 
@@ -85,3 +87,51 @@ class FrozenBatchNorm(Layer):
             return cs.batch_norm(x, mean, variance, *_affine(shape, dtype), eps=eps)
 
         super().__init__(body_of(normalise), name)
+
+
+class _BatchNorm(Layer):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        name: str | None = None,
+        dtype: object = f32,
+    ) -> None:
+        shape, eps = (count("num_features", num_features),), amount("eps", eps)
+        if momentum is not None and (momentum := amount("momentum", momentum)) > 1:
+            raise CheckError(f"momentum is a number from 0 to 1, or None, not {momentum}")
+
+        def normalise(x: Wire) -> Wire:
+            if flag("affine", affine):
+                weight, bias = _affine(shape, dtype)
+            else:
+                weight, bias = (emit(kind, shape=shape, dtype=as_dtype(dtype)) for kind in ("ones", "zeros"))
+            if not flag("track_running_stats", track_running_stats):
+                return emit("batch_norm", x, *emit_many("batch_moments", x), weight, bias, eps=eps)
+            mean = parameter("running_mean", dtype, shape, ZEROS)
+            variance = parameter("running_var", dtype, shape, ONES)
+            batches = emit("load", path="num_batches_tracked", type=i64[()], init=("constant", 0))
+            return emit(
+                "running_batch_norm", x, mean, variance, weight, bias, batches, eps=eps, momentum=momentum
+            )
+
+        super().__init__(body_of(normalise), name)
+
+
+class BatchNorm1d(_BatchNorm):
+    """Normalises each channel of `[batch, channels]` or `[batch, channels, length]`.
+
+    It evaluates with its running statistics. In training it uses those of the batch, and updates its own.
+    """
+
+
+class BatchNorm2d(_BatchNorm):
+    """Batch norm over `[batch, channels, height, width]`."""
+
+
+class BatchNorm3d(_BatchNorm):
+    """Batch norm over `[batch, channels, depth, height, width]`."""

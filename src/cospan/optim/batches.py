@@ -33,6 +33,8 @@ class Feed:
     """One batch, which is the same whatever step the run starts at."""
     checksum: Callable[[int], int]
     """Of the data, for a run that has taken so many steps."""
+    epoch: int | None = None
+    """The steps that go once through the data, if known."""
 
 
 def arrays_of(value: object) -> list[NDArray[np.generic]]:
@@ -96,12 +98,8 @@ def feed(
         raise CheckError("fit takes steps= or epochs=, not both")
     steps = None if steps is None else whole("steps", steps, 0)
     epochs = None if epochs is None else whole("epochs", epochs, 0)
-    if _is_array(data) or isinstance(data, Mapping):
-        data = (data,)
-    elif isinstance(data, tuple) and all(isinstance(batch, tuple) for batch in data):
-        data = list(data)
-    if isinstance(data, tuple) or (isinstance(data, list) and inputs > 1 and data and _is_array(data[0])):
-        return _shuffled(_batch(data, inputs), start, steps, epochs, batch_size, seed)
+    if (arrays := _examples(data, inputs)) is not None:
+        return _shuffled(arrays, start, steps, epochs, batch_size, seed)
     if batch_size is not None:
         raise CheckError("batch_size= is for a tuple of arrays: these data come in batches already")
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
@@ -110,9 +108,10 @@ def feed(
         rounds = 1 if epochs is None and (steps is None or isinstance(data, Iterator)) else epochs
         tally, every = _Tally(), (_batch(batch, inputs) for batch in _repeated(data, rounds))
         batches = _between(map(tally, every) if is_saved else every, start, steps)
-        if steps is None and isinstance(data, Sized):
-            steps = len(data) * (rounds or 0)
-        return Feed(batches, steps, {}, lambda: tally.first, lambda done: tally.totals[done])
+        epoch = _length(data)
+        if steps is None and epoch is not None:
+            steps = epoch * (rounds or 0)
+        return Feed(batches, steps, {}, lambda: tally.first, lambda done: tally.totals[done], epoch)
     if callable(data):
         if steps is None:
             raise CheckError("fit needs steps= when a function gives the batches")
@@ -121,6 +120,48 @@ def feed(
         return Feed(batches, steps, {}, first, lambda _: checksum_of(first()))
     kinds = "a tuple of arrays, an iterable of batches, or a function from the step to its batch"
     raise CheckError(f"the data are {kinds}, not {data!r:.80}")
+
+
+def _length(batches: object) -> int | None:
+    """A loader may have a `__len__` that refuses."""
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:
+        return None
+
+
+def _examples(data: Any, inputs: int) -> Batch | None:
+    """The arrays, if the data are not in batches."""
+    if _is_array(data) or isinstance(data, Mapping):
+        return _batch((data,), inputs)
+    if isinstance(data, tuple) and not all(isinstance(batch, tuple) for batch in data):
+        return _batch(data, inputs)
+    is_list = isinstance(data, list) and inputs > 1 and data and _is_array(data[0])
+    return _batch(data, inputs) if is_list else None
+
+
+def in_order(data: Any, inputs: int, batch_size: int | None) -> list[Batch]:
+    """The batches of validation data, which are read once."""
+    if (arrays := _examples(data, inputs)) is not None:
+        size = _USUAL_BATCH_SIZE if batch_size is None else whole("batch_size", batch_size)
+        parts = (slice(start, start + size) for start in range(0, _count(arrays), size))
+        return [tuple(_rows(value, part) for value in arrays) for part in parts]
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes):
+        raise CheckError(f"validation is a tuple of arrays or an iterable of batches, not {data!r:.80}")
+    return [copy.deepcopy(_batch(batch, inputs)) for batch in _repeated(data, 1)]
+
+
+def examples_in(batch: Batch) -> int:
+    return next((int(leaf.shape[0]) for value in batch for leaf in _leaves(value) if leaf.shape), 1)
+
+
+def _count(arrays: Sequence[Any]) -> int:
+    leaves = [leaf for value in arrays for leaf in _leaves(value)]
+    lengths = [leaf.shape[:1] for leaf in leaves]
+    if len(set(lengths)) != 1 or lengths[0] in ((), (0,)):
+        shapes = ", ".join(str(leaf.shape) for leaf in leaves)
+        raise CheckError(f"the data need the same number of examples, at least 1, but are {shapes}")
+    return len(leaves[0])
 
 
 def _batch(given: Any, inputs: int) -> Batch:
@@ -165,12 +206,7 @@ def _shuffled(
     batch_size: int | None,
     seed: int,
 ) -> Feed:
-    leaves = [leaf for value in arrays for leaf in _leaves(value)]
-    lengths = [leaf.shape[:1] for leaf in leaves]
-    if len(set(lengths)) != 1 or lengths[0] in ((), (0,)):
-        shapes = ", ".join(str(leaf.shape) for leaf in leaves)
-        raise CheckError(f"the data need the same number of examples, at least 1, but are {shapes}")
-    examples = len(leaves[0])
+    examples = _count(arrays)
     size = _USUAL_BATCH_SIZE if batch_size is None else whole("batch_size", batch_size)
     per_epoch = math.ceil(examples / size)
     total = per_epoch * (1 if epochs is None else epochs) if steps is None else steps
@@ -187,4 +223,5 @@ def _shuffled(
         return tuple(_rows(value, np.arange(min(size, examples))) for value in arrays)
 
     whole_data = cache(lambda: checksum_of(arrays))
-    return Feed(batches(), total, {"examples": examples, "batch_size": size}, sample, lambda _: whole_data())
+    settings = {"examples": examples, "batch_size": size}
+    return Feed(batches(), total, settings, sample, lambda _: whole_data(), per_epoch)

@@ -16,6 +16,7 @@ from cospan.optim.batches import Batch, Feed, feed
 from cospan.optim.loop import train
 from cospan.optim.optimizers import Optimizer, training_step
 from cospan.optim.runs import FilePath, Run
+from cospan.optim.watching import Callback, Metrics, Watcher
 from cospan.support.settings import whole
 from cospan.types.dims import Size
 from cospan.types.tensors import Type, as_type, leaf_types
@@ -34,6 +35,10 @@ def fit(
     pass_seed: bool = False,
     frozen: Paths = (),
     types: Sequence[Any] = (),
+    validation: object = None,
+    validate_every: int | None = None,
+    metrics: Metrics = (),
+    callback: Callback | None = None,
     checkpoint: FilePath | None = None,
     checkpoint_every: int = 1000,
     strict: bool = True,
@@ -46,10 +51,16 @@ def fit(
     `types` are the types of a batch, if more than its first axis varies. If the file `checkpoint` exists,
     the run goes on from there, exactly as if it had never stopped. Ctrl-C writes that file too.
     One of another loss or other data is refused, unless `strict` is False.
+
+    After each epoch, or each `validate_every` steps, the loss and the `metrics` are measured on the data in
+    `validation`. `callback` gets a `Progress` after each step, and stops the run by returning True.
     """
     loss, seed = as_body(loss, "fit"), whole("seed", seed, 0)
-    step = training_step(loss, optimizer, frozen=frozen)
+    step = training_step(loss, optimizer, frozen=frozen, seed=seed)
     types = (*types, i64[()]) if types and pass_seed else types
+    watcher = Watcher(
+        loss, validation, metrics, callback, validate_every, batch_size, (np.int64(0),) * bool(pass_seed)
+    )
 
     def feed_from(start: int) -> Feed:
         inputs = loss.inputs - bool(pass_seed)
@@ -61,6 +72,7 @@ def fit(
         optimizer,
         feed_from,
         lambda start: _Trainer(step, start, types),
+        watcher,
         params=params,
         types=types,
         seed=seed,
@@ -70,7 +82,7 @@ def fit(
         strict=strict,
         progress=progress,
     )
-    if steps is not None and run.steps < steps:
+    if steps is not None and run.steps < steps and not watcher.has_stopped:
         warnings.warn(f"the batches ran out after {run.steps} of {steps} steps", stacklevel=2)
     return run
 

@@ -14,13 +14,15 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from cospan import CheckError, CospanError, Diagram
-from cospan.api.derivatives import Paths, checked_paths
+from cospan.api.derivatives import Paths
+from cospan.check.paths import checked_paths
 from cospan.check.arguments import as_array, type_of
 from cospan.check.parameters import flatten
 from cospan.optim.batches import Batch, Feed
 from cospan.optim.checkpoints import DATA, LOSS, probes, resumed
 from cospan.optim.optimizers import Optimizer
-from cospan.optim.runs import FilePath, Run, smoothed
+from cospan.optim.runs import STEP, FilePath, Run, as_history, smoothed
+from cospan.optim.watching import Progress, Watcher
 from cospan.support.progress import status_bar
 from cospan.support.settings import whole
 
@@ -44,6 +46,7 @@ def train(
     optimizer: Optimizer,
     feed_from: Callable[[int], Feed],
     trainer_from: Callable[[Run], Trainer],
+    watcher: Watcher,
     *,
     params: Mapping[str, Any] | None,
     types: Sequence[object],
@@ -84,14 +87,23 @@ def train(
         start.save(checkpoint)  # A path that cannot be written is found before any work is lost.
     trainer = trainer_from(start)
 
+    history = {name: list(map(float, values)) for name, values in start.history.items()}
+
+    def measure(batch: Batch) -> dict[str, float]:
+        found = watcher.measured(trainer.values()[0], batch)
+        count, row = len(history.get(STEP, ())), {STEP: len(losses), **found}
+        for name in row | history:  # A resumed run may have other metrics.
+            history.setdefault(name, [math.nan] * count).append(row.get(name, math.nan))
+        return found
+
     def snapshot() -> Run:
-        run = Run(*trainer.values(), np.array(losses), settings())
+        run = Run(*trainer.values(), np.array(losses), settings(), as_history(history))
         _require_finite(run, start)
         if checkpoint is not None:
             run.save(checkpoint)
         return run
 
-    bar = status_bar(lambda: _status(losses, feed.steps), feed.steps, len(losses))
+    bar = status_bar(lambda: _status(losses, feed.steps, history), feed.steps, len(losses))
     guard = WholeSteps()
     try:
         with bar if progress else nullcontext() as advance, nullcontext() if checkpoint is None else guard:
@@ -100,11 +112,17 @@ def train(
                 if not math.isfinite(value := trainer(batch)):
                     raise CospanError(f"the loss is {value} at step {len(losses) + 1}: {_DIVERGED}")
                 losses.append(value)
+                is_due = watcher.is_due(len(losses), feed.epoch) or len(losses) == feed.steps
+                found = measure(batch) if watcher.metrics and is_due else {}
                 guard.end()
                 if checkpoint is not None and len(losses) % checkpoint_every == 0:
                     snapshot()
                 if advance:
                     advance()
+                if watcher.stops(Progress(len(losses), value, found, lambda: trainer.values()[0])):
+                    break
+            if first and watcher.metrics and not found:
+                measure(batch)
     except KeyboardInterrupt:
         if checkpoint is not None and not guard.is_inside:
             snapshot()
@@ -112,14 +130,17 @@ def train(
     return snapshot()
 
 
-def _status(losses: Sequence[float], steps: int | None) -> str:
+def _status(losses: Sequence[float], steps: int | None, history: Mapping[str, Sequence[float]]) -> str:
     """The step, the recent loss, and the curve so far."""
     text = f"step {len(losses)}" + ("" if steps is None else f"/{steps}")
     if not losses:
         return text
     _, means = smoothed(np.array(losses), _CURVE_WIDTH)
     heights = np.interp(means, (means.min(), means.max()), (0, len(_BARS) - 1))
-    return f"{text}  loss {means[-1]:.4g}  {''.join(_BARS[round(height)] for height in heights)}"
+    latest = "".join(
+        f"  {name} {values[-1]:.4g}" for name, values in list(history.items()) if name != STEP and values
+    )
+    return f"{text}  loss {means[-1]:.4g}{latest}  {''.join(_BARS[round(height)] for height in heights)}"
 
 
 def _require_finite(run: Run, start: Run) -> None:

@@ -1,5 +1,6 @@
 """Optimisers as diagrams, and the training step that joins one to a loss."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,18 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cospan as cs
-from cospan import CheckError, Copy, Diagram, Id, Swap, f32, trace
-from cospan.api.derivatives import Differentiable, Paths, checked_paths
+from cospan import CheckError, Copy, Diagram, Id, Swap, Wire, f32, trace
+from cospan.api.derivatives import Differentiable, Paths
+from cospan.check.paths import checked_paths
 from cospan.api.diagram import boxed
 from cospan.api.tracing import as_body, as_diagram
 from cospan.check.arguments import as_array
 from cospan.check.paths import is_under
+from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import emit, inline
 from cospan.ir.op import make_op
 from cospan.library.basics import working
 from cospan.library.updates import COPIES
+from cospan.passes.training import may_train
 from cospan.support.errors import caller
-from cospan.support.settings import amount
-from cospan.types.tensors import as_dtype
+from cospan.support.reprs import KeepsArguments, call_text, shown
+from cospan.support.settings import amount, whole
+from cospan.types.tensors import UNKNOWN, as_dtype
 
 Rate = float | Diagram | Callable[[Any], Any]
 
@@ -37,7 +43,7 @@ def clip_by_value(limit: float) -> Diagram:
     return _box("clip_by_value", limit=amount("a value to clip to", limit, zero=False))
 
 
-class Optimizer:
+class Optimizer(KeepsArguments):
     """An update rule with its learning rate, which is a number or a schedule.
 
     `rule` maps the parameters, the state, the gradients and the rate to the new parameters and state. The
@@ -65,6 +71,11 @@ class Optimizer:
         self.slots = tuple(slots)
         self.update: Diagram = Id() @ _with_rate(lr) @ clip >> Id(2) @ Swap() >> rule
         """The diagram from the parameters, the state and the gradients to the new parameters and state."""
+
+    def __repr__(self) -> str:
+        parameters = list(inspect.signature(type(self).__init__).parameters.values())[1:]
+        known = (p for p in parameters if p.name in self._arguments or p.default not in (p.empty, None, ()))
+        return call_text(type(self).__name__, {p.name: shown(p.default) for p in known} | self._arguments)
 
     def init(self, params: Any, frozen: Paths = ()) -> dict[str, Any]:
         """The state before the first step. It keeps nothing for `frozen` parameters, nor for integers."""
@@ -165,24 +176,32 @@ class AdamW(Optimizer):
         super().__init__(rule, lr, ["mean", "square"], clip_norm=clip_norm, clip_value=clip_value)
 
 
-def training_step(loss: Differentiable, optimizer: Optimizer, *, frozen: Paths = ()) -> Diagram:
+def training_step(
+    loss: Differentiable, optimizer: Optimizer, *, frozen: Paths = (), seed: int = 0
+) -> Diagram:
     """The diagram from `(params, state, *batch)` to `(params, state, loss)`.
 
-    `loss` maps a batch to a scalar. Any further results of it follow the loss.
+    `loss` maps a batch to a scalar. Any further results of it follow the loss. It runs as `loss.training()`,
+    with a seed that comes from `seed` and the number of the step, and the statistics among the parameters.
     """
     loss = as_body(loss, "a training step")
     if not isinstance(optimizer, Optimizer):
         raise CheckError(f"training needs an optimiser such as optim.AdamW(), not {optimizer!r:.80}")
     if not loss.outputs:
         raise CheckError("training needs a loss, but this diagram has no result")
+    frozen, seed = checked_paths("frozen", frozen), whole("seed", seed, 0)
+    trains = may_train(loss.graph)
+    body = loss.training(frozen=frozen) if trains else loss
     # What the loss does not depend on has no gradient, so weight decay leaves it alone too.
-    options = {"has_aux": loss.outputs > 1, "frozen": checked_paths("frozen", frozen), "skip_unused": True}
-    gradient = _box("value_and_grad", 1 + loss.inputs, body=loss.open_params().graph, **options)
-    step = (
-        Copy() @ Id(1 + loss.inputs)
-        >> Id() @ Swap() @ Id(loss.inputs)
-        >> Id(2) @ (gradient >> Swap(loss.outputs, 1))
-        >> optimizer.update @ Id(loss.outputs)
-    )
-    step.graph.wire_names.update(zip(step.graph.inputs, ("params", "state")))
-    return Diagram(step.graph, "training_step")
+    options = {"has_aux": body.outputs > 1, "frozen": frozen, "skip_unused": True}
+    gradient = _box("value_and_grad", 1 + body.inputs, body=body.open_params().graph, **options)
+
+    def step(params: Wire, state: Wire, *batch: Wire) -> list[Wire]:
+        more = [emit("fold_seed", seed, emit("field", state, name="step")), params] if trains else []
+        *results, grads = inline(gradient.graph, [params, *batch, *more])
+        params, state = inline(optimizer.update.graph, [params, state, grads])
+        return [emit("with_statistics", params, results.pop()) if trains else params, state, *results]
+
+    graph = trace_graph(step, [UNKNOWN] * (2 + loss.inputs), definition=True)
+    graph.wire_names.update(zip(graph.inputs, ("params", "state")))
+    return Diagram(graph, "training_step")

@@ -6,7 +6,7 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ from cospan.support.files import replacing, write_atomically
 
 FilePath = str | os.PathLike[str]
 
+STEP, VALIDATION_LOSS = "step", "val_loss"
+
 _FORMAT = "cospan checkpoint 1"
 _KEPT = "kept"
 _CURVE_POINTS = 200
@@ -32,6 +34,13 @@ def smoothed(losses: NDArray[np.float64], points: int) -> tuple[NDArray[Any], ND
     """The middle step and the mean loss of at most `points` stretches of a run."""
     starts = np.linspace(0, len(losses), min(points, len(losses)) + 1).astype(int)
     return (starts[:-1] + starts[1:] + 1) / 2, np.add.reduceat(losses, starts[:-1]) / np.diff(starts)
+
+
+def as_history(columns: Mapping[str, Sequence[float]]) -> dict[str, NDArray[Any]]:
+    history = {name: np.array(x, np.int64 if name == STEP else np.float64) for name, x in columns.items()}
+    if any(x.shape != (len(history[STEP]),) for x in history.values()):
+        raise ValueError("its metrics do not have one value for each time that they were measured")
+    return history
 
 
 def is_checkpoint(metadata: Mapping[str, str]) -> bool:
@@ -55,6 +64,8 @@ class Run:
     losses: NDArray[np.float64]
     settings: Mapping[str, Any] = field(default_factory=dict)
     """What a resumed run must share: what orders the batches, and what stands for the data and the loss."""
+    history: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """`"val_loss"` and each metric by name, as they were measured after the steps in `"step"`."""
 
     @property
     def steps(self) -> int:
@@ -73,6 +84,7 @@ class Run:
         metadata = {
             "format": _FORMAT,
             "settings": json.dumps(dict(self.settings)),
+            "history": json.dumps({name: values.tolist() for name, values in self.history.items()}),
             COPIES: _KEPT,
             "crc32": _checksum(tensors),
         }
@@ -107,12 +119,13 @@ class Run:
                 raise ValueError("it does not have one loss for each step")
             if COPIES not in groups and metadata.get(COPIES) != _KEPT:  # The first release kept none.
                 groups |= f32_copies(params)
-            return Run(params, groups, losses, dict(json.loads(metadata["settings"])))
+            history = as_history(json.loads(metadata.get("history", "{}")))
+            return Run(params, groups, losses, dict(json.loads(metadata["settings"])), history)
         except (SafetensorError, ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
             raise FormatError(f"{path} is not a checkpoint that can be read: {error}") from None
 
     def plot(self, path: FilePath) -> None:
-        """Writes the loss curve as .svg, .png or .pdf."""
+        """Writes the curves of the loss and the metrics as .svg, .png or .pdf."""
         suffix = Path(path).suffix.lower()
         if suffix not in (".svg", ".png", ".pdf"):
             raise CospanError(f"a loss curve is written as .svg, .png or .pdf, not as {suffix!r}")
@@ -126,13 +139,25 @@ class Run:
         import matplotlib.style
 
         with matplotlib.style.context(["default", {"svg.hashsalt": "cospan", "svg.fonttype": "none"}]):
-            figure = matplotlib.figure.Figure((6, 2.8), layout="constrained")
-            axes = figure.add_subplot(xlabel="step", ylabel="loss")
-            axes.spines[["top", "right"]].set_visible(False)
+            names = [name for name in self.history if name not in (STEP, VALIDATION_LOSS)]
+            figure = matplotlib.figure.Figure((6, 2.8 + 1.4 * len(names)), layout="constrained")
+            panels = figure.subplots(
+                1 + len(names), sharex=True, squeeze=False, height_ratios=[2, *[1] * len(names)]
+            )
+            for axes, name in zip(panels[:, 0], ("loss", *names)):
+                axes.spines[["top", "right"]].set_visible(False)
+                axes.set_ylabel(name, parse_math=False)
+            for axes, name in zip(panels[1:, 0], names):
+                axes.plot(self.history[STEP], self.history[name], "C1.-")
+            panels[-1, 0].set_xlabel("step")
+            axes = panels[0, 0]
             if self.steps:
-                axes.plot(*smoothed(self.losses, _CURVE_POINTS))
+                axes.plot(*smoothed(self.losses, _CURVE_POINTS), label="training")
                 if self.losses.max() > 20 * self.losses.min() > 0:
                     axes.set_yscale("log")
+            if VALIDATION_LOSS in self.history:
+                axes.plot(self.history[STEP], self.history[VALIDATION_LOSS], "C1.-", label="validation")
+                axes.legend(frameon=False)
             buffer = io.BytesIO()
             undated = {"Date": None} if format == "svg" else None
             figure.savefig(buffer, format=format, dpi=150, metadata=undated)

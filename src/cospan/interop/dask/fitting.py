@@ -16,6 +16,7 @@ from cospan.interop.dask.training import ParallelStep, training_step
 from cospan.optim.batches import Batch, Feed, checksum_of
 from cospan.optim.loop import train
 from cospan.optim.runs import FilePath, Run
+from cospan.optim.watching import Callback, Metrics, Watcher
 from cospan.support.errors import CheckError
 from cospan.support.extras import require
 from cospan.support.settings import whole
@@ -37,6 +38,10 @@ def fit(
     seed: int = 0,
     frozen: Paths = (),
     threads: int | None = 1,
+    validation: object = None,
+    validate_every: int | None = None,
+    metrics: Metrics = (),
+    callback: Callback | None = None,
     checkpoint: FilePath | None = None,
     checkpoint_every: int = 100,
     strict: bool = True,
@@ -46,12 +51,15 @@ def fit(
 
     Each epoch shuffles the blocks of rows, and cuts them into batches of `batch_size` rows, or one of all.
     If the file `checkpoint` exists, the run goes on from there, exactly as if it had never stopped.
-    One of another loss or other data is refused, unless `strict` is False.
+    One of another loss or other data is refused, unless `strict` is False. Validation and callbacks are
+    those of `optim.fit`, and run on this machine.
     """
     loss, data = as_body(loss, "fit"), tuple(data) if isinstance(data, tuple | list) else (data,)
     if not data or not all(map(is_split, data)):
         raise CheckError("the data are a tuple of Dask arrays; for NumPy arrays, use optim.fit")
-    step, types = training_step(loss, optimizer, frozen=frozen, threads=threads), list(map(block_type, data))
+    step = training_step(loss, optimizer, frozen=frozen, seed=seed, threads=threads)
+    types = list(map(block_type, data))
+    watcher = Watcher(loss, validation, metrics, callback, validate_every, batch_size)
     count, *others = {len(x) for x in data}
     if others or not count:
         raise CheckError(f"the data need the same number of rows, but have {[len(x) for x in data]}")
@@ -74,6 +82,7 @@ def fit(
             settings,
             lambda: dask.compute(*(x[: min(size, _SAMPLE_ROWS)] for x in data)),
             lambda _: whole_data(),
+            math.ceil(count / size),
         )
 
     return train(
@@ -81,6 +90,7 @@ def fit(
         optimizer,
         feed_from,
         lambda start: _Trainer(step, start),
+        watcher,
         params=params,
         types=types,
         seed=seed,

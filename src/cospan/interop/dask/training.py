@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,15 @@ from cospan.interop.dask.blocks import ROWS, Batch, block_type, once, program_on
 from cospan.interop.dask.kernels import Kernel
 from cospan.ir.attributes import with_sizes
 from cospan.ir.dce import live_steps
+from cospan.ir.op import make_op
 from cospan.ir.program import Node, Program
 from cospan.support.errors import CheckError
 from cospan.support.extras import require
-from cospan.types.dims import Dim
+from cospan.types.dims import Dim, symbols
 from cospan.types.tensors import NatType, Type
 
 _ALL_ROWS = Dim("all_rows", min=1)
+_FIRST_ROW = Dim("first_row")
 _FAN_IN = 4
 
 
@@ -30,10 +33,10 @@ class ParallelStep:
     """From `(params, state, *batch)` to `(params, state, loss)`, where the batch has Dask arrays."""
 
     def __init__(
-        self, loss: Differentiable, optimizer: optim.Optimizer, frozen: Paths, threads: int | None
+        self, loss: Differentiable, optimizer: optim.Optimizer, frozen: Paths, seed: int, threads: int | None
     ) -> None:
         self._loss, self._threads = as_body(loss, "a training step"), threads
-        self._step = optim.training_step(self._loss, optimizer, frozen=frozen)
+        self._step = optim.training_step(self._loss, optimizer, frozen=frozen, seed=seed)
         self._plans: dict[tuple[Type, ...], _Plan] = {}
 
     def __call__(self, params: Mapping[str, Any], state: Mapping[str, Any], *batch: Any) -> Any:
@@ -45,13 +48,18 @@ class ParallelStep:
 
 
 def training_step(
-    loss: Differentiable, optimizer: optim.Optimizer, *, frozen: Paths = (), threads: int | None = 1
+    loss: Differentiable,
+    optimizer: optim.Optimizer,
+    *,
+    frozen: Paths = (),
+    seed: int = 0,
+    threads: int | None = 1,
 ) -> ParallelStep:
     """`optim.training_step`, for a batch of Dask arrays. Each block of rows is one task.
 
     The loss may be any function of sums over the rows. One in which rows meet otherwise is a `CheckError`.
     """
-    return ParallelStep(loss, optimizer, frozen, threads)
+    return ParallelStep(loss, optimizer, frozen, seed, threads)
 
 
 class _Plan:
@@ -62,21 +70,21 @@ class _Plan:
 
     def __init__(self, program: Program, threads: int | None) -> None:
         self.program, self.entry = program, Entry(program.signature)
-        proof = Proof(program, ROWS, Allowed(sums=True, feedback=True))
+        proof = Proof(program, ROWS, Allowed(sums=True, feedback=True, positions=True))
         for wire, role in zip(program.outputs, proof.run()):
             if isinstance(role, Rows):
                 cause = f"a result of the loss is {program.types[wire]}, with a value for each row"
                 raise CheckError(f"{cause}: sum it, or compute it with map_rows")
         outputs = list(map(proof.added_up, program.outputs))
-        cut = Program(list(map(_counting_all_rows, proof.steps)), program.inputs, (), proof.types)
+        cut = _as_one_block(Program(proof.steps, program.inputs, (), proof.types))
         known, pending = list(program.inputs), dict(proof.totals)
         self.rounds: list[tuple[Kernel, list[int]]] = []
         while pending:
             shares = _next_shares(cut, pending)
-            kernel = Kernel(cut, known, shares, threads, [NatType(ROWS), NatType(_ALL_ROWS)])
+            kernel = Kernel(cut, known, shares, threads, list(map(NatType, (ROWS, _FIRST_ROW, _ALL_ROWS))))
             self.rounds.append((kernel, totals := [pending.pop(wire) for wire in shares]))
             known += totals
-        self.finish = Kernel(cut, known, outputs, None, [NatType(_ALL_ROWS)])
+        self.finish = Kernel(cut, known, outputs, None, [NatType(_FIRST_ROW), NatType(_ALL_ROWS)])
 
     def __call__(self, args: Sequence[Any]) -> Any:
         dask, batch = require("dask", extra="dask"), Batch(self.program, args)
@@ -85,8 +93,9 @@ class _Plan:
         columns = [x.to_delayed().ravel() for x in batch.split.values()]
         blocks = [dict(zip(batch.split, row)) for row in zip(*columns)]
         count, totals = batch.sizes[str(ROWS)], list[Any]()
+        firsts = list(accumulate(map(int, next(iter(batch.split.values())).chunks[0]), initial=0))
         for _ in self.rounds:
-            sums = [dask.delayed(_shares)(parcel, block, count, *totals) for block in blocks]
+            sums = [dask.delayed(_shares)(parcel, *pair, count, *totals) for pair in zip(blocks, firsts)]
             # A fixed tree, so that no bit of the result depends on which worker had which block.
             while len(sums) > 1:
                 sums = [dask.delayed(_added)(*sums[k : k + _FAN_IN]) for k in range(0, len(sums), _FAN_IN)]
@@ -97,15 +106,26 @@ class _Plan:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             values = batch.shared | {w: x for part in dask.compute(samples, *totals) for w, x in part.items()}
-        return self.entry.results(self.finish(*map(values.get, self.finish.inputs), count), batch.sizes)
+        return self.entry.results(self.finish(*map(values.get, self.finish.inputs), 0, count), batch.sizes)
 
 
-def _counting_all_rows(node: Node) -> Node:
-    """As a number, the size of the batch is that of all its blocks together."""
-    if node.op.kind == "size":
-        return replace(node, op=with_sizes(node.op, {str(ROWS): _ALL_ROWS}))
-    bodies = (replace(body, steps=list(map(_counting_all_rows, body.steps))) for body in node.bodies)
-    return replace(node, bodies=tuple(bodies)) if node.bodies else node
+def _as_one_block(program: Program) -> Program:
+    """As a number, the size of the batch is that of all its blocks, and positions count from its start."""
+    steps, types = list[Node](), list(program.types)
+    for node in program.steps:
+        if node.op.kind == "size":
+            node = replace(node, op=with_sizes(node.op, {str(ROWS): _ALL_ROWS}))
+        elif node.op.kind == "arange" and ROWS in symbols(size := node.types[0].shape[0]):
+            own, start = len(types), len(types) + 1
+            types += [node.types[0], node.types[0].with_shape(())]
+            first = make_op("size", value=size // ROWS * _FIRST_ROW)
+            steps += [
+                replace(node, outputs=(own,)),
+                replace(node, op=first, outputs=(start,), types=(types[start],)),
+            ]
+            node = replace(node, op=make_op("add"), inputs=(own, start))
+        steps.append(replace(node, bodies=tuple(map(_as_one_block, node.bodies))) if node.bodies else node)
+    return replace(program, steps=steps, types=types)
 
 
 def _next_shares(program: Program, pending: Mapping[int, int]) -> list[int]:
@@ -122,12 +142,14 @@ def _next_shares(program: Program, pending: Mapping[int, int]) -> list[int]:
     return shares
 
 
-def _shares(parcel: Any, block: Mapping[int, Any], count: int, *totals: Mapping[int, Any]) -> dict[int, Any]:
+def _shares(
+    parcel: Any, block: Mapping[int, Any], first: int, count: int, *totals: Mapping[int, Any]
+) -> dict[int, Any]:
     rounds, shared = parcel.content
     kernel, wires = rounds[len(totals)]
     values = {wire: x for part in (shared, block, *totals) for wire, x in part.items()}
     rows = len(next(iter(block.values())))
-    return dict(zip(wires, kernel(*map(values.get, kernel.inputs), rows, count)))
+    return dict(zip(wires, kernel(*map(values.get, kernel.inputs), rows, first, count)))
 
 
 def _added(first: Mapping[int, Any], *others: Mapping[int, Any]) -> dict[int, Any]:

@@ -142,3 +142,36 @@ def test_a_deep_copy_has_weights_of_its_own():
 def test_a_layer_may_take_its_size_from_a_wire():
     model = cs.trace(lambda x: nn.Linear(x.shape[-1], 3)(x))
     assert model.init(0, f32["b", 5])["linear_0.weight"].shape == (3, 5)
+
+
+def test_a_skip_joins_and_a_stack_shares_its_context():
+    x = np.arange(4.0).reshape(2, 2)
+    np.testing.assert_array_equal(nn.skip(cs.negative)(x), np.hstack([x, -x]))
+    np.testing.assert_array_equal(nn.stack([cs.add, cs.negative, cs.multiply])(x, x.T), -(x + x.T) * x.T)
+
+
+def test_attention_drops_weights_in_training_even_when_it_is_tapped():
+    layer, x = nn.MultiheadAttention(4, 2, dropout=1.0, name="a"), np.ones((3, 1, 4), "f4")
+    params = layer.init()
+    assert layer(x, x, x, params=params)[0].all()
+    for diagram in layer, layer.tap("a.pattern"):
+        assert not diagram.training()(x, x, x, 0, {}, params=params)[0].any()
+
+
+def test_a_model_prints_as_a_tree_with_equal_blocks_folded():
+    blocks = [nn.residual(nn.Linear(4, 4) >> nn.relu).named(f"h.{k}") for k in range(3)]
+    model = nn.stack(blocks) >> nn.Dropout(0.1) >> nn.Linear(4, 2, bias=False, name="head")
+    assert str(model).splitlines()[1:] == [
+        "|- 3 x h.0 .. h.2",
+        "|  |- linear_0: Linear(in_features=4, out_features=4)",
+        "|  |- relu",
+        "|  `- add",
+        "|- dropout_0: Dropout(p=0.1)",
+        "`- head: Linear(in_features=4, out_features=2, bias=False)",
+    ]
+    folded, whole = (str(model.summary(cs.f32[1, 4], depth=1, fold=fold)) for fold in (True, False))
+    assert "3 x h.0 .. h.2" in folded
+    assert (folded.count("linear_0"), whole.count("linear_0")) == (1, 3)
+    assert folded.splitlines()[-1].split() == whole.splitlines()[-1].split()
+    assert repr(nn.MaxPool2d(2, stride=1)) == "MaxPool2d(kernel_size=2, stride=1)"
+    assert repr(cs.optim.SGD(0.1, 0.9)) == "SGD(lr=0.1, momentum=0.9, nesterov=False, weight_decay=0.0)"

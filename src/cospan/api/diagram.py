@@ -11,10 +11,16 @@ from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
 from cospan.check.check import check, elaborate, has_deferred
 from cospan.check.checker import Checker
-from cospan.check.naming import contains, name_layers, new_identity, require_distinct_layers, with_new_identities
+from cospan.check.naming import (
+    contains,
+    name_layers,
+    new_identity,
+    require_distinct_layers,
+    with_new_identities,
+)
 from cospan.check.parameters import flatten, initial_values, loads
-from cospan.check.paths import checked_paths
 from cospan.check.parts import name_layers_among, note_places, relocated
+from cospan.check.paths import checked_paths
 from cospan.dialects.dialect import Source
 from cospan.dialects.ragged.values import of_examples
 from cospan.dialects.secure import placing

@@ -5,8 +5,7 @@ import math
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire
 from cospan.ir.type_rules import Mismatch
-from cospan.library.basics import agree, cast, dtype_of, in_floats, last_axes, ranked, reshape, where
-from cospan.library.neural import attention_pattern
+from cospan.library.basics import agree, cast, dtype_of, last_axes, ranked, reshape, where
 from cospan.types.dims import Size, product
 
 
@@ -31,5 +30,3 @@ def attn_mask(q: Wire, k: Wire, mask: Wire) -> Wire:
 def key_padding_mask(q: Wire, k: Wire, mask: Wire) -> Wire:
     keys, batch = last_axes(k, 3, 1)[1], ranked(k)[:-3]
     return _added(mask, q, "[batch, keys]", (*batch, keys), (*batch, 1, 1, keys))
-
-

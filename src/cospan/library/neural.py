@@ -232,6 +232,8 @@ def attention(
     dropout: float = 0.0,
 ) -> Wire:
     """`dropout` thins the weights, but only in `Diagram.training()`."""
+    if not 0 <= number("dropout", dropout) <= 1:
+        raise Mismatch(f"needs a dropout from 0 to 1, not {dropout}", None)
     queries, keys = last_axes(q, 2)[0], last_axes(k, 2, port=1)[0]
     agree(last_axes(v, 2, port=2)[0], keys, "as many values as keys,", 2)
     dtype = float_dtype(q, k, v)

@@ -4,7 +4,6 @@ from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import back_axis, cast, dtype_of, insist, number, ranked, reshape, widened
-from cospan.library.neural import attended, attention_pattern
 from cospan.library.reductions import average_of
 from cospan.library.updates import by_path, with_values
 from cospan.types.dims import product

@@ -138,7 +138,10 @@ class MultiheadAttention(_Masked):
             mixed = emit("attention", q, k, v, *masks, causal=causal, dropout=rate)
             results = [in_order(out_proj(cs.merge_heads(mixed)))]
             if options["need_weights"]:
-                pattern = cs.cast(emit("attention_pattern", emit("attention_scores", q, k, *masks, causal=causal)), dtype=cs.dtype_of(mixed))
+                pattern = cs.cast(
+                    emit("attention_pattern", emit("attention_scores", q, k, *masks, causal=causal)),
+                    dtype=cs.dtype_of(mixed),
+                )
                 results.append(cs.mean(pattern, axis=-3) if options["average_attn_weights"] else pattern)
             return results
 

@@ -15,9 +15,9 @@ import numpy as np
 
 from cospan import CheckError, CospanError, Diagram
 from cospan.api.derivatives import Paths
-from cospan.check.paths import checked_paths
 from cospan.check.arguments import as_array, type_of
 from cospan.check.parameters import flatten
+from cospan.check.paths import checked_paths
 from cospan.optim.batches import Batch, Feed
 from cospan.optim.checkpoints import DATA, LOSS, probes, resumed
 from cospan.optim.optimizers import Optimizer

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 import cospan as cs
 from cospan import CheckError, Copy, Diagram, Id, Swap, Wire, f32, trace
 from cospan.api.derivatives import Differentiable, Paths
-from cospan.check.paths import checked_paths
 from cospan.api.diagram import boxed
 from cospan.api.tracing import as_body, as_diagram
 from cospan.check.arguments import as_array
-from cospan.check.paths import is_under
+from cospan.check.paths import checked_paths, is_under
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import emit, inline
 from cospan.ir.op import make_op

@@ -9,14 +9,14 @@ from cospan.check.naming import name_layers
 from cospan.check.paths import is_under
 from cospan.frontend.building import GraphBuilder
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, inline, lift
+from cospan.frontend.wire import Wire, emit, inline, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.ir.op import REQUIRED, Macro, Op, Operand, declare, distinct_ops, make_op
+from cospan.ir.op import REQUIRED, Macro, Op, declare, distinct_ops, make_op
 from cospan.ir.structure import BODIES, call_op, joined_path
-from cospan.passes.editing.marks import with_marks
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.updates import by_path
+from cospan.passes.editing.marks import with_marks
 from cospan.support.caches import memoized
 from cospan.support.errors import Origin, suggestion
 from cospan.types.patterns import is_generic
@@ -81,10 +81,14 @@ class _Threading(GraphBuilder):
     def emit(self, kind: str, *inputs: int, **attrs: object) -> list[int]:
         return self.add(make_op(kind, len(inputs), **attrs), inputs)
 
+    def reserve(self, draws: int) -> int:
+        """The seed counts the draws so far, so no mask depends on how layers are grouped into boxes."""
+        self.draws += draws
+        return self.emit("add", self.seed, *self.emit("nat", value=self.draws - draws))[0]
+
     def draw(self) -> int:
         """A seed for one use."""
-        self.draws += 1
-        return self.emit("fold_seed", self.seed, *self.emit("nat", value=self.draws))[0]
+        return self.emit("fold_seed", self.reserve(1), *self.emit("nat", value=0))[0]
 
     def statistic(self, path: str) -> int:
         if path not in self.latest:
@@ -102,7 +106,7 @@ class _Threading(GraphBuilder):
             return self.emit("dropout", args[0], self.draw(), rate=op["rate"])
         if op.kind == "attention":
             staged = self.inside(with_marks(op, ["pattern"]), args)
-            return self.add(call_op(staged.finish(()), name=op.name), [*args, self.draw()])
+            return self.add(call_op(staged.finish(()), name=op.name), [*args, self.reserve(staged.draws)])
         if op.kind == "running_batch_norm":
             return self.batch_norm(op, args)
         if op.kind in ("scan", "while_loop"):
@@ -158,7 +162,8 @@ class _Threading(GraphBuilder):
         for name, more in (("declared", 1 + len(paths)), ("results", len(paths))):
             if attrs.get(name) is not None:
                 attrs[name] += (UNKNOWN,) * more
-        inputs = [*args, self.draw(), *map(self.statistic, paths)]
+        seed = self.reserve(max(body.draws for body in bodies.values()))
+        inputs = [*args, seed, *map(self.statistic, paths)]
         results = self.add(Op(op.operation, len(inputs), op.outputs + len(paths), attrs), inputs)
         self.latest.update(zip(paths, results[op.outputs :]))
         return results[: op.outputs]
@@ -224,7 +229,10 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
             if path not in given:
                 cause = f"needs the statistic {path!r}, which is missing{suggestion(path, given)}"
                 raise Mismatch(cause, count + 1)
-        results = inline(threading.finish(paths), [*wires[:-1], *(given[path] for path in paths)])
+        results = inline(
+            threading.finish(paths),
+            [*wires[:count], emit("fold_seed", wires[count], 0), *(given[path] for path in paths)],
+        )
         split = len(body.outputs)
         return [*results[:split], lift(dict(zip(paths, results[split:])))]
 

@@ -45,8 +45,10 @@ def with_marks(op: Op, names: Collection[str]) -> Graph[Op]:
             operands = [marked(name, x, k) for name, x in (("query", q), ("key", k), ("value", v))]
             return marked("heads", box(*operands, *rest), k)
         attrs = {name: Operand(x.port - 1) if isinstance(x, Operand) else x for name, x in op.attrs.items()}
+        rate = attrs.pop("dropout", 0.0)
         scores = apply(Op(lookup("attention_scores"), op.inputs - 1, 1, attrs), [q, k, *rest])
         pattern = apply(Op(lookup("attention_pattern"), 1, 1, {}), [scores])
+        pattern = emit("dropout_in_training", pattern, rate=rate) if rate else pattern
         return apply(Op(lookup("attention_heads"), 4, 1, {}), [pattern, q, k, v])
 
     return trace_graph(lambda *args: apply(op, args), [UNKNOWN] * op.inputs, definition=True)

@@ -150,7 +150,7 @@ def test_any_number_of_texts_go_in_bounded_batches(tmp_path, capsys):
         (None, {"is_decoder": True}, "is_decoder"),
         (None, {"hidden_act": "mish"}, "mish"),
         (None, {"sliding_window": 4}, "sliding_window"),
-        (None, {"architectures": ["BertForSequenceClassification"]}, "BertForSequenceClassification"),
+        (None, {"architectures": ["BertForQuestionAnswering"]}, "BertForQuestionAnswering"),
         (None, {"num_attention_heads": 3}, "3 heads"),
         (None, {"num_hidden_layers": 1}, "no place for"),
         (None, {"num_hidden_layers": 3}, "encoder.layer.2"),

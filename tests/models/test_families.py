@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import cospan as cs
+from cospan.models.experts import mixture
 from cospan.models.registry import FAMILIES
 
 SIZES = {
@@ -25,6 +26,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 LONG = {"type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [3.0, 7.0]}
 SLIDING = {"sliding_window": 4, "use_sliding_window": True}
 GEMMA = {"sliding_window": 4, "head_dim": 6, "query_pre_attn_scalar": 5, "final_logit_softcapping": 3.0}
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 8}
 CASES = {
     "mistral": {"sliding_window": 4, "head_dim": 6},
     "qwen2": SLIDING | {"max_window_layers": 1, "rope_scaling": YARN},
@@ -36,7 +38,7 @@ CASES = {
         "sliding_window": 6,
         "partial_rotary_factor": 0.5,
         "rope_scaling": LONG,
-        "original_max_position_embeddings": 20,
+        "original_max_position_embeddings": 12,
     },
     "olmo2": {},
     "granite": {
@@ -47,6 +49,8 @@ CASES = {
         "mlp_bias": True,
     },
     "smollm3": SLIDING | {"no_rope_layer_interval": 2},
+    "mixtral": {"num_local_experts": 5, "sliding_window": 4},
+    "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
 }
 
 
@@ -69,7 +73,8 @@ def assert_like_transformers(folder):
         folder, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values())
-    theirs.save_pretrained(folder / "again")  # The config in its current form, with every default.
+    # The config in its current form, and each expert's matrices apart.
+    theirs.save_pretrained(folder / "again")
     ids = np.random.default_rng(1).integers(0, 50, (2, 20))
     for model, length in ((cs.models.load(folder / "again"), 9), (cs.models.load(folder), 20)):
         expected = theirs(torch.tensor(ids[:, :length])).logits.detach()
@@ -77,6 +82,7 @@ def assert_like_transformers(folder):
     written = list(model.tokens(ids[0, :7].tolist(), 12))
     expected = theirs.generate(torch.tensor(ids[:1, :7]), max_new_tokens=12, use_cache=False)
     assert written == expected[0, 7:].tolist()
+    assert model.why_uncached is None
 
 
 @pytest.mark.frameworks
@@ -117,3 +123,34 @@ def test_a_family_of_a_users(tmp_path, monkeypatch):
     cs.models.register("mine", lambda config: cs.relu)
     with pytest.raises(cs.CospanError, match=r"must give a cs\.models\.Decoder"):
         cs.models.load(tmp_path)
+
+
+def test_only_the_chosen_experts_are_computed():
+    mlp = mixture(32, 8, 12, 3, cs.silu, rescale=False).typed(cs.f32["b", "t", 32])
+    params = {path: 10 * weight for path, weight in mlp.init().items()}
+    x = np.random.default_rng(0).normal(size=(2, 1, 32)).astype("float32")
+    expected = mlp(x, params=params)
+    chosen = np.argsort(x @ params["mlp.gate.weight"].T)[..., -3:]
+    for name in ("gate_up_proj", "down_proj"):
+        params[f"mlp.experts.{name}"][np.setdiff1d(range(12), chosen)] = np.nan
+    np.testing.assert_allclose(mlp.compile(params=params)(x), expected, atol=1e-5)
+
+
+class Numbers:
+    def encode(self, text):
+        return list(map(int, text.split()))
+
+    def decode(self, ids):
+        return "".join(f" {id}" for id in ids)
+
+
+@pytest.mark.parametrize("kind", ["phi3", "mixtral"])
+def test_a_batch_writes_what_the_whole_model_would(tmp_path, kind):
+    """Phi-3's texts get long, and so change their frequencies, at different steps."""
+    model = cs.models.load(write_random(tmp_path, {"model_type": kind} | SIZES | CASES[kind]))
+    model.tokenizer = cs.models.LanguageModel(model.diagram, model.params, Numbers()).tokenizer
+    prompts = [" ".join(map(str, range(length))) for length in (10, 14, 2)]
+    for prompt, text in zip(prompts, model.generate(prompts, 5), strict=True):
+        *ids, last = Numbers().encode(prompt + text)
+        assert len(ids) == len(prompt.split()) + 4
+        assert model.diagram(np.array([ids]), params=model.params)[0, -1].argmax() == last

@@ -77,3 +77,16 @@ def test_the_command_streams_the_reference_text():
     refused = subprocess.run([*command, ""], capture_output=True, text=True)
     assert refused.returncode == 1
     assert refused.stderr.startswith("CospanError: the prompt is empty")
+
+
+def test_flan_t5_writes_what_transformers_does():
+    model = load("google/flan-t5-small")
+    assert (
+        model.generate("The <extra_id_0> walks in <extra_id_1> park")
+        == "The park is a small park with a large pond."
+    )
+
+
+def test_names_are_found_with_a_bare_vocabulary():
+    (labels,) = load("dslim/bert-base-NER").classify(["Wolfgang lives in Berlin"])
+    assert labels == ["O", "B-PER", "O", "O", "B-LOC", "O"]

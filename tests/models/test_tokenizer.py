@@ -96,6 +96,10 @@ def variations(size):
         ("BertTokenizerFast", "words", "gpt2"),
         ("DistilBertTokenizer", "words", "bert"),
         ("XLMRobertaTokenizer", "unigram", "bert"),
+        (None, "pieces", "gemma2"),
+        ("T5Tokenizer", "unigram", "t5"),
+        ("LlamaTokenizer", "pieces", "phi3"),
+        ("GPT2Tokenizer", "bytes", "qwen2"),
     ],
 )
 def test_against_transformers(tmp_path, name, kind, model_type):

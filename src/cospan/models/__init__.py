@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast, overload
 
 from cospan import CospanError
-from cospan.models import families, gpt2
+from cospan.models import bert, families, gpt2
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.models.decoder import Decoder
@@ -17,10 +17,11 @@ from cospan.models.transformer import Transformer
 
 if TYPE_CHECKING:
     from cospan import Ragged
+    from cospan.models.classifier import Classifier
     from cospan.models.encoder import Encoder
 
-    class Model(LanguageModel, Encoder):
-        """Only the checkpoint tells which of the two it is, so type checkers get the members of both."""
+    class Model(LanguageModel, Encoder, Classifier):
+        """Only the checkpoint tells which it is, so type checkers get the members of all."""
 
         @overload
         def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]: ...  # type: ignore[overload-overlap]
@@ -41,11 +42,14 @@ def load(name: str | os.PathLike[str], *, device: str | None = None) -> Model:
     kind = checkpoint.config.get("model_type", str)
     if kind in FAMILIES:
         return cast("Model", LanguageModel.from_checkpoint(checkpoint, FAMILIES[kind], device))
-    if kind == "bert":
+    if kind in bert.MODEL_TYPES:
+        from cospan.models.classifier import Classifier
         from cospan.models.encoder import Encoder
 
         if device not in (None, "cpu"):
             raise CospanError(f"encoders run on ragged batches, which {device!r} does not take")
-        return cast("Model", Encoder(checkpoint))
-    known = ", ".join([*FAMILIES, "bert"])
+        return cast(
+            "Model", (Encoder if bert.task_of(checkpoint.config) == "embedding" else Classifier)(checkpoint)
+        )
+    known = ", ".join([*FAMILIES, *bert.MODEL_TYPES])
     raise CospanError(f"{name} has the architecture {kind!r}, and cospan implements {known}")

@@ -94,7 +94,8 @@ class Config:
     def refuse_the_rest(self, harmless: str = "") -> None:
         """`harmless` names the architecture's options that change nothing at inference."""
         for name in _OFF_UNLESS_SET:
-            self.choose(name, False, {})
+            if name not in self._seen:
+                self.choose(name, False, {})
         self.ignore(*harmless.split())
         known = self._seen | _HARMLESS
         given = (name for name, value in self.options.items() if value not in (None, {}, []))

@@ -3,20 +3,23 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 import cospan as cs
-from cospan import CospanError, FormatError
+from cospan import CospanError, Diagram, FormatError
 from cospan.models import bert
 from cospan.models.checkpoint import Checkpoint
-from cospan.models.pooling import read_recipe
-from cospan.models.pretrained import Pretrained
+from cospan.models.pooling import Recipe, read_recipe
+from cospan.models.pretrained import Pretrained, Weights
 from cospan.support.extras import require
 from cospan.support.progress import progress_bar
+
+T = TypeVar("T")
 
 _BATCH_TOKENS = 2048
 """Enough for the products to run at full speed. It bounds the memory for any number of texts."""
@@ -26,20 +29,13 @@ _TOKENIZED_AT_ONCE = 256
 _CHARACTERS_A_TOKEN = 12
 """A guess at how much of a long text fills the limit. Where it is too little, the whole text is read."""
 
-_OUTSIDE_THE_ENCODER = ("pooler.", "cls.", "embeddings.position_ids", "embeddings.token_type_ids")
-_OLDER_NAMES = {"gamma": "weight", "beta": "bias"}
 
+class Reader(Pretrained):
+    """What encoders and classifiers share: texts become ragged rows of ids, cut at the model's limit."""
 
-class Encoder(Pretrained):
-    """`diagram` maps ragged token ids to one embedding a row, given `params`. Made by `cs.models.load`."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        sizes = bert.from_config(checkpoint.config)
-        self._recipe = read_recipe(checkpoint, sizes.context)
-        ids = cs.i64["b", cs.RaggedDim("j0", max=sizes.context)]
-        diagram = (bert.bert(sizes) >> self._recipe.pooling).typed(ids)
-        stored = {_path_of(name): array for name, array in checkpoint.weights.items()}
-        super().__init__(checkpoint, diagram, stored, lambda path: path.startswith(_OUTSIDE_THE_ENCODER))
+    def __init__(self, checkpoint: Checkpoint, diagram: Diagram, stored: Weights, recipe: Recipe) -> None:
+        super().__init__(checkpoint, diagram, stored, bert.is_spare)
+        self._recipe = recipe
 
     @property
     def max_tokens(self) -> int:
@@ -50,34 +46,14 @@ class Encoder(Pretrained):
         """The token ids of each text, which is what `diagram` takes."""
         return cs.Ragged.from_rows(self._rows(_checked(texts)), np.int64)
 
-    def embed(self, texts: Iterable[str], *, progress: bool | None = None) -> NDArray[np.float32]:
-        """One row for each text. The texts are read as they are needed, so they may come from a generator.
-
-        `progress` draws a bar; by default it does so on a terminal, once the work takes a while.
-        """
-        compiled = self._compiled if self._is_as_loaded() else self.diagram.compile(params=self.params)
-        parts = [np.empty((0, self.signature.outputs[0].shape[1]), np.float32)]
-        total = len(texts) if isinstance(texts, Sized) else None
-        with progress_bar(
-            "Embedding", total, 1.0 if progress is None else 0 if progress else math.inf
-        ) as bar:
-            for batch in _batches(self._rows(_checked(texts))):
-                parts.append(compiled(batch))
-                bar.advance(len(parts[-1]))
-        return np.concatenate(parts)
-
     if not TYPE_CHECKING:
 
         def generate(self, *args: object, **options: object) -> NoReturn:
             raise CospanError(
-                f"{self._checkpoint.name} is an encoder: it can embed texts, but not write them"
+                f"{self._checkpoint.name} is an encoder: it reads texts, but does not write them"
             )
 
         stream = generate
-
-    @cached_property
-    def _compiled(self) -> Any:
-        return self.diagram.compile(params=self._loaded)
 
     @cached_property
     def _cutter(self) -> Any:
@@ -110,26 +86,61 @@ class Encoder(Pretrained):
         return "".join(text[-count:].partition(" ")[1:])
 
 
-def _path_of(name: str) -> str:
-    layer, dot, leaf = name.removeprefix("bert.").rpartition(".")
-    return layer + dot + _OLDER_NAMES.get(leaf, leaf)
+class Encoder(Reader):
+    """`diagram` maps ragged token ids to one embedding a row, given `params`. Made by `cs.models.load`."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        sizes = bert.from_config(checkpoint.config)
+        recipe = read_recipe(checkpoint, sizes.longest)
+        ids = cs.i64["b", cs.RaggedDim("j0", max=sizes.longest)]
+        diagram = (bert.bert(sizes) >> recipe.pooling).typed(ids)
+        super().__init__(checkpoint, diagram, bert.arranged(checkpoint.weights, sizes), recipe)
+
+    def embed(self, texts: Iterable[str], *, progress: bool | None = None) -> NDArray[np.float32]:
+        """One row for each text. The texts are read as they are needed, so they may come from a generator.
+
+        `progress` draws a bar; by default it does so on a terminal, once the work takes a while.
+        """
+        compiled = self._compiled if self._is_as_loaded() else self.diagram.compile(params=self.params)
+        parts = [np.empty((0, self.signature.outputs[0].shape[1]), np.float32)]
+        with progress_of("Embedding", texts, progress) as bar:
+            for batch in batches(self._rows(_checked(texts))):
+                parts.append(compiled(batch))
+                bar.advance(len(parts[-1]))
+        return np.concatenate(parts)
+
+    @cached_property
+    def _compiled(self) -> Any:
+        return self.diagram.compile(params=self._loaded)
 
 
-def _checked(texts: Any) -> Iterator[str]:
+def progress_of(title: str, texts: object, progress: bool | None) -> AbstractContextManager[Any]:
+    total = len(texts) if isinstance(texts, Sized) else None
+    return progress_bar(title, total, 1.0 if progress is None else 0 if progress else math.inf)
+
+
+def checked(text: object, index: int) -> str:
+    if not isinstance(text, str):
+        raise CospanError(f"text {index} must be a string, not {text!r:.60}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise CospanError(f"text {index} is not valid text: {error}") from None
+    return text
+
+
+def numbered(texts: Iterable[T]) -> Iterator[tuple[int, T]]:
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         raise CospanError(f"expected a list of texts, not {texts!r:.60}; for one text, pass [text]")
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise CospanError(f"text {index} must be a string, not {text!r:.60}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise CospanError(f"text {index} is not valid text: {error}") from None
-        yield text
+    return enumerate(texts)
 
 
-def _batches(rows: Iterator[list[int]]) -> Iterator[cs.Ragged]:
-    ids: list[int] = []
+def _checked(texts: Iterable[str]) -> Iterator[str]:
+    return (checked(text, index) for index, text in numbered(texts))
+
+
+def batches(rows: Iterator[list[T]]) -> Iterator[cs.Ragged]:
+    ids: list[T] = []
     lengths: list[int] = []
     for row in rows:
         if lengths and len(ids) + len(row) > _BATCH_TOKENS:

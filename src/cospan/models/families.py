@@ -1,9 +1,12 @@
 """Each family of decoders, as its differences from Llama. `assume` gives the defaults of its config."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
+from cospan import Diagram
 from cospan.models.config import Config
 from cospan.models.decoder import Decoder
+from cospan.models.experts import mixture, stacked
 from cospan.models.rotary import read_rotary
 from cospan.models.transformer import Transformer, layers_of, read_activation, read_windows
 
@@ -149,4 +152,47 @@ def smollm3(config: Config) -> Decoder:
     return _built(config, "SmolLM3", model, "max_window_layers")
 
 
-DECODERS = (llama, mistral, qwen2, qwen3, gemma2, gemma3_text, phi3, olmo2, granite, smollm3)
+def _experts(config: Config, hidden: int, rescale: bool) -> Diagram:
+    count = config.get("num_local_experts", int, config.get("num_experts", int))
+    config.ignore("output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "intermediate_size")
+    width, chosen = config.get("hidden_size", int), config.get("num_experts_per_tok", int)
+    return mixture(width, hidden, count, chosen, read_activation(config), rescale)
+
+
+def mixtral(config: Config) -> Decoder:
+    config.assume(num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6, max_position_embeddings=131072)
+    config.assume(num_experts=8, num_experts_per_tok=2)
+    mlp = _experts(config, config.get("intermediate_size", int), rescale=True)
+    model = Transformer(windows=_same_window(config), mlps=[mlp for _ in layers_of(config)])
+    return replace(_built(config, "Mixtral", model), arranged=stacked)
+
+
+def qwen3_moe(config: Config) -> Decoder:
+    config.assume(num_key_value_heads=4, sliding_window=4096, max_position_embeddings=32768)
+    config.assume(num_experts=128, num_experts_per_tok=8)
+    hidden, rescale = config.get("moe_intermediate_size", int, 768), config.get("norm_topk_prob", bool, False)
+    mlp, dense = _experts(config, hidden, rescale), config.get("mlp_only_layers", list, [])
+    period = config.get("decoder_sparse_step", int, 1)
+    model = replace(
+        _biased(config),
+        qk_norm="head",
+        windows=_same_window(config, config.get("use_sliding_window", bool, False)),
+        mlps=[None if layer in dense or (layer + 1) % period else mlp for layer in layers_of(config)],
+    )
+    return replace(_built(config, "Qwen3Moe", model, "sliding_window max_window_layers"), arranged=stacked)
+
+
+DECODERS: tuple[Callable[[Config], Decoder], ...] = (
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    gemma2,
+    gemma3_text,
+    phi3,
+    olmo2,
+    granite,
+    smollm3,
+    mixtral,
+    qwen3_moe,
+)

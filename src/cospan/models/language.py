@@ -7,7 +7,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NoReturn, Self, TypedDict, Unpack, cast, overload
 
 import numpy as np
@@ -34,6 +34,7 @@ from cospan.models.pretrained import Weights, used_weights
 from cospan.models.runner import Runner
 from cospan.models.sampling import Sampler, require_number
 from cospan.models.saving import Architecture, save
+from cospan.models.switching import SwitchingRunner
 from cospan.support.errors import suggestion
 from cospan.support.progress import progress_bar
 
@@ -49,11 +50,14 @@ def _fitted(checkpoint: Checkpoint, build: Callable[[Config], Decoder]) -> tuple
     """A tied matrix may be stored under either name. Two that differ are never tied."""
     config = checkpoint.config
     decoder = build(config)
-    stored = {name.removeprefix(decoder.stored_prefix): array for name, array in checkpoint.weights.items()}
+    stored = {
+        name.removeprefix(decoder.stored_prefix): array
+        for name, array in decoder.arranged(checkpoint.weights).items()
+    }
     if _HEAD in stored and _HEAD not in decoder.diagram.check().params:
         table = stored.setdefault(decoder.table, stored[_HEAD])
         if not np.array_equal(table, stored[_HEAD]):
-            config = Config({**config.options, "tie_word_embeddings": False}, config.source)
+            config = Config({**config.options, **decoder.untied}, config.source)
             decoder = build(config)
     return decoder, config, stored
 
@@ -94,6 +98,7 @@ class LanguageModel:
         self._limit, self._start, self._device = context, start, device
         self._architecture: Architecture | None = None
         self._loaded: Weights = {}
+        self._short: int | None = None
         self._bind(diagram, flatten(params))
 
     @classmethod
@@ -111,7 +116,7 @@ class LanguageModel:
         names = {
             path: prefix + path if prefix + path in checkpoint.weights else path for path in model.params
         }
-        model._architecture = Architecture(checkpoint, config, diagram, names)
+        model._architecture, model._short = Architecture(checkpoint, config, diagram, names), decoder.short
         return model
 
     def replace(self, *, diagram: Diagram | None = None, params: Mapping[str, object] | None = None) -> Self:
@@ -136,7 +141,7 @@ class LanguageModel:
         )
         self.params = {path: as_array(params[path]) for path in self.signature.params}
         """The weights by path. Each call of the model reads them as they are then."""
-        self._compiled: tuple[Hashable, Runner] | None = None
+        self._compiled: tuple[Hashable, Runner | SwitchingRunner] | None = None
         vars(self).pop("_rules", None)
 
     @property
@@ -301,7 +306,7 @@ class LanguageModel:
             )
         return GenerationRules(generation_config(self._architecture.checkpoint), self._vocabulary)
 
-    def _runner(self) -> Runner:
+    def _runner(self) -> Runner | SwitchingRunner:
         """Compiled code has a copy of the weights. The loaded ones are read-only, but others may change."""
         params = {path: as_array(array) for path, array in self.params.items()}
         key = tuple(
@@ -315,5 +320,10 @@ class LanguageModel:
             for path, array in params.items()
         )
         if self._compiled is None or self._compiled[0] != key:
-            self._compiled = key, Runner(self._logits, params, self._types, self._device)
+            runner = partial(Runner, params=params, types=self._types, device=self._device)
+            short, diagram = self._short, self._logits
+            self._compiled = (
+                key,
+                runner(diagram) if short is None else SwitchingRunner(diagram, short, runner),
+            )
         return self._compiled[1]

@@ -72,15 +72,21 @@ class Recipe:
         return diagram >> body_of(lambda x: x[..., : self.kept_features]) if self.kept_features else diagram
 
 
+def token_limit(checkpoint: Checkpoint, context: int) -> int:
+    """Tokenizers with no limit write a huge one, sometimes as a float."""
+    tokenizer = checkpoint.options("tokenizer_config.json", {})
+    return int(
+        min(context, tokenizer.get("model_max_length", float, tokenizer.get("max_len", float, context)))
+    )
+
+
 def read_recipe(checkpoint: Checkpoint, context: int) -> Recipe:
     """`context` is the most tokens that the encoder has positions for."""
     options = checkpoint.options
     modules = _modules(checkpoint)
-    tokenizer = options("tokenizer_config.json", {})
-    # Tokenizers with no limit write a huge one, sometimes as a float.
-    max_tokens = int(tokenizer.get("model_max_length", float, tokenizer.get("max_len", float, context)))
+    max_tokens = token_limit(checkpoint, context)
     if not modules:
-        return Recipe(min(max_tokens, context))
+        return Recipe(max_tokens)
 
     transformer = options("sentence_bert_config.json", {})
     max_tokens = transformer.get("max_seq_length", int, max_tokens)

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 
 from cospan import CospanError
-from cospan.models import families, gpt2
+from cospan.models import families, gpt2, t5
 from cospan.models.config import Config
 from cospan.models.decoder import Decoder
 
 Family = Callable[[Config], Decoder]
 
-FAMILIES: dict[str, Family] = {"gpt2": gpt2.from_config} | {f.__name__: f for f in families.DECODERS}
+FAMILIES: dict[str, Family] = {"gpt2": gpt2.from_config} | {
+    f.__name__: f for f in (*families.DECODERS, t5.t5)
+}
 
 
 def register(model_type: str, family: Family) -> None:

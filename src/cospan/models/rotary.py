@@ -16,6 +16,9 @@ from cospan.models.config import Config
 
 Frequencies = NDArray[np.float32]
 
+IS_LONG = "is_long"
+"""The layer that tells whether a text is turned at the long frequencies."""
+
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
@@ -34,7 +37,8 @@ class Rotary:
         places = cs.positions(q, axis=-2, limit=self.context)
         frequencies: Wire | Frequencies = self.frequencies
         if self.short is not None and self.long is not None:
-            frequencies = cs.where((places >= self.short).any(), self.long, self.frequencies)
+            is_long = cs.trace(lambda places: (places >= self.short).any()).named(IS_LONG)
+            frequencies = cs.where(is_long(places), self.long, self.frequencies)
         angles = cs.cast(places, dtype=cs.f32)[:, None] * frequencies
         return self._turned(q, angles), self._turned(k, angles)
 
@@ -42,8 +46,9 @@ class Rotary:
         turned: Wire = cs.rotary(x, angles)
         if self.gain == 1:
             return turned
-        is_turned = cs.arange(size=cs.size_of(x, -1)) < 2 * len(self.frequencies)
-        return turned * cs.where(is_turned, np.float32(self.gain), np.float32(1))
+        is_turned = cs.positions(x) < 2 * len(self.frequencies)
+        gained: Wire = turned * cs.where(is_turned, np.float32(self.gain), np.float32(1))
+        return gained
 
 
 def _linear(plain: Rotary, rope: Config, theta: float, trained: int) -> Rotary:
@@ -56,7 +61,7 @@ def _dynamic(plain: Rotary, rope: Config, theta: float, trained: int) -> Rotary:
 
 
 def _blended(plain: Rotary, kept: NDArray[np.floating], factor: float) -> Frequencies:
-    return (plain.frequencies * kept + plain.frequencies * (1 - kept) / factor).astype(np.float32)
+    return np.asarray(plain.frequencies * kept + plain.frequencies * (1 - kept) / factor, np.float32)
 
 
 def _llama3(plain: Rotary, rope: Config, theta: float, trained: int) -> Rotary:
@@ -86,13 +91,16 @@ def _yarn(plain: Rotary, rope: Config, theta: float, trained: int) -> Rotary:
 
 
 def _longrope(plain: Rotary, rope: Config, theta: float, trained: int) -> Rotary:
-    short, _ = (
-        plain.frequencies / np.array(rope.each(name, len(plain.frequencies), float), np.float32)
-        for name in ("short_factor", "long_factor")
-    )
+    def slowed(name: str) -> Frequencies:
+        factors = np.array(rope.each(name, len(plain.frequencies), float), np.float32)
+        return np.asarray(plain.frequencies / factors, np.float32)
+
+    short, long = slowed("short_factor"), slowed("long_factor")
     factor = rope.get("factor", float, plain.context / trained)
     gain = rope.get("attention_factor", float, math.sqrt(1 + math.log(max(factor, 1), max(trained, 2))))
-    return Rotary(short, min(trained, plain.context), gain)
+    if trained >= plain.context:
+        return Rotary(short, plain.context, gain)
+    return Rotary(short, plain.context, gain, trained, long)
 
 
 _SCALINGS: dict[str, Callable[[Rotary, Config, float, int], Rotary]] = {

@@ -20,7 +20,7 @@ from cospan.support.files import replacing, write_atomically
 
 _COMPANIONS = """
     generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
-    chat_template.jinja
+    chat_template.jinja vocab.json merges.txt
 """
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from cospan import CospanError, FormatError
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
-from cospan.models.tokenizer_classes import AS_WRITTEN, CLASSES, Stages, TokenizerClass
+from cospan.models.tokenizer_classes import ALWAYS_USUAL, AS_WRITTEN, CLASSES, USUAL, Stages, TokenizerClass
 from cospan.support.extras import require
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_USUAL_CLASSES = {"gpt2": "GPT2Tokenizer", "bert": "BertTokenizer"}
 
 
 class Tokenizer:
@@ -71,10 +70,11 @@ class Tokenizer:
         self._add_tokens(backend)
         if self._class.around is not None:
             roles = self.special_tokens
-            before, after = ([roles[role] for role in side if role in roles] for side in self._class.around)
-            ids = [(token, backend.token_to_id(token)) for token in before + after]
-            template = library.processors.TemplateProcessing([*before, "$A", *after], special_tokens=ids)
-            backend.post_processor = template
+            sides = (*self._class.around, self._class.between)
+            before, after, between = ([roles[role] for role in side if role in roles] for side in sides)
+            ids = [(token, backend.token_to_id(token)) for token in {*before, *after, *between}]
+            pair = [*before, "$A", *between, *(f"{piece}:{self._class.second}" for piece in ("$B", *after))]
+            backend.post_processor = library.processors.TemplateProcessing([*before, "$A", *after], pair, ids)
         backend.encode_special_tokens = self.settings.get("split_special_tokens", bool, False)
         return backend
 
@@ -95,7 +95,18 @@ class Tokenizer:
 
     @cached_property
     def _file(self) -> Config:
-        return self._checkpoint.options("tokenizer.json")
+        """`tokenizer.json`, or what it would hold, from the bare vocabulary that an older model has."""
+        checkpoint, source = self._checkpoint, f"the vocabulary of {self._checkpoint.name}"
+        if checkpoint.find("tokenizer.json") is None:
+            if (words := checkpoint.text("vocab.txt")) is not None:
+                vocabulary = {word: id for id, word in enumerate(words.removesuffix("\n").split("\n"))}
+                return Config({"model": {"type": "WordPiece", "vocab": vocabulary}}, source)
+            if (lines := checkpoint.text("merges.txt")) is not None:
+                merges = [line for line in lines.split("\n") if line and not line.startswith("#version")]
+                model = {"type": "BPE", "vocab": checkpoint.json("vocab.json"), "merges": merges}
+                bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+                return Config({"model": model, "pre_tokenizer": bytewise, "decoder": bytewise}, source)
+        return checkpoint.options("tokenizer.json")
 
     @cached_property
     def _model_type(self) -> str:
@@ -109,8 +120,9 @@ class Tokenizer:
     def _class(self) -> TokenizerClass:
         config = self._checkpoint.config
         named = self.settings.get("tokenizer_class", str, config.get("tokenizer_class", str, None))
-        name = named or _USUAL_CLASSES.get(config.get("model_type", str, None), "TokenizersBackend")
-        name = name.removesuffix("Fast")
+        kind = config.get("model_type", str, None)
+        named = None if kind in ALWAYS_USUAL else named
+        name = (named or USUAL.get(kind, "TokenizersBackend")).removesuffix("Fast")
         if name not in CLASSES:
             cause = f"{self._checkpoint.name} has a {named:.80}, which is not implemented"
             raise CospanError(f"{cause}; cospan has {', '.join(CLASSES)}")
@@ -120,7 +132,9 @@ class Tokenizer:
         stages = [self._file.options.get(stage) for stage in ("pre_tokenizer", "post_processor", "decoder")]
         on_bytes = '"ByteLevel"' in json.dumps(stages)
         if named is None:  # The architecture's usual class would make nonsense of another kind of file.
-            is_usual = self._model_type == found.model and on_bytes == (found.model == "BPE")
+            is_usual = self._model_type == found.model and on_bytes == (
+                found.model == "BPE" and name != "GemmaTokenizer"
+            )
             return found if is_usual else AS_WRITTEN
         if name == "LlamaTokenizer" and on_bytes:
             return AS_WRITTEN
@@ -135,7 +149,10 @@ class Tokenizer:
             return {}
         written, stages = self._file.options["model"], self._class.stages(self.settings)
         model = {name: written[name] for name in ("vocab", "merges") if name in written}
-        if self._class.model == "WordPiece" or "fill_token" in self._class.specials:
+        if self._class.model == "WordPiece" or self._class in (
+            CLASSES["CodeLlamaTokenizer"],
+            CLASSES["GemmaTokenizer"],
+        ):
             model["unk_token"] = self.special_tokens.get("unk_token")
         normalizer = self._file.get("normalizer", dict, {})
         steps = [Config(step, self._file.source) for step in normalizer.get("normalizers", [normalizer])]
@@ -190,6 +207,8 @@ class Tokenizer:
     def _add_tokens(self, backend: tokenizers.Tokenizer) -> None:
         lists = map(self.settings.options.get, ("extra_special_tokens", "additional_special_tokens"))
         extra = next((tokens for tokens in lists if tokens and isinstance(tokens, list)), [])
+        if self._class is CLASSES["T5Tokenizer"] and not any("<extra_id_" in str(token) for token in extra):
+            extra = [*extra, *(f"<extra_id_{id}>" for id in range(self.settings.index("extra_ids", 100)))]
         specials, roles = [*self._specials.values(), *extra], set(self.special_tokens.values())
         numbered = self._numbered(specials)
         tokens = [self._token(token, self._content(token) in roles) for token in numbered.values()]

@@ -16,7 +16,10 @@ _QWEN2_WORDS = (
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    """`specials` are the defaults of its special tokens. `around` names those before and after a text."""
+    """`specials` are the defaults of its special tokens. `around` names those before and after a text.
+
+    `between` names those between the texts of a pair, whose second has the type `second`.
+    """
 
     model: str | None = None
     stages: Callable[[Config], Stages] | None = None
@@ -24,6 +27,8 @@ class TokenizerClass:
     around: tuple[tuple[str, ...], tuple[str, ...]] | None = None
     resets_specials: bool = False
     """Whether its special tokens lose their options, such as `rstrip`."""
+    between: tuple[str, ...] = ()
+    second: int = 0
 
 
 def _tokens(**contents: str) -> dict[str, str]:
@@ -101,12 +106,25 @@ def _xlm_roberta(settings: Config) -> Stages:
     return {"model": {"unk_id": 3}, "pre_tokenizer": words, "decoder": spaces}
 
 
+def _gemma(settings: Config) -> Stages:
+    space = {"pattern": {"String": " "}}
+    return _pieces("never", strips=False) | {
+        "normalizer": {"type": "Replace", "content": "▁", **space},
+        "pre_tokenizer": {"type": "Split", "behavior": "MergedWithPrevious", "invert": False, **space},
+    }
+
+
+def _t5(settings: Config) -> Stages:
+    return _xlm_roberta(Config({})) | {"model": {"unk_id": 2}}
+
+
 _END = "<|endoftext|>"
 _GPT2 = _tokens(bos=_END, eos=_END, unk=_END)
 _LLAMA = _tokens(bos="<s>", eos="</s>", unk="<unk>")
 _INFILLING = _tokens(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>", fill="<FILL_ME>")
 _ROBERTA = _LLAMA | _tokens(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 _BERT = _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+_GEMMA = _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
 _CLS_SEP = ("cls_token",), ("sep_token",)
 
 AS_WRITTEN = TokenizerClass()
@@ -114,17 +132,36 @@ AS_WRITTEN = TokenizerClass()
 CLASSES = {
     **dict.fromkeys(("PreTrainedTokenizer", "TokenizersBackend", "BloomTokenizer"), AS_WRITTEN),
     **dict.fromkeys(
-        ("BertTokenizer", "DistilBertTokenizer"), TokenizerClass("WordPiece", _bert, _BERT, _CLS_SEP)
+        ("BertTokenizer", "DistilBertTokenizer"),
+        TokenizerClass("WordPiece", _bert, _BERT, _CLS_SEP, between=("sep_token",), second=1),
     ),
     "GPT2Tokenizer": TokenizerClass("BPE", _gpt2, _GPT2),
     "GPTNeoXTokenizer": TokenizerClass("BPE", _neox, _GPT2 | _tokens(pad="<|padding|>"), ((), ())),
     "Qwen2Tokenizer": TokenizerClass(
         "BPE", _qwen2, _tokens(eos=_END, unk=_END, pad=_END), resets_specials=True
     ),
-    "RobertaTokenizer": TokenizerClass("BPE", _gpt2, _ROBERTA, _CLS_SEP),
+    "RobertaTokenizer": TokenizerClass("BPE", _gpt2, _ROBERTA, _CLS_SEP, between=("sep_token",) * 2),
     "LlamaTokenizer": TokenizerClass("BPE", _llama, _LLAMA),
     "CodeLlamaTokenizer": TokenizerClass("BPE", _code_llama, _LLAMA | _INFILLING, (("bos_token",), ())),
     "XLMRobertaTokenizer": TokenizerClass(
-        "Unigram", _xlm_roberta, _ROBERTA, (("bos_token",), ("eos_token",))
+        "Unigram", _xlm_roberta, _ROBERTA, (("bos_token",), ("eos_token",)), between=("eos_token",) * 2
+    ),
+    "GemmaTokenizer": TokenizerClass("BPE", _gemma, _GEMMA),
+    "T5Tokenizer": TokenizerClass(
+        "Unigram", _t5, _tokens(eos="</s>", unk="<unk>", pad="<pad>"), ((), ("eos_token",))
     ),
 }
+
+USUAL = {
+    "gpt2": "GPT2Tokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+    "t5": "T5Tokenizer",
+    **dict.fromkeys(("bert", "distilbert"), "BertTokenizer"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3_text"), "GemmaTokenizer"),
+}
+"""By `model_type`, for checkpoints that name no class."""
+
+ALWAYS_USUAL = ("qwen2", "mistral", "mixtral", "phi3", "olmo2", "granite")
+"""For these, the class that a checkpoint names does not count."""

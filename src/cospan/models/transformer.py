@@ -48,8 +48,8 @@ class Transformer:
         count = len(layers_of(config))
         rotaries = self.rotaries or [read_rotary(config)] * count
         context = min((r.context for r in rotaries if r), default=config.get("max_position_embeddings", int))
-        dense = self._mlp(config)
-        mlps = [dense if mlp is None else mlp for mlp in self.mlps or [None] * count]
+        dense = cache(lambda: self._mlp(config))
+        mlps = [dense() if mlp is None else mlp for mlp in self.mlps or [None] * count]
         attention = cache(lambda window, rotary: self._attention(config, window, rotary))
 
         blocks: dict[object, Diagram] = {}  # Equal layers share a body, which is then checked once.
@@ -69,7 +69,11 @@ class Transformer:
         head = _scaled(head, self.logit_scale)
         if cap := self.logit_softcap:
             head = head >> cs.trace(lambda logits: cs.tanh(logits / cap) * cap)
-        return Decoder(trunk, head, context, table, spare=(".rotary_emb.inv_freq", "lm_head.weight"))
+        shorts = {rotary.short for rotary in rotaries if rotary and rotary.short}
+        spare = ".rotary_emb.inv_freq", "lm_head.weight"
+        return Decoder(
+            trunk, head, context, table, spare=spare, short=shorts.pop() if len(shorts) == 1 else None
+        )
 
     def _norm(self, config: Config, width: int, name: str) -> Diagram:
         eps = config.get("rms_norm_eps", float, 1e-6)
@@ -137,9 +141,8 @@ class Transformer:
     def _projections(self, width: int, outputs: dict[str, int], fused: str, bias: bool) -> Diagram:
         if self.fused:
             *cuts, total = np.cumsum([*outputs.values()]).tolist()
-            return Linear(width, total, bias, name=fused) >> cs.trace(
-                lambda x: np.split(x, cuts, axis=-1), outputs=len(outputs)
-            )
+            split: Diagram = cs.trace(lambda x: np.split(x, cuts, axis=-1), outputs=len(outputs))
+            return Linear(width, total, bias, name=fused) >> split
         each: Diagram = cs.Id(0)
         for name, size in outputs.items():
             each = each @ Linear(width, size, bias, name=name)

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import cospan as cs
 from cospan.models.config import Config
+from cospan.models.generation import until
 from cospan.models.registry import FAMILIES
 from cospan.models.sampling import Sampler
 
@@ -292,3 +293,92 @@ def test_generation_settings_against_transformers(tiny, tmp_path):
         expected = theirs.generate(torch.tensor([[1]]), max_new_tokens=30)[0, 1:].tolist()
         expected = [id for id in expected if id not in rules.get("eos_token_id", ())]
         assert list(cs.models.load(tmp_path).tokens([1], 30)) == expected, rules
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 3.0, "seed": 1, "stop": ["e", "\ufffd\ufffd"]}])
+def test_a_batch_gives_what_each_prompt_gives_alone(tiny, options):
+    prompts = ["a" * 300, "Once", "b", "upon a time" * 20]
+    assert tiny.generate(prompts, 260, **options) == [tiny.generate(each, 260, **options) for each in prompts]
+    assert len(set(tiny.generate(["a"] * 34, 8, temperature=50.0, seed=0))) == 34
+    assert tiny.generate([]) == []
+
+
+def test_a_stop_text_may_span_pieces():
+    assert list(until(iter(["ab", "c<", "x<", "/", "s>d"]), ["</s>", "zz"])) == ["ab", "c", "<x"]
+    assert "".join(until(iter(["a<", "/"]), ["</s>"])) == "a</"
+
+
+def test_a_text_goes_on_from_the_cache_of_the_one_before(tiny):
+    first = [*range(50), *tiny.tokens([*range(50)], 10)]
+    cache = max(tiny._runner()._idle, key=lambda cache: cache.shared_with(first))
+    compiled, read = cache.compiled, []
+    cache.compiled = lambda ids, *rest: read.append(ids.size) or compiled(ids, *rest)
+    try:
+        assert_greedy(tiny, [*first, 1, 2, 3], 2)
+        assert_greedy(tiny, [*first[:20], 9], 1)
+    finally:
+        cache.compiled = compiled
+    assert read == [4, 1, 1]
+
+
+def test_an_edited_model_generates_with_a_cache(tiny):
+    edited = tiny.replace(diagram=tiny.diagram.replace({"h.0.mlp": lambda old: old >> cs.negative}))
+    assert_greedy(edited, [1, 2], 40)
+    assert edited.why_uncached is None and edited.generate("a") != tiny.generate("a")
+    with pytest.raises(cs.CheckError, match=r"no parameter 'ln_f\.wieght'"):
+        tiny.replace(params={"ln_f.wieght": 1.0})
+
+
+def test_tokenizers_that_users_bring(tiny, tmp_path):
+    folder = write_model(tmp_path, GPT2)
+    for tokenizer in tiny.tokenizer, folder, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")):
+        own = cs.models.LanguageModel(tiny.diagram, tiny.params, tokenizer=tokenizer)
+        assert own.encode("é a") == tiny.encode("é a") and own.decode(own.encode("é a")) == "é a"
+    assert own.context == 700 and own.generate("Once") == tiny.generate("Once")
+
+
+def test_saving_keeps_weights_and_refuses_other_edits(tiny, tmp_path):
+    same = tiny.diagram.replace({"h.0.mlp": lambda old: old >> cs.Id()})
+    tuned = tiny.replace(diagram=same, params={"ln_f.bias": tiny.params["ln_f.bias"] + 1})
+    tuned.save(tmp_path / "tuned")
+    again = cs.models.load(tmp_path / "tuned")
+    np.testing.assert_equal(again.params, tuned.params)
+    assert again.encode("é") == tiny.encode("é")
+    with pytest.raises(cs.CospanError, match=r"cannot express this edit, which first differs at h\.1"):
+        tiny.replace(diagram=tiny.diagram.replace({"h.1.mlp": lambda old: old >> cs.relu})).save(
+            tmp_path / "no"
+        )
+    assert not (tmp_path / "no").exists()
+    with pytest.raises(cs.CospanError, match=r"use cs\.save"):
+        cs.models.LanguageModel(tiny.diagram, tiny.params).save(tmp_path / "no")
+
+
+@pytest.mark.frameworks
+def test_saving_batches_and_options_against_transformers(tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = cs.models.load(write_model(tmp_path, LLAMA | {"torch_dtype": "bfloat16"}, ml_dtypes.bfloat16))
+    model = model.replace(params={"model.norm.weight": np.linspace(1, 2, 16, dtype="f4")})
+    model.save(tmp_path / "saved")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tmp_path / "saved", padding_side="left", pad_token="!"
+    )
+    prompts = ["Once upon", "a", "time"]
+    batch = tokenizer(prompts, return_tensors="pt", padding=True, return_token_type_ids=False)
+    expected = theirs.generate(**batch, max_new_tokens=12, eos_token_id=None)[:, 9:]
+    assert model.generate(prompts, 12) == [model.decode(ids) for ids in expected.tolist()]
+
+    def written(**options):
+        return theirs.generate(torch.tensor([[7, 8]]), max_new_tokens=40, eos_token_id=None, **options)[
+            0, 2:
+        ].tolist()
+
+    assert (
+        list(model.tokens([7, 8], 40, repetition_penalty=1.7)) == written(repetition_penalty=1.7) != written()
+    )
+    stop = next(letter for letter in model.decode(written())[3:] if letter.isascii() and letter.isalnum())
+    assert list(model.tokens([7, 8], 40, stop=stop)) == written(stop_strings=stop, tokenizer=tokenizer)
+    logits = torch.randn(1, 99, generator=torch.Generator().manual_seed(0))
+    kept = transformers.MinPLogitsWarper(0.2)(None, logits / 0.7).softmax(-1)[0].numpy()
+    tokens, probabilities = Sampler(0.7, None, None, None, min_p=0.2).choices(logits[0].numpy())
+    np.testing.assert_allclose(np.bincount(tokens, probabilities, 99), kept, atol=1e-6)

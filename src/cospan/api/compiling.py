@@ -11,7 +11,7 @@ import cospan.pipeline as pipeline
 from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
 from cospan.backends.llvm.compiled import NATIVE
-from cospan.backends.llvm.lowering.weights import release_pages
+from cospan.backends.llvm.lowering.weights import stretches
 from cospan.backends.llvm.runtime.threads import set_thread_count, thread_count
 from cospan.check.arguments import Array, Entry
 from cospan.dialects.dialect import Source
@@ -51,8 +51,9 @@ def compile_for(device: object, source: Source, name: str | None, options: Optio
 
 
 def checksum(array: Array) -> int:
-    value = zlib.crc32(np.ravel(array, "K").view(np.uint8).data)
-    release_pages(array)
+    flat, value = np.ravel(array, "K").view(np.uint8), 0
+    for part in stretches(flat):
+        value = zlib.crc32(flat[part].data, value)
     return value
 
 

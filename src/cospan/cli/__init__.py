@@ -10,7 +10,7 @@ import typer
 import cospan
 from cospan import CospanError
 from cospan.cli import parties, programs
-from cospan.cli.generate import generate
+from cospan.cli.generate import chat, generate
 
 __all__ = ["main"]
 
@@ -44,6 +44,7 @@ def demo(
 
 for _command in (
     generate,
+    chat,
     programs.check,
     programs.draw,
     parties.party,

@@ -8,7 +8,11 @@ import typer
 from cospan import CospanError
 
 Program = Annotated[
-    str, typer.Argument(help="A .cospan, .safetensors or .onnx file, or module:name, or file.py:name.")
+    str,
+    typer.Argument(
+        help="A .cospan, .safetensors, .onnx, .pt2 or .gguf file; a model's folder or its name on the hub; "
+        "or module:name, or file.py:name."
+    ),
 ]
 Types = Annotated[
     list[str] | None,
@@ -65,14 +69,14 @@ def draw(
     imports: Imports = None,
 ) -> None:
     """Draw a program, and print the name of the picture."""
-    from cospan.cli import arrays
+    from cospan.cli import arrays, targets
 
     for text in types or ():
         if Path(text).suffix[1:].isalpha():
             raise CospanError(f"{text} is not a type; to write the picture there, say -o {text}")
     diagram, values = _opened(program, imports)
     values |= arrays.read_params(params, diagram, _types(types), values)
-    path = output or Path(f"{Path(program.rpartition(':')[2]).stem}.svg")
+    path = output or Path(f"{targets.stem(program)}.svg")
     diagram.draw(path, *_types(types), params=values or None, depth=depth)
     print(path)
 

@@ -1,7 +1,8 @@
-"""Finding the diagram that a command line names: in a file, or in a Python module."""
+"""Finding the diagram that a command line names: in a file, a pretrained model or a Python module."""
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,12 +13,33 @@ import cospan as cs
 from cospan import CospanError
 from cospan.support.errors import suggestion
 
+_SUFFIXES = (".cospan", ".safetensors", ".onnx", ".pt2", ".gguf", ".py")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def is_model(target: str) -> bool:
+    """Whether it is for `cs.models.load`: a folder, a GGUF file, or what can only be a name on the hub."""
+    if os.path.exists(target):
+        return os.path.isdir(target) or target.lower().endswith(".gguf")
+    return bool(_HUB_NAME.fullmatch(target)) and not target.lower().endswith(_SUFFIXES)
+
+
+def stem(target: str) -> str:
+    """What to call a file that is made from it."""
+    name = Path(os.path.abspath(target.rpartition(":")[2])).name
+    return Path(name).stem if name.lower().endswith(_SUFFIXES) or not is_model(target) else name
+
 
 def find(target: str) -> tuple[Any, dict[str, Any]]:
     """The diagram and its parameters."""
     module, _, name = target.rpartition(":")
     params: Mapping[str, Any]
-    if os.path.exists(target):
+    if is_model(target):
+        model = cs.models.load(target)
+        diagram, params = model.diagram, model.params
+    elif os.path.exists(target) and target.lower().endswith(".pt2"):
+        diagram, params = cs.from_torch(target)
+    elif os.path.exists(target):
         diagram, params = (cs.from_onnx if target.lower().endswith(".onnx") else cs.load)(target)
     elif module and name.isidentifier():
         diagram, params = _member(imported(module), name)

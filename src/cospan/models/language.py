@@ -30,7 +30,7 @@ from cospan.models.generation import (
     start_token,
     until,
 )
-from cospan.models.pretrained import Weights, used_weights
+from cospan.models.pretrained import Weights, are_equal, used_weights
 from cospan.models.runner import Runner
 from cospan.models.sampling import Sampler, require_number
 from cospan.models.saving import Architecture, save
@@ -56,7 +56,7 @@ def _fitted(checkpoint: Checkpoint, build: Callable[[Config], Decoder]) -> tuple
     }
     if _HEAD in stored and _HEAD not in decoder.diagram.check().params:
         table = stored.setdefault(decoder.table, stored[_HEAD])
-        if not np.array_equal(table, stored[_HEAD]):
+        if not are_equal(table, stored[_HEAD]):
             config = Config({**config.options, **decoder.untied}, config.source)
             decoder = build(config)
     return decoder, config, stored

@@ -6,10 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan import Diagram, FormatError, Signature
+from cospan.backends.llvm.lowering.weights import release_pages, stretches
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.tokenizer import Tokenizer
 
 Weights = Mapping[str, NDArray[np.generic]]
+
+
+def are_equal(first: NDArray[np.generic], second: NDArray[np.generic]) -> bool:
+    """Compares two stored tensors, and leaves neither in memory."""
+    if first is second or first.shape != second.shape or not first.ndim:
+        return first is second or np.array_equal(first, second)
+    for rows in stretches(first):
+        if not np.array_equal(first[rows], second[rows]):
+            return False
+        release_pages(second[rows])
+    return True
 
 
 def used_weights(

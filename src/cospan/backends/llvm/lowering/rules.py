@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cospan.backends.llvm.elementwise import ELEMENTWISE
 from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, Formula, load
-from cospan.backends.llvm.lowering import control, external, indexing, matrices, tensors
+from cospan.backends.llvm.lowering import control, external, indexing, matrices, tensors, tied
 from cospan.backends.llvm.lowering.scope import Lowering, Rule, Scope
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import Step
@@ -31,7 +31,7 @@ RULES: dict[str, Rule] = {
     "argmax": tensors.arg_extremum,
     "argmin": tensors.arg_extremum,
     "argsort": tensors.argsort,
-    "gather": indexing.gather,
+    "gather": tied.gather,
     "scatter": indexing.scatter,
     "update_slice": indexing.update_slice,
     "matmul": matrices.matmul,

@@ -5,13 +5,13 @@ A read-only array proves nothing: its flag can be set again, and a mapped file c
 
 import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.backends.llvm.products.weights import Slabs, pack_weights
+from cospan.backends.llvm.products.weights import Slabs, pack_into, pack_weights, panel_width
 from cospan.backends.llvm.running.memory import aligned
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.target import host_target
@@ -20,6 +20,7 @@ Array = NDArray[Any]
 
 _COPIES: "weakref.WeakValueDictionary[tuple[object, ...], Owned]" = weakref.WeakValueDictionary()
 _COMPARED_BYTES = 1 << 20
+_STRETCH_BYTES = 4 << 20
 
 
 class Owned(np.ndarray[Any, Any]):
@@ -30,26 +31,65 @@ def snapshot(array: Array) -> Array:
     """The numbers that the array holds now, contiguous and in this machine's byte order."""
     if isinstance(array, Owned):
         return array
-    native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+    if not array.ndim:
+        return snapshot(array[None]).reshape(())
+    dtype = array.dtype.newbyteorder("=")
 
     def copy() -> Array:
-        result = aligned(array.shape, native.dtype)
-        result[...] = native
+        result = aligned(array.shape, dtype)
+        for rows in stretches(array):
+            result[rows] = array[rows]
         return result
 
-    return _shared(array, (), copy, lambda old: _same_bytes(old, native))
+    def is_current(old: Array) -> bool:
+        return all(
+            _same_bytes(old[rows], np.ascontiguousarray(array[rows], dtype)) for rows in stretches(array)
+        )
+
+    return _shared(array, (), copy, is_current)
 
 
 def packed_matrix(
     slabs: Slabs, array: Array, offset: int, depth: int, columns: int, down: int, across: int
 ) -> Array:
     """The panels of the matrix whose element `i, j` is `array.flat[offset + i*down + j*across]`."""
-    part = offset, (depth, columns), (down, across)
+    flat = array.reshape(-1)
+    bits, strides = (
+        flat.view(f"u{flat.itemsize}")[offset:],
+        [step * flat.strides[0] for step in (across, down)],
+    )
+    by_column = np.lib.stride_tricks.as_strided(bits, (columns, depth), strides, writeable=False)
+    by_column, width = by_column.view(flat.dtype), panel_width(flat.dtype)
+    column_bytes = depth * flat.itemsize
+
+    def parts() -> Iterator[tuple[Array, slice]]:
+        """Some whole panels' columns, and where their bytes go."""
+        for part in stretches(by_column, width):
+            yield by_column[part].T, slice((part.start or 0) * column_bytes, None)
+
+    def copy() -> Array:
+        packed = slabs.take(-(-columns // width), width * column_bytes)
+        for matrix, place in parts():
+            pack_into(packed[place], matrix)
+        return packed
 
     def is_current(old: Array) -> bool:  # The last line only says where the next matrix lies.
-        return _same_bytes(old[:-CACHE_LINE], _pack(Slabs(), array, *part)[:-CACHE_LINE])
+        fresh = ((pack_weights(matrix)[:-CACHE_LINE], place) for matrix, place in parts())
+        return all(_same_bytes(old[place][: len(panels)], panels) for panels, place in fresh)
 
-    return _shared(array, (*part, host_target().name), lambda: _pack(slabs, array, *part), is_current)
+    return _shared(array, (offset, depth, columns, down, across, host_target().name), copy, is_current)
+
+
+def stretches(array: Array, multiple: int = 1) -> Iterator[slice]:
+    """Slices of its first axis. After each, the mapped pages are let go, so that a file is never resident."""
+    rows = max(_STRETCH_BYTES * len(array) // max(array.nbytes, 1) // multiple, 1) * multiple
+    is_in_order = array.strides[0] == max(array.strides)
+    for start in range(0, len(array), rows) if is_in_order else ():
+        yield slice(start, start + rows)
+        release_pages(array[start : start + rows])
+    if not is_in_order:
+        yield slice(None)
+        release_pages(array)
 
 
 def _shared(
@@ -67,14 +107,6 @@ def _same_bytes(first: Array, second: Array) -> bool:
     a, b = (np.asarray(x).reshape(-1).view(np.uint8) for x in (first, second))
     pieces = (slice(start, start + _COMPARED_BYTES) for start in range(0, len(a), _COMPARED_BYTES))
     return all(np.array_equal(a[piece], b[piece]) for piece in pieces)
-
-
-def _pack(slabs: Slabs, array: Array, offset: int, shape: tuple[int, int], steps: tuple[int, int]) -> Array:
-    flat = array.reshape(-1)
-    bits = flat.view(f"u{flat.itemsize}")[offset:]
-    strides = [step * flat.strides[0] for step in steps]
-    matrix = np.lib.stride_tricks.as_strided(bits, shape, strides, writeable=False)
-    return pack_weights(matrix.view(flat.dtype), slabs)
 
 
 def release_pages(array: Array) -> None:

@@ -51,15 +51,25 @@ def pack_weights(
     weights: np.ndarray[Any, Any], slabs: Slabs | None = None, target: Target | None = None
 ) -> np.ndarray[Any, Any]:
     """The bytes of a right operand `[k, n]` as `Packed` needs them, aligned to a cache line."""
-    target = target or host_target()
+    (k, n), width = weights.shape, panel_width(weights.dtype, target)
+    packed = (slabs or Slabs()).take(-(-n // width), width * k * weights.itemsize)
+    pack_into(packed, weights, target)
+    return packed
+
+
+def panel_width(stored: np.dtype[Any], target: Target | None = None) -> int:
+    dtype = as_dtype(stored.newbyteorder("="))
+    return Kernel(target or host_target(), dtype, dtype).width
+
+
+def pack_into(
+    packed: np.ndarray[Any, Any], weights: np.ndarray[Any, Any], target: Target | None = None
+) -> None:
     weights = weights.astype(weights.dtype.newbyteorder("="), copy=False)
     if any(step % weights.itemsize for step in weights.strides):
         weights = weights.copy()
-    dtype, (k, n) = as_dtype(weights.dtype), weights.shape
-    width = Kernel(target, dtype, dtype).width
-    packed = (slabs or Slabs()).take(-(-n // width), width * k * weights.itemsize)
-    pack = _PACK(shared_library(packer_name(target, dtype)).address("pack"))
-    pack(
-        weights.ctypes.data, *(step // weights.itemsize for step in weights.strides), k, n, packed.ctypes.data
+    pack = _PACK(
+        shared_library(packer_name(target or host_target(), as_dtype(weights.dtype))).address("pack")
     )
-    return packed
+    steps = (step // weights.itemsize for step in weights.strides)
+    pack(weights.ctypes.data, *steps, *weights.shape, packed.ctypes.data)

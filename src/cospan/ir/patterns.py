@@ -130,4 +130,6 @@ def splat(x: Term) -> float | None:
     if array is None or array.size == 0:
         return None
     first: Any = array.flat[0]
-    return float(first) if array.size == 1 or array.tobytes() == first.tobytes() * array.size else None
+    if first.imag:
+        return None
+    return float(first.real) if array.size == 1 or array.tobytes() == first.tobytes() * array.size else None

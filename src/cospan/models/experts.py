@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import cospan as cs
 from cospan import Diagram, FormatError, Wire
-from cospan.backends.llvm.lowering.weights import release_pages
+from cospan.backends.llvm.lowering.weights import frozen
 from cospan.models.decoder import weight
 from cospan.nn import Linear
 
@@ -69,11 +69,7 @@ def stacked(stored: Mapping[str, Array]) -> dict[str, Array]:
             raise FormatError(f"the checkpoint is missing a matrix of {layer}.{missing[0]}")
         for name, parts in (("gate_up_proj", (0, 1)), ("down_proj", (2,))):
             pieces = [matrices[expert, part] for expert in experts for part in parts]
-            if len({piece.shape for piece in pieces}) > 1 or pieces[0].ndim != 2:
-                raise FormatError(f"the experts in {layer} are not matrices of one shape")
-            whole = np.stack(pieces).reshape(len(experts), -1, pieces[0].shape[1])
-            whole.flags.writeable = False
-            weights[f"{layer}.{name}"] = whole
-        for matrix in matrices.values():
-            release_pages(matrix)
+            if len({(piece.shape, piece.dtype) for piece in pieces}) > 1 or pieces[0].ndim != 2:
+                raise FormatError(f"the experts in {layer} are not matrices of one shape and dtype")
+            weights[f"{layer}.{name}"] = frozen(pieces).reshape(len(experts), -1, pieces[0].shape[1])
     return weights

@@ -11,6 +11,7 @@ import cospan as cs
 from cospan import Copy, Diagram, FormatError, Id, Wire
 from cospan.models.config import Config
 from cospan.models.decoder import ACTIVATIONS, Decoder, embedding, layer_count, unembedding, weight
+from cospan.models.pretrained import are_equal
 from cospan.nn import Linear, RMSNorm, residual
 
 _CONTEXT = 1 << 16
@@ -118,7 +119,7 @@ def _with_one_table(stored: Mapping[str, NDArray[np.generic]]) -> dict[str, NDAr
     for name in _COPIES:
         if name in weights:
             copy = weights.pop(name)
-            if not np.array_equal(copy, weights.setdefault("shared.weight", copy)):
+            if not are_equal(copy, weights.setdefault("shared.weight", copy)):
                 raise FormatError(f"{name} differs from the embeddings that T5 shares with it")
     return weights
 

@@ -76,6 +76,7 @@ class Tokenizer:
             pair = [*before, "$A", *between, *(f"{piece}:{self._class.second}" for piece in ("$B", *after))]
             backend.post_processor = library.processors.TemplateProcessing([*before, "$A", *after], pair, ids)
         backend.encode_special_tokens = self.settings.get("split_special_tokens", bool, False)
+        del self._file  # As Python's objects, a large vocabulary takes hundreds of megabytes.
         return backend
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -38,3 +38,12 @@ def test_a_tied_table(dtype, monkeypatch):
         np.testing.assert_allclose(logits[0], expected @ expected[-150], atol=1e-3)
     with pytest.raises(IndexError, match="20011"):
         first(ids + 20_000)
+
+
+def test_frozen_weights_cannot_be_written_and_are_not_copied():
+    stack = weights.frozen([np.eye(3), np.ones((3, 3)).T]).reshape(6, 3)
+    np.testing.assert_array_equal(stack, np.vstack([np.eye(3), np.ones((3, 3))]))
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        stack.flags.writeable = True
+    assert np.shares_memory(weights.snapshot(stack), stack)
+    assert not np.shares_memory(weights.snapshot(other := stack.copy()), other)

@@ -3,6 +3,7 @@
 from cospan.backends.llvm.kernel_ir import Formula, apply, load, size_value
 from cospan.backends.llvm.lowering import indexing, matrices
 from cospan.backends.llvm.lowering.scope import Scope, converted_view
+from cospan.backends.llvm.lowering.weights import is_packed
 from cospan.backends.llvm.products.job import Kernel
 from cospan.backends.llvm.products.panels import is_paired
 from cospan.backends.llvm.runtime.target import host_target
@@ -18,8 +19,12 @@ def gather(scope: Scope, node: Node) -> list[Formula]:
     table, indices = (scope.wires[wire] for wire in node.inputs)
     view = converted_view(table) or table.view
     array = view.buffer.array if view and view.buffer else None
-    is_large = array is not None and array.size >= _LARGE and len(table.shape) == 2
-    is_tied = is_large and node.op["axis"] == 0 and _is_multiplied(scope, node.inputs[0])
+    is_tied = (
+        array is not None
+        and array.size >= _LARGE
+        and (len(table.shape), node.op["axis"]) == (2, 0)
+        and (_is_multiplied(scope, node.inputs[0]) or is_packed(array))
+    )
     packed = matrices._packed(scope, view, *table.shape) if view and is_tied and view.dtype.is_float else None
     if packed is None:
         return indexing.gather(scope, node)

@@ -3,9 +3,10 @@
 A read-only array proves nothing: its flag can be set again, and a mapped file can be written by anyone.
 """
 
+import io
 import mmap
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,27 @@ _STRETCH_BYTES = 4 << 20
 
 
 class Owned(np.ndarray[Any, Any]):
-    """An array that no user can reach, and that nothing writes again."""
+    """An array that nothing writes again: no user can reach it, or it lies in `bytes`."""
+
+
+def frozen(pieces: Sequence[Array]) -> Array:
+    """Arrays of one type, stacked where nothing can write, so that compiled code needs no copy of its own."""
+    memory = io.BytesIO()
+    for piece in pieces:
+        memory.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+        release_pages(piece)
+    return Owned((len(pieces), *pieces[0].shape), pieces[0].dtype, memory.getvalue()).view(np.ndarray)
+
+
+def _is_frozen(array: object) -> bool:
+    while isinstance(array, np.ndarray) and not isinstance(array, Owned):
+        array = array.base
+    return isinstance(array, Owned)
 
 
 def snapshot(array: Array) -> Array:
     """The numbers that the array holds now, contiguous and in this machine's byte order."""
-    if isinstance(array, Owned):
+    if isinstance(array, Owned) or (array.flags.c_contiguous and _is_frozen(array)):
         return array
     if not array.ndim:
         return snapshot(array[None]).reshape(())
@@ -80,6 +96,15 @@ def packed_matrix(
     return _shared(array, (offset, depth, columns, down, across, host_target().name), copy, is_current)
 
 
+def is_packed(array: Array) -> bool:
+    """Whether some program holds panels of it."""
+    return any(key[:4] == _place(array) and len(key) > 4 for key in list(_COPIES))
+
+
+def _place(array: Array) -> tuple[object, ...]:
+    return array.ctypes.data, array.dtype, array.shape, array.strides
+
+
 def stretches(array: Array, multiple: int = 1) -> Iterator[slice]:
     """Slices of its first axis. After each, the mapped pages are let go, so that a file is never resident."""
     rows = max(_STRETCH_BYTES * len(array) // max(array.nbytes, 1) // multiple, 1) * multiple
@@ -95,7 +120,7 @@ def stretches(array: Array, multiple: int = 1) -> Iterator[slice]:
 def _shared(
     array: Array, layout: tuple[object, ...], copy: Callable[[], Array], is_current: Callable[[Array], bool]
 ) -> Array:
-    key = array.ctypes.data, array.dtype, array.shape, array.strides, *layout
+    key = *_place(array), *layout
     owned = _COPIES.get(key)
     if owned is None or not is_current(owned):
         owned = _COPIES[key] = copy().view(Owned)

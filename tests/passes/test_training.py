@@ -78,6 +78,8 @@ def test_what_cannot_train_is_refused():
     params = norm.init()
     with pytest.raises(cs.CheckError, match="inside vmap"):
         cs.vmap(norm).training().check(f32[2, 3, 2], i64[()], params)
+    with pytest.raises(cs.CheckError, match="needs 4 axes"):
+        nn.BatchNorm2d(2).check(f32[2, 2, 2])
     with pytest.raises(cs.CheckError, match="more than one value"):
         norm.training().check(f32[1, 2], i64[()], params)
     with pytest.raises(cs.CheckError, match=r"bn\.running_mean', which is missing"):

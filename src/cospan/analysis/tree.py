@@ -40,30 +40,36 @@ def tree(graph: Graph[Op], heading: str) -> str:
 
 class _Reader:
     def __init__(self) -> None:
-        self.seen: dict[int, tuple[_Node, ...]] = {}
+        self.seen: dict[tuple[int, int, bool], tuple[_Node, ...]] = {}
 
-    def nodes(self, graph: Graph[Op], named: Graph[Op]) -> tuple[_Node, ...]:
-        """`graph` knows how its layers were made, and `named` what they are called."""
-        if id(graph) not in self.seen:
-            pairs = ((graph.labels[index], named.labels[index]) for index in graph.order)
-            self.seen[id(graph)] = tuple(node for pair in pairs for node in self.box(*pair))
-        return self.seen[id(graph)]
+    def nodes(self, graph: Graph[Op], named: Graph[Op], is_brief: bool = False) -> tuple[_Node, ...]:
+        """`graph` knows how its layers were made, and `named` what they are called.
+
+        A brief list leaves out the operations that the library wrote, which have no source line.
+        """
+        if (key := (id(graph), id(named), is_brief)) not in self.seen:
+            pairs = ((graph.boxes[index], named.labels[index]) for index in graph.order)
+            shown = ((box.label, op) for box, op in pairs if not is_brief or box.origin or op.graphs)
+            self.seen[key] = tuple(node for pair in shown for node in self.box(*pair))
+        return self.seen[key]
 
     def box(self, op: Op, named: Op) -> Sequence[_Node]:
         if op.kind in _PLUMBING:
             return ()
         if is_scope(op) and not is_block(op):
             return self.nodes(op["body"], named["body"])
+        text = op["layer"][0].description if is_block(op) and op["layer"] else ""
         inside = [(body, named[name]) for name, body in op.graphs.items() if contains(body, is_block)]
-        children = tuple(node for pair in inside for node in self.nodes(*pair))
+        children = tuple(node for pair in inside for node in self.nodes(*pair, bool(text)))
         if not is_block(op):
             return [_Node("", op.name if op.graphs else repr(op), children)]
-        text = op["layer"][0].description if op["layer"] else ""
         if not text and not children:
             shapes = ", ".join(
                 f"{path}: {load['type'] or '?'}" for path, load in loads(named["body"]).items()
             )
-            text = shapes or " >> ".join(node.text for node in self.nodes(op["body"], named["body"])[:8])
+            text = shapes or ", ".join(
+                node.text.partition("[")[0] for node in self.nodes(op["body"], named["body"])[:8]
+            )
         return [_Node(title(named), text, children, named["body"])]
 
 

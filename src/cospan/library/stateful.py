@@ -17,6 +17,14 @@ def dropout_in_training(x: Wire, *, rate: float = 0.5) -> Wire:
 
 
 @definition
+def with_rank(x: Wire, *, ranks: tuple[int, ...]) -> Wire:
+    """Without its batch axis, an image might pass for a batch of rows."""
+    if len(ranked(x)) not in ranks:
+        raise Mismatch(f"needs {' or '.join(map(str, ranks))} axes, the batch's first, but gets {x.type}")
+    return x
+
+
+@definition
 def running_batch_norm(
     x: Wire,
     mean: Wire,

@@ -90,6 +90,8 @@ class FrozenBatchNorm(Layer):
 
 
 class _BatchNorm(Layer):
+    _RANKS: tuple[int, ...]
+
     def __init__(
         self,
         num_features: int,
@@ -106,6 +108,7 @@ class _BatchNorm(Layer):
             raise CheckError(f"momentum is a number from 0 to 1, or None, not {momentum}")
 
         def normalise(x: Wire) -> Wire:
+            x = emit("with_rank", x, ranks=self._RANKS)
             if flag("affine", affine):
                 weight, bias = _affine(shape, dtype)
             else:
@@ -128,10 +131,16 @@ class BatchNorm1d(_BatchNorm):
     It evaluates with its running statistics. In training it uses those of the batch, and updates its own.
     """
 
+    _RANKS = (2, 3)
+
 
 class BatchNorm2d(_BatchNorm):
     """Batch norm over `[batch, channels, height, width]`."""
 
+    _RANKS = (4,)
+
 
 class BatchNorm3d(_BatchNorm):
     """Batch norm over `[batch, channels, depth, height, width]`."""
+
+    _RANKS = (5,)

@@ -188,7 +188,7 @@ class _TransformerLayer(_Masked):
         def forward(**given: Any) -> Wire:
             def attend(layer: MultiheadAttention, side: str, x: Wire) -> Wire:
                 keys = given["memory"] if side == "memory" else x
-                y, _ = layer(
+                y: Wire = layer(
                     x,
                     keys,
                     keys,
@@ -196,12 +196,14 @@ class _TransformerLayer(_Masked):
                     attn_mask=given[f"{side}_mask"],
                     key_padding_mask=given[f"{side}_key_padding_mask"],
                     is_causal=given.get(f"{side}_is_causal", given.get("is_causal")),
-                )
+                )[0]
                 return y
 
-            blocks = [*(partial(attend, *pair) for pair in zip(attentions, self._INPUTS)), feed_forward]
+            blocks: list[Callable[[Wire], Wire]] = [
+                partial(attend, *pair) for pair in zip(attentions, self._INPUTS)
+            ]
             x: Wire = given[self._INPUTS[0]]
-            for block, norm, drop in zip(blocks, norms, dropouts):
+            for block, norm, drop in zip([*blocks, feed_forward], norms, dropouts):
                 x = x + drop(block(norm(x))) if flag("norm_first", norm_first) else norm(x + drop(block(x)))
             return x
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from cospan.check.check import check_body, has_deferred
 from cospan.check.naming import name_layers
@@ -158,7 +159,7 @@ class _Threading(GraphBuilder):
         operands, prefix = args[op.inputs - len(op[BODIES[op.kind][0]].inputs) :], op.attrs.get("prefix")
         bodies = {name: self.inside(op[name], operands, prefix) for name in BODIES[op.kind]}
         paths = list({path: None for body in bodies.values() for path in body.types})
-        attrs = op.attrs | {name: body.finish(paths) for name, body in bodies.items()}
+        attrs: dict[str, Any] = op.attrs | {name: body.finish(paths) for name, body in bodies.items()}
         for name, more in (("declared", 1 + len(paths)), ("results", len(paths))):
             if attrs.get(name) is not None:
                 attrs[name] += (UNKNOWN,) * more
@@ -177,7 +178,9 @@ class _Threading(GraphBuilder):
             raise _refusal("cannot update a batch norm in the test of a while_loop", self.origin)
         paths = list(bodies["body"].types)
         carried = [self.draw(), *map(self.statistic, paths)]
-        attrs = op.attrs | {name: body.as_loop_body(paths, name == "test") for name, body in bodies.items()}
+        attrs: dict[str, Any] = op.attrs | {
+            name: body.as_loop_body(paths, name == "test") for name, body in bodies.items()
+        }
         attrs["carries"] += len(carried)
         wider = Op(op.operation, op.inputs + len(carried), op.outputs + len(carried), attrs)
         results = self.add(wider, [*carried, *args])
@@ -192,7 +195,7 @@ class _Threading(GraphBuilder):
         if body.types:
             hint = "normalise outside it, or use nn.GroupNorm"
             raise _refusal(f"cannot update a batch norm inside {op.name}: {hint}", self.origin)
-        attrs = op.attrs | {name: body.finish(())}
+        attrs: dict[str, Any] = op.attrs | {name: body.finish(())}
         if op.kind == "vmap":
             mapped = next(pair for pair in zip(args, op["in_axes"]) if pair[1] is not None)
             (seed,) = self.emit("seeds_for_rows", seed, mapped[0], axis=mapped[1])

@@ -35,6 +35,7 @@ def test_both_diagrams_check_compile_draw_and_save(tmp_path):
         np.testing.assert_array_equal(diagram(x, 5, params, params=params)[0], wanted)
     fast = net.typed(f64["b", 4]).training().compile(f64["b", 4], i64[()], statistics, params=params)
     np.testing.assert_allclose(fast(x, 5, statistics)[0], wanted)
+    np.testing.assert_array_equal(cs.optimize(net, x).training()(x, 5, params, params=params)[0], wanted)
     np.testing.assert_array_equal(net.open_params().training()(params, x, 5, params)[0], wanted)
     assert not np.array_equal(net.training()(x, 6, params, params=params)[0], wanted)
 

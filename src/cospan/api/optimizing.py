@@ -22,6 +22,7 @@ from cospan.passes.simplify.regrouping import regroup
 from cospan.passes.simplify.simplifier import is_plain
 from cospan.passes.simplify.stats import RewriteStats, Saving
 from cospan.passes.simplify.untyped import optimize_graph
+from cospan.passes.training import may_train
 from cospan.pipeline import opened
 from cospan.support.tables import Table, Tabular
 from cospan.types.patterns import is_generic
@@ -108,6 +109,8 @@ def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -
     if any(map(is_generic, declared_types(graph))):
         return None
     checked = check(graph, types, params)
+    if may_train(checked.graph):  # Opened, its dropouts and batch norms could only evaluate.
+        return None
     if any(is_generic(load["type"]) for load in checked.params.values()) or not _is_plain(checked, set()):
         return None
     return opened(checked, keeps=has_own_derivative, nested=True)

@@ -50,7 +50,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.frameworks: .venv/.dev
-	$(BIN)/pip install -q torch==2.13.0 jax transformers numba
+	$(BIN)/pip install -q torch==2.13.0 jax transformers peft numba
 	touch $@
 
 .venv/.peers: .venv/.frameworks benchmarks/requirements.txt

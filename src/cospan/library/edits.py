@@ -7,9 +7,11 @@ from cospan.library.basics import (
     agree,
     broadcast,
     cast,
+    choice,
     dtype_of,
     float_dtype,
     last_axes,
+    number,
     ranked,
     reshape,
     shape_of,
@@ -17,6 +19,7 @@ from cospan.library.basics import (
 )
 from cospan.library.neural import masked_scores, masked_softmax
 from cospan.support.errors import suggestion
+from cospan.types.dims import product as size_of
 from cospan.types.dims import same
 from cospan.types.tensors import RecordType, TensorType
 
@@ -105,3 +108,30 @@ def attention_heads(pattern: Wire, q: Wire, k: Wire, v: Wire) -> Wire:
         pattern = reshape(pattern, (*batch, heads // each, each, rows, columns))
     dtype = float_dtype(q, k, v)
     return cast(cast(pattern, working(dtype)) @ cast(v, working(dtype)), dtype)
+
+
+def _scale(down: Wire, alpha: float) -> float:
+    rank = ranked(down)[0] if ranked(down) else None
+    if not isinstance(rank, int) or not rank:
+        raise Mismatch(f"needs an adapter of a known rank, but gets {down.type}", None)
+    return float(number("alpha", alpha)) / rank
+
+
+@definition
+def lora(
+    x: Wire, weight: Wire, down: Wire, up: Wire, bias: Wire | None = None, *, product: str, alpha: float
+) -> Wire:
+    """A product with a weight, and beside it one through `down` of `[rank, in]` and `up` of `[out, rank]`."""
+    choice("product", product, ("linear", "matmul", "dot"))
+    y = emit(product, x, weight, *([] if bias is None else [bias]))
+    return cast(y + emit("linear", emit("linear", x, down) * _scale(down, alpha), up), dtype_of(y))
+
+
+@definition
+def lora_weight(weight: Wire, down: Wire, up: Wire, *, alpha: float) -> Wire:
+    """A weight of `[out, ...]` with its adapter added, for the boxes that are no plain product."""
+    scale, rank = _scale(down, alpha), ranked(down)[0]
+    change = reshape(up, (ranked(weight)[0], rank)) @ reshape(
+        down * scale, (rank, size_of(ranked(weight)[1:]))
+    )
+    return cast(weight + reshape(change, ranked(weight)), dtype_of(weight))

@@ -14,6 +14,7 @@ from cospan import (
     softplus,
     tanh,
 )
+from cospan.nn.adapters import load_lora, lora, merge_lora, save_lora
 from cospan.nn.layer import Layer, parameter
 from cospan.nn.layers import (
     Attention,
@@ -108,11 +109,15 @@ __all__ = [
     "huber_loss",
     "l1_loss",
     "leaky_relu",
+    "load_lora",
     "log_softmax",
+    "lora",
+    "merge_lora",
     "mse_loss",
     "parameter",
     "relu",
     "residual",
+    "save_lora",
     "sigmoid",
     "silu",
     "skip",

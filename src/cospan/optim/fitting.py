@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cospan import CospanError, Diagram, Dim, RecordType, TensorType, i64
+from cospan import CospanError, Diagram, Dim, RecordType, TensorType, Wire, i64
 from cospan.api.derivatives import Differentiable, Paths
 from cospan.api.tracing import as_body
 from cospan.check.arguments import type_of
 from cospan.dialects.ragged.values import for_any_lengths
+from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import emit, inline, lift
 from cospan.optim.batches import Batch, Feed, feed
 from cospan.optim.loop import train
 from cospan.optim.optimizers import Optimizer, training_step
@@ -19,7 +21,7 @@ from cospan.optim.runs import FilePath, Run
 from cospan.optim.watching import Callback, Metrics, Watcher
 from cospan.support.settings import whole
 from cospan.types.dims import Size
-from cospan.types.tensors import Type, as_type, leaf_types
+from cospan.types.tensors import UNKNOWN, Type, as_type, leaf_types
 
 
 def fit(
@@ -34,6 +36,7 @@ def fit(
     seed: int = 0,
     pass_seed: bool = False,
     frozen: Paths = (),
+    trainable: Paths | None = None,
     types: Sequence[Any] = (),
     validation: object = None,
     validate_every: int | None = None,
@@ -52,6 +55,8 @@ def fit(
     the run goes on from there, exactly as if it had never stopped. Ctrl-C writes that file too.
     One of another loss or other data is refused, unless `strict` is False.
 
+    Only what is under `trainable`, if given, and not under `frozen` is trained and put in checkpoints.
+
     After each epoch, or each `validate_every` steps, the loss and the `metrics` are measured on the data in
     `validation`. `callback` gets a `Progress` after each step, and stops the run by returning True.
     """
@@ -67,16 +72,21 @@ def fit(
         source = feed(data, inputs, start, steps, epochs, batch_size, seed, checkpoint is not None)
         return _with_seeds(source, seed, start) if pass_seed else source
 
+    def trainer_from(start: Run) -> _Trainer:
+        own = step if trainable is None else training_step(loss, optimizer, frozen=start.frozen, seed=seed)
+        return _Trainer(own, start, types)
+
     run = train(
         loss,
         optimizer,
         feed_from,
-        lambda start: _Trainer(step, start, types),
+        trainer_from,
         watcher,
         params=params,
         types=types,
         seed=seed,
         frozen=frozen,
+        trainable=trainable,
         checkpoint=checkpoint,
         checkpoint_every=checkpoint_every,
         strict=strict,
@@ -103,24 +113,31 @@ class _Trainer:
     """The compiled step, which owns the parameters and the state. Batches of another type get another."""
 
     def __init__(self, step: Diagram, start: Run, types: Sequence[Any]) -> None:
-        self.step, self.types = step, tuple(map(as_type, types))
-        self.start = start.params, start.state
+        self.params, self.types = start.params, tuple(map(as_type, types))
+        frozen = {path: start.params[path] for path in start.frozen}
+        self.start = {path: x for path, x in start.params.items() if path not in frozen}, start.state
+        self.step = _beside_frozen(step, list(self.start[0]), list(frozen)) if frozen else step
+        self.frozen = [frozen] if frozen else []
         self.programs: dict[tuple[Type, ...], Any] = {}
         self.current: Any = None
         self.layout: Any = None
 
-    def values(self) -> tuple[Any, Any]:
+    def _owned(self) -> tuple[Any, Any]:
         return self.start if self.current is None else tuple(self.current.state.values())
+
+    def values(self) -> tuple[Any, Any]:
+        trained, state = self._owned()
+        return self.params | trained, state
 
     def __call__(self, batch: Batch) -> float:
         if (layout := self.types or tuple(map(type_of, batch))) != self.layout:
             self.layout, program = layout, self._program(layout)
             if program is not self.current:
-                program.set_state(dict(enumerate(self.values())))
+                program.set_state(dict(enumerate(self._owned())))
                 if self.current is not None:
                     self.current.reset_state()
                 self.current = program
-        return float(self.current(*batch))
+        return float(self.current(*batch, *self.frozen))
 
     def _program(self, types: tuple[Type, ...]) -> Any:
         if self.types:
@@ -138,8 +155,20 @@ class _Trainer:
 
     def _compiled(self, types: tuple[Type, ...]) -> Any:
         if self.programs.get(types) is None:
-            self.programs[types] = self.step.compile(*self.start, *types, state={0: 0, 1: 1})
+            self.programs[types] = self.step.compile(*self.start, *types, *self.frozen, state={0: 0, 1: 1})
         return self.programs[types]
+
+
+def _beside_frozen(step: Diagram, trained: Sequence[str], frozen: Sequence[str]) -> Diagram:
+    """The step with the frozen parameters as its last input, so that it reads them where they are."""
+
+    def narrow(params: Wire, state: Wire, *rest: Wire) -> list[Wire]:
+        fields = {path: emit("field", params, name=path) for path in trained}
+        fields |= {path: emit("field", rest[-1], name=path) for path in frozen}
+        new, *results = inline(step.graph, [fields, state, *rest[:-1]])
+        return [lift({path: emit("field", new, name=path) for path in trained}), *results]
+
+    return Diagram(trace_graph(narrow, [UNKNOWN] * (step.inputs + 1), definition=True), step.name)
 
 
 def _for_any_batch(type: Type, size: Size) -> Type:

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from types import FrameType
 from typing import Any, Protocol, Self
@@ -17,11 +17,11 @@ from cospan import CheckError, CospanError, Diagram
 from cospan.api.derivatives import Paths
 from cospan.check.arguments import as_array, type_of
 from cospan.check.parameters import flatten
-from cospan.check.paths import checked_paths
+from cospan.check.paths import checked_paths, is_under, nearest
 from cospan.optim.batches import Batch, Feed
 from cospan.optim.checkpoints import DATA, LOSS, probes, resumed
 from cospan.optim.optimizers import Optimizer
-from cospan.optim.runs import STEP, FilePath, Run, as_history, smoothed
+from cospan.optim.runs import FROZEN, STEP, FilePath, Run, as_history, smoothed
 from cospan.optim.watching import Progress, Watcher
 from cospan.support.progress import status_bar
 from cospan.support.settings import whole
@@ -56,6 +56,7 @@ def train(
     checkpoint_every: int,
     strict: bool,
     progress: bool,
+    trainable: Paths | None = None,
 ) -> Run:
     """`feed_from` gives the batches from a step on, and `trainer_from` what goes on from a run."""
     checkpoint_every = whole("checkpoint_every", checkpoint_every)
@@ -65,24 +66,25 @@ def train(
     losses = array("d", saved.losses if saved else ())
     feed = feed_from(len(losses))
     first = list(itertools.islice(feed.batches, 1))
-    given = () if params is None else checked_paths("frozen", frozen)
+    is_given = params is not None
     if params is None and saved and not first:
-        params = saved.params
+        params = loss.init(seed, *types, params=saved.params) if FROZEN in saved.settings else saved.params
     elif params is None:
         params = loss.init(seed, *(types or [type_of(part) for batch in first for part in batch]))
     elif saved and not saved.steps:
         saved = None  # It holds no work, only first parameters, and these are given.
     arrays = {path: as_array(value) for path, value in flatten(params).items()}
+    held = _frozen_paths(arrays, frozen, trainable)
     fixed: dict[str, object] = {"seed": seed, **feed.settings}
     if checkpoint is not None and (first or losses) and (sample := feed.sample()) is not None:
-        fixed[LOSS] = probes(loss, sample, arrays)
+        fixed[LOSS] = probes(loss, sample, arrays, held)
 
     def settings() -> dict[str, object]:
         return fixed | {DATA: feed.checksum(len(losses))} if LOSS in fixed else fixed
 
-    start = Run(arrays, optimizer.init(arrays, frozen), np.zeros(0), settings())
+    start = Run(arrays, optimizer.init(arrays, held), np.zeros(0), settings(), frozen=held)
     if checkpoint is not None and saved:
-        start = resumed(saved, start, feed.steps, given, strict, checkpoint)
+        start = resumed(saved, start, feed.steps, is_given, strict, checkpoint)
     elif checkpoint is not None:
         start.save(checkpoint)  # A path that cannot be written is found before any work is lost.
     trainer = trainer_from(start)
@@ -97,7 +99,7 @@ def train(
         return found
 
     def snapshot() -> Run:
-        run = Run(*trainer.values(), np.array(losses), settings(), as_history(history))
+        run = Run(*trainer.values(), np.array(losses), settings(), as_history(history), held)
         _require_finite(run, start)
         if checkpoint is not None:
             run.save(checkpoint)
@@ -130,6 +132,21 @@ def train(
     return snapshot()
 
 
+def _frozen_paths(paths: Collection[str], frozen: Paths, trainable: Paths | None) -> tuple[str, ...]:
+    refused, chosen = (
+        checked_paths("frozen", frozen),
+        checked_paths("trainable", "*" if trainable is None else trainable),
+    )
+    for pattern in () if trainable is None else (*chosen, *refused):
+        if not any(is_under(path, pattern) for path in paths):
+            raise CheckError(f"no parameter has the path {pattern!r}{nearest(pattern, paths)}")
+    return tuple(
+        path
+        for path in paths
+        if any(is_under(path, each) for each in refused) or not any(is_under(path, each) for each in chosen)
+    )
+
+
 def _status(losses: Sequence[float], steps: int | None, history: Mapping[str, Sequence[float]]) -> str:
     """The step, the recent loss, and the curve so far."""
     text = f"step {len(losses)}" + ("" if steps is None else f"/{steps}")
@@ -148,7 +165,11 @@ def _require_finite(run: Run, start: Run) -> None:
     for what, after, before in (("parameter", run.params, start.params), ("state", run.state, start.state)):
         earlier = flatten(before)
         for path, values in flatten(after).items():
-            if not np.isfinite(values).all() and np.isfinite(earlier[path]).all():
+            if (
+                values is not earlier[path]
+                and not np.isfinite(values).all()
+                and np.isfinite(earlier[path]).all()
+            ):
                 cause = f"the {what} {path!r} is no longer finite after step {run.steps}"
                 hint = f"look for an infinite slope, as of sqrt at 0; {_DIVERGED}"
                 raise CospanError(f"{cause}: {hint}")

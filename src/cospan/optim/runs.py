@@ -18,12 +18,16 @@ from safetensors.numpy import save_file
 
 from cospan import CospanError, FormatError
 from cospan.library.updates import COPIES
+from cospan.optim.batches import checksum_of
 from cospan.optim.optimizers import f32_copies
 from cospan.support.files import replacing, write_atomically
 
 FilePath = str | os.PathLike[str]
 
 STEP, VALIDATION_LOSS = "step", "val_loss"
+
+FROZEN = "checksums of frozen parameters"
+"""The setting that a checkpoint has in place of them."""
 
 _FORMAT = "cospan checkpoint 1"
 _KEPT = "kept"
@@ -66,6 +70,8 @@ class Run:
     """What a resumed run must share: what orders the batches, and what stands for the data and the loss."""
     history: dict[str, NDArray[Any]] = field(default_factory=dict)
     """`"val_loss"` and each metric by name, as they were measured after the steps in `"step"`."""
+    frozen: tuple[str, ...] = ()
+    """The paths of the parameters that no step changes, which a checkpoint leaves out."""
 
     @property
     def steps(self) -> int:
@@ -78,12 +84,14 @@ class Run:
         """Writes a checkpoint, which is a safetensors file. A reader sees the old file or the new one."""
         tensors = {"losses": self.losses, "step": self.state["step"]}
         slots = {name: arrays for name, arrays in self.state.items() if name != "step"}
-        for group, arrays in {"params": self.params, **slots}.items():
+        sums = {name: checksum_of(self.params[name]) for name in self.frozen}
+        trained = {name: array for name, array in self.params.items() if name not in sums}
+        for group, arrays in {"params": trained, **slots}.items():
             tensors |= {f"{group}/{name}": array for name, array in arrays.items()}
         tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
         metadata = {
             "format": _FORMAT,
-            "settings": json.dumps(dict(self.settings)),
+            "settings": json.dumps({**self.settings, **({FROZEN: sums} if sums else {})}),
             "history": json.dumps({name: values.tolist() for name, values in self.history.items()}),
             COPIES: _KEPT,
             "crc32": _checksum(tensors),

@@ -97,12 +97,10 @@ def _halves(trail: Sequence[tuple[Level, int]]) -> tuple[Graph[Op], Graph[Op]]:
             wanted.update(step.inputs)
     wanted -= {wire for step in late for wire in step.outputs}
     crossing = list(dict.fromkeys([*parts[0].outputs, *sorted(wanted)]))
-    return _part(graph, early, graph.inputs, crossing), _part(graph, late[::-1], crossing, graph.outputs)
+    return part(graph, early, graph.inputs, crossing), part(graph, late[::-1], crossing, graph.outputs)
 
 
-def _part(
-    graph: Graph[Op], steps: list[Step[Op]], inputs: Sequence[int], outputs: Sequence[int]
-) -> Graph[Op]:
+def part(graph: Graph[Op], steps: list[Step[Op]], inputs: Sequence[int], outputs: Sequence[int]) -> Graph[Op]:
     number = {wire: at for at, wire in enumerate([*inputs, *(w for step in steps for w in step.outputs)])}
     move = number.__getitem__
     boxes = [

@@ -92,7 +92,8 @@ def _is_layer(op: Op) -> bool:
 
 
 class _Search:
-    def __init__(self) -> None:
+    def __init__(self, marks: bool) -> None:
+        self.marks = marks
         self.done: dict[tuple[int, int, tuple[_Wanted | None, ...]], tuple[Level, Graph[Op]]] = {}
 
     def level(self, graph: Graph[Op], named: Graph[Op], wanted: tuple[_Wanted | None, ...]) -> Level:
@@ -110,7 +111,7 @@ class _Search:
                 ]
             )
         }
-        if marks:
+        if marks and self.marks:
             source = graph
             graph, named = (
                 substitute(each, lambda index, _: marks.get(id(source.labels[index])))
@@ -140,7 +141,7 @@ def _marks(op: Op, around: Graph[Op]) -> list[str]:
     return [name for name in OFFERED.get(op.kind, ()) if name not in map(title, distinct_ops(around))]
 
 
-def select(graph: Graph[Op], patterns: Sequence[str], anywhere: bool = False) -> Level:
+def select(graph: Graph[Op], patterns: Sequence[str], anywhere: bool = False, marks: bool = True) -> Level:
     """The outermost boxes that each pattern matches. One that matches none is refused, unless that `waits`.
 
     A pattern starts at the top, and only if that finds nothing, or `anywhere` is set, at any depth.
@@ -148,7 +149,7 @@ def select(graph: Graph[Op], patterns: Sequence[str], anywhere: bool = False) ->
     for text in patterns:
         if not isinstance(text, str) or not text.strip("/"):
             raise CheckError(f"a path is a string such as 'h.3.mlp' or 'h.*', not {text!r:.80}")
-    named, search = name_layers(graph), _Search()
+    named, search = name_layers(graph), _Search(marks)
 
     def attempt(loose: Sequence[bool]) -> Level:
         wanted = (

@@ -1,0 +1,289 @@
+"""Low-rank adapters (LoRA): putting one beside each product with a weight, and finding them again."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from cospan.check.check import has_deferred
+from cospan.check.naming import name_layers
+from cospan.check.parameters import loads, loads_of
+from cospan.graph.functor import substitute
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
+from cospan.ir.dce import needed
+from cospan.ir.op import Op, make_op
+from cospan.ir.structure import is_scope, joined_path, mark_op
+from cospan.passes.editing.cutting import part
+from cospan.passes.editing.postponing import postponed
+from cospan.passes.editing.selection import Level, select
+from cospan.passes.rewriting.deferred import traced
+from cospan.passes.rewriting.nested import keep_names, survey
+from cospan.support.errors import CheckError
+from cospan.types.tensors import DType, TensorType, f32, f64
+
+DOWN, UP = "lora_A.weight", "lora_B.weight"
+"""The paths of an adapter's two factors under its layer, as in PEFT."""
+
+_PLAIN = ("linear", "matmul", "dot")
+_OTHERS = ("einsum", "tensordot", "inner", "matvec", "vecmat", "gru", "lstm")
+_PORTS = {"lora": 1, "lora_weight": 0}
+"""Where each kind of adapter has its weight, which its two factors follow."""
+
+_WIRE = mark_op("merged")
+
+Size = tuple[int, float]
+"""A rank and an alpha."""
+
+
+def source(graph: Graph[Op], wire: int) -> Graph[Op]:
+    """What computes a wire that depends on no input."""
+    return part(graph, needed(graph.steps, [wire]), (), [wire])
+
+
+class _Weight(NamedTuple):
+    """An operand of a product that comes from parameters alone, perhaps unpacked or transposed."""
+
+    index: int
+    port: int
+    source: Graph[Op]
+
+    @property
+    def path(self) -> str:
+        return next(iter(loads(self.source)))
+
+
+def _weights(graph: Graph[Op]) -> Iterator[_Weight]:
+    varying = set(graph.inputs)
+    for index in graph.order:
+        op, inputs, outputs, _ = graph.boxes[index]
+        if varying.isdisjoint(inputs):
+            continue
+        varying.update(outputs)
+        is_conv = re.fullmatch(r"conv(_transpose)?\dd", op.kind)
+        if is_conv or op.kind in (*_PLAIN, *_OTHERS, "lora"):
+            for port, wire in enumerate(inputs[:2] if is_conv or op.kind in ("linear", "lora") else inputs):
+                if wire not in varying and loads(made := source(graph, wire)):
+                    yield _Weight(index, port, made)
+
+
+def _shape(weight: _Weight, op: Op) -> tuple[tuple[int, ...], DType] | None:
+    """The shape of a weight that can have an adapter, and the dtype of that. A half's adapter is f32."""
+    type = survey(weight.source, ()).outputs[0]
+    if not isinstance(type, TensorType) or type.is_generic or not all(isinstance(n, int) for n in type.shape):
+        raise CheckError(
+            f"an adapter needs the shape of {weight.path!r}: give its Load a type with known sizes"
+        )
+    shape: tuple[int, ...] = type.shape
+    if len(shape) != 2 and not (len(shape) > 2 and op.kind.startswith("conv")):
+        return None
+    return shape, f64 if type.dtype is f64 else f32
+
+
+class _Around(NamedTuple):
+    """Where a graph lies: under which prefixes, and under which further names that are no prefix."""
+
+    prefix: str = ""
+    names: str = ""
+    is_layer: bool = False
+
+    def inside(self, op: Op) -> _Around:
+        """Takes a box of the named graph."""
+        if op.kind != "call" or is_scope(op):
+            return self._replace(is_layer=False)
+        if op["prefix"]:
+            return _Around(joined_path(self.prefix, op["prefix"]), "", True)
+        return _Around(self.prefix, joined_path(self.names, op.name.strip("/")), True)
+
+    def full(self, path: str) -> str:
+        return joined_path(self.prefix, path).removeprefix("/").removesuffix(".")
+
+    def stem(self, path: str, is_alone: bool) -> str:
+        """What the paths of the adapter of a weight start with: that of its layer, where it has one."""
+        if not path.startswith("/") and (found := re.fullmatch(r"(?:(.*)[._])?weight", path)):
+            return found[1] or self.names
+        own = f"{path.removeprefix('/')}_adapter"
+        return self.names if is_alone and self.is_layer else joined_path(self.names, own)
+
+
+class _Adapting:
+    """`size(the patterns that choose a weight, the path of its adapter)` says which it gets, if any."""
+
+    def __init__(self, size: Callable[[tuple[int, ...], str], Size | None]) -> None:
+        self.size, self.used = size, set[int]()
+        self.owners: dict[str, Graph[Op]] = {}
+
+    def whole(self, graph: Graph[Op], level: Level | None = None) -> Graph[Op]:
+        """With no level, all is chosen."""
+        return keep_names(
+            graph, self.graph(graph, name_layers(graph), level, () if level else (0,), _Around())
+        )
+
+    def graph(
+        self, graph: Graph[Op], named: Graph[Op], level: Level | None, hits: tuple[int, ...], around: _Around
+    ) -> Graph[Op]:
+        sites = level.sites if level else {}
+
+        def own_hits(op: Op) -> tuple[int, ...]:
+            return sites[id(op)].hits if id(op) in sites else ()
+
+        boxes, count = list(graph.boxes), graph.wire_count
+        for index, box in enumerate(graph.boxes):
+            op, given = box.label, named.labels[index]
+            inner = sites[id(op)].inner if id(op) in sites else {}
+            if op.graphs and (hits or id(op) in sites) and loads_of(op):
+                bodies = {
+                    name: self.graph(
+                        body, given[name], inner.get(name), (*hits, *own_hits(op)), around.inside(given)
+                    )
+                    for name, body in op.graphs.items()
+                }
+                if any(bodies[name] is not op[name] for name in bodies):
+                    boxes[index] = box._replace(label=op.replace(**bodies))
+        weights = list(_weights(graph))
+        for weight in weights:
+            op, inputs, outputs, origin = boxes[weight.index]
+            chosen = (*hits, *own_hits(op), *itertools.chain(*map(own_hits, weight.source.labels)))
+            if not chosen or (found := _shape(weight, op)) is None:
+                continue
+            stem = self.free(around.stem(weight.path, len(weights) == 1), weight, around)
+            if (size := self.size(chosen, around.full(stem))) is None:
+                continue
+            if any(each.kind in _PORTS for each in (op, *weight.source.labels)):
+                raise CheckError(
+                    f"{around.full(stem)!r} has an adapter already: merge it first, with nn.merge_lora"
+                )
+            self.used.update(chosen)
+            (shape, dtype), (rank, alpha) = found, size
+            is_plain = op.kind in _PLAIN and weight.port == 1
+            out, *features = shape[::-1] if is_plain and op.kind != "linear" else shape
+            bound = max(math.prod(features), 1) ** -0.5
+            factors = (
+                (DOWN, (rank, *features), ("uniform", bound)),
+                (UP, (out, rank, *[1] * len(features[1:])), ("constant", 0.0)),
+            )
+            for wire, (name, sizes, init) in enumerate(factors, count):
+                path, type = joined_path(stem, name), TensorType(dtype, sizes)
+                boxes.append(
+                    Step(make_op("load", path=path, type=type, init=init, any_float=True), (), (wire,))
+                )
+            down, up, count = count, count + 1, count + 2
+            if is_plain:
+                op = make_op("lora", len(inputs) + 2, product=op.kind, alpha=alpha)
+                inputs = (*inputs[:2], down, up, *inputs[2:])
+            else:
+                boxes.append(
+                    Step(make_op("lora_weight", alpha=alpha), (inputs[weight.port], down, up), (count,))
+                )
+                inputs, count = (*inputs[: weight.port], count, *inputs[weight.port + 1 :]), count + 1
+            boxes[weight.index] = Step(op, inputs, outputs, origin)
+        if count == graph.wire_count and all(new is old for new, old in zip(boxes, graph.boxes)):
+            return graph
+        return Graph(count, boxes, graph.inputs, graph.outputs, None, dict(graph.wire_names))
+
+    def free(self, stem: str, weight: _Weight, around: _Around) -> str:
+        """The uses of one weight share an adapter, and no others do."""
+        stems = itertools.chain([stem], (f"{stem or 'adapter'}_{n}" for n in itertools.count(1)))
+        return next(
+            s for s in stems if self.owners.setdefault(around.full(s), weight.source) == weight.source
+        )
+
+
+def with_adapters(graph: Graph[Op], sizes: Mapping[str, Size]) -> Graph[Op]:
+    """An adapter on each weight that is multiplied by at these patterns. The last pattern counts."""
+    graph, patterns = traced(graph), list(sizes)
+    level, adapting = (
+        select(graph, patterns, marks=False),
+        _Adapting(lambda hits, _: sizes[patterns[max(hits)]]),
+    )
+    result = adapting.whole(graph, level)
+    if level.waits or _chooses_waiting(level):
+        counts = len(graph.inputs), len(graph.outputs)
+        return postponed("lora", graph, lambda whole: with_adapters(whole, sizes), result, *counts)
+    for at, pattern in enumerate(patterns):
+        if at not in adapting.used:
+            raise CheckError(f"nothing at {pattern!r} multiplies by a weight, so it can have no adapter")
+    return result
+
+
+def with_adapters_at(graph: Graph[Op], sizes: Mapping[str, Size]) -> Graph[Op]:
+    """As `with_adapters`, given the very paths of the adapters."""
+    return _Adapting(lambda _, path: sizes.get(path)).whole(graph)
+
+
+def adaptable(graph: Graph[Op]) -> list[str]:
+    """The path of each adapter that the graph could have."""
+    (adapting := _Adapting(lambda hits, path: None)).whole(graph)
+    return list(adapting.owners)
+
+
+def _chooses_waiting(level: Level) -> bool:
+    return any(
+        any(
+            map(has_deferred, site.op.graphs.values())
+            if site.hits
+            else map(_chooses_waiting, site.inner.values())
+        )
+        for site in level.sites.values()
+    )
+
+
+class Adapter(NamedTuple):
+    """One use of an adapter. The graphs give its weight and its factors, under `prefix`."""
+
+    op: Op
+    prefix: str
+    weight: Graph[Op]
+    down: Graph[Op]
+    up: Graph[Op]
+
+    @property
+    def stem(self) -> str:
+        """The path of its layer, relative to the prefix."""
+        return next(iter(loads(self.down))).removesuffix(DOWN).removesuffix(".")
+
+    def full(self, path: str) -> str:
+        return _Around(self.prefix).full(path)
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its weight comes as `[in, out]`."""
+        return self.op.kind == "lora" and self.op["product"] != "linear"
+
+
+def without_adapters(
+    graph: Graph[Op], named: Graph[Op], merged: Callable[[Adapter], Op | None], prefix: str = ""
+) -> Graph[Op]:
+    """The graph with plain products again. `merged` gives the load of a new weight, or None for the old."""
+    steps, dropped, count = list[Step[Op]](), set[int](), graph.wire_count
+    for index in graph.order:
+        (op, inputs, outputs, origin), given = graph.boxes[index], named.labels[index]
+        if op.kind in _PORTS:
+            port = _PORTS[op.kind]
+            load = merged(Adapter(op, prefix, *(source(named, wire) for wire in inputs[port : port + 3])))
+            dropped.update(inputs[port : port + 3])
+            weight = inputs[port]
+            if load is not None:
+                weight, count = count, count + 1
+                steps.append(Step(load, (), (weight,)))
+            if op.kind == "lora":
+                op, inputs = make_op(op["product"], len(inputs) - 2), (inputs[0], weight, *inputs[4:])
+            else:
+                op, inputs = _WIRE, (weight,)
+        elif op.graphs and loads_of(op):
+            inner = joined_path(prefix, given["prefix"]) if op.kind == "call" and given["prefix"] else prefix
+            bodies = {
+                name: without_adapters(body, given[name], merged, inner) for name, body in op.graphs.items()
+            }
+            op = op.replace(**bodies) if any(bodies[name] is not op[name] for name in bodies) else op
+        steps.append(Step(op, inputs, outputs, origin))
+    if not dropped and all(step.label is box.label for step, box in zip(steps, graph.steps)):
+        return graph
+    spare = set(map(id, needed(steps, dropped)))
+    whole = part(
+        graph, needed(steps, graph.outputs, lambda step: id(step) not in spare), graph.inputs, graph.outputs
+    )
+    return substitute(whole, lambda _, box: _WIRE["body"] if box.label is _WIRE else None)

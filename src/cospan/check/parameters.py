@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -136,7 +137,9 @@ def loads_of(op: Op) -> dict[str, Op]:
     }
 
 
-def initial_values(found: Mapping[str, Op], seed: int, given: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+def initial_values(
+    found: Mapping[str, Op], seed: int, given: Mapping[str, Any] = MappingProxyType({})
+) -> dict[str, NDArray[Any]]:
     """Each value depends only on the seed and its own path, so a new layer changes no other."""
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise CheckError(f"a seed is an integer from 0 up, not {seed!r:.80}")

@@ -288,4 +288,5 @@ def masked_softmax(scores: Wire) -> Wire:
     """A row that is masked throughout gives zeros."""
     weights = exp(scores - _finite_peak(scores, -1))
     sums = total(weights, -1, keepdims=True)
-    return weights / where(equals(sums, 0), 1, sums)
+    shares: Wire = weights / where(equals(sums, 0), 1, sums)
+    return shares

@@ -65,7 +65,7 @@ def lora(
     """
     rank = whole("rank", rank)
     size = rank, float(rank if alpha is None else amount("alpha", alpha))
-    paths = list(patterns) if isinstance(patterns, list | tuple | set) else [patterns]
+    paths: list[Any] = list(patterns) if isinstance(patterns, list | tuple | set) else [patterns]
     if not paths or not all(isinstance(path, str) for path in paths):
         raise CheckError(f"lora takes a path such as 'h.*.attn', or a list of them, not {patterns!r:.80}")
     return Diagram(with_adapters(_diagram(diagram, "lora").graph, dict.fromkeys(paths, size)), diagram.name)
@@ -138,7 +138,7 @@ def merge_lora(diagram: Diagram, params: Mapping[str, object], *types: object) -
 
     def merged(adapter: Adapter) -> Op | None:
         weight, down, up = (model.value(adapter, each) for each in (adapter.weight, adapter.down, adapter.up))
-        wide = np.float64 if max(weight.itemsize, down.itemsize) > 4 else np.float32
+        wide: Any = np.float64 if max(weight.itemsize, down.itemsize) > 4 else np.float32
         change = up.astype(wide).reshape(len(up), -1) @ down.astype(wide).reshape(len(down), -1)
         change *= adapter.op["alpha"] / len(down)
         total = weight.astype(wide) + (change.T if adapter.is_transposed else change).reshape(weight.shape)

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cospan.check.check import has_deferred
 from cospan.check.naming import name_layers
@@ -47,7 +47,7 @@ def source(graph: Graph[Op], wire: int) -> Graph[Op]:
 class _Weight(NamedTuple):
     """An operand of a product that comes from parameters alone, perhaps unpacked or transposed."""
 
-    index: int
+    box: int
     port: int
     source: Graph[Op]
 
@@ -77,7 +77,7 @@ def _shape(weight: _Weight, op: Op) -> tuple[tuple[int, ...], DType] | None:
         raise CheckError(
             f"an adapter needs the shape of {weight.path!r}: give its Load a type with known sizes"
         )
-    shape: tuple[int, ...] = type.shape
+    shape = cast(tuple[int, ...], type.shape)
     if len(shape) != 2 and not (len(shape) > 2 and op.kind.startswith("conv")):
         return None
     return shape, f64 if type.dtype is f64 else f32
@@ -145,7 +145,7 @@ class _Adapting:
                     boxes[index] = box._replace(label=op.replace(**bodies))
         weights = list(_weights(graph))
         for weight in weights:
-            op, inputs, outputs, origin = boxes[weight.index]
+            op, inputs, outputs, origin = boxes[weight.box]
             chosen = (*hits, *own_hits(op), *itertools.chain(*map(own_hits, weight.source.labels)))
             if not chosen or (found := _shape(weight, op)) is None:
                 continue
@@ -179,7 +179,7 @@ class _Adapting:
                     Step(make_op("lora_weight", alpha=alpha), (inputs[weight.port], down, up), (count,))
                 )
                 inputs, count = (*inputs[: weight.port], count, *inputs[weight.port + 1 :]), count + 1
-            boxes[weight.index] = Step(op, inputs, outputs, origin)
+            boxes[weight.box] = Step(op, inputs, outputs, origin)
         if count == graph.wire_count and all(new is old for new, old in zip(boxes, graph.boxes)):
             return graph
         return Graph(count, boxes, graph.inputs, graph.outputs, None, dict(graph.wire_names))

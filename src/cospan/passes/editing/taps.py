@@ -78,7 +78,7 @@ def _rewired(
 
 def _with_body(op: Op, body: Graph[Op]) -> Op:
     """A layer or a loop with a body that has more wires, whose types it leaves open."""
-    attrs = op.attrs | {"body": body}
+    attrs = op.replace(body=body).attrs
     for name, wires in (("declared", body.inputs), ("results", body.outputs)):
         if attrs.get(name) is not None:
             attrs[name] = (*attrs[name], *[UNKNOWN] * (len(wires) - len(attrs[name])))

@@ -79,7 +79,7 @@ def test_an_unknown_rule():
 
 
 NEVER_MIX = """
-    accumulate_from
+    accumulate_from cofactors matrix_rank pinv
     all any assigned bernoulli broadcast_arrays categorical convert_like dropout dynamic_slice edge_like
     fold_seed full_like getitem logical_and logical_or logical_xor mean meshgrid outer_left std take
     central_difference round_halves widen_halves setitem take_along_axis var

@@ -86,8 +86,10 @@ class _Namespace:
             return lambda *args: getattr(np, name)(
                 *(x if isinstance(x, type) else getattr(x, "dtype", x) for x in args)
             )
-        if name == "linalg":
-            return _Namespace("linalg.")
+        if name in ("linalg", "fft") and not self._prefix:
+            return _Namespace(f"{name}.")
+        if name == "LinAlgError":
+            return np.linalg.LinAlgError
         if name.startswith("_") or self._prefix + name not in FUNCTIONS:
             raise AttributeError(f"the namespace of wires has no {name!r}: see the reference of operations")
         return partial(call, self._prefix + name)

@@ -115,6 +115,8 @@ class RuleContext(ABC, Generic[V]):
     """The operation that made each operand, where that is known."""
     masked: bool = False
     """Whether a later `where` may leave out some of the result."""
+    results: Sequence[V] = ()
+    """Those of a primitive that has several, of which `y` is the first."""
 
     @property
     def x(self) -> V:
@@ -174,9 +176,10 @@ class Derivative(NamedTuple):
     """`pull` takes a cotangent back to the operands, and `push` takes tangents on to the result.
 
     Neither has to undo or redo broadcasting and casts. None stands for zeros, which then cost nothing.
+    With no `pull`, reverse mode transposes `push`. For several results, `push` gives a list.
     """
 
-    pull: Callable[[RuleContext[Any], Any], Sequence[Any]]
+    pull: Callable[[RuleContext[Any], Any], Sequence[Any]] | None
     push: Callable[[RuleContext[Any], Sequence[Any]], Any]
     is_pointwise: bool = False
     """Whether its Jacobians are diagonal."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cospan.frontend import control
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit, lift
 from cospan.ir.type_rules import Mismatch
@@ -25,6 +26,7 @@ from cospan.library.basics import (
     power,
     ranked,
     reshape,
+    result_dtype,
     rounded_once,
     shape_of,
     sliced,
@@ -128,10 +130,12 @@ def trapezoid(y: Wire, x: Wire | None = None, *, dx: float = 1.0, axis: int = -1
 @defined("p x")
 def polyval(coefficients: Wire, x: Wire) -> Wire:
     (terms,) = exact_axes(coefficients, 1, "a vector of coefficients")
-    if not isinstance(terms, int) or terms > MAX_PARTS:
-        raise Mismatch(f"needs a fixed number of coefficients, up to {MAX_PARTS}, but gets {terms}")
     x = tensor(x)
     value = emit("zeros_like", x)
+    if not isinstance(terms, int) or terms > MAX_PARTS:
+        first = cast(value, result_dtype(x, coefficients))
+        value, _ = control.scan(lambda value, term: (value * x + term, None), first, coefficients)
+        return value
     for term in range(terms):
         value = value * x + reshape(sliced(coefficients, 0, term, 1), ())
     return value

@@ -120,7 +120,9 @@ def cross(a: Wire, b: Wire, *, axis: int | None = None) -> Wire:
 def matrix_power(x: Wire, *, n: int) -> Wire:
     rows, columns = last_axes(x, 2)
     size = agree(columns, rows, "a square matrix, with a last axis of")
-    if not count("n", n):
+    if count("n", n, None) < 0:
+        x, n = emit("inv", x), -n
+    if not n:
         return broadcast(cast(equals(column(size), positions(size)), dtype_of(x)), shape_of(x))
     result = x
     for bit in bin(n)[3:]:

@@ -402,7 +402,11 @@ def norm(x: Wire, *, ord: float | str | None = None, axis: Axes = None, keepdims
     if len(axes) == 1 or ord in (None, "fro"):
         order = ord if len(axes) == 1 and ord is not None else 2
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=order)
-    choice("ord", ord, ("fro", 1, -1, math.inf, -math.inf))
+    choice("ord", ord, ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf))
+    if ord in ("nuc", 2, -2):
+        values = emit("svdvals", moved(x, axes, [-2, -1]))
+        result = vector_norm(values, axis=-1, ord=1 if ord == "nuc" else math.inf if ord == 2 else -math.inf)
+        return reshape(result, [1 if k in axes else n for k, n in enumerate(shape)]) if keepdims else result
     summed, compared = axes if ord in (1, -1) else axes[::-1]
     sums = vector_norm(x, axis=summed, keepdims=True, ord=1)
     result = vector_norm(sums, axis=compared, keepdims=True, ord=math.copysign(math.inf, number("ord", ord)))

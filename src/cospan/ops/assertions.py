@@ -14,8 +14,12 @@ from cospan.ops.rules import BROADCAST, free, pointwise
 from cospan.types.fixed import OutOfRange
 from cospan.types.tensors import Type, bool_
 
-ERRORS: dict[str, type[IndexError | OutOfRange]] = {"OutOfRange": OutOfRange, "IndexError": IndexError}
-"""What a guard may raise, by its attribute `error`: the first is about values, and the second about sizes."""
+ERRORS: dict[str, type[Exception]] = {
+    "OutOfRange": OutOfRange,
+    "IndexError": IndexError,
+    "LinAlgError": np.linalg.LinAlgError,
+}
+"""What a guard may raise, by its attribute `error`."""
 
 
 def _guarding(message: str, error: str) -> Callable[..., Any]:

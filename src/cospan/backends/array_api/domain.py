@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cospan.backends.array_api import axes, elementwise
 from cospan.backends.array_api.context import Faults, RuleContext, holds, size_at
 from cospan.backends.array_api.library import LAYERS, Array, Body, Library
+from cospan.backends.array_api.routines import ROUTINES
 from cospan.ir.dce import live_steps, without_dead_code
 from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Op
@@ -253,6 +254,7 @@ _STRUCTURE: dict[str, Callable[[Arrays, Node, Sequence[Array]], list[Array]]] = 
     "while_loop": _while_loop,
     "stop_gradient": lambda run, node, args: _definition(run, node, list(map(run.library.detached, args))),
     **dict.fromkeys(LAYERS, _layer),
+    **dict.fromkeys(ROUTINES, lambda run, node, args: list(ROUTINES[node.op.kind](run.ctx(node), *args))),
 }
 
 KINDS = frozenset((*_RULES, *_STRUCTURE))

@@ -10,6 +10,7 @@ import numpy as np
 from cospan.backends.backend import Backend, Options, Params
 from cospan.backends.executable import Compiled
 from cospan.backends.llvm.explain import Explanation, explain
+from cospan.backends.llvm.lowering.routines import is_called
 from cospan.backends.llvm.lowering.rules import RULES, lower_to_stages
 from cospan.backends.llvm.running.machine import Machine, Trampoline
 from cospan.backends.llvm.running.memory import Array, guards_pages
@@ -174,4 +175,4 @@ def _checked_threads(threads: object) -> int | None:
     return operator.index(threads)
 
 
-NATIVE = Backend("LLVM", Native, supports=lambda node: node.op.kind in RULES)
+NATIVE = Backend("LLVM", Native, supports=lambda node: node.op.kind in RULES or is_called(node))

@@ -136,6 +136,8 @@ class ExternalCall(NamedTuple):
     results: tuple[View, ...]
     sizes: tuple[Size, ...]
     boxes: frozenset[int]
+    routine: tuple[int, ...] = ()
+    """Describes a loop of NumPy's to call instead, which leaves `function` only what it fails on."""
 
     @property
     def touched(self) -> list[Buffer]:

@@ -259,6 +259,12 @@ def _locate(error: IndexError | ValueError, call: _Call) -> None:
     """Raises NumPy's complaint about a primitive again, with the user's line."""
     if isinstance(error, OutOfRange) and call.node.op.kind == "guard":
         raise OutOfRange(call.node.op["message"], call.node.origin) from None
+    if (
+        isinstance(error, np.linalg.LinAlgError)
+        and not call.node.bodies
+        and not call.node.op.operation.is_users
+    ):
+        raise np.linalg.LinAlgError(located(str(error), call.node.origin)) from None
     if not call.several and not call.node.op.operation.is_users:
         kind = IndexError if isinstance(error, IndexError) else ValueError
         raise kind(located(str(error), call.node.origin)) from None

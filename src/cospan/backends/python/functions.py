@@ -158,7 +158,7 @@ class Writer:
         return outputs
 
     def _primitive(self, step: Step) -> None:
-        (result,), kind = step.outputs, step.node.op.kind
+        result, kind = step.outputs[0], step.node.op.kind
         operands = [Operand(tree_of(value), value.type, value.weak) for value in step.inputs]
         # A gather by one number is a view.
         result.is_new = not (is_view(step.node.op) or (kind == "gather" and not operands[1].type.shape))

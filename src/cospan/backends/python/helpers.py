@@ -59,6 +59,10 @@ def as_complex(real: Any, imag: Any) -> Any:
     return pairs.view(np.result_type(pairs, np.complex64))[..., 0]
 
 
+def complex_eig(a: Any) -> Any:
+    return [part.astype(np.result_type(a, np.complex64)) for part in np.linalg.eig(a)]
+
+
 def multiply_high(a: Any, b: Any) -> Any:
     """The top 64 bits of a product of 128."""
     low = np.uint64(2**32 - 1)

@@ -142,6 +142,8 @@ def _indexing(ctx: RuleContext) -> dict[str, int]:
 
 
 def _guard(ctx: RuleContext, x: Operand, fits: Operand) -> ast.expr:
+    if ctx["error"] == "LinAlgError":
+        return call("guard", x.tree, fits.tree, attribute(numpy("linalg"), "LinAlgError"), ctx["message"])
     error = "IndexError" if ctx["error"] == "IndexError" else "ValueError"  # The module imports no cospan.
     return call("guard", x.tree, fits.tree, name(error), ctx["message"])
 
@@ -173,7 +175,32 @@ def _concatenate(ctx: RuleContext, *parts: Operand) -> ast.expr:
     return call(numpy("concatenate"), [x.tree for x in parts], axis=_axis(ctx["axis"], parts[0]))
 
 
+def _routine(module: str, function: str, *operands: Operand, **options: object) -> ast.expr:
+    return call(attribute(numpy(module), function), *(x.tree for x in operands), **options)
+
+
+def _eig(ctx: RuleContext, a: Operand) -> ast.expr:
+    if ctx["vectors"]:
+        return call("complex_eig", a.tree)
+    return method(_routine("linalg", "eigvals", a), "astype", dtype_of(ctx.dtype))
+
+
 RULES: dict[str, Rule] = {
+    **{
+        f"linalg_{kind}": lambda ctx, *operands: _routine("linalg", ctx.kind.partition("_")[2], *operands)
+        for kind in ("solve", "cholesky", "det", "slogdet", "pinv")
+    },
+    "linalg_eigh": lambda ctx, a: _routine("linalg", "eigh" if ctx["vectors"] else "eigvalsh", a),
+    "linalg_eig": _eig,
+    "linalg_svd": lambda ctx, a: _routine(
+        "linalg", "svd", a, full_matrices=ctx["full"], compute_uv=ctx["vectors"]
+    ),
+    "linalg_qr": lambda ctx, a: _routine("linalg", "qr", a, mode="complete" if ctx["full"] else "reduced"),
+    "dft": lambda ctx, x: (
+        _routine("fft", "ifft", x, norm="forward") if ctx["inverse"] else _routine("fft", "fft", x)
+    ),
+    "real_dft": lambda ctx, x: _routine("fft", "rfft", x),
+    "inverse_real_dft": lambda ctx, x: _routine("fft", "irfft", x, n=ctx.sizes[-1], norm="forward"),
     **dict.fromkeys((*_OPERATORS, *_COMPARISONS), _binary),
     **dict.fromkeys(_UFUNCS, lambda ctx, *operands: call(numpy(ctx.kind), *_trees(operands))),
     **dict.fromkeys(with_trait(Trait.REDUCTION | Trait.ARG_REDUCTION), _reduction),

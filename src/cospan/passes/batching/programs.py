@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cospan.analysis.axes import axes_of
 from cospan.frontend import control
 from cospan.frontend.wire import Wire, current, inline
 from cospan.graph.hypergraph import Graph
@@ -86,6 +87,9 @@ def _batched(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Seq
     kind = node.op.kind
     if kind in _WITH_BODIES:
         return _WITH_BODIES[kind](node, args, mapped, size)
+    if not node.bodies and len(node.outputs) > 1 and (axes := axes_of(node.op)) and axes.batched:
+        operands = Batch(node.op, args, mapped, size, node.types[0]).stacked()
+        return current().add(node.op.replace(**axes.batched(node.op, size)), operands)
     if not node.bodies:
         result = batched(Batch(node.op, args, mapped, size, node.types[0])) if can_batch(node.op) else None
         return _row_by_row(node, args, mapped) if result is None else [result]

@@ -21,6 +21,7 @@ from cospan.frontend.wire import Wire
 from cospan.ir.builder import Builder, Value, op_of
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
+from cospan.ops import linalg
 from cospan.passes.decompose import decompose
 from cospan.passes.derivatives.activity import active_in_body
 from cospan.passes.derivatives.custom import CUSTOM
@@ -38,7 +39,7 @@ from cospan.passes.derivatives.rules import (
 )
 from cospan.support.caches import memoized
 
-_WITH_SLOPES = frozenset(("max", "min", "prod", "cumprod", "floor_divide", *CUSTOM))
+_WITH_SLOPES = frozenset(("max", "min", "prod", "cumprod", "floor_divide", *linalg.KINDS, *CUSTOM))
 
 
 def stays_closed(op: Op) -> bool:
@@ -65,6 +66,8 @@ def _has_slopes(node: Node, constants: Sequence[Op | None]) -> bool:
     if kind in ("multiply", "divide"):
         scales = [op["value"].array for op in constants[kind == "divide" :] if op is not None]
         return not any(np.all(np.isfinite(scale) & (scale != 0)) for scale in scales)
+    if kind == "sign":
+        return node.types[0].dtype.is_complex
     rule = derivative_of(node.op)
     is_curved = rule is not None and rule.is_pointwise and not rule.passes_on and kind != "bitcast"
     return is_curved or has_rule(node) or kind in _WITH_SLOPES

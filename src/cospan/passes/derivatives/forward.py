@@ -1,6 +1,7 @@
 """Forward mode: each value of a program travels with its tangent."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cospan.frontend import control
 from cospan.frontend.wire import Wire, current, inline
@@ -19,6 +20,7 @@ from cospan.passes.derivatives.nodes import (
     graph_of,
     is_transparent,
     primitive_context,
+    pushed_by_rule,
     rule_of,
     sources_of,
     stamp,
@@ -47,7 +49,7 @@ def push(program: Program, inputs: Sequence[Wire], seeds: dict[int, Wire], activ
         else:
             results = emit_again(node, args)
             ctx = primitive_context(node, args, results[0], varied, makers)
-            pushed = [rule_of(node).push(ctx, given)]
+            pushed = pushed_by_rule(node, replace(ctx, results=results), given)
         values.update(zip(node.outputs, results))
         for wire, d, type in zip(node.outputs, pushed, node.types):
             tangents[wire] = None if d is None or wire not in active else conformed(d, type)

@@ -20,7 +20,7 @@ from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import cast, dtype_of, widened, working
 from cospan.passes.decompose import Supports, decompose
 from cospan.passes.derivatives.custom import CUSTOM, rule_graph
-from cospan.passes.derivatives.rules import RULES, Context, Flags, derivative_of, is_real
+from cospan.passes.derivatives.rules import RULES, Context, Flags, Tangents, derivative_of, is_real
 from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import TensorType, Type, leaf_types
@@ -161,3 +161,9 @@ def rule_of(node: Node) -> Derivative:
     raise refusal(
         node, f"has no derivative for {node.op.name}: give it one with cs.custom_vjp or cs.custom_jvp"
     )
+
+
+def pushed_by_rule(node: Node, ctx: Context, tangents: Tangents) -> Tangents:
+    """The tangent of each result of a primitive."""
+    pushed = rule_of(node).push(ctx, tangents)
+    return list(pushed) if len(node.outputs) > 1 else [pushed]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from cospan.frontend import control
+from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, current, inline
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
@@ -19,6 +20,8 @@ from cospan.passes.derivatives.nodes import (
     emit_again,
     is_transparent,
     primitive_context,
+    program_of,
+    pushed_by_rule,
     refusal,
     rule_of,
     sources_of,
@@ -104,18 +107,37 @@ class Tape:
             take = sums.take_unrounded if rule and rule.passes_on else sums.take
             arriving = [take(wire) for wire in node.outputs]
             if any(d is not None for d in arriving):
-                terms = (
-                    pullback(arriving) if pullback else enumerate(self._primitive(node, arriving[0], makers))
-                )
+                terms = pullback(arriving) if pullback else enumerate(self._primitive(node, arriving, makers))
                 sums.add([(node.inputs[port], term) for port, term in terms])
             stamp(since, node)
         return sums
 
-    def _primitive(self, node: Node, d: Any, makers: dict[int, Op]) -> Sequence[Term]:
+    def _primitive(self, node: Node, arriving: Tangents, makers: dict[int, Op]) -> Sequence[Term]:
         args, y = [self.values[wire] for wire in node.inputs], self.values[node.outputs[0]]
-        ctx = primitive_context(node, args, y, flags_of(node.inputs, self.active), makers)
+        wanted = flags_of(node.inputs, self.active)
+        if (pull := rule_of(node).pull) is None:
+            return _transposed(node, [*args, *(self.values[wire] for wire in node.outputs)], wanted, arriving)
+        ctx = primitive_context(node, args, y, wanted, makers)
         ctx.masked = node.outputs[0] in self.masked
-        return rule_of(node).pull(ctx, d)
+        return pull(ctx, arriving[0])
+
+
+def _transposed(node: Node, values: Sequence[Wire], wanted: Flags, arriving: Tangents) -> Tangents:
+    """Reverse mode on the forward rule, which is linear, so any tangents will do to run it on."""
+    count, types = len(wanted), [x.type for x in values]
+
+    def linear(*wires: Wire) -> list[Wire]:
+        results = wires[count : len(values)]
+        ctx = replace(primitive_context(node, wires[:count], results[0], wanted, {}), results=results)
+        pushed = zip(pushed_by_rule(node, ctx, spread(wires[len(values) :], wanted)), node.types)
+        return [zeros(type) if d is None else conformed(d, type) for d, type in pushed]
+
+    tangents = chosen(types, wanted)
+    program = program_of(trace_graph(linear, [*types, *tangents], definition=True), [*types, *tangents])
+    varied = (False,) * len(values) + (True,) * len(tangents)
+    active = active_in_body(program, varied, tuple(d is not None for d in arriving))
+    tape = Tape(program, [*values, *map(zeros, tangents)], active)
+    return spread(tape.pull(arriving, program.inputs[len(values) :]), wanted)
 
 
 @memoized
@@ -163,7 +185,8 @@ def _ruled_halves(node: Node, inputs: Flags, outputs: Flags) -> Halves:
             if node.op.kind in CUSTOM:
                 return apply_rule(node, "custom_vjp", [*args, *results], cotangents, inputs)
             ctx = definition_context(node, args, results[0], inputs)
-            pulled: Any = rule_of(node).pull(ctx, cast(cotangents[0], dtype_of(ctx.y)))
+            pull: Any = rule_of(node).pull
+            pulled = pull(ctx, cast(cotangents[0], dtype_of(ctx.y)))
             pairs = zip(chosen(pulled, tensor_ports(node)), args, inputs)
             return [conformed(d, x.type) if wanted and d is not None else None for d, x, wanted in pairs]
 

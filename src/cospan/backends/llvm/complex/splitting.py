@@ -6,14 +6,12 @@ which is how NumPy lays it out.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 import cospan.library  # noqa: F401 (the formulas call NumPy on wires)
 from cospan.backends.llvm.complex.formulas import FORMULAS, WHOLE_POWERS
+from cospan.backends.llvm.complex.pairs import on_pairs, paired
 from cospan.check.checker import Checker
 from cospan.check.lower import lower
 from cospan.frontend.tracing import trace_graph
@@ -22,24 +20,13 @@ from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, Primitive
 from cospan.ir.program import Node, Program, has_complex
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Use
-from cospan.types.tensors import DType, TensorType, c64
+from cospan.types.tensors import DType, TensorType
 
 Planes = list[Value]
 """A real value alone, or the two parts of a complex one."""
 
 _BY_PLANES = ("add", "subtract", "negative", "rint", "where", "sum", "cumsum", "guard")
 """These treat the two parts alike and apart, as what only moves elements does."""
-
-
-def as_pairs(array: NDArray[Any]) -> NDArray[Any]:
-    if array.dtype.kind != "c":
-        return array
-    return np.ascontiguousarray(array).view(array.real.dtype).reshape(*array.shape, 2)
-
-
-def paired(type: TensorType) -> TensorType:
-    return TensorType(type.dtype.part, (*type.shape, 2)) if type.dtype.is_complex else type
 
 
 def split_complex(program: Program) -> Program:
@@ -118,7 +105,7 @@ class _Splitter(Builder):
             return [result]
         takes = tuple(len(arg) == 2 for arg in args)
         assert isinstance(op.operation, Primitive)
-        called = Op(_on_pairs(op.operation, takes), op.inputs, op.outputs, op.attrs)
+        called = Op(on_pairs(op.operation, takes), op.inputs, op.outputs, op.attrs)
         results = self.append(called, list(map(_interleaved, args)), list(map(paired, node.types)))
         return list(map(_unpaired, results, node.types))
 
@@ -174,36 +161,3 @@ def _recounted(node: Node, args: list[Planes]) -> Op:
         pairs = zip(op["starts"], node.types)
         op = op.replace(starts=tuple(start for start, type in pairs for _ in _plane_types([type])))
     return op
-
-
-@cache
-def _on_pairs(primitive: Primitive, takes: tuple[bool, ...]) -> Primitive:
-    """The primitive on the memory of complex tensors. `takes` says which of its operands are such."""
-
-    def infer(use: Use, *types: TensorType) -> tuple[TensorType, ...]:
-        operands = [
-            TensorType(c64.promote_with(type.dtype), type.shape[:-1]) if flag else type
-            for type, flag in zip(types, takes)
-        ]
-        results = primitive.infer(use, *operands)
-        use.operands = ()
-        return tuple(map(paired, results if isinstance(results, tuple) else (results,)))
-
-    def impl(**attrs: Any) -> Callable[..., Any]:
-        assert primitive.impl
-        function = primitive.impl(**attrs)
-
-        def run(*arrays: NDArray[Any]) -> Any:
-            operands = (
-                x.view(np.result_type(x, c64))[..., 0] if flag else x for x, flag in zip(arrays, takes)
-            )
-            results = function(*operands)
-            is_several = isinstance(results, tuple | list)
-            return [as_pairs(np.asarray(y)) for y in results] if is_several else as_pairs(np.asarray(results))
-
-        return run
-
-    name, traits = f"{primitive.name} (complex)", primitive.traits & Trait.MAY_RAISE
-    return Primitive(
-        name, primitive.inputs, primitive.outputs, primitive.defaults, traits, infer=infer, impl=impl
-    )

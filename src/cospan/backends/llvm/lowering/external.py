@@ -31,13 +31,13 @@ def call_back(scope: Scope, node: Node) -> list[Formula]:
     operands = [scope.wires[wire] for wire in node.inputs]
     views = tuple(map(scope.contiguous, operands))
     results = [scope.temporary(type.dtype, type.shape) for type in node.types]
-    callback = _Callback(node, [TensorType(operand.dtype, operand.shape) for operand in operands])
+    callback = Callback(node, [TensorType(operand.dtype, operand.shape) for operand in operands])
     sizes = tuple(callback.dims.values())
     scope.steps.append(ExternalCall(callback, views, tuple(map(whole, results)), sizes, scope.box))
     return [load(whole(result), result.shape) for result in results]
 
 
-class _Callback:
+class Callback:
     """One node as a program. It works on copies, since an `impl` or a traceback may keep its arrays."""
 
     def __init__(self, node: Node, takes: Sequence[TensorType]) -> None:
@@ -50,7 +50,7 @@ class _Callback:
 
     def __call__(self, *words: int) -> None:
         program = self.program
-        sizes = words[program.wire_count :]
+        sizes = words[program.wire_count :][: len(self.dims)]
         if (prepared := self._prepared.get(sizes)) is None:
             interpreter = Interpreter(program, dict(zip(self.dims, sizes, strict=True)))
             prepared = self._prepared[sizes] = interpreter, list(map(interpreter.shape, program.types))

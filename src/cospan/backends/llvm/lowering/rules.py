@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from cospan.backends.llvm.complex.pairs import as_pairs
 from cospan.backends.llvm.elementwise import ELEMENTWISE
 from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, Formula, load
-from cospan.backends.llvm.lowering import control, external, indexing, matrices, tensors, tied
+from cospan.backends.llvm.lowering import control, indexing, matrices, routines, tensors, tied
 from cospan.backends.llvm.lowering.scope import Lowering, Rule, Scope
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import Step
@@ -44,7 +45,7 @@ RULES: dict[str, Rule] = {
 
 
 def _lower(scope: Scope, node: Node) -> Sequence[Formula]:
-    return RULES.get(node.op.kind, external.call_back)(scope, node)
+    return RULES.get(node.op.kind, routines.call)(scope, node)
 
 
 class Lowered(NamedTuple):
@@ -63,7 +64,7 @@ def lower_to_stages(
     """`feedback` maps the position of an output tensor to that of the input which it replaces."""
     written = program
     if has_complex(program):
-        from cospan.backends.llvm.complex.splitting import as_pairs, split_complex
+        from cospan.backends.llvm.complex.splitting import split_complex
 
         program, params = split_complex(program), {path: as_pairs(array) for path, array in params.items()}
     lowering = Lowering(_lower, params, Slabs(sum(array.nbytes for array in params.values())), fast_math)

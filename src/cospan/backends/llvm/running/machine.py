@@ -13,6 +13,7 @@ import numpy as np
 
 from cospan.backends.llvm import frame
 from cospan.backends.llvm.emitting.driver import DRIVER, emit_units, fingerprint, kernel_name
+from cospan.backends.llvm.emitting.routines import CALL_ROUTINE, ROUTINE_LIBRARY
 from cospan.backends.llvm.emitting.trampoline import CALL_PYTHON, TRAMPOLINE, TRAMPOLINE_LIBRARY
 from cospan.backends.llvm.lowering.weights import snapshot
 from cospan.backends.llvm.running import memory
@@ -121,6 +122,10 @@ class Machine:
         for register, callback in zip(plan.calls, self._callbacks):
             address = shared_library(TRAMPOLINE_LIBRARY).address(CALL_PYTHON)
             self._blank[register : register + 2] = address, id(callback)
+            if routine := plan.calls[register].routine:
+                self._constants.append(context := np.array([address, id(callback), *routine], np.int64))
+                address = shared_library(ROUTINE_LIBRARY).address(CALL_ROUTINE)
+                self._blank[register : register + 2] = address, address_of(context)
 
     def _snapshot(self, buffer: Buffer) -> Array:
         """A constant that nobody can change behind our back, as they cannot change the packed weights."""

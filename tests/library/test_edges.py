@@ -152,6 +152,7 @@ CASES = {
 }
 
 PIECEWISE_LINEAR = """
+    angle
     add subtract multiply negative sign floor ceil trunc rint fix round floor_divide remainder fmod copysign
     nextafter
 """

@@ -101,7 +101,7 @@ CANNOT = [
     (lambda x: np.where(x > 0), r"np.where\(mask, x, other\)"),
     (lambda x: x.nonzero(), "np.nonzero cannot be traced: its length depends on the values"),
     (lambda x: np.unique(x), "np.sort"),
-    (lambda x: np.linalg.svd(x), "np.linalg.svd cannot be traced.*cs.primitive"),
+    (lambda x: np.linalg.tensorinv(x), "np.linalg.tensorinv cannot be traced.*cs.primitive"),
     (lambda x: np.add.at(x, [0], 1), "cs.scatter"),
     (assign, "cs.update_slice"),
     (add_into_array, r"total = total \+ x"),

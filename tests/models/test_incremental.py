@@ -51,6 +51,7 @@ CACHED = {
     ),
     "added mask": lambda x, ids: cs.attention(x, x, x, np.where(behind(ids) < 0, -1e9, -behind(ids) / 4)),
     "written out": written_out,
+    "running sum of positions": lambda x, ids: x * np.cos(cs.positions(ids).cumsum())[:, None],
     "routed": routed,
     "token by token": token_by_token,
 }
@@ -62,6 +63,7 @@ RECOMPUTED = {
     "row all hidden": lambda x, ids: cs.attention(x, x, x, np.where(behind(ids) < 1, -1e30, 0.0)),
     "mean": lambda x, ids: causal(x - x.mean(1, keepdims=True), ids),
     "length": lambda x, ids: causal(x * (3 / ids.shape[-1]), ids),
+    "positions from the end": lambda x, ids: x * np.cos(cs.positions(ids)[::-1])[:, None],
     "reversed": lambda x, ids: causal(x[:, ::-1], ids),
 }
 

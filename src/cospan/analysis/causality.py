@@ -124,7 +124,7 @@ class Causality(Proof):
         labels, axes = labels_of(node.op, shapes, node.types[0].shape), self.axes(result)
         if self.is_prefix(node):
             labels = [list(range(len(shapes[0])))]
-        elif self._is_sized_by_rows(node):
+        elif self.is_sized_by_rows(node):
             raise self.refusal(node, "depends on the number of positions")
         is_plain = all(map(self.is_plain, (*node.inputs, result)))
         if labels is None or not is_plain or len(axes) not in (1, 2) or len(node.outputs) > 1:

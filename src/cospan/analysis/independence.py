@@ -143,7 +143,7 @@ class Proof:
             and not self._row_axes(node.types[0])
         )
 
-    def _is_sized_by_rows(self, node: Node) -> bool:
+    def is_sized_by_rows(self, node: Node) -> bool:
         return self.dim.name in dims_of(node.op) and node.op.kind not in ("reshape", "broadcast_to")
 
     def _primitive(self, node: Node) -> Role:
@@ -151,7 +151,7 @@ class Proof:
         has_rows = any(isinstance(role, Rows) for role in roles)
         if kind == "arange" and self.allowed.positions and self._row_axes(node.types[0]):
             return self._result(node, exact_quotient(node.types[0].shape[0], self.dim))
-        if self._is_sized_by_rows(node):
+        if self.is_sized_by_rows(node):
             if kind != "size":
                 raise self.refusal(node, "depends on where in the batch a row lies, as random draws do")
             if not self.allowed.sums:

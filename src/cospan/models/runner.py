@@ -15,6 +15,7 @@ from cospan import CheckError, Compiled, Diagram, Dim, TensorType
 from cospan.check.check import check
 from cospan.models.incremental import Step, derive_step
 from cospan.models.pretrained import Weights
+from cospan.models.tables import Tables
 from cospan.nn.layer import body_of
 from cospan.pipeline import opened
 
@@ -69,9 +70,9 @@ class Runner:
         self._lock = threading.Lock()
         self._step: Step | None = None
         self.why_uncached: str | None = None
-        program = opened(check(diagram.graph, types, params))
+        self._tables = Tables(opened(check(diagram.graph, types, params)), self._dim)
         try:
-            self._step = derive_step(program, self._dim)
+            self._step = derive_step(self._tables.program, self._dim)
         except CheckError as error:
             self.why_uncached = str(error)
 
@@ -116,7 +117,12 @@ class Runner:
         def following(texts: Texts) -> Logits:
             nonlocal is_first
             logits: Logits = []
-            if is_first:
+            if not all(self._tables.fit(len(text)) for text in texts):
+                self._step, self.why_uncached = (
+                    None,
+                    "a value at a position depends on the length of the text",
+                )
+            elif is_first:
                 logits, is_first = _prefilled(run, texts, filled), False
             elif self._step is not None:
                 logits = run(

@@ -63,6 +63,14 @@ def test_dropout_draws_anew_wherever_it_is(wrap):
     np.testing.assert_array_equal(diagram(ONES), ONES)
 
 
+def test_a_ragged_row_is_thinned_as_it_is_alone():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.3, batch_first=True)
+    params, rows = layer.init(), [rng.normal(size=(length, 4)).astype("f4") for length in (3, 2)]
+    ragged, _ = layer.training()(cs.Ragged.from_rows(rows), 1, {}, params=params)
+    alone, _ = layer.training()(rows[0][None], 1, {}, params=params)
+    np.testing.assert_allclose(ragged[0], alone[0], atol=1e-5)
+
+
 def test_each_use_of_a_batch_norm_updates_it():
     norm, x = nn.BatchNorm1d(2, name="bn"), rng.normal(size=(3, 5, 2)).astype("f4")
     wanted = params = norm.init()

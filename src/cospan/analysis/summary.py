@@ -74,6 +74,8 @@ def _folded(rows: Sequence[Row]) -> Iterator[Row]:
     groups = [rows[start:stop] for start, stop in pairwise([*starts, len(rows)])]
     keys = [(head.body or head.name, replace(head, name="")) for head, *_ in groups]
     for start, period, times in runs(keys):
+        if all(head.body is None for head, *_ in groups[start : start + period]):
+            period, times = period * times, 1  # These are operations, and no block.
         for (head, *inside), (last, *_) in zip(
             groups[start : start + period], groups[start + period * (times - 1) :]
         ):

@@ -146,7 +146,20 @@ def categorical(seed: Wire, logits: Wire, *, axis: int = -1) -> Wire:
 
 @defined("x seed; rate")
 def dropout(x: Wire, seed: Wire, *, rate: float = 0.5) -> Wire:
+    return _thinned(x, _bits(seed, ranked(x), port=1), rate)
+
+
+@definition
+def indexed_dropout(x: Wire, seed: Wire, *, rate: float = 0.5) -> Wire:
+    """Each axis splits the seed in turn, so no draw needs a flat position, and axes may be ragged."""
+    bits, shape = _bits(seed, (), port=1), ranked(x)
+    for axis, size in enumerate(shape):
+        bits = _scrambled(reshape(bits, (*shape[:axis], 1)) + (cast(positions(size), u64) + 1) * _GOLDEN)
+    return _thinned(x, bits, rate)
+
+
+def _thinned(x: Wire, bits: Wire, rate: float) -> Wire:
     if not 0 <= number("rate", rate) <= 1:
         raise Mismatch(f"needs a rate from 0 to 1, not {rate}", None)
-    kept, x = _fractions(_bits(seed, ranked(x), port=1), f32) >= rate, cast(x, mean_dtype(x))
+    kept, x = _fractions(bits, f32) >= rate, cast(x, mean_dtype(x))
     return where(kept, x * (1 / (1 - rate) if rate < 1 else 0), 0) if rate else x

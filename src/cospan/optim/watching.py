@@ -102,6 +102,8 @@ class Watcher:
 
 def _named(metrics: Metrics) -> dict[str, Diagram]:
     given = [metrics] if callable(metrics) else metrics
+    if not isinstance(given, Iterable):
+        raise CheckError(f"metrics is a dict of diagrams or functions by name, not {given!r:.80}")
     if isinstance(given, Mapping):
         pairs: Sequence[tuple[object, Diagram]] = [
             (name, as_body(f, "a metric")) for name, f in given.items()

@@ -104,7 +104,7 @@ class _Threading(GraphBuilder):
         if not _trains(op):
             return self.add(op, args)
         if op.kind == "dropout_in_training":
-            return self.emit("dropout", args[0], self.draw(), rate=op["rate"])
+            return self.emit("indexed_dropout", args[0], self.draw(), rate=op["rate"])
         if op.kind == "attention":
             staged = self.inside(with_marks(op, ["pattern"]), args)
             return self.add(call_op(staged.finish(()), name=op.name), [*args, self.reserve(staged.draws)])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import mpmath as mp
 import numpy as np
 import pytest
+from scipy import special
 
 import cospan as cs
 from cospan import nn
@@ -98,6 +99,10 @@ CASES = {
     "arctan2": Case(lambda x: np.arctan2(x, -0.75), lambda x: mp.atan2(x, -0.75), 2.0**-100),
     "arctan2 by run": Case(lambda x: np.arctan2(0.75, x), lambda x: mp.atan2(0.75, x)),
     "hypot": Case(lambda x: np.hypot(x, 0.75), lambda x: mp.hypot(x, 0.75)),
+    "logit": Case(special.logit, lambda x: mp.log(x / (1 - x)), 1e-5, 0.99, floor=4),
+    "entr": Case(special.entr, lambda x: -x * mp.log(x), 1e-5, 1e5, floor=1),
+    "xlogy": Case(lambda x: special.xlogy(0.75, x), lambda x: 0.75 * mp.log(x), 1e-5, 1e5),
+    "rel_entr": Case(lambda x: special.rel_entr(x, 0.75), lambda x: x * mp.log(x / 0.75), 1e-5, 1e5, floor=1),
     "sinh": Case(np.sinh, mp.sinh),
     "cosh": Case(np.cosh, mp.cosh),
     "tanh": Case(np.tanh, mp.tanh),

@@ -150,3 +150,19 @@ def test_torch_and_jax_differentiate_in_their_own_conventions(function):
     assert_same(tensor.grad.numpy(), wanted.conj(), 1e-9)
     with jax.enable_x64(True):
         assert_same(np.asarray(jax.jit(jax.grad(loss))(z)), wanted, 1e-9)
+
+
+def test_the_parts_are_assigned_and_never_silently_copied():
+    def assigned(z):
+        w = z * 1
+        w.real, w.imag = z.imag, 2
+        return w
+
+    def through_a_view(z):
+        w = z * 1
+        w.imag[0] = 0
+        return w
+
+    assert_same(cs.trace(assigned)(z := draw(3)), assigned(z))
+    with pytest.raises(cs.TraceError):
+        cs.trace(through_a_view)(z)

@@ -38,6 +38,8 @@ def seen_class(wire: aliasing.Array, frame: FrameType) -> type:
 
 def _class(wire: aliasing.Array, frame: FrameType) -> type:
     package = _package(frame)
+    if package == "einops" and isinstance(wire.type, NatType):
+        return type(wire)  # It leaves what is no int to the checker, and does not branch on it.
     if package == "cospan" or package in sys.stdlib_module_names or not building.is_tracing():
         return type(wire)
     # NumPy's dispatch also asks for the class, in the frame of any call, and must not make a trace wait.
@@ -54,6 +56,11 @@ def _class(wire: aliasing.Array, frame: FrameType) -> type:
     if is_asking and (aliasing.may_be_scalar(wire) or isinstance(wire.type, TensorType)):
         raise NeedsRank("the type of its input")
     return type(wire)
+
+
+def wants_dims(frame: FrameType) -> bool:
+    """Whether code gets Dims in a shape. einops keeps shapes in a cache, which no wire may outlive."""
+    return _package(frame) == "einops"
 
 
 def _package(frame: FrameType) -> str:

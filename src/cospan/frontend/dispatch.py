@@ -86,7 +86,7 @@ class _Namespace:
             return lambda *args: getattr(np, name)(
                 *(x if isinstance(x, type) else getattr(x, "dtype", x) for x in args)
             )
-        if name in ("linalg", "fft") and not self._prefix:
+        if name in ("linalg", "fft", "special") and not self._prefix:
             return _Namespace(f"{name}.")
         if name == "LinAlgError":
             return np.linalg.LinAlgError

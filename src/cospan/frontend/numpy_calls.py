@@ -206,12 +206,16 @@ def _note_sharing(
     elif name == "einsum" and _sums_nothing(view):
         is_plain = options.get("dtype") is None and not options.get("optimize")
         aliasing.share(view, array, read) if is_plain else aliasing.may_share(view, array)
-    elif name in ("view", "meshgrid"):
+    elif name in ("view", "meshgrid") or (name in ("real", "imag") and _may_be_complex(array)):
         aliasing.may_share(view, array)
     elif name in _CONVERSIONS or _does_nothing(name, options, array):
         wants_c_order = options.get("order") == "C" or name == "ascontiguousarray"
         keeps_layout = (not wants_c_order or aliasing.is_contiguous(array)) and view.type == array.type
         _note_identity(view, array, keeps_layout)
+
+
+def _may_be_complex(array: Wire) -> bool:
+    return not isinstance(array.type, TensorType) or array.type.dtype.kind in "c?"
 
 
 def _note_identity(view: Wire, array: Wire, keeps_layout: bool) -> None:

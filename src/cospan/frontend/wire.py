@@ -261,6 +261,8 @@ class Wire(aliasing.Array, ArrayMethods):
             return axes if has_rank(axes := self._axes()) else _OpenShape(axes)
         if self.type is UNKNOWN or not has_rank(axes := self._axes()):
             return cast("tuple[int, ...]", _ShapeWire(emit("shape_of", self.detached()), self.detached()))
+        if classes.wants_dims(sys._getframe(1)):
+            return axes
         return tuple(
             size if type(size) is int else cast(int, emit("size_of", self.detached(), axis=k))
             for k, size in enumerate(axes)
@@ -308,9 +310,17 @@ class Wire(aliasing.Array, ArrayMethods):
     def real(self) -> Wire:
         return self if _is_real(self) else self._call("real")
 
+    @real.setter
+    def real(self, value: Any) -> None:
+        self[...] = emit("complex", value, forward("imag", self)) if self.dtype.kind == "c" else value
+
     @property
     def imag(self) -> Wire:
         return self._call("imag")
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self[...] = emit("complex", emit("real_part", self), value)
 
     device = "cpu"
 
@@ -408,6 +418,8 @@ class Wire(aliasing.Array, ArrayMethods):
             yield self[index]
 
     def __hash__(self) -> int:
+        if classes.wants_dims(sys._getframe(1)):
+            raise TypeError("unhashable type: 'Wire'")  # It then does without its cache.
         if aliasing.may_be_scalar(self):
             with insisting():
                 raise NeedsRank("the type of its input")

@@ -23,6 +23,7 @@ from cospan.library import (  # noqa: F401
     sequences,
     shapes,
     sorting,
+    special,
     stateful,
     subscripts,
     ufunc_methods,

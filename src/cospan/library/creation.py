@@ -66,13 +66,19 @@ def constant(*, value: Any, dtype: Any = None) -> Wire:
     )
 
 
-@offered("a|object|obj; dtype order copy subok device like ndmin", "array asanyarray")
+@offered("a|object|obj; dtype order copy subok device like ndmin", "array asanyarray from_dlpack")
 def asarray(x: Any, *, dtype: Any = None) -> Wire:
     if isinstance(x, list | tuple) and _holds_wires(x):
         x = emit("stack", *map(asarray, x))
     if dtype is not None:
         return box("cast", x, dtype=dtype)
     return x if isinstance(x, Wire) and isinstance(x.type, TensorType) else emit("copy", x)
+
+
+@offered("x; device stream")
+def to_device(x: Any) -> Wire:
+    """A diagram runs wherever its arguments are."""
+    return asarray(x)
 
 
 def _holds_wires(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cospan.frontend.definitions import definition
+from cospan.frontend.dispatch import forward
 from cospan.frontend.wire import Wire, emit, emit_many
 from cospan.ir.type_rules import BoundsMismatch, Mismatch
 from cospan.library.basics import (
@@ -119,8 +120,8 @@ def _last_diagonal(x: Any, *, offset: Any = 0) -> Wire:
 
 
 @offered("x; offset dtype", name="linalg.trace")
-def _last_trace(x: Any, *, offset: Any = 0) -> Wire:
-    return trace(x, offset, -2, -1)
+def _last_trace(x: Any, *, offset: Any = 0, dtype: Any = None) -> Wire:
+    return forward("sum", diagonal(x, offset, -2, -1), -1, dtype)
 
 
 @defined("v; k")

@@ -162,8 +162,13 @@ def percentile(x: Wire, *, q: Any, axis: Axes = None, keepdims: bool = False) ->
     return _quantiles(x, q, 100, axis, keepdims)
 
 
-@defined("a|x1 v|x2; side sorter")
-def searchsorted(table: Wire, values: Wire, *, side: str = "left") -> Wire:
+@offered("a|x1 v|x2; side sorter")
+def searchsorted(table: Any, values: Any, *, side: str = "left", sorter: Any = None) -> Wire:
+    return box("searchsorted", table if sorter is None else gather(table, sorter, 0), values, side=side)
+
+
+@definition(name="searchsorted")
+def _searchsorted(table: Wire, values: Wire, *, side: str = "left") -> Wire:
     """Sorts the values in among the table, stably, and counts the table's entries before each."""
     choice("side", side, ("left", "right"))
     (length,), dtype = exact_axes(table, 1, "a sorted vector"), result_dtype(table, tensor(values))

@@ -1,0 +1,76 @@
+"""Code that is written for any array runs on wires: the array API standard, einops and SciPy."""
+
+import os
+import subprocess
+import sys
+
+import array_api_strict
+import einops
+import einops.array_api
+import numpy as np
+import pytest
+from scipy import special
+
+import cospan as cs
+from cospan.frontend.dispatch import NAMESPACE
+
+X = np.random.default_rng(0).uniform(0.1, 0.9, (4, 6))
+
+
+@pytest.mark.parametrize("part", ["", "linalg", "fft"])
+def test_the_namespace_has_the_standards_functions(part):
+    cs.trace(lambda x: x + 1)(X)  # This imports the library.
+    theirs, ours = (getattr(xp, part) if part else xp for xp in (array_api_strict, NAMESPACE))
+    names = [name for name in theirs.__all__ if name.islower() and "strict" not in name and name[0] != "_"]
+    assert [
+        name for name in names if not hasattr(ours, name) and not name.startswith(("unique", "nonzero"))
+    ] == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: einops.rearrange(x, "a (b c) -> (c a) b", c=2),
+        lambda x: einops.rearrange([x, x + 1], "k a b -> a (k b)"),
+        lambda x: einops.reduce(x, "a (b c) -> a b", "mean", c=2),
+        lambda x: einops.repeat(x, "a b -> a (b c)", c=x.shape[0]),
+        lambda x: einops.einsum(x, x, "a b, c b -> a c"),
+        lambda x: einops.unpack(*einops.pack([x, x + 1], "a *"), "a *")[1],
+        lambda x: einops.array_api.rearrange(x, "a (b c) -> (c a) b", c=2),
+        lambda x: einops.array_api.repeat(x, "a b -> a b c", c=2),
+        lambda x: x.__array_namespace__().from_dlpack(x).to_device("cpu"),
+    ],
+)
+def test_einops_for_all_sizes(function):
+    for types in ([], [cs.f64["n", "m"]], [cs.f64[cs.Dim("n", min=1), "2*m"]]):
+        diagram = cs.trace(function, *types)
+        for x in (X, X[:3, :2]):
+            np.testing.assert_allclose(diagram(x), function(x), strict=True)
+
+
+@pytest.mark.parametrize("function", [special.logit, special.entr, special.xlogy, special.rel_entr])
+def test_special_functions_at_their_edges(function):
+    points = np.array([-1, 0, 1e-200, 0.2, 0.5 + 1e-9, 1, 3, np.inf, np.nan])
+    args = np.meshgrid(points, points)[: function.nin]
+    diagram = cs.trace((lambda x: function(x)) if function.nin == 1 else (lambda x, y: function(x, y)))
+    np.testing.assert_allclose(diagram(*args), function(*args), rtol=1e-9, strict=True)
+
+
+SCIPY = """
+import numpy as np, cospan as cs
+from scipy import fft, special
+
+def function(x):
+    return special.logsumexp(x, axis=1), special.softmax(x), special.erf(x), special.expit(x), fft.irfft(x)
+
+x = np.arange(6.0).reshape(2, 3)
+for ours, theirs in zip(cs.trace(function, cs.f64[2, 3])(x), function(x), strict=True):
+    np.testing.assert_allclose(ours, theirs, atol=1e-12)
+"""
+
+
+def test_scipys_array_api_mode():
+    """SciPy reads the switch when it is imported."""
+    environment = os.environ | {"SCIPY_ARRAY_API": "1"}
+    done = subprocess.run([sys.executable, "-c", SCIPY], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

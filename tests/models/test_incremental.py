@@ -56,15 +56,11 @@ CACHED = {
     "token by token": token_by_token,
 }
 RECOMPUTED = {
-    "no mask": lambda x, ids: cs.attention(x, x, x),
-    "one ahead": lambda x, ids: cs.attention(x, x, x, behind(ids) >= -1),
     "ahead, later on": lambda x, ids: cs.attention(x, x, x, (behind(ids) >= 0) | (cs.positions(ids) == 9)),
     "faint mask": lambda x, ids: cs.attention(x, x, x, np.where(behind(ids) < 0, -2.0, 0.0)),
     "row all hidden": lambda x, ids: cs.attention(x, x, x, np.where(behind(ids) < 1, -1e30, 0.0)),
     "mean": lambda x, ids: causal(x - x.mean(1, keepdims=True), ids),
-    "length": lambda x, ids: causal(x * (3 / ids.shape[-1]), ids),
     "positions from the end": lambda x, ids: x * np.cos(cs.positions(ids)[::-1])[:, None],
-    "reversed": lambda x, ids: causal(x[:, ::-1], ids),
 }
 
 
@@ -104,6 +100,35 @@ def test_each_step_gives_the_logits_of_the_whole_text(name):
 @pytest.mark.parametrize("name", ["mask by token", "routed", "ahead, later on"])
 def test_a_batch_of_unequal_texts(name):
     assert_follows(decoder((CACHED | RECOMPUTED)[name]), [[3, 1, 4, 1, 5], [9], [2, 6]])
+
+
+@pytest.mark.parametrize(
+    ("mix", "cause"),
+    [
+        (lambda x, ids: cs.attention(x, x, x), "may let a position see a later one"),
+        (lambda x, ids: x * (3 / ids.shape[-1]), "depends on the number of positions"),
+        (lambda x, ids: x[:, ::-1], "slice"),
+        (lambda x, ids: x.cumsum(1), "cumsum works along the text"),
+        (
+            lambda x, ids: cs.softmax(np.where(behind(ids) < 0, -np.inf, x @ x.mT)).mT @ x,
+            "may let a position",
+        ),
+    ],
+)
+def test_what_the_proof_refuses_is_named(mix, cause):
+    assert cause in decoder(mix).why_uncached
+
+
+def test_a_lookup_that_fails_only_past_the_text():
+    model = decoder(
+        lambda x, ids: (
+            causal(x, ids) + cs.attention(x, x, x, cs.gather(TABLE[:6, 0], behind(ids)), causal=True)
+        )
+    )
+    text = [1, *model.tokens([1], 6)]
+    assert model.diagram(np.array([text[:-1]]), params=model.params)[0].argmax(-1).tolist() == text[1:]
+    with pytest.raises(IndexError):
+        list(model.tokens([1], 7))
 
 
 def test_an_encoder_decoder():

@@ -329,6 +329,23 @@ def test_an_edited_model_generates_with_a_cache(tiny):
         tiny.replace(params={"ln_f.wieght": 1.0})
 
 
+def test_an_edited_pattern_keeps_the_cache(tiny):
+    one_head = cs.trace(lambda pattern: pattern * np.float32([1, 0])[:, None, None])
+    edited = tiny.replace(diagram=tiny.diagram.replace({"h.0.attn.pattern": one_head}))
+    assert_greedy(edited, [1, 2], 40)
+    assert edited.why_uncached is None
+
+
+def test_adapters_are_saved_merged(tiny, tmp_path):
+    diagram, ids = cs.nn.lora(tiny.diagram, "h.*.attn.c_attn", rank=2, alpha=4), np.array([[1, 2, 3]])
+    adapters = {path: x + 0.3 for path, x in diagram.init(0).items() if path not in tiny.params}
+    tuned = tiny.replace(diagram=diagram, params=adapters)
+    tuned.save(tmp_path)
+    again = cs.models.load(tmp_path)
+    expected = diagram(ids, params=tuned.params)
+    np.testing.assert_allclose(again.diagram(ids, params=again.params), expected, atol=1e-4)
+
+
 def test_tokenizers_that_users_bring(tiny, tmp_path):
     folder = write_model(tmp_path, GPT2)
     for tokenizer in tiny.tokenizer, folder, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")):

@@ -80,4 +80,4 @@ def mistakes(model: cs.Diagram, x: NDArray[np.float32], wire: cs.Wire) -> None:
     model(x).shap  # type: ignore[attr-defined]  # noqa: B018
     model.compile()(x).shap  # type: ignore[attr-defined]  # noqa: B018
     cs.sum(x).shap  # type: ignore[attr-defined]  # noqa: B018
-    cs.models.load("gpt2").generate("Once", temprature=0.5)  # type: ignore[call-arg]
+    cs.models.load("gpt2").generate("Once", temprature=0.5)  # type: ignore[call-overload]

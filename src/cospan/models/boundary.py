@@ -40,7 +40,7 @@ def boundary_of(diagram: Diagram, params: Mapping[str, object], context: int | N
     logits, (result, *others) = diagram, signature.outputs or [None]
     is_record = isinstance(result, RecordType) and "logits" in result.fields
     if is_record or others:
-        result = result.fields["logits"] if is_record else result
+        result = signature.outputs[0].fields["logits"] if is_record else result
 
         def pick(first: Wire, *others: Wire) -> Wire:
             return first["logits"] if is_record else first

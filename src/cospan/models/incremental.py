@@ -24,6 +24,7 @@ Span = Literal["new", "keys", "last"]
 Part = tuple[int, tuple[Span, ...]]
 """A wire, with a span for each of its axes of positions."""
 
+_BOTH_WAYS: tuple[tuple[Span, ...], ...] = (("new", "keys"), ("keys", "new"))
 _WINDOW, _CAPACITY = Dim("window", min=1), Dim("capacity", min=1)
 
 
@@ -94,7 +95,7 @@ class _Derivation:
         for wire in proof.peaks:
             wanted[wire].add(("new",))
         for claim in (claim for claims, _ in proof.claims for claim in claims):
-            wanted[claim.wire] |= {("new", "keys"), ("keys", "new")}
+            wanted[claim.wire] |= set(_BOTH_WAYS)
         for node in reversed(self.nodes):
             found = set()
             for wire, spans in [(own, each) for own in node.outputs for each in wanted[own]]:
@@ -165,7 +166,7 @@ class _Derivation:
         def is_true(claim: Claim, axis: int) -> Wire:
             """Of the new tokens as queries, and as keys."""
             holds = []
-            for spans in (("new", "keys"), ("keys", "new")):
+            for spans in _BOTH_WAYS:
                 rank, axes = len(self.types[claim.wire].shape), proof.axes(claim.wire)
                 at = [places[s][(..., *[None] * (rank - 1 - own))] for s, own in zip(spans, axes)]
                 mask = read((claim.wire, spans))
@@ -196,6 +197,6 @@ class _Derivation:
         if op.kind in ("reshape", "broadcast_to"):
             shape = list(node.types[0].shape)
             for axis, span in at.items():
-                shape[axis] = substitute(shape[axis], {proof.dim.name: self.sizes[span]})
+                shape[axis] = substitute(shape[axis], {str(proof.dim): self.sizes[span]})
             node = replace(node, op=op.replace(shape=tuple(shape)))
         return emit_node(node, args)

@@ -277,12 +277,12 @@ class LanguageModel:
         given, size = np.asarray(ids), self._vocabulary
         if given.ndim != 1 or given.dtype.kind not in "iu" or not 0 <= given.min() <= given.max() < size:
             raise CospanError(f"token ids are a list of integers from 0 to {size - 1}, not {ids!r:.80}")
-        get = options.get
-        sampler = Sampler(get("temperature"), get("top_k"), get("top_p"), get("seed"), get("min_p"), repeat)
+        filters = options.get("temperature"), options.get("top_k"), options.get("top_p")
+        sampler = Sampler(*filters, options.get("seed"), options.get("min_p"), repeat)
         if not sampler.is_chosen:
             self._rules.require_no_beams()
-        rules = self._rules.with_options(get("repetition_penalty"))
-        strings, ends = split_stops(get("stop"))
+        rules = self._rules.with_options(options.get("repetition_penalty"))
+        strings, ends = split_stops(options.get("stop"))
         ends += [] if ignore_eos else rules.stops
         prompt, source = (given.tolist(), None) if self._start is None else ([self._start], given.tolist())
         return Text(prompt, source, count, rules, sampler, ends, strings, self.tokenizer)

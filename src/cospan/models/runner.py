@@ -92,7 +92,8 @@ class Runner:
         limit, roomy = self._rounded(longest + count), self._rounded(longest + _FIRST_ROOM)
         filled, is_first = min(cache.shared_with(prompts[0]), longest - 1), True
         is_kept = not others and not cache.is_batched
-        cache.capacity *= bool(filled)
+        if not filled:
+            cache.capacity = 0
 
         def run(chunks: Texts, starts: Sequence[int], lasts: Sequence[int]) -> NDArray[np.float32]:
             nonlocal filled
@@ -108,7 +109,7 @@ class Runner:
             logits, is_exact = map(np.asarray, cache.compiled(*given, np.arange(window), *held))
             filled = end
             if not is_exact.all():
-                self._step, self.why_uncached = None, "a mask lets a position see a later one"
+                self._give_up("a mask lets a position see a later one")
             elif is_kept and not np.isnan(logits.max()):
                 ids[starts[0] :] = chunks[0]
                 cache.ids = ids
@@ -116,24 +117,30 @@ class Runner:
 
         def following(texts: Texts) -> Logits:
             nonlocal is_first
-            logits: Logits = []
-            if not all(self._tables.fit(len(text)) for text in texts):
-                self._step, self.why_uncached = (
-                    None,
-                    "a value at a position depends on the length of the text",
-                )
-            elif is_first:
-                logits, is_first = _prefilled(run, texts, filled), False
-            elif self._step is not None:
-                logits = run(
-                    [text[-1:] for text in texts], [len(text) - 1 for text in texts], [0] * len(texts)
-                )
-            return self._recomputed(texts, others) if self._step is None else logits
+            if self._step is not None and not all(self._tables.fit(len(text)) for text in texts):
+                self._give_up("a value at a position depends on the length of the text")
+            if self._step is None:
+                return self._recomputed(texts, others)
+            starts = [len(text) - 1 for text in texts]
+            try:
+                if is_first:
+                    logits, is_first = _prefilled(run, texts, filled), False
+                else:
+                    logits = run([text[-1:] for text in texts], starts, [0] * len(texts))
+            except IndexError as error:
+                # The step also looks at positions past the text. If the text is at fault, this raises too.
+                logits = self._recomputed(texts, others)
+                self._give_up(f"a lookup fails just past the end of the text: {error}")
+                return logits
+            return self._recomputed(texts, others) if self.why_uncached else logits
 
         try:
             yield following
         finally:
             self._idle.append(cache)
+
+    def _give_up(self, cause: str) -> None:
+        self._step, self.why_uncached = None, cause
 
     def _take(self, step: Step, prompts: Texts) -> _Cache:
         is_batched = len(prompts) > 1
@@ -173,7 +180,8 @@ def _prefilled(
     run: Callable[[Texts, Sequence[int], Sequence[int]], NDArray[np.float32]], texts: Texts, first: int
 ) -> Logits:
     """A short text is padded at its end, where its own tokens never look, and later ones overwrite."""
-    longest, size, found = max(map(len, texts)), max(_PREFILL // len(texts), 1), {}
+    longest, size = max(map(len, texts)), max(_PREFILL // len(texts), 1)
+    found: dict[int, NDArray[np.float32]] = {}
     padded = [[*text, *[text[-1]] * (longest - len(text))] for text in texts]
     for start in range(first, longest, size):
         lasts = [len(text) - 1 - start for text in texts]

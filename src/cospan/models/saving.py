@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from cospan.ir.program import Node, Program
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.models.pretrained import Weights
+from cospan.nn import merge_lora
 from cospan.pipeline import opened
 from cospan.support.files import replacing, write_atomically
 
@@ -41,6 +43,8 @@ def save(
     folder: str | os.PathLike[str],
 ) -> None:
     checkpoint, config, original, names = architecture
+    with suppress(CospanError):  # Most models have no adapter.
+        diagram, params = merge_lora(diagram, params)
     _require_unedited(architecture, diagram, params, types)
     arrays = {names[path]: np.asarray(params[path], order="C") for path in original.check().params}
     dtypes = {array.dtype.name for array in arrays.values()}
@@ -63,9 +67,9 @@ def save(
 def _require_unedited(
     architecture: Architecture, diagram: Diagram, params: Weights, types: Sequence[TensorType]
 ) -> None:
-    """Edits that leave the same operations on the same weights, as a merged adapter does, are none."""
+    """An edit that leaves the same operations on the same weights is none."""
     kind = architecture.config.get("model_type", str)
-    hint = "merge adapters with nn.merge_lora, or keep any diagram with cs.save"
+    hint = "cs.save keeps any diagram"
     numbers: dict[Hashable, int] = {}
     try:
         theirs = _numbered(opened(check(architecture.diagram.graph, types, params)), numbers)[0]

@@ -4,6 +4,7 @@ Imported models make their masks with running sums, and with lookups that count 
 follows those, so they are computed once for the longest text, and compared at each length that occurs.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -40,7 +41,9 @@ class Tables:
         wires = tuple(wire for wire in sorted(read & unproved) if shapes.axes(wire) and shapes.is_plain(wire))
         self._axes = [shapes.axes(wire)[0] for wire in wires]
         self._source = Program(needed(steps, wires), (), wires, program.types)
-        self._tables = self._at(self._longest) if wires else []
+        self._tables: list[NDArray[np.generic]] = []
+        with suppress(IndexError, ValueError):  # The model cannot run at that length, so it gets no tables.
+            self._tables = self._at(self._longest) if wires else []
         self._fitting: set[int] = set()
 
         types, rewritten = list(program.types), []
@@ -57,7 +60,7 @@ class Tables:
         self.program = replace(program, steps=rewritten, types=types)
 
     def _at(self, length: int) -> list[NDArray[np.generic]]:
-        return list(map(np.asarray, Interpreter(self._source, {self._dim.name: length})([], {})))
+        return list(map(np.asarray, Interpreter(self._source, {str(self._dim): length})([], {})))
 
     def fit(self, length: int) -> bool:
         if self._tables and length not in self._fitting:

@@ -21,6 +21,7 @@ _EXPORTS = {
     "api.diagram": "Diagram",
     "api.wiring": "Box Copy Discard Id Load Spider Swap mark",
     "api.tracing": "trace",
+    "api.jit": "jit Jitted",
     "api.control": "cond scan while_loop",
     "api.compiling": "Compiled set_thread_count thread_count",
     "draw.picture": "Picture",

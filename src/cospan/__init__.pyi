@@ -23,6 +23,8 @@ from cospan.api.derivatives import vjp_halves as vjp_halves
 from cospan.api.derivatives import vmap as vmap
 from cospan.api.diagram import Diagram as Diagram
 from cospan.api.functors import Functor as Functor
+from cospan.api.jit import Jitted as Jitted
+from cospan.api.jit import jit as jit
 from cospan.api.laws import laws as laws
 from cospan.api.let import Let as Let
 from cospan.api.operations import *  # noqa: F403

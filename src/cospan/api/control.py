@@ -14,10 +14,11 @@ from cospan.frontend import control
 from cospan.frontend.building import is_tracing
 from cospan.frontend.control import flat, like
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import has_wires, inline
+from cospan.frontend.wire import Wire, has_wires, inline
 from cospan.ir.op import make_op
 from cospan.support.errors import CheckError, caller
 from cospan.types.results import Like, Result
+from cospan.types.tensors import UNKNOWN
 
 __all__ = ["cond", "scan", "while_loop"]
 
@@ -103,17 +104,27 @@ def scan(
 
 
 @overload
-def while_loop(test: Function, step: Function) -> Diagram: ...
+def while_loop(test: Function, step: Function, *, max_steps: int | None = None) -> Diagram: ...
 @overload
-def while_loop(test: Function, step: Function, init: T) -> T: ...
-def while_loop(test: Any, step: Any, init: Any = _ABSENT) -> object:
+def while_loop(test: Function, step: Function, init: T, *, max_steps: int | None = None) -> T: ...
+def while_loop(test: Any, step: Any, init: Any = _ABSENT, *, max_steps: int | None = None) -> object:
     """Repeats `carry = step(carry)` from `init` while `test(carry)` holds. A carry may be a tuple or dict.
 
-    `while_loop(test, step)` is the diagram whose inputs and outputs are the carry.
+    `while_loop(test, step)` is the diagram whose inputs and outputs are the carry. With `max_steps` it
+    stops after that many rounds at the latest, and reverse mode goes through it.
     """
+    if max_steps is not None and not isinstance(max_steps, int | np.integer | Wire):
+        raise CheckError(f"max_steps is an integer or a size, not {max_steps!r:.80}")
     if init is _ABSENT:
         condition, body = as_body(test, "while_loop"), as_body(step, "while_loop")
+        if max_steps is not None:
+            parts = _spread(condition, "while_loop"), _spread(body, "while_loop")
+
+            def bounded(*carry: Wire) -> Any:
+                return control.while_loop(*parts, carry, max_steps)
+
+            return Diagram(trace_graph(bounded, [UNKNOWN] * body.inputs))
         op = make_op("while_loop", body.inputs, test=condition.graph, body=body.graph, carries=body.inputs)
         return boxed(op, origin=caller())
     functions = _spread(test, "while_loop"), _spread(step, "while_loop")
-    return _now(lambda first: control.while_loop(*functions, first), init)
+    return _now(lambda first: control.while_loop(*functions, first, max_steps), init)

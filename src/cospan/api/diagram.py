@@ -294,12 +294,20 @@ class Diagram:
 
         `state={input: output}` feeds an output back to an input, in buffers that the result owns. `reorder`
         and `fast_math` are those of `optimize`, and `fast_math` also fuses multiply-adds anywhere.
+        Types that are neither given nor declared are taken from the first call with each dtype and rank.
         """
         from cospan.api.compiling import compile_for
 
         declared = declared_types(self, of_examples(types)) if types else ()
         source = Source(self.graph, declared, {} if params is None else params)
         options = Options(params, state, threads, optimize, reorder, fast_math, show=Diagram)
+        if not types and not state and any(type.is_generic for type in source.checked.inputs):
+            from cospan.api.waiting import CompiledOnCall
+
+            def later(found: Sequence[Type]) -> Compiled:
+                return compile_for(device, Source(self.graph, found, source.params), self.name, options)
+
+            return CompiledOnCall(source.checked.signature, later)
         return compile_for(device, source, self.name, options)
 
     def draw(

@@ -117,7 +117,8 @@ def _traced(
     types = share_bounds(list(map(as_type, declared))) or (UNKNOWN,) * count
     try:
         graph = trace_graph(function, types, promotion=rule, examples=declared, is_body=is_body)
-    except NeedsRank:
+    except NeedsRank as waiting:
+        outputs = getattr(waiting, "outputs", outputs)
         op = make_op(DEFERRED, len(types), outputs, function=Deferred(function, rule, is_body), name=name)
         graph = single(op, op.inputs, op.outputs, caller())
     diagram = Diagram(graph, name)

@@ -83,6 +83,17 @@ class Compiled(Executable):
     def __call__(self, *args: Any) -> Result:
         return self.apply(args)
 
+    def _fitting(self, args: Sequence[Any]) -> Compiled:
+        """Itself, unless it would refuse these arguments."""
+        self._bind(args)
+        return self
+
+    def _fits(self, args: Sequence[Any]) -> bool:
+        try:
+            return self._fitting(args) is self
+        except CheckError:
+            return False
+
     @property
     def state(self) -> dict[int, Result]:
         """A copy of the state, by input position."""

@@ -18,7 +18,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.attributes import free_dims, relabelled, resolve, with_sizes
 from cospan.ir.evaluate import evaluate
-from cospan.ir.op import Constant, Macro, Op, Primitive
+from cospan.ir.op import Constant, Macro, Op, Operand, Primitive
 from cospan.ir.structure import BODIES, joined_path
 from cospan.ir.type_rules import BoundsMismatch, Mismatch, NeedsRank, Use, refutation
 from cospan.support.caches import BoundedCache
@@ -131,7 +131,10 @@ class Checker:
             gives = op["gives"] or (UNKNOWN,) * op.outputs
             return Typing(op, tuple(map(bound.apply, gives)), conditions=bound.conditions)
         if op.kind in control.RULES:
-            typing = control.RULES[op.kind](Use(op), args, self.body)
+            if any(isinstance(value, Operand) and args[value.port] is UNKNOWN for value in op.attrs.values()):
+                return unknown(op)
+            op = resolve(op, args)
+            typing = control.RULES[op.kind](Use(op), args[: op.inputs], self.body)
             params = {path: load for body in typing.inner for path, load in body.params.items()}
             return typing._replace(params=params)
         if any(arg is UNKNOWN for arg in args):

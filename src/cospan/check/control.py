@@ -6,14 +6,30 @@ from typing import Protocol
 
 from cospan.check.checked import Checked, Typing, rules_of
 from cospan.graph.hypergraph import Graph
+from cospan.ir.attributes import free_dims, relabelled, with_sizes
 from cospan.ir.op import Op, make_op
 from cospan.ir.structure import BODIES
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, need_rank, size_of
+from cospan.support.caches import memoized
 from cospan.types.claims import Condition, without_zero_divisors
-from cospan.types.dims import Dim, Size, as_poly, as_size, is_ragged, same
+from cospan.types.dims import Dim, Size, as_poly, as_size, is_ragged, limited, same
 from cospan.types.feasibility import follows, only_where
+from cospan.types.patterns import symbols_of
+from cospan.types.polynomial import limiting_atoms
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type, bool_, f64, plain
+from cospan.types.tensors import (
+    UNKNOWN,
+    NatType,
+    RecordType,
+    ScalarType,
+    TensorType,
+    Type,
+    WeakType,
+    bool_,
+    f64,
+    i64,
+    plain,
+)
 
 
 class CheckBody(Protocol):
@@ -231,6 +247,8 @@ def while_loop(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
     carries = _count(use, "carries", use.op.outputs, min(len(args), use.op.outputs))
     _require_wires(use["body"], "a body", len(args), carries)
     _require_wires(use["test"], "a test", len(args), 1)
+    if use["max_steps"] is not None:
+        use.size("max_steps", use["max_steps"])
     body = _settled(use, args[:carries], args[carries:], check)
     test = check(use["test"], body.inputs)
     _require_flag(test.outputs[0], "the result of its test", None)
@@ -241,4 +259,42 @@ def _loop(use: Use, outputs: tuple[Type, ...], *bodies: Checked) -> Typing:
     return Typing(use.op, outputs, (), bodies, [*use.conditions, *(c for b in bodies for c in b.conditions)])
 
 
-RULES = {"cond": cond, "scan": scan, "while_loop": while_loop}
+def with_size(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
+    """The body's conditions are tested when it runs, so none of them reaches the signature."""
+    if not args:
+        raise Mismatch("needs an integer to bind", None)
+    if args[0] is not UNKNOWN and ((value := as_tensor(args[0])).shape or not value.dtype.is_integer):
+        raise Mismatch(f"needs one integer, but gets {args[0]}")
+    _require_wires(use["body"], "a body", len(args) - 1, use.op.outputs)
+    limit = None if use["limit"] is None else use.size("limit", use["limit"], None)
+    sizes = [*symbols_of(args).values(), *([] if limit is None else [limit])]
+    taken, name = {atom.name for size in sizes for atom in limiting_atoms(as_poly(size))}, use["symbol"]
+    while name in taken or (name != use["symbol"] and name in free_dims(use["body"])):
+        name += "_"
+    graph = _with_symbol(use["body"], use["symbol"], limited(name, limit))
+    body = check(graph, args[1:])
+    outputs = tuple(_outside(type, name) for type in body.outputs)
+    return Typing(use.op.replace(symbol=name, body=graph), outputs, (), (body,))
+
+
+@memoized
+def _with_symbol(graph: Graph[Op], name: str, symbol: Dim) -> Graph[Op]:
+    return relabelled(graph, lambda op: with_sizes(op, {name: symbol}))
+
+
+def _outside(type: Type, name: str) -> Type:
+    """The type of a result, where the dim of this name has no meaning."""
+    if isinstance(type, RecordType):
+        return RecordType({field: _outside(part, name) for field, part in type.fields.items()})
+    if isinstance(type, WeakType):
+        return WeakType(type.dtype)
+    if isinstance(type, ScalarType):
+        return plain(type)
+    if name not in symbols_of([type]):
+        return type
+    if isinstance(type, NatType):
+        return WeakType(i64)
+    raise Mismatch(f"gives {type}, whose size {name} is known only inside it", None)
+
+
+RULES = {"cond": cond, "scan": scan, "while_loop": while_loop, "with_size": with_size}

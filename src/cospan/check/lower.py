@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cospan.check import unbinding
 from cospan.check.checked import Checked, Typing
 from cospan.check.checker import Checker
 from cospan.check.control import row_type
@@ -25,7 +26,7 @@ from cospan.ir.traits import Trait
 from cospan.ir.type_rules import size_of
 from cospan.ops.assertions import guard
 from cospan.support.errors import CheckError, CospanError
-from cospan.types.claims import Condition, decide_at_most
+from cospan.types.claims import Condition, decide_at_most, simplify_conditions
 from cospan.types.dims import Dim, as_size, maximum, same
 from cospan.types.feasibility import follows
 from cospan.types.overflow import WORD, grows_fast
@@ -141,11 +142,16 @@ class _Lowering(Builder):
         results: Sequence[Type],
         params: dict[str, Op],
         signature: Signature | None = None,
+        tests: bool = False,
     ) -> Program:
+        """With `tests`, the program tests its conditions itself."""
         inputs = iter([self.input(leaf) for type in checked.inputs for leaf in leaf_types(type)])
         self.params = {path: self.input(load["type"]) for path, load in params.items()}
+        passed = self.passed(checked) if tests else None
         values = self.graph(checked, [assemble(type, inputs) for type in checked.inputs], "", ())
         outputs = [leaf for pair in zip(values, results) for leaf in _leaves(self.coerce(*pair))]
+        if passed is not None:  # Only what a result depends on is run.
+            outputs = [guard(x, passed, "a size is out of bounds", "IndexError") for x in outputs]
         program = self.finish(outputs, signature, keeps=lambda dead: True)
         if signature is None:
             loads = {path: load["type"] for path, load in params.items()}
@@ -192,6 +198,8 @@ class _Lowering(Builder):
         op, body = typing.op, typing.inner[0]
         if op.kind == "call" and op["prefix"]:
             prefix = joined_path(prefix, op["prefix"])
+        if op.kind == "with_size":
+            return self.with_size(typing, args, prefix)
         if op.has(Trait.CONTROL) or (self.keep and not is_scope(op) and self.keep(op)):
             return self.closed(typing, args, prefix)
         path = self.path
@@ -230,6 +238,40 @@ class _Lowering(Builder):
         types = [leaf for type in typing.outputs for leaf in leaf_types(type)]
         wires = iter(self.append(op, inputs, types, bodies))
         return [assemble(type, wires) for type in typing.outputs]
+
+    def with_size(self, typing: Typing, args: list[Held], prefix: str) -> list[Held]:
+        op, (checked,) = typing.op, typing.inner
+        name, value = op["symbol"], self.tensor(args[0], i64)
+        fits = value.apply("greater_equal", 0)
+        value = guard(value, fits, f"the size {name} is negative", "IndexError")
+        if op["limit"] is not None:
+            fits = value.apply("less_equal", self.tensor(NatType(op["limit"]), i64))
+            value = guard(value, fits, f"the size {name} is more than {op['limit']}", "IndexError")
+        inputs = [leaf for pair in zip(args[1:], checked.inputs) for leaf in _leaves(self.coerce(*pair))]
+        inputs += [self.param(load, joined_path(prefix, path)) for path, load in checked.params.items()]
+        inner = _Lowering(replace(self.context, dims=None if self.dims is None else self.dims | {name}))
+        inner.origin = self.origin
+        body = inner.program(checked, typing.outputs, checked.params, tests=True)
+        if unbinding.can_open(body, name):
+            results = unbinding.opened(self, body, inputs, name, value)
+        else:
+            types = [leaf for type in typing.outputs for leaf in leaf_types(type)]
+            results = self.append(op, [value, *inputs], types, (body,))
+        wires = iter(results)
+        return [assemble(type, wires) for type in typing.outputs]
+
+    def passed(self, checked: Checked) -> Value:
+        """True, in a program that stops at the line of the first condition that fails."""
+        flag, origin = self.scalar(True, bool_), self.origin
+        for condition in checked.conditions:
+            pairs = zip(checked.graph.boxes, checked.typings)
+            asking = (box for box, typing in pairs if condition in simplify_conditions(typing.conditions))
+            self.origin = next((box.origin for box in asking), None) or origin
+            holds = self.tensor(NatType(condition.excess), i64).apply("less_equal", 0)
+            cause = f"an index or a size is out of bounds: this needs {condition}"
+            flag = guard(flag, holds, cause, "IndexError")
+        self.origin = origin
+        return flag
 
     def tested(self, flag: Value, tests: Sequence[Sequence[Condition]]) -> Value:
         """The predicate of a `cond`, in a program that stops if it picks a branch whose condition fails."""
@@ -294,6 +336,8 @@ class _Lowering(Builder):
             if not types:
                 return typing.outputs
         operands = list(map(self.tensor, args, typing.operands or [None] * len(args)))
+        if kind == "as_number":
+            return [self.tensor(operands[0], types[0].dtype)]
         if kind == "whole":
             return [self.whole(op["rounding"], operands[0], isinstance(typing.outputs[0], WeakType))]
         if kind in _GROWING and typing.outputs[0] == WeakType(i64):

@@ -10,8 +10,11 @@ from __future__ import annotations
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeVar
+from dataclasses import dataclass, field
+from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
+from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +31,7 @@ ZeroD = Literal["scalar", "array", "either"]
 Read = Callable[[Any], Any]
 """From an array to a view of it."""
 
+T = TypeVar("T")
 A = TypeVar("A", bound="Array")
 
 EITHER = "may be a NumPy scalar or a 0-d array"
@@ -40,6 +44,32 @@ _PLAIN_WRITE = (
     "copy it, as in np.array(table, like=x)"
 )
 _NO_KEY: Any = object()
+
+
+class OuterWrite(TraceError):
+    """A body writes into an array from outside. Python's own loops and branches then carry that array."""
+
+    def __init__(self, array: Array | None = None) -> None:
+        super().__init__(OUTER_WRITE)
+        self.array = array
+
+
+class PlainWrite(TraceError):
+    """Wires decide what a plain array holds. One that the function has made itself then becomes a wire."""
+
+    def __init__(self, *arrays: Any) -> None:
+        advice = "pass it in as an argument, or change a .copy() of it"
+        super().__init__(f"a plain array from outside the function cannot be written from wires: {advice}")
+        self.arrays = arrays
+
+    def is_in(self, table: Mapping[int, T]) -> T | None:
+        """The entry for the owner of its memory, by id."""
+        for array in self.arrays:
+            while isinstance(getattr(array, "base", None), np.ndarray):
+                array = array.base
+            if id(array) in table:
+                return table[id(array)]
+        return None
 
 
 class Array:
@@ -77,6 +107,13 @@ class Memory:
     """The array that the last write has reached. Its bases get it when one of them is needed."""
     plain: tuple[Callable[[], Any], bytes] | None = None
     """A weak reference to the plain array that NumPy would share it with, and what that held."""
+    origins: list[NDArray[Any]] = field(default_factory=list)
+    """Plain arrays that it may be, so that it cannot be written."""
+    changes: int = 0
+    rivals: dict[Memory, int] = field(default_factory=dict)
+    """Memories that it may be, as a branch or a loop decides, with their `changes` when that was noted."""
+    rivalries: ClassVar[int] = 0
+    """How many pairs of rivals there have been."""
 
 
 @dataclass(eq=False)
@@ -98,6 +135,50 @@ class Alias:
 def _alias(wire: Array) -> Alias:
     wire.alias = wire.alias or Alias(Memory(wire.builder))
     return wire.alias
+
+
+def memory_of(wire: Array) -> Memory:
+    return _alias(wire).memory
+
+
+def base_of(wire: A) -> A:
+    """The array that it is a view of, through any other views."""
+    while (base := _alias(wire).base) is not None:
+        wire = cast(A, base)
+    return wire
+
+
+def entangle(first: Memory, second: Memory) -> None:
+    """Notes that two memories may be one, so that a write to either makes the other unreadable."""
+    if first is not second:
+        first.rivals.setdefault(second, second.changes)
+        second.rivals.setdefault(first, first.changes)
+        first.origins += second.origins
+        Memory.rivalries += 1
+
+
+def spoil(memory: Memory) -> None:
+    """Makes it unreadable, after a write that may or may not have reached it."""
+    memory.rivals[Memory(memory.builder, last_write=caller())] = -1
+
+
+@contextmanager
+def lent(array: Array, content: Array) -> Iterator[None]:
+    """Lets the body that is being traced write an array, which starts with this content. All is then undone."""
+    memory, before = memory_of(array), array.detached()
+    builder, changes = memory.builder, memory.changes
+
+    def renew(content: Array) -> None:
+        memory.writes, memory.pending = memory.writes + 1, array
+        _hold(array, content)
+
+    memory.builder, memory.changes = open_builder.get() or builder, changes + 1
+    renew(content)
+    try:
+        yield
+    finally:
+        memory.builder, memory.changes = builder, changes
+        renew(before)
 
 
 def may_be_scalar(wire: Array) -> bool:
@@ -189,6 +270,11 @@ def latest(wire: Array) -> Array:
     memory = wire.alias.memory
     if memory.plain and (plain := memory.plain[0]()) is not None and plain.tobytes() != memory.plain[1]:
         raise TraceError(_PLAIN_WRITE)
+    for rival, changes in memory.rivals.items():
+        if rival.changes != changes:
+            where = f" at {place(rival.last_write)}" if rival.last_write else " in this loop"
+            cause = f"a branch or a loop decides whether this array is the one that is written{where}"
+            raise TraceError(f"{cause}: assign a .copy() there, or write with [...] =")
     if wire.alias.seen == memory.writes:
         return wire
     reads = []
@@ -221,7 +307,7 @@ def _write_through(memory: Memory, only_indexed: bool = False) -> None:
         alias = _alias(view)
         if alias.base is None or (only_indexed and alias.key is _NO_KEY):
             return
-        with view.builder.open():
+        with memory.builder.open():
             _hold(alias.base, _with_view(alias.base.detached(), view.detached(), alias))
         memory.pending = alias.base
 
@@ -239,7 +325,7 @@ def _with_view(base: Any, view: Array, alias: Alias) -> Any:
 
 
 def _hold(wire: Array, content: Array) -> None:
-    wire.index, wire.type = content.index, content.type
+    wire.builder, wire.index, wire.type = content.builder, content.index, content.type
     _alias(wire).seen = _alias(wire).memory.writes
 
 
@@ -286,7 +372,7 @@ def overwrite(wire: Array, value: Array) -> None:
         if not alias.writable:
             raise TraceError("this view is read-only, or its elements overlap: change a .copy()")
         chain.append(alias.base)
-    _refuse_outer(alias.memory)
+    refuse_outer(wire)
     _write_through(alias.memory)
     for base in reversed(chain[1:]):
         _hold(base, latest(base))
@@ -296,13 +382,17 @@ def overwrite(wire: Array, value: Array) -> None:
     _write_through(alias.memory, only_indexed=True)
 
 
-def _refuse_outer(memory: Memory) -> None:
-    if memory.builder is not open_builder.get():
-        raise TraceError(OUTER_WRITE)
+def refuse_outer(wire: Array) -> None:
+    if memory_of(wire).origins:
+        raise PlainWrite(*memory_of(wire).origins)
+    if memory_of(wire).builder is not open_builder.get():
+        raise OuterWrite(base_of(wire))
 
 
 def _count_write(memory: Memory, value: Array) -> None:
-    _refuse_outer(memory)
+    if memory.builder is not open_builder.get():
+        raise OuterWrite
+    memory.changes += 1
     if memory.plain and memory.plain[0]() is not None:
         raise TraceError(_PLAIN_WRITE)
     memory.writes, memory.last_write = memory.writes + 1, caller()

@@ -18,9 +18,10 @@ from cospan.frontend.wire import Tracer, Wire, current, emit_many, is_number, li
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op, make_op
-from cospan.ir.type_rules import Mismatch, NeedsRank
+from cospan.ir.type_rules import Mismatch, NeedsRank, size_of
 from cospan.support.errors import CheckError, TraceError
-from cospan.types.tensors import UNKNOWN, Type
+from cospan.types.dims import Dim, limited
+from cospan.types.tensors import UNKNOWN, NatType, Type
 
 Function = Callable[..., Any]
 
@@ -179,7 +180,34 @@ def scan(step: Function, init: Any, xs: Any, reverse: bool = False) -> tuple[Any
     return like(init, results), like(body.value[1], results)
 
 
-def while_loop(test: Function, step: Function, init: Any) -> Any:
+def bound_size(symbol: str, limit: Any) -> Wire:
+    """In the body of a `with_size`: its dim. The box holds no limit, which the checker fills in."""
+    size = lift(Dim(symbol))
+    known = size_of(limit.type) if isinstance(limit, Wire) else limit
+    size.type = NatType(limited(symbol, known))
+    return size
+
+
+def with_size(value: Any, function: Function, symbol: str, limit: Any = None) -> Any:
+    """`function(k)`, where `k` is a size from 0 to `limit` that has the value of an integer tensor."""
+    body = _Body(lambda: function(bound_size(symbol, limit)), (), ())
+    (graph,), captured = _closed(body)
+    results = emit_many("with_size", value, *captured, body=graph, symbol=symbol, limit=limit)
+    return like(body.value, iter(results))
+
+
+def while_loop(test: Function, step: Function, init: Any, max_steps: Any = None) -> Any:
+    if max_steps is None:
+        return _while_loop(test, step, init, None)
+    return _while_loop(
+        lambda both: cond(both[1] < max_steps, lambda: test(both[0]), lambda: np.False_),
+        lambda both: (step(both[0]), both[1] + 1),
+        (init, np.int64(0)),
+        max_steps,
+    )[0]
+
+
+def _while_loop(test: Function, step: Function, init: Any, max_steps: Any) -> Any:
     carries = [lift(leaf) for leaf in flat(init)]
     with _without_writes(step):
         body = _settled(step, (init,), carries, ()).repeated(step)
@@ -190,7 +218,5 @@ def while_loop(test: Function, step: Function, init: Any) -> Any:
     with _without_writes(test):
         condition = _Body(test, (init,), [wire.type for wire in body.builder.inputs]).repeated(test)
     (first, second), captured = _closed(condition, body)
-    return like(
-        init,
-        iter(emit_many("while_loop", *carries, *captured, test=first, body=second, carries=len(carries))),
-    )
+    attrs = {"test": first, "body": second, "carries": len(carries), "max_steps": max_steps}
+    return like(init, iter(emit_many("while_loop", *carries, *captured, **attrs)))

@@ -37,8 +37,8 @@ _OBSTACLES = {
         f"{_LENGTH}; use np.sort, and mark where neighbours differ with np.diff"
     ),
     "bincount histogram": f"{_LENGTH}; add into n bins with cs.scatter(cs.zeros(n), indices, weights)",
-    "put put_along_axis add.at": f"{_WRITES}; cs.scatter gives the changed array",
-    "copyto place putmask fill_diagonal": f"{_WRITES}; np.where(mask, values, x) gives the changed array",
+    "put_along_axis": f"{_WRITES}; cs.scatter gives the changed array",
+    "place": f"{_WRITES}; np.where(mask, values, x) gives the changed array",
     "apply_along_axis apply_over_axes": "it loops in Python; use cs.vmap, or functions that take axis=",
     "piecewise choose": "use np.select or np.where",
     "insert": "use slices and np.concatenate",

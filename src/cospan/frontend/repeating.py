@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+from types import CodeType
+from cospan.frontend.classes import OUR_FOLDER
 import inspect
 import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import islice
 from typing import Any
@@ -57,6 +60,17 @@ def require_repeatable(
         )
 
 
+@contextmanager
+def without_draws(function: Callable[..., Any]) -> Iterator[None]:
+    """For a trace that is to stand for every call of a function."""
+    generators = list(_generators(function))
+    before = _states(generators)
+    yield
+    if _states(generators) != before:
+        advice = "draw outside and pass the array in, or use cs.normal, cs.uniform and so on with a seed"
+        raise TraceError(f"every call would get the same draws from a generator of NumPy or Python: {advice}")
+
+
 def _is_same(first: Graph[Op], second: Graph[Op]) -> bool:
     """Layers, primitives and waiting functions that a body makes are new each time, and may differ."""
     if len(first.boxes) != len(second.boxes) or first.outputs != second.outputs:
@@ -92,6 +106,30 @@ def _generators(function: Callable[..., Any]) -> Iterator[Any]:
                 yield value
             else:
                 waiting += islice(_referred_to(value), _MAX_VISITS)
+
+
+def has_loops(function: Callable[..., Any]) -> bool:
+    """Whether a function of the user's, or one that it refers to, has a `for` or a `while`."""
+    waiting, seen = deque[Any]([function]), set()
+    while waiting and len(seen) < _MAX_VISITS:
+        value = waiting.popleft()
+        if id(value) in seen or not callable(value) or type(value).__module__.startswith(("numpy", "cospan.")):
+            continue
+        seen.add(id(value))
+        if not inspect.isfunction(value):
+            waiting += (getattr(value, name, None) for name in ("func", "__func__"))
+            waiting.append(vars(type(value)).get("__call__"))
+        elif not value.__code__.co_filename.startswith((OUR_FOLDER, *np.__path__)):
+            if _jumps_back(value.__code__):
+                return True
+            waiting += _referred_to(value)
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _jumps_back(code: CodeType) -> bool:
+    inner = (part for part in code.co_consts if isinstance(part, CodeType) and not part.co_name.startswith("<"))
+    return any("BACKWARD" in dis.opname[byte] for byte in code.co_code[::2]) or any(map(_jumps_back, inner))
 
 
 def _referred_to(value: Any) -> Iterator[Any]:

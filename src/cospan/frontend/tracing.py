@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.aliasing import ZeroD, as_argument
-from cospan.frontend.repeating import require_repeatable
+from cospan.frontend.repeating import has_loops, require_repeatable
 from cospan.frontend.snapshots import Snapshot
 from cospan.frontend.wire import Promotion, Tracer, Wire, has_wires, lift
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
-from cospan.support.errors import TraceError, counted
+from cospan.support.errors import CospanError, TraceError, counted
+from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.types.tensors import RecordType, Type
 
 Function = Callable[..., Any]
@@ -74,18 +75,19 @@ def trace_graph(
         with builder.open(), paused_collector():
             return builder.finish(results_of(function(*builder.inputs)))
 
-    def trace() -> Graph[Op]:
+    def run(callee: Function) -> Graph[Op]:
         with Tracer(types, promotion=promotion).open() as builder:
             zero_d: ZeroD = "scalar" if is_body else "either"
             args = list(map(unpacked, builder.inputs, chain(examples, repeat(None)), repeat(zero_d)))
-            value, variables = _with_variables(builder, function, args)
+            value, variables = with_variables(builder, callee, args, {})
             outputs = results_of(value, name_of(function))
             for wire, name in zip(builder.inputs, parameter_names(function)):
                 builder.names[wire.index] = name
-            for name, wire in variables.items():
-                if isinstance(wire, Wire) and wire.builder is builder and not name.startswith("_"):
-                    builder.names.setdefault(wire.index, name)
+            builder.name(variables)
             return builder.finish(outputs)
+
+    def trace() -> Graph[Op]:
+        return _as_written_or_rewritten(function, run, not any(type.is_generic for type in types))
 
     graph = trace()
     if is_body:
@@ -93,12 +95,39 @@ def trace_graph(
     return graph
 
 
-def _with_variables(builder: Tracer, function: Function, args: list[Any]) -> tuple[Any, dict[str, Any]]:
+def _as_written_or_rewritten(function: Function, run: Callable[[Function], Graph[Op]], is_typed: bool) -> Graph[Op]:
+    """A function is rewritten if it has loops that may be long, or if it cannot be traced as it is."""
+    failure: Exception | None = None
+    if not has_loops(function):
+        try:
+            return run(function)
+        except (CospanError, TypeError, ValueError, IndexError) as error:
+            if isinstance(error, Mismatch):
+                raise
+            failure = error
+    from cospan.frontend.flow.attempts import Waiting, trace_rewritten
+    from cospan.frontend.flow.session import Session
+
+    try:
+        return trace_rewritten(function, run, Session(is_typed=is_typed))
+    except Exception as error:
+        if failure is not None or isinstance(error, Waiting):
+            raise
+        failure = error
+    try:
+        return run(function)
+    except NeedsRank:
+        raise
+    except Exception:
+        raise failure from None
+
+
+def with_variables(builder: Tracer, function: Function, args: list[Any], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The function's result, and its local variables as it left them, which give wires the user's names."""
     given = {id(wire): wire for wire in _fields(args)}
     builder.call_site = sys._getframe() if inspect.isfunction(function) else None
     try:
-        value = function(*args)
+        value = function(*args, **keywords)
         variables = dict(builder.frame.f_locals) if builder.frame else {}
     finally:
         builder.call_site = builder.frame = None

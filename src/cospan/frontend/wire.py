@@ -6,7 +6,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from types import FrameType
 from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, cast
 
@@ -35,6 +35,7 @@ from cospan.types.tensors import (
     RecordType,
     ScalarType,
     ShapeType,
+    TensorType,
     Type,
     WeakType,
     as_dtype,
@@ -63,7 +64,7 @@ _NO_ARRAY = (
     "np.take(cs.constant(table), wire, axis=0) or cs.take(table, wire, axis=0): np.take itself dispatches "
     "only on its table. For np.array([x, y]) write np.stack([x, y]), and for np.asarray(x), x or like=x"
 )
-_IN_PLACE = {"sort": "np.sort(x)", "partition": "np.partition(x, kth)", "fill": "np.full_like(x, value)"}
+_IN_PLACE = {"partition": "np.partition(x, kth)"}
 
 
 def _is_real(wire: Wire) -> bool:
@@ -75,6 +76,12 @@ def _is_real(wire: Wire) -> bool:
 
 def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
     """Calls a method of arrays, which is the function of that name but for these."""
+    if name == "item" and not args:
+        return emit("as_number", emit("reshape", wire, shape=()))
+    if name == "fill":
+        return wire.__setitem__(..., *args, **options)
+    if name == "sort":
+        return wire.__setitem__(..., dispatch.call(name, wire, *args, **options))
     if name in ("item", "tolist", "tobytes"):
         raise TraceError(f"a wire has no value while it is traced, so it has no {name}(): return it")
     if name in _IN_PLACE:
@@ -283,8 +290,8 @@ class Wire(aliasing.Array, ArrayMethods):
         return flat
 
     @flat.setter
-    def flat(self, _: object) -> None:
-        raise TraceError("flat cannot be assigned: write x[...] = value, or x.flat[:] = values")
+    def flat(self, value: object) -> None:
+        self.flat[:] = value
 
     @property
     def size(self) -> int:
@@ -467,6 +474,9 @@ class Wire(aliasing.Array, ArrayMethods):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if not all(map(can_lift, operands)) and method == "__call__":
             return NotImplemented
+        for out in options.get("out", ()):
+            if type(out) is np.ndarray:
+                raise aliasing.PlainWrite(out)
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if name == "add.at" and operands[0] is self:
             return self._write(operands[1], operands[2], "add")
@@ -634,6 +644,8 @@ class Tracer(GraphBuilder):
         self.inputs = [self.wire(type) for type in types]
         self.captured: dict[int, tuple[Wire, Wire]] = {}
         """For each wire of the parent that is used here: that wire, and the input that stands for it."""
+        self.checks: list[Wire] = []
+        """Guards that no result depends on yet, as those of `assert` and `raise`."""
         self.call_site: FrameType | None = None
         self.frame: FrameType | None = None
         """The frame of the function that `call_site` calls, found when that adds its first box."""
@@ -679,8 +691,24 @@ class Tracer(GraphBuilder):
         self.steps.append(Step(op, inputs, tuple([wire.index for wire in outputs]), origin))
         return outputs
 
+    def name(self, variables: Mapping[str, object]) -> None:
+        """Gives wires the names of the user's variables, unless they have one."""
+        for name, wire in variables.items():
+            if isinstance(wire, Wire) and wire.builder is self and not name.startswith("_"):
+                self.names.setdefault(wire.index, name)
+
+    def passed(self) -> Wire:
+        """A true bool that depends on all the checks so far, which it takes over."""
+        checks, self.checks = self.checks, []
+        return reduce(operator.and_, checks) if checks else lift(np.True_)
+
     def finish(self, outputs: Sequence[Wire], inputs: Sequence[Wire] | None = None) -> Graph[Op]:
         """The graph so far. Unless they are given, its inputs are the declared and the captured wires."""
+        if self.checks:
+            with self.open():
+                passed = self.passed()
+                guard = partial(emit, "guard", message="a check failed")
+                outputs = [guard(x, passed) if type(x.type) is TensorType else x for x in outputs]
         results = [self.own(wire).index for wire in outputs]
         if inputs is None:
             inputs = [*self.inputs, *(inner for _, inner in self.captured.values())]

@@ -65,13 +65,15 @@ def dims_of(op: Op) -> set[str]:
                 names |= free_dims(part)
             elif isinstance(part, Type):
                 names.update(symbols_of([part]))
-    return names
+    return names - {op["symbol"]} if op.kind == "with_size" else names
 
 
 def with_sizes(op: Op, sizes: Mapping[str, Size]) -> Op:
     """The label with its free dims replaced."""
     if not dims_of(op):
         return op
+    if op.kind == "with_size":
+        sizes = {name: size for name, size in sizes.items() if name != op["symbol"]}
 
     def replaced(value: Any) -> Any:
         if isinstance(value, tuple):

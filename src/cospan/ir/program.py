@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from typing import Any
 
+from cospan.ir.attributes import with_sizes
 from cospan.ir.op import Op, flat
 from cospan.support.errors import CheckError, Origin
 from cospan.types.claims import Condition
-from cospan.types.dims import Dim, symbols
+from cospan.types.dims import Dim, Size, substitute, symbols
 from cospan.types.tensors import TensorType, Type
 
 
@@ -113,3 +115,24 @@ def refuse_complex(program: Program, what: str) -> None:
         makers = (node for node in nodes_of(program) if any(type.dtype.is_complex for type in node.types))
         cause = f"{what} has no complex numbers: compute with the real and the imaginary parts apart"
         raise CheckError(cause, next((node.origin for node in makers), None))
+
+
+def substituted(program: Program, sizes: Mapping[str, Size]) -> Program:
+    """The program with some of its free dims replaced, at any depth."""
+
+    @cache
+    def retyped(type: TensorType) -> TensorType:
+        return type.with_shape(substitute(size, sizes) for size in type.shape)
+
+    def moved(node: Node) -> Node:
+        own = node.op["symbol"] if node.op.kind == "with_size" else None
+        inner = {name: size for name, size in sizes.items() if name != own}
+        graphless = node.op.replace(**dict.fromkeys(node.op.graphs)) if node.bodies else node.op
+        return replace(
+            node,
+            op=with_sizes(graphless, sizes),
+            types=tuple(map(retyped, node.types)),
+            bodies=tuple(substituted(body, inner) for body in node.bodies),
+        )
+
+    return replace(program, steps=list(map(moved, program.steps)), types=list(map(retyped, program.types)))

@@ -72,9 +72,24 @@ WHILE_LOOP = declare(
         "while_loop",
         traits=Trait.CONTROL,
         outputs=_results_of("body"),
-        defaults={"test": REQUIRED, "body": REQUIRED, "carries": 1},
+        defaults={"test": REQUIRED, "body": REQUIRED, "carries": 1, "max_steps": None},
     )
 )
+"""`max_steps` is a promise about the test, which lets reverse mode keep room for every round."""
+
+WITH_SIZE = declare(
+    Operation(
+        "with_size",
+        traits=Trait.CONTROL,
+        outputs=_results_of("body"),
+        defaults={"body": REQUIRED, "symbol": REQUIRED, "limit": None},
+    )
+)
+"""`with_size(k, *args)` is `body(*args)`, in which the dim named `symbol` has the value of the integer `k`.
+
+The checker takes that dim to lie between 0 and `limit`. This, and what else the body needs of sizes, is
+tested when the box runs. The types of the results cannot name the dim.
+"""
 
 EACH_ROW = Operation(
     "each_row", traits=Trait.CONTROL, defaults={"symbols": REQUIRED, "limits": REQUIRED, "starts": REQUIRED}
@@ -91,6 +106,7 @@ BODIES = {
     "cond": ("if_true", "if_false"),
     "scan": ("body",),
     "while_loop": ("test", "body"),
+    "with_size": ("body",),
 }
 """The attributes that hold graphs, in the order of a node's bodies."""
 

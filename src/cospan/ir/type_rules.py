@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from cospan.ir.op import Op, Primitive, declare
 from cospan.support.errors import CheckError, Origin, Undecidable, place, quote
 from cospan.types.claims import Condition, decide_equal, equal_under
-from cospan.types.dims import Dim, Size, same
+from cospan.types.dims import Dim, Size, same, symbols
 from cospan.types.feasibility import follows
 from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import (
@@ -199,8 +199,11 @@ class Use:
         if verdict:
             return wanted if type(wanted) is int else got
         if verdict is None and (bridge := equal_under(got, wanted)) is not None:
-            self.conditions += bridge[1]
-            return bridge[0]
+            # Two sizes that have nothing in common are not taken to be equal just because both may be 0.
+            are_apart = symbols(got) - symbols(wanted) and symbols(wanted) - symbols(got)
+            if not are_apart or not follows(Condition.at_most(bridge[0], 0), bridge[1]):
+                self.conditions += bridge[1]
+                return bridge[0]
         error = Mismatch if verdict is False else UndecidedMismatch
         raise error(f"needs {what} of {wanted}, but gets {got}", port, needs, (got, wanted))
 

@@ -101,6 +101,8 @@ def _body_faults(node: Node, operands: Types) -> Iterator[str]:
         stop = carries + node.op["sequences"]
         operands = (*operands[:carries], *map(_item, operands[carries:stop]), *operands[stop:])
         results = [(*node.types[:carries], *map(_item, node.types[carries:]))]
+    elif kind == "with_size":
+        operands = operands[1:]
     elif kind == "each_row":  # Its body sees no table, and gives one row's part of each result.
         operands, results = operands[1:], [None]
     for body, wanted in zip(node.bodies, results):

@@ -29,4 +29,5 @@ from cospan.library import (  # noqa: F401
     ufunc_methods,
     updates,
     windows,
+    writing,
 )

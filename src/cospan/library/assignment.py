@@ -50,7 +50,7 @@ def assigned(value: Wire, target: Wire, *, zero_d: str = "scalar") -> Wire:
 
 @offered("x value; key mode")
 def setitem(x: Any, value: Any, *, key: Any, mode: str = "set") -> Wire:
-    entries, indices = (("wire",), [key]) if isinstance(key, Wire) else encoded(key)
+    entries, indices = encoded(key, takes_masks=True)
     return emit("setitem", x, value, *indices, key=entries, mode=mode)
 
 
@@ -61,6 +61,8 @@ def _setitem(x: Wire, value: Wire, *indices: Wire, key: tuple[Any, ...], mode: s
     value = cast(value, dtype_of(x)) if mode == "set" else cast_same_kind(value, dtype=dtype_of(x))
     if len(indices) == 1 and dtype_of(indices[0]) is bool_ and same(key, ("wire",)):
         return _masked(x, indices[0], value, mode)
+    if any(dtype_of(index) is bool_ for index in indices):
+        return _masked_along(x, value, indices, key, mode)
     places = indexed(reshape(positions(product(shape)), shape), *indices, key=key)
     value = _fitted(value, ranked(places))
     block = block_of(key, shape) if mode == "set" and not indices else None
@@ -92,6 +94,29 @@ def _masked(x: Wire, mask: Wire, value: Wire, mode: str) -> Wire:
         raise Mismatch(f": {MASK_ADVICE}", 1)
     value = _fitted(value, rest)
     return where(reshape(mask, (*ranked(mask), *[1] * len(rest))), value if mode == "set" else x + value, x)
+
+
+def _masked_along(x: Wire, value: Wire, indices: tuple[Wire, ...], key: tuple[Any, ...], mode: str) -> Wire:
+    """`x[1:, mask] = value` chooses within `x[1:, :]`, where the value is the same all along the mask."""
+    masks = [index for index in indices if dtype_of(index) is bool_]
+    others = [index for index in indices if dtype_of(index) is not bool_]
+    if len(masks) > 1 or any(map(ranked, others)) or None in key:
+        raise Mismatch(f": {MASK_ADVICE}", 1)
+    mask, wires = masks[0], [place for place, entry in enumerate(key) if same(entry, "wire")]
+    place, rank = wires[[index is mask for index in indices].index(True)], len(ranked(mask))
+    wider = (*key[:place], *[(None, None, None)] * rank, *key[place + 1 :])
+    part = indexed(x, *others, key=wider)
+    before, after = (sum(isinstance(entry, tuple) for entry in side) for side in (key[:place], key[place + 1 :]))
+    axis = len(ranked(part)) - after - rank if any(same(entry, "...") for entry in key[:place]) else before
+    for got, wanted in zip(ranked(mask), ranked(part)[axis:]):
+        agree(got, wanted, "a mask with an axis of", 2)
+    rest = ranked(part)[axis + rank :]
+    if ranked(value) and any(not isinstance(entry, tuple) and not same(entry, "...") for entry in wider):
+        raise Mismatch(f": {MASK_ADVICE}", 1)
+    value = _fitted(value, (*ranked(part)[:axis], 1, *rest))
+    value = reshape(value, (*ranked(part)[:axis], *[1] * rank, *rest))
+    chosen = where(reshape(mask, (*ranked(mask), *[1] * len(rest))), value if mode == "set" else part + value, part)
+    return _setitem(x, chosen, *others, key=wider)
 
 
 def _with_block(x: Wire, value: Wire, block: list[tuple[Size, Size]], axis: int) -> Wire:

@@ -52,12 +52,16 @@ def getitem(x: Any, *, key: Any) -> Wire:
     return emit("getitem", x, *indices, key=entries)
 
 
-def encoded(key: Any) -> tuple[tuple[Any, ...], list[Any]]:
+def encoded(key: Any, takes_masks: bool = False) -> tuple[tuple[Any, ...], list[Any]]:
     """A key as a box holds it, and the arrays in it."""
     entries: list[Any] = []
     indices: list[Any] = []
     for part in key if isinstance(key, tuple) else (key,):
-        _encode(part, entries, indices)
+        if takes_masks and isinstance(part, Wire):
+            entries.append("wire")
+            indices.append(part)
+        else:
+            _encode(part, entries, indices)
     return tuple(entries), indices
 
 

@@ -1,4 +1,4 @@
-"""`guard`, the one primitive that stops a program while it runs. Only lowerings write it."""
+"""`guard`, the one primitive that stops a program while it runs. Lowerings and `raise` write it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +15,11 @@ from cospan.types.fixed import OutOfRange
 from cospan.types.tensors import Type, bool_
 
 ERRORS: dict[str, type[Exception]] = {
-    "OutOfRange": OutOfRange,
-    "IndexError": IndexError,
-    "LinAlgError": np.linalg.LinAlgError,
+    error.__name__: error
+    for error in (
+        *(OutOfRange, IndexError, ValueError, AssertionError, RuntimeError, ArithmeticError),
+        *(ZeroDivisionError, OverflowError, FloatingPointError, np.linalg.LinAlgError),
+    )
 }
 """What a guard may raise, by its attribute `error`."""
 

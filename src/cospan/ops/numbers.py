@@ -9,11 +9,12 @@ import numpy as np
 
 from cospan.ir.op import REQUIRED
 from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, need_real, primitive, size_of
+from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, need_rank, primitive, size_of
 from cospan.support.errors import CheckError
 from cospan.types import polynomial as ring
 from cospan.types.claims import Condition, decide_at_most, decide_equal
 from cospan.types.dims import Size, as_poly, as_size, bounds, is_ragged, maximum, minimum, power
-from cospan.types.tensors import NatType, ScalarType, TensorType, Type, WeakType, bool_, f64, i64
+from cospan.types.tensors import NatType, ScalarType, TensorType, Type, WeakType, bool_, c128, f64, i64
 
 Ratio = tuple[Size, Size]
 
@@ -221,3 +222,18 @@ def _whole(use: Use, x: Type) -> Type:
     if tensor.dtype.is_float:
         use.operands = [f64]  # Python rounds its own floats.
     return WeakType(i64)
+
+
+@primitive("as_number", 1)
+def _as_number(use: Use, x: Type) -> Type:
+    """A scalar as a Python float, int or bool whose value is known only at run time, as from `x.item()`."""
+    tensor = as_tensor(x)
+    need_rank(tensor.shape)
+    if tensor.shape:
+        raise Mismatch(f"needs a scalar, but gets {x}")
+    dtype = need_dtype(tensor.dtype)
+    if tensor.dialects:
+        raise Mismatch(f"cannot make a Python number of {x}")
+    if dtype.is_complex:
+        return WeakType(c128)
+    return ScalarType() if dtype.is_float else WeakType(bool_ if dtype is bool_ else i64)

@@ -109,10 +109,14 @@ class _Search:
         atoms = ring.factors(poly)
         compound = [atom for atom in atoms if atom.kind >= FLOOR]
         independent = not compound and len(atoms) == sum(len(monomial) for monomial, _ in poly)
-        if independent or self.steps <= 0:
+        limited = [atom for atom in atoms if atom.limit is not None]
+        if (independent and not limited) or self.steps <= 0:
             return plain
         self.steps -= 1
         try:
+            if limited and not compound:
+                found = self._within_limit(poly, limited)
+                return _best(plain, self._over_symbols(poly, atoms) if found is None else found)
             if not compound:
                 return _best(plain, self._over_symbols(poly, atoms))
             # Splitting into cases loses least while the other atoms are still whole, so it goes first.
@@ -128,6 +132,16 @@ class _Search:
                 return None
             bounds.append(bound)
         return min(bounds)
+
+    def _within_limit(self, poly: Poly, limited: list[Atom]) -> int | None:
+        """The innermost index goes first, since its limit may name the others."""
+        atom = max(limited, key=lambda each: len(ring.limiting_atoms(each.limit or ring.ZERO)))
+        cofactors = ring.by_power(poly, atom)
+        if len(cofactors) != 2:
+            return None
+        ends = [cofactors[0], ring.evaluate_at(cofactors, atom.limit or ring.ZERO)]
+        sign = _sign(cofactors[1])
+        return self.least(ends[sign < 0]) if sign else self._worst(ends)
 
     def _over_symbols(self, poly: Poly, atoms: list[Atom]) -> int | None:
         for atom in atoms:

@@ -282,6 +282,13 @@ def as_size(poly: Poly) -> Size:
     return dim
 
 
+def limited(name: str, limit: Size | None) -> Dim:
+    """A symbol that lies between 0 and another size, as a loop's index does. Claims may use that."""
+    if limit is None:
+        return Dim(name)
+    return _as_symbol(ring.intern(SYMBOL, str(Dim(name)), (), 0, None, as_poly(limit)))
+
+
 def is_ragged(size: object) -> bool:
     """Whether the size varies from row to row. `sum(j0)` does not."""
     return isinstance(size, RaggedDim)

@@ -19,7 +19,9 @@ _USUAL_SIZES = (720720, 1, 0)
 def contradict(conditions: tuple[Condition, ...]) -> bool:
     """Whether it is proved that no sizes meet them all."""
     try:
-        if any(_hold_near(size, conditions) for size in _USUAL_SIZES):
+        symbols = (dim for condition in conditions for dim in condition.symbols)
+        has_limits = any(atom.limit is not None for dim in symbols for atom in ring.factors(dim.poly))
+        if not has_limits and any(_hold_near(size, conditions) for size in _USUAL_SIZES):
             return False
         return _Search().refutes([ring.scale(as_poly(condition.excess), -1) for condition in conditions])
     except CheckError:  # A step went past the limits on polynomials.
@@ -55,7 +57,8 @@ class _Search:
         self.cases = _MAX_CASES
 
     def refutes(self, rows: list[Poly]) -> bool:
-        atoms = list(dict.fromkeys(atom for row in rows for atom in ring.nested_atoms(row)))
+        atoms = list(dict.fromkeys(atom for row in rows for atom in ring.limiting_atoms(row)))
+        rows = [*rows, *(ring.subtract(a.limit, ring.of_atom(a)) for a in atoms if a.limit is not None)]
         for atom in atoms:
             if atom.kind == FLOOR and (interval(atom.operands[1])[0] or 0) > 0:
                 rest = ring.subtract(atom.operands[0], ring.multiply(atom.operands[1], ring.of_atom(atom)))

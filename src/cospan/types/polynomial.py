@@ -36,9 +36,31 @@ ONE: Poly = (((), 1),)
 class Atom:
     """A factor that the ring operations cannot look into. Interned, so equal atoms are one object."""
 
-    __slots__ = ("__weakref__", "depth", "hi", "key", "kind", "lo", "name", "operands", "ragged", "weight")
+    __slots__ = (
+        "__weakref__",
+        "depth",
+        "hi",
+        "key",
+        "kind",
+        "limit",
+        "lo",
+        "name",
+        "operands",
+        "ragged",
+        "weight",
+    )
 
-    def __init__(self, kind: int, name: str, operands: tuple[Poly, ...], lo: int | None, hi: int | None):
+    def __init__(
+        self,
+        kind: int,
+        name: str,
+        operands: tuple[Poly, ...],
+        lo: int | None,
+        hi: int | None,
+        limit: Poly | None,
+    ):
+        self.limit = limit
+        """What a symbol that is bound at run time, such as a loop's index, never exceeds."""
         self.kind, self.name, self.operands, self.lo, self.hi = kind, name, operands, lo, hi
         inner = [atom for operand in operands for atom in factors(operand)]
         self.depth: int = 1 + max(atom.depth for atom in inner) if inner else 0
@@ -49,26 +71,34 @@ class Atom:
         if self.weight > MAX_WEIGHT:
             raise too_large(f"has more than {MAX_WEIGHT} parts")
         declared = () if operands else (lo, -1 if hi is None else hi)
-        self.key: tuple[Any, ...] = (kind, name, declared, tuple(map(sort_key, operands)))
+        parts = operands if limit is None else (limit,)
+        self.key: tuple[Any, ...] = (kind, name, declared, tuple(map(sort_key, parts)))
 
     def __lt__(self, other: Atom) -> bool:
         return self.key < other.key
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return intern, (self.kind, self.name, self.operands, self.lo, self.hi)
+        return intern, (self.kind, self.name, self.operands, self.lo, self.hi, self.limit)
 
 
 _atoms: weakref.WeakValueDictionary[tuple[Any, ...], Atom] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
 
 
-def intern(kind: int, name: str, operands: tuple[Poly, ...], lo: int | None, hi: int | None) -> Atom:
+def intern(
+    kind: int,
+    name: str,
+    operands: tuple[Poly, ...],
+    lo: int | None,
+    hi: int | None,
+    limit: Poly | None = None,
+) -> Atom:
     """The one atom with these parts. The bounds of a compound atom follow from its operands."""
-    identity = (kind, operands) if operands else (kind, name, lo, hi)
+    identity = (kind, operands) if operands else (kind, name, lo, hi, limit)
     with _interning:
         atom = _atoms.get(identity)
         if atom is None:
-            atom = _atoms[identity] = Atom(kind, name, operands, lo, hi)
+            atom = _atoms[identity] = Atom(kind, name, operands, lo, hi, limit)
         return atom
 
 
@@ -237,3 +267,11 @@ def _without(monomial: Monomial, factor: Monomial) -> Monomial | None:
             return None
         rest.remove(atom)
     return tuple(rest)
+
+
+def limiting_atoms(poly: Poly) -> list[Atom]:
+    """The atoms at any depth, with those in the limits of its symbols."""
+    found = list(dict.fromkeys(nested_atoms(poly)))
+    for atom in found:
+        found += [each for each in dict.fromkeys(nested_atoms(atom.limit or ZERO)) if each not in found]
+    return found

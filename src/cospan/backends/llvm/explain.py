@@ -39,6 +39,8 @@ class Explanation:
     seconds: float | None
     rules: Mapping[str, int]
     """How often each rule of the optimiser fired, before any kernel was made."""
+    inlined: int = 0
+    """How many primitives are written out in the loops around them, and are in no kernel."""
 
     def __repr__(self) -> str:
         launches = [kernel.launches for kernel in self.kernels if not kernel.is_external]
@@ -49,6 +51,8 @@ class Explanation:
             f"{counted(self.boxes, 'primitive')} in {sum(launches)} launch{'es' * (sum(launches) != 1)} of "
             f"{counted(len(launches), 'kernel')}{callbacks}; {timing}"
         ]
+        if self.inlined:
+            lines.append(f"loops      {counted(self.inlined, 'primitive')} inlined, with no launch")
         if self.rules:
             lines.append("optimiser  " + ", ".join(f"{rule} x{count}" for rule, count in self.rules.items()))
         for number, kernel in enumerate(self.kernels, 1):
@@ -80,7 +84,8 @@ def explain(
             share = seconds * sum(ticks[number] for number in numbers) / max(sum(ticks), 1)
         reports.append(_report(work[numbers[0]][1], boxes, len(numbers), share, isinstance(code, Op)))
     computed = {box for _, stages in work for stage in stages for box in stage}
-    return Explanation(tuple(reports), len(computed), seconds, rules)
+    inlined = {box for stages in plan.inlined for stage in stages for box in stage}
+    return Explanation(tuple(reports), len(computed | inlined), seconds, rules, len(inlined))
 
 
 def _report(

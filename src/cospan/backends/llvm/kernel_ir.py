@@ -144,6 +144,14 @@ class Formula(NamedTuple):
         """Where the tensor lies, if it is only a load."""
         return self.code[0].views[0] if len(self.code) == 1 and self.code[0].kind == "load" else None
 
+    @property
+    def affine(self) -> View | None:
+        """The offset and the strides of an i64 tensor whose elements are sizes."""
+        (only, *others), zeros = self.code, (0,) * len(self.shape)
+        if others or only.dtype != i64 or only.kind not in ("index", "literal"):
+            return None
+        return only.views[0] if only.views else View(None, i64, only.number, zeros)
+
     def mapped(self, shape: Shape, change: Callable[[View], View]) -> "Formula":
         return Formula(shape, mapped(self.code, change), self.boxes)
 

@@ -107,6 +107,8 @@ class Group(NamedTuple):
 
     outer: Shape
     stages: tuple[Stage, ...]
+    is_inline: bool = False
+    """Whether its stages are written out in the loop around them, where a launch would cost more."""
 
 
 class Read(NamedTuple):

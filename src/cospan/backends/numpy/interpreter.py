@@ -267,6 +267,7 @@ def _locate(error: IndexError | ValueError, call: _Call) -> None:
         raise np.linalg.LinAlgError(located(str(error), call.node.origin)) from None
     if not call.several and not call.node.op.operation.is_users:
         kind = IndexError if isinstance(error, IndexError) else ValueError
+        kind = type(error) if call.node.op.kind == "guard" else kind
         raise kind(located(str(error), call.node.origin)) from None
 
 
@@ -311,6 +312,14 @@ def _while_loop(node: Node, outer: Interpreter) -> Function:
     return run
 
 
+def _with_size(node: Node, outer: Interpreter) -> Function:
+    @functools.lru_cache(_MAX_ROW_BODIES)
+    def body(size: int) -> Interpreter:
+        return Interpreter(node.bodies[0], {**outer.sizes, node.op["symbol"]: size})
+
+    return lambda size, *args: body(int(size)).run(args)
+
+
 def _each_row(node: Node, outer: Interpreter) -> Function:
     # Apart from where it cuts its arguments, a body is the same for all rows of one length.
     (body,), names = node.bodies, [str(symbol) for symbol in node.op["symbols"]]
@@ -344,6 +353,7 @@ CONTROL: dict[str, Callable[[Node, Interpreter], Function]] = {
     "cond": _cond,
     "scan": _scan,
     "while_loop": _while_loop,
+    "with_size": _with_size,
     "each_row": _each_row,
 }
 """For each kind of node with bodies, what makes its function."""

@@ -139,6 +139,13 @@ def _cond(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequen
     return current().add(node.op.replace(if_true=yes, if_false=no), args)
 
 
+def _with_size(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
+    if mapped[0]:
+        return _row_by_row(node, args, mapped)
+    (body,) = node.bodies
+    return current().add(node.op.replace(body=_graph(body, mapped[1:], size, _every(body))), args)
+
+
 def _carried(node: Node, mapped: Flags) -> Flags:
     """A carry needs the batch's axis from the start if any round gives it one."""
     return around_loop(mapped, node.op["carries"], lambda flags: _reached(node.bodies[-1], flags))
@@ -206,6 +213,7 @@ _WITH_BODIES = {
     "cond": _cond,
     "scan": _scan,
     "while_loop": _while_loop,
+    "with_size": _with_size,
     "stop_gradient": _stop_gradient,
     **dict.fromkeys(CUSTOM, _custom),
 }

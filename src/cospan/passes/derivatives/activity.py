@@ -120,6 +120,8 @@ def _backwards(body: Program, outputs: Flags) -> Flags:
 
 def _varied_outputs(node: Node, inputs: Flags) -> Flags:
     body = node.bodies[-1]
+    if node.op.kind == "with_size":
+        return _forwards(body, inputs[1:])
     if node.op.kind == "cond":
         return either(*(_forwards(branch, inputs[1:]) for branch in node.bodies))
     if node.op.has(Trait.CONTROL):
@@ -131,6 +133,8 @@ def _varied_outputs(node: Node, inputs: Flags) -> Flags:
 
 def _useful_inputs(node: Node, outputs: Flags) -> Flags:
     body = node.bodies[-1]
+    if node.op.kind == "with_size":
+        return (False, *_backwards(body, outputs))
     if node.op.kind == "cond":
         return (False, *either(*(_backwards(branch, outputs) for branch in node.bodies)))
     if node.op.has(Trait.CONTROL):

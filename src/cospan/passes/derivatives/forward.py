@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cospan.frontend import control
-from cospan.frontend.wire import Wire, current, inline
+from cospan.frontend.wire import Wire, current, emit_many, inline
 from cospan.graph.hypergraph import Graph
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
@@ -93,6 +93,12 @@ def _cond(node: Node, args: Sequence[Wire], given: Tangents, inputs: Flags, outp
     return _apart(control.cond(args[0], lambda: inline(yes, operands), lambda: inline(no, operands)), outputs)
 
 
+def _with_size(node: Node, args: Sequence[Wire], given: Tangents, inputs: Flags, outputs: Flags) -> Pushed:
+    graph = _tangent_graph(node.bodies[0], inputs[1:], outputs)
+    operands = [*args, *filled(given, [x.type for x in args], inputs)]
+    return _apart(emit_many("with_size", *operands, **node.op.attrs | {"body": graph}), outputs)
+
+
 def _scan(node: Node, args: Sequence[Wire], given: Tangents, inputs: Flags, outputs: Flags) -> Pushed:
     carries = node.op["carries"]
     stop = carries + node.op["sequences"]
@@ -126,4 +132,4 @@ def _while_loop(node: Node, args: Sequence[Wire], given: Tangents, inputs: Flags
     return _apart(results, outputs)
 
 
-_WITH_BODIES = {"cond": _cond, "scan": _scan, "while_loop": _while_loop}
+_WITH_BODIES = {"cond": _cond, "scan": _scan, "while_loop": _while_loop, "with_size": _with_size}

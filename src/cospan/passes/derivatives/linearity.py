@@ -42,7 +42,7 @@ def degrees(program: Program, inputs: Sequence[Degree]) -> list[Degree]:
 
 def _results(node: Node, args: list[Degree]) -> list[Degree]:
     kind = node.op.kind
-    if kind == "cond" and not _varies(args[0]):
+    if kind in ("cond", "with_size") and not _varies(args[0]):
         return list(map(_sum, *(degrees(branch, args[1:]) for branch in node.bodies)))
     if kind in ("scan", "while_loop"):
         carries = node.op["carries"]

@@ -14,10 +14,11 @@ from cospan.ir.structure import call_op
 from cospan.library.basics import cast, dtype_of, moved, positions, shape_of, widened
 from cospan.passes.derivatives.activity import active_in_body, flags_of, loop_activity, maskable, maskable_in
 from cospan.passes.derivatives.custom import CUSTOM, apply_rule
-from cospan.passes.derivatives.halves import Halves, Pullback, split
+from cospan.passes.derivatives.halves import Halves, Pullback, pruned, split
 from cospan.passes.derivatives.nodes import (
     definition_context,
     emit_again,
+    graph_of,
     is_transparent,
     primitive_context,
     program_of,
@@ -221,7 +222,10 @@ def _definition(
 
 
 def _cond(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, masked: bool) -> Recorded:
-    """The backward branch runs its forward half again, so nothing is saved for the branch not taken."""
+    """The backward branch runs its forward half again, so nothing is saved for the branch not taken.
+
+    So does the body of a `with_size`, whose values may have sizes that mean nothing outside it.
+    """
     pred, *operands = args
 
     def pullback(cotangents: Tangents) -> Terms:
@@ -233,7 +237,11 @@ def _cond(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, maske
             results = inline(halves.backward, [*(known[place] for place in halves.needs), *arriving])
             return filled(spread(results, halves.gives), [x.type for x in operands], inputs[1:])
 
-        pulled = control.cond(pred, lambda: branch(node.bodies[0]), lambda: branch(node.bodies[1]))
+        if node.op.kind == "with_size":
+            symbol, limit = node.op["symbol"], node.op["limit"]
+            pulled = control.with_size(pred, lambda size: branch(node.bodies[0]), symbol, limit)
+        else:
+            pulled = control.cond(pred, lambda: branch(node.bodies[0]), lambda: branch(node.bodies[1]))
         return enumerate(spread(pulled, inputs))
 
     return emit_again(node, args), pullback
@@ -297,8 +305,26 @@ def _scan(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, maske
 
 
 def _while_loop(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, masked: bool) -> Recorded:
-    cause = "cannot go backwards through a while_loop, whose number of rounds is not known"
-    raise refusal(node, f"{cause}: loop with cs.scan, use cs.jvp, or give it a rule with cs.custom_vjp")
+    """With a bound it is a scan, whose rounds do nothing once the test has failed."""
+    if (steps := node.op["max_steps"]) is None:
+        cause = "cannot go backwards through a while_loop, whose number of rounds is not known"
+        bounded = "give cs.while_loop max_steps=, write a for loop with break, loop with cs.scan"
+        raise refusal(node, f"{cause}: {bounded}, use cs.jvp, or give it a rule with cs.custom_vjp")
+    (test, body), carries = map(graph_of, node.bodies), node.op["carries"]
+
+    def as_scan(*wires: Wire) -> list[Wire]:
+        def step(carry: list[Wire], _: Wire) -> tuple[list[Wire], None]:
+            operands = [*carry, *wires[carries:]]
+            return control.cond(*inline(test, operands), lambda: inline(body, operands), lambda: carry), None
+
+        return list(control.scan(step, list(wires[:carries]), positions(steps))[0])
+
+    types = [x.type for x in args]
+    program = program_of(pruned(as_scan, types), types)
+    tape = Tape(
+        program, args, active_in_body(program, inputs, outputs), (), maskable_in(node, program, masked)
+    )
+    return tape.outputs, lambda cotangents: enumerate(tape.pull(cotangents, program.inputs))
 
 
-_CONTROL = {"cond": _cond, "scan": _scan, "while_loop": _while_loop}
+_CONTROL = {"cond": _cond, "scan": _scan, "while_loop": _while_loop, "with_size": _cond}

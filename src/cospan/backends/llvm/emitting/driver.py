@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 from cospan.backends.llvm import frame
 from cospan.backends.llvm.emitting.kernels import emit_kernel
+from cospan.backends.llvm.emitting.loops import emit_loops
+from cospan.backends.llvm.emitting.points import Nest
 from cospan.backends.llvm.emitting.sizes import WORD, call_python, emit_size, pointer_at, set_word, word_at
 from cospan.backends.llvm.emitting.trampoline import TRAMPOLINE_LIBRARY
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Int, Unit
 from cospan.backends.llvm.runtime.ir import I32, I64, PTR, VOID
 from cospan.backends.llvm.runtime.target import Target
-from cospan.backends.llvm.scheduling.plan import Action, Choice, Fetch, Invoke, Loop, Plan, Run, Test
+from cospan.backends.llvm.scheduling.plan import Action, Choice, Fetch, Inline, Invoke, Loop, Plan, Run, Test
+from cospan.backends.llvm.views import Buffer
 from cospan.types.dims import Size
 
 DRIVER = "driver"
 _UNIT_INSTRUCTIONS = 300
+_ROUNDS = 4096
+_CELL = 16
 
 
 def kernel_name(number: int) -> str:
@@ -38,8 +44,14 @@ def emit_units(plan: Plan, target: Target | None = None) -> Iterator[Unit]:
         if unit.instruction_count >= _UNIT_INSTRUCTIONS:
             yield unit
             unit = Unit(target)
+    if plan.inlined:
+        if unit.instruction_count:
+            yield unit
+        unit = Unit(target)
+        unit.has_scalar_loops = True
     unit.imports.add(TRAMPOLINE_LIBRARY)
-    _Driver(unit, plan).emit()
+    launcher = _define_launcher(unit)
+    _Driver(unit.function(DRIVER, I64, [PTR], export=True), plan, launcher).emit()
     yield unit
 
 
@@ -73,44 +85,93 @@ def _define_launcher(unit: Unit) -> ir.Function:
     return b.function
 
 
+def _all(actions: Sequence[Action]) -> Iterator[Action]:
+    for action in actions:
+        yield action
+        if isinstance(action, Loop | Choice):
+            yield from _all(action.body if isinstance(action, Loop) else [*action.if_true, *action.if_false])
+
+
+def _buffers(actions: Sequence[Action]) -> list[Buffer]:
+    found: list[Buffer] = []
+    for action in _all(actions):
+        if isinstance(action, Inline):
+            found += [buffer for stage in action.stages for buffer in stage.touched]
+        elif isinstance(action, Fetch):
+            found.append(action.buffer)
+    return list(dict.fromkeys(found))
+
+
 class _Driver:
-    def __init__(self, unit: Unit, plan: Plan) -> None:
-        self.plan = plan
-        self.launcher = _define_launcher(unit)
-        self.b = unit.function(DRIVER, I64, [PTR], export=True)
-        (self.registers,) = self.b.args
-        self.polled = self.b.variable(_ticks(self.b) if plan.has_loops else 0)
+    """Writes actions into one function: the driver itself, or that of a nest of loops."""
+
+    def __init__(self, b: Builder, plan: Plan, launcher: ir.Function | None) -> None:
+        self.b, self.plan, self.launcher, self.registers = b, plan, launcher, b.args[0]
+        self.pointers: dict[Buffer, ir.Value] = {}
+        self.symbols: dict[str, Index] = {}
+        """In a nest, symbols are never written to the frame."""
+        self.clock: ir.Value = b.args[1] if launcher is None else b.stack(2 * WORD)
+        """When signals were last looked for, and how many rounds may pass before the time is read again."""
 
     def emit(self) -> None:
+        if self.plan.has_loops:
+            set_word(self.b, self.clock, 0, _ticks(self.b))
+            set_word(self.b, self.clock, 1, _ROUNDS)
         self._actions(self.plan.actions, None)
         self.b.ret(I64(0))
 
-    def _symbol(self, name: str) -> Int:
+    def _symbol(self, name: str) -> Index:
+        if name in self.symbols:
+            return self.symbols[name]
         return word_at(self.b, self.registers, self.plan.registers[name])
 
     def _bind(self, name: str, value: Index) -> None:
-        set_word(self.b, self.registers, self.plan.registers[name], value)
+        if self.launcher is None:
+            self.symbols[name] = value
+        else:
+            set_word(self.b, self.registers, self.plan.registers[name], value)
+
+    def _base(self, buffer: Buffer) -> ir.Value:
+        if buffer not in self.pointers and buffer.role == "scratch":
+            self.pointers[buffer] = self.b.stack(_CELL)
+        return self.pointers.get(buffer) or pointer_at(self.b, self.registers, buffer.position)
+
+    def _nest(self, loop: Loop) -> None:
+        """A function of its own tells LLVM that no two buffers overlap, so values can stay in registers."""
+        b, buffers = self.b, _buffers([loop])
+        inner = b.unit.function(f"nest{loop.status}", I64, [PTR] * (2 + len(buffers)))
+        inner.function.parameters = [f"ptr noalias {arg.text}" for arg in inner.args]
+        nest = _Driver(inner, self.plan, None)
+        nest.pointers = dict(zip(buffers, inner.args[2:], strict=True))
+        nest._loop(loop, is_outermost=True)
+        inner.ret(I64(0))
+        status = b.call_with(inner.function, self.registers, self.clock, *map(self._base, buffers))
+        with b.if_then(b.icmp("!=", status, I64(0)), likely=False):
+            b.ret(status)
 
     def _size(self, size: Size) -> Index:
         return emit_size(self.b, size, self._symbol)
 
     def _is_true(self, name: str) -> ir.Value:
-        return self.b.not_(self.b.equal(self._symbol(name), 0))
+        return self.b.icmp("!=", self.b.i64(self._symbol(name)), I64(0))
 
     def _actions(self, actions: Sequence[Action], leave_unless: Callable[[ir.Value], None] | None) -> None:
         b = self.b
         for action in actions:
             if isinstance(action, Run):
+                assert self.launcher is not None
                 b.call_with(self.launcher, self.registers, action.word, action.launches)
+            elif isinstance(action, Inline):
+                for stage in action.stages:
+                    emit_loops(Nest(b, stage, cache(self._size), self._base))
             elif isinstance(action, Invoke):
                 self._invoke(action)
             elif isinstance(action, Fetch):
-                words = pointer_at(b, self.registers, action.register)
-                self._bind(action.symbol, word_at(b, words, self._size(action.offset)))
+                self._bind(action.symbol, word_at(b, self._base(action.buffer), self._size(action.offset)))
             elif isinstance(action, Test):
                 self._test(action)
             elif isinstance(action, Loop):
-                self._loop(action)
+                (self._nest if action.is_nest and self.launcher else self._loop)(action)
             elif isinstance(action, Choice):
                 branches = b.if_else(self._is_true(action.symbol))
                 for branch, body in zip(branches, (action.if_true, action.if_false), strict=True):
@@ -143,28 +204,52 @@ class _Driver:
                 set_word(b, self.registers, frame.DETAILS + position, self._size(detail))
             b.ret(I64(test.status))
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: Loop, is_outermost: bool = False) -> None:
         b = self.b
         if loop.times is None:
             with b.repeat() as leave_unless:
                 self._actions(loop.body, leave_unless)
-                self._poll(loop.status)
-        else:
-            with b.loop(0, self._size(loop.times)) as counter:
+                self._count(loop.status, 1)
+            return
+        times = b.i64(self._size(loop.times))
+        with b.if_then(b.icmp(">", times, I64(0))), ExitStack() as loops:
+            self._actions(loop.tests, None)
+            start: Index = 0
+            stop = b.index(times)
+            # An innermost loop is left plain, for LLVM to vectorise. Its rounds are counted in bulk.
+            is_plain = self.launcher is None and not any(isinstance(each, Loop) for each in _all(loop.body))
+            if is_plain and is_outermost:
+                start = loops.enter_context(b.loop(0, stop, _ROUNDS))
+                stop = b.least(start + _ROUNDS, stop)
+            with b.carrying(start, stop, 1, []) as (counter, _):
                 self._bind(loop.counter, counter)
                 self._actions(loop.body, None)
-                self._poll(loop.status)
+                if not is_plain:
+                    self._count(loop.status, 1)
+            if is_plain:
+                self._count(loop.status, stop - start)
+
+    def _count(self, status: int, rounds: Index) -> None:
+        """Reading the clock would take longer than a round of a nest does."""
+        b = self.b
+        if self.launcher is not None:
+            self._poll(status)
+            return
+        set_word(b, self.clock, 1, left := word_at(b, self.clock, 1) - rounds)
+        with b.if_then(left <= 0, likely=False):
+            set_word(b, self.clock, 1, _ROUNDS)
+            self._poll(status)
 
     def _poll(self, status: int) -> None:
         """Lets Python's signal handlers run a few dozen times a second, so that Ctrl-C stops a loop."""
         b = self.b
         # x86 counts cycles. Arm's counter runs at 24 MHz to 1 GHz.
         interval = 1 << (26 if b.target.triple.startswith("x86") else 22)
-        waited = _ticks(b) - self.polled.get()
+        waited = _ticks(b) - word_at(b, self.clock, 0)
         with b.if_then(b.icmp(">", waited, I64(interval), signed=False), likely=False):
             held = call_python(b, self.registers, "PyGILState_Ensure", I32)
             raised = call_python(b, self.registers, "PyErr_CheckSignals", I32)
             call_python(b, self.registers, "PyGILState_Release", VOID, held)
             with b.if_then(b.icmp("!=", raised, I32(0))):
                 b.ret(I64(-status))
-            self.polled.set(_ticks(b))
+            set_word(b, self.clock, 0, _ticks(b))

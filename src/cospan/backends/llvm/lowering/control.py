@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from cospan.backends.llvm.kernel_ir import Formula, load
+from cospan.backends.llvm.lowering import affine
+from cospan.backends.llvm.lowering.demand import updated_operands
 from cospan.backends.llvm.lowering.scope import Scope
 from cospan.backends.llvm.steps import Branch, Failure, LeaveUnless, Read, Repeat
 from cospan.backends.llvm.views import Buffer, whole
-from cospan.ir.program import Node
+from cospan.ir.program import Node, substituted
 from cospan.ops.assertions import ERRORS
-from cospan.types.dims import Size, maximum
+from cospan.types.dims import Size, as_poly, as_size, maximum
+from cospan.types.polynomial import MAX, as_atom
 from cospan.types.tensors import i64
 
 
@@ -32,12 +35,38 @@ def _item(sequence: Formula, position: Size) -> Formula:
 def cond(scope: Scope, node: Node) -> list[Formula]:
     predicate, *args = (scope.wires[wire] for wire in node.inputs)
     symbol, results = scope.read(predicate), _results(scope, node)
+    given = list(args)
+    for result, port in zip(results, updated_operands(node)):
+        # What a branch may update is carried through it, as through a loop, so that it stays in place.
+        if (
+            port
+            and result.shape
+            and args[port - 1] is given[port - 1]
+            and args[port - 1].shape == result.shape
+        ):
+            _start(scope, [args[port - 1]], [result])
+            (args[port - 1],) = _loads([result])
     branches = []
     for body in node.bodies:
         inner = scope.inner()
         branches.append(inner.finish(inner.run(body, args), results))
     scope.steps.append(Branch(symbol, *branches))
     return _loads(results)
+
+
+def with_size(scope: Scope, node: Node) -> list[Formula]:
+    """Each use of a body gets a symbol of its own, unless the value is a size already."""
+    value, *args = (scope.wires[wire] for wire in node.inputs)
+    size = value.affine.offset if value.affine else scope.bind(value, node.op["limit"])
+    results = scope.run_inside(substituted(node.bodies[0], {node.op["symbol"]: size}), args)
+    return [result._replace(shape=type.shape) for result, type in zip(results, node.types)]
+
+
+def _unclamped(count: Size) -> Size:
+    """Inside a loop, its `max(n, 0)` rounds are `n`."""
+    atom = as_atom(as_poly(count))
+    parts = [part for part in atom.operands if part] if atom and atom.kind == MAX else []
+    return as_size(parts[0]) if len(parts) == 1 else count
 
 
 def scan(scope: Scope, node: Node) -> list[Formula]:
@@ -48,7 +77,8 @@ def scan(scope: Scope, node: Node) -> list[Formula]:
     carries, stacks = results[:carried], results[carried:]
     _start(scope, operands[:carried], carries)
 
-    count, counter = operands[carried].shape[0], scope.lowering.symbol()
+    count = operands[carried].shape[0]
+    counter = scope.lowering.size(_unclamped(count) - 1)
     position = count - 1 - counter if node.op["reverse"] else counter
     inner = scope.inner()
     items = [_item(sequence, position) for sequence in operands[carried:varying]]
@@ -77,9 +107,13 @@ def while_loop(scope: Scope, node: Node) -> list[Formula]:
 def guard(scope: Scope, node: Node) -> list[Formula]:
     """Passes a value on, and fails unless all of its flags are true."""
     value, fits = (scope.wires[wire] for wire in node.inputs)
-    least, _, early = scope.extremes(fits.cast(i64))
     message = node.op["message"].replace("{", "{{").replace("}", "}}")
-    scope.require(1, least, Failure(ERRORS[node.op["error"]], message, (), node.origin), early)
+    failure = Failure(ERRORS[node.op["error"]], message, (), node.origin)
+    if sizes := affine.ordered(fits):
+        scope.require_of_sizes(*sizes, failure)
+    elif fits.code[-1].kind != "literal" or not fits.code[-1].number:
+        least, _, early = scope.extremes(fits.cast(i64))
+        scope.require(1, least, failure, early)
     return [value]
 
 

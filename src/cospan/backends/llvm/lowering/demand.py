@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
+from cospan.support.caches import memoized
 
 _REARRANGING = frozenset({"reshape", "transpose", "broadcast_to"})
 """The changes of layout that read every element of their operand."""
@@ -20,10 +21,14 @@ class Demand(NamedTuple):
     """Wires that something reads from memory."""
     orders: dict[int, tuple[int, ...]]
     """Wires that are only used transposed, with the order of axes that spares a copy."""
+    last: dict[int, int]
+    """The position in `nodes` of each wire's last reader. The outputs are read after them all."""
+    patches: set[int]
+    """Updated slices that are only written back, as the row is in `a[i, j] = x`."""
 
 
 def demand_of(program: Program) -> Demand:
-    demand = Demand([], set(), set(), {})
+    demand = Demand([], set(), set(), {}, {}, set())
     stage: dict[int, int] = {}
     users: dict[int, list[Node | None]] = defaultdict(list)
 
@@ -39,6 +44,10 @@ def demand_of(program: Program) -> Demand:
             continue
         demand.nodes.append(node)
         kind, wire, ends_in = node.op.kind, node.outputs[0], position
+        if kind in ("update_slice", "reshape") and len(users[wire]) == 1 and (user := users[wire][0]):
+            is_written = user.op.kind == "update_slice" and user.inputs[1] == wire
+            if is_written or (user.op.kind == "reshape" and user.outputs[0] in demand.patches):
+                demand.patches.add(wire)
         order = _order_wanted(kind, wire, users)
         if order is not None:
             demand.orders[wire] = order
@@ -63,6 +72,8 @@ def demand_of(program: Program) -> Demand:
             # Indices are read twice: to check them, and to follow them.
             use(operand, node, _SEVERAL if port == 1 and kind in ("gather", "scatter") else ends_in)
     demand.nodes.reverse()
+    demand.last.update((wire, at) for at, node in enumerate(demand.nodes) for wire in node.inputs)
+    demand.last.update(dict.fromkeys(program.outputs, len(demand.nodes)))
     return demand
 
 
@@ -78,3 +89,23 @@ def _order_wanted(kind: str, wire: int, users: dict[int, list[Node | None]]) -> 
         return axes
     reshaped = any(later and later.op.kind == "reshape" for later in users[user.outputs[0]])
     return axes if reshaped and axes and axes[-1] == last else None
+
+
+@memoized
+def updated_inputs(program: Program) -> list[int | None]:
+    """For each output, the port of the input that it is, or that it is an update of."""
+    ports: dict[int, int | None] = {wire: port for port, wire in enumerate(program.inputs)}
+    for node in program.steps:
+        for wire, port in zip(node.outputs, updated_operands(node)):
+            ports[wire] = None if port is None else ports.get(node.inputs[port])
+    return [ports.get(wire) for wire in program.outputs]
+
+
+def updated_operands(node: Node) -> list[int | None]:
+    """The same for the results of a node. They may stop short."""
+    if node.op.kind in ("update_slice", "scatter", "reshape", "guard"):
+        return [0]
+    if node.op.kind in ("cond", "with_size"):
+        sides = zip(*map(updated_inputs, node.bodies))
+        return [next((port + 1 for port in ports if port is not None), None) for ports in sides]
+    return list(range(node.op["carries"])) if node.op.kind in ("scan", "while_loop") else []

@@ -2,16 +2,19 @@
 
 import numpy as np
 
-from cospan.backends.llvm.kernel_ir import Formula, apply, literal, load, size_value, views_of
-from cospan.backends.llvm.lowering.scope import Scope, converted_view
+from cospan.backends.llvm.kernel_ir import Formula, apply, index, literal, load, size_value, views_of
+from cospan.backends.llvm.lowering.scope import Patch, Scope, converted_view
 from cospan.backends.llvm.steps import Failure
-from cospan.backends.llvm.views import Shape, View, replaced
+from cospan.backends.llvm.views import Shape, View, is_whole, replaced
 from cospan.ir.program import Node
-from cospan.types.dims import Size
+from cospan.types.claims import decide_at_most
+from cospan.types.dims import Dim, Size, maximum, minimum
 from cospan.types.tensors import bool_, i64, u64
 
 
-def _checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -> Formula:
+def _checked_indices(
+    scope: Scope, node: Node, indices: Formula, extent: Size, is_shared: bool = True
+) -> Formula:
     """The indices as i64s that count from the start. The program fails here if one is out of range."""
     shape = indices.shape
     if indices.dtype == u64:
@@ -24,9 +27,52 @@ def _checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -
     scope.require(greatest, extent - 1, Failure(IndexError, message, (greatest, extent), node.origin), early)
     negative = apply("less", bool_, indices, literal(0, i64, shape))
     wrapped = apply("where", i64, negative, apply("add", i64, indices, size_value(extent, shape)), indices)
+    if not is_shared:
+        return wrapped
     # Another thread may change the caller's array after the check: that must not become a wild access.
     last = size_value(extent - 1, shape)
     return apply("minimum", u64, wrapped.cast(u64), last.cast(u64)).cast(i64)
+
+
+def _position(scope: Scope, node: Node, index: Formula, extent: Size) -> Size:
+    """One index as a size that counts from the start. The program fails here if it is out of range."""
+    if index.affine is None:
+        if (index.code, extent) not in scope.positions:
+            held = load(scope.copy(index), ())  # It is read once, so no other thread can change it.
+            scope.positions[index.code, extent] = scope.bind(
+                _checked_indices(scope, node, held, extent, False), extent - 1
+            )
+        return scope.positions[index.code, extent]
+    at = index.affine.offset
+    message = f"index {{}} is out of bounds for axis {node.op['axis']} with size {{}}"
+    given = at + extent if node.op.attrs.get("lowered") else at
+    scope.require_of_sizes(at, extent - 1, Failure(IndexError, message, (at, extent), node.origin))
+    if decide_at_most(0, at):
+        return at
+    scope.require_of_sizes(-extent, at, Failure(IndexError, message, (given, extent), node.origin))
+    return at + extent * minimum(maximum(-at, 0), 1)
+
+
+def _stretch(scope: Scope, node: Node, source: Formula, indices: Formula) -> Formula | None:
+    """The gather as a slice, if it takes one position or evenly spaced ones."""
+    axis, shape, view = node.op["axis"], node.types[0].shape, indices.affine
+    extent = source.shape[axis]
+    if node.op["batch"] or 0 in (extent, *indices.shape):
+        return None
+    if not indices.shape and (view or scope.depth):
+        part = source.sliced(axis, _position(scope, node, indices, extent), 1)
+        return part.picking([other for other in range(len(source.shape)) if other != axis], shape)
+    if view is None or len(indices.shape) != 1 or not isinstance(step := view.strides[0], int):
+        return None
+    (count,), ends = indices.shape, (view.offset, view.offset + step * (indices.shape[0] - 1))
+    least, greatest = ends if step >= 0 else ends[::-1]
+    if not decide_at_most(0, least):
+        return None
+    message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
+    failure = Failure(IndexError, message, (greatest, extent), node.origin)
+    if not decide_at_most(greatest, extent - 1):  # With no indices, none is out of range.
+        scope.require_of_sizes(minimum(count, greatest - extent + 1), 0, failure)
+    return source.sliced(axis, view.offset, count, step)
 
 
 def _indexed(scope: Scope, node: Node, view: View, shape: Shape, indices: Formula) -> tuple[View, Formula]:
@@ -45,6 +91,11 @@ def _indexed(scope: Scope, node: Node, view: View, shape: Shape, indices: Formul
 def gather(scope: Scope, node: Node) -> list[Formula]:
     table, indices = node.inputs
     source = scope.wires[table]
+    if (part := _stretch(scope, node, source, scope.wires[indices])) is not None:
+        return [part]
+    if (sizes := source.affine) and not node.op["batch"]:  # Positions are computed, and never looked up.
+        base, displacement = _indexed(scope, node, sizes, source.shape, scope.wires[indices])
+        return [apply("add", i64, index(base.offset, base.strides, displacement.shape), displacement)]
     view = converted_view(source) or scope.settle(table)
     base, displacement = _indexed(scope, node, view, source.shape, scope.wires[indices])
     taken = apply("take", view.dtype, displacement, views=(base,)).cast(source.dtype)
@@ -61,6 +112,12 @@ def _apart_from(scope: Scope, formula: Formula, original: Formula) -> Formula:
 
 def scatter(scope: Scope, node: Node) -> list[Formula]:
     original, indices, updates = (scope.wires[wire] for wire in node.inputs)
+    if scope.depth and not indices.shape and original.view and is_whole(original.view, original.shape):
+        axis = node.op["axis"]
+        old = original.sliced(axis, _position(scope, node, indices, original.shape[axis]), 1)
+        new = updates.picking([*range(axis), None, *range(axis, len(updates.shape))], old.shape)
+        new = apply("add", old.dtype, old, new) if node.op["mode"] == "add" else new
+        return [_patched(scope, Patch(original, old.view, new, lambda: original))]
     indices, updates = _apart_from(scope, indices, original), _apart_from(scope, updates, original)
     target = scope.allocate(original.dtype, original.shape)
     base, displacement = _indexed(scope, node, target, original.shape, indices)
@@ -74,15 +131,46 @@ def scatter(scope: Scope, node: Node) -> list[Formula]:
 
 def update_slice(scope: Scope, node: Node) -> list[Formula]:
     original, update, position = (scope.wires[wire] for wire in node.inputs)
-    axis = node.op["axis"]
+    axis, shape = node.op["axis"], node.types[0].shape
     extent, length = original.shape[axis], update.shape[axis]
     start, _, early = scope.extremes(position.cast(i64))
     message = f"an update of length {{}} at {{}} is out of bounds for axis {axis} with size {{}}"
     failure = Failure(IndexError, message, (length, start, extent), node.origin)
-    scope.require(0, start, failure, early)
-    scope.require(start, extent - length, failure, early)
-    update = _apart_from(scope, update, original)
+    for low, high in (0, start), (start, extent - length):
+        if position.affine:
+            scope.require_of_sizes(low, high, failure)
+        else:
+            scope.require(low, high, failure, early)
+    if not position.affine and isinstance(start, Dim):
+        scope.bound.add(start)
+    inner = scope.patches.pop(node.inputs[1], None)
+    part = original.sliced(axis, start, length).view
+
+    def settle() -> Formula:
+        values = inner.settle() if inner else update
+        values = Formula(replaced(original.shape, axis, length), values.code, values.boxes | scope.box)
+        values = _apart_from(scope, values, original)
+        target = scope.copy(original)
+        scope.store(values, target.sliced(axis, start, length))
+        return load(target, shape)
+
+    if inner is None:
+        patch = Patch(original, part, update._replace(shape=replaced(original.shape, axis, length)), settle)
+    else:
+        patch = Patch(original, inner.region if inner.original.view == part else None, inner.values, settle)
+    if node.outputs[0] in scope.demand.patches:
+        scope.patches[node.outputs[0]] = patch
+        return [original]
+    if patch.region is None or original.view is None or not is_whole(original.view, original.shape):
+        return [settle()]
+    return [_patched(scope, patch)._replace(shape=shape)]
+
+
+def _patched(scope: Scope, patch: Patch) -> Formula:
+    """One store into a copy of a whole buffer, which copy elision then makes a store in place."""
+    original, region, values, _ = patch
+    assert region is not None
+    values = _apart_from(scope, values._replace(boxes=values.boxes | scope.box), original)
     target = scope.copy(original)
-    update = Formula(replaced(original.shape, axis, length), update.code, update.boxes | scope.box)
-    scope.store(update, target.sliced(axis, start, length))
-    return [load(target, node.types[0].shape)]
+    scope.store(values, region._replace(buffer=target.buffer))
+    return load(target, original.shape)

@@ -39,6 +39,7 @@ RULES: dict[str, Rule] = {
     "cond": control.cond,
     "scan": control.scan,
     "while_loop": control.while_loop,
+    "with_size": control.with_size,
     "guard": control.guard,
     "each_row": control.each_row,
 }

@@ -3,19 +3,21 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from cospan.backends.llvm import kernel_ir
 from cospan.backends.llvm.kernel_ir import Assembler, Code, Formula, Instruction, apply, cost, load, views_of
-from cospan.backends.llvm.lowering.demand import Demand, demand_of
+from cospan.backends.llvm.lowering.demand import Demand, demand_of, updated_operands
 from cospan.backends.llvm.lowering.in_place import Aliases
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import SYMBOL_PREFIX, Failure, Read, Require, Stage, Step, stage_of
-from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, whole
+from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, is_whole, whole
 from cospan.ir.program import Node, Program
-from cospan.types.dims import Dim, Size, bounds
+from cospan.types.claims import decide_at_most
+from cospan.types.dims import Dim, Size, bounds, limited, maximum, symbols
+from cospan.types.ranges import largest
 from cospan.types.tensors import DType, i64
 
 Rule = Callable[["Scope", Node], Sequence[Formula]]
@@ -28,6 +30,16 @@ MAX_VIEWS = 16
 _RECOMPUTED_COST = 3
 _HOISTED_COST = 10
 _LONG_ROW = 32
+UNLIMITED = 1 << 48
+
+
+class Patch(NamedTuple):
+    """A tensor that is not in memory yet: another one, with new values in a `region` of its buffer."""
+
+    original: Formula
+    region: View | None
+    values: Formula
+    settle: Callable[[], Formula]
 
 
 @dataclass
@@ -48,6 +60,12 @@ class Lowering:
     def symbol(self) -> Dim:
         return Dim(f"{SYMBOL_PREFIX}{next(self._numbers)}")
 
+    def size(self, limit: Size | None) -> Dim:
+        """A symbol that is known to lie between 0 and the limit wherever it is used."""
+        symbol = limited(str(self.symbol()), limit)
+        self.limits[str(symbol)] = UNLIMITED if limit is None else maximum(largest(limit, self.limits), 0)
+        return symbol
+
 
 class Scope:
     """Runs a program on formulas. A formula is computed into memory only when something needs that."""
@@ -57,7 +75,12 @@ class Scope:
         self.depth = depth
         self.steps: list[Step] = []
         self.wires: dict[int, Formula] = {}
-        self.demand = Demand([], set(), set(), {})
+        self.demand = Demand([], set(), set(), {}, {}, set())
+        self.position = 0
+        self.patches: dict[int, Patch] = {}
+        self.bound: set[Dim] = set()
+        """The symbols that steps of this scope bind, after its first checks."""
+        self.positions: dict[tuple[Code, Size], Dim] = {}
         self.box: frozenset[int] = frozenset()
         self.products: set[Buffer | None] = set()
         # Checks that need nothing computed here go first: they fail before any state is written,
@@ -73,15 +96,40 @@ class Scope:
     def run(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
         self.demand = demand_of(program)
         self.wires = dict(zip(program.inputs, inputs, strict=True))
-        for node in self.demand.nodes:
+        for position, node in enumerate(self.demand.nodes):
+            self.position = position
+            if node.op.kind not in ("reshape", "guard") and node.outputs[0] not in self.demand.patches:
+                self._read_before_updates(node)
             self.box = frozenset((len(self.lowering.boxes),))
             self.lowering.boxes.append(node)
             for wire, result in zip(node.outputs, self.lowering.rule(self, node), strict=True):
                 self.wires[wire] = result
-                if self._should_keep(wire, result):
+                if wire not in self.patches and self._should_keep(wire, result):
                     self.settle(wire)
         self.box = frozenset()
         return [self.wires[wire] for wire in program.outputs]
+
+    def run_inside(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
+        """Runs a body as a part of this scope."""
+        saved = self.demand, self.wires, self.patches, self.position, self.box
+        self.patches = {}
+        results = self.run(program, inputs)
+        self.demand, self.wires, self.patches, self.position, self.box = saved
+        return results
+
+    def _read_before_updates(self, node: Node) -> None:
+        """What is needed later of a tensor's parts is read now, so that the node can update it in place."""
+        for port in updated_operands(node):
+            old = None if port is None else self.wires[node.inputs[port]]
+            if old is None or old.view is None or not old.shape or not is_whole(old.view, old.shape):
+                continue
+            for wire, formula in list(self.wires.items()):
+                is_needed = self.demand.last.get(wire, -1) >= self.position + (not node.bodies)
+                if not is_needed or wire in self.patches or len(formula.shape) > len(old.shape):
+                    continue
+                is_part = not (formula.view and is_whole(formula.view, formula.shape))
+                if is_part and any(view.buffer is old.view.buffer for view in views_of(formula.code)):
+                    self.wires[wire] = load(self.copy(formula), formula.shape)
 
     def finish(self, results: Sequence[Formula] = (), targets: Sequence[Buffer] = ()) -> list[Step]:
         """The steps, ending with the results written to the targets, which the results may read."""
@@ -186,9 +234,12 @@ class Scope:
         key, only = (formula.shape, formula.code), formula.code[0]
         if not formula.shape and len(formula.code) == 1 and only.kind in ("index", "literal"):
             value = only.views[0].offset if only.views else only.number
-            return value, value, True
+            return value, value, self.is_early(value)
         if key not in self._extremes:
-            early = not any(view.buffer and self._is_local(view.buffer) for view in views_of(formula.code))
+            early = self.is_early(*formula.shape) and not any(
+                (view.buffer and self._is_local(view.buffer)) or not self.is_early(view.offset, *view.strides)
+                for view in views_of(formula.code)
+            )
             steps, self.steps = self.steps, self._first if early else self.steps
             self._extremes[key] = (*self._find_extremes(formula), early)
             self.steps = steps
@@ -213,7 +264,23 @@ class Scope:
         holds = isinstance(low, int) and isinstance(high, int) and low <= high
         if not holds and (low, high) not in self._required:
             self._required.add((low, high))
-            (self._first if early else self.steps).append(Require(low, high, failure))
+            is_first = early and self.is_early(low, high, *failure.details)
+            (self._first if is_first else self.steps).append(Require(low, high, failure))
+
+    def require_of_sizes(self, low: Size, high: Size, failure: Failure) -> None:
+        """For sizes that hold no unchecked symbol, so that their bounds can be trusted."""
+        if not decide_at_most(low, high):
+            self.require(low, high, failure, early=True)
+
+    def is_early(self, *sizes: Size) -> bool:
+        return not self.bound or all(self.bound.isdisjoint(symbols(size)) for size in sizes)
+
+    def bind(self, scalar: Formula, limit: Size | None) -> Dim:
+        """A size with the value of an i64, which has been tested to lie between 0 and the limit."""
+        symbol = self.lowering.size(limit)
+        self.steps.append(Read(symbol, self.in_memory(scalar)))
+        self.bound.add(symbol)
+        return symbol
 
     def _is_local(self, buffer: Buffer) -> bool:
         return buffer.role == "temporary" and buffer.depth == self.depth

@@ -5,6 +5,7 @@ import numpy as np
 from cospan.backends.llvm import kernel_ir
 from cospan.backends.llvm.elementwise import FUSED_ADD
 from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, literal, load
+from cospan.backends.llvm.lowering import affine
 from cospan.backends.llvm.lowering.scope import Scope
 from cospan.backends.llvm.lowering.weights import Owned
 from cospan.backends.llvm.steps import Failure
@@ -41,6 +42,8 @@ def elementwise(scope: Scope, node: Node) -> list[Formula]:
     operands = [scope.spread(wire, result.shape) for wire in node.inputs]
     if node.op.has(Trait.CONVERSION) and operands[0].dtype == result.dtype:
         return operands
+    if result.dtype == i64 and (sizes := affine.folded(kind, operands)):
+        return [sizes]
     if kind == "add" and scope.lowering.fast_math:
         kind = FUSED_ADD  # Never a subtraction, so that `x * s - max(x * s)` stays at most 0.
     elif kind == "power":
@@ -65,10 +68,20 @@ def elementwise(scope: Scope, node: Node) -> list[Formula]:
 
 def reshape(scope: Scope, node: Node) -> list[Formula]:
     (wire,), shape = node.inputs, node.types[0].shape
-    formula = scope.wires[wire]
+    if patch := scope.patches.pop(wire, None):
+        if original := patch.original.reshaped(shape):
+            scope.patches[node.outputs[0]] = patch._replace(
+                original=original, settle=lambda: _reshaped(scope, patch.settle(), shape)
+            )
+            return [original]
+        scope.wires[wire] = patch.settle()
+    return [_reshaped(scope, scope.wires[wire], shape)]
+
+
+def _reshaped(scope: Scope, formula: Formula, shape: Shape) -> Formula:
     result = formula.reshaped(shape) or load(scope.contiguous(formula), formula.shape).reshaped(shape)
     assert result is not None, "contiguous memory takes any shape"
-    return [result]
+    return result
 
 
 def transpose(scope: Scope, node: Node) -> list[Formula]:

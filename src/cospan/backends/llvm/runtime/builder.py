@@ -116,6 +116,9 @@ class Closure:
 
 
 class Unit(Module):
+    has_scalar_loops = False
+    """Whether it needs all of LLVM's optimiser."""
+
     def function(self, name: str, result: ir.Type, args: Sequence[ir.Type], export: bool = False) -> Builder:
         return Builder(self, self.define(name, result, args, export), args)
 

@@ -40,12 +40,12 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    """A few cheap passes are enough: the loops were vectorised and unrolled as written."""
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, fully: bool) -> None:
+    """A few cheap passes are enough where the loops were vectorised and unrolled as written."""
     with (
         llvm.create_pipeline_tuning_options(speed_level=2) as options,
         llvm.create_pass_builder(machine, options) as builder,
-        llvm.create_new_module_pass_manager() as passes,
+        builder.getModulePassManager() if fully else llvm.create_new_module_pass_manager() as passes,
     ):
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
@@ -62,7 +62,7 @@ class Translation:
         self._context = llvm.create_context()
         self._module = llvm.parse_assembly(unit.text(str(self._machine.target_data)), self._context)
         self._module.verify()
-        _optimise(self._module, self._machine)
+        _optimise(self._module, self._machine, unit.has_scalar_loops)
         self._buffer: object = None
         self._error = ffi.OutputString()
         self._thread = threading.Thread(target=self._emit)

@@ -51,7 +51,7 @@ def tile_origin(axis: int) -> Dim:
 
 
 @cache
-def _placeholder(role: Role, position: int) -> Buffer:
+def placeholder(role: Role, position: int) -> Buffer:
     return Buffer(role, u8, (), position)
 
 
@@ -104,10 +104,10 @@ def template_of(group: Group, private: Collection[Buffer]) -> tuple[Template, li
         if buffer is None:
             return view
         if buffer in private:
-            return view._replace(buffer=_placeholder("scratch", scratch[buffer]))
+            return view._replace(buffer=placeholder("scratch", scratch[buffer]))
         constant = offset if isinstance(offset, int) else 0
         position = operands.setdefault((buffer, constant * view.dtype.numpy.itemsize), len(operands))
-        return view._replace(buffer=_placeholder("operand", position), offset=offset - constant)
+        return view._replace(buffer=placeholder("operand", position), offset=offset - constant)
 
     stages = tuple(stage.mapped(numbered)._replace(boxes=frozenset()) for stage in group.stages)
     sizes = {number: _size(buffer) for buffer, number in scratch.items()}

@@ -14,9 +14,11 @@ from cospan.backends.llvm.scheduling.kernels import (
     Operand,
     Template,
     kernel_of,
+    placeholder,
     private_buffers,
     template_of,
 )
+from cospan.backends.llvm.scheduling.nests import hoisted_tests, inline_small_stages, is_nest, scalar_cells
 from cospan.backends.llvm.scheduling.slots import Lives, Slot, share_slots
 from cospan.backends.llvm.steps import (
     Branch,
@@ -32,7 +34,7 @@ from cospan.backends.llvm.steps import (
     flattened,
     leaves,
 )
-from cospan.backends.llvm.views import Buffer
+from cospan.backends.llvm.views import Buffer, View
 from cospan.types.dims import Size
 
 
@@ -52,8 +54,14 @@ class Run(NamedTuple):
 
 class Fetch(NamedTuple):
     symbol: str
-    register: int
+    buffer: Buffer
     offset: Size
+
+
+class Inline(NamedTuple):
+    """Stages in the driver itself. Here an `operand` is numbered by its register, and `scratch` is a cell."""
+
+    stages: tuple[Stage, ...]
 
 
 class Invoke(NamedTuple):
@@ -83,6 +91,10 @@ class Loop(NamedTuple):
     body: "list[Action]"
     status: int
     """The status when a signal stops the loop."""
+    tests: list[Test]
+    """They are made before the first round, if there is one."""
+    is_nest: bool
+    """Whether it launches nothing."""
 
 
 class Choice(NamedTuple):
@@ -91,7 +103,7 @@ class Choice(NamedTuple):
     if_false: "list[Action]"
 
 
-Action: TypeAlias = Run | Invoke | Fetch | Test | LeaveUnless | Loop | Choice
+Action: TypeAlias = Run | Inline | Invoke | Fetch | Test | LeaveUnless | Loop | Choice
 
 LAUNCH_HEADER = 3
 """A launch's record holds its kernel's address, its own length and its number; then, for each
@@ -122,6 +134,8 @@ class Plan:
     distance between threads for each scratch buffer."""
     register_count: int = frame.FIRST_FREE
     has_loops: bool = False
+    inlined: list[tuple[frozenset[int], ...]] = field(default_factory=list)
+    """The boxes of the stages of each inlined group."""
 
     def reserve(self, count: int = 1) -> int:
         self.register_count += count
@@ -134,13 +148,13 @@ class Plan:
 
 
 def make_plan(lowered: Lowered, symbols: Sequence[str], share_memory: bool = True) -> Plan:
-    steps = group_stages(merge_stages(lowered.steps))
+    steps = inline_small_stages(group_stages(merge_stages(lowered.steps)))
     planner = _Planner(Plan(lowered), steps)
     plan = planner.plan
     names: list[Buffer | str] = [*symbols, *lowered.inputs, *lowered.outputs]
     for name in names:
         plan.register(name)
-    planner.lives.note(steps, planner.private)
+    planner.lives.note(steps, {*planner.private, *planner.cells})
     plan.slots = share_slots(planner.lives, share_memory)
     for slot in plan.slots:
         plan.registers.update(dict.fromkeys(slot.buffers, plan.reserve()))
@@ -158,7 +172,8 @@ class _Planner:
         self.plan = plan
         self.lives = Lives()
         uses = Counter(buffer for leaf in leaves(steps) for buffer in set(leaf.touched))
-        groups = (step for step in flattened(steps) if isinstance(step, Group))
+        groups = (step for step in flattened(steps) if isinstance(step, Group) and not step.is_inline)
+        self.cells = {buffer: number for number, buffer in enumerate(scalar_cells(steps))}
         self.private = {buffer for group in groups for buffer in private_buffers(group, uses)}
         self._kernels: dict[Template, int] = {}
         self._words = 0
@@ -166,7 +181,9 @@ class _Planner:
 
     def actions(self, steps: Sequence[Step]) -> list[Action]:
         actions: list[Action] = []
-        for is_group, stretch in itertools.groupby(steps, lambda step: isinstance(step, Group)):
+        for is_group, stretch in itertools.groupby(
+            steps, lambda step: isinstance(step, Group) and not step.is_inline
+        ):
             if is_group:
                 groups = [step for step in stretch if isinstance(step, Group)]
                 actions.append(Run(self._words, len(groups)))
@@ -208,18 +225,40 @@ class _Planner:
         plan.calls[register] = call
         return Invoke(len(plan.calls) - 1, register, addresses, call.sizes, self._exit(None))
 
+    def _placed(self, buffer: Buffer) -> Buffer:
+        if buffer in self.cells:
+            return placeholder("scratch", self.cells[buffer])
+        return placeholder("operand", self.plan.register(buffer))
+
+    def _inline(self, group: Group) -> Inline:
+        def placed(view: View) -> View:
+            return view._replace(buffer=self._placed(view.buffer)) if view.buffer else view
+
+        self.plan.inlined.append(tuple(stage.boxes for stage in group.stages))
+        return Inline(
+            tuple(stage.coalesced().mapped(placed)._replace(boxes=frozenset()) for stage in group.stages)
+        )
+
+    def _test(self, step: Require) -> Test:
+        return Test(step.low, step.high, step.failure.details, self._exit(step.failure))
+
     def _control(self, step: Step) -> Action:
+        if isinstance(step, Group):
+            return self._inline(step)
         if isinstance(step, ExternalCall):
             return self._invoke(step)
         if isinstance(step, Read):
             assert step.view.buffer is not None
-            return Fetch(self._symbol(step.symbol), self.plan.register(step.view.buffer), step.view.offset)
+            return Fetch(self._symbol(step.symbol), self._placed(step.view.buffer), step.view.offset)
         if isinstance(step, Require):
-            return Test(step.low, step.high, step.failure.details, self._exit(step.failure))
+            return self._test(step)
         if isinstance(step, Repeat):
             self.plan.has_loops = True
-            self._state_written |= _writes_state(step.body)
-            return Loop(self._symbol(step.counter), step.times, self.actions(step.body), self._exit(None))
+            hoisted, body = hoisted_tests(step)
+            tests = list(map(self._test, hoisted))
+            self._state_written |= _writes_state(body)
+            counter, actions = self._symbol(step.counter), self.actions(body)
+            return Loop(counter, step.times, actions, self._exit(None), tests, is_nest(step))
         if isinstance(step, Branch):
             return Choice(str(step.symbol), self.actions(step.if_true), self.actions(step.if_false))
         assert isinstance(step, LeaveUnless)

@@ -1,0 +1,113 @@
+"""Loops of small stages, such as scalar code, which are compiled whole and launch nothing."""
+
+from collections.abc import Collection, Sequence
+
+from cospan.backends.llvm.steps import (
+    SYMBOL_PREFIX,
+    Branch,
+    ExternalCall,
+    Group,
+    LeaveUnless,
+    Read,
+    Repeat,
+    Require,
+    Stage,
+    Step,
+    flattened,
+    inside,
+    leaves,
+)
+from cospan.backends.llvm.views import Buffer, element_count
+from cospan.types import polynomial as ring
+from cospan.types.dims import Size, as_poly, substitute, symbols
+
+_SMALL = 256
+_MAX_INSTRUCTIONS = 4000
+
+
+def inline_small_stages(steps: Sequence[Step], depth: int = 0, whole: bool = False) -> list[Step]:
+    """Scalar stages in loops are inlined, and so are all the stages of a loop that has only small ones."""
+    result: list[Step] = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            length = sum(len(leaf.code) for leaf in leaves(step.body) if isinstance(leaf, Stage))
+            is_nest = whole or (length <= _MAX_INSTRUCTIONS and _are_small(step.body, depth + 1))
+            step = step._replace(body=inline_small_stages(step.body, depth + 1, is_nest))
+        elif isinstance(step, Branch):
+            sides = (inline_small_stages(side, depth, whole) for side in (step.if_true, step.if_false))
+            step = Branch(step.symbol, *sides)
+        elif isinstance(step, Group) and (whole or (depth and not any(each.shape for each in step.stages))):
+            step = step._replace(is_inline=True)
+        result.append(step)
+    return result
+
+
+def _are_small(steps: Sequence[Step], depth: int) -> bool:
+    for step in steps:
+        if isinstance(step, ExternalCall) or not _are_small(inside(step), depth + isinstance(step, Repeat)):
+            return False
+        if isinstance(step, Group) and not all(_is_small(stage.coalesced(), depth) for stage in step.stages):
+            return False
+    return True
+
+
+def _is_small(stage: Stage, depth: int) -> bool:
+    """A row of a matrix counts, and so does a window in a nest of loops: threads would not repay either."""
+    if stage.product or stage.code[0].kind == "argsort":
+        return False
+    if isinstance(count := element_count(stage.shape), int) and count <= _SMALL:
+        return True
+    sizes = (*stage.shape, *(view.offset for view in stage.views))
+    moves = any(str(symbol).startswith(SYMBOL_PREFIX) for size in sizes for symbol in symbols(size))
+    return moves + (depth > 1) + (len(stage.shape) <= 1) >= 2
+
+
+def is_nest(loop: Repeat) -> bool:
+    return all(
+        step.is_inline if isinstance(step, Group) else not isinstance(step, ExternalCall)
+        for step in flattened(loop.body)
+    )
+
+
+def scalar_cells(steps: Sequence[Step]) -> Collection[Buffer]:
+    """The temporaries of one element that no kernel sees, which can live in registers."""
+    cells: dict[Buffer, bool] = {}
+    for step in flattened(steps):
+        is_local = isinstance(step, Read) or (isinstance(step, Group) and step.is_inline)
+        for buffer in (buffer for leaf in leaves([step]) for buffer in leaf.touched):
+            is_scalar = buffer.role == "temporary" and element_count(buffer.shape) == 1
+            cells[buffer] = is_local and is_scalar and cells.get(buffer, True)
+    return [buffer for buffer, is_cell in cells.items() if is_cell]
+
+
+def hoisted_tests(loop: Repeat) -> tuple[list[Require], list[Step]]:
+    """Tests to make once if the loop runs, and the body without them.
+
+    A test that is linear in the counter holds in every round if it holds in the first and the last.
+    """
+    if loop.times is None or any(isinstance(step, LeaveUnless) for step in loop.body):
+        return [], loop.body
+    read = {str(step.symbol) for step in flattened(loop.body) if isinstance(step, Read)}
+    tests, body = [], []
+    for step in loop.body:
+        if not isinstance(step, Require) or not _is_linear(step, str(loop.counter), read):
+            body.append(step)
+            continue
+        for end in (0, loop.times - 1):
+            sizes = [substitute(size, {str(loop.counter): end}) for size in _sizes(step)]
+            tests.append(Require(sizes[0], sizes[1], step.failure._replace(details=tuple(sizes[2:]))))
+    return list(dict.fromkeys(tests)), body
+
+
+def _sizes(test: Require) -> tuple[Size, ...]:
+    return test.low, test.high, *test.failure.details
+
+
+def _is_linear(test: Require, counter: str, varying: Collection[str]) -> bool:
+    if any(str(symbol) in varying for size in _sizes(test) for symbol in symbols(size)):
+        return False
+    for monomial, _ in as_poly(test.high - test.low):
+        inner = (each for atom in monomial for part in atom.operands for each in ring.nested_atoms(part))
+        if sum(atom.name == counter for atom in monomial) > 1 or any(atom.name == counter for atom in inner):
+            return False
+    return True

@@ -1,0 +1,51 @@
+"""Tracing a rewritten function, again if it writes into a plain array or needs a loop to be unrolled."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from types import FunctionType
+from typing import Any
+
+from cospan.frontend.aliasing import PlainWrite
+from cospan.frontend.flow.runtime import converted
+from cospan.frontend.flow.session import Session, session
+from cospan.frontend.flow.state import State, package_of
+from cospan.graph.hypergraph import Graph
+from cospan.ir.op import Op
+from cospan.ir.type_rules import NeedsRank, UndecidedMismatch
+
+Function = Callable[..., Any]
+
+
+class Waiting(NeedsRank):
+    """A function with a long loop is traced when its types are known. It has so many outputs."""
+
+    outputs = 1
+
+
+def trace_rewritten(function: Function, trace: Callable[[Function], Graph[Op]], first: Session) -> Graph[Op]:
+    """`trace` runs a function on wires. `first.promoted` gains what the attempts find."""
+    inner = getattr(function, "func", getattr(function, "__func__", function))
+    options = replace(first, package=package_of(inner) if isinstance(inner, FunctionType) else "")
+    rewritten, state = converted(function), State([function])
+    while True:
+        token = session.set(attempt := replace(options, made={}, indices=[], raised=[]))
+        try:
+            graph = trace(rewritten)
+        except Exception as error:
+            state.restore()
+            site = error.is_in(attempt.made) if isinstance(error, PlainWrite) else None
+            if site is not None and site[1] not in options.promoted:
+                options.promoted.add(site[1])
+            elif attempt.has_rolled and not isinstance(error, NeedsRank | UndecidedMismatch):
+                options.rolls = False  # What follows a loop may need a number that it computes.
+            else:
+                raise
+            continue
+        finally:
+            session.reset(token)
+        if attempt.is_waiting:
+            state.restore()
+            waiting = Waiting("the types of its inputs")
+            waiting.outputs = len(graph.outputs)
+            raise waiting
+        return graph

@@ -1,0 +1,2 @@
+def decompiled(code):
+    return None

@@ -1,0 +1,364 @@
+"""What rewritten code calls and subscripts: built-ins, `math`, and the NumPy that would not ask a wire."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cospan.frontend import aliasing, dispatch
+from cospan.frontend.aliasing import PlainWrite
+from cospan.frontend.building import is_tracing
+from cospan.frontend.flow.blocks import Function
+from cospan.frontend.flow.branches import truth
+from cospan.frontend.flow.loops import Counted, range_of
+from cospan.frontend.flow.session import Site, this_session
+from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift
+from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
+from cospan.support.errors import TraceError
+from cospan.types.tensors import RecordType, ScalarType, ShapeType, as_dtype, f64, i64
+
+
+def _typed(x: Any) -> Wire:
+    if (wire := lift(x)).type.is_generic:
+        raise NeedsRank("the types of its inputs")
+    return wire
+
+
+def _known(wire: Wire) -> Any:
+    """The Python number that a wire stands for, if that is known."""
+    value = wire.type.value if isinstance(wire.type, ScalarType) else size_of(wire.type)
+    return value if isinstance(value, int | float) else wire
+
+
+def _number(x: Any, dtype: Any) -> Wire:
+    return emit("as_number", emit("cast", x, dtype=dtype))
+
+
+def _int(x: Wire) -> Any:
+    return _known(emit("whole", _typed(x), rounding="trunc"))
+
+
+def _float(x: Wire) -> Any:
+    return _known(x * 1.0) if is_number(_typed(x)) else _number(x, f64)
+
+
+def _bool(x: Wire) -> Any:
+    flag = truth(x)
+    return emit("as_number", flag) if isinstance(flag, Wire) and not is_number(flag) else flag
+
+
+def _len(x: Any) -> Any:
+    if isinstance(x, Counted):
+        return emit("maximum", x.count, 0)
+    is_array = isinstance(x, Wire) and not isinstance(x.type, RecordType | ShapeType) and x.ndim
+    return x.shape[0] if is_array else len(x)
+
+
+def _extreme(builtin: Function, kind: str, beats: Function, *args: Any, **options: Any) -> Any:
+    if len(args) == 1 and isinstance(args[0], Wire) and not options and args[0].ndim == 1:
+        return dispatch.call(builtin.__name__, args[0])
+    items = list(args[0]) if len(args) == 1 else list(args)
+    if options or not any(isinstance(item, Wire) for item in items):
+        return builtin(items, **options)
+    best = items[0]
+    for item in items[1:]:
+        pair = _typed(item), _typed(best)
+        if any(as_tensor(each.type).shape for each in pair):
+            raise TraceError(f"Python's {builtin.__name__} compares scalars: for arrays write np.{kind}")
+        if all(as_tensor(each.type).dtype.is_integer for each in pair):
+            best = _known(emit(kind, best, item))
+        elif not isinstance(flag := truth(beats(item, best)), Wire):
+            best = item if flag else best
+        else:
+            chosen = emit("where", flag, *pair)
+            best = emit("as_number", chosen) if all(map(is_number, pair)) else chosen
+    return best
+
+
+def _over_rows(builtin: Function, x: Any, *rest: Any) -> Any:
+    """Where the length is known, it is Python's own loop."""
+    if not isinstance(x, Wire) or (builtin is sum and isinstance(_len(x), int) and len(x) <= this_session().short):
+        return builtin(x, *rest)
+    if builtin is sum:
+        rows = dispatch.call("sum", x, axis=0, dtype=None if x.dtype == np.bool_ else x.dtype)
+        return rest[0] + rows if rest else rows
+    return _bool(dispatch.call(builtin.__name__, x, axis=0))
+
+
+def _on_floats(name: str, *args: Any) -> Any:
+    """A function of `math`, which works in f64 and raises outside its domain."""
+    known = [_known(_typed(arg)) for arg in args]
+    if not has_wires(known):
+        return getattr(math, name)(*known)
+    if name == "log" and len(args) == 2:
+        return _on_floats(name, args[0]) / _on_floats(name, args[1])
+    operands = [emit("cast", arg, dtype=f64) for arg in args]
+    function = _MATH[name]
+    result = emit(function, *operands) if function == "erf" else dispatch.call(function, *operands[:2])
+    for operand in operands[2:]:
+        result = dispatch.call(function, result, operand)
+    if name in _OUTSIDE:
+        fits = emit("invert", _OUTSIDE[name](operands[0]))
+        result = emit("guard", result, fits, message="math domain error", error="ValueError")
+    return emit("as_number", result)
+
+
+_SAME = "sqrt exp exp2 expm1 log log1p log2 log10 sin cos tan sinh cosh tanh erf fabs fmod hypot cbrt copysign"
+_MATH = {
+    **{name: name for name in f"{_SAME} degrees radians isnan isinf isfinite nextafter".split()},
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    "pow": "power",
+}
+_OUTSIDE: dict[str, Callable[[Wire], Wire]] = {
+    **dict.fromkeys(("log", "log2", "log10"), lambda x: x <= 0),
+    **dict.fromkeys(("asin", "acos"), lambda x: abs(x) > 1),
+    "sqrt": lambda x: x < 0,
+    "log1p": lambda x: x <= -1,
+    "acosh": lambda x: x < 1,
+    "atanh": lambda x: abs(x) >= 1,
+}
+
+
+def _isqrt(x: Wire) -> Wire:
+    root = emit("cast", _on_floats("sqrt", x), dtype=i64)
+    return _number(root - (root * root > emit("cast", x, dtype=i64)), i64)
+
+
+def _on_integers(name: str, *args: Any) -> Wire:
+    return _number(functools.reduce(functools.partial(dispatch.call, name), [emit("cast", x, dtype=i64) for x in args]), i64)
+
+
+def _complex(real: Any, imag: Any = 0.0) -> Any:
+    return real + imag * 1j
+
+
+_ON_WIRES: dict[Any, Function] = {
+    range: range_of,
+    int: _int,
+    float: _float,
+    bool: _bool,
+    complex: _complex,
+    len: _len,
+    max: functools.partial(_extreme, max, "maximum", operator.gt),
+    min: functools.partial(_extreme, min, "minimum", operator.lt),
+    **{builtin: functools.partial(_over_rows, builtin) for builtin in (sum, builtins.any, builtins.all)},
+    **{getattr(math, name): functools.partial(_on_floats, name) for name in _MATH},
+    math.isqrt: _isqrt,
+    math.gcd: functools.partial(_on_integers, "gcd"),
+    math.lcm: functools.partial(_on_integers, "lcm"),
+}
+
+
+def on_wires(function: Any) -> Function | None:
+    """What stands for a function of Python's or NumPy's when it is given wires, if it needs that."""
+    kind = type(function)
+    if kind in (type, type(len)) and function in _ON_WIRES:
+        return _ON_WIRES[function]
+    if kind is type and issubclass(function, np.number | np.bool_):
+        return lambda x: emit("cast", x, dtype=as_dtype(function))
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if kind is type(len) and type(owner) is np.ndarray:
+        return functools.partial(_array_method, owner, name)
+    if kind is type(len) and isinstance(owner, np.ufunc) and name == "at":
+        return functools.partial(_in_place, function)
+    module = getattr(function, "__module__", None) if kind is not np.ufunc else "numpy"
+    if not isinstance(module, str) or module.partition(".")[0] != "numpy" or kind is type:
+        return None
+    if name in _WRITERS:
+        return functools.partial(_in_place, function)
+    if name in _WRITTEN_OUT:
+        return _WRITTEN_OUT[name]
+    full = f"{module}.{name}".removeprefix("numpy.")
+    return functools.partial(_numpy, function, full) if full in dispatch.FUNCTIONS else None
+
+
+_WRITERS = ("fill_diagonal", "copyto", "put", "putmask", "place", "put_along_axis")
+
+
+def _in_place(function: Function, *args: Any, **options: Any) -> Any:
+    if args and type(args[0]) is np.ndarray:
+        raise PlainWrite(args[0])
+    return function(*args, **options)
+
+
+def _array_method(array: Any, name: str, *args: Any, **options: Any) -> Any:
+    if name in ("fill", "put"):
+        raise PlainWrite(array)
+    return getattr(_constant(array), name)(*args, **options)
+
+
+def _numpy(function: Function, name: str, *args: Any, **options: Any) -> Any:
+    if isinstance(function, np.ufunc):  # It asks its operands, once their lists are wires.
+        return function(*(lift(x) if isinstance(x, list | tuple) and has_wires(x) else x for x in args), **options)
+    if name == "arange" and not all(isinstance(x, int) or size_of(lift(x).type) is not None for x in args):
+        return _arange(*args, **options)
+    return dispatch.call(name, *args, **options)
+
+
+def _arange(*args: Any, **options: Any) -> Any:
+    start, stop, step = [0, *args, 1] if len(args) == 1 else [*args, 1][:3]
+    count = emit("whole", (stop - start) / step, rounding="ceil")
+    values = start + dispatch.call("arange", count) * ((start + step) - start)
+    return values.astype(options["dtype"]) if options.get("dtype") is not None else values
+
+
+def _indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    axes = [dispatch.call("arange", size, dtype=dtype) for size in dimensions]
+    grids = dispatch.call("meshgrid", *axes, indexing="ij", sparse=sparse)
+    return grids if sparse else dispatch.call("stack", list(grids))
+
+
+def _logspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
+    return base ** dispatch.call("linspace", start, stop, num, endpoint)
+
+
+_WRITTEN_OUT: dict[str, Function] = {
+    "indices": _indices,
+    "logspace": _logspace,
+    "fromfunction": lambda function, shape, dtype=float: function(*_indices(shape, dtype)),
+    "diag_indices": lambda n, ndim=2: (dispatch.call("arange", n),) * ndim,
+}
+
+
+def is_symbolic(value: Any) -> bool:
+    if isinstance(value, slice):
+        return has_wires((value.start, value.stop, value.step))
+    return any(map(is_symbolic, value)) if type(value) is tuple else isinstance(value, Counted) or has_wires(value)
+
+
+def _constant(array: Any) -> Wire:
+    wire = lift(array)
+    wire.zero_d = "array"
+    aliasing.memory_of(wire).origins.append(array)
+    return wire
+
+
+def made(value: Any, site: Site) -> Any:
+    """Notes where a plain array is made. It is a wire instead, if an earlier attempt wrote a wire into it."""
+    if type(value) is not np.ndarray or not is_tracing() or not can_lift(value):
+        return value
+    # Nothing else refers to it, or to the memory that it is a view of.
+    base, session = value.base, this_session()
+    is_new = _references(value) <= _UNSHARED and (base is None or _references(base) <= _UNSHARED + 1)
+    if is_new and site in session.promoted:
+        wire = lift(value)
+        wire.zero_d = "array"
+        if value.flags.c_contiguous:
+            aliasing.mark_contiguous(wire)
+        return wire
+    if is_new:
+        owner = base if isinstance(base, np.ndarray) else value
+        session.made[id(owner)] = owner, site
+    return value
+
+
+def _references(value: object) -> int:
+    return sys.getrefcount(value)
+
+
+def _unshared(value: object) -> int:
+    return _references(value)
+
+
+_UNSHARED = _unshared(object())
+
+
+def indexed(value: Any) -> Any:
+    """What is subscripted in place of a value."""
+    is_table = type(value) in (np.ndarray, list, tuple, np.flatiter, range) or value is np.mgrid or value is np.ogrid
+    return _Table(value) if is_table else value
+
+
+class _Table:
+    """A plain array or a list, which wires may index."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __getitem__(self, key: Any) -> Any:
+        value = self.value
+        if not is_symbolic(key):
+            return value[key]
+        if value is np.mgrid or value is np.ogrid:
+            return _grid(key, sparse=value is np.ogrid)
+        if isinstance(value, np.ndarray | np.flatiter):
+            return (_constant(value) if isinstance(value, np.ndarray) else _constant(value.base).flat)[key]
+        if not isinstance(key, Wire) or isinstance(size_of(_typed(key).type), int):
+            return value[key]
+        if not all(isinstance(item, int | float | np.generic | Wire) and not np.ndim(item) for item in value):
+            raise TraceError("a wire can index a list of numbers only: make it an array, with np.stack")
+        item = lift(list(value))[key]
+        are_weak = all(is_number(each) if isinstance(each, Wire) else not isinstance(each, np.generic) for each in value)
+        return emit("as_number", item) if are_weak else item
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        if isinstance(self.value, np.ndarray | np.flatiter) and (is_symbolic(key) or has_wires(item)):
+            raise PlainWrite(self.value if isinstance(self.value, np.ndarray) else self.value.base)
+        if isinstance(key, Wire) and not isinstance(size_of(key.type), int):
+            raise TraceError(f"a list cannot be written at the wire {key!r}: make it an array, with np.array")
+        self.value[key] = item
+
+    def __delitem__(self, key: Any) -> None:
+        del self.value[key]
+
+
+def _grid(key: Any, sparse: bool) -> Any:
+    def axis(part: slice) -> Any:
+        start, step = 0 if part.start is None else part.start, 1 if part.step is None else part.step
+        if isinstance(step, complex):
+            return dispatch.call("linspace", start, part.stop, int(abs(step)))
+        return _numpy(np.arange, "arange", start, part.stop, step)
+
+    if isinstance(key, slice):
+        return axis(key)
+    axes = list(map(axis, key))
+    dtype = np.result_type(*(each.dtype for each in axes))
+    grids = dispatch.call("meshgrid", *(each.astype(dtype) for each in axes), indexing="ij", sparse=sparse)
+    return grids if sparse else dispatch.call("stack", list(grids))
+
+
+def updating(value: Any) -> Any:
+    """What is subscripted in `value[key] += x`."""
+    return _Updating(value) if isinstance(value, Wire) else value
+
+
+class _Updating:
+    """Under a mask, an update by a scalar is made everywhere and then chosen, so nothing is selected."""
+
+    def __init__(self, array: Wire) -> None:
+        self.array = array
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        wires = [_typed(part) for part in parts if isinstance(part, Wire)]
+        masks = [wire for wire in wires if wire.dtype == np.bool_]
+        is_masked = len(masks) == 1 and sum(wire.ndim > 0 for wire in wires) == 1
+        return _Masked(self.array, key) if is_masked else self.array[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not isinstance(value, _Masked):
+            self.array[key] = value
+
+
+class _Masked:
+    def __init__(self, array: Wire, key: Any) -> None:
+        self.array, self.key = array, key
+
+    def update(self, function: Function, operand: Any) -> Any:
+        if np.ndim(operand):
+            return function(self.array[self.key], operand)
+        nowhere = dispatch.forward("zeros_like", self.array, dtype=np.bool_)
+        mask = dispatch.forward("setitem", nowhere, True, key=self.key)
+        self.array[...] = emit("where", mask, function(+self.array, operand), self.array)
+        return self
+
+
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]:
+    setattr(_Masked, f"__i{_name}__", functools.partialmethod(_Masked.update, getattr(operator, f"i{_name}")))

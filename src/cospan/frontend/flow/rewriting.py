@@ -1,0 +1,237 @@
+"""Rewriting a function so that its loops, branches, calls and subscripts go through our functions.
+
+Each block becomes a closure over the function's own variables. On Python's values it all runs as written.
+"""
+
+import ast
+import inspect
+from collections.abc import Iterable
+from functools import lru_cache
+from types import CodeType
+
+from cospan.frontend.flow.exits import WithoutExits, at
+from cospan.frontend.flow.liveness import Liveness, Names, assigned, own_nodes, updated
+from cospan.frontend.flow.source import RUNTIME, compiled, definition_of, function_node
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SEE_THEIR_FRAME = frozenset(("locals", "eval", "exec"))
+_LOOPS = (ast.For, ast.While)
+
+
+def rewritten(code: CodeType) -> CodeType | None:
+    """None for code that has to stay as it is."""
+    return _rewritten(code, code.co_filename)
+
+
+@lru_cache(maxsize=1024)
+def _rewritten(code: CodeType, filename: str) -> CodeType | None:
+    """Equal code objects may come from different files."""
+    if code.co_flags & _SUSPENDS or _SEE_THEIR_FRAME & set(code.co_names) or RUNTIME in code.co_freevars:
+        return None
+    node = definition_of(code)
+    return None if node is None else compiled(_Function(node, code.co_filename).node, code)
+
+
+def _ours(place: ast.AST, name: str, *args: ast.expr) -> ast.expr:
+    call = ast.Call(ast.Attribute(ast.Name(RUNTIME, ast.Load()), name, ast.Load()), list(args), [])
+    return at(place, call)
+
+
+def _thunk(value: ast.expr) -> ast.expr:
+    return at(value, ast.Lambda(function_node("", [], []).args, value))
+
+
+def _binds(node: ast.AST) -> bool:
+    """Whether it would mean something else inside a lambda."""
+    return any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom) for part in ast.walk(node))
+
+
+class _Function(ast.NodeTransformer):
+    def __init__(self, node: ast.FunctionDef, filename: str) -> None:
+        self.node, self._filename, self._count = node, filename, 0
+        self._first = [each.arg for each in (*node.args.posonlyargs, *node.args.args)][:1]
+        declared = [each for each in own_nodes(node.body) if isinstance(each, ast.Global | ast.Nonlocal)]
+        self._globals = {name for each in declared if isinstance(each, ast.Global) for name in each.names}
+        outer = {name for each in declared for name in each.names}
+        plain = WithoutExits(node.body)
+        self._stops, self._live = plain.stops, Liveness(plain.body, plain.stops).live
+        # An annotation makes a name local without giving it a value.
+        own = sorted(assigned(plain.body) - outer)
+        local = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(0), None, 1) for name in own]
+        node.body = [*declared, *(at(node, each) for each in local), *self._block(plain.body)]
+
+    def _block(self, block: Iterable[ast.stmt]) -> list[ast.stmt]:
+        changed = [self.visit(node) for node in block]
+        return [node for part in changed for node in (part if isinstance(part, list) else [part])]
+
+    def _closure(self, place: ast.AST, block: list[ast.stmt], names: Names, *takes: str) -> ast.FunctionDef:
+        self._count += 1
+        shared: list[ast.stmt] = []
+        for kind, group in (ast.Global, names & self._globals), (ast.Nonlocal, names - self._globals):
+            shared += [kind(sorted(group))] if group else []
+        body = [at(place, each) for each in shared] + (self._block(block) or [at(place, ast.Pass())])
+        node = function_node(f"{RUNTIME}block{self._count}", list(takes), body)
+        return at(place, node)
+
+    def _facts(self, node: ast.stmt, parts: list[ast.stmt], index: str = "") -> ast.expr:
+        """The arguments of a `Block`."""
+        names, live = assigned(parts), self._live[node]
+        groups = (tuple(sorted(each)) for each in (names & live, names - live, updated(parts)))
+        is_outer = any(isinstance(each, _LOOPS) for each in own_nodes(parts))
+        return _ours(node, "Block", *map(ast.Constant, (*groups, index, is_outer)))  # type: ignore[arg-type]
+
+    def _stop(self, node: ast.stmt) -> ast.expr:
+        flag = self._stops.get(node)
+        return _thunk(at(node, ast.Name(flag, ast.Load()))) if flag else ast.Constant(None)
+
+    def _run(self, node: ast.stmt, name: str, blocks: list[ast.FunctionDef], *args: ast.expr) -> object:
+        closures = (ast.Name(block.name, ast.Load()) for block in blocks)
+        return [*blocks, at(node, ast.Expr(_ours(node, name, *args, *closures)))]
+
+    def visit_If(self, node: ast.If) -> object:
+        facts, names = self._facts(node, node.body + node.orelse), assigned(node.body + node.orelse)
+        sides = [self._closure(node, side, names) for side in (node.body, node.orelse)]
+        return self._run(node, "branch", sides, facts, self._test(node.test))
+
+    def visit_For(self, node: ast.For) -> object:
+        item = f"{RUNTIME}item"
+        block = [at(node, ast.Assign([node.target], ast.Name(item, ast.Load()))), *node.body]
+        index = next((each.id for each in ast.walk(node.target) if isinstance(each, ast.Name)), "i")
+        facts = self._facts(node, block, index)
+        body = self._closure(node, block, assigned(block), item)
+        return self._run(node, "for_loop", [body], facts, self._iterable(node.iter), self._stop(node))
+
+    def _iterable(self, node: ast.expr) -> ast.expr:
+        if not isinstance(node, ast.Call) or getattr(node.func, "id", "") not in ("enumerate", "zip", "reversed"):
+            return self._value(node)
+        keywords = [ast.keyword(each.arg, self._value(each.value)) for each in node.keywords]
+        call = ast.Call(_ours(node, "iterating", node.func), list(map(self._iterable, node.args)), keywords)
+        return at(node, call)
+
+    def visit_While(self, node: ast.While) -> object:
+        asking: list[ast.stmt] = [at(node, ast.Return(node.test))]
+        facts, names = self._facts(node, asking + node.body), assigned(asking + node.body)
+        test = self._closure(node, [], names)
+        test.body.append(at(node, ast.Return(self._test(node.test))))
+        return self._run(node, "while_loop", [test, self._closure(node, node.body, names)], facts, self._stop(node))
+
+    def _value(self, node: ast.expr) -> ast.expr:
+        changed: ast.expr = self.visit(node)
+        return changed
+
+    def _test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp) and not _binds(node):
+            return self._chain(node, [_ours(each, "truth", self._test(each)) for each in node.values])
+        return self._value(node)
+
+    def _chain(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
+        name, result = "both" if isinstance(node.op, ast.And) else "either", values[-1]
+        for value in reversed(values[:-1]):
+            result = _ours(node, name, value, _thunk(result))
+        return result
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> object:
+        return self.generic_visit(node) if _binds(node) else self._chain(node, list(map(self._value, node.values)))
+
+    def visit_IfExp(self, node: ast.IfExp) -> object:
+        if _binds(node):
+            return self.generic_visit(node)
+        sides = (_thunk(self._value(side)) for side in (node.body, node.orelse))
+        return _ours(node, "choose", self._test(node.test), *sides)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> object:
+        if isinstance(node.op, ast.Not):
+            return _ours(node, "negation", self._test(node.operand))
+        return self.generic_visit(node)
+
+    def visit_Compare(self, node: ast.Compare) -> object:
+        if len(node.ops) == 1 or _binds(node):
+            return self.generic_visit(node)
+        # `a < b < c` is `(lambda a, b: a < b and b < c)(a, b)`.
+        self._count += 1
+        names = [f"{RUNTIME}{side}{self._count}" for side in ("left", "right")]
+        left, right, again = (ast.Name(name, ast.Load()) for name in (*names, names[1]))
+        pair = ast.Compare(left, node.ops[:1], [right]), ast.Compare(again, node.ops[1:], node.comparators[1:])
+        function = ast.Lambda(function_node("", names, []).args, self._value(at(node, ast.BoolOp(ast.And(), [*pair]))))
+        return at(node, ast.Call(function, [self._value(node.left), self._value(node.comparators[0])], []))
+
+    def _made(self, node: ast.expr) -> ast.expr:
+        site = self._filename, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
+        return _ours(node, "made", node, ast.Constant(site))  # type: ignore[arg-type]
+
+    def visit_Call(self, node: ast.Call) -> object:
+        if getattr(node.func, "id", "") == "super" and not node.args:
+            node.args = [at(node, ast.Name(name, ast.Load())) for name in ("__class__", *self._first)]
+        if getattr(node.func, "id", "") == "sum" and len(node.args) == 1 and not node.keywords:
+            if (total := self._total(node, node.args[0])) is not None:
+                return total
+        self.generic_visit(node)
+        node.func = _ours(node.func, "callee", node.func)
+        return self._made(node)
+
+    def _total(self, node: ast.Call, terms: ast.expr) -> ast.expr | None:
+        """`sum(f(i) for i in items)` is a loop too."""
+        if not isinstance(terms, ast.GeneratorExp | ast.ListComp) or len(terms.generators) > 1 or _binds(terms):
+            return None
+        (clause,) = terms.generators
+        targets = clause.target.elts if isinstance(clause.target, ast.Tuple) else [clause.target]
+        names = [each.id for each in targets if isinstance(each, ast.Name)]
+        if len(names) < len(targets) or len(set(names)) < len(names):
+            return None
+        test = at(node, ast.BoolOp(ast.And(), [ast.Constant(True), ast.Constant(True), *clause.ifs]))
+        parts = (self._value(terms.elt), self._test(test) if clause.ifs else ast.Constant(True))
+        functions = (ast.Lambda(function_node("", names, []).args, part) for part in parts)
+        spreads = ast.Constant(isinstance(clause.target, ast.Tuple))
+        return _ours(node, "total", node.func, self._iterable(clause.iter), spreads, *functions)
+
+    def visit_Assign(self, node: ast.Assign | ast.Return) -> object:
+        self.generic_visit(node)
+        for part in getattr(node.value, "elts", ()):
+            if isinstance(part, ast.BinOp | ast.UnaryOp | ast.Compare):
+                elements: list[ast.expr] = node.value.elts  # type: ignore[union-attr]
+                elements[elements.index(part)] = self._made(part)
+        if isinstance(node.value, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript):
+            node.value = self._made(node.value)
+        return node
+
+    visit_Return = visit_Assign
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> object:
+        self.generic_visit(node)
+        if isinstance(node.target, ast.Subscript):
+            node.target.value = _ours(node, "updating", node.target.value)
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> object:
+        return self.visit(at(node, ast.Assign([node.target], node.value))) if node.value else at(node, ast.Pass())
+
+    def visit_Subscript(self, node: ast.Subscript) -> object:
+        self.generic_visit(node)
+        node.value = _ours(node.value, "indexed", node.value)
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> object:
+        if _binds(node):
+            return self.generic_visit(node)
+        message = [_thunk(self._value(node.msg))] if node.msg else []
+        check = ast.Expr(_ours(node, "assertion", self._test(node.test), *message))
+        return at(node, ast.If(ast.Name("__debug__", ast.Load()), [check], []))
+
+    def visit_Raise(self, node: ast.Raise) -> object:
+        node.exc = node.exc and _ours(node, "raised", self._value(node.exc))
+        return node
+
+    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> object:
+        return at(node, ast.Pass())
+
+    visit_Nonlocal = visit_Global
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> object:
+        suspends = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in own_nodes(node.body))
+        return node if suspends else _Function(node, self._filename).node
+
+    def _as_it_is(self, node: ast.AST) -> object:
+        return node
+
+    visit_ClassDef = visit_AsyncFunctionDef = _as_it_is

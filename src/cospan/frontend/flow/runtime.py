@@ -1,0 +1,60 @@
+"""All that rewritten code calls, and the rewriting of the user's functions as it calls them."""
+
+import functools
+import sys
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from cospan.frontend.building import is_tracing
+from cospan.frontend.flow.branches import assertion, both, branch, choose, either, negation, raised, truth
+from cospan.frontend.flow.calls import indexed, is_symbolic, made, on_wires, updating
+from cospan.frontend.flow.loops import for_loop, iterating, total, while_loop
+from cospan.frontend.flow.rewriting import rewritten
+from cospan.frontend.flow.session import Block, this_session
+from cospan.frontend.flow.source import RUNTIME
+from cospan.frontend.flow.state import is_installed, is_users, package_of
+
+__all__ = [
+    *("Block", "assertion", "both", "branch", "callee", "choose", "either", "for_loop", "indexed"),
+    *("iterating", "made", "negation", "raised", "total", "truth", "updating", "while_loop"),
+]
+
+
+def callee(function: Any) -> Any:
+    """What to call in place of a function."""
+    if not is_tracing():
+        return function
+    if (other := on_wires(function)) is None:
+        return converted(function, this_session().package)
+
+    def call(*args: Any, **options: Any) -> Any:
+        if function in (min, max) and len(args) == 1 and hasattr(args[0], "__next__"):
+            args = (list(args[0]),)
+        return (other if is_symbolic((*args, *options.values())) else function)(*args, **options)
+
+    return call
+
+
+def converted(function: Any, package: str | None = None) -> Any:
+    """The function rewritten, if it is the user's: not in an installed package, other than this one."""
+    kind = type(function)
+    if kind is MethodType:
+        inner = converted(function.__func__, package)
+        return function if inner is function.__func__ else MethodType(inner, function.__self__)
+    if kind is functools.partial:
+        inner = converted(function.func, package)
+        return function if inner is function.func else kind(inner, *function.args, **function.keywords)
+    if kind is not FunctionType:
+        method = getattr(kind, "__call__", None)  # noqa: B004
+        inner = converted(method, package) if type(method) is FunctionType else method
+        return function if inner is method else MethodType(inner, function)
+    filename = function.__code__.co_filename
+    is_foreign = is_installed(filename) and package not in (None, package_of(function))
+    if not is_users(filename) or is_foreign or (code := rewritten(function.__code__)) is None:
+        return function
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    cells[RUNTIME] = CellType(sys.modules[__name__])
+    closure = tuple(cells[name] for name in code.co_freevars)
+    result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result

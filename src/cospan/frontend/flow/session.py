@@ -1,0 +1,55 @@
+"""One attempt at tracing a rewritten function: the choices that it is made with, and what it finds."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from cospan.support.errors import Origin, TraceError
+
+Site = tuple[object, ...]
+"""Where an expression stands in the source."""
+
+
+@dataclass
+class Session:
+    package: str = ""
+    short: int = 32
+    """How many rounds of nested loops are unrolled, where their counts are Python's ints."""
+    rolls: bool = True
+    """Whether longer ones stay loops. Those whose counts are not known always do."""
+    is_typed: bool = True
+    promoted: set[Site] = field(default_factory=set)
+    """The expressions whose plain arrays become wires, since wires get written into them."""
+    made: dict[int, tuple[NDArray[Any], Site]] = field(default_factory=dict)
+    has_rolled: bool = False
+    is_waiting: bool = False
+    """Whether a long loop was cut short, since it needs types."""
+    copies: int = 1
+    """How often the code that is running is being unrolled."""
+    indices: list[str] = field(default_factory=list)
+    raised: list[tuple[BaseException, Origin | None]] = field(default_factory=list)
+
+
+session: ContextVar[Session | None] = ContextVar("session", default=None)
+
+
+def this_session() -> Session:
+    return session.get() or Session(rolls=False)
+
+
+class Block(NamedTuple):
+    """What the source says of a branch or a loop."""
+
+    live: tuple[str, ...] = ()
+    """The variables that it assigns, and that are read again."""
+    dead: tuple[str, ...] = ()
+    updated: tuple[str, ...] = ()
+    """The variables that it seems to write in place."""
+    index: str = "i"
+    has_loops: bool = False
+
+
+class Unsettled(TraceError):
+    """A variable has different types on two ways that meet."""

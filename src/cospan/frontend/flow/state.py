@@ -1,0 +1,227 @@
+"""The Python state that a function can reach: its outer variables, and what they hold at any depth."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import random
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cospan.frontend.classes import OUR_FOLDER
+from cospan.frontend.flow.source import RUNTIME
+from cospan.frontend.wire import Wire
+
+UNDEFINED: Any = object()
+
+_NUMBERS = (int, float, complex, bool, str, bytes, type(None))
+_FLOW = os.path.join(os.path.dirname(__file__), "")
+_NUMPY = os.path.join(np.__path__[0], "")
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(filename: str) -> bool:
+    """Whether a file is none of ours, NumPy's or Python's own."""
+    is_standard = filename.startswith((sysconfig.get_path("stdlib"), "<frozen")) and not is_installed(filename)
+    return not is_standard and not filename.startswith((OUR_FOLDER, _NUMPY))
+
+
+def is_installed(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+def package_of(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def names_in(code: CodeType) -> frozenset[str]:
+    inner = (names_in(part) for part in code.co_consts if isinstance(part, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A variable, an item of a list or a dict, or an attribute."""
+
+    holder: Any
+    key: Any
+
+    def get(self) -> Any:
+        try:
+            if isinstance(self.holder, dict | list):
+                return self.holder[self.key] if type(self.holder) is list else self.holder.get(self.key, UNDEFINED)
+            return getattr(self.holder, "cell_contents" if type(self.holder) is CellType else self.key)
+        except (AttributeError, ValueError, IndexError):
+            return UNDEFINED
+
+    def set(self, value: Any) -> None:
+        if value is self.get():
+            return
+        name = "cell_contents" if type(self.holder) is CellType else self.key
+        if isinstance(self.holder, dict | list):
+            operator.delitem(self.holder, name) if value is UNDEFINED else operator.setitem(self.holder, name, value)
+        else:
+            delattr(self.holder, name) if value is UNDEFINED else setattr(self.holder, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Place) and self.holder is other.holder and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.key))
+
+
+def is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    is_number = type(first) in _NUMBERS or issubclass(type(first), np.generic)
+    return is_number and type(first) is type(second) and repr(first) == repr(second)
+
+
+class State:
+    """What some values reach now, to tell later what has changed and to put it back.
+
+    Of installed packages it enters only those of the functions that it starts from.
+    """
+
+    def __init__(self, roots: Iterable[Any], copies_arrays: bool = True) -> None:
+        self.variables: dict[Place, Any] = {}
+        self.containers: list[tuple[Any, Any]] = []
+        self.arrays: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        self.functions: list[FunctionType] = []
+        self.has_wires = False
+        self.is_opaque = False
+        """Whether it reaches an iterator or a random generator, which cannot be put back."""
+        self._copies_arrays, self._waiting = copies_arrays, deque(roots)
+        self._packages = {package_of(root) for root in self._waiting if isinstance(root, FunctionType)}
+        self._names: set[str] = {"__call__"}
+        self._namespaces: list[Any] = []
+        seen: dict[int, Any] = {}
+        while self._waiting:
+            if id(value := self._waiting.popleft()) not in seen:
+                seen[id(value)] = value
+                self._visit(value)
+            if not self._waiting:
+                for namespace in self._namespaces:
+                    for name in self._names.intersection(vars(namespace)):
+                        self._note(Place(vars(namespace) if isinstance(namespace, ModuleType) else namespace, name))
+                    if isinstance(namespace, type):
+                        self._waiting += (v for k, v in vars(namespace).items() if k in self._names and id(v) not in seen)
+
+    def _note(self, place: Place) -> None:
+        if place not in self.variables:
+            value = place.get()
+            if type(value) is not MethodType or value is place.get():  # A class's method is new each time.
+                self.variables[place] = value
+            self._waiting.append(value)
+
+    def _enters(self, filename: str | None, package: str) -> bool:
+        if filename is None:
+            return package == "__main__" or package not in sys.stdlib_module_names
+        return is_users(filename) and (not is_installed(filename) or package in self._packages)
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _NUMBERS:
+            return
+        if issubclass(kind, Wire):
+            self.has_wires = True
+        elif issubclass(kind, np.ndarray):
+            self.arrays += [(value, value.copy("K"))] if self._copies_arrays else []
+        elif kind is FunctionType:
+            self._visit_function(value)
+        elif issubclass(kind, dict | list | set | deque | bytearray | tuple):
+            parts = list(value.values() if isinstance(value, dict) else value)
+            if not isinstance(value, tuple):
+                self.containers.append((value, dict(value) if isinstance(value, dict) else parts))
+            self._waiting += (part for part in parts if type(part) not in _NUMBERS)
+        elif issubclass(kind, ModuleType | type):
+            module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+            name = getattr(module, "__name__", "__main__")
+            if self._enters(getattr(module, "__file__", None), name.partition(".")[0]):
+                self._namespaces.append(value)
+                self._waiting += getattr(value, "__bases__", ()) if isinstance(value, type) else ()
+            self.is_opaque |= name in ("random", "time", "numpy.random") or (name == "numpy" and "random" in self._names)
+        elif kind in (MethodType, functools.partial, property, staticmethod, classmethod, type(len)):
+            fields = ("__func__", "__self__", "func", "args", "keywords", "fget")
+            self._waiting += (getattr(value, field, None) for field in fields)
+        elif isinstance(value, Iterator | random.Random) or kind.__module__.startswith("numpy.random"):
+            self.is_opaque = True
+        elif kind.__module__.startswith("cospan."):
+            self._waiting.append(vars(value).get("_reads") if hasattr(value, "__dict__") else None)
+        else:
+            self._visit_object(value)
+
+    def _visit_object(self, value: Any) -> None:
+        kind = type(value)
+        module = sys.modules.get(kind.__module__)
+        is_namespace = kind.__name__ in ("SimpleNamespace", "Namespace", "_lru_cache_wrapper")
+        if is_namespace or self._enters(getattr(module, "__file__", None), kind.__module__.partition(".")[0]):
+            self._waiting += (kind, getattr(value, "__dict__", None))
+            for name, slot in (pair for base in kind.__mro__ for pair in vars(base).items()):
+                if isinstance(slot, MemberDescriptorType) and not name.startswith("__"):
+                    self._note(Place(value, name))
+
+    def _visit_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        if not self._enters(code.co_filename, package_of(function)) and not code.co_filename.startswith(_FLOW):
+            self._waiting.append(getattr(function, "__wrapped__", None))
+            return
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            if name != RUNTIME:
+                self._note(Place(cell, name))
+        if code.co_filename.startswith(_FLOW):  # One of our blocks, around the user's.
+            return
+        self.functions.append(function)
+        self._names |= names_in(code)
+        self.is_opaque |= "random" in names_in(code)
+        for name in names_in(code):
+            self._note(Place(function.__globals__, name))
+        self._waiting += (function.__defaults__, function.__kwdefaults__)
+
+    def changed(self) -> dict[Place, Any]:
+        """What each place that holds something else held before. A dict's new keys count."""
+        found = {place: old for place, old in self.variables.items() if not is_same(old, place.get())}
+        for holder, old in self.containers:
+            if isinstance(holder, dict):
+                pairs = [(key, old.get(key, UNDEFINED), holder.get(key, UNDEFINED)) for key in old | holder]
+            else:
+                pairs = list(zip(range(len(old)), old, holder)) if type(holder) is list else []
+            found |= {Place(holder, key): before for key, before, now in pairs if not is_same(before, now)}
+        return found
+
+    def resized(self) -> list[Any]:
+        """The lists that have another length, and the other collections that differ."""
+        return [
+            holder
+            for holder, old in self.containers
+            if not isinstance(holder, dict)
+            and (len(holder) != len(old) or (type(holder) is not list and not all(map(is_same, holder, old))))
+        ]
+
+    def written(self) -> list[NDArray[Any]]:
+        return [array for array, old in self.arrays if array.shape != old.shape or array.tobytes() != old.tobytes()]
+
+    def is_intact(self) -> bool:
+        return not (self.changed() or self.resized() or self.written())
+
+    def restore(self) -> None:
+        resized, written = set(map(id, self.resized())), set(map(id, self.written()))
+        for holder, old in self.containers:
+            if id(holder) in resized:
+                holder.clear()
+                holder.update(old) if isinstance(holder, set) else holder.extend(old)
+        for array, before in self.arrays:
+            if id(array) in written and array.flags.writeable and array.shape == before.shape:
+                array[...] = before
+        for place, value in self.changed().items():
+            place.set(value)

@@ -51,7 +51,11 @@ def _leaves(value: Any, leaves: list[Any], others: list[Any]) -> Hashable:
         return value.dtype, value.ndim, value.flags.c_contiguous
     if is_leaf(value):
         leaves.append(_plain(value) if isinstance(value, np.ndarray) else value)
-        return (value.dtype, value.ndim, kind) if isinstance(value, np.ndarray) else (kind, kind is bool and value)
+        return (
+            (value.dtype, value.ndim, kind)
+            if isinstance(value, np.ndarray)
+            else (kind, kind is bool and value)
+        )
     if kind is dict:
         return tuple([(name, _leaves(part, leaves, others)) for name, part in value.items()])
     if isinstance(value, tuple | list):
@@ -139,11 +143,13 @@ class Jitted(Generic[P, R]):
         return result
 
     def diagram(self, *args: P.args, **keywords: P.kwargs) -> Diagram:
-        """The pure diagram for such arguments: it gives the results, and then each argument that is written."""
+        """The pure diagram for such arguments: it gives the results, then each argument that is written."""
         variant = self._variant(args, keywords, compiles=False)[2]
         return Diagram(variant.graph, name_of(self._reads)).typed(*variant.types)
 
-    def _variant(self, args: tuple[Any, ...], keywords: dict[str, Any], compiles: bool) -> tuple[_Call, _Family, _Variant]:
+    def _variant(
+        self, args: tuple[Any, ...], keywords: dict[str, Any], compiles: bool
+    ) -> tuple[_Call, _Family, _Variant]:
         leaves: list[Any] = []
         others: list[Any] = []
         structure = _leaves((args, keywords), leaves, others)
@@ -157,7 +163,11 @@ class Jitted(Generic[P, R]):
                 family = self._families[key] = _Family(others, State([self._reads, *others]))
             variant = family.chosen.get(sizes)
             if variant is None or not _has_floats(variant, leaves):
-                fitting = (v for v in family.variants if _has_floats(v, leaves) and v.compiled and v.compiled._fits(leaves))
+                fitting = (
+                    v
+                    for v in family.variants
+                    if _has_floats(v, leaves) and v.compiled and v.compiled._fits(leaves)
+                )
                 variant = next(fitting, None) or self._new_variant(call, family, compiles)
                 if variant.compiled is not None:
                     family.chosen[sizes] = variant
@@ -165,7 +175,10 @@ class Jitted(Generic[P, R]):
 
     def _new_variant(self, call: _Call, family: _Family, compiles: bool) -> _Variant:
         names, promoted = _names(self._reads, *call.arguments), set[Site]()
-        guess, fresh = Guess(call.leaves, names), [each for each in self._families.values() if each.state.is_intact()]
+        guess, fresh = (
+            Guess(call.leaves, names),
+            [each for each in self._families.values() if each.state.is_intact()],
+        )
 
         def attempt() -> _Variant:
             variant = _Tracing(self._reads, call, guess, names).variant(promoted)
@@ -210,14 +223,18 @@ def _require_writable(call: _Call, port: int, state: State) -> None:
     others = [x for x, first in zip(call.leaves, call.firsts) if first != port and type(x) is np.ndarray]
     for other in (*others, *(each for each, _ in state.arrays)):
         if np.may_share_memory(array, other) and np.shares_memory(array, other):
-            raise CheckError("an argument that is written overlaps another array that is used: pass a .copy()")
+            raise CheckError(
+                "an argument that is written overlaps another array that is used: pass a .copy()"
+            )
     if not array.flags.forc and _overlaps_itself(array):
         raise CheckError("the elements of an argument that is written overlap each other: pass a .copy()")
 
 
 def _overlaps_itself(array: Any) -> bool:
     reach = array.itemsize
-    for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape) if size > 1):
+    for stride, size in sorted(
+        (abs(stride), size) for stride, size in zip(array.strides, array.shape) if size > 1
+    ):
         if stride < reach:
             return True
         reach += stride * (size - 1)
@@ -237,7 +254,7 @@ class _Tracing:
         kept = [place.get() for place in state.changed()] + state.resized()
         if state.written() or State(kept, copies_arrays=False).has_wires:
             state.restore()
-            cause = f"{name_of(self.function)} changes an array or keeps a result outside itself, which cs.jit cannot"
+            cause = f"{name_of(self.function)} changes an array or keeps a result outside itself"
             raise TraceError(f"{cause}: pass the array as an argument, or return the result")
         return self._found
 
@@ -265,7 +282,9 @@ class _Tracing:
             outputs: list[Wire] = []
             _leaves(result, leaves := [], others := [])
             if State(others, copies_arrays=False).has_wires:
-                raise TraceError("cs.jit returns arrays and numbers in tuples, lists and dicts, and in nothing else")
+                raise TraceError(
+                    "cs.jit returns arrays and numbers in tuples, lists and dicts, and in nothing else"
+                )
             makers = [_maker(leaf, own, outputs) for leaf in leaves]
             written = [k for k, x in enumerate(own) if isinstance(x, Wire) and x.alias and _is_written(x)]
             outputs += [lift(own[port]) for port in written]
@@ -274,7 +293,9 @@ class _Tracing:
             tracer.names |= {wire.index: name for wire, name in zip(tracer.inputs, self.names)}
             tracer.name(variables)
             graph = tracer.finish(outputs)
-        self._found = _Variant(graph, self.types, rebuilt(result, iter([0] * len(leaves))), makers, written, self.floats)
+        self._found = _Variant(
+            graph, self.types, rebuilt(result, iter([0] * len(leaves))), makers, written, self.floats
+        )
         return graph
 
 

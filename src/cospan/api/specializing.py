@@ -36,13 +36,17 @@ class Guess:
 
     def _general(self, type: Type, name: str) -> Type:
         if isinstance(type, RecordType):
-            return RecordType({field: self._general(part, f"{name}_{field}") for field, part in type.fields.items()})
+            return RecordType(
+                {field: self._general(part, f"{name}_{field}") for field, part in type.fields.items()}
+            )
         if isinstance(type, NatType) and isinstance(type.size, int) and abs(type.size) < 2**62:
             self._numbers.add(str(size := self._dim(name, abs(type.size))))
             return NatType(-size if type.size < 0 else size)
         if isinstance(type, TensorType) and type.shape:
             pairs = enumerate(type.shape)
-            return type.with_shape([self._dim(f"{name}_{k}", n) if isinstance(n, int) else n for k, n in pairs])
+            return type.with_shape(
+                [self._dim(f"{name}_{k}", n) if isinstance(n, int) else n for k, n in pairs]
+            )
         return type
 
     def settled(self, attempt: Callable[[], T]) -> T:
@@ -87,7 +91,12 @@ class Guess:
         for name in reversed(self._actual):
             for rest in (Dim(name) - gap, Dim(name) + gap):
                 own = set(map(str, symbols(rest)))
-                if name not in own and own <= self._actual.keys() and (least := bounds(rest)[0]) is not None and least >= 0:
+                if (
+                    name not in own
+                    and own <= self._actual.keys()
+                    and (least := bounds(rest)[0]) is not None
+                    and least >= 0
+                ):
                     self._set({name: rest})
                     return True
         return False

@@ -28,13 +28,17 @@ class CompiledOnCall(Compiled):
 
     def _variant(self, args: Sequence[Any]) -> Compiled:
         if len(args) != len(self.signature.inputs):
-            raise CheckError(f"this takes {counted(len(self.signature.inputs), 'argument')}, but gets {len(args)}")
+            raise CheckError(
+                f"this takes {counted(len(self.signature.inputs), 'argument')}, but gets {len(args)}"
+            )
         types = tuple(map(type_of, args))
         if (found := self._chosen.get(types)) is None:
             found = next((each for each in self._variants if each._fits(args)), None)
             if found is None:
                 guess = Guess(args, [f"x{port}" for port in range(len(args))])
-                self._variants.append(found := guess.settled(lambda: self._compile(guess.types)._fitting(args)))
+                self._variants.append(
+                    found := guess.settled(lambda: self._compile(guess.types)._fitting(args))
+                )
             self._chosen[types] = found
         self.signature = found.signature
         return found

@@ -9,12 +9,10 @@ from __future__ import annotations
 
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from collections.abc import Iterator, Mapping
-from typing import ClassVar
-from typing import Any, Literal, Self, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -164,7 +162,7 @@ def spoil(memory: Memory) -> None:
 
 @contextmanager
 def lent(array: Array, content: Array) -> Iterator[None]:
-    """Lets the body that is being traced write an array, which starts with this content. All is then undone."""
+    """Lets the body that is being traced write an array, from this content on. All is then undone."""
     memory, before = memory_of(array), array.detached()
     builder, changes = memory.builder, memory.changes
 

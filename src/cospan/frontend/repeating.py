@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dis
 import functools
-from types import CodeType
-from cospan.frontend.classes import OUR_FOLDER
 import inspect
 import pickle
 import sys
@@ -14,10 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import islice
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
+from cospan.frontend.classes import OUR_FOLDER
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.support.errors import TraceError
@@ -113,7 +113,11 @@ def has_loops(function: Callable[..., Any]) -> bool:
     waiting, seen = deque[Any]([function]), set()
     while waiting and len(seen) < _MAX_VISITS:
         value = waiting.popleft()
-        if id(value) in seen or not callable(value) or type(value).__module__.startswith(("numpy", "cospan.")):
+        if (
+            id(value) in seen
+            or not callable(value)
+            or type(value).__module__.startswith(("numpy", "cospan."))
+        ):
             continue
         seen.add(id(value))
         if not inspect.isfunction(value):
@@ -128,7 +132,9 @@ def has_loops(function: Callable[..., Any]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _jumps_back(code: CodeType) -> bool:
-    inner = (part for part in code.co_consts if isinstance(part, CodeType) and not part.co_name.startswith("<"))
+    inner = (
+        part for part in code.co_consts if isinstance(part, CodeType) and not part.co_name.startswith("<")
+    )
     return any("BACKWARD" in dis.opname[byte] for byte in code.co_code[::2]) or any(map(_jumps_back, inner))
 
 

@@ -20,8 +20,8 @@ from cospan.frontend.wire import Promotion, Tracer, Wire, has_wires, lift
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
-from cospan.support.errors import CospanError, TraceError, counted
 from cospan.ir.type_rules import Mismatch, NeedsRank
+from cospan.support.errors import CospanError, TraceError, counted
 from cospan.types.tensors import RecordType, Type
 
 Function = Callable[..., Any]
@@ -95,7 +95,9 @@ def trace_graph(
     return graph
 
 
-def _as_written_or_rewritten(function: Function, run: Callable[[Function], Graph[Op]], is_typed: bool) -> Graph[Op]:
+def _as_written_or_rewritten(
+    function: Function, run: Callable[[Function], Graph[Op]], is_typed: bool
+) -> Graph[Op]:
     """A function is rewritten if it has loops that may be long, or if it cannot be traced as it is."""
     failure: Exception | None = None
     if not has_loops(function):
@@ -122,7 +124,9 @@ def _as_written_or_rewritten(function: Function, run: Callable[[Function], Graph
         raise failure from None
 
 
-def with_variables(builder: Tracer, function: Function, args: list[Any], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def with_variables(
+    builder: Tracer, function: Function, args: list[Any], keywords: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """The function's result, and its local variables as it left them, which give wires the user's names."""
     given = {id(wire): wire for wire in _fields(args)}
     builder.call_site = sys._getframe() if inspect.isfunction(function) else None

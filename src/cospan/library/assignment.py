@@ -106,7 +106,9 @@ def _masked_along(x: Wire, value: Wire, indices: tuple[Wire, ...], key: tuple[An
     place, rank = wires[[index is mask for index in indices].index(True)], len(ranked(mask))
     wider = (*key[:place], *[(None, None, None)] * rank, *key[place + 1 :])
     part = indexed(x, *others, key=wider)
-    before, after = (sum(isinstance(entry, tuple) for entry in side) for side in (key[:place], key[place + 1 :]))
+    before, after = (
+        sum(isinstance(entry, tuple) for entry in side) for side in (key[:place], key[place + 1 :])
+    )
     axis = len(ranked(part)) - after - rank if any(same(entry, "...") for entry in key[:place]) else before
     for got, wanted in zip(ranked(mask), ranked(part)[axis:]):
         agree(got, wanted, "a mask with an axis of", 2)
@@ -115,7 +117,9 @@ def _masked_along(x: Wire, value: Wire, indices: tuple[Wire, ...], key: tuple[An
         raise Mismatch(f": {MASK_ADVICE}", 1)
     value = _fitted(value, (*ranked(part)[:axis], 1, *rest))
     value = reshape(value, (*ranked(part)[:axis], *[1] * rank, *rest))
-    chosen = where(reshape(mask, (*ranked(mask), *[1] * len(rest))), value if mode == "set" else part + value, part)
+    chosen = where(
+        reshape(mask, (*ranked(mask), *[1] * len(rest))), value if mode == "set" else part + value, part
+    )
     return _setitem(x, chosen, *others, key=wider)
 
 

@@ -9,7 +9,17 @@ from cospan.frontend import control
 from cospan.frontend.definitions import definition
 from cospan.frontend.dispatch import FUNCTIONS, call
 from cospan.frontend.wire import Wire, emit, lift
-from cospan.library.basics import broadcast, cast, dtype_of, flattened, gather, positions, ranked, reshape, tensor
+from cospan.library.basics import (
+    broadcast,
+    cast,
+    dtype_of,
+    flattened,
+    gather,
+    positions,
+    ranked,
+    reshape,
+    tensor,
+)
 from cospan.library.signatures import Function, offer
 from cospan.library.subscripts import encoded, indexed
 from cospan.support.errors import TraceError
@@ -64,7 +74,7 @@ def put(a: Wire, ind: Any, v: Any) -> None:
 
 @definition
 def applied_at(x: Wire, *operands: Wire, ufunc: str, key: tuple[Any, ...], count: int) -> Wire:
-    """`ufunc.at`, with `count` more operands before the indices: an element at a time, since they may repeat."""
+    """`ufunc.at`, with `count` operands before the indices: an element at a time, since they may repeat."""
     x, shape = tensor(x), ranked(x)
     places = indexed(reshape(positions(product(shape)), shape), *operands[count:], key=key)
     rows = [flattened(broadcast(each, ranked(places))) for each in (places, *operands[:count])]

@@ -8,8 +8,16 @@ from typing import Any
 import numpy as np
 
 from cospan.ir.op import REQUIRED
-from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, need_real, primitive, size_of
-from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, need_rank, primitive, size_of
+from cospan.ir.type_rules import (
+    Mismatch,
+    Use,
+    as_tensor,
+    need_dtype,
+    need_rank,
+    need_real,
+    primitive,
+    size_of,
+)
 from cospan.support.errors import CheckError
 from cospan.types import polynomial as ring
 from cospan.types.claims import Condition, decide_at_most, decide_equal

@@ -10,7 +10,16 @@ from cospan.frontend import aliasing
 from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers, stand_in
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
-from cospan.frontend.flow.values import at_run_time, conformed, is_array, joined, paired, rebuilt, type_of, unsettled
+from cospan.frontend.flow.values import (
+    at_run_time,
+    conformed,
+    is_array,
+    joined,
+    paired,
+    rebuilt,
+    type_of,
+    unsettled,
+)
 from cospan.frontend.wire import Tracer, Wire, current, emit, emit_many, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.ops.assertions import ERRORS
@@ -158,14 +167,16 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
 
 
 def _common(place: Place, pair: tuple[Any, Any], sides: list[_Side], flag: Wire) -> Type | None:
-    """The type of a leaf after the branch. None for two sizes that sizes choose between, which stay a size."""
+    """The type of a leaf after the branch. None where sizes choose a size, which stays one."""
     types = []
     for leaf, side in zip(pair, sides):
         with side.outcome.tracer.open():
             types += [] if leaf is UNDEFINED else [type_of(side.read(leaf))]
     if len(types) == 1:
         return types[0] if isinstance(types[0], NatType) else at_run_time(types[0])
-    if all(isinstance(type, NatType) for type in types) and (size_of(flag.type) is not None or len({*types}) == 1):
+    if all(isinstance(type, NatType) for type in types) and (
+        size_of(flag.type) is not None or len({*types}) == 1
+    ):
         return None
     if any(map(is_array, pair)):
         first, second = map(as_tensor, types)

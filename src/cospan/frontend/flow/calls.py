@@ -84,7 +84,9 @@ def _extreme(builtin: Function, kind: str, beats: Function, *args: Any, **option
 
 def _over_rows(builtin: Function, x: Any, *rest: Any) -> Any:
     """Where the length is known, it is Python's own loop."""
-    if not isinstance(x, Wire) or (builtin is sum and isinstance(_len(x), int) and len(x) <= this_session().short):
+    if not isinstance(x, Wire) or (
+        builtin is sum and isinstance(_len(x), int) and len(x) <= this_session().short
+    ):
         return builtin(x, *rest)
     if builtin is sum:
         rows = dispatch.call("sum", x, axis=0, dtype=None if x.dtype == np.bool_ else x.dtype)
@@ -110,7 +112,9 @@ def _on_floats(name: str, *args: Any) -> Any:
     return emit("as_number", result)
 
 
-_SAME = "sqrt exp exp2 expm1 log log1p log2 log10 sin cos tan sinh cosh tanh erf fabs fmod hypot cbrt copysign"
+_SAME = (
+    "sqrt exp exp2 expm1 log log1p log2 log10 sin cos tan sinh cosh tanh erf fabs fmod hypot cbrt copysign"
+)
 _MATH = {
     **{name: name for name in f"{_SAME} degrees radians isnan isinf isfinite nextafter".split()},
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
@@ -132,7 +136,10 @@ def _isqrt(x: Wire) -> Wire:
 
 
 def _on_integers(name: str, *args: Any) -> Wire:
-    return _number(functools.reduce(functools.partial(dispatch.call, name), [emit("cast", x, dtype=i64) for x in args]), i64)
+    return _number(
+        functools.reduce(functools.partial(dispatch.call, name), [emit("cast", x, dtype=i64) for x in args]),
+        i64,
+    )
 
 
 def _complex(real: Any, imag: Any = 0.0) -> Any:
@@ -196,7 +203,9 @@ def _array_method(array: Any, name: str, *args: Any, **options: Any) -> Any:
 
 def _numpy(function: Function, name: str, *args: Any, **options: Any) -> Any:
     if isinstance(function, np.ufunc):  # It asks its operands, once their lists are wires.
-        return function(*(lift(x) if isinstance(x, list | tuple) and has_wires(x) else x for x in args), **options)
+        return function(
+            *(lift(x) if isinstance(x, list | tuple) and has_wires(x) else x for x in args), **options
+        )
     if name == "arange" and not all(isinstance(x, int) or size_of(lift(x).type) is not None for x in args):
         return _arange(*args, **options)
     return dispatch.call(name, *args, **options)
@@ -230,7 +239,11 @@ _WRITTEN_OUT: dict[str, Function] = {
 def is_symbolic(value: Any) -> bool:
     if isinstance(value, slice):
         return has_wires((value.start, value.stop, value.step))
-    return any(map(is_symbolic, value)) if type(value) is tuple else isinstance(value, Counted) or has_wires(value)
+    return (
+        any(map(is_symbolic, value))
+        if type(value) is tuple
+        else isinstance(value, Counted) or has_wires(value)
+    )
 
 
 def _constant(array: Any) -> Wire:
@@ -272,7 +285,9 @@ _UNSHARED = _unshared(object())
 
 def indexed(value: Any) -> Any:
     """What is subscripted in place of a value."""
-    is_table = type(value) in (np.ndarray, list, tuple, np.flatiter, range) or value is np.mgrid or value is np.ogrid
+    is_table = (
+        type(value) in (np.ndarray, list, tuple, np.flatiter, range) or value is np.mgrid or value is np.ogrid
+    )
     return _Table(value) if is_table else value
 
 
@@ -295,7 +310,9 @@ class _Table:
         if not all(isinstance(item, int | float | np.generic | Wire) and not np.ndim(item) for item in value):
             raise TraceError("a wire can index a list of numbers only: make it an array, with np.stack")
         item = lift(list(value))[key]
-        are_weak = all(is_number(each) if isinstance(each, Wire) else not isinstance(each, np.generic) for each in value)
+        are_weak = all(
+            is_number(each) if isinstance(each, Wire) else not isinstance(each, np.generic) for each in value
+        )
         return emit("as_number", item) if are_weak else item
 
     def __setitem__(self, key: Any, item: Any) -> None:
@@ -360,5 +377,18 @@ class _Masked:
         return self
 
 
-for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]:
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]:
     setattr(_Masked, f"__i{_name}__", functools.partialmethod(_Masked.update, getattr(operator, f"i{_name}")))

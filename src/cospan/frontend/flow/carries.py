@@ -86,7 +86,9 @@ class Body:
     def _carry(self, place: Place, value: Any, first: Any) -> None:
         self._patterns[place] = value if first is UNDEFINED else first
         for start, later in paired(place, first, value):
-            self._carries.append(_Carry(place, start, at_run_time(type_of(later if start is UNDEFINED else start))))
+            self._carries.append(
+                _Carry(place, start, at_run_time(type_of(later if start is UNDEFINED else start)))
+            )
 
     def _trace(self) -> bool:
         """Whether the carries were right."""
@@ -129,19 +131,38 @@ class Body:
         self._has_checks |= bool(tracer.checks)
         if is_settled:
             self._follow_arrays(own)
-        if not is_settled or not is_confirmed or flags != (self._has_checks, self._drops, [c.is_written for c in carries]):
+        # An array that changes names is carried under those.
+        named = {memory for carry in self._carries[len(carries) :] for memory in sharers(carry.first)}
+        around.held = [array for array in around.held if aliasing.memory_of(array) not in named]
+        if (
+            not is_settled
+            or not is_confirmed
+            or flags != (self._has_checks, self._drops, [c.is_written for c in carries])
+        ):
             return False
         with tracer.open():
-            sources = [next((tag for c, tag in zip(tagged, tags) if c.before is each.after), np.int64(-1)) for each in tagged]
-            dropped = [(c.before, tag) for c, tag in zip(tagged, tags) if all(c.before is not o.after for o in tagged)]
+            sources = [
+                next((tag for c, tag in zip(tagged, tags) if c.before is each.after), np.int64(-1))
+                for each in tagged
+            ]
+            dropped = [
+                (c.before, tag)
+                for c, tag in zip(tagged, tags)
+                if all(c.before is not o.after for o in tagged)
+            ]
             kept = [_latest(shadow, number, dropped) for number, shadow in enumerate(shadows)]
             tracer.checks += passed
-            rest = [*self._outcome.contents, *map(lift, sources), *kept, *([tracer.passed()] if passed else [])]
+            rest = [
+                *self._outcome.contents,
+                *map(lift, sources),
+                *kept,
+                *([tracer.passed()] if passed else []),
+            ]
         self.graph: Graph[Op] = tracer.finish([*outputs, *rest])
         return True
 
     def _settle(self, changes: dict[Place, Any], carries: list[_Carry]) -> bool:
-        """Notes what the block left in each carry. False if there are more of them, or one needs a wider type."""
+        """Notes what the block left in each carry. False if there are more, or one needs a wider type."""
         is_settled = True
         for place, pattern in list(self._patterns.items()):
             mine = [carry for carry in carries if carry.place == place]
@@ -166,8 +187,12 @@ class Body:
         type = joined(carry.type, after)
         type = joined(type_of(carry.first), type) if is_fresh else type
         old, new = as_tensor(carry.type), as_tensor(after)
-        is_inexact = type_is_strong(carry.type) and (type != carry.type or (old.shape and old.dtype != new.dtype))
-        if (old.shape and len(old.shape) != len(new.shape)) or (is_inexact and (self._exact or carry.is_written)):
+        is_inexact = type_is_strong(carry.type) and (
+            type != carry.type or (old.shape and old.dtype != new.dtype)
+        )
+        if (old.shape and len(old.shape) != len(new.shape)) or (
+            is_inexact and (self._exact or carry.is_written)
+        ):
             raise unsettled(carry.place, carry.type, after)
         return type
 
@@ -187,7 +212,9 @@ class Body:
             outer = {each for each in memories if each.builder in _ancestors(self._around.outer)}
             if memories & set(own):
                 outer -= {each for other, _ in arrays for each in sharers(other.first)}
-            twins = any(o is not carry and is_array(o.after) and _overlap(o.after, carry.after) for o, _ in arrays)
+            twins = any(
+                o is not carry and is_array(o.after) and _overlap(o.after, carry.after) for o, _ in arrays
+            )
             if outer & held or (carry.is_written and (outer or twins)):
                 raise TraceError(_SHARED.format(carry.place.key))
             if carry.is_written and is_array(carry.first):
@@ -227,7 +254,7 @@ class Body:
         firsts = [sharers(carry.first) for carry in carries]
         origins = {carry: self._lies_in(carry.after) for carry in carries}
         for _ in carries:
-            for carry, memories in origins.items():
+            for memories in origins.values():
                 for other in [own[memory] for memory in memories if memory in own]:
                     memories |= origins[other] | firsts[carries.index(other)]
         for carry, first, value in zip(carries, firsts, values):

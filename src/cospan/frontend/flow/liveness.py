@@ -87,14 +87,18 @@ class Liveness:
     def _before(self, node: ast.stmt, live: Names, always: Names) -> Names:
         if isinstance(node, ast.If):
             self.live[node] = live
-            return _read(node.test).union(*(self._block(side, live, always) for side in (node.body, node.orelse)))
+            return _read(node.test).union(
+                *(self._block(side, live, always) for side in (node.body, node.orelse))
+            )
         if isinstance(node, ast.For | ast.While):
             live |= {self._flags[node]} if node in self._flags else set()
             if isinstance(node, ast.While):
                 live |= _read(node.test)
                 live |= self._block(node.body, Names(), always)
             else:
-                live |= (self._block(node.body, Names(), always) - assigned([node.target])) | _read(node.target)
+                live |= (self._block(node.body, Names(), always) - assigned([node.target])) | _read(
+                    node.target
+                )
             self.live[node] = live
             self._block(node.body, live, always)
             return live | _read(node.iter) if isinstance(node, ast.For) else live

@@ -200,7 +200,9 @@ def for_loop(facts: Block, items: Any, stop: Stop, body: Function) -> None:
             session.is_waiting, count = True, 1
         while session.is_typed and done <= min(_PEELED, count - 1) and _goes_on(stop) is not False:
             rest = Counted(count - done, lambda at, done=done: item(_stepped(done, 1, at)))  # type: ignore[misc]
-            if (rolled := _tried(lambda rest=rest: _rolled_for(facts, rest, stop, body, exact=True))) is not None:  # type: ignore[misc]
+            if (
+                rolled := _tried(lambda rest=rest: _rolled_for(facts, rest, stop, body, exact=True))
+            ) is not None:  # type: ignore[misc]
                 done = count if rolled else done
                 break
             _unrolled(facts, [item(done)], stop, body)
@@ -217,7 +219,9 @@ def while_loop(facts: Block, stop: Stop, test: Function, body: Function) -> None
             return _rolled_while(facts, go, stop, test, body, exact=False)
         rounds += 1
         if tries and session.is_typed and not _is_short(facts, rounds * 4):
-            rolled = _may_roll(test, body) and _tried(lambda: _rolled_while(facts, True, stop, test, body, True))
+            rolled = _may_roll(test, body) and _tried(
+                lambda: _rolled_while(facts, True, stop, test, body, True)
+            )
             if rolled:
                 return None
             tries = tries - 1 if rolled is None else 0
@@ -283,7 +287,9 @@ def _fresh(name: str) -> str:
     dims = symbols_of(wire.type for wire in builder.inputs).values()
     taken = {*this_session().indices, *(atom.name for dim in dims for atom in limiting_atoms(as_poly(dim)))}
     name = name.strip("_") if name.strip("_").isidentifier() else "i"
-    return next(each for each in (name, *(f"{name}{k}" for k in range(2, len(taken) + 3))) if each not in taken)
+    return next(
+        each for each in (name, *(f"{name}{k}" for k in range(2, len(taken) + 3))) if each not in taken
+    )
 
 
 def _rolled_for(facts: Block, items: Counted, stop: Stop, block: Function, exact: bool) -> None:
@@ -308,7 +314,9 @@ def _rolled_for(facts: Block, items: Counted, stop: Stop, block: Function, exact
 
     def scanned(length: Wire) -> list[Wire]:
         positions = emit("arange", size=length)
-        graph, captured = _traced(lambda *args: one_round(args[-1], *args[:-1]), [*body.starts, lift(np.int64(0))])
+        graph, captured = _traced(
+            lambda *args: one_round(args[-1], *args[:-1]), [*body.starts, lift(np.int64(0))]
+        )
         return emit_many("scan", *body.starts, positions, *captured, body=graph, carries=carries)
 
     if not carries:

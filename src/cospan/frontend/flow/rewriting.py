@@ -102,7 +102,11 @@ class _Function(ast.NodeTransformer):
         return self._run(node, "for_loop", [body], facts, self._iterable(node.iter), self._stop(node))
 
     def _iterable(self, node: ast.expr) -> ast.expr:
-        if not isinstance(node, ast.Call) or getattr(node.func, "id", "") not in ("enumerate", "zip", "reversed"):
+        if not isinstance(node, ast.Call) or getattr(node.func, "id", "") not in (
+            "enumerate",
+            "zip",
+            "reversed",
+        ):
             return self._value(node)
         keywords = [ast.keyword(each.arg, self._value(each.value)) for each in node.keywords]
         call = ast.Call(_ours(node, "iterating", node.func), list(map(self._iterable, node.args)), keywords)
@@ -113,7 +117,9 @@ class _Function(ast.NodeTransformer):
         facts, names = self._facts(node, asking + node.body), assigned(asking + node.body)
         test = self._closure(node, [], names)
         test.body.append(at(node, ast.Return(self._test(node.test))))
-        return self._run(node, "while_loop", [test, self._closure(node, node.body, names)], facts, self._stop(node))
+        return self._run(
+            node, "while_loop", [test, self._closure(node, node.body, names)], facts, self._stop(node)
+        )
 
     def _value(self, node: ast.expr) -> ast.expr:
         changed: ast.expr = self.visit(node)
@@ -132,7 +138,11 @@ class _Function(ast.NodeTransformer):
         return result
 
     def visit_BoolOp(self, node: ast.BoolOp) -> object:
-        return self.generic_visit(node) if _binds(node) else self._chain(node, list(map(self._value, node.values)))
+        return (
+            self.generic_visit(node)
+            if _binds(node)
+            else self._chain(node, list(map(self._value, node.values)))
+        )
 
     def visit_IfExp(self, node: ast.IfExp) -> object:
         if _binds(node):
@@ -152,8 +162,13 @@ class _Function(ast.NodeTransformer):
         self._count += 1
         names = [f"{RUNTIME}{side}{self._count}" for side in ("left", "right")]
         left, right, again = (ast.Name(name, ast.Load()) for name in (*names, names[1]))
-        pair = ast.Compare(left, node.ops[:1], [right]), ast.Compare(again, node.ops[1:], node.comparators[1:])
-        function = ast.Lambda(function_node("", names, []).args, self._value(at(node, ast.BoolOp(ast.And(), [*pair]))))
+        pair = (
+            ast.Compare(left, node.ops[:1], [right]),
+            ast.Compare(again, node.ops[1:], node.comparators[1:]),
+        )
+        function = ast.Lambda(
+            function_node("", names, []).args, self._value(at(node, ast.BoolOp(ast.And(), [*pair])))
+        )
         return at(node, ast.Call(function, [self._value(node.left), self._value(node.comparators[0])], []))
 
     def _made(self, node: ast.expr) -> ast.expr:
@@ -163,16 +178,20 @@ class _Function(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> object:
         if getattr(node.func, "id", "") == "super" and not node.args:
             node.args = [at(node, ast.Name(name, ast.Load())) for name in ("__class__", *self._first)]
-        if getattr(node.func, "id", "") == "sum" and len(node.args) == 1 and not node.keywords:
-            if (total := self._total(node, node.args[0])) is not None:
-                return total
+        is_sum = getattr(node.func, "id", "") == "sum" and len(node.args) == 1 and not node.keywords
+        if is_sum and (total := self._total(node, node.args[0])) is not None:
+            return total
         self.generic_visit(node)
         node.func = _ours(node.func, "callee", node.func)
         return self._made(node)
 
     def _total(self, node: ast.Call, terms: ast.expr) -> ast.expr | None:
         """`sum(f(i) for i in items)` is a loop too."""
-        if not isinstance(terms, ast.GeneratorExp | ast.ListComp) or len(terms.generators) > 1 or _binds(terms):
+        if (
+            not isinstance(terms, ast.GeneratorExp | ast.ListComp)
+            or len(terms.generators) > 1
+            or _binds(terms)
+        ):
             return None
         (clause,) = terms.generators
         targets = clause.target.elts if isinstance(clause.target, ast.Tuple) else [clause.target]
@@ -204,7 +223,11 @@ class _Function(ast.NodeTransformer):
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> object:
-        return self.visit(at(node, ast.Assign([node.target], node.value))) if node.value else at(node, ast.Pass())
+        return (
+            self.visit(at(node, ast.Assign([node.target], node.value)))
+            if node.value
+            else at(node, ast.Pass())
+        )
 
     def visit_Subscript(self, node: ast.Subscript) -> object:
         self.generic_visit(node)

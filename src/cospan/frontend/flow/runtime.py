@@ -15,9 +15,9 @@ from cospan.frontend.flow.source import RUNTIME
 from cospan.frontend.flow.state import is_installed, is_users, package_of
 
 __all__ = [
-    *("Block", "assertion", "both", "branch", "callee", "choose", "either", "for_loop", "indexed"),
-    *("iterating", "made", "negation", "raised", "total", "truth", "updating", "while_loop"),
-]
+    "Block", "assertion", "both", "branch", "callee", "choose", "either", "for_loop", "indexed", "iterating",
+    "made", "negation", "raised", "total", "truth", "updating", "while_loop",
+]  # fmt: skip
 
 
 def callee(function: Any) -> Any:

@@ -52,7 +52,9 @@ def function_node(name: str, parameters: list[str], body: list[ast.stmt]) -> ast
 
 def _bare(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> ast.FunctionDef:
     """Without what Python evaluates when it defines a function, which the function object has already."""
-    body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
+    body = (
+        node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
+    )
     bare = ast.copy_location(function_node(code.co_name, [], list(body)), node)
     bare.args = node.args
     bare.args.defaults, bare.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)

@@ -31,7 +31,9 @@ _NUMPY = os.path.join(np.__path__[0], "")
 @functools.lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
     """Whether a file is none of ours, NumPy's or Python's own."""
-    is_standard = filename.startswith((sysconfig.get_path("stdlib"), "<frozen")) and not is_installed(filename)
+    is_standard = filename.startswith((sysconfig.get_path("stdlib"), "<frozen")) and not is_installed(
+        filename
+    )
     return not is_standard and not filename.startswith((OUR_FOLDER, _NUMPY))
 
 
@@ -59,7 +61,11 @@ class Place:
     def get(self) -> Any:
         try:
             if isinstance(self.holder, dict | list):
-                return self.holder[self.key] if type(self.holder) is list else self.holder.get(self.key, UNDEFINED)
+                return (
+                    self.holder[self.key]
+                    if type(self.holder) is list
+                    else self.holder.get(self.key, UNDEFINED)
+                )
             return getattr(self.holder, "cell_contents" if type(self.holder) is CellType else self.key)
         except (AttributeError, ValueError, IndexError):
             return UNDEFINED
@@ -69,7 +75,9 @@ class Place:
             return
         name = "cell_contents" if type(self.holder) is CellType else self.key
         if isinstance(self.holder, dict | list):
-            operator.delitem(self.holder, name) if value is UNDEFINED else operator.setitem(self.holder, name, value)
+            operator.delitem(self.holder, name) if value is UNDEFINED else operator.setitem(
+                self.holder, name, value
+            )
         else:
             delattr(self.holder, name) if value is UNDEFINED else setattr(self.holder, name, value)
 
@@ -113,9 +121,13 @@ class State:
             if not self._waiting:
                 for namespace in self._namespaces:
                     for name in self._names.intersection(vars(namespace)):
-                        self._note(Place(vars(namespace) if isinstance(namespace, ModuleType) else namespace, name))
+                        self._note(
+                            Place(vars(namespace) if isinstance(namespace, ModuleType) else namespace, name)
+                        )
                     if isinstance(namespace, type):
-                        self._waiting += (v for k, v in vars(namespace).items() if k in self._names and id(v) not in seen)
+                        self._waiting += (
+                            v for k, v in vars(namespace).items() if k in self._names and id(v) not in seen
+                        )
 
     def _note(self, place: Place) -> None:
         if place not in self.variables:
@@ -150,7 +162,9 @@ class State:
             if self._enters(getattr(module, "__file__", None), name.partition(".")[0]):
                 self._namespaces.append(value)
                 self._waiting += getattr(value, "__bases__", ()) if isinstance(value, type) else ()
-            self.is_opaque |= name in ("random", "time", "numpy.random") or (name == "numpy" and "random" in self._names)
+            self.is_opaque |= name in ("random", "time", "numpy.random") or (
+                name == "numpy" and "random" in self._names
+            )
         elif kind in (MethodType, functools.partial, property, staticmethod, classmethod, type(len)):
             fields = ("__func__", "__self__", "func", "args", "keywords", "fget")
             self._waiting += (getattr(value, field, None) for field in fields)
@@ -173,7 +187,9 @@ class State:
 
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__
-        if not self._enters(code.co_filename, package_of(function)) and not code.co_filename.startswith(_FLOW):
+        if not self._enters(code.co_filename, package_of(function)) and not code.co_filename.startswith(
+            _FLOW
+        ):
             self._waiting.append(getattr(function, "__wrapped__", None))
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
@@ -209,7 +225,11 @@ class State:
         ]
 
     def written(self) -> list[NDArray[Any]]:
-        return [array for array, old in self.arrays if array.shape != old.shape or array.tobytes() != old.tobytes()]
+        return [
+            array
+            for array, old in self.arrays
+            if array.shape != old.shape or array.tobytes() != old.tobytes()
+        ]
 
     def is_intact(self) -> bool:
         return not (self.changed() or self.resized() or self.written())

@@ -12,7 +12,18 @@ from cospan.frontend.flow.state import UNDEFINED, Place, is_same
 from cospan.frontend.wire import Wire, emit, is_number, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor
 from cospan.ops.elementwise import common_dtype
-from cospan.types.tensors import NatType, ScalarType, TensorType, Type, WeakType, bool_, c128, f64, i64, integer_limits
+from cospan.types.tensors import (
+    NatType,
+    ScalarType,
+    TensorType,
+    Type,
+    WeakType,
+    bool_,
+    c128,
+    f64,
+    i64,
+    integer_limits,
+)
 
 _LEAVES = (Wire, int, float, complex, np.generic, np.ndarray)
 
@@ -24,7 +35,11 @@ def is_leaf(value: Any) -> bool:
 def is_array(value: Any) -> bool:
     """Whether it can be changed in place."""
     if isinstance(value, Wire):
-        return isinstance(value.type, TensorType) and not aliasing.is_scalar(value) and not aliasing.is_either(value)
+        return (
+            isinstance(value.type, TensorType)
+            and not aliasing.is_scalar(value)
+            and not aliasing.is_either(value)
+        )
     return isinstance(value, np.ndarray)
 
 

@@ -25,7 +25,7 @@ MODULES = {
 
 MADE_BY_COSPAN = {
     *("Compiled", "Diagram", "DType", "Encoder", "LanguageModel", "Node", "Picture", "Protocol", "Ranges"),
-    *("Shares", "Signature", "Wire"),
+    *("Jitted", "Shares", "Signature", "Wire"),
 }
 """Classes whose constructors are private."""
 

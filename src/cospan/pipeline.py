@@ -28,7 +28,7 @@ from cospan.dialects.secure import SECURE
 from cospan.dialects.secure.flow import is_placed
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
-from cospan.ir.program import Program
+from cospan.ir.program import Program, refuse_bound_sizes
 from cospan.ir.type_rules import EmptyReshape
 from cospan.ir.verify import verified
 from cospan.support.caches import BoundedCache
@@ -114,7 +114,10 @@ def _wrapped(backend: Backend[T], dialects: Sequence[Dialect]) -> Backend[T]:
 
 def _lowering(target: Backend[object], dialects: Sequence[Dialect]) -> Lower:
     def plain(source: Source) -> Program:
-        return _decomposed(opened(source.checked, target.keeps), target)
+        program = opened(source.checked, target.keeps)
+        if dialects or not target.binds_sizes:
+            refuse_bound_sizes(program, f"a {dialects[0].name} diagram" if dialects else target.name)
+        return _decomposed(program, target)
 
     lowering: Lower = plain
     for dialect in dialects:

@@ -48,8 +48,7 @@ def test_questions_about_the_class(question, types):
 
 def test_questions_where_sizes_are_symbolic():
     assert cs.trace(lambda x: x * np.iterable(x) * np.isscalar(x.shape[0]), i64["n"])(X[0]).tolist() == [2, 3]
-    with pytest.raises(cs.Undecidable, match="length is n"):
-        cs.trace(lambda x: x * has_length(x), i64["n"])
+    assert cs.trace(lambda x: x * has_length(x), i64["n"])(X[0]).tolist() == [2, 3]
     with pytest.raises(cs.TraceError, match="scalar or a 0-d array"):
         cs.trace(lambda x: x * np.isscalar(x), i64[()])
 

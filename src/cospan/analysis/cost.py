@@ -12,6 +12,7 @@ from cospan.ops.rules import elements, per_element
 from cospan.support.caches import memoized
 from cospan.types.dims import Dim, Size, is_ragged, maximum, substitute, total
 from cospan.types.patterns import is_generic
+from cospan.types.ranges import largest
 from cospan.types.tensors import OpaqueType, TensorType, Type, leaf_types
 
 TRIPS = Dim("trips")
@@ -68,6 +69,9 @@ def control_cost(op: Op, bodies: Sequence[Cost], inputs: Sequence[Type]) -> Cost
     if op.kind == "while_loop":
         return bodies[0] + sum(bodies, Cost()).repeated(TRIPS)
     work = sum(bodies, Cost())
+    if op.kind == "with_size":
+        limits = {op["symbol"]: TRIPS if op["limit"] is None else op["limit"]}
+        return Cost(0, largest(work.flops, limits), largest(work.bytes, limits))
     if op.kind != "scan":
         return work
     trips, *item = next(leaf for type in inputs[op["carries"] :] for leaf in leaf_types(type)).shape

@@ -215,6 +215,8 @@ class Proof:
 
     def _control(self, node: Node) -> list[Role]:
         roles = [self.roles[wire] for wire in node.inputs]
+        if node.op.kind == "with_size":
+            return self._steered(node, roles[0], self._body(node, 0, roles[1:]))
         if node.op.kind == "cond":
             branches = zip(self._body(node, 0, roles[1:]), self._body(node, 1, roles[1:]))
             return self._steered(node, roles[0], [self._either(node, *pair) for pair in branches])

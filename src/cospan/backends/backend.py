@@ -46,3 +46,5 @@ class Backend(Generic[T_co]):
     """Chooses the definitions that reach it closed, each as one node with a body."""
     refusals: Mapping[str, str] = field(default_factory=dict)
     """The message for each dialect that it cannot serve, by that dialect's name."""
+    binds_sizes: bool = False
+    """Whether it runs `with_size`, inside which shapes depend on a value such as a loop's index."""

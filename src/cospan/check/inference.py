@@ -25,7 +25,7 @@ def declared_inputs(graph: Graph[Op]) -> list[tuple[Type, object]]:
         body = op.attrs.get("body")
         if own:
             offers: list[tuple[Type, object]] = [(type, None) for type in own]
-        elif op.kind not in ("scan", "while_loop") and isinstance(body, Graph):
+        elif op.kind not in ("scan", "while_loop", "with_size") and isinstance(body, Graph):
             offers = declared_inputs(body)
         elif op.kind == "vmap" and isinstance(op["rows"], Graph) and isinstance(op["in_axes"], tuple):
             offers = _batched(declared_inputs(op["rows"]), op["in_axes"])

@@ -67,7 +67,7 @@ def _results(typing: Typing, args: _Parts, prefix: str, found: set[str]) -> _Par
         return [_combined(kind, args[0], args[-1], found)]
     if kind == "call" and op["prefix"]:
         prefix = joined_path(prefix, op["prefix"])
-    if kind == "cond":
+    if kind in ("cond", "with_size"):
         args = args[1:]
     elif kind in ("scan", "while_loop"):
         args = [*[None] * op["carries"], *args[op["carries"] :]]

@@ -219,10 +219,12 @@ class _Reading:
         op = item.op
         if not item.typing.inner and op.kind not in BODIES:
             return None
-        ports = list(written[op.kind == "cond" :] if op.kind in BODIES else written)
+        ports = list(written[op.kind in ("cond", "with_size") :] if op.kind in BODIES else written)
         graphs = [body.graph for body in item.typing.inner] or [op[name] for name in BODIES[op.kind]]
         # A body must have its frame's ports. One that failed, or whose box has wires in attributes, may not.
-        if op.kind not in BODIES and all(ports[len(graphs[0].inputs) :]):
+        if op.kind in ("with_size", "while_loop") or (
+            op.kind not in BODIES and all(ports[len(graphs[0].inputs) :])
+        ):
             del ports[len(graphs[0].inputs) :]
         results = graphs if op.kind == "cond" else graphs[-1:]
         if any(len(g.inputs) != len(ports) for g in graphs) or any(

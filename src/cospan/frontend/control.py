@@ -10,10 +10,9 @@ import numpy as np
 
 from cospan.check.checker import active
 from cospan.check.control import agreed, row_type
-from cospan.frontend.aliasing import OUTER_WRITE
+from cospan.frontend.aliasing import OUTER_WRITE, ZeroD, as_argument
 from cospan.frontend.repeating import require_repeatable
 from cospan.frontend.snapshots import Snapshot
-from cospan.frontend.tracing import unpacked
 from cospan.frontend.wire import Tracer, Wire, current, emit_many, is_number, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
@@ -21,7 +20,7 @@ from cospan.ir.op import Op, make_op
 from cospan.ir.type_rules import Mismatch, NeedsRank, size_of
 from cospan.support.errors import CheckError, TraceError
 from cospan.types.dims import Dim, limited
-from cospan.types.tensors import UNKNOWN, NatType, Type
+from cospan.types.tensors import UNKNOWN, NatType, RecordType, Type
 
 Function = Callable[..., Any]
 
@@ -47,6 +46,19 @@ def like(pattern: Any, values: Iterator[Any]) -> Any:
             for name, part in pattern.items()
         }
     return value
+
+
+def unpacked(wire: Wire, example: Any = None, zero_d: ZeroD = "scalar") -> Any:
+    """A record as a dict of wires, which is how users' functions get it.
+
+    A value with no axes is a 0-d array or a scalar as its example is, and without one as `zero_d` says.
+    """
+    if isinstance(wire.type, RecordType):
+        examples = example if isinstance(example, Mapping) else {}
+        return {name: unpacked(part, examples.get(name), zero_d) for name, part in wire.items()}
+    if isinstance(example, np.ndarray | np.generic):
+        zero_d = "array" if isinstance(example, np.ndarray) else "scalar"
+    return as_argument(wire, zero_d)
 
 
 class _Body:

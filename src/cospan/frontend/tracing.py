@@ -6,14 +6,13 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any
 
-import numpy as np
-
-from cospan.frontend.aliasing import ZeroD, as_argument
+from cospan.frontend.aliasing import ZeroD
+from cospan.frontend.control import unpacked
 from cospan.frontend.repeating import has_loops, require_repeatable
 from cospan.frontend.snapshots import Snapshot
 from cospan.frontend.wire import Promotion, Tracer, Wire, has_wires, lift
@@ -22,7 +21,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.support.errors import CospanError, TraceError, counted
-from cospan.types.tensors import RecordType, Type
+from cospan.types.tensors import Type
 
 Function = Callable[..., Any]
 
@@ -41,19 +40,6 @@ def _parts(values: Sequence[Any]) -> Iterator[Any]:
             yield from _parts(value)
         elif value is not None:
             yield value
-
-
-def unpacked(wire: Wire, example: Any = None, zero_d: ZeroD = "scalar") -> Any:
-    """A record as a dict of wires, which is how users' functions get it.
-
-    A value with no axes is a 0-d array or a scalar as its example is, and without one as `zero_d` says.
-    """
-    if isinstance(wire.type, RecordType):
-        examples = example if isinstance(example, Mapping) else {}
-        return {name: unpacked(part, examples.get(name), zero_d) for name, part in wire.items()}
-    if isinstance(example, np.ndarray | np.generic):
-        zero_d = "array" if isinstance(example, np.ndarray) else "scalar"
-    return as_argument(wire, zero_d)
 
 
 def trace_graph(

@@ -136,3 +136,11 @@ def substituted(program: Program, sizes: Mapping[str, Size]) -> Program:
         )
 
     return replace(program, steps=list(map(moved, program.steps)), types=list(map(retyped, program.types)))
+
+
+def refuse_bound_sizes(program: Program, what: str) -> None:
+    """For a target or an analysis in which every shape follows from those of the inputs."""
+    for node in nodes_of(program):
+        if node.op.kind == "with_size":
+            cause = f"{what} has no with_size, by which a shape depends on {node.op['symbol']}"
+            raise CheckError(f"{cause}: use slices and loops of one length, with np.where", node.origin)

@@ -175,4 +175,6 @@ def _checked_threads(threads: object) -> int | None:
     return operator.index(threads)
 
 
-NATIVE = Backend("LLVM", Native, supports=lambda node: node.op.kind in RULES or is_called(node))
+NATIVE = Backend(
+    "LLVM", Native, supports=lambda node: node.op.kind in RULES or is_called(node), binds_sizes=True
+)

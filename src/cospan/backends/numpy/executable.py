@@ -51,4 +51,4 @@ class Interpreted(Executable):
         return results[0] if len(results) == 1 else tuple(results)
 
 
-NUMPY = Backend("NumPy", Interpreted)
+NUMPY = Backend("NumPy", Interpreted, binds_sizes=True)

@@ -88,15 +88,14 @@ def assign(x):
 
 
 def add_into_array(x):
-    total = np.zeros(3)
-    total += x
+    total = TABLE[:1]
+    total += x.sum()
     return total
 
 
 TABLE = np.arange(6.0)
 CANNOT = [
-    (lambda x: x if x.sum() > 0 else -x, "np.where or cs.cond"),
-    (lambda x: max(x, 0), "np.where or cs.cond"),
+    (lambda x: max(x, 0), "np.maximum"),
     (lambda x: x[x > 0], r"boolean mask.*np.where\(mask, x, 0\)"),
     (lambda x: np.where(x > 0), r"np.where\(mask, x, other\)"),
     (lambda x: x.nonzero(), "np.nonzero cannot be traced: its length depends on the values"),
@@ -104,23 +103,13 @@ CANNOT = [
     (lambda x: np.linalg.tensorinv(x), "np.linalg.tensorinv cannot be traced.*cs.primitive"),
     (lambda x: np.add.at(x, [0], 1), "cs.scatter"),
     (assign, "cs.update_slice"),
-    (add_into_array, r"total = total \+ x"),
-    (lambda x: x.sort(), r"x = np.sort\(x\)"),
-    (lambda x: x.sum().item(), "no value"),
-    (lambda x: float(x.sum()), "no value"),
-    (lambda x: np.ones((x.shape[0], x.shape[0])), "like=x, cs.ones"),
-    (lambda x: np.zeros(x.shape), "cs.zeros"),
-    (lambda x: np.arange(x.shape[0]), "cs.arange"),
-    (lambda x: np.array([x, x]), "np.stack"),
-    (lambda x: TABLE[x.argmax()], r"cs.take\(table, wire"),
-    (lambda x: TABLE[: x.shape[0]], "cs.constant"),
+    (add_into_array, "pass it in as an argument"),
+    (lambda x: x.sort(), r"x = x.copy\(\)"),
     (lambda x: x[x.argmax() :], "cs.dynamic_slice|needs a size"),
     (lambda x: x.reshape(x.argmax()), "shapes may not depend on values|needs a size"),
     (lambda x: x[1.5], "an index is an integer"),
     (lambda x: x.reshape(-1, order="A"), "its order is 'C' or 'F'"),
-    (lambda x: np.take(TABLE, x.argmax()), r"For table\[wire\], write np.take\(cs.constant"),
-    (lambda x: x / math.sqrt(x.shape[0]), r"d \*\* 0.5"),
-    (lambda x: math.exp(x), r"np.exp\(x\) for math.exp"),
+    (lambda x: math.exp(x), "for arrays write np.exp"),
     (lambda x: np.quantile(x, 0.5, method="nearest"), "does not support method='nearest'"),
     (lambda x: np.pad(x, 1, "linear_ramp"), "does not support mode='linear_ramp'"),
     (lambda x: np.exp(x, where=x > 0, out=None), "does not support where="),

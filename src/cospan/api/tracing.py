@@ -13,6 +13,7 @@ from cospan.frontend.tracing import (
     name_of,
     parameter_names,
     require_inputs,
+    returned_count,
     static_names,
     trace_graph,
 )
@@ -118,7 +119,7 @@ def _traced(
     try:
         graph = trace_graph(function, types, promotion=rule, examples=declared, is_body=is_body)
     except NeedsRank as waiting:
-        outputs = getattr(waiting, "outputs", outputs)
+        outputs = getattr(waiting, "outputs", outputs if outputs != 1 else returned_count(function))
         op = make_op(DEFERRED, len(types), outputs, function=Deferred(function, rule, is_body), name=name)
         graph = single(op, op.inputs, op.outputs, caller())
     diagram = Diagram(graph, name)

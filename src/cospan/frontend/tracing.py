@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 from cospan.frontend.aliasing import ZeroD
@@ -154,6 +155,14 @@ def _parameters(function: Function) -> list[inspect.Parameter]:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         return []
+
+
+def returned_count(function: Function) -> int:
+    """How many results it seems to have: the length of a tuple that every `return` writes out, or else 1."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    pairs = pairwise(dis.get_instructions(code)) if code else ()
+    counts = {a.argval if a.opname == "BUILD_TUPLE" else 1 for a, b in pairs if b.opname == "RETURN_VALUE"}
+    return counts.pop() if len(counts) == 1 else 1
 
 
 def static_names(function: Function) -> list[str] | None:

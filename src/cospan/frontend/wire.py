@@ -442,8 +442,8 @@ class Wire(aliasing.Array, ArrayMethods):
             hint = "give the dim bounds or a fixed size, or branch with cs.cond"
             raise Undecidable(f"cannot decide whether {self.claim or 'a size is 0'}: {hint}")
         raise TraceError(
-            "a wire has no value while it is traced, so Python cannot branch on it: "
-            "use np.where or cs.cond for `if`, cs.while_loop for `while`, and & | ~ for and, or, not"
+            "a wire has no value while it is traced, so Python cannot branch on it here: "
+            "test it in an `if` or a `while` of a plain function, or use np.where, cs.cond and & | ~"
         )
 
     def _number(self, advice: str = _UNKNOWN_SIZE, no_value: str = _NO_NUMBER) -> Any:

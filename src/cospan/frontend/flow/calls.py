@@ -97,6 +97,8 @@ def _over_rows(builtin: Function, x: Any, *rest: Any) -> Any:
 def _on_floats(name: str, *args: Any) -> Any:
     """A function of `math`, which works in f64 and raises outside its domain."""
     known = [_known(_typed(arg)) for arg in args]
+    if any(as_tensor(lift(arg).type).shape for arg in args):
+        raise TraceError(f"math.{name} takes scalars: for arrays write np.{_MATH[name]}")
     if not has_wires(known):
         return getattr(math, name)(*known)
     if name == "log" and len(args) == 2:

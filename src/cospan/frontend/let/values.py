@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.aliasing import as_argument
+from cospan.frontend.control import unpacked
 from cospan.frontend.let.builder import LetBuilder
-from cospan.frontend.tracing import name_of, unpacked
+from cospan.frontend.tracing import name_of
 from cospan.frontend.wire import Tracer, Wire, current, has_wires, lift
 from cospan.ir.op import MAX_NESTING
 from cospan.ir.structure import call_op

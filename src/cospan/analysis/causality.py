@@ -52,6 +52,7 @@ class Causality(Proof):
         """One claim of each group must be true. The number says which axis of positions is the keys'."""
         self.peaks: list[int] = []
         """The greatest scores of rows, which must be above `PEAK` or be `-inf`."""
+        self._axes: dict[int, list[int]] = {}
         self._fills: dict[int, Fills] = {}
         self._numbers: dict[int, float] = {}
         self._places: set[int] = set()
@@ -59,7 +60,9 @@ class Causality(Proof):
 
     def axes(self, wire: int) -> list[int]:
         """Those that go through the positions."""
-        return self._row_axes(self.types[wire])
+        if wire not in self._axes:
+            self._axes[wire] = self._row_axes(self.types[wire])
+        return self._axes[wire]
 
     def is_plain(self, wire: int) -> bool:
         """Whether each such axis has one entry for a position."""
@@ -93,6 +96,8 @@ class Causality(Proof):
         if any(counts) and not self.axes(result):
             raise self.refusal(node, "combines the positions")
         self.lines[node] = [[0] * count for count in counts]
+        if node.op.has(Trait.ELEMENTWISE) and self.axes(result) and self.is_plain(result):
+            return Rows(self.axes(result)[0], 1)  # Most nodes are such, and need no closer look.
         return super()._primitive(node)
 
     def is_prefix(self, node: Node) -> bool:

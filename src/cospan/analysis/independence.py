@@ -70,7 +70,8 @@ class Proof:
         return [self.roles[wire] for wire in program.outputs]
 
     def _row_axes(self, type: TensorType) -> list[int]:
-        return [axis for axis, size in enumerate(type.shape) if self.dim in symbols(size)]
+        sizes = enumerate(type.shape)
+        return [axis for axis, size in sizes if not isinstance(size, int) and self.dim in symbols(size)]
 
     def _entering(self, type: TensorType) -> Role:
         axes = self._row_axes(type)

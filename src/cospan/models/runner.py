@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import takewhile
 from typing import cast
@@ -70,7 +70,12 @@ class Runner:
         self._lock = threading.Lock()
         self._step: Step | None = None
         self.why_uncached: str | None = None
-        self._tables = Tables(opened(check(diagram.graph, types, params)), self._dim)
+        self._tables: Tables | None = None
+        program = opened(check(diagram.graph, types, params))
+        with suppress(CheckError):
+            self._step = derive_step(program, self._dim)
+            return
+        self._tables = Tables(program, self._dim)
         try:
             self._step = derive_step(self._tables.program, self._dim)
         except CheckError as error:
@@ -117,7 +122,7 @@ class Runner:
 
         def following(texts: Texts) -> Logits:
             nonlocal is_first
-            if self._step is not None and not all(self._tables.fit(len(text)) for text in texts):
+            if self._step and self._tables and not all(self._tables.fit(len(text)) for text in texts):
                 self._give_up("a value at a position depends on the length of the text")
             if self._step is None:
                 return self._recomputed(texts, others)

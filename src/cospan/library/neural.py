@@ -260,7 +260,7 @@ def masked_scores(
         factor = 1 / math.sqrt(max(width, 1))
     else:
         factor = cast(1 / sqrt(cast(greatest(width, 1), f64)), dtype_of(q))
-    scores = (q @ moved(k, [-1], [-2])) * factor
+    scores: Wire = (q @ moved(k, [-1], [-2])) * factor
     if softcap is not None:
         if not 0 < number("softcap", softcap) < math.inf:
             raise Mismatch(f"needs a softcap above 0 and finite, not {softcap!r}", None)

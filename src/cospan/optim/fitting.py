@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cospan import CospanError, Diagram, Dim, RecordType, TensorType, Wire, i64
 from cospan.api.derivatives import Differentiable, Paths
 from cospan.api.tracing import as_body
+from cospan.backends.llvm.lowering.weights import release_pages
 from cospan.check.arguments import type_of
 from cospan.dialects.ragged.values import for_any_lengths
 from cospan.frontend.tracing import trace_graph
@@ -114,7 +116,7 @@ class _Trainer:
 
     def __init__(self, step: Diagram, start: Run, types: Sequence[Any]) -> None:
         self.params, self.types = start.params, tuple(map(as_type, types))
-        frozen = {path: start.params[path] for path in start.frozen}
+        frozen = {path: _readable(start.params[path]) for path in start.frozen}
         self.start = {path: x for path, x in start.params.items() if path not in frozen}, start.state
         self.step = _beside_frozen(step, list(self.start[0]), list(frozen)) if frozen else step
         self.frozen = [frozen] if frozen else []
@@ -157,6 +159,14 @@ class _Trainer:
         if self.programs.get(types) is None:
             self.programs[types] = self.step.compile(*self.start, *types, *self.frozen, state={0: 0, 1: 1})
         return self.programs[types]
+
+
+def _readable(array: NDArray[Any]) -> NDArray[Any]:
+    """Native code would copy a strided or misaligned array at each step, as a mapped file may hold."""
+    ready: NDArray[Any] = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+    if ready is not array:
+        release_pages(array)
+    return ready
 
 
 def _beside_frozen(step: Diagram, trained: Sequence[str], frozen: Sequence[str]) -> Diagram:

@@ -24,8 +24,24 @@ def arithmetic(z, w):
 def across(z, w):
     moved = np.concatenate([z, w.real])[::-2].T
     sums = z.sum(0), z.prod(1), z.cumsum(1), z.cumprod(0), z.mean(), z.var(1), np.linalg.norm(z)
-    products = z @ w.conj().T, np.einsum("ij,kj,kl->il", z, w, z), np.vdot(z, w), np.vecdot(z, w)
-    return moved, z[:, [2, 0]], np.sort(z), np.cov(z), np.correlate(z[0], w[0], "full"), *sums, *products
+    products = (
+        z @ w.conj().T,
+        z[0] @ w[:, :, None],
+        np.einsum("ij,kj,kl->il", z, w, z),
+        np.vdot(z, w),
+        np.vecdot(z, w),
+    )
+    return (
+        moved,
+        z[:, [2, 0]],
+        np.sort(z),
+        z.max(0),
+        z.argmin(1),
+        np.cov(z),
+        np.correlate(z[0], w[0], "full"),
+        *sums,
+        *products,
+    )
 
 
 @pytest.mark.parametrize("dtype", [cs.c64, cs.c128], ids=str)
@@ -119,7 +135,7 @@ def test_saving_and_drawing(tmp_path, suffix):
     assert "c64" in loaded.draw().svg
 
 
-@pytest.mark.parametrize("function", [lambda z: z < 0, np.max, np.floor, np.cbrt, cs.relu])
+@pytest.mark.parametrize("function", [lambda z: z < 0, np.median, np.floor, np.cbrt, cs.relu])
 def test_what_needs_an_order_is_refused(function):
     with pytest.raises(cs.CheckError, match="needs real numbers, but gets c128"):
         cs.trace(lambda z: function(z))(draw(3))

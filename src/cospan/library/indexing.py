@@ -121,7 +121,8 @@ def _last_diagonal(x: Any, *, offset: Any = 0) -> Wire:
 
 @offered("x; offset dtype", name="linalg.trace")
 def _last_trace(x: Any, *, offset: Any = 0, dtype: Any = None) -> Wire:
-    return forward("sum", diagonal(x, offset, -2, -1), -1, dtype)
+    sums: Wire = forward("sum", diagonal(x, offset, -2, -1), -1, dtype)
+    return sums
 
 
 @defined("v; k")

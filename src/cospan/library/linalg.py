@@ -321,7 +321,7 @@ def _polyfit(x: Wire, y: Wire, weights: Wire | None = None, *, deg: Size, rcond:
         agree(exact_axes(weights, 1, "a vector of weights", 2)[0], points, "as many weights as points,", 2)
         powers, y = powers * reshape(weights, (points, 1)), y * reshape(weights, (points, *ones))
     scale = sqrt(total(powers * powers, 0))
-    cutoff = greatest(points, 1) * _unit(x) if rcond is None else rcond
+    cutoff: Any = greatest(points, 1) * _unit(x) if rcond is None else rcond
     return _lstsq(powers / scale, y, cutoff)[0] / reshape(scale, (deg + 1, *ones))
 
 

@@ -134,8 +134,8 @@ def polyval(coefficients: Wire, x: Wire) -> Wire:
     value = emit("zeros_like", x)
     if not isinstance(terms, int) or terms > MAX_PARTS:
         first = cast(value, result_dtype(x, coefficients))
-        value, _ = control.scan(lambda value, term: (value * x + term, None), first, coefficients)
-        return value
+        last: Wire = control.scan(lambda value, term: (value * x + term, None), first, coefficients)[0]
+        return last
     for term in range(terms):
         value = value * x + reshape(sliced(coefficients, 0, term, 1), ())
     return value

@@ -32,7 +32,6 @@ from cospan.library.basics import (
     mean_dtype,
     moved,
     number,
-    parts,
     ranked,
     real_only,
     reshape,
@@ -50,7 +49,7 @@ from cospan.library.joining import padded
 from cospan.library.pointwise import isnan
 from cospan.library.signatures import box, defined, offered
 from cospan.types.dims import Size, minimum, product
-from cospan.types.tensors import TensorType, bool_, f64, i64
+from cospan.types.tensors import bool_, f64, i64
 
 
 @definition
@@ -61,22 +60,9 @@ def argsort_descending(x: Wire, *, axis: int = -1) -> Wire:
     return (shape_of(x)[axis] - 1) - reversed_along(ascending, axis)
 
 
-@definition
-def argsort_complex(z: Wire, *, axis: int, descending: bool) -> Wire:
-    """NumPy's order: by the real part, then by the imaginary part, with NaN last."""
-    real, imag = parts(z)
-    order = argsort(imag, axis=axis, descending=descending)
-    for key in (real, isnan(z)):
-        places = argsort(take_along_axis(key, order, axis=axis), axis=axis, descending=descending)
-        order = take_along_axis(order, places, axis=axis)
-    return order
-
-
 @offered("a|x; axis kind order stable descending")
 def argsort(x: Any, *, axis: int | None = -1, descending: bool = False) -> Wire:
     x = emit("reshape", x, shape=(-1,)) if axis is None else x
-    if isinstance(x, Wire) and isinstance(x.type, TensorType) and is_complex(x):
-        return box("argsort_complex", x, axis=-1 if axis is None else axis, descending=descending)
     return box("argsort_descending" if descending else "argsort", x, axis=-1 if axis is None else axis)
 
 

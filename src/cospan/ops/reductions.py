@@ -10,7 +10,7 @@ import numpy as np
 from cospan.ir.op import Primitive, declare
 from cospan.ir.rules import Axes, Derivative, Label, Labels, RuleContext, Shape, V, Value, Work
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, axis_of, need_axes, need_real
+from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, axis_of, need_axes
 from cospan.ops.elementwise import common_dtype
 from cospan.ops.numerics import widened
 from cospan.ops.rules import (
@@ -74,8 +74,6 @@ def _reduced(use: Use, x: TensorType, axes: tuple[int, ...], nonempty: bool) -> 
 
 def _reduction(accumulates: bool, use: Use, operand: Type) -> Type:
     x, given = as_tensor(operand), use["axis"]
-    if not accumulates:
-        need_real(x.dtype)
     if given is None:
         axes = tuple(range(len(x.shape)))
     elif not x.shape and given in (0, -1):  # NumPy lets a scalar pass for a vector here.
@@ -99,6 +97,8 @@ def _reducer(
 
 def _identity(ufunc: np.ufunc, dtype: np.dtype[Any]) -> Any:
     """What a max or a min over nothing gives."""
+    if dtype.kind == "c":
+        return _identity(ufunc, np.dtype(float))
     limits: Any = {"f": (-np.inf, np.inf), "b": (False, True)}.get(dtype.kind) or integer_limits(
         as_dtype(dtype)
     )
@@ -163,7 +163,7 @@ def _all_but_one(ctx: Context) -> Value:
 def _winners(ctx: Context) -> tuple[Value, Value]:
     """Where the extreme is reached, and how often."""
     won, dtype = equal(ctx.x, unreduced(ctx, ctx.y)) | not_equal(ctx.x, ctx.x), ctx.x.type.dtype
-    return won, maximum(reduced(ctx, ctx.cast(won, f32 if dtype in (f16, bf16) else dtype)), 1)
+    return won, maximum(reduced(ctx, ctx.cast(won, f32 if dtype in (f16, bf16) else dtype.part)), 1)
 
 
 def _pull_extreme(ctx: Context, d: Value) -> Tangents:
@@ -215,7 +215,7 @@ def _through_f32(function: Callable[..., Any], **attrs: Any) -> Callable[..., An
 
 
 def _position(use: Use, operand: Type) -> Type:
-    need_real((x := _along(use, operand)).dtype)
+    x = _along(use, operand)
     return TensorType(i64, _reduced(use, x, (use["axis"],), nonempty=True))
 
 
@@ -287,11 +287,6 @@ _cumulative(np.cumprod, Derivative(_pull_cumprod, _push_cumprod, widens=True))
 _cumulative(np.cumsum, transposed(_pull_cumsum), FIRST)
 
 
-def _order(use: Use, operand: Type) -> Type:
-    need_real((x := _along(use, operand)).dtype)
-    return TensorType(i64, x.shape)
-
-
 def _comparisons(op: Label, operands: Types, results: Types) -> Work:
     """n log n, where a length with no bound has 32 bits."""
     longest = bounds(operands[0].shape[op["axis"]])[1]
@@ -304,7 +299,7 @@ declare(
         1,
         defaults={"axis": -1},
         traits=Trait.FLAT,
-        infer=_order,
+        infer=lambda use, x: TensorType(i64, _along(use, x).shape),
         impl=partial(_through_f32, np.argsort, kind="stable"),
         axes=ALONG_AXIS,
         cost=_comparisons,

@@ -98,11 +98,16 @@ def _extreme(ctx: RuleContext, x: Array) -> Array:
     if _is_empty(x.shape):
         identity = extreme(ctx.library.carrier(ctx.dtype), 1 if ctx.kind == "min" else -1)
         return ctx.library.full(ctx.shape, identity, ctx.dtype)
+    if ctx.dtype.is_complex:
+        return ctx.xp.reshape(_complex_extreme(ctx, x), ctx.shape)
     return getattr(ctx.xp, ctx.kind)(x, axis=ctx["axis"], keepdims=ctx["keepdims"])
 
 
 def _position(ctx: RuleContext, x: Array) -> Array:
-    found = ctx.library.position(ctx.kind, x, ctx["axis"])
+    kind = ctx.kind
+    if ctx.operand().dtype.is_complex:
+        kind, x = "argmax", ctx.library.cast((x == _complex_extreme(ctx, x)) | ctx.xp.isnan(x), i32)
+    found = ctx.library.position(kind, x, ctx["axis"])
     return ctx.library.cast(ctx.xp.reshape(found, ctx.shape), i64)
 
 
@@ -110,7 +115,28 @@ def _running(name: str) -> Rule:
     return widened(lambda ctx, x: getattr(ctx.xp, name)(x, axis=ctx["axis"], dtype=x.dtype))
 
 
+def _complex_order(ctx: RuleContext, z: Array, axis: int) -> Array:
+    """NumPy's order, which the standard lacks: by the real part, then by the imaginary one, with NaN last."""
+    xp = ctx.xp
+    order = xp.argsort(xp.imag(z), axis=axis, stable=True)
+    for key in (xp.real(z), ctx.library.cast(xp.isnan(z), i32)):
+        places = xp.argsort(xp.take_along_axis(key, order, axis=axis), axis=axis, stable=True)
+        order = xp.take_along_axis(order, places, axis=axis)
+    return order
+
+
+def _complex_extreme(ctx: RuleContext, z: Array) -> Array:
+    """The best real part, and the best imaginary part beside that. NaN wins."""
+    xp, best = ctx.xp, getattr(ctx.xp, ctx.kind.removeprefix("arg"))
+    real = best(xp.real(z), axis=ctx["axis"], keepdims=True)
+    worst = math.inf if ctx.kind.endswith("min") else -math.inf
+    rivals = xp.where((xp.real(z) == real) | xp.isnan(z), xp.imag(z), worst)
+    return ctx.library.complex(real, best(rivals, axis=ctx["axis"], keepdims=True))
+
+
 def _argsort(ctx: RuleContext, x: Array) -> Array:
+    if ctx.operand().dtype.is_complex:
+        return ctx.library.cast(_complex_order(ctx, x, ctx["axis"]), i64)
     return ctx.library.cast(ctx.xp.argsort(x, axis=ctx["axis"], stable=True), i64)
 
 

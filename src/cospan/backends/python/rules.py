@@ -179,6 +179,10 @@ def _routine(module: str, function: str, *operands: Operand, **options: object) 
     return call(attribute(numpy(module), function), *(x.tree for x in operands), **options)
 
 
+def _linalg(ctx: RuleContext, *operands: Operand) -> ast.expr:
+    return _routine("linalg", ctx.kind.removeprefix("linalg_"), *operands)
+
+
 def _eig(ctx: RuleContext, a: Operand) -> ast.expr:
     if ctx["vectors"]:
         return call("complex_eig", a.tree)
@@ -186,21 +190,6 @@ def _eig(ctx: RuleContext, a: Operand) -> ast.expr:
 
 
 RULES: dict[str, Rule] = {
-    **{
-        f"linalg_{kind}": lambda ctx, *operands: _routine("linalg", ctx.kind.partition("_")[2], *operands)
-        for kind in ("solve", "cholesky", "det", "slogdet", "pinv")
-    },
-    "linalg_eigh": lambda ctx, a: _routine("linalg", "eigh" if ctx["vectors"] else "eigvalsh", a),
-    "linalg_eig": _eig,
-    "linalg_svd": lambda ctx, a: _routine(
-        "linalg", "svd", a, full_matrices=ctx["full"], compute_uv=ctx["vectors"]
-    ),
-    "linalg_qr": lambda ctx, a: _routine("linalg", "qr", a, mode="complete" if ctx["full"] else "reduced"),
-    "dft": lambda ctx, x: (
-        _routine("fft", "ifft", x, norm="forward") if ctx["inverse"] else _routine("fft", "fft", x)
-    ),
-    "real_dft": lambda ctx, x: _routine("fft", "rfft", x),
-    "inverse_real_dft": lambda ctx, x: _routine("fft", "irfft", x, n=ctx.sizes[-1], norm="forward"),
     **dict.fromkeys((*_OPERATORS, *_COMPARISONS), _binary),
     **dict.fromkeys(_UFUNCS, lambda ctx, *operands: call(numpy(ctx.kind), *_trees(operands))),
     **dict.fromkeys(with_trait(Trait.REDUCTION | Trait.ARG_REDUCTION), _reduction),
@@ -227,4 +216,16 @@ RULES: dict[str, Rule] = {
     "argsort": lambda ctx, x: method(x.tree, "argsort", axis=_axis(ctx["axis"], x), kind="stable"),
     "guard": _guard,
     "arange": lambda ctx: call(numpy("arange"), *ctx.sizes),
+    **dict.fromkeys((f"linalg_{name}" for name in ("solve", "cholesky", "det", "slogdet", "pinv")), _linalg),
+    "linalg_eigh": lambda ctx, a: _routine("linalg", "eigh" if ctx["vectors"] else "eigvalsh", a),
+    "linalg_eig": _eig,
+    "linalg_svd": lambda ctx, a: _routine(
+        "linalg", "svd", a, full_matrices=ctx["full"], compute_uv=ctx["vectors"]
+    ),
+    "linalg_qr": lambda ctx, a: _routine("linalg", "qr", a, mode="complete" if ctx["full"] else "reduced"),
+    "dft": lambda ctx, x: (
+        _routine("fft", "ifft", x, norm="forward") if ctx["inverse"] else _routine("fft", "fft", x)
+    ),
+    "real_dft": lambda ctx, x: _routine("fft", "rfft", x),
+    "inverse_real_dft": lambda ctx, x: _routine("fft", "irfft", x, n=ctx.sizes[-1], norm="forward"),
 }

@@ -24,7 +24,8 @@ def fits(size: Size) -> bool:
 
 def _entries(a: Any, small: bool) -> list[list[Entry]]:
     if not small:
-        raise Mismatch(f"needs LAPACK for {a.type}: this target has it only for sizes from 1 to {LARGEST}")
+        cause = f"solves or factorises {a.type}, but this target has no LAPACK"
+        raise Mismatch(f"{cause}: it takes only fixed sizes from 1 to {LARGEST}", None)
     size = a.type.shape[-1]
     return [[a[..., i, j] for j in range(size)] for i in range(size)]
 

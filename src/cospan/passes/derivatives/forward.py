@@ -1,7 +1,6 @@
 """Forward mode: each value of a program travels with its tangent."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from cospan.frontend import control
 from cospan.frontend.wire import Wire, current, emit_many, inline
@@ -49,7 +48,7 @@ def push(program: Program, inputs: Sequence[Wire], seeds: dict[int, Wire], activ
         else:
             results = emit_again(node, args)
             ctx = primitive_context(node, args, results[0], varied, makers)
-            pushed = pushed_by_rule(node, replace(ctx, results=results), given)
+            pushed = pushed_by_rule(node, ctx, results, given)
         values.update(zip(node.outputs, results))
         for wire, d, type in zip(node.outputs, pushed, node.types):
             tangents[wire] = None if d is None or wire not in active else conformed(d, type)

@@ -163,7 +163,8 @@ def rule_of(node: Node) -> Derivative:
     )
 
 
-def pushed_by_rule(node: Node, ctx: Context, tangents: Tangents) -> Tangents:
+def pushed_by_rule(node: Node, ctx: Context, results: Sequence[Wire], tangents: Tangents) -> Tangents:
     """The tangent of each result of a primitive."""
+    ctx.results = results
     pushed = rule_of(node).push(ctx, tangents)
     return list(pushed) if len(node.outputs) > 1 else [pushed]

@@ -129,8 +129,8 @@ def _transposed(node: Node, values: Sequence[Wire], wanted: Flags, arriving: Tan
 
     def linear(*wires: Wire) -> list[Wire]:
         results = wires[count : len(values)]
-        ctx = replace(primitive_context(node, wires[:count], results[0], wanted, {}), results=results)
-        pushed = zip(pushed_by_rule(node, ctx, spread(wires[len(values) :], wanted)), node.types)
+        ctx = primitive_context(node, wires[:count], results[0], wanted, {})
+        pushed = zip(pushed_by_rule(node, ctx, results, spread(wires[len(values) :], wanted)), node.types)
         return [zeros(type) if d is None else conformed(d, type) for d, type in pushed]
 
     tangents = chosen(types, wanted)

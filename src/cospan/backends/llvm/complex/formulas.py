@@ -132,5 +132,4 @@ FORMULAS: dict[str, Callable[..., Pair | Real]] = {
     "absolute": lambda x, y: np.hypot(x, y),
     "equal": lambda a, b, c, d: (a == c) & (b == d),
     "not_equal": lambda a, b, c, d: (a != c) | (b != d),
-    "matmul": lambda a, b, c, d: (a @ c - b @ d, a @ d + b @ c),
 }

@@ -25,6 +25,7 @@ from cospan.types.tensors import DType, TensorType
 Planes = list[Value]
 """A real value alone, or the two parts of a complex one."""
 
+_FEW_ROWS = 8
 _BY_PLANES = ("add", "subtract", "negative", "rint", "where", "sum", "cumsum", "guard")
 """These treat the two parts alike and apart, as what only moves elements does."""
 
@@ -77,6 +78,26 @@ def _source(planes: Planes) -> Value | None:
     return pairs if pairs is slices[1].operands[0] and pairs.shape == (*planes[0].shape, 2) else None
 
 
+def _side_by_side(planes: Planes) -> Value:
+    """Complex matrices as real ones of twice the width, which is how they lie in memory."""
+    *others, width = planes[0].shape
+    return _interleaved(planes).reshape((*others, 2 * width))
+
+
+def _product(left: Planes, right: Planes, type: TensorType) -> Planes:
+    """One real product. The operand that is likely to be larger is read as it lies."""
+    (c, d), rows = right, left[0].shape[-2]
+    if isinstance(rows, int) and rows <= _FEW_ROWS:
+        by_real, by_imag = (
+            _unpaired((part @ _side_by_side(right)).reshape(paired(type).shape), type) for part in left
+        )
+        return [by_real[0] - by_imag[1], by_real[1] + by_imag[0]]
+    *batch, depth, width = c.shape
+    even, odd = (_side_by_side(each).reshape((*batch, depth, 1, 2 * width)) for each in ([c, d], [-d, c]))
+    blocks = even.join(odd, -2).reshape((*batch, 2 * depth, 2 * width))
+    return _unpaired((_side_by_side(left) @ blocks).reshape(paired(type).shape), type)
+
+
 @lru_cache(256)
 def _traced(formula: Callable[..., Any], *types: TensorType) -> Program:
     return lower(Checker().graph(trace_graph(formula, types, definition=True), types), nested=True)
@@ -114,7 +135,7 @@ class _Splitter(Builder):
         if kind == "constant":
             return [self.constant(op["value"].array.real), self.constant(op["value"].array.imag)]
         if kind == "load":
-            return _unpaired(*self.append(op, (), [paired(type)]), type)
+            return _unpaired(self.append(op, (), [paired(type)])[0], type)
         if kind == "complex":
             return [part.broadcast(type.shape) for part in _flat(args)]
         if kind in ("real_part", "imag_part"):
@@ -123,6 +144,8 @@ class _Splitter(Builder):
             return self._cast(args[0], type.dtype)
         if kind in _BY_PLANES or op.has(Trait.LAYOUT | Trait.INDEXING):
             return [self.emit(op, [arg[side] for arg in args], plane) for side in (0, -1)]
+        if kind == "matmul":
+            return _product(*args, type)
         if kind not in FORMULAS:
             return None
         formula, planes = FORMULAS[kind], _flat(args)

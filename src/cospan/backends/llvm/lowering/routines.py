@@ -56,12 +56,12 @@ def call(scope: Scope, node: Node) -> list[Formula]:
         return call_back(scope, node)
     operands, is_lapack = [scope.wires[wire] for wire in node.inputs], kind in _LAPACK
     if is_lapack:  # NumPy factorises in doubles.
-        dtype, ufuncs = f64, [getattr(np.linalg._umath_linalg, _LAPACK[kind](node.op), None)]  # type: ignore[attr-defined]
+        dtype, ufuncs = f64, [getattr(np.linalg._umath_linalg, _LAPACK[kind](node.op), None)]
     else:
         module = getattr(np.fft, "_pocketfft_umath", None)
         dtype, ufuncs = operands[0].dtype, [getattr(module, name, None) for name in _POCKETFFT[kind](node.op)]
     loops = [loop_of(ufunc, dtype.numpy.char.upper() if is_complex else dtype.numpy.char) for ufunc in ufuncs]
-    if None in loops:
+    if None in loops or ufuncs[0] is None:
         return call_back(scope, node)
 
     operands, types = [_cast(x, dtype) for x in operands], [type.with_dtype(dtype) for type in node.types]

@@ -96,7 +96,8 @@ class Causality(Proof):
         if any(counts) and not self.axes(result):
             raise self.refusal(node, "combines the positions")
         self.lines[node] = [[0] * count for count in counts]
-        if node.op.has(Trait.ELEMENTWISE) and self.axes(result) and self.is_plain(result):
+        is_pointwise = node.op.has(Trait.ELEMENTWISE) and not self.is_sized_by_rows(node)
+        if is_pointwise and self.axes(result) and self.is_plain(result):
             return Rows(self.axes(result)[0], 1)  # Most nodes are such, and need no closer look.
         return super()._primitive(node)
 

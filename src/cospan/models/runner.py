@@ -48,6 +48,7 @@ class _Cache:
 
     def resize(self, step: Step, rows: int, filled: int, capacity: int) -> None:
         old, cache = self.compiled.state[0] if filled else {}, {}
+        self.compiled.reset_state()  # Frees it before the next one is made.
         for name, field in step.cache.fields.items():
             type = cast(TensorType, field)
             shape = [*[rows] * self.is_batched, *type.shape[:-2], capacity, type.shape[-1]]

@@ -87,7 +87,9 @@ def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
     if name in _IN_PLACE:
         raise TraceError(f"a wire cannot be changed in place by {name}(): write x = {_IN_PLACE[name]}")
     if name in ("conj", "conjugate", "view") and not args and not options:
-        return wire[...] if name == "view" else wire if _is_real(wire) else forward("conjugate", wire)
+        if name == "view" or _is_real(wire):
+            return wire[...] if name == "view" else wire
+        return emit("complex", wire.real, -wire.imag) if is_number(wire) else forward("conjugate", wire)
     result = dispatch.call(name, wire, *args, **options)
     if name == "copy":
         result.zero_d = wire.zero_d

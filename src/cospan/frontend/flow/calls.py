@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import cmath
 import functools
 import math
 import operator
@@ -22,7 +23,7 @@ from cospan.frontend.flow.session import Site, this_session
 from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.support.errors import TraceError
-from cospan.types.tensors import RecordType, ScalarType, ShapeType, as_dtype, f64, i64
+from cospan.types.tensors import RecordType, ScalarType, ShapeType, as_dtype, c128, f64, i64
 
 
 def _typed(x: Any) -> Wire:
@@ -148,6 +149,22 @@ def _complex(real: Any, imag: Any = 0.0) -> Any:
     return real + imag * 1j
 
 
+def _on_complex(name: str, z: Any, *base: Any) -> Any:
+    """A function of `cmath`, which works in c128."""
+    if base:
+        return _on_complex(name, z) / _on_complex(name, *base)
+    z = emit("cast", z, dtype=c128)
+    result = dispatch.call(_CMATH[name], z)
+    if name in ("log", "log10"):
+        result = emit("guard", result, z != 0, message="math domain error", error="ValueError")
+    return emit("as_number", result)
+
+
+_CMATH = {
+    **{name: name for name in ("sqrt", "exp", "log", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "phase": "angle",
+}
+
 _ON_WIRES: dict[Any, Function] = {
     range: range_of,
     int: _int,
@@ -159,6 +176,7 @@ _ON_WIRES: dict[Any, Function] = {
     min: functools.partial(_extreme, min, "minimum", operator.lt),
     **{builtin: functools.partial(_over_rows, builtin) for builtin in (sum, builtins.any, builtins.all)},
     **{getattr(math, name): functools.partial(_on_floats, name) for name in _MATH},
+    **{getattr(cmath, name): functools.partial(_on_complex, name) for name in _CMATH},
     math.isqrt: _isqrt,
     math.gcd: functools.partial(_on_integers, "gcd"),
     math.lcm: functools.partial(_on_integers, "lcm"),

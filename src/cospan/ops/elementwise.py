@@ -237,7 +237,8 @@ def _by_coordinate(port: int, ctx: Context, d: Value) -> Value:
 
 def _absolute_slope(x: Value, y: Value) -> Value:
     """For a complex number, the cast of a tangent to the result's dtype then takes the real part."""
-    return conjugate(np.sign(x))
+    phase: Value = np.sign(x)
+    return conjugate(phase)
 
 
 def _by_phase(ctx: Context, d: Value, backwards: bool) -> Value | None:

@@ -37,7 +37,7 @@ def _raising(message: str, routine: Routine) -> Routine:
 
 def _eigh(ctx: RuleContext, a: Array) -> Sequence[Array]:
     linalg, a = ctx.xp.linalg, _mirrored(ctx.xp, a)
-    return linalg.eigh(a) if ctx["vectors"] else [linalg.eigvalsh(a)]  # type: ignore[no-any-return]
+    return linalg.eigh(a) if ctx["vectors"] else [linalg.eigvalsh(a)]
 
 
 def _eig(ctx: RuleContext, a: Array) -> Sequence[Array]:

@@ -53,7 +53,8 @@ def _pull_solve(ctx: Context, d: Matrix) -> Tangents:
 
 def _push_solve(ctx: Context, tangents: Tangents) -> Matrix:
     da, db = tangents
-    return np.linalg.solve(ctx.x, summed([db, None if da is None else -(da @ ctx.y)]))
+    moved: Matrix = summed([db, None if da is None else -(da @ ctx.y)])
+    return np.linalg.solve(ctx.x, moved)
 
 
 def _push_cholesky(ctx: Context, tangents: Tangents) -> Matrix:
@@ -85,7 +86,7 @@ def _push_eig(ctx: Context, tangents: Tangents) -> Matrix:
     if not ctx.op["vectors"]:
         return _diagonal(ctx, mixed)
     moves = vectors @ _over_gaps(ctx, mixed, values)
-    return [_diagonal(ctx, mixed), moves - vectors * np.vecdot(vectors, moves, axis=-2)[..., None, :]]
+    return [_diagonal(ctx, mixed), moves - vectors * np.sum(conjugate(vectors) * moves, -2, keepdims=True)]
 
 
 def _leading(ctx: Context, a: Matrix, count: Any) -> Matrix:
@@ -112,7 +113,8 @@ def _out_of_span(ctx: Context, basis: Matrix, image: Matrix, values: Matrix) -> 
 
 def _push_svd(ctx: Context, tangents: Tangents) -> Matrix:
     (da,) = tangents
-    all_u, s, all_vh = ctx.results if ctx.op["vectors"] else np.linalg.svd(ctx.x, full_matrices=False)
+    factors: Any = ctx.results if ctx.op["vectors"] else np.linalg.svd(ctx.x, full_matrices=False)
+    all_u, s, all_vh = factors
     u, v = (_leading(ctx, basis, s.type.shape[-1]) for basis in (all_u, adjoint(all_vh)))
     mixed = adjoint(u) @ da @ v
     ds = _diagonal(ctx, mixed).real

@@ -145,7 +145,7 @@ class _Splitter(Builder):
         if kind in _BY_PLANES or op.has(Trait.LAYOUT | Trait.INDEXING):
             return [self.emit(op, [arg[side] for arg in args], plane) for side in (0, -1)]
         if kind == "matmul":
-            return _product(*args, type)
+            return _product(args[0], args[1], type)
         if kind not in FORMULAS:
             return None
         formula, planes = FORMULAS[kind], _flat(args)

@@ -31,12 +31,8 @@ def loop_of(ufunc: object, dtype: str) -> tuple[int, int] | None:
     is_as_expected = (fields.nin, fields.nout, fields.ntypes) == (ufunc.nin, ufunc.nout, ufunc.ntypes)
     if not is_as_expected or dtype not in firsts or not fields.functions:
         return None
-    index = firsts.index(dtype)
-    return (
-        (function, fields.data[index] if fields.data else 0)
-        if (function := fields.functions[index])
-        else None
-    )
+    address = fields.functions[index := firsts.index(dtype)]
+    return (address, fields.data[index] if fields.data else 0) if address else None
 
 
 def get_float_errors() -> int:

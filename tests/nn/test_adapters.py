@@ -51,6 +51,7 @@ CASES = {
     "recurrent": (nn.GRU(4, 3), "*", X),
     "traced": (cs.trace(lambda x: np.einsum("bi,oi->bo", x @ W(), V()) @ W().T), ["w", "v"], X),
     "sliced": (cs.trace(lambda x: x @ W()[:2].T + x @ W()[2:].T).named("two"), "two", X),
+    "scaled": (cs.trace(lambda x: x @ (2 * W())), "w", X),
     "tied": (gpt2(11, 8, 8, 2, 1), ["lm_head", "c_attn"], IDS),
     "shared": ((layer := nn.Linear(4, 4, name="fc")) >> layer, "fc", X),
     "waiting": (nn.Linear(4, 4) >> cs.trace(waits) >> nn.Linear(4, 4), "linear_1", X),
@@ -68,6 +69,7 @@ def test_merging_and_saving_keep_the_results(name, tmp_path):
     plain, merged = nn.merge_lora(adapted, params, x)
     close(plain(x, params=merged), y)
     assert merged.keys() == plain.check(x).params.keys()
+    assert merged.keys() == base.keys() or name in ("traced", "scaled", "tied")
     assert not any("lora" in path for path in merged)
     nn.save_lora(tmp_path, adapted, params, x)
     again, loaded = nn.load_lora(tmp_path, net.typed(x), base)
@@ -118,3 +120,19 @@ def test_only_what_is_trainable_changes_and_is_saved(tmp_path):
         fit(9, checkpoint=path, params=None)
     with pytest.raises(cs.CheckError, match=r"no parameter has the path '\*\.lara_A'"):
         fit(1, trainable="*.lara_A")
+
+
+def test_a_weight_that_is_unpacked_gets_an_adapter():
+    unpacked = cs.Load("codes", cs.i8[3, 4]) @ cs.Load("scale", f32[3, 1]) >> cs.multiply
+    net = (cs.Id() @ unpacked.named("packed") >> cs.linear(inputs=2)).named("fc")
+    base = {
+        "fc.packed.codes": RANDOM.integers(-9, 9, (3, 4), "i1"),
+        "fc.packed.scale": np.full((3, 1), 0.1, "f4"),
+    }
+    adapted = nn.lora(net, "fc", rank=2)
+    params = trained(adapted, base)
+    weight = 0.1 * base["fc.packed.codes"] + params["fc.lora_B.weight"] @ params["fc.lora_A.weight"]
+    close(adapted(X, params=params), X @ weight.T)
+    plain, merged = nn.merge_lora(adapted, params)
+    assert list(merged) == ["fc.weight"]
+    close(plain(X, params=merged), X @ weight.T)

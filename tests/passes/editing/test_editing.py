@@ -225,3 +225,20 @@ def test_parts_keep_the_dims_that_they_mention():
     x = np.linspace(0, 1, 4)
     close(net["ramp"](x), x + np.arange(4))
     close(net.split("m")[1](x), x + np.arange(4))
+
+
+def test_an_imported_attention_has_its_marks():
+    imported, params = cs.from_onnx(cs.to_onnx(GPT, params=PARAMS))
+    paths = [f"h.1.attn.{name}" for name in MARKS[2:]]
+    ours, theirs = GPT.tap(*paths)(IDS, params=PARAMS)[1], imported.tap(*paths)(IDS, params=params)[1]
+    for path in paths:
+        close(theirs[path], ours[path])
+    edit = {"h.1.attn.pattern": lambda old: old >> double}
+    close(imported.replace(edit)(IDS, params=params), GPT.replace(edit)(IDS, params=PARAMS))
+
+
+def test_a_tap_inside_a_layer_does_not_count_among_its_results():
+    _, inner, outer = GPT.tap("h.0.mlp").tap("h.0")(IDS, params=PARAMS)
+    logits, seen = GPT.tap("h.0.mlp").patch("h.0")(IDS[::-1], outer, params=PARAMS)
+    close(logits, LOGITS)
+    close(seen["h.0.mlp"], inner["h.0.mlp"][::-1])

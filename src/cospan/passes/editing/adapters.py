@@ -30,6 +30,7 @@ DOWN, UP = "lora_A.weight", "lora_B.weight"
 
 _PLAIN = ("linear", "matmul", "dot")
 _OTHERS = ("einsum", "tensordot", "inner", "matvec", "vecmat", "gru", "lstm")
+_CUTS = ("split", "getitem", "slice")
 _PORTS = {"lora": 1, "lora_weight": 0}
 """Where each kind of adapter has its weight, which its two factors follow."""
 
@@ -67,7 +68,16 @@ def _weights(graph: Graph[Op]) -> Iterator[_Weight]:
         if is_conv or op.kind in (*_PLAIN, *_OTHERS, "lora"):
             for port, wire in enumerate(inputs[:2] if is_conv or op.kind in ("linear", "lora") else inputs):
                 if wire not in varying and loads(made := source(graph, wire)):
-                    yield _Weight(index, port, made)
+                    yield _uncut(graph, wire) or _Weight(index, port, made)
+
+
+def _uncut(graph: Graph[Op], wire: int) -> _Weight | None:
+    """A matrix that is cut into several, as attention's `in_proj_weight` is, has one adapter for all."""
+    load, *rest = needed(graph.steps, [wire])
+    is_matrix = len(getattr(load.label.attrs.get("type"), "shape", ())) == 2
+    if is_matrix and rest and rest[0].label.kind in _CUTS and load.label["type"].dtype.is_float:
+        return _Weight(graph.boxes.index(rest[0]), 0, source(graph, load.outputs[0]))
+    return None
 
 
 def _shape(weight: _Weight, op: Op) -> tuple[tuple[int, ...], DType] | None:
@@ -143,7 +153,7 @@ class _Adapting:
                 }
                 if any(bodies[name] is not op[name] for name in bodies):
                     boxes[index] = box._replace(label=op.replace(**bodies))
-        weights = list(_weights(graph))
+        weights = list(dict.fromkeys(_weights(graph)))
         for weight in weights:
             op, inputs, outputs, origin = boxes[weight.box]
             chosen = (*hits, *own_hits(op), *itertools.chain(*map(own_hits, weight.source.labels)))

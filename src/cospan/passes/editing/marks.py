@@ -2,20 +2,51 @@
 
 from collections.abc import Collection, Sequence
 
+from cospan.check.diagnostics import title
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, current, emit
 from cospan.graph.hypergraph import Graph
-from cospan.ir.op import Op, Operand, lookup
+from cospan.ir.op import Op, Operand, distinct_ops, lookup
 from cospan.ir.structure import mark_op
+from cospan.support.caches import memoized
 from cospan.types.tensors import UNKNOWN
 
-OFFERED = {
+_OFFERED = {
     "attention": ("query", "key", "value", "scores", "pattern", "heads"),
     "attention_scores": ("query", "key", "scores"),
     "attention_pattern": ("pattern",),
     "attention_heads": ("value", "heads"),
 }
 """By the kind of a box, the marks that can be put at it."""
+
+
+_BETWEEN = ("cast", "where", "dropout_in_training")
+
+
+def _is(op: Op, kind: str) -> bool:
+    """An imported operator may be a box of its own name around what it is made of."""
+    return op.kind == kind or (op.kind == "call" and op.name.lower() == kind and op.outputs == 1)
+
+
+@memoized
+def offered(graph: Graph[Op]) -> dict[int, list[str]]:
+    """The marks that each box can have, by its index. A box that already has the name of one keeps it.
+
+    An attention that is written out, as ONNX models have it, is a softmax whose result multiplies values.
+    """
+    found = {index: _OFFERED[op.kind] for index, op in enumerate(graph.labels) if op.kind in _OFFERED}
+    if graph.is_function and any(_is(op, "softmax") for op in distinct_ops(graph)):
+        patterns: dict[int, int] = {}
+        for index in graph.order:
+            op, inputs, outputs, _ = graph.boxes[index]
+            if _is(op, "softmax") and op.inputs == 1:
+                patterns[outputs[0]] = index
+            elif op.kind == "matmul" and inputs[0] in patterns:
+                found |= {patterns[inputs[0]]: ("scores", "pattern"), index: ("value", "heads")}
+            elif op.kind in _BETWEEN or (op.kind == "call" and op.inputs == 1 and not op["body"].boxes):
+                patterns.update(zip(outputs, (patterns[wire] for wire in inputs if wire in patterns)))
+    taken = set(map(title, distinct_ops(graph))) if found else ()
+    return {index: [name for name in names if name not in taken] for index, names in found.items()}
 
 
 def with_marks(op: Op, names: Collection[str]) -> Graph[Op]:
@@ -32,6 +63,10 @@ def with_marks(op: Op, names: Collection[str]) -> Graph[Op]:
         def box(*operands: Wire) -> Wire:
             return current().add(op, operands)[0]
 
+        if op.kind == "matmul":
+            return marked("heads", box(args[0], marked("value", args[1])))
+        if _is(op, "softmax"):
+            return marked("pattern", box(marked("scores", args[0])))
         if op.kind == "attention_pattern":
             return marked("pattern", box(*args))
         if op.kind == "attention_scores":

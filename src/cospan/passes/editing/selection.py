@@ -10,16 +10,18 @@ from typing import NamedTuple
 from cospan.check.check import has_deferred
 from cospan.check.diagnostics import title
 from cospan.check.naming import name_layers
+from cospan.check.parameters import loads_of
 from cospan.check.paths import Match, nearest
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, distinct_ops
 from cospan.ir.structure import is_scope, joined_path
-from cospan.passes.editing.marks import OFFERED, with_marks
+from cospan.passes.editing.marks import offered, with_marks
 from cospan.passes.rewriting.deferred import traced
 from cospan.support.errors import CheckError
 
 _MAX_SUGGESTED = 5000
+_ATTENTIONS = ("attention", "scaled_dot_product_attention")
 DECLARE = "declare the types first, with .typed(...)"
 
 
@@ -88,7 +90,10 @@ class _Wanted(NamedTuple):
 
 
 def _is_layer(op: Op) -> bool:
-    return op.kind == "call" and not is_scope(op)
+    """An imported attention is no level of its own, so that its marks lie directly under its layer."""
+    if op.kind != "call" or is_scope(op):
+        return False
+    return bool(op["prefix"] or op["layer"] or op.name.lower() not in _ATTENTIONS or loads_of(op))
 
 
 class _Search:
@@ -103,20 +108,12 @@ class _Search:
 
     def _level(self, graph: Graph[Op], named: Graph[Op], wanted: tuple[_Wanted | None, ...]) -> Level:
         marks = {
-            id(op): with_marks(op, names)
-            for op in distinct_ops(graph)
-            if (
-                names := [
-                    n for n in _marks(op, named) if any(w and w.match.inside([n]).is_whole for w in wanted)
-                ]
-            )
+            index: with_marks(graph.labels[index], asked)
+            for index, names in (offered(named) if self.marks else {}).items()
+            if (asked := [n for n in names if any(w and w.match.inside([n]).is_whole for w in wanted)])
         }
-        if marks and self.marks:
-            source = graph
-            graph, named = (
-                substitute(each, lambda index, _: marks.get(id(source.labels[index])))
-                for each in (graph, named)
-            )
+        if marks:
+            graph, named = (substitute(each, lambda index, _: marks.get(index)) for each in (graph, named))
         sites, found, waits = {}, set[int](), False
         for op, given in {id(op): (op, given) for op, given in zip(graph.labels, named.labels)}.values():
             hits = tuple(at for at, each in enumerate(wanted) if each and each.chooses(given))
@@ -134,11 +131,6 @@ class _Search:
                 sites[id(op)] = Site(op, given, hits, inner)
                 found.update(hits, *(level.found for level in inner.values()))
         return Level(graph, sites, frozenset(found), waits)
-
-
-def _marks(op: Op, around: Graph[Op]) -> list[str]:
-    """A box that already has the name of a mark keeps it."""
-    return [name for name in OFFERED.get(op.kind, ()) if name not in map(title, distinct_ops(around))]
 
 
 def select(graph: Graph[Op], patterns: Sequence[str], anywhere: bool = False, marks: bool = True) -> Level:
@@ -177,8 +169,8 @@ def _all_paths(named: Graph[Op]) -> Iterator[str]:
         for op in sorted(distinct_ops(graph), key=lambda op: op.kind != "call"):
             site = Site(op, op, (), {})
             yield from () if is_scope(op) else [site.path(around)]
-            yield from (joined_path(around, name) for name in _marks(op, graph))
             levels += [(body, site.inside(around)) for body in op.graphs.values()]
+        yield from (joined_path(around, name) for names in offered(graph).values() for name in names)
 
 
 class Place(NamedTuple):

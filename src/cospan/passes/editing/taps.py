@@ -34,12 +34,13 @@ def _keys(level: Level, patterns: Sequence[str], verb: str) -> Keys:
     found, totals = list(places(level)), Counter[str]()
     for place in found:
         _require_reachable(place, verb)
-        totals[place.path] += place.site.op.outputs
+        totals[place.path] += _own_results(place)
     numbers = {path: itertools.count() for path in totals}
     keys, used = [], set[int]()
-    for path, site, _, _ in found:
+    for place in found:
+        path, site = place.path, place.site
         own: list[str | None] = []
-        for number in itertools.islice(numbers[path], site.op.outputs):
+        for number in itertools.islice(numbers[path], _own_results(place)):
             hits = [
                 at
                 for at in site.hits
@@ -47,12 +48,33 @@ def _keys(level: Level, patterns: Sequence[str], verb: str) -> Keys:
             ]
             used.update(hits)
             own.append(None if not hits else path if totals[path] == 1 else f"{path}#{number}")
-        keys.append(own)
+        keys.append(own + [None] * (site.op.outputs - len(own)))
     for at, text in enumerate(patterns):
         if at not in used:
             path = next(place.path for place in found if at in place.site.hits)
             raise CheckError(f"cannot {verb} {text!r}: {path} has {counted(totals[path], 'value')}")
     return iter(keys)
+
+
+def _own_results(place: Place) -> int:
+    """How many results a layer has, without those that an earlier tap has led out through it."""
+
+    def is_tapped(port: int) -> bool:
+        for level, index in reversed(place.trail):
+            graph = level.graph
+            wire = graph.boxes[index].outputs[port]
+            for op, inputs, _, _ in graph.boxes:
+                if op.kind == "record" and wire in inputs:
+                    return str(op["names"][inputs.index(wire)]).startswith(f"{place.path}.")
+            if wire not in graph.outputs:
+                break
+            port = len(graph.outputs) - 1 - graph.outputs[::-1].index(wire)
+        return False
+
+    count = place.site.op.outputs
+    while count > 1 and is_tapped(count - 1):
+        count -= 1
+    return count
 
 
 def _require_reachable(place: Place, verb: str) -> None:

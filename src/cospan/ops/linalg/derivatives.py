@@ -86,7 +86,8 @@ def _push_eig(ctx: Context, tangents: Tangents) -> Matrix:
     if not ctx.op["vectors"]:
         return _diagonal(ctx, mixed)
     moves = vectors @ _over_gaps(ctx, mixed, values)
-    return [_diagonal(ctx, mixed), moves - vectors * np.sum(conjugate(vectors) * moves, -2, keepdims=True)]
+    along = np.sum(np.conjugate(vectors) * moves, -2, keepdims=True)  # Each keeps a length of 1.
+    return [_diagonal(ctx, mixed), moves - vectors * along]
 
 
 def _leading(ctx: Context, a: Matrix, count: Any) -> Matrix:

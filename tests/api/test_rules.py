@@ -39,7 +39,7 @@ def test_frobenius_structure_through_the_public_names():
 
 def test_matches_are_up_to_wiring():
     assert len(cs.Rule(f >> g, h).matches(f @ f >> cs.Swap() >> g @ h)) == 1
-    assert len(cs.Rule(f @ f, g @ g).matches(f @ f)) == 1
+    assert len(cs.Rule(f @ f, g @ g).matches(f @ f)) == 2
     assert cs.Rule(f @ g, g @ f).matches(f >> h >> g) == []
 
 
@@ -198,7 +198,10 @@ def test_a_match_applies_alone_and_draws():
 
 def test_a_box_that_something_else_reads_is_kept():
     shared = f >> cs.Copy() >> g @ wire
-    assert shared.rewrite(cs.Rule(f >> g, h)) == cs.Copy() >> h @ f
+    assert shared.rewrite(cs.Rule(f >> g, h)) == shared
+    assert shared.rewrite(cs.Rule(f >> g, h), theory="cartesian") == cs.Copy() >> h @ f
+    pure = cs.Box("f", 1, 1, deterministic=True)
+    assert (pure >> cs.Copy() >> g @ wire).rewrite(cs.Rule(pure >> g, h)) == cs.Copy() >> h @ pure
 
 
 def test_a_rule_with_several_outputs():
@@ -355,7 +358,8 @@ def test_a_proof_reaches_inside_layers():
     first = (f >> g).named("first")
     proof = cs.prove(first >> f >> g, h.named("first") >> h, cs.Rule(f >> g, h))
     assert len(proof) == 2 and proof.replay() == proof.goal and proof.draw().svg
-    assert cs.prove(nn.Linear(3, 3), nn.Linear(3, 3)).replay() == nn.Linear(3, 3)
+    layer = nn.Linear(3, 3)
+    assert cs.prove(layer, layer).replay() == layer and not cs.prove(layer, nn.Linear(3, 3))
 
 
 def test_a_long_plain_proof_is_found_without_trying_every_order():

@@ -70,8 +70,7 @@ def test_names_survive_but_only_labels_count():
     assert labelled != f
     assert then(labelled, g).wire_labels == ("A", "B", None)
     for clash in ([labelled, labelled], [beside(labelled, labelled.dagger()), spider(2, 1)]):
-        with pytest.raises(CheckError, match=r"wire of [AB] cannot be joined to a wire of [AB]"):
-            then(*clash)
+        assert ("A", "B") in then(*clash).wire_labels
 
 
 def test_bad_wiring_and_huge_terms_are_refused():

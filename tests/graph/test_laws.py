@@ -102,7 +102,9 @@ def fuse_or_pad(_, box):
 
 def doubled(graph):
     return widen(
-        graph, [2] * graph.wire_count, lambda _, box: single(box.label, *(2 * len(side) for side in box[1:3]))
+        graph,
+        [[None, None]] * graph.wire_count,
+        lambda _, box: single(box.label, *(2 * len(side) for side in box[1:3])),
     )
 
 

@@ -31,6 +31,7 @@ from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
 from cospan.graph.terms import Term
 from cospan.graph.wiring import single
+from cospan.ir.objects import canonical
 from cospan.ir.op import Op, distinct_ops, make_op
 from cospan.ir.program import Signature
 from cospan.ir.structure import call_op, is_scope
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from cospan.draw.picture import Page, Picture
     from cospan.frontend.text.document import Document
     from cospan.passes.rewriting.rules import RewriteRule
+    from cospan.passes.rewriting.theories import TheoryName
 
 Params = Mapping[str, Any] | None
 
@@ -73,7 +75,22 @@ class Diagram:
     @property
     def graph(self) -> Graph[Op]:
         """The open hypergraph."""
-        return self._term.graph
+        graph = self._term.graph
+        return graph if graph.wire_labels is None else canonical(graph)
+
+    @property
+    def dom(self) -> tuple[str | Type | None, ...]:
+        """The object on each input: its name, its type, or None where nothing says."""
+        from cospan.passes.rewriting.nested import boundary
+
+        return boundary(self.graph)[0]
+
+    @property
+    def cod(self) -> tuple[str | Type | None, ...]:
+        """The object on each output, as for `dom`."""
+        from cospan.passes.rewriting.nested import boundary
+
+        return boundary(self.graph)[1]
 
     @property
     def name(self) -> str | None:
@@ -170,7 +187,9 @@ class Diagram:
 
     def named(self, name: str) -> Diagram:
         """The diagram closed into one box, with `name` before the paths of its parameters."""
-        identity = vars(self).setdefault("_identity", new_identity())
+        # Only weights tell apart two layers that are otherwise equal.
+        has_weights = loads(self.graph) or has_deferred(self.graph)
+        identity = vars(self).setdefault("_identity", new_identity()) if has_weights else 0
         op = call_op(self.graph, name=checked_name(name), prefix=name, layer=(identity, ""))
         return boxed(op, name, caller())
 
@@ -352,14 +371,19 @@ class Diagram:
         require_distinct_layers(graph)
         return Document(graph, self.name, params)
 
-    def rewrite(self, *rules: RewriteRule | Iterable[RewriteRule], max_steps: int | None = None) -> Diagram:
+    def rewrite(
+        self,
+        *rules: RewriteRule | Iterable[RewriteRule],
+        max_steps: int | None = None,
+        theory: TheoryName | None = None,
+    ) -> Diagram:
         """The diagram after applying the rules until none matches.
 
-        More than `max_steps` rewrites are an error.
+        More than `max_steps` rewrites are an error. A `theory` says more than the boxes do, as in `prove`.
         """
         from cospan.passes.rewriting.rules import rewrite
 
-        return self._changed(rewrite(self.graph, rules, max_steps))
+        return self._changed(rewrite(self.graph, rules, max_steps, theory))
 
     def _changed(self, graph: Graph[Op]) -> Diagram:
         """What this has become. A function keeps its name, but a box that was replaced does not."""

@@ -8,16 +8,17 @@ from typing import Any
 from cospan.api.diagram import Diagram, boxed, without_scopes
 from cospan.api.rules import as_diagram, require_diagram
 from cospan.check.check import has_deferred
+from cospan.check.networks import agree
 from cospan.check.paths import looks_like_path
 from cospan.graph.functor import substitute, widen
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import single
+from cospan.ir.objects import canonical, label_of, objects, types_of, with_labels, written
 from cospan.ir.op import Op, distinct_ops, make_op
 from cospan.ir.structure import call_op, is_scope
 from cospan.passes.editing.replacing import replace_at
 from cospan.passes.rewriting.deferred import change_all, traced
-from cospan.passes.rewriting.nested import keep_names
-from cospan.support.caches import memoized
+from cospan.passes.rewriting.nested import boundary, keep_names
 from cospan.support.errors import CheckError
 from cospan.support.settings import whole
 from cospan.types.tensors import UNKNOWN, OpaqueType, Type
@@ -101,6 +102,22 @@ class Functor:
         return keep_names(graph, _Application(self).mapped(graph))
 
     def _image(self, op: Op) -> Graph[Op] | None:
+        image = self._given_image(op)
+        if image is not None and op.kind == "box" and (op["takes"] or op["gives"]):
+            self._require_types(op, image)
+        return image
+
+    def _require_types(self, op: Op, image: Graph[Op]) -> None:
+        """A name that `wires` leaves alone may become any tensor, as when boxes are given a meaning."""
+        for side, found in zip(("takes", "gives"), boundary(image)):
+            wanted = [(new, old in self._bundles) for old in op[side] or () for new in self._spread(old)]
+            for (sort, is_mapped), got in zip(wanted, [next(iter(types_of(x)), UNKNOWN) for x in found]):
+                is_free = isinstance(sort, OpaqueType) and not is_mapped and not isinstance(got, OpaqueType)
+                if UNKNOWN not in (sort, got) and not is_free and not agree(sort, got):
+                    cause = f"the image of {op.name} {side} {got} where it should have {sort}"
+                    raise CheckError(f"{cause}: say what each wire becomes with wires=")
+
+    def _given_image(self, op: Op) -> Graph[Op] | None:
         if is_scope(op):
             return None
         if self._function is None:
@@ -169,8 +186,16 @@ class _Application:
 
     def widened(self, graph: Graph[Op], entering: Sorts, leaving: Sorts = ()) -> Graph[Op]:
         """The image of a graph, where wires may change too. Types that it declares no longer apply."""
-        graph = without_scopes(graph)
-        sorts = _with_sorts(_sorts(graph), [*zip(graph.inputs, entering), *zip(graph.outputs, leaving)])
+        graph = _opened(graph)
+        labels = {
+            **objects(graph),
+            **{
+                wire: label_of(sort)
+                for wire, sort in (*zip(graph.inputs, entering), *zip(graph.outputs, leaving))
+                if sort is not UNKNOWN
+            },
+        }
+        sorts = [next(iter(types_of(labels.get(wire))), UNKNOWN) for wire in range(graph.wire_count)]
 
         def replace(index: int, box: Step[Op]) -> Graph[Op] | None:
             takes, gives = (tuple([sorts[wire] for wire in side]) for side in (box.inputs, box.outputs))
@@ -179,7 +204,13 @@ class _Application:
                 self.images[key] = self.functor._image(box.label) or self.resized(*key)
             return self.images[key]
 
-        return widen(graph, [len(self.functor._spread(sort)) for sort in sorts], replace)
+        shown = written(graph)
+        bundles = [
+            [label_of(part) if wire in shown else None for part in self.functor._spread(sort)]
+            for wire, sort in enumerate(sorts)
+        ]
+        result = widen(graph, bundles, replace)
+        return canonical(result) if result.wire_labels else result
 
     def resized(self, op: Op, takes: Sorts, gives: Sorts) -> Graph[Op] | None:
         """A free or a named box with no image of its own follows its wires."""
@@ -200,19 +231,16 @@ class _Application:
         return single(op, op.inputs, op.outputs)
 
 
-@memoized
-def _sorts(graph: Graph[Op]) -> Sorts:
-    """For each wire, the name or type that some free box gives it."""
-    given: list[tuple[int, Type]] = []
-    for op, inputs, outputs, _ in graph.boxes:
-        takes, gives = op.attrs.get("takes") or (), op.attrs.get("gives") or ()
-        if op.kind == "call":
-            body, inner = op["body"], _sorts(op["body"])
-            takes, gives = ([inner[wire] for wire in side] for side in (body.inputs, body.outputs))
-        given += (*zip(inputs, takes), *zip(outputs, gives))
-    return _with_sorts([UNKNOWN] * graph.wire_count, given)
+def _opened(graph: Graph[Op]) -> Graph[Op]:
+    """Without its scopes. The names that they declare stay, as labels."""
 
+    def body(_: int, box: Step[Op]) -> Graph[Op] | None:
+        if not is_scope(box.label):
+            return None
+        inner = _opened(box.label["body"])
+        declared = zip(inner.inputs, box.label["declared"] or ())
+        return with_labels(
+            inner, written(inner) | {w: t.name for w, t in declared if isinstance(t, OpaqueType)}
+        )
 
-def _with_sorts(sorts: Sorts, given: Sequence[tuple[int, Type]]) -> Sorts:
-    known = {wire: sort for wire, sort in given if sort is not UNKNOWN}
-    return [known.get(wire, sort) for wire, sort in enumerate(sorts)]
+    return substitute(graph, body)

@@ -15,13 +15,17 @@ from cospan.check.arguments import type_of
 from cospan.check.naming import name_layers
 from cospan.check.parameters import initial_values, loads
 from cospan.frontend.tracing import parameter_names
+from cospan.graph.hypergraph import Graph
 from cospan.graph.rewriting import rewrite_at
+from cospan.ir.objects import saturated, unsaturated
+from cospan.ir.op import Op
 from cospan.passes.rewriting import matching
 from cospan.passes.rewriting.deferred import traced
 from cospan.passes.rewriting.equations import Equation, listed
 from cospan.passes.rewriting.random_testing import STYLES, agree, random_arguments
 from cospan.passes.rewriting.rules import RewriteRule, instances
 from cospan.passes.rewriting.sketches import sketch
+from cospan.passes.rewriting.theories import TheoryName, as_theory
 from cospan.support.errors import CheckError, CospanError, counted
 from cospan.support.settings import whole
 from cospan.types.tensors import Type, as_type
@@ -103,14 +107,14 @@ class Rule(RewriteRule):
         """The same equation from right to left."""
         return Rule(self.rhs, self.lhs, self.when, name=f"{self.name}, backwards")
 
-    def matches(self, diagram: Diagram) -> list[Match]:
-        """Every place where the left side lies in the diagram, inside its layers and loops too."""
+    def matches(self, diagram: Diagram, *, theory: TheoryName | None = None) -> list[Match]:
+        """Every embedding of the left side in the diagram, inside its layers and loops too."""
         graph = traced(require_diagram(diagram, "matches").graph)
         types = matching.entering_types(graph, self._equation.is_conditional)
         return [
             Match(rule, tuple(sorted(set(found.site.boxes))), found.path, found)
             for rule in instances([self], graph)
-            for found in matching.find(graph, rule._production(), types)
+            for found in matching.find(graph, rule._production(False, as_theory(theory)), types)
         ]
 
     def verify(
@@ -193,12 +197,16 @@ class Match:
 
     def apply(self) -> Diagram:
         """The whole diagram, rewritten at this place alone."""
-        found = self._found
-        return Diagram(found.rebuild(rewrite_at(found.graph, self.rule._production(), found.site)))
+        return Diagram(self._found.rebuild(self._rewritten()))
+
+    def _rewritten(self) -> Graph[Op]:
+        graph, site = self._found.graph, self._found.site
+        result = rewrite_at(saturated(graph), self.rule._production(), site)
+        return unsaturated(result, self.rule._equation.has_labels or bool(graph.wire_labels))
 
     def draw(self, path: FilePath | None = None, **options: Unpack[EquationStyle]) -> Picture:
         """Its level with the matched boxes highlighted, and what that becomes."""
-        after = Diagram(rewrite_at(self._found.graph, self.rule._production(), self._found.site))
+        after = Diagram(self._rewritten())
         return draw_equation(
             self.level, after, path=path, highlights=[self.boxes], reasons=[self.rule.name], **options
         )

@@ -2,61 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cospan.api.diagram import Diagram, checked_name
 from cospan.graph import wiring
-from cospan.ir.op import make_op
+from cospan.graph.hypergraph import Graph
+from cospan.ir.objects import label_of, with_labels
+from cospan.ir.op import Op, make_op
 from cospan.ir.structure import mark_op
 from cospan.support.errors import CheckError, caller
-from cospan.types.tensors import OpaqueType, TensorType, Type, as_type
+from cospan.types.tensors import UNKNOWN, OpaqueType, TensorType, Type, as_type
 
 __all__ = ["Box", "Copy", "Discard", "Id", "Load", "Spider", "Swap", "mark"]
 
 
-class Id(Diagram):
-    """`n` wires that go straight through."""
+Wires = int | str | Type | Sequence[str | Type]
+"""A number of wires, or the name or the type of each."""
 
-    def __init__(self, n: int = 1) -> None:
-        super().__init__(wiring.identity(n))
+
+class Id(Diagram):
+    """`n` wires that go straight through. Here and in all wiring, `n` may be their names or types."""
+
+    def __init__(self, n: Wires = 1) -> None:
+        super().__init__(_on(wiring.identity, n))
 
 
 class Swap(Diagram):
     """The first `m` wires cross the next `n`."""
 
-    def __init__(self, m: int = 1, n: int = 1) -> None:
-        super().__init__(wiring.swap(m, n))
+    def __init__(self, m: Wires = 1, n: Wires = 1) -> None:
+        super().__init__(_on(wiring.swap, m, n))
 
 
 class Copy(Diagram):
     """A bundle of `n` wires, twice: `Copy(2)` turns a, b into a, b, a, b."""
 
-    def __init__(self, n: int = 1) -> None:
-        super().__init__(wiring.copy(n))
+    def __init__(self, n: Wires = 1) -> None:
+        super().__init__(_on(wiring.copy, n))
 
 
 class Discard(Diagram):
     """Ends `n` wires."""
 
-    def __init__(self, n: int = 1) -> None:
-        super().__init__(wiring.discard(n))
+    def __init__(self, n: Wires = 1) -> None:
+        super().__init__(_on(wiring.discard, n))
 
 
 class Spider(Diagram):
-    """One wire with `m` ends on the left and `n` on the right."""
+    """One wire with `m` ends on the left and `n` on the right, and the name or type `on` it."""
 
-    def __init__(self, m: int, n: int) -> None:
-        super().__init__(wiring.spider(m, n))
+    def __init__(self, m: int, n: int, on: str | Type | None = None) -> None:
+        if on is not None and not isinstance(on, str | Type):
+            raise CheckError(f"a spider is one wire, so it has one name or type, not {on!r:.80}")
+        super().__init__(_on(lambda _: wiring.spider(m, n), 1 if on is None else on))
 
 
 class Box(Diagram):
-    """A generator with no meaning yet. Each side is a number of wires, or their types or names."""
+    """A generator with no meaning yet. Each side is a number of wires, or their types or names.
 
-    def __init__(self, name: str, inputs: Any, outputs: Any) -> None:
+    Rewriting never copies, merges or drops it, unless it is `deterministic`.
+    """
+
+    def __init__(self, name: str, inputs: Wires, outputs: Wires, *, deterministic: bool = False) -> None:
         (reads, takes), (writes, gives) = _side(inputs), _side(outputs)
-        op = make_op("box", reads, writes, name=checked_name(name), takes=takes, gives=gives)
+        op = make_op(
+            "box",
+            reads,
+            writes,
+            name=checked_name(name),
+            takes=takes,
+            gives=gives,
+            deterministic=bool(deterministic),
+        )
         super().__init__(wiring.single(op, reads, writes, caller()), name)
+
+
+def _on(make: Callable[..., Graph[Op]], *bundles: Wires) -> Graph[Op]:
+    """Wiring on these bundles, whose wires are numbered in their order."""
+    sides = list(map(_side, bundles))
+    graph = make(*(count for count, _ in sides))
+    if not any(types for _, types in sides):
+        return graph
+    labels = [label_of(type) for count, types in sides for type in types or [UNKNOWN] * count]
+    return with_labels(graph, {wire: label for wire, label in enumerate(labels) if label is not None})
 
 
 def _side(side: Any) -> tuple[int, tuple[Type, ...] | None]:

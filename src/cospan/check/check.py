@@ -80,7 +80,7 @@ def _inferred(
     graph: Graph[Op], types: Sequence[Type], tree: ParamTree | None, tolerant: bool, draft: bool
 ) -> Checked:
     types = input_types(graph, types)
-    if not any(map(is_generic, types)) or (tolerant and not graph.is_function):
+    if not any(map(is_generic, types)) or not graph.is_function:
         return Checker(tree, draft=draft).graph(graph, types, tolerant)
     guess = Guess(graph, types)
     guess.types = list(input_types(graph, guess.types))

@@ -34,6 +34,8 @@ class Typing(NamedTuple):
     """For each branch of a `cond`, the conditions that are tested when it is taken."""
     indexed: Sequence[tuple[int, Size]] = ()
     """The inputs that are indices, each with the length of its axis."""
+    misfits: Mapping[int, Type] = field(default_factory=dict)
+    """Of a tolerant check: each wire whose ends or label disagree, with the type that it does not have."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Checked:
     failures: dict[int, Failure] = field(default_factory=dict)
     indexed: Sequence[tuple[int, Size]] = ()
     """The inputs that are indices, each with the length of its axis."""
+    misfits: Mapping[int, Type] = field(default_factory=dict)
+    """Of a tolerant check: each wire whose ends or label disagree, with the type that it does not have."""
 
     @property
     def can_run(self) -> bool:

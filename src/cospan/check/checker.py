@@ -12,6 +12,7 @@ from cospan.check import control
 from cospan.check.checked import DIALECTS, Checked, Failure, Typing, conversions, rules_of
 from cospan.check.diagnostics import as_mismatch, locate
 from cospan.check.naming import closed_layers, closed_layers_in
+from cospan.check.networks import labelled, misfits, spread
 from cospan.check.parameters import ParamTree, load_type
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
@@ -258,16 +259,48 @@ class _Walk:
 
     def run(self, inputs: Sequence[Type]) -> Checked:
         graph, types = self.graph, [UNKNOWN] * self.graph.wire_count
-        if self.tolerant and not graph.is_function:
-            return Checked(graph, types, list(map(unknown, graph.labels)), {}, ())
         self.types = types
-        evaluate(graph, self, inputs, types)
+        if not graph.is_function:
+            return self.network(inputs)
+        evaluate(graph, self, labelled(graph, graph.inputs, inputs) if graph.wire_labels else inputs, types)
         typings, conditions = self.typings, simplify_conditions(self.conditions)
         if conditions and contradict(conditions):
             self.refuse_contradiction()
         if not graph.is_ordered:
             typings = [typing for _, typing in sorted(zip(graph.order, typings), key=lambda pair: pair[0])]
-        return Checked(graph, types, typings, self.params, conditions, self.failures, tuple(self.indexed))
+        checked = Checked(graph, types, typings, self.params, conditions, self.failures, tuple(self.indexed))
+        return self.with_misfits(checked, misfits(graph, types)) if graph.wire_labels else checked
+
+    def network(self, inputs: Sequence[Type]) -> Checked:
+        """A graph with cups, caps or cycles has no order, so each box is typed as its inputs become known."""
+        graph, types = self.graph, self.types
+        typings = list(map(unknown, graph.labels))
+
+        def visit(index: int) -> Sequence[Type]:
+            box = graph.boxes[index]
+            args = tuple([types[wire] for wire in box.inputs])
+            try:
+                typings[index] = self.checker.typing(box.label, args)
+                self.add_params(typings[index])
+            except NeedsRank:
+                pass
+            except Mismatch as error:
+                self.fail(error, index, box, args)
+            return typings[index].outputs
+
+        clashes = spread(graph, inputs, types, visit)
+        conditions = simplify_conditions(dict.fromkeys(c for typing in typings for c in typing.conditions))
+        return self.with_misfits(
+            Checked(graph, types, typings, self.params, conditions, self.failures), clashes
+        )
+
+    def with_misfits(self, checked: Checked, found: dict[int, Type]) -> Checked:
+        for wire, type in () if self.tolerant else found.items():
+            error = Mismatch(f"joins a wire of {checked.types[wire]} to one of {type}", None)
+            error.origin = next((box.origin for box in self.graph.boxes if wire in box.outputs), None)
+            raise error
+        checked.misfits = found
+        return checked
 
     def refuse_contradiction(self) -> None:
         """Blames the first box whose condition cannot hold beside those before it."""
@@ -288,9 +321,8 @@ class _Walk:
         if not self.tolerant:
             raise error
         if not isinstance(error, NeedsRank):
-            self.failures[self.graph.order[number]] = Failure(
-                error.headline, port, error.got, error.needs, error
-            )
+            index = self.graph.order[number] if self.graph.is_function else number
+            self.failures[index] = Failure(error.headline, port, error.got, error.needs, error)
 
     def follow_indices(self, step: Step[Op], typing: Typing) -> None:
         """Refuses a constant index that is out of range. Types hold no values, so no type rule can."""
@@ -323,7 +355,9 @@ class _Walk:
         for condition in typing.conditions:
             self.conditions.setdefault(condition, len(self.typings))
         self.typings.append(typing)
-        return typing.outputs
+        return (
+            labelled(self.graph, step.outputs, typing.outputs) if self.graph.wire_labels else typing.outputs
+        )
 
     def add_params(self, typing: Typing) -> None:
         for path, load in typing.params.items():

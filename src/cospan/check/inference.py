@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cospan.graph.hypergraph import Graph
+from cospan.ir.objects import types_of, written
 from cospan.ir.op import Op
 from cospan.support.caches import memoized
 from cospan.types.dims import Dim, Size, same_shape, symbols
@@ -16,7 +17,7 @@ from cospan.types.tensors import UNKNOWN, DType, DtypeVar, RecordType, ShapeVar,
 @memoized
 def declared_inputs(graph: Graph[Op]) -> list[tuple[Type, object]]:
     """For each input the type that the first box to declare one gives it, and which use of a box that is."""
-    found: dict[int, tuple[Type, object]] = {}
+    found: dict[int, tuple[Type, object]] = {w: (types_of(x)[0], None) for w, x in written(graph).items()}
     wanted = set(graph.inputs)
     for index, (op, inputs, _, _) in enumerate(graph.boxes):
         if not op.attrs or wanted.isdisjoint(inputs):

@@ -52,6 +52,7 @@ class Flat:
     types: dict[int, Type] = field(default_factory=dict)
     keys: dict[int, str] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
+    misfits: dict[int, Type] = field(default_factory=dict)
 
 
 def path_key(where: Sequence[int]) -> str:
@@ -129,6 +130,7 @@ class _Flattener:
         self.opens_macros = opens_macros
         self.gluing: Gluing[Item] = Gluing()
         self.facts: list[tuple[int, Type, str, str]] = []
+        self.misfits: dict[int, Type] = {}
         self.entered: set[Checked] = set()
         self.repeated = self.count = 0
         self.is_ordered = True
@@ -153,9 +155,8 @@ class _Flattener:
         graph = checked.graph
         wires = self.gluing.fresh(graph.wire_count)
         self.is_ordered &= graph.is_ordered
-        labels = graph.wire_labels or [None] * graph.wire_count
-        for own, (type, label) in enumerate(zip(checked.types, labels)):
-            type = label if type is UNKNOWN and isinstance(label, Type) else type
+        self.misfits.update({wires[own]: type for own, type in checked.misfits.items()})
+        for own, type in enumerate(checked.types):
             self.facts.append((wires[own], type, wire_key(path, own), graph.wire_names.get(own, "")))
         for index, ((op, reads, writes, origin), typing) in enumerate(zip(graph.boxes, checked.typings)):
             failure, key = checked.failures.get(index), f"{path}{index}/"
@@ -195,6 +196,7 @@ def flattened(checked: Checked, opens_macros: bool = False) -> Flat:
         moved([wires[w] for w in side]) for side in (checked.graph.inputs, checked.graph.outputs)
     )
     flat = Flat(steps, inputs, outputs, flattener.is_ordered)
+    flat.misfits = {root(wire): type for wire, type in flattener.misfits.items()}
     for wire, type, key, name in flattener.facts:
         if flat.types.get(wire := root(wire), UNKNOWN) is UNKNOWN:
             flat.types[wire], flat.keys[wire] = type, key

@@ -211,7 +211,8 @@ def label(grid: Grid, sheet: Sheet, outside: Sequence[Wire] | None) -> None:
             elif cell.kind != "pass":
                 for port, link in enumerate(cell.outs):
                     if _is_news(cell, port, sheet):
-                        link.label = sheet.wires[link.wire].type
+                        wire, own = sheet.wires[link.wire], cell.box.gives if cell.box else ()
+                        link.label = (wire.clash and port < len(own) and own[port]) or wire.type
 
 
 def _sign(sign: str, reason: str) -> Figure:

@@ -124,7 +124,7 @@ class _Reading:
             self.flat = flattened(checked, context.opens_macros)
         self.shown = set(context.tied)
         self.written: dict[int, Inline] = {}
-        self.clashes: set[int] = set()
+        self.clashes = set(self.flat.misfits)
 
     def sheet(self) -> Sheet:
         graph = self.flat
@@ -156,8 +156,10 @@ class _Reading:
         wires = [Wire()] * (max(types, default=-1) + 1)
         for wire, type in types.items():
             look, name = looks[type], legible(graph.names.get(wire, ""))
+            written = any(wire in step.outputs for step in graph.steps) if wire in graph.misfits else True
+            shown = look.type if written else f"{look.type} ≠ {wording.wire_of(graph.misfits[wire]).type}"
             wires[wire] = Wire(
-                look.type, look.sort, look.line, look.party, name, wire in self.clashes, graph.keys[wire]
+                shown, look.sort, look.line, look.party, name, wire in self.clashes, graph.keys[wire]
             )
         picked = {wire_key("", ~number) for number in self.highlights if number < 0}
         if picked:
@@ -189,6 +191,9 @@ class _Reading:
             caption=legible(caption, 36),
             params=_hanging_lines(op, written, sizes, bool(tied)),
             param_count=sum(size for size in sizes if isinstance(size, int)),
+            gives=tuple(wording.wire_of(type).type for type in item.typing.outputs)
+            if self.flat.misfits
+            else (),
             failure=wording.failure_lines(failure, name) if failure else (),
             party=next((legible(str(place)) for place in placements if place is not None), None),
             owner=legible(str(owners.pop())) if len(owners) == 1 else None,

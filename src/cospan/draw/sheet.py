@@ -40,6 +40,8 @@ class Box:
     """The lines under the parameters that hang off the box."""
     param_count: int = 0
     failure: tuple[str, ...] = ()
+    gives: tuple[str, ...] = ()
+    """Its own types for its outputs, where the ends of some wire disagree."""
     party: str | None = None
     owner: str | None = None
     """The party that has its parameters."""

@@ -1,6 +1,7 @@
 """Functors: replacing every box by a graph, and every wire by a bundle, in linear time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 from typing import Any
 
 from cospan.graph.collector import paused_collector
@@ -32,10 +33,12 @@ def substitute(graph: Graph[L], replace: Replace[L]) -> Graph[L]:
         return gluing.finish(graph.inputs, graph.outputs) if changed else graph
 
 
-def widen(graph: Graph[L], widths: Sequence[int], replace: Replace[L]) -> Graph[L]:
-    """As `substitute`, while wire `w` becomes `widths[w]` wires with no label."""
+def widen(graph: Graph[L], labels: Sequence[Sequence[Hashable]], replace: Replace[L]) -> Graph[L]:
+    """As `substitute`, while wire `w` becomes a wire for each of `labels[w]`."""
     gluing: Gluing[L] = Gluing()
-    bundles = [gluing.fresh(width) for width in widths]
+    bundles = [gluing.fresh(len(parts)) for parts in labels]
+    for wire, label in enumerate(chain.from_iterable(labels)):
+        gluing.label(wire, label)
 
     def spread(wires: Wires) -> Wires:
         return tuple([part for wire in wires for part in bundles[wire]])

@@ -5,7 +5,7 @@ from typing import Generic
 
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import L, Step
-from cospan.support.errors import CheckError, Origin
+from cospan.support.errors import Origin
 
 
 class Gluing(Generic[L]):
@@ -33,23 +33,22 @@ class Gluing(Generic[L]):
             parents[wire], wire = root, parents[wire]
         return root
 
-    def merge(self, first: int, second: int, origin: Origin | None = None) -> None:
+    def merge(self, first: int, second: int) -> None:
         kept, gone = sorted((self.root(first), self.root(second)))
         if kept != gone:
             self._parents[gone] = kept
-            self.label(kept, self.wire_labels.pop(gone, None), origin)
+            self.label(kept, self.wire_labels.pop(gone, None))
 
-    def label(self, wire: int, label: Hashable, origin: Origin | None = None) -> None:
-        """Gives a wire a label, which must agree with any that it has."""
-        if label is not None:
-            known = self.wire_labels.setdefault(self.root(wire), label)
-            if known != label:
-                raise CheckError(f"a wire of {known} cannot be joined to a wire of {label}", origin)
+    def label(self, wire: int, label: Hashable) -> None:
+        """Gives a wire a label. One that is given several has a tuple of them, for the checker to judge."""
+        if label is not None and (known := self.wire_labels.setdefault(self.root(wire), label)) != label:
+            parts = {part for each in (known, label) for part in (each if type(each) is tuple else (each,))}
+            self.wire_labels[self.root(wire)] = tuple(sorted(parts, key=str))
 
-    def annotate(self, graph: Graph[L], wires: Sequence[int], origin: Origin | None = None) -> None:
+    def annotate(self, graph: Graph[L], wires: Sequence[int]) -> None:
         """Carries the labels and names of a graph's wires over to their images `wires`."""
         for wire, label in zip(wires, graph.wire_labels or ()):
-            self.label(wire, label, origin)
+            self.label(wire, label)
         for wire, name in graph.wire_names.items():
             self.wire_names.setdefault(wires[wire], name)
 
@@ -67,7 +66,7 @@ class Gluing(Generic[L]):
                 if image[own] < 0:
                     image[own] = wire
                 else:
-                    self.merge(image[own], wire, origin)
+                    self.merge(image[own], wire)
         for own, wire in enumerate(image):
             if wire < 0:
                 image[own] = self.wire_count
@@ -76,7 +75,7 @@ class Gluing(Generic[L]):
         for label, reads, writes, line in graph.boxes:
             self.boxes.append(Step(label, tuple(map(move, reads)), tuple(map(move, writes)), line or origin))
         if graph.wire_labels or graph.wire_names:
-            self.annotate(graph, image, origin)
+            self.annotate(graph, image)
         return list(map(move, graph.outputs))
 
     def finish(self, inputs: Iterable[int], outputs: Iterable[int], ordered: bool = False) -> Graph[L]:

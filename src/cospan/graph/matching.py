@@ -1,17 +1,20 @@
 """Subgraph matching: finding the left side of a rule in a graph, up to wiring.
 
-In a function, values may be shared: a match may read one wire through two of its inputs, what a pattern
-computes twice inside itself may be computed once, and a matched box that something else reads is kept. In
-any other graph a match is that of double-pushout rewriting, where nothing else may touch its inner wires.
+In a part that is a function, a match is convex, and may read one wire through two of its inputs. Where the
+theory lets a box be copied, what a pattern computes twice inside itself may be computed once, and a matched
+box that something else reads is kept. In any other part, and anywhere if the theory bends wires, a match is
+that of double-pushout rewriting in a hypergraph category, where nothing else may touch its inner wires.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import islice, product
+from types import MappingProxyType
 from typing import Any, Generic, NamedTuple
 
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import READ, WRITE, L
+from cospan.graph.theory import CARTESIAN, Theory
 from cospan.graph.workspace import End, Workspace
 
 Admit = Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any] | None]
@@ -19,6 +22,7 @@ Admit = Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any] | None]
 
 UNBOUND = -1
 
+_MOST_SHARINGS = 1 << 12
 _BLIND_TRIES = 4  # Candidates for a detached part of a pattern, before the hopeless ones are sifted out.
 
 
@@ -31,6 +35,10 @@ class Site(NamedTuple):
     """Matched boxes that something else still reads."""
     types: Sequence[Any] | None
     """The types of the right side's wires."""
+    is_convex: bool
+    """Whether it replaces a function by a function, inside one."""
+    shares: Mapping[End, int] = MappingProxyType({})
+    """Where the left side copies a result: the wire of the right side that each reader gets."""
 
 
 class _Visit(NamedTuple):
@@ -44,8 +52,10 @@ class _Visit(NamedTuple):
 class Production(Generic[L]):
     """A rule in one direction, prepared for matching."""
 
-    def __init__(self, name: str, lhs: Graph[L], rhs: Graph[L], admit: Admit | None = None) -> None:
-        self.name, self.lhs, self.rhs, self.admit = name, lhs, rhs, admit
+    def __init__(
+        self, name: str, lhs: Graph[L], rhs: Graph[L], admit: Admit | None = None, theory: Theory = CARTESIAN
+    ) -> None:
+        self.name, self.lhs, self.rhs, self.admit, self.theory = name, lhs, rhs, admit, theory
         self.is_function = lhs.is_function and rhs.is_function
         self.pattern = Workspace(lhs)
         self.inner = [wire for wire in range(lhs.wire_count) if wire not in {*lhs.inputs, *lhs.outputs}]
@@ -59,9 +69,19 @@ class Production(Generic[L]):
         self.shareable = {
             index
             for index, box in enumerate(lhs.boxes)
-            if self.is_function and box.outputs and set(box.outputs).isdisjoint(lhs.outputs)
+            if self.is_function
+            and box.outputs
+            and set(box.outputs).isdisjoint(lhs.outputs)
+            and theory.copies(box.label)
         }
         """Boxes of which two may match one, because only the pattern itself reads their results."""
+        sides = {new: old for old, new in zip(lhs.inputs + lhs.outputs, rhs.inputs + rhs.outputs)}
+        self.joined = {
+            (old, sides[new])
+            for old, new in zip(lhs.inputs + lhs.outputs, rhs.inputs + rhs.outputs)
+            if old != sides[new]
+        }
+        """The wires of the left side that the right side makes one."""
         self._plans: dict[int, list[_Visit]] = {}
 
     def _idle_wires(self) -> set[int]:
@@ -105,9 +125,25 @@ def sites(space: Workspace[L], rule: Production[L]) -> Iterator[Site]:
     """Every match of the rule."""
     last = len(rule.lhs.boxes) - 1
     if last < 0:
-        return _completions(space, rule, [], [UNBOUND] * rule.lhs.wire_count)
-    anchors = list(space.by_label.get(rule.lhs.boxes[last].label, ()))
-    return (site for box in anchors for site in sites_at(space, rule, last, box))
+        found = _completions(space, rule, [], [UNBOUND] * rule.lhs.wire_count)
+    else:
+        anchors = list(space.by_label.get(rule.lhs.boxes[last].label, ()))
+        found = (site for box in anchors for site in sites_at(space, rule, last, box))
+    return (each for site in found for each in _sharings(space, rule, site))
+
+
+def _sharings(space: Workspace[L], rule: Production[L], site: Site) -> Iterator[Site]:
+    """The site with each way to deal the readers of a copied result among its copies."""
+    copied = {wire: new for wire, new in results_by_wire(rule, site.wires).items() if len(new) > 1}
+    if not copied or not site.is_convex:
+        yield site
+        return
+    removed = set(site.boxes) - site.kept
+    readers = {end: new for wire, new in copied.items() for end in outside_readers(space, wire, removed)}
+    wanted = {result for new in copied.values() for result in new}
+    for choice in islice(product(*readers.values()), _MOST_SHARINGS):
+        if wanted.issubset(choice):
+            yield site._replace(shares=dict(zip(readers, choice)))
 
 
 def sites_at(space: Workspace[L], rule: Production[L], anchor: int, box: int) -> Iterator[Site]:
@@ -142,7 +178,7 @@ def _candidates(space: Workspace[L], rule: Production[L], visit: _Visit, wires: 
     label = rule.lhs.boxes[visit.box].label
     if visit.port is None:
         anywhere = reversed(space.by_label.get(label, {}))
-        is_convex = space.is_function and rule.needs_convexity
+        is_convex = rule.needs_convexity and not space.tangled and not rule.theory.bends
         return _alongside(space, rule, anywhere, tuple(wires)) if is_convex else anywhere
     wire = wires[rule.pattern.ports[visit.side][visit.box][visit.port]]
     return (box for box, port in space.ends_for(visit.side, wire, label) if port == visit.port)
@@ -175,7 +211,7 @@ def _bind(
         return False
     if label is not space.labels[box] and label != space.labels[box]:
         return False
-    if box in boxes and not (space.is_function and rule.shareable.issuperset((own, boxes.index(box)))):
+    if box in boxes and not rule.shareable.issuperset((own, boxes.index(box))):
         return False
     for wire, image in zip(inputs + outputs, reads + writes):
         if wires[wire] == UNBOUND:
@@ -207,14 +243,22 @@ def _site(space: Workspace[L], rule: Production[L], boxes: list[int], wires: lis
     for label, wire in zip(rule.lhs.wire_labels or (), wires):
         if label is not None and wire != UNBOUND and space.wire_labels[wire] != label:
             return None
-    if space.is_function and rule.is_function:
-        kept = _kept_boxes(space, rule, boxes, wires)
-        if not _can_replace(space, rule, set(boxes), kept, wires):
+    for wire in rule.bare:  # A closed loop with no label is not one of every type.
+        if wire in rule.inner and not rule.lhs.wire_labels and space.wire_labels[wires[wire]] is not None:
             return None
-    elif _is_sealed(space, rule, wires):
+    for pair in rule.joined:
+        names = [space.wire_labels[wires[wire]] for wire in pair if wires[wire] != UNBOUND]
+        if len({name for name in names if isinstance(name, str)}) > 1:
+            return None
+    is_convex = in_function = rule.is_function and space.tangled.isdisjoint(wires)
+    if in_function:
+        kept = _kept_boxes(space, rule, boxes, wires)
+        is_convex = all(rule.theory.copies(space.labels[box]) for box in kept)
+        is_convex = is_convex and _can_replace(space, rule, set(boxes), kept, wires)
+    if not is_convex:
+        if (in_function and not rule.theory.bends) or not _is_sealed(space, rule, wires):
+            return None
         kept = frozenset()
-    else:
-        return None
     types = None
     if rule.admit is not None:
         inputs, outputs = (
@@ -224,7 +268,7 @@ def _site(space: Workspace[L], rule: Production[L], boxes: list[int], wires: lis
         types = rule.admit(inputs, outputs)
         if types is None:
             return None
-    return Site(tuple(boxes), tuple(wires), kept, types)
+    return Site(tuple(boxes), tuple(wires), kept, types, is_convex)
 
 
 def _is_sealed(space: Workspace[L], rule: Production[L], wires: list[int]) -> bool:

@@ -1,5 +1,6 @@
 """Topological orders of a graph's boxes, and the reason when a graph is not a function."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -38,6 +39,27 @@ def use_order(graph: Wiring) -> list[int]:
     producers = _producers(graph)
     roots = chain((producers[wire] for wire in graph.outputs), range(len(graph.boxes)))
     return _post_order(graph, producers, roots)
+
+
+def tangled_wires(graph: Wiring) -> set[int]:
+    """The wires of each connected part that is no function: it has a cup, a cap, a merge or a cycle."""
+    if not isinstance(schedule(graph), Fault):
+        return set()
+    writers = Counter(chain(graph.inputs, *(box.outputs for box in graph.boxes)))
+    producers = _producers(graph)
+    place = {box: k for k, box in enumerate(_post_order(graph, producers, range(len(graph.boxes))))}
+    pending = [wire for wire in range(graph.wire_count) if writers[wire] != 1]
+    boxes_on = defaultdict(list)
+    for index, box in enumerate(graph.boxes):
+        pending += [wire for wire in box.inputs if place.get(producers[wire], -1) >= place[index]]
+        for wire in box.inputs + box.outputs:
+            boxes_on[wire].append(box)
+    found = set()
+    while pending:
+        if (wire := pending.pop()) not in found:
+            found.add(wire)
+            pending += [other for box in boxes_on[wire] for other in box.inputs + box.outputs]
+    return found
 
 
 def _is_ordered(graph: Wiring) -> bool:

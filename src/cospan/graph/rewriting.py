@@ -94,11 +94,14 @@ def _sweep_scalars(space: Workspace[L], rules: Sequence[Production[L]], history:
     """The same for rules that match only closed loops of wire, and so have no box to start from."""
     before = len(history.names)
     for rule in rules:
-        loops = [wire for wire in space.live_wires() if not space.degree(wire)]
-        while site := site_on_loops(space, rule, loops[-len(rule.inner) :]):
+        loops = defaultdict(list)
+        for wire in space.live_wires():
+            if not space.degree(wire):
+                loops[space.wire_labels[wire]].append(wire)
+        labels = rule.lhs.wire_labels or [None] * rule.lhs.wire_count
+        while site := site_on_loops(space, rule, [loops[label].pop() for label in labels if loops[label]]):
             history.note(rule)
             replace(space, rule, site)
-            del loops[-len(rule.inner) :]
     return len(history.names) > before
 
 
@@ -108,9 +111,8 @@ def replace(space: Workspace[L], rule: Production[L], site: Site) -> list[int]:
     for box in set(site.boxes) - site.kept:
         space.remove_box(box)
     touched: list[int] = []
-    space.is_function = space.is_function and rule.is_function
     seams = [(new, site.wires[old]) for old, new in zip(rule.lhs.inputs, rule.rhs.inputs)]
-    if space.is_function:
+    if site.is_convex:
         seams += _free_results(space, rule, site, touched)
     else:
         seams += [(new, site.wires[old]) for old, new in zip(rule.lhs.outputs, rule.rhs.outputs)]
@@ -120,10 +122,13 @@ def replace(space: Workspace[L], rule: Production[L], site: Site) -> list[int]:
     for wire in range(rule.rhs.wire_count):
         if wire not in image and wire not in rule.rhs.inputs:
             image[wire] = space.add_wire(site.types and site.types[wire])
-            space.wire_labels[image[wire]] = rule.rhs.wire_labels and rule.rhs.wire_labels[wire]
+        if wire in image and rule.rhs.wire_labels and space.wire_labels[image[wire]] is None:
+            space.wire_labels[image[wire]] = rule.rhs.wire_labels[wire]
     move = image.__getitem__
     for label, inputs, outputs, _ in rule.rhs.boxes:
         touched.append(space.add_box(label, map(move, inputs), map(move, outputs), origin))
+    if not site.is_convex:
+        space.tangle(image.values())
     space.paths.update(touched)
     return touched
 
@@ -136,18 +141,19 @@ def _free_results(
     inputs = [site.wires[wire] for wire in rule.lhs.inputs]
     for wire, results in results_by_wire(rule, site.wires).items():
         if wire in inputs:  # The wire runs through the match, which still has to read it.
-            source, wire = wire, space.add_wire(space.types[wire])
+            source, wire = wire, space.add_wire(space.types[wire], space.wire_labels[wire])
             for end in list(space.ends[READ][source]):
                 space.move(READ, end, wire)
                 touched.append(end[0])
         for end in list(space.ends[WRITE][wire]):  # A kept box goes on writing, to nobody.
             space.move(WRITE, end, space.add_wire(space.types[wire]))
-        # A copied output is shared out, one reader each and the rest to the last.
+        # Unless the site says how, a copied output is shared out one reader each, and the rest to the last.
         for result in results[:-1]:
-            end = next(iter(space.ends[READ][wire]))
-            seams.append((result, space.add_wire(space.types[wire])))
-            space.move(READ, end, seams[-1][1])
-            touched.append(end[0])
+            readers = list(space.ends[READ][wire])
+            seams.append((result, space.add_wire(space.types[wire], space.wire_labels[wire])))
+            for end in [end for end in readers if site.shares.get(end) == result] or readers[:1]:
+                space.move(READ, end, seams[-1][1])
+                touched.append(end[0])
         seams.append((results[-1], wire))
     return seams
 

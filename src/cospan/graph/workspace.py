@@ -9,6 +9,7 @@ from typing import Any, Generic
 from weakref import proxy
 
 from cospan.graph.hypergraph import Graph
+from cospan.graph.ordering import tangled_wires
 from cospan.graph.step import READ, WRITE, L, Step
 from cospan.support.errors import Origin
 
@@ -27,7 +28,8 @@ class Workspace(Generic[L]):
     """
 
     def __init__(self, graph: Graph[L], types: Sequence[Any] | None = None) -> None:
-        self.is_function = graph.is_function
+        self.tangled = set() if graph.is_function else tangled_wires(graph)
+        """The wires of the parts that are no functions, or have not always been."""
         self.boundary = len(graph.boxes)
         self.labels: list[Any] = []
         self.origins: list[Origin | None] = []
@@ -47,11 +49,22 @@ class Workspace(Generic[L]):
             self.add_box(*box)
         self.add_box(_Boundary, graph.outputs, graph.inputs, None)
 
-    def add_wire(self, type: Any = None) -> int:
+    def tangle(self, wires: Iterable[int]) -> None:
+        """Notes that all that is connected to these wires may be no function."""
+        pending = list(wires)
+        self.tangled.update(pending)
+        while pending:
+            wire = pending.pop()
+            for box in {box for ends in self.ends for box, _ in ends[wire]} - {self.boundary}:
+                fresh = {*self.ports[READ][box], *self.ports[WRITE][box]} - self.tangled
+                self.tangled |= fresh
+                pending += fresh
+
+    def add_wire(self, type: Any = None, label: Hashable = None) -> int:
         self.ends[READ].append({})
         self.ends[WRITE].append({})
         self.types.append(type)
-        self.wire_labels.append(None)
+        self.wire_labels.append(label)
         return len(self.types) - 1
 
     def add_box(
@@ -191,7 +204,7 @@ class Paths:
             return False
         if not writers.isdisjoint(boxes):
             return True
-        if self._ranks is None and self._spent > len(self.space.alive):
+        if self._ranks is None and self._spent > len(self.space.alive) and not self.space.tangled:
             self._ranks, self._spent = self._depths(), 0
         # Either walk settles it, and one can be long where the other is short, so they take turns.
         for met in zip(self._walk(writers, boxes, READ), self._walk(boxes, writers, WRITE)):
@@ -215,7 +228,8 @@ class Paths:
     def update(self, boxes: Collection[int]) -> None:
         """Restores the ranks around boxes that are new or replugged."""
         space, ranks = self.space, self._ranks
-        if ranks is None or not space.is_function:
+        if ranks is None or space.tangled:
+            self._ranks = None
             return
         heap = [(ranks.setdefault(box, 0), box) for box in boxes if box != space.boundary]
         for _, box in list(heap):

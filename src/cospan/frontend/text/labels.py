@@ -45,7 +45,7 @@ _FORMS: dict[str, dict[str, _Form]] = {
         "init": (_is_init, 'a pair such as ("normal", 0.02)'),
         "any_float": _FLAG,
     },
-    "box": {"name": _NAME, "takes": _TYPES, "gives": _TYPES},
+    "box": {"name": _NAME, "takes": _TYPES, "gives": _TYPES, "deterministic": _FLAG},
     "scan": {"reverse": _FLAG},
 }
 """What is used before any type rule sees it. Other attributes are judged when the diagram is checked."""

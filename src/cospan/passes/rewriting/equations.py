@@ -6,7 +6,9 @@ from itertools import chain
 from typing import Any
 
 from cospan.check.check import check
+from cospan.check.networks import agree
 from cospan.graph.hypergraph import Graph
+from cospan.ir.objects import objects, types_of, with_boundary, written
 from cospan.ir.op import Op
 from cospan.passes.rewriting.nested import Types, declared_types, has_scopes, see_through, survey
 from cospan.support.errors import CheckError, Undecidable
@@ -38,13 +40,15 @@ def listed(types: Sequence[Any]) -> str:
 
 def require_same_wires(lhs: Graph[Op], rhs: Graph[Op], what: str) -> None:
     wires = [f"{len(side.inputs)} -> {len(side.outputs)}" for side in (lhs, rhs)]
-    if wires[0] == wires[1] and lhs.wire_labels and rhs.wire_labels:
-        left = [lhs.wire_labels[wire] for wire in lhs.inputs + lhs.outputs]
-        right = [rhs.wire_labels[wire] for wire in rhs.inputs + rhs.outputs]
-        if any(a != b for a, b in zip(left, right) if a is not None and b is not None):
-            wires = [
-                f"{listed(s[: len(lhs.inputs)])} -> {listed(s[len(lhs.inputs) :])}" for s in (left, right)
-            ]
+    if wires[0] == wires[1]:
+        ends = [[objects(side).get(wire) for wire in side.inputs + side.outputs] for side in (lhs, rhs)]
+        if not all(agree(x, y) for a, b in zip(*ends) for x in types_of(a) for y in types_of(b)):
+            cut = len(lhs.inputs)
+            names = [[label or "?" for label in labels] for labels in ends]
+            raise CheckError(
+                f"the sides of {what} need the same type, not "
+                + " and ".join(f"{listed(side[:cut])} -> {listed(side[cut:])}" for side in names)
+            )
     if wires[0] != wires[1]:
         raise CheckError(f"the sides of {what} need the same wires, not {wires[0]} and {wires[1]}")
 
@@ -82,8 +86,11 @@ class Equation:
     def __init__(self, lhs: Graph[Op], rhs: Graph[Op], when: When | None, is_trusted: bool = False) -> None:
         require_same_wires(lhs, rhs, "a rule")
         self.sides, self.when = (lhs, rhs), when
-        self.opened = see_through(lhs), see_through(rhs)
-        declared = (declared_types(side) for side in self.sides if has_scopes(side))
+        left, right = see_through(lhs), see_through(rhs)
+        self.opened = with_boundary(left, rhs), with_boundary(right, lhs)
+        self.has_labels = bool(lhs.wire_labels or rhs.wire_labels)
+        typed = [side for side in self.opened if any(isinstance(x, Type) for x in written(side).values())]
+        declared = map(declared_types, [*filter(has_scopes, self.sides), *typed])
         self.patterns = [types for types in declared if any(type is not UNKNOWN for type in types)]
         self.is_conditional = when is not None or bool(self.patterns)
         self._admitted: dict[Any, Sequence[Type] | None] = {}

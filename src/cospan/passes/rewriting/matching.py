@@ -10,6 +10,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import Production, Site, sites
 from cospan.graph.rewriting import normalise
 from cospan.graph.workspace import Workspace
+from cospan.ir.objects import saturated, unsaturated
 from cospan.ir.op import MAX_NESTING, Op, distinct_ops
 from cospan.ir.structure import is_scope
 from cospan.passes.rewriting.nested import (
@@ -34,10 +35,14 @@ def entering_types(graph: Graph[Op], conditional: bool) -> Types | None:
 
 
 def rewrite(
-    graph: Graph[Op], rules: Sequence[Production[Op]], types: Types | None, max_steps: int | None = None
+    graph: Graph[Op],
+    rules: Sequence[Production[Op]],
+    types: Types | None,
+    max_steps: int | None = None,
+    has_labels: bool = False,
 ) -> Graph[Op]:
     """Rewrites until no rule matches anywhere. If none ever does, this is `graph`."""
-    return keep_names(graph, _Rewriter(rules, max_steps).graph(graph, types, 0, declared=False))
+    return keep_names(graph, _Rewriter(rules, max_steps, has_labels).graph(graph, types, 0, declared=False))
 
 
 def _is_wrapper(graph: Graph[Op]) -> bool:
@@ -58,8 +63,8 @@ def bodies(graph: Graph[Op], checked: Checked | None) -> Iterator[tuple[int, Op,
 
 
 class _Rewriter:
-    def __init__(self, rules: Sequence[Production[Op]], max_steps: int | None) -> None:
-        self.rules, self.max_steps = rules, max_steps
+    def __init__(self, rules: Sequence[Production[Op]], max_steps: int | None, has_labels: bool) -> None:
+        self.rules, self.max_steps, self.has_labels = rules, max_steps, has_labels
         self.done: dict[tuple[int, Types | None], tuple[Graph[Op], Graph[Op]]] = {}
 
     def graph(self, graph: Graph[Op], types: Types | None, depth: int, declared: bool) -> Graph[Op]:
@@ -85,7 +90,12 @@ class _Rewriter:
         if not any(labels.issuperset(rule.lhs.labels) for rule in self.rules):
             return graph
         wire_types = None if types is None else survey(graph, types).types
-        return normalise(graph, self.rules, wire_types, self.max_steps)
+        result = normalise(saturated(graph), self.rules, wire_types, self.max_steps)
+        return (
+            graph
+            if result is saturated(graph)
+            else unsaturated(result, self.has_labels or bool(graph.wire_labels))
+        )
 
     def inside(self, graph: Graph[Op], types: Types | None, depth: int) -> Graph[Op]:
         if not any(op.graphs for op in distinct_ops(graph)):
@@ -121,7 +131,7 @@ class Found(NamedTuple):
 
 
 def find(graph: Graph[Op], rule: Production[Op], types: Types | None) -> Iterator[Found]:
-    """Every match at every depth. Those that differ only by a symmetry of the left side count as one."""
+    """Every match at every depth."""
     return _find(graph, rule, types, (), partial(keep_names, graph))
 
 
@@ -139,12 +149,9 @@ def _find(
         labels[index] = labels[index].replace(**{name: body})
         return rebuild(opened.relabel(labels))
 
-    seen = set()
     if rule.lhs.boxes or not _is_wrapper(graph):  # The wires of a wrapper are found inside it.
-        for site in sites(Workspace(opened, None if checked is None else checked.types), rule):
-            if (key := (frozenset(site.boxes), frozenset(site.wires))) not in seen:
-                seen.add(key)
-                yield Found(opened, site, path, rebuild)
+        for site in sites(Workspace(saturated(opened), None if checked is None else checked.types), rule):
+            yield Found(opened, site, path, rebuild)
     for index, op, name, entering in bodies(opened, checked):
         inner = path if is_scope(op) else (*path, title(op))
         yield from _find(op[name], rule, entering, inner, partial(with_body, index, name))

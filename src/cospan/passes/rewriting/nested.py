@@ -12,9 +12,10 @@ from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import single
 from cospan.ir.attributes import free_dims, relabelled
+from cospan.ir.objects import objects, types_of
 from cospan.ir.op import Op, distinct_ops
 from cospan.ir.structure import BODIES, call_op, is_scope
-from cospan.types.tensors import UNKNOWN, NatType, ScalarType, Type
+from cospan.types.tensors import UNKNOWN, NatType, OpaqueType, ScalarType, Type
 
 Types = tuple[Type, ...]
 
@@ -38,6 +39,17 @@ def declared_types(graph: Graph[Op]) -> Types:
 def survey(graph: Graph[Op], types: Sequence[Type]) -> Checked:
     """As many types as follow from those of the inputs, for this very graph. It never raises."""
     return Checker(draft=True, open_ended=True).graph(graph, types, tolerant=True)
+
+
+def boundary(graph: Graph[Op]) -> list[tuple[str | Type | None, ...]]:
+    """The objects on the inputs and on the outputs, as far as declared types tell."""
+    types, labels = survey(graph, declared_types(graph)).types, objects(graph)
+
+    def on(wire: int) -> str | Type | None:
+        type = next(iter(types_of(labels.get(wire))), UNKNOWN) if types[wire] is UNKNOWN else types[wire]
+        return None if type is UNKNOWN else type.name if isinstance(type, OpaqueType) else type
+
+    return [tuple(map(on, side)) for side in (graph.inputs, graph.outputs)]
 
 
 def body_types(checked: Checked, index: int, name: str) -> Types:

@@ -6,11 +6,14 @@ from typing import Any, Self, TypeVar
 
 from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import Production
+from cospan.graph.theory import Theory
+from cospan.ir.objects import saturated, with_labels, written
 from cospan.ir.op import Op, distinct_ops
 from cospan.passes.rewriting import matching
 from cospan.passes.rewriting.deferred import change_all
 from cospan.passes.rewriting.equations import Equation
 from cospan.passes.rewriting.nested import Types, see_through
+from cospan.passes.rewriting.theories import DECLARED, TheoryName, as_theory
 from cospan.support.errors import CheckError
 from cospan.support.settings import whole
 
@@ -18,16 +21,27 @@ from cospan.support.settings import whole
 class RewriteRule:
     """A named equation, as a production in either direction. `cs.Rule` makes one from diagrams."""
 
+    _is_structural = False
+    """Whether it stands for a step that the theory makes, which is checked by normal forms alone."""
+
     def __init__(self, equation: Equation, name: str) -> None:
         self._equation, self.name = equation, name
-        self._productions: dict[bool, Production[Op]] = {}
+        self._productions: dict[tuple[bool, Theory], Production[Op]] = {}
 
-    def _production(self, backward: bool = False) -> Production[Op]:
-        if backward not in self._productions:
+    def _production(self, backward: bool = False, theory: Theory = DECLARED) -> Production[Op]:
+        if (key := (backward, theory)) not in self._productions:
             lhs, rhs = self._equation.opened[:: -1 if backward else 1]
+            # The matcher compares names, and the types of loops. The equation admits the other types.
+            loose = {
+                w: label
+                for w, label in written(lhs).items()
+                if isinstance(label, str) or w not in lhs.inputs + lhs.outputs
+            }
             admit = partial(self._equation.admit, 0 if backward else 1)
-            self._productions[backward] = Production(self.name, lhs, rhs, admit)
-        return self._productions[backward]
+            self._productions[key] = Production(
+                self.name, with_labels(lhs, loose), saturated(rhs), admit, theory
+            )
+        return self._productions[key]
 
     def _instances(self, graph: Graph[Op]) -> Sequence[Self]:
         """The rules that stand for this one among the boxes of a graph."""
@@ -61,10 +75,13 @@ def instances(rules: list[R], graph: Graph[Op]) -> list[R]:
     return list(dict.fromkeys(each for rule in rules for level in levels for each in rule._instances(level)))
 
 
-def rewrite(graph: Graph[Op], rules: Iterable[object], max_steps: int | None) -> Graph[Op]:
+def rewrite(
+    graph: Graph[Op], rules: Iterable[object], max_steps: int | None, theory: TheoryName | None = None
+) -> Graph[Op]:
     """The graph, rewritten until no rule matches."""
     chosen = as_rules(rules, RewriteRule)
-    productions = [rule._production() for rule in chosen]
+    assumed, labels = as_theory(theory), any(rule._equation.has_labels for rule in chosen)
+    productions = [rule._production(False, assumed) for rule in chosen]
     conditional = any(rule._equation.is_conditional for rule in chosen)
     limit = None if max_steps is None else whole("max_steps", max_steps, 0)
 
@@ -72,7 +89,9 @@ def rewrite(graph: Graph[Op], rules: Iterable[object], max_steps: int | None) ->
         used: set[RewriteRule] = set()
         while not used.issuperset(current := instances(chosen, graph)):  # A rewrite may call for new ones.
             used, entering = set(current), types or matching.entering_types(graph, conditional)
-            graph = matching.rewrite(graph, [rule._production() for rule in current], entering, limit)
+            graph = matching.rewrite(
+                graph, [rule._production(False, assumed) for rule in current], entering, limit, labels
+            )
         return graph
 
     return change_all(graph, change, tuple(chosen), lambda op: any(op in p.lhs.labels for p in productions))

@@ -1,0 +1,167 @@
+"""The steps of a proof: which can be taken from a graph, and whether a given one follows."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from cospan.graph.certificates import certifies
+from cospan.graph.hypergraph import Graph
+from cospan.graph.matching import Production, Site, sites
+from cospan.graph.rewriting import rewrite_at
+from cospan.graph.theory import Theory
+from cospan.graph.workspace import Workspace
+from cospan.ir.objects import saturated, unsaturated, with_boundary
+from cospan.ir.op import Op
+from cospan.passes.rewriting.equations import listed
+from cospan.passes.rewriting.matching import bodies
+from cospan.passes.rewriting.nested import Types, declared_types, declares_types, see_through, survey
+from cospan.passes.rewriting.rules import RewriteRule
+from cospan.passes.rewriting.theories import DECLARED, TheoryName, as_theory, normal_form
+from cospan.support.caches import memoized
+from cospan.support.errors import CheckError
+from cospan.types.patterns import Clash, match
+from cospan.types.tensors import UNKNOWN
+
+Directed = tuple[RewriteRule, bool]
+"""A rule, and whether it is used from right to left."""
+
+
+class Setting(NamedTuple):
+    """What holds throughout one proof."""
+
+    theory: Theory = DECLARED
+    types: Types | None = None
+    """Of the inputs, if any rule or box depends on them."""
+    has_labels: bool = False
+    """Whether the equation itself labels a wire of some box."""
+
+
+class Move(NamedTuple):
+    """One rewrite, with the boxes that it takes out and puts in. With no rule, it is the theory's own."""
+
+    rule: RewriteRule | None
+    backward: bool
+    old: tuple[int, ...]
+    new: tuple[int, ...]
+    wires: tuple[int, ...] = ()
+    """The wires that it matches with no box on them."""
+
+
+def opened(f: Graph[Op], g: Graph[Op]) -> tuple[Graph[Op], Graph[Op]]:
+    """The sides of an equation as a proof holds them: with no scopes, and with each other's objects."""
+    has_labels = _has_labels(f, g)
+    left, right = (with_boundary(see_through(own), other) for own, other in ((f, g), (g, f)))
+    return unsaturated(left, has_labels, True), unsaturated(right, has_labels, True)
+
+
+def _has_labels(*sides: Graph[Op]) -> bool:
+    return any(unsaturated(side, False, True).wire_labels != side.wire_labels for side in sides)
+
+
+def setting_for(
+    f: Graph[Op], g: Graph[Op], rules: Sequence[RewriteRule], theory: TheoryName | None
+) -> Setting:
+    is_typed = any(rule._equation.is_conditional for rule in rules) or declares_types(f) or declares_types(g)
+    return Setting(as_theory(theory), _common_types(f, g) if is_typed else None, _has_labels(f, g))
+
+
+def _common_types(f: Graph[Op], g: Graph[Op]) -> Types:
+    """The input types at which to prove: those of one side, which the other must accept."""
+    left, right = declared_types(f), declared_types(g)
+    for own, other in ((left, right), (right, left)):
+        types = tuple(theirs if ours is UNKNOWN else ours for ours, theirs in zip(own, other))
+        with suppress(Clash):
+            match(other, types)
+            return types
+    cause = f"the sides of an equation need the same type, but take {listed(left)} and {listed(right)}"
+    raise CheckError(cause)
+
+
+@memoized
+def census(graph: Graph[Op]) -> Counter[str]:
+    """How many boxes there are of each name, at every depth."""
+    inside = (census(body) for op in graph.labels for body in op.graphs.values())
+    return sum(inside, Counter(op.name for op in graph.labels))
+
+
+def distance(state: Graph[Op], target: Graph[Op]) -> int:
+    """A guess that favours boxes like the target's, and few of them, since rules can add without end."""
+    own, wanted = census(state), census(target)
+    return 2 * own.total() + (own - wanted).total() + (wanted - own).total()
+
+
+def neighbours(
+    graph: Graph[Op], rules: Sequence[Directed], setting: Setting
+) -> Iterator[tuple[Move, Graph[Op]]]:
+    """Every graph that is one step away."""
+    yield from rewrites(graph, rules, setting, setting.types)
+    if (normal := normal_form(graph, setting.theory)) is not graph:
+        yield Move(None, False, (), ()), normal
+
+
+def _matches(
+    graph: Graph[Op], rules: Sequence[Directed], theory: Theory, types: Types | None
+) -> Iterator[tuple[Directed, Production[Op], Site]]:
+    space = Workspace(saturated(graph), None if types is None else survey(graph, types).types)
+    for rule, backward in rules:
+        for each in rule._instances(graph):
+            production = each._production(backward, theory)
+            yield from (((each, backward), production, site) for site in sites(space, production))
+
+
+def rewrites(
+    graph: Graph[Op], rules: Sequence[Directed], setting: Setting, types: Types | None, is_body: bool = False
+) -> Iterator[tuple[Move, Graph[Op]]]:
+    """Each use of a rule, at any depth."""
+    for directed, production, site in _matches(graph, rules, setting.theory, types):
+        result = rewrite_at(saturated(graph), production, site)
+        added = range(len(result.boxes) - len(production.rhs.boxes), len(result.boxes))
+        bare = tuple(site.wires[wire] for wire in production.bare)
+        move = Move(*directed, tuple(sorted(set(site.boxes))), tuple(added), bare)
+        yield move, unsaturated(result, setting.has_labels, not is_body)
+    for index, op, name, entering in _bodies(graph, types):
+        for move, body in rewrites(op[name], rules, setting, entering, True):
+            yield move._replace(old=(index,), new=(index,), wires=()), _with_body(graph, index, name, body)
+
+
+def _bodies(graph: Graph[Op], types: Types | None) -> Iterator[tuple[int, Op, str, Types | None]]:
+    is_typed = types is not None and any(op.graphs for op in graph.labels)
+    return bodies(graph, survey(graph, types or ()) if is_typed else None)
+
+
+def _with_body(graph: Graph[Op], index: int, name: str, body: Graph[Op]) -> Graph[Op]:
+    labels = list(graph.labels)
+    labels[index] = labels[index].replace(**{name: body})
+    return graph.relabel(labels)
+
+
+def follows(before: Graph[Op], after: Graph[Op], rule: RewriteRule, backward: bool, setting: Setting) -> bool:
+    """Whether one use of the rule makes the graphs equal. The matcher only proposes where."""
+    if rule._is_structural:
+        return normal_form(before, setting.theory) == normal_form(after, setting.theory)
+    # An equation holds both ways, and some rules can be matched from one side only.
+    return _follows(before, after, (rule, backward), setting, setting.types) or _follows(
+        after, before, (rule, not backward), setting, setting.types
+    )
+
+
+def _follows(
+    before: Graph[Op], after: Graph[Op], rule: Directed, setting: Setting, types: Types | None
+) -> bool:
+    normal = partial(_normal, setting.theory)
+    for _, production, site in _matches(before, [rule], setting.theory, types):
+        if certifies(saturated(before), after, production, site, normal, setting.theory.bends):
+            return True
+    for index, op, name, entering in _bodies(before, types):
+        for body in {other.graphs[name] for other in after.labels if name in other.graphs} - {op[name]}:
+            if _with_body(before, index, name, body) == after and _follows(
+                op[name], body, rule, setting, entering
+            ):
+                return True
+    return False
+
+
+def _normal(theory: Theory, graph: Graph[Op]) -> Graph[Op]:
+    return normal_form(unsaturated(graph, False), theory)

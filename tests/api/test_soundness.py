@@ -1,0 +1,225 @@
+"""Rewrites and proofs hold as matrices, in each theory, and wires keep their objects."""
+
+import dataclasses
+import itertools
+import pickle
+import random
+import xml.etree.ElementTree as ElementTree
+
+import numpy as np
+import pytest
+
+import cospan as cs
+from cospan import Box, Copy, Discard, Id, Rule, Spider, Swap, f32
+
+SIZES = {"A": 2, "B": 3}
+GENERATORS = {
+    "p": ("", "A"),
+    "q": ("", "B"),
+    "f": ("A", "A"),
+    "g": ("A", "B"),
+    "m": ("AA", "A"),
+    "s": ("B", "AB"),
+}
+PURE = {"q", "g"}
+
+
+def generator(name):
+    return Box(name, *map(list, GENERATORS[name]), deterministic=name in PURE)
+
+
+def random_matrix(rng, theory, name):
+    takes, gives = ([SIZES[x] for x in side] for side in GENERATORS[name])
+    rows, columns = np.prod(takes, dtype=int), np.prod(gives, dtype=int)
+    if theory == "cartesian" or (name in PURE and theory != "symmetric"):
+        matrix = np.eye(columns)[rng.integers(columns, size=rows)]
+    else:
+        matrix = (
+            rng.dirichlet(np.ones(columns), rows) if theory == "markov" else rng.normal(size=(rows, columns))
+        )
+    return matrix.reshape(takes + gives)
+
+
+def meaning(diagram, arrays, ends):
+    """A sum over the values of all wires. `ends` has the objects of the boundary."""
+    graph = diagram.graph
+    boundary, operands, sizes = graph.inputs + graph.outputs, [], {}
+    for op, inputs, outputs, _ in graph.boxes:
+        operands += [arrays[op.name], [*inputs, *outputs]]
+        sizes |= dict(zip(inputs + outputs, arrays[op.name].shape))
+    for port, (wire, name) in enumerate(zip(boundary, ends)):
+        sizes.setdefault(wire, SIZES[name])
+        operands += [np.eye(SIZES[name]), [wire, graph.wire_count + port]]
+    loops = np.prod([SIZES[graph.wire_labels[w]] for w in range(graph.wire_count) if w not in sizes])
+    ports = [graph.wire_count + port for port in range(len(boundary))]
+    return loops * np.einsum(*operands, np.ones(()), [], ports, optimize="greedy")
+
+
+def grown(choose, diagram, wires, steps, bends):
+    """The diagram followed by random boxes and wiring, and the objects that then come out."""
+    for _ in range(steps):
+        at = choose.randint(0, len(wires))
+        here, after = wires[at : at + 1], wires[at + 1 : at + 2]
+        options = [
+            (generator(n), *sides) for n, sides in GENERATORS.items() if wires[at:].startswith(sides[0])
+        ] * 2
+        options += [(Copy(), here, here * 2), (Copy(), here, here * 2), (Discard(), here, "")] if here else []
+        options += [(Swap(), here + after, after + here)] if after else []
+        options += [(Spider(2, 1), here * 2, here)] if bends and here and here == after else []
+        options += [(Spider(0, 2, "A"), "", "AA")] if bends else []
+        box, takes, gives = choose.choice(options)
+        if len(wires) - len(takes) + len(gives) <= 4:
+            diagram >>= Id(at) @ box @ Id(len(wires) - at - len(takes))
+            wires = wires[:at] + gives + wires[at + len(takes) :]
+    return diagram, wires
+
+
+@pytest.mark.parametrize("theory", [None, "symmetric", "markov", "cartesian", "hypergraph"])
+def test_rewrites_and_proofs_hold_as_matrices(theory):
+    """Each rule names a random diagram, whose matrix the name then has. So it is true, and no more is."""
+    rewrites = proofs = 0
+    for seed in range(60):
+        choose, rng, bends = random.Random(seed), np.random.default_rng(seed), theory == "hypergraph"
+        arrays = {name: random_matrix(rng, theory, name) for name in GENERATORS}
+        takes = choose.choice(["", "A", "AA", "B"])
+        lhs, gives = grown(choose, Id(len(takes)), takes, choose.randint(2, 4), bends)
+        if not lhs.boxes:
+            continue
+        rule = Rule(lhs, Box("named", list(takes), list(gives)))
+        arrays["named"] = meaning(lhs, arrays, takes + gives)
+        host, ends = grown(
+            choose, Id(len(takes)) if seed % 2 else lhs, takes if seed % 2 else gives, 7, bends
+        )
+        wanted = meaning(host, arrays, takes + ends)
+        results = [match.apply() for match in rule.matches(host, theory=theory)[:6]]
+        results += [match.apply() for d in results[:1] for match in rule.reversed().matches(d, theory=theory)]
+        for result in results:
+            np.testing.assert_allclose(meaning(result, arrays, takes + ends), wanted, atol=1e-8)
+        rewrites += len(results)
+        for result in results[:2]:
+            proof = cs.prove(host, result, rule, budget=30, theory=theory)
+            for step in proof:
+                np.testing.assert_allclose(meaning(step.after, arrays, takes + ends), wanted, atol=1e-8)
+            proofs += bool(proof) and proof.replay() == result
+    assert rewrites > 50 and proofs > 30
+
+
+f, g, h, coin = Box("f", 1, 1), Box("g", 1, 1), Box("h", 1, 1), Box("coin", 0, 1)
+pure = Box("pure", 1, 1, deterministic=True)
+both = Box("both", 2, 2)
+CLAIMS = [
+    (f >> Copy(), Copy() >> f @ f, [], {"cartesian"}),
+    (f >> Discard(), Discard(), [], {"markov", "cartesian"}),
+    (pure >> Copy(), Copy() >> pure @ pure, [], {None, "markov", "cartesian", "hypergraph"}),
+    (coin >> Copy() >> g @ Id(), coin @ coin >> g @ Id(), [Rule(coin >> g, coin >> g)], {"cartesian"}),
+    (f >> g, h >> h, [Rule(f @ g, h @ h)], {"hypergraph"}),
+    (
+        pure >> Copy() >> g @ h,
+        Copy() >> f @ (pure >> h),
+        [Rule(pure >> g, f)],
+        {None, "markov", "cartesian", "hypergraph"},
+    ),
+]
+
+
+@pytest.mark.parametrize(("left", "right", "rules", "theories"), CLAIMS)
+def test_each_theory_proves_its_own_laws_whatever_lies_beside(left, right, rules, theories):
+    besides = [Id(0), Spider(0, 0), Spider(0, 2) >> both >> Spider(2, 0)]
+    for theory, other in itertools.product([None, "symmetric", "markov", "cartesian", "hypergraph"], besides):
+        proof = cs.prove(left @ other, right @ other, rules, budget=100, theory=theory)
+        assert bool(proof) == (theory in theories), (theory, other)
+        assert not proof or proof.replay() == right @ other
+
+
+def test_replay_catches_a_matcher_that_copies_a_coin(monkeypatch):
+    xor = Box("xor", 2, 1)
+    fair = Rule(coin @ coin >> xor, coin)
+    forged = cs.prove(coin >> Copy() >> xor, coin, fair, theory="cartesian")
+    forged = dataclasses.replace(forged, _setting=cs.prove(coin, coin)._setting)
+    careless = {
+        way: fair._production(way, cs.prove(f, f, theory="cartesian")._setting.theory)
+        for way in (False, True)
+    }
+    monkeypatch.setattr(fair, "_production", lambda way, theory: careless[way])
+    with pytest.raises(cs.CospanError, match="step 1 does not follow"):
+        forged.replay()
+
+
+def test_matches_deals_out_a_copy_in_every_way():
+    split = Box("split", 1, 2)
+    found = {match.apply() for match in Rule(f >> Copy(), split).matches(f >> Copy() >> g @ h)}
+    assert found == {split >> g @ h, split >> Swap() >> g @ h}
+
+
+a, b = Box("a", "A", "A"), Box("b", "B", "B")
+
+
+def loop(diagram):
+    return Spider(0, 2) >> diagram @ Id() >> Spider(2, 0)
+
+
+def test_typed_wiring_stays_wiring():
+    assert Id("A") >> a == a == a >> Id("A") and hash(Id("A") >> a) == hash(a)
+    assert Id("A") != Id("B") and Id("A") != Id() and Id(["A", "B"]) == Id("A") @ Id("B")
+    assert Swap("A", "B") >> Swap("B", "A") == Id(["A", "B"])
+    assert Copy("A") == Spider(1, 2, "A") and Copy("A") >> Id() @ Discard("A") == Id("A")
+    assert (Swap("A", "B") >> b @ Id()).cod == ("B", "A") and (a @ f).dom == ("A", None)
+    assert (Id(f32["n"]) >> cs.tanh).cod == (f32["n"],)
+    assert (Copy(f32["n"]) >> cs.add).compile()(np.ones(2, "f")).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        Id("A") >> Id("B"),
+        Id("B") >> a,
+        loop(Box("turn", "A", "B")),
+        a @ b >> Spider(2, 1),
+        Spider(0, 2, "A") >> a @ b,
+    ],
+)
+def test_a_misfit_is_refused_and_drawn_red(bad):
+    with pytest.raises(cs.CheckError, match=r"(?s)A.*B|B.*A"):
+        bad.check()
+    red = {e.get("stroke") for e in ElementTree.fromstring(bad.draw().svg).iter()}
+    assert red - {e.get("stroke") for e in ElementTree.fromstring(loop(a >> a).draw().svg).iter()}
+
+
+def test_tensor_types_are_checked_round_a_cycle_and_on_a_call():
+    assert loop(Id(f32[3]) >> cs.tanh).check().inputs == ()
+    with pytest.raises(cs.CheckError):
+        loop(Id(f32[3]) >> cs.sum).check()
+    with pytest.raises(cs.CheckError):
+        (Id(f32[3]) >> cs.tanh)(np.ones(4, "f"))
+
+
+def test_rules_stay_on_their_objects():
+    point = Rule(Id(), Box("end", "A", 0) >> Box("start", 0, "A"))
+    assert len(point.matches(a)) == 2 and not point.matches(b) and not point.matches(f)
+    rules = [Rule(a, Id()), Rule(b, Id())]
+    assert loop(a).rewrite(rules) == Spider(0, 0, "A") and not cs.prove(loop(a), loop(b), rules, budget=100)
+    assert (
+        a.rewrite(rules) == Id()
+        and a.rewrite(Rule(a, Id("A"))) == Id("A")
+        and cs.prove(a >> a, Id("A"), rules)
+    )
+    assert not Rule(f, Id()).matches(a >> f >> b)
+    assert not Rule(Spider(0, 0, "A"), Id(0)).matches(Spider(0, 0, "B"))
+    with pytest.raises(cs.CheckError, match="same type"):
+        Rule(a, b)
+
+
+def test_functors_keep_identities_and_refuse_an_ill_typed_image():
+    pair = cs.Functor({a: Box("ab", ["B", "C"], ["B", "C"])}, wires={"A": ["B", "C"]})
+    assert pair(Id("A")) == Id(["B", "C"]) and pair(Spider(0, 0, "A")) == Spider(0, 0, "B") @ Spider(
+        0, 0, "C"
+    )
+    assert pair(Copy("A") >> a @ Id()) == pair(Copy("A")) >> pair(a) @ pair(Id("A"))
+    with pytest.raises(cs.CheckError, match="the image of a takes B"):
+        cs.Functor({a: b})(a)
+    assert cs.Functor({a: b}, wires={"A": "B"})(a >> a) == b >> b
+
+
+@pytest.mark.parametrize("d", [Spider(0, 0, "A"), Swap("A", f32["n"]), pure, Id("A") >> Id("B")])
+def test_objects_and_determinism_are_saved(d):
+    assert cs.from_text(d.to_text()) == d == pickle.loads(pickle.dumps(d))

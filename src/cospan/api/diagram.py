@@ -189,8 +189,8 @@ class Diagram:
         """The diagram closed into one box, with `name` before the paths of its parameters."""
         # Only weights tell apart two layers that are otherwise equal.
         has_weights = loads(self.graph) or has_deferred(self.graph)
-        identity = vars(self).setdefault("_identity", new_identity()) if has_weights else 0
-        op = call_op(self.graph, name=checked_name(name), prefix=name, layer=(identity, ""))
+        layer = (vars(self).setdefault("_identity", new_identity()), "") if has_weights else None
+        op = call_op(self.graph, name=checked_name(name), prefix=name, layer=layer)
         return boxed(op, name, caller())
 
     def open_params(self) -> Diagram:

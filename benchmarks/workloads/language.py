@@ -70,6 +70,27 @@ def decode(name, peer):
     }
 
 
+def quantised(name, format, peer):
+    """Both read the file that llama.cpp's quantiser writes."""
+    import cospan as cs
+    from benchmarks.workloads.gguf_file import write_gguf
+
+    case = _reference(name)
+    if peer == "llama.cpp":
+        return _llama_cpp(name, case, format)
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(name, path := Path(folder, "model.gguf"), format)
+        model = cs.models.load(path)
+
+        def write():
+            return list(model.tokens(case["prompt_ids"], NEW_TOKENS, ignore_eos=True))
+
+        def check(written):
+            assert len(written) == NEW_TOKENS and written[0] in case["first_top5"]["ids"]
+
+        return measure(write, seconds=5, check=check) | {"megabytes of weights": path.stat().st_size / 1e6}
+
+
 def _streaming(name):
     from benchmarks.limits import streaming_bandwidth
 
@@ -208,7 +229,10 @@ WORKLOADS = {
         ["transformers", "llama.cpp F16", "llama.cpp BF16"],
         limit=partial(_streaming, SMOLLM2),
     ),
-    "smollm2_quantised": Workload(partial(decode, SMOLLM2), ["llama.cpp Q8_0", "llama.cpp Q4_0"]),
+    **{
+        f"smollm2_quantised{suffix}": Workload(partial(quantised, SMOLLM2, format), ["llama.cpp"])
+        for suffix, format in (("", "Q8_0"), ("_q4_0", "Q4_0"), ("_q4_k_m", "Q4_K_M"))
+    },
     "prefill": Workload(prefill, ["torch", "jax.jit", "onnxruntime"], limit=_prefill_limit),
     "first_token": Workload(first_token, ["transformers"]),
 }

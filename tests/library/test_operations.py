@@ -13,6 +13,7 @@ X = np.arange(24, dtype="f4").reshape(2, 3, 4)
 POOLS = {f"{kind}_pool{axes}d": {"kernel_size": 2} for kind in ("max", "avg") for axes in (1, 2, 3)}
 NEEDED = POOLS | {
     "constant": {"value": X},
+    "dequantize": {"format": "q8_0"},
     "einsum": {"subscripts": "ij,j"},
     "field": {"name": "a"},
     "getitem": {"key": 0},

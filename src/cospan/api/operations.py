@@ -13,7 +13,7 @@ _BY_TOPIC = {
     "comparisons, logic and bits": """
         equal not_equal less less_equal greater greater_equal isnan isinf isfinite isclose signbit
         nan_to_num where logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
-        invert left_shift right_shift multiply_high cast astype bitcast""",
+        invert left_shift right_shift multiply_high cast astype bitcast view dequantize""",
     "reductions": """
         sum prod max min argmax argmin mean var std any all count_nonzero cumsum cumprod norm median
         quantile""",

@@ -5,15 +5,17 @@ Each wire and box keeps a key, the indices of the boxes that lead to it, by whic
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from cospan.check.check import check
 from cospan.check.checked import Checked, Failure, Typing
 from cospan.check.checker import unknown
 from cospan.check.inference import declared_inputs
+from cospan.frontend.tracing import trace_graph
 from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph, Step
-from cospan.ir.op import Macro, Op, distinct_ops
+from cospan.ir.op import Macro, Op, Primitive, distinct_ops
 from cospan.ir.structure import BODIES, is_scope, joined_path
 from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
@@ -94,6 +96,15 @@ def _checked_alone(graph: Graph[Op]) -> Checked:
     return checked_if_small(graph)
 
 
+@lru_cache(256)
+def _decomposed(op: Op, operand: Type) -> Checked:
+    """Unpacking is a primitive so that native code finds it whole, but it opens as any definition does."""
+    assert isinstance(op.operation, Primitive) and op.operation.decompose
+    return check(
+        trace_graph(partial(op.operation.decompose, **op.attrs), [operand], definition=True), [operand]
+    )
+
+
 def bodies_of(typing: Typing) -> tuple[Checked, ...]:
     """What is inside a box, even one that the checker did not reach."""
     if typing.inner or typing.op.kind not in BODIES:
@@ -116,7 +127,7 @@ def only_operation(body: Checked) -> Op | None:
 def is_basic(typing: Typing) -> bool:
     """Whether a box is the library's, or a layer of a few operations on parameters of its own."""
     if typing.op.kind != "call":
-        return isinstance(typing.op.operation, Macro)
+        return isinstance(typing.op.operation, Macro) or typing.op.kind == "dequantize"
     boxes = typing.op["body"].boxes
     if len(boxes) == 1 and is_scope(boxes[0].label):
         boxes = boxes[0].label["body"].boxes
@@ -164,6 +175,8 @@ class _Flattener:
             place = self.count if number is None else number
             self.count += number is None and not is_scope(op)
             if not self.looks_through(typing, failure, number is not None):
+                if op.kind == "dequantize" and not failure and not is_generic(checked.types[reads[0]]):
+                    typing = typing._replace(inner=(_decomposed(typing.op, checked.types[reads[0]]),))
                 item = Item(op, typing, failure, prefix, key, place, checked, index)
                 self.gluing.boxes.append(Step(item, inputs, outputs, origin))
                 continue

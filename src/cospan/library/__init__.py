@@ -14,6 +14,7 @@ from cospan.library import (  # noqa: F401
     masks,
     neural,
     numerical,
+    packing,
     pointwise,
     products,
     random,

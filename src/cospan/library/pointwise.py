@@ -79,7 +79,7 @@ for _kind in with_trait(Trait.UFUNC):
         else BINARY
     )
     offer_box(_kind, _signature, _OTHER_NAMES.get(_kind, ""))
-offer_box("bitcast", "x; dtype", "view")
+offer_box("bitcast", "x; dtype")
 offer_box("multiply_high", "x1 x2")
 
 

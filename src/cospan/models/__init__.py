@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast, overload
 
 from cospan import CospanError
+from cospan.api.quantizing import packed_matrices, unpacking
 from cospan.models import bert, families, gpt2
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
@@ -14,6 +15,7 @@ from cospan.models.decoder import Decoder
 from cospan.models.language import LanguageModel, Prompt
 from cospan.models.registry import FAMILIES, register
 from cospan.models.transformer import Transformer
+from cospan.types.blocks import block_format
 
 if TYPE_CHECKING:
     from cospan import Ragged
@@ -33,11 +35,31 @@ if TYPE_CHECKING:
 __all__ = ["Config", "Decoder", "LanguageModel", "Transformer", "families", "gpt2", "load", "register"]
 
 
-def load(name: str | os.PathLike[str], *, device: str | None = None) -> Model:
-    """The model in a folder, or on the Hugging Face hub under this name.
+def load(name: str | os.PathLike[str], *, device: str | None = None, quantize: str | None = None) -> Model:
+    """The model in a folder or a .gguf file, or on the Hugging Face hub under this name.
 
     Its diagram is checked against the checkpoint's header, and its weights are mapped into memory.
+    `quantize` packs its matrices in a format of `cs.quantize`.
     """
+    if quantize is None:
+        return _as_stored(name, device)
+    format, model = block_format(quantize).name, _as_stored(name, device)
+    if not isinstance(cast(object, model), LanguageModel):
+        model._quantize(format)
+        return model
+    packings, blocks = packed_matrices(model.diagram, model.params, format)
+    model = model.replace(diagram=unpacking(model.diagram, packings), params=blocks)
+    model._loaded = dict(model.params)
+    return model
+
+
+def _as_stored(name: str | os.PathLike[str], device: str | None) -> Model:
+    path = os.path.expanduser(name)
+    if os.path.isfile(path) or (path.lower().endswith(".gguf") and not os.path.isdir(path)):
+        from cospan.models.gguf_checkpoint import GGUFCheckpoint
+
+        file = GGUFCheckpoint(name)
+        return cast("Model", LanguageModel.from_checkpoint(file, file.decoder, device))
     checkpoint = Checkpoint(name)
     kind = checkpoint.config.get("model_type", str)
     if kind in FAMILIES:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import cospan as cs
 from cospan import CospanError, Diagram, FormatError
+from cospan.api.quantizing import unpacking
 from cospan.models import bert
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
@@ -39,7 +40,7 @@ class Classifier(Reader):
     def logits(self, texts: Texts, *, progress: bool | None = None) -> NDArray[np.float32] | cs.Ragged:
         """A row of scores for each text, or pair of texts. A token classifier has one for each token."""
         paired = self._sizes.segments > 1
-        compiled = self._scorer if self._is_as_loaded() else self._built(paired).compile(params=self.params)
+        compiled = self._scorer if self._is_as_loaded() else self._scoring.compile(params=self.params)
         parts, lengths = [np.empty((0, len(self.labels)), np.float32)], []
         with progress_of("Classifying", texts, progress) as bar:
             for batch in batches(self._segmented(texts)):
@@ -69,8 +70,12 @@ class Classifier(Reader):
             raise CospanError(f"{self._checkpoint.name} is a classifier: call classify or logits")
 
     @cached_property
+    def _scoring(self) -> Diagram:
+        return unpacking(self._built(self._sizes.segments > 1), self._packings)
+
+    @cached_property
     def _scorer(self) -> cs.Compiled:
-        return self._built(self._sizes.segments > 1).compile(params=self._loaded)
+        return self._scoring.compile(params=self._loaded)
 
     def _segmented(self, texts: Texts) -> Iterator[list[tuple[int, int]]]:
         """Each token's id, and which text of a pair it is in."""

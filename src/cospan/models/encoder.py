@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 import cospan as cs
 from cospan import CospanError, Diagram, FormatError
+from cospan.api.quantizing import packed_matrices, unpacking
 from cospan.models import bert
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.pooling import Recipe, read_recipe
 from cospan.models.pretrained import Pretrained, Weights
+from cospan.passes.quantizing import Packing
 from cospan.support.extras import require
 from cospan.support.progress import progress_bar
 
@@ -36,6 +38,12 @@ class Reader(Pretrained):
     def __init__(self, checkpoint: Checkpoint, diagram: Diagram, stored: Weights, recipe: Recipe) -> None:
         super().__init__(checkpoint, diagram, stored, bert.is_spare)
         self._recipe = recipe
+        self._packings: dict[str, Packing] = {}
+
+    def _quantize(self, format: str) -> None:
+        self._packings, blocks = packed_matrices(self._diagram, self._loaded, format)
+        self._diagram, self._loaded = unpacking(self._diagram, self._packings), {**self._loaded, **blocks}
+        self.signature, self.params = self._diagram.check(params=self._loaded), dict(self._loaded)
 
     @property
     def max_tokens(self) -> int:

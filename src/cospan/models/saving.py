@@ -45,6 +45,8 @@ def save(
     checkpoint, config, original, names = architecture
     with suppress(CospanError):  # Most models have no adapter.
         diagram, params = merge_lora(diagram, params)
+    if packed := [path for path, array in params.items() if array.dtype == np.uint8]:
+        raise CospanError(f"transformers does not read quantised weights, as {packed[0]} is: use cs.save")
     _require_unedited(architecture, diagram, params, types)
     arrays = {names[path]: np.asarray(params[path], order="C") for path in original.check().params}
     dtypes = {array.dtype.name for array in arrays.values()}

@@ -2,12 +2,13 @@
 
 from cospan.ir import structure
 from cospan.ir.op import Primitive, registry
-from cospan.ops import assertions, elementwise, layout, reductions, values
+from cospan.ops import assertions, blocks, elementwise, layout, reductions, values
 
 __all__ = [
     "BUILT_IN",
     "PRIMITIVES",
     "assertions",
+    "blocks",
     "elementwise",
     "layout",
     "reductions",

@@ -9,6 +9,7 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Index
 from cospan.backends.llvm.scheduling.kernels import is_direct
 from cospan.backends.llvm.views import View
+from cospan.types.blocks import FORMATS
 
 
 def emit_product(nest: Nest, threads: Index) -> None:
@@ -62,4 +63,5 @@ def emit_product(nest: Nest, threads: Index) -> None:
         k=nest.extents[depth],
         batch=sizes,
         threads=b.least(threads, b.thread_count()),
+        format=FORMATS.get(product.value.decode()),
     )

@@ -3,13 +3,14 @@
 import numpy as np
 
 from cospan.backends.llvm.kernel_ir import Formula, apply, index, literal, load, size_value, views_of
+from cospan.backends.llvm.lowering.blocks import blocks_of, unpacked
 from cospan.backends.llvm.lowering.scope import Patch, Scope, converted_view
 from cospan.backends.llvm.steps import Failure
 from cospan.backends.llvm.views import Shape, View, is_whole, replaced
 from cospan.ir.program import Node
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, maximum, minimum
-from cospan.types.tensors import bool_, i64, u64
+from cospan.types.tensors import bool_, i64, u8, u64
 
 
 def _checked_indices(
@@ -96,6 +97,13 @@ def gather(scope: Scope, node: Node) -> list[Formula]:
     if (sizes := source.affine) and not node.op["batch"]:  # Positions are computed, and never looked up.
         base, displacement = _indexed(scope, node, sizes, source.shape, scope.wires[indices])
         return [apply("add", i64, index(base.offset, base.strides, displacement.shape), displacement)]
+    last = len(source.shape) - 1
+    if node.op["axis"] != last and (found := blocks_of(scope, source, last)):
+        packed, format = found
+        assert packed.view
+        base, displacement = _indexed(scope, node, packed.view, packed.shape, scope.wires[indices])
+        rows = apply("take", u8, displacement, views=(base,))
+        return [unpacked(scope, rows.broadcast((*node.types[0].shape[:-1], packed.shape[-1])), format)]
     view = converted_view(source) or scope.settle(table)
     base, displacement = _indexed(scope, node, view, source.shape, scope.wires[indices])
     taken = apply("take", view.dtype, displacement, views=(base,)).cast(source.dtype)

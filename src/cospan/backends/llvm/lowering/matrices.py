@@ -1,12 +1,14 @@
 """How a matrix product becomes a stage, with constant weights packed once."""
 
 from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, load
+from cospan.backends.llvm.lowering.blocks import blocks_of
 from cospan.backends.llvm.lowering.scope import Scope, converted_view
 from cospan.backends.llvm.lowering.tensors import reduced
 from cospan.backends.llvm.lowering.weights import packed_matrix
 from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import Buffer, Shape, View
 from cospan.ir.program import Node
+from cospan.types.blocks import BlockFormat
 from cospan.types.dims import Size
 from cospan.types.tensors import bf16, f16, f32, u8
 
@@ -25,18 +27,22 @@ def matmul(scope: Scope, node: Node) -> list[Formula]:
 
     left = spread(0, (rows, depth), (rank - 2, None, rank - 1))
     right = spread(1, (depth, columns), (None, rank - 1, rank - 2))
+    # The product of the transposes, the other way round, is the transpose of the product.
+    axes = [*range(rank - 2), rank - 1, rank - 2, rank]
+    if not _is_quantised(scope, right) and _is_quantised(scope, weights := left.transposed(axes)):
+        target = scope.allocate(result.dtype, result.shape, axes[:-1])
+        _multiply(scope, right.transposed(axes), weights, target.picking(axes[:-1]))
+        return [load(target, result.shape)]
     if columns == 1 or depth == 1:
         return [_summed(scope, left, right).picking(range(rank), result.shape)]
 
     order = scope.demand.orders.get(node.outputs[0])
     flipped = order is not None and order[-1] == rank - 2
-    if flipped and _is_constant(right):
+    if flipped and (_is_constant(right) or _is_quantised(scope, right)):
         order, flipped = None, False
     target = scope.allocate(result.dtype, result.shape, order)
     scope.products.add(target.buffer)
     if flipped:
-        # Only the transpose is wanted, and that is the product of the transposes the other way round.
-        axes = [*range(rank - 2), rank - 1, rank - 2, rank]
         _multiply(scope, right.transposed(axes), left.transposed(axes), target.picking(axes[:-1]))
     else:
         _multiply(scope, left, right, target)
@@ -61,18 +67,34 @@ def _is_constant(operand: Formula) -> bool:
     return view is not None and view.buffer is not None and view.buffer.role == "constant"
 
 
+def _blocks(scope: Scope, right: Formula) -> tuple[View, BlockFormat] | None:
+    """The bytes of a quantised right operand, whose blocks run along either of its axes."""
+    rank = len(right.shape)
+    found = blocks_of(scope, right, rank - 1) or blocks_of(scope, right, rank - 2)
+    view = found[0].view if found and 1 not in right.shape[-2:] else None
+    return (view._replace(indirect=True), found[1]) if found and view else None
+
+
+def _is_quantised(scope: Scope, right: Formula) -> bool:
+    return _blocks(scope, right) is not None
+
+
 def _multiply(scope: Scope, left: Formula, right: Formula, target: View) -> None:
     shape, dtype = left.shape, target.dtype
     if 0 in shape[:-1]:
         return
     rank = len(shape)
-    weights = _stored_view(right) or scope.in_memory(right, (*range(rank - 2), rank - 1, rank - 2))
-    packed = _packed(scope, weights, shape[-2], shape[-1])
-    operands = scope.in_memory(left), packed or weights
-    code = (
-        Instruction("packed_product" if packed else "product", dtype, views=operands),
-        Instruction("store", dtype, (0,), (target.picking([*range(rank - 1), None]),)),
-    )
+    if blocks := _blocks(scope, right):
+        weights, format = blocks
+        product = Instruction(
+            "block_product", dtype, (), (scope.in_memory(left), weights), format.name.encode()
+        )
+    else:
+        weights = _stored_view(right) or scope.in_memory(right, (*range(rank - 2), rank - 1, rank - 2))
+        packed = _packed(scope, weights, shape[-2], shape[-1])
+        operands = scope.in_memory(left), packed or weights
+        product = Instruction("packed_product" if packed else "product", dtype, views=operands)
+    code = product, Instruction("store", dtype, (0,), (target.picking([*range(rank - 1), None]),))
     stage = Stage(shape, code, 1, scope.box)
     # With one right operand for the whole batch, the batch is just more rows.
     shared = all(stride == 0 for stride in weights.strides[:-2])

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from cospan.backends.llvm.complex.pairs import as_pairs
 from cospan.backends.llvm.elementwise import ELEMENTWISE
 from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, Formula, load
-from cospan.backends.llvm.lowering import control, indexing, matrices, routines, tensors, tied
+from cospan.backends.llvm.lowering import blocks, control, indexing, matrices, routines, tensors, tied
 from cospan.backends.llvm.lowering.scope import Lowering, Rule, Scope
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import Step
@@ -36,6 +36,7 @@ RULES: dict[str, Rule] = {
     "scatter": indexing.scatter,
     "update_slice": indexing.update_slice,
     "matmul": matrices.matmul,
+    "dequantize": blocks.dequantize,
     "cond": control.cond,
     "scan": control.scan,
     "while_loop": control.while_loop,

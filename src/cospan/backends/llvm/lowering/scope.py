@@ -12,9 +12,10 @@ from cospan.backends.llvm.kernel_ir import Assembler, Code, Formula, Instruction
 from cospan.backends.llvm.lowering.demand import Demand, demand_of, updated_operands
 from cospan.backends.llvm.lowering.in_place import Aliases
 from cospan.backends.llvm.products.weights import Slabs
-from cospan.backends.llvm.steps import SYMBOL_PREFIX, Failure, Read, Require, Stage, Step, stage_of
+from cospan.backends.llvm.steps import SYMBOL_PREFIX, Failure, Read, Require, Stage, Step, stage_of, touched
 from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, is_whole, whole
 from cospan.ir.program import Node, Program
+from cospan.types.blocks import BlockFormat
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, bounds, limited, maximum, symbols
 from cospan.types.ranges import largest
@@ -53,6 +54,8 @@ class Lowering:
     boxes: list[Node] = field(default_factory=list)
     aliases: Aliases = field(default_factory=Aliases)
     constants: dict[object, Buffer] = field(default_factory=dict)
+    unpacked: dict[Buffer | None, tuple[View, BlockFormat]] = field(default_factory=dict)
+    """The blocks that each buffer of quantised weights stands for."""
     limits: dict[str, Size] = field(default_factory=dict)
     """The greatest value of each symbol that is bound while running and sets the size of buffers."""
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
@@ -89,11 +92,18 @@ class Scope:
         self._computed: dict[tuple[Shape, Code, tuple[int, ...] | None], View] = {}
         self._extremes: dict[tuple[Shape, Code], tuple[Size, Size, bool]] = {}
         self._required: set[tuple[Size, Size]] = set()
+        self._deferred: list[tuple[int, Buffer, Callable[[], list[Step]]]] = []
 
     def inner(self) -> "Scope":
         return Scope(self.lowering, self.depth + 1)
 
     def run(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
+        results = self._evaluate(program, inputs)
+        if self._deferred:
+            self._fill_what_is_read(results)
+        return results
+
+    def _evaluate(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
         self.demand = demand_of(program)
         self.wires = dict(zip(program.inputs, inputs, strict=True))
         for position, node in enumerate(self.demand.nodes):
@@ -109,11 +119,23 @@ class Scope:
         self.box = frozenset()
         return [self.wires[wire] for wire in program.outputs]
 
+    def defer(self, buffer: Buffer, fill: Callable[[], list[Step]]) -> None:
+        """Leaves a place here for the steps that fill a buffer, in case anything reads it."""
+        self._deferred.append((len(self.steps), buffer, fill))
+
+    def _fill_what_is_read(self, results: Sequence[Formula]) -> None:
+        read = {view.buffer for result in results for view in views_of(result.code)}
+        read.update(buffer for step in self.steps for buffer in touched(step))
+        while self._deferred:
+            position, buffer, fill = self._deferred.pop()
+            if buffer in read:
+                self.steps[position:position] = fill()
+
     def run_inside(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
         """Runs a body as a part of this scope."""
         saved = self.demand, self.wires, self.patches, self.position, self.box
         self.patches = {}
-        results = self.run(program, inputs)
+        results = self._evaluate(program, inputs)
         self.demand, self.wires, self.patches, self.position, self.box = saved
         return results
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from cospan.backends.llvm.elementwise import emit_cast
 from cospan.backends.llvm.products.driver import library_name
-from cospan.backends.llvm.products.job import FEW_ROWS, Job, Kernel, work_dtype
+from cospan.backends.llvm.products.job import DEEPEST_BLOCKS, FEW_ROWS, Job, Kernel, work_dtype
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Closure, Index, Int
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, load, store
+from cospan.types.blocks import BlockFormat
 from cospan.types.tensors import DType
 
 # epilogue(batch indices, row, column, value, count) stores `value`, a vector of finished elements of one row.
@@ -116,18 +117,20 @@ def emit_matmul(
     batch: Sequence[Index] = (),
     threads: Index | None = None,
     lanes: int | None = None,
+    format: BlockFormat | None = None,
 ) -> None:
     """Emits `left[..., m, k] @ right[..., k, n]`, on at most `threads` threads.
 
     What is written must not overlap either operand. An epilogue is given vectors of `lanes` elements.
+    With a `format`, the right operand is bytes, whose blocks run along its axis of stride 1.
     """
     if 0 in (m, n, *batch):
         return
     if n == 1 and isinstance(right, Matrix) and isinstance(out, Matrix) and right.dtype in (None, dtype):
         # A matrix times a column is a row times a matrix, which streams.
         left, right, out, m, n = right.transposed(), left.transposed(), out.transposed(), n, m
-    kernel = Kernel(b.target, dtype, right.dtype or dtype)
-    assert work_dtype(kernel.stored) == kernel.work, "the right operand must widen to the product's sums"
+    kernel = Kernel(b.target, dtype, right.dtype or dtype, format)
+    assert format or work_dtype(kernel.stored) == kernel.work, "the right operand must widen to the sums"
     matrix = right if isinstance(right, Matrix) else Matrix(right.pointer, 0, 0)
     epilogue = _storing(b, out, dtype) if isinstance(out, Matrix) else out
     finish = _finisher(b, kernel, epilogue, batch, n, lanes or kernel.lanes * min(kernel.vectors, 2))
@@ -153,6 +156,9 @@ def emit_matmul(
 
     layout = _streamable_layout(left, right)
     tiled_layout = "packed" if layout == "packed" else "strided"
+    if format:
+        tiled_layout = "rows" if matrix.column_stride == 1 else "columns"
+        layout = "blocks" if layout == "columns" and isinstance(k, int) and k <= DEEPEST_BLOCKS else None
     if layout is not None and isinstance(m, Int):
         function = b.select(
             m <= FEW_ROWS[layout], library("streamed", layout), library("tiled", tiled_layout)

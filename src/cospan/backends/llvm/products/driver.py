@@ -9,6 +9,7 @@ from cospan.backends.llvm.runtime.ir import I64, PTR, VOID
 from cospan.backends.llvm.runtime.jit import FAMILIES
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.backends.llvm.runtime.target import Target
+from cospan.types.blocks import FORMATS
 from cospan.types.tensors import DType, as_dtype
 
 _PANELS_A_TASK = 8
@@ -16,7 +17,8 @@ _PANELS_A_TASK = 8
 
 def library_name(kernel: Kernel, method: str, layout: str) -> str:
     """The name of its one function too."""
-    return f"product/{kernel.target.name}/{kernel.dtype.name}/{kernel.stored.name}/{method}/{layout}"
+    stored = (kernel.format or kernel.stored).name
+    return f"product/{kernel.target.name}/{kernel.dtype.name}/{stored}/{method}/{layout}"
 
 
 def packer_name(target: Target, dtype: DType) -> str:
@@ -26,12 +28,16 @@ def packer_name(target: Target, dtype: DType) -> str:
 def _build_product(unit: Unit, dtype: str, stored: str, method: str, layout: str) -> None:
     # Imported here, since the cache usually has the library.
     from cospan.backends.llvm.products.streamed import define_streamed
+    from cospan.backends.llvm.products.streamed_blocks import define_streamed_blocks
     from cospan.backends.llvm.products.tiled import define_tiled
 
-    kernel = Kernel(unit.target, as_dtype(dtype), as_dtype(stored))
+    format = FORMATS.get(stored)
+    kernel = Kernel(unit.target, as_dtype(dtype), as_dtype("u8" if format else stored), format)
     name = library_name(kernel, method, layout)
     if method == "tiled":
-        define_tiled(unit, name, kernel, packed=layout == "packed")
+        define_tiled(unit, name, kernel, layout)
+    elif format:
+        define_streamed_blocks(unit, name, kernel, format)
     else:
         define_streamed(unit, name, kernel, layout)
 

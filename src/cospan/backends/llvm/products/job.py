@@ -13,10 +13,13 @@ from cospan.backends.llvm.runtime.halves import is_half
 from cospan.backends.llvm.runtime.ir import I64, PTR
 from cospan.backends.llvm.runtime.memory import itemsize, load
 from cospan.backends.llvm.runtime.target import Target
+from cospan.types.blocks import BlockFormat
 from cospan.types.tensors import DType, f32, i16
 
 # The most rows for which streaming the right operand once a row beats tiling it, by its layout.
-FEW_ROWS = {"packed": 1, "rows": 3, "columns": 4}
+FEW_ROWS = {"packed": 1, "rows": 3, "columns": 4, "blocks": 3}
+DEEPEST_BLOCKS = 1 << 15
+"""Streaming blocks takes a copy of a left row, on the stack."""
 
 
 def work_dtype(dtype: DType) -> DType:
@@ -32,6 +35,8 @@ class Kernel(NamedTuple):
     target: Target
     dtype: DType
     stored: DType
+    format: BlockFormat | None = None
+    """That of a quantised right operand, which is stored as bytes."""
 
     @property
     def work(self) -> DType:

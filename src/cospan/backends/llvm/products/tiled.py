@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cospan.backends.llvm.elementwise.lanes import Lanes
+from cospan.backends.llvm.products.blocks import define_unpack_right
 from cospan.backends.llvm.products.job import Job, Kernel, part
 from cospan.backends.llvm.products.panels import define_pack_left, define_pack_right
 from cospan.backends.llvm.products.tiles import define_tile
@@ -69,8 +70,9 @@ class _Tiles:
         return b.select(columns <= self.kernel.width // 2, self.narrow, chosen) if self.narrow else chosen
 
 
-def _define_block(unit: Unit, kernel: Kernel, packed: bool) -> ir.Function:
+def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
     """block(job, batch, first row, rows, first column, columns, depth of a pass): all of k, then `finish`."""
+    packed = layout == "packed"
     tiles, pack_left = _Tiles(unit, kernel, packed), define_pack_left(unit, kernel)
     b = unit.function("block", VOID, [PTR] + [I64] * 6)
     record, batch, first_row, rows, first_column, columns, pass_depth = b.args
@@ -99,6 +101,10 @@ def _define_block(unit: Unit, kernel: Kernel, packed: bool) -> ir.Function:
             block = address(b, right, stored, first_column * job.k + done * width)
             onward = b.pick(is_last, padded * job.k - done * width, depth * width)
             pace = b.least(ceil_div(width * itemsize(stored), strips), 64)
+        elif kernel.format:
+            block, row_bytes = right, job.right_step if layout == "rows" else job.right_column_stride
+            unpack = define_unpack_right(unit, kernel, layout)
+            b.call_with(unpack, right, row_bytes, done, depth, first_column, columns, right_copy)
         else:
             block = address(b, right, stored, first_column * job.right_column_stride + done * job.right_step)
             with b.if_then(columns > in_place):
@@ -189,8 +195,8 @@ def _emit_deep(b: Builder, kernel: Kernel, job: Job, block: ir.Function, team: I
         b.ret_void()
 
 
-def define_tiled(unit: Unit, name: str, kernel: Kernel, packed: bool) -> None:
-    block = _define_block(unit, kernel, packed)
+def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
+    block, packed = _define_block(unit, kernel, layout), layout == "packed"
     b = unit.function(name, VOID, [PTR], export=True)
     (record,) = b.args
     job = Job.read(b, record)
@@ -205,16 +211,18 @@ def define_tiled(unit: Unit, name: str, kernel: Kernel, packed: bool) -> None:
             b.call_with(block, record, batch, 0, job.m, 0, job.n, k)
         b.ret_void()
 
-    if not packed:
+    if layout == "strided":
         _emit_deep(b, kernel, job, block, team)
 
     # A shallower, wider block spreads the cost of copying the left operand over more columns.
     deepest = (min(_PACKED_DEPTH_BYTES, _PACKED_BYTES // width) if packed else _DEPTH_BYTES) // size
     limit = b.pick(_copies_left(b, kernel, job), deepest // 2, deepest)
-    if not packed:
+    if layout == "strided":
         is_flat = b.and_(job.m <= 3 * height, job.n >= _MOST_COLUMNS // 2)
         limit = b.pick(b.and_(is_flat, b.equal(job.right_column_stride, 1)), _STREAMED_DEPTH, limit)
     depth = ceil_div(k, ceil_div(k, limit))
+    if kernel.format and layout == "columns":
+        depth = ceil_div(depth, kernel.format.size) * kernel.format.size
     fitting = (_PACKED_BYTES if packed else _RIGHT_BYTES) // (size * width) // depth
     is_streamed = limit <= _STREAMED_DEPTH
     block_panels = b.most(1, b.least(fitting, b.pick(is_streamed, _STREAMED_COLUMNS, _MOST_COLUMNS) // width))

@@ -211,6 +211,11 @@ def test_a_diagram_that_waits_for_its_types_is_edited_when_it_has_them():
     close(edited(X, params=params), dense(2 * inner, params, "b"))
     assert edited.init(0).keys() == net.init(0).keys()
     close(edited["b"](X, params=params), dense(X, params, "b"))
+    assert net.paths() == ["a", "linear_0", "m", "b"]
+    with pytest.raises(cs.CheckError, match="declare the types"):
+        (waiting >> nn.Linear(4, 4))["linear_0"]
+    plain = nn.Linear(4, 4) >> cs.trace(lambda x: x * x.ndim) >> nn.Linear(4, 2)
+    close(plain["linear_1"](X, params=plain.init(0)), dense(X, plain.init(0), "linear_1"))
     before, after = net.split("a")
     close((before >> after)(X, params=params), net(X, params=params))
     with pytest.raises(cs.CheckError, match="declare the types"):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cospan.check.check import has_deferred
+from cospan.check.check import check, elaborate, has_deferred
+from cospan.check.checker import Checker
 from cospan.check.diagnostics import title
 from cospan.check.naming import name_layers
-from cospan.check.parameters import loads_of
+from cospan.check.parameters import loads, loads_of
 from cospan.check.paths import Match, nearest
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
@@ -18,7 +20,11 @@ from cospan.ir.op import Op, distinct_ops
 from cospan.ir.structure import is_scope, joined_path
 from cospan.passes.editing.marks import offered, with_marks
 from cospan.passes.rewriting.deferred import traced
+from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
+from cospan.types.dims import Dim
+from cospan.types.patterns import Bindings, parts
+from cospan.types.tensors import DtypeVar, ShapeVar, f32, i64
 
 _MAX_SUGGESTED = 5000
 _ATTENTIONS = ("attention", "scaled_dot_product_attention")
@@ -198,11 +204,36 @@ def visible(graph: Graph[Op], pattern: str) -> list[Place]:
     """The places of a pattern, for what cannot be put off until a waiting function has its types."""
     level = select(graph, [pattern])
     found = list(places(level))
-    if level.waits and (not found or any(map(_may_be_renumbered, found))):
+    is_unsure = level.waits and any(map(_may_be_renumbered, found))
+    if level.waits and (not found or (is_unsure and _hides_layers(graph))):
         raise CheckError(
             f"cannot look for {pattern!r} while a function waits for its argument types: {DECLARE}"
         )
     return found
+
+
+@memoized
+def _sample(graph: Graph[Op]) -> Graph[Op] | None:
+    """The graph traced at the first simple types that it accepts, if any: only to learn its names."""
+    inferred = check(graph, tolerant=True).inputs
+    variables = {part for type in inferred for part in parts(type)}
+    for rank, dtype in itertools.product(range(1, 5), (f32, i64)):
+        axes = tuple(Dim(f"axis_{n}") for n in range(rank))
+        chosen = Bindings(
+            shapes={part: axes for part in variables if isinstance(part, ShapeVar)},
+            dtypes={part: dtype for part in variables if isinstance(part, DtypeVar)},
+        )
+        with suppress(Exception):  # The user's function may refuse a rank in any way.
+            whole = elaborate(Checker(draft=True).graph(graph, list(map(chosen.apply, inferred))))
+            if not has_deferred(whole):
+                return whole
+    return None
+
+
+def _hides_layers(graph: Graph[Op]) -> bool:
+    """Whether tracing what waits could change the numbers of the layers that show."""
+    whole = _sample(graph)
+    return whole is None or loads(name_layers(whole)).keys() != loads(name_layers(graph)).keys()
 
 
 def _may_be_renumbered(place: Place) -> bool:
@@ -223,4 +254,6 @@ def _may_be_renumbered(place: Place) -> bool:
 
 
 def paths(graph: Graph[Op], pattern: str) -> list[str]:
-    return list(dict.fromkeys(place.path for place in visible(traced(graph), pattern)))
+    if has_deferred(graph := traced(graph)):
+        graph = _sample(graph) or graph
+    return list(dict.fromkeys(place.path for place in visible(graph, pattern)))

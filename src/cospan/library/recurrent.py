@@ -39,9 +39,8 @@ def _unrolled(step: Step, states: int, x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wi
     return cast(moved(outputs, [0], [-2]), dtype)
 
 
-@definition
-def gru(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
-    recurrent = widened(w_hh), widened(b_hh)
+def gru_step(*recurrent: Wire) -> Step:
+    """`recurrent` is the weight of the state, and its bias if it has one."""
 
     def step(state: tuple[Wire], given: Wire) -> tuple[Any, Wire]:
         (hidden,) = state
@@ -50,13 +49,10 @@ def gru(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
         hidden = candidate + sigmoid(x_z + h_z) * (hidden - candidate)
         return (hidden,), hidden
 
-    return _unrolled(step, 1, x, w_ih, w_hh, b_ih, b_hh)
+    return step
 
 
-@definition
-def lstm(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
-    recurrent = widened(w_hh), widened(b_hh)
-
+def lstm_step(*recurrent: Wire) -> Step:
     def step(state: tuple[Wire, Wire], given: Wire) -> tuple[Any, Wire]:
         hidden, cell = state
         admit, retain, candidate, show = _gates(given + linear(hidden, *recurrent), 4)
@@ -64,4 +60,14 @@ def lstm(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
         hidden = sigmoid(show) * tanh(cell)
         return (hidden, cell), hidden
 
-    return _unrolled(step, 2, x, w_ih, w_hh, b_ih, b_hh)
+    return step
+
+
+@definition
+def gru(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
+    return _unrolled(gru_step(widened(w_hh), widened(b_hh)), 1, x, w_ih, w_hh, b_ih, b_hh)
+
+
+@definition
+def lstm(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
+    return _unrolled(lstm_step(widened(w_hh), widened(b_hh)), 2, x, w_ih, w_hh, b_ih, b_hh)

@@ -117,7 +117,8 @@ class Importer:
                 dtype_of(wire),
             ):
                 raise FormatError(f"the output {value.name!r} is declared as {declared}, but is {wire.type}")
-        graph = arranged(flat, walk.scopes, outputs, (names, [value.name for value in self.graph.output]))
+        results = [value.name for value in self.graph.output]
+        graph = arranged(flat, walk.scopes, outputs, (names, results), walk.modules)
         used = {path.removeprefix("/") for path in loads(graph)}
         name = self.path.stem if self.path else self.graph.name or None
         diagram = boxed(call_op(as_new_layers(graph), declared=tuple(types)), name, caller())

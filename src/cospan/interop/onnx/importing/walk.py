@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from cospan.backends.onnx.boundary import CODES, DTYPE_OF_CODE
@@ -17,6 +17,7 @@ from cospan.frontend.wire import Tracer, Wire, current, emit, lift
 from cospan.interop.importing.arranging import Scope, note_scope
 from cospan.interop.importing.facts import facts_of
 from cospan.interop.importing.symbolic import Array
+from cospan.interop.onnx.importing.provenance import Form, Provenance
 from cospan.interop.onnx.importing.reading import read_tensor
 from cospan.interop.onnx.importing.survey import MAX_NODES, plain_value
 from cospan.interop.onnx.importing.table import (
@@ -30,7 +31,7 @@ from cospan.interop.onnx.importing.table import (
     opsets_of,
 )
 from cospan.ir.type_rules import Mismatch
-from cospan.library.basics import cast, dtype_of, shape_of, tensor
+from cospan.library.basics import cast, dtype_of, permuted, reshape, shape_of, tensor
 from cospan.support.errors import CospanError, FormatError, Undecidable
 from cospan.types.tensors import DType, i32, i64
 
@@ -91,6 +92,9 @@ class Walk:
         self.functions = functions_of(model)
         self.scopes: list[Scope] = []
         self.weights: dict[str, Array] = {}
+        self.loads: dict[str, Wire] = {}
+        self.provenance = Provenance(model.graph)
+        self.modules: set[tuple[str, int]] = set()
         self.visited = 0
 
     def graph(self, graph: onnx.GraphProto, given: Mapping[str, Any], outer: Frame) -> list[Any]:
@@ -106,16 +110,43 @@ class Walk:
             path = stored.name.lstrip("/") or "weight"
             while path in self.weights:  # Subgraphs may use one name for different weights.
                 path += "_"
-            self.weights[path] = array
-            wire = emit("load", path=path, type=type_of(array))
-        facts_of(self.root).names[wire.index] = stored.name
+        return self.load(path, array, stored.name)
+
+    def load(self, path: str, array: Array, name: str) -> Wire:
+        self.weights[path] = array
+        with self.root.open():
+            wire = self.loads[path] = emit("load", path=path, type=type_of(array))
+        facts_of(self.root).names[wire.index] = name
         return wire
+
+    def restored(self, name: str, wire: Wire, path: str, form: Form) -> Wire:
+        """An initializer, as computed from the weight that it was made of."""
+        if self.loads.get(name) is not wire:
+            return wire
+        stored = self.weights[name]
+        array = {"same": stored, "transposed": stored.T, "flat": stored.reshape(-1)}[form]
+        if path not in self.weights:
+            self.load(path, np.ascontiguousarray(array), name)
+        elif self.weights[path] is not array and not np.array_equal(self.weights[path], array):
+            return wire
+        weight = self.loads[path]
+        return (
+            permuted(weight, range(stored.ndim)[::-1])
+            if form == "transposed"
+            else reshape(weight, stored.shape)
+        )
 
     def nodes(self, nodes: Iterable[onnx.NodeProto], results: Sequence[str], frame: Frame) -> list[Any]:
         for node in nodes:
-            scope = frame.scope or tuple((name, 0) for name in _layers(node)[:_MOST_LAYERS] if name)
+            modules = self.provenance.modules(node)
+            layers = str(node.name).split("/")[:-1] if modules is None else modules
+            scope = frame.scope or tuple((name, 0) for name in layers[:_MOST_LAYERS] if name)
+            self.modules.update(scope if modules else ())
             args = [_read(frame, name) if name else None for name in node.input]
             try:
+                for port, path, form in self.provenance.weights(node):
+                    if (arg := args[port]) is not None:
+                        args[port] = self.restored(node.input[port], arg, path, form)
                 outputs = self.node(node, args, frame, scope)
                 if any(node.output[len(outputs) :]):
                     raise Refusal(
@@ -197,15 +228,6 @@ class Walk:
         )
         wanted = [inner if outer_name else "" for inner, outer_name in zip(function.output, node.output)]
         return self.nodes(function.node, wanted, frame)
-
-
-def _layers(node: onnx.NodeProto) -> list[str]:
-    """From the node's name, or from the list of module paths that PyTorch's newer exporter leaves on it."""
-    for entry in node.metadata_props:
-        if entry.key == "pkg.torch.onnx.name_scopes" and isinstance(entry.value, str):
-            paths = re.findall(r"'([^']*)'", entry.value)[:-1]
-            return [path.removeprefix(f"{outer}.") for outer, path in zip(["", *paths], paths)]
-    return str(node.name).split("/")[:-1]
 
 
 def _read(frame: Frame, name: str) -> Any:

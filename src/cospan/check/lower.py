@@ -63,7 +63,8 @@ Tensors = dict[str, int]
 Keep = Callable[[Op], bool]
 Watch = Callable[[tuple[int, ...], list[Tensors]], None]
 
-_GROWING = ("add", "subtract", "multiply", "power", "left_shift")
+_TOO_LARGE = "an int that comes from sizes or from int() does not fit 64 bits"
+_GROWING = ("multiply", "power", "left_shift")
 _FACTORED = ("multiply", "power", "left_shift", "negative")
 _IN_FLOATS = {POWER: "power", MIN: "minimum", MAX: "maximum"}
 
@@ -124,6 +125,7 @@ class _Context:
     bodies: dict[Hashable, Program] = field(default_factory=dict)
     factors: dict[NatType, tuple[str, list[NatType]] | None] = field(default_factory=dict)
     """How each product of sizes that may not fit 64 bits was first written."""
+    binds: bool = False
 
 
 class _Lowering(Builder):
@@ -200,7 +202,9 @@ class _Lowering(Builder):
             prefix = joined_path(prefix, op["prefix"])
         if op.kind == "with_size":
             return self.with_size(typing, args, prefix)
-        if op.has(Trait.CONTROL) or (self.keep and not is_scope(op) and self.keep(op)):
+        # A subscript is opened inside a `with_size`, so that its index may become a tensor.
+        is_open = is_scope(op) or (self.context.binds and op.kind in ("getitem", "setitem"))
+        if op.has(Trait.CONTROL) or (self.keep and not is_open and self.keep(op)):
             return self.closed(typing, args, prefix)
         path = self.path
         self.path = path if is_scope(op) else (*path, title(op))
@@ -249,7 +253,9 @@ class _Lowering(Builder):
             value = guard(value, fits, f"the size {name} is more than {op['limit']}", "IndexError")
         inputs = [leaf for pair in zip(args[1:], checked.inputs) for leaf in _leaves(self.coerce(*pair))]
         inputs += [self.param(load, joined_path(prefix, path)) for path, load in checked.params.items()]
-        inner = _Lowering(replace(self.context, dims=None if self.dims is None else self.dims | {name}))
+        inner = _Lowering(
+            replace(self.context, dims=None if self.dims is None else self.dims | {name}, binds=True)
+        )
         inner.origin = self.origin
         body = inner.program(checked, typing.outputs, checked.params, tests=True)
         if unbinding.can_open(body, name):
@@ -340,6 +346,10 @@ class _Lowering(Builder):
             return [self.tensor(operands[0], types[0].dtype)]
         if kind == "whole":
             return [self.whole(op["rounding"], operands[0], isinstance(typing.outputs[0], WeakType))]
+        if kind in ("add", "subtract") and typing.outputs[0] == WeakType(i64):
+            (a, b), (total,) = operands, self.append(op, operands, types)
+            fits = (b < 0).apply("equal", total < a if kind == "add" else a < total)
+            return [guard(total, fits, _TOO_LARGE, "IndexError")]
         if kind in _GROWING and typing.outputs[0] == WeakType(i64):
             return [self.unwrapped(self.append(op, operands, types)[0], self.estimate(kind, operands))]
         if typing.ones:
@@ -408,7 +418,7 @@ class _Lowering(Builder):
     def unwrapped(self, integer: Value, estimate: Value) -> Value:
         """A Python int that is computed at run time, in a program that stops unless it fits."""
         fits = estimate.apply("absolute") < 2**63
-        return guard(integer, fits, "an int that comes from sizes does not fit 64 bits", "IndexError")
+        return guard(integer, fits, _TOO_LARGE, "IndexError")
 
     def narrowed(self, number: Value, dtype: DType | None) -> Value:
         """A Python int that is computed at run time, in a program that stops unless the dtype holds it."""

@@ -28,7 +28,10 @@ def _rewritten(code: CodeType, filename: str) -> CodeType | None:
     """Equal code objects may come from different files."""
     if code.co_flags & _SUSPENDS or _SEE_THEIR_FRAME & set(code.co_names) or RUNTIME in code.co_freevars:
         return None
-    node = definition_of(code)
+    if (node := definition_of(code)) is None:
+        from cospan.frontend.flow.bytecode import decompiled
+
+        node = decompiled(code)
     return None if node is None else compiled(_Function(node, code.co_filename).node, code)
 
 

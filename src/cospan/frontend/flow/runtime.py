@@ -1,6 +1,7 @@
 """All that rewritten code calls, and the rewriting of the user's functions as it calls them."""
 
 import functools
+import marshal
 import sys
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -15,8 +16,8 @@ from cospan.frontend.flow.source import RUNTIME
 from cospan.frontend.flow.state import is_installed, is_users, package_of
 
 __all__ = [
-    "Block", "assertion", "both", "branch", "callee", "choose", "either", "for_loop", "indexed", "iterating",
-    "made", "negation", "raised", "total", "truth", "updating", "while_loop",
+    "Block", "assertion", "both", "branch", "callee", "choose", "defined", "either", "for_loop", "indexed",
+    "iterating", "made", "negation", "raised", "total", "truth", "updating", "while_loop",
 ]  # fmt: skip
 
 
@@ -33,6 +34,16 @@ def callee(function: Any) -> Any:
         return (other if is_symbolic((*args, *options.values())) else function)(*args, **options)
 
     return call
+
+
+def defined(code: bytes, outer: FunctionType, defaults: Any, keyword_defaults: Any) -> FunctionType:
+    """A function inside one that has no source. `outer` names the variables that it shares."""
+    own, cells = marshal.loads(code), dict(zip(outer.__code__.co_freevars, outer.__closure__ or ()))
+    function = FunctionType(
+        own, outer.__globals__, None, defaults, tuple(cells[name] for name in own.co_freevars)
+    )
+    function.__kwdefaults__ = keyword_defaults
+    return function
 
 
 def converted(function: Any, package: str | None = None) -> Any:

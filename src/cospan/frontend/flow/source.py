@@ -1,4 +1,4 @@
-"""The syntax tree of a function: from its source, or from its bytecode where Python has kept no source."""
+"""The syntax tree of a function: from its source, and its code from such a tree."""
 
 import __future__
 
@@ -24,9 +24,7 @@ def definition_of(code: CodeType) -> ast.FunctionDef | None:
             is_instrumented = any(name.startswith("@") for name in (*code.co_varnames, *code.co_names))
             if is_instrumented or _fingerprint(compiled(bare, code)) == _fingerprint(code):
                 return bare
-    from cospan.frontend.flow.bytecode import decompiled
-
-    return decompiled(code)
+    return None
 
 
 @lru_cache(maxsize=16)

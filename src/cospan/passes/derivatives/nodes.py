@@ -28,7 +28,7 @@ from cospan.types.tensors import TensorType, Type, leaf_types
 _OPENED = frozenset(
     (
         *("grad", "value_and_grad", "vjp", "jvp", "vjp_forward", "vjp_backward", "vmap", "open_params"),
-        *("chain_product", "chain_quotient", "getitem", "setitem"),
+        *("chain_product", "chain_quotient", "getitem"),
     )
 )
 """Definitions that are plumbing. Every other stays one box, and so does its derivative."""

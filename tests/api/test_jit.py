@@ -1,0 +1,205 @@
+"""`cs.jit` against the function itself."""
+
+import copy
+import math
+import pickle
+import types
+
+import numpy as np
+import pytest
+
+import cospan as cs
+from benchmarks.kernels import KERNELS, solve_lower
+from cospan import f32, nn
+from tests.random_programs import flow
+
+RNG = np.random.default_rng(0)
+
+
+def assert_same(got, want):
+    assert type(got) is type(want)
+    if isinstance(want, tuple | list):
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair)
+    elif isinstance(want, dict):
+        assert_same(list(got.items()), list(want.items()))
+    elif isinstance(want, str | None):
+        assert got == want
+    else:
+        tolerance = 1e-5 if np.asarray(want).dtype == np.float32 else 1e-8
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=1e-10, strict=True)
+
+
+def assert_agrees(fast, *args):
+    ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+    assert_same((fast(*ours), ours), (fast.__wrapped__(*theirs), theirs))
+
+
+def compilations(fast):
+    return sum(len(family.variants) for family in fast._families.values())
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_runs_unchanged_at_two_sizes(name):
+    function, arguments, _ = KERNELS[name]
+    fast = cs.jit(function)
+    for size in 2, 20:
+        assert_agrees(fast, *arguments(np.random.default_rng(size), size))
+    assert compilations(fast) == 1
+
+
+@pytest.mark.parametrize("seed", [2, 5, 11, 14])
+def test_random_programs(seed):
+    fast = cs.jit(flow.program(seed, has_source=seed % 2 == 0)[0])
+    for size in 4, 7:
+        ours, theirs = flow.arguments(seed, size), flow.arguments(seed, size)
+        np.testing.assert_equal((fast(*ours), ours), (fast.__wrapped__(*theirs), theirs))
+
+
+def test_it_compiles_once_for_each_dtype_and_rank():
+    fast = cs.jit(lambda a, b, scale, count: (a @ b * scale, np.ones(count)))
+    for n, k, scale in (3, 3, 2.0), (1, 5, 0.5), (0, 2, -1.0):
+        assert_agrees(fast, RNG.random((n, k)), RNG.random((k, n)), scale, k)
+    assert compilations(fast) == 1
+    assert_agrees(fast, np.ones((2, 3), "f4"), np.ones(3, "f4"), 0.1, 1)
+    assert compilations(fast) == 2
+
+
+def test_sizes_that_broadcast_or_that_python_needs():
+    add = cs.jit(lambda a, b: a + b)
+    for shapes in [(3, 3), (3, 1), (1, 4), (5, 5)]:
+        assert_agrees(add, *map(RNG.random, shapes))
+    with pytest.raises(cs.CheckError, match="cannot broadcast an axis of 2 with one of 3"):
+        add(np.ones(2), np.ones(3))
+    along = cs.jit(lambda x, axis, shift: [x.sum(axis) + k + shift for k in range(len(x))])
+    for axis, shift in (0, 2), (1, -2), (-1, 0):
+        assert_agrees(along, RNG.random((2, 3)), axis, shift)
+
+
+def test_any_arguments_and_results():
+    @cs.jit
+    def step(state, pair, mode="up", *, twice=False, mask=None):
+        state["x"] += pair[0] if mode == "up" else -pair[1]
+        return {"sum": state["x"].sum() * (2 if twice else 1), "mode": mode, "size": len(state["x"])}, None
+
+    assert_agrees(step, {"x": np.ones(3, "f4")}, (1.5, np.float32(2)))
+    assert_agrees(step, {"x": np.ones(3, ">f8")}, (1, 2), "down")
+    assert step({"x": np.ones(2)}, pair=(1, 2), twice=True)[0]["sum"] == 8
+    with pytest.raises(cs.TraceError, match="not into lists"):
+        cs.jit(lambda items: items.append(1))([np.ones(2)])
+
+
+def doubled(a, b):
+    a *= 2
+    a[1:] += b[:-1]
+    return a
+
+
+def test_writes_reach_the_caller():
+    fast, base = cs.jit(doubled), np.arange(12.0)
+    view, want = base[::-2], base.copy()
+    assert fast(view, np.ones(6)) is view
+    doubled(want[::-2], np.ones(6))
+    assert_same(base, want)
+    assert_same(fast(base, base), doubled(want, want))
+    with pytest.raises(cs.CheckError, match="overlaps"):
+        fast(base[1:], base[:-1])
+    assert_same(fast(base[::2], base[1::2]), doubled(want[::2], want[1::2]))
+    base.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        fast(base, np.ones(12))
+
+
+SCALE, TABLE, SETTINGS = 2.0, np.arange(3.0), types.SimpleNamespace(shift=[1.0])
+
+
+def shifted(x):
+    return x + SETTINGS.shift[0]
+
+
+class Model:
+    rate = 1.0
+
+    @cs.jit
+    def step(self, x):
+        return x * self.rate
+
+
+def test_nothing_is_used_stale(monkeypatch):
+    offset, x = 0, np.ones(3)
+    fast = cs.jit(lambda x: shifted(x * SCALE) + TABLE + offset)
+    assert_agrees(fast, x)
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert_agrees(fast, x)
+    TABLE[1] += 1
+    assert_agrees(fast, x)
+    SETTINGS.shift[0] += 1
+    assert_agrees(fast, x)
+    offset = 5
+    assert_agrees(fast, x)
+    monkeypatch.setitem(globals(), "shifted", np.negative)
+    assert_agrees(fast, x)
+    model = Model()
+    assert model.step(x)[0] == 1
+    monkeypatch.setattr(Model, "rate", 2.0)
+    assert model.step(x)[0] == 2
+    model.rate = 3.0
+    assert model.step(x)[0] == 3
+
+
+def test_effects_that_it_cannot_have_are_refused():
+    kept, rng = [], np.random.default_rng(0)
+
+    def writes(x):
+        TABLE[0] = x[0]
+
+    for function, advice in [
+        (writes, "pass it in as an argument"),
+        (lambda x: TABLE.__iadd__(1) + x, "outside itself"),
+        (lambda x: kept.append(x + 1), "outside itself"),
+        (lambda x: x + rng.random(), "same draws"),
+    ]:
+        before = TABLE.copy()
+        with pytest.raises(cs.TraceError, match=advice):
+            cs.jit(function)(np.ones(3))
+        assert not kept and np.array_equal(TABLE, before)
+
+
+def test_errors_at_run_time_have_the_line():
+    with pytest.raises(IndexError, match=r"kernels.py:\d+ +x\[i\] = "):
+        cs.jit(solve_lower)(np.eye(2), np.zeros(3), np.ones(3))
+    with pytest.raises(ValueError, match="not positive definite"):
+        cs.jit(KERNELS["cholesky"][0])(-np.eye(3))
+    with pytest.raises(ValueError, match="math domain error"):
+        cs.jit(lambda x: math.sqrt(x))(-1.0)
+
+
+def test_the_diagram_is_pure():
+    lower, x, b = np.tril(RNG.random((4, 4))) + np.eye(4), np.zeros(4), RNG.random(4)
+    diagram = cs.jit(solve_lower).diagram(lower, x, b)
+    assert_same(diagram(lower, x, b), np.linalg.solve(lower, b))
+    assert not x.any()
+    assert_same(diagram(np.eye(2), x[:2], b[:2]), b[:2])
+
+
+@cs.jit
+def energy(x):
+    return sum(x[i] * x[i - 1] for i in range(1, len(x)))
+
+
+def test_it_is_a_function_to_the_rest():
+    assert cs.grad(energy)(np.arange(4.0)).tolist() == [1, 2, 4, 2]
+    assert cs.jit(lambda x: energy(x) + 1)(np.arange(4.0)) == 9
+    assert pickle.loads(pickle.dumps(energy)) is energy
+
+
+def test_diagrams_wait_for_their_first_call():
+    layer = nn.Linear(3, 2) >> cs.relu
+    params = layer.init()
+    later = layer.compile(params=params)
+    for shape in (4, 3), (5, 3), (3,):
+        x = RNG.random(shape, "f4")
+        assert_same(later(x), layer(x, params=params))
+        assert_same(cs.jit(layer)(x, params=params), layer(x, params=params))
+    assert len(later._variants) == 2
+    assert later.signature.inputs == (f32[3],)

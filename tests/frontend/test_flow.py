@@ -1,0 +1,345 @@
+"""Python's loops, branches, built-ins and writes in a trace, against Python."""
+
+import math
+import re
+import xml.etree.ElementTree as ET
+
+import numpy as np
+import pytest
+
+import cospan as cs
+from cospan import f32, f64
+from cospan.frontend.flow.runtime import converted
+from tests.random_programs import flow
+
+X = np.array([0.5, -1.0, 2.0, -0.25, 1.5])
+TABLE = np.arange(6.0) ** 2
+CASES = []
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+@case
+def constructors(x):
+    n = len(x)
+    a, b, c, d = np.zeros((n, n)), np.eye(n), np.linspace(0, 1, n), np.empty(2)
+    rows, columns = np.mgrid[0:n, 0:1:3j]
+    a[0], b[:, -1], c[1:], d[:] = x, x, x[:-1], x[:2]
+    rows[0] = columns[1] * x[0]
+    return a + b * c + rows.sum() + d.sum() + np.arange(n) + np.full(n, x[0]) + np.arange(0, n / 2, 0.5)[:n]
+
+
+@case
+def fixed_constructors(x):
+    table = np.zeros(4)
+    table[0] = 3
+    view = table[1:]
+    total = np.ones(2) * 2
+    view[int(table[0]) - 2] = x[2]
+    total += x[:2]
+    return np.concatenate([table, total])
+
+
+@case
+def built_ins(x):
+    at = int(abs(x[2]) + 1)
+    numbers = [min(x[0], x[1], 0.1), max(x), float(x[3]), math.hypot(x[0], x[1]), math.floor(x[4]), sum(x)]
+    return np.array(
+        [*numbers, TABLE[at], [1, 2, 3, 4][at], np.float32(x[0]), math.log(len(x), 2), x[0].item()]
+    )
+
+
+@case
+def masks(x):
+    a = np.outer(x, x)
+    a[a > 0] *= 2
+    a[:, x < 0] = 0
+    a[x > 1, 1:] += 1
+    a[0, x > 0] = 7
+    a[..., x > 1.6] = np.asarray(x)[:, None]
+    return a
+
+
+@case
+def writers(x):
+    a, places = np.outer(x, x).copy(), np.array([0, 2, 0])
+    np.fill_diagonal(a, x + 1)
+    a.flat[1] = 9
+    np.maximum.at(a, (places, places), x[:3])
+    np.multiply.at(a[1], places, 3)
+    np.negative.at(a, places)
+    np.copyto(a[3], x, where=x > 0)
+    np.putmask(a, a > 5, x)
+    np.put(a, places, x[:2])
+    a[4].sort()
+    counts = np.zeros(3)
+    np.subtract.at(counts, (x > 0).astype(int), 1)
+    return a.sum(0) + a[1] + counts[1]
+
+
+def first_above(x, level):
+    for i, value in enumerate(x):
+        if value > level:
+            return i, value
+    return -1, 0.0
+
+
+@case
+def exits(x):
+    total = 0
+    for a, b in zip(x, reversed(x)):
+        if a < 0 and b < 0:
+            continue
+        if total > 3:
+            break
+        total += a * b
+    else:
+        total = -100.0
+    return np.array([total, *first_above(x, 1), *first_above(x, 9)])
+
+
+@case
+def logic(x):
+    return np.array([x[0] > 0 and x[1], x[0] - 0.5 or x[2], 0 < x[0] < x[2] <= 2, not x[1] < 0], float)
+
+
+@case
+def newton(x):
+    root = x[2]
+    while True:
+        better = (root + 2 / root) / 2
+        if abs(better - root) < 1e-12:
+            return better
+        root = better
+
+
+class Particle:
+    def __init__(self, x):
+        self.x, self.time = x.copy(), 0.0
+
+    def advance(self, dt):
+        self.x *= 1 - dt
+        self.time += dt
+
+
+@case
+def objects_and_closures(x):
+    particle, state, count = Particle(x), {"best": -np.inf}, 0
+
+    def note(value):
+        nonlocal count
+        if value > state["best"]:
+            state["best"], count = value, count + 1
+
+    for i in range(len(x)):
+        particle.advance(0.1)
+        note(particle.x[i])
+    return particle.x * particle.time + state["best"] + count
+
+
+@case
+def weak_carries_keep_the_dtype(x):
+    y, t, k = x.astype("f4"), 0.0, 0
+    for _ in range(len(x)):
+        t, k = t + 0.25, k + 1
+        y = y * t + k
+    return y
+
+
+@case
+def arrays_that_change_names(x):
+    a, b, kept = x.copy(), np.zeros_like(x), x.copy()
+    first, c = a, kept
+    for i in range(len(x)):
+        b[:] = a + i
+        a, b = b, a
+        c[i] = -1
+        c = c * 2
+    return np.stack([a, b, first, c, kept])
+
+
+@case
+def long_loops_that_need_unrolling(x):
+    history, before, total, count = [], None, 0, 0
+    for _ in range(40):
+        history.append(x * len(history))
+    for _ in range(40):
+        x, before = x if before is None else x - before / 64, x
+    for weight in iter(range(40)):
+        total = total + weight * x
+    for _ in range(40):
+        x, count = x * 0.9, count + 1
+    return history[-1] + total + np.ones(count).sum() + x
+
+
+@pytest.mark.parametrize("types", [(f64["n"],), ()], ids=["symbolic", "untyped"])
+@pytest.mark.parametrize("function", CASES)
+def test_it_does_what_python_does(function, types):
+    np.testing.assert_allclose(cs.trace(function, *types)(X), function(X.copy()), rtol=1e-6, strict=True)
+
+
+def test_functions_with_no_source_are_read_from_their_bytecode():
+    for seed in range(12):
+        function = flow.program(seed, has_source=False)[0]
+        if (again := converted(function)) is function:
+            pytest.skip("this Python keeps the source of the prompt")
+        ours, theirs = flow.arguments(seed, 4), flow.arguments(seed, 4)
+        np.testing.assert_equal((again(*ours), ours), (function(*theirs), theirs))
+
+
+def test_a_source_that_was_edited_is_not_believed(tmp_path):
+    path, scope = tmp_path / "edited.py", {}
+    exec(compile("def f(x):\n    return x + 1 if x > 0 else x\n", str(path), "exec"), scope)
+    path.write_text("def f(x):\n    return x - 1 if x > 0 else x\n")
+    try:
+        assert cs.trace(scope["f"], f64[()])(np.float64(1)) == 2
+    except cs.TraceError as error:
+        assert "cannot branch" in str(error)
+
+
+def decay(steps):
+    def run(x):
+        for _ in range(steps):
+            x = x * 0.999 + 1
+        return x, x.sum()
+
+    return run
+
+
+@pytest.mark.parametrize("types", [(f32["n"],), ()], ids=["typed", "untyped"])
+def test_the_size_does_not_depend_on_the_count(types):
+    short, long = (cs.trace(decay(steps), *types).typed(f32["n"]).to_text() for steps in (200, 900_000))
+    assert "scan" in short and re.sub(r"\d+", "", short) == re.sub(r"\d+", "", long)
+    assert "scan" not in cs.trace(decay(3), *types).to_text()
+
+
+def test_each_round_keeps_layers_of_its_own():
+    def deep(x):
+        for _ in range(33):
+            x = cs.nn.Linear(1, 1, bias=False)(x)
+        return x
+
+    assert len(cs.trace(deep, f32[1]).init()) == 33
+
+
+def solve(lower, b):
+    x = np.zeros(len(b))
+    for i in range(len(b)):
+        x[i] = (b[i] - lower[i, :i] @ x[:i]) / lower[i, i]
+    return x
+
+
+SOLVE = cs.trace(solve, f64["n", "n"], f64["n"])
+LOWER = np.tril(np.outer(X, X)) + np.eye(5)
+
+
+def test_an_index_is_proved_in_range():
+    assert str(SOLVE.check()) == "f64[n, n], f64[n] -> f64[n]"
+    (plan,) = [SOLVE.compile()._machine.plan]
+    assert not [exit for exit in plan.exits if exit.failure]
+
+
+def slopes(function, x):
+    steps = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
+    return np.reshape([(function(x + step) - function(x - step)) / 2e-6 for step in steps], x.shape)
+
+
+def bounded_newton(x):
+    return cs.while_loop(
+        lambda r: abs(r * r - x[2]) > 1e-13, lambda r: (r + x[2] / r) / 2, x[4], max_steps=30
+    )
+
+
+def sweep(x):
+    x = x.copy()
+    for _ in range(50):
+        for i in range(1, len(x) - 1):
+            x[i] = np.sin(x[i - 1]) + x[i + 1] * 0.5 if x[i] > 0 else x[i] * x[0] + 0.3
+    return x @ x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: solve(np.outer(x, x) + np.eye(len(x)), x).sum(),
+        lambda x: exits(x).sum(),
+        sweep,
+        bounded_newton,
+    ],
+)
+def test_derivatives(function):
+    traced, want = cs.trace(function, f64["n"]), slopes(function, X)
+    np.testing.assert_allclose(cs.grad(traced)(X), want, atol=1e-6)
+    np.testing.assert_allclose(cs.grad(traced).compile(f64["n"])(X), want, atol=1e-6)
+    np.testing.assert_allclose(cs.jvp(traced)(X, X)[1], want @ X, atol=1e-6)
+
+
+def test_max_steps_stops_a_loop():
+    assert cs.while_loop(lambda x: x > 0, lambda x: x + 1, np.int64(1), max_steps=4) == 5
+    assert cs.while_loop(lambda x: x < 3, lambda x: x + 1, max_steps=4)(np.int64(1)) == 3
+
+
+@pytest.mark.parametrize("diagram", [SOLVE, cs.trace(lambda a, b: exits(a @ b), f64["n", "n"], f64["n"])])
+def test_loops_draw_save_and_batch(diagram):
+    want = diagram(LOWER, X)
+    again = cs.from_text(diagram.to_text())
+    assert again == diagram
+    np.testing.assert_allclose(again(LOWER, X), want)
+    np.testing.assert_allclose(cs.vmap(diagram)(np.stack([LOWER] * 2), np.stack([X] * 2))[1], want)
+    picture = ET.fromstring(diagram.draw(depth=4).svg)
+    assert {"with_size", "matmul"} <= {text.strip() for text in picture.itertext()}
+
+
+def test_exports_take_loops_whose_shapes_stay():
+    scope = {}
+    exec(cs.to_python(cs.trace(sweep, f64["n"])), scope)
+    np.testing.assert_allclose(scope["sweep"](X), sweep(X))
+    with pytest.raises(cs.CheckError, match=r"no with_size, by which a shape depends on i(.|\n)*range\(len"):
+        cs.to_python(SOLVE)
+
+
+def grows(x):
+    items = []
+    for value in x:
+        items.append(value)
+    return np.array(items)
+
+
+def is_none_at_first(x):
+    best = None
+    for value in x:
+        best = value if best is None else max(best, value)
+    return best
+
+
+def may_be_shared(x):
+    a = x.copy()
+    b = a if x[0] > 0 else a * 2
+    b[0] = 1
+    return a
+
+
+def draws(x):
+    for _ in range(len(x)):
+        x = x + np.random.default_rng().random()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (grows, "np.zeros"),
+        (is_none_at_first, "'best' is None"),
+        (may_be_shared, r"\.copy\(\)"),
+        (draws, "pass its values in"),
+        (lambda x: x if x > 0 else -x, r"\.any\(\)"),
+        (lambda x: np.array([x[i] for i in range(len(x))]), "fill an array"),
+    ],
+)
+def test_what_cannot_be_traced_has_the_line_and_advice(function, advice):
+    with pytest.raises(cs.CospanError, match=advice) as caught:
+        cs.trace(function, f64["n"])
+    assert "test_flow.py:" in str(caught.value)

@@ -162,6 +162,25 @@ def arrays_that_change_names(x):
 
 
 @case
+def a_branch_decides_what_is_shared(x):
+    a, b = x.copy(), x.copy()
+    c, d = a if x[0] > 0 else a * 2, b if x[1] > 0 else b * 2
+    c[0] = d[0] = 7
+    a[1] = b[1] = 8
+    return np.stack([a, b, c, d])
+
+
+@case
+def appends(x):
+    path, times = [x], []
+    for i, j in np.ndindex(len(x), 2):
+        x = x + np.sin(x) * j
+        path.append(x)
+        times.append(i / 2)
+    return np.array(path)[1:] * np.asarray(times)[:, None] + path[-1] + len(times)
+
+
+@case
 def long_loops_that_need_unrolling(x):
     history, before, total, count = [], None, 0, 0
     for _ in range(40):
@@ -304,7 +323,8 @@ def test_exports_take_loops_whose_shapes_stay():
 def grows(x):
     items = []
     for value in x:
-        items.append(value)
+        if value > 0:
+            items.append(value)
     return np.array(items)
 
 
@@ -317,7 +337,7 @@ def is_none_at_first(x):
 
 def may_be_shared(x):
     a = x.copy()
-    b = a if x[0] > 0 else a * 2
+    b = a[::-1] if x[0] > 0 else a * 2
     b[0] = 1
     return a
 

@@ -110,6 +110,8 @@ class Memory:
     changes: int = 0
     rivals: dict[Memory, int] = field(default_factory=dict)
     """Memories that it may be, as a branch or a loop decides, with their `changes` when that was noted."""
+    twins: dict[Memory, tuple[Array, Callable[[Any, Any], Any]]] = field(default_factory=dict)
+    """For a rival that is all of it or none: its own array, and what gives its content after a write there."""
     rivalries: ClassVar[int] = 0
     """How many pairs of rivals there have been."""
 
@@ -269,7 +271,7 @@ def latest(wire: Array) -> Array:
     if memory.plain and (plain := memory.plain[0]()) is not None and plain.tobytes() != memory.plain[1]:
         raise TraceError(_PLAIN_WRITE)
     for rival, changes in memory.rivals.items():
-        if rival.changes != changes:
+        if rival.changes != changes and not _catch_up(memory, rival):
             where = f" at {place(rival.last_write)}" if rival.last_write else " in this loop"
             cause = f"a branch or a loop decides whether this array is the one that is written{where}"
             raise TraceError(f"{cause}: assign a .copy() there, or write with [...] =")
@@ -287,6 +289,19 @@ def latest(wire: Array) -> Array:
     for read in filter(None, reversed(reads)):
         wire = read(wire.detached())
     return wire
+
+
+def _catch_up(memory: Memory, rival: Memory) -> bool:
+    """Takes in a write to a rival, if a flag says whether the two are one."""
+    if rival not in memory.twins or not memory.builder is rival.builder is open_builder.get():
+        return False
+    (array, choose), written = memory.twins[rival], rival.twins[memory][0]
+    memory.rivals[rival] = rival.changes
+    content = choose(latest(written).detached(), latest(array).detached())
+    _count_write(memory, content)
+    _hold(array, content)
+    memory.pending, rival.rivals[memory] = array, memory.changes
+    return True
 
 
 def _unknown_content(memory: Memory) -> Exception:

@@ -12,6 +12,7 @@ from cospan.frontend.flow.state import State, package_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.type_rules import NeedsRank, UndecidedMismatch
+from cospan.support.errors import TraceError
 
 Function = Callable[..., Any]
 
@@ -33,6 +34,11 @@ def trace_rewritten(function: Function, trace: Callable[[Function], Graph[Op]], 
             graph = trace(rewritten)
         except Exception as error:
             state.restore()
+            if isinstance(error, RecursionError):
+                cause = (
+                    "a function calls itself in a branch that depends on wires, and both branches are traced"
+                )
+                raise TraceError(f"{cause}: write a while loop") from None
             site = error.is_in(attempt.made) if isinstance(error, PlainWrite) else None
             if site is not None and site[1] not in options.promoted:
                 options.promoted.add(site[1])

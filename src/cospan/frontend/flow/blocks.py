@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from cospan.frontend import aliasing
 from cospan.frontend.aliasing import Memory, OuterWrite, PlainWrite
+from cospan.frontend.flow.lists import GROWS
 from cospan.frontend.flow.session import Block
 from cospan.frontend.flow.state import UNDEFINED, Place, State
 from cospan.frontend.flow.values import is_array
@@ -16,11 +17,6 @@ from cospan.support.errors import TraceError
 
 T = TypeVar("T")
 Function = Callable[..., Any]
-
-_GROWS = (
-    "a branch or a loop that depends on wires cannot change the length of a list or a set: "
-    "make an array first, as with np.zeros(n), and write into it"
-)
 
 
 class Surroundings:
@@ -74,12 +70,12 @@ class Surroundings:
         finally:
             self.state.restore()
 
-    def changes(self) -> dict[Place, Any]:
-        """What the block has left in the places that it changed, and that matter."""
+    def changes(self, growing: Sequence[list[Any]] = ()) -> dict[Place, Any]:
+        """What the block has left in the places that it changed, and that matter. Some lists may grow."""
         for array in self.state.written():
             raise PlainWrite(array)
-        if self.state.resized():
-            raise TraceError(_GROWS)
+        if any(all(each is not other for other in growing) for each in self.state.resized()):
+            raise TraceError(GROWS)
         return {place: place.get() for place in self.state.changed() if place not in self.dead}
 
     def leave(self, values: dict[Place, Any]) -> None:

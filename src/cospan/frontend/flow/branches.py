@@ -8,6 +8,7 @@ import numpy as np
 
 from cospan.frontend import aliasing
 from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers, stand_in
+from cospan.frontend.flow.lists import GROWS, has_rows
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
 from cospan.frontend.flow.values import (
@@ -30,6 +31,8 @@ from cospan.types.tensors import NatType, RecordType, ShapeType, Type, bool_
 
 def truth(value: Any) -> Any:
     """A Python bool, or a wire of one."""
+    if has_rows(value):
+        raise TraceError(GROWS)
     if not isinstance(value, Wire) or isinstance(value.type, RecordType | ShapeType):
         return bool(value)
     if value.type.is_generic:
@@ -160,7 +163,7 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
     around.outer.checks += results[len(pairs) + len(written) :]
     for port, content in zip(written, results[len(pairs) :]):
         aliasing.overwrite(around.held[port], content)
-    _note_sharing([pair for _, pair in pairs], results)
+    _note_sharing([pair for _, pair in pairs], results, flag)
     merged = iter(results)
     patterns = (first if first is not UNDEFINED else second for first, second in values)
     around.leave({place: rebuilt(pattern, merged) for place, pattern in zip(places, patterns)})
@@ -185,10 +188,24 @@ def _common(place: Place, pair: tuple[Any, Any], sides: list[_Side], flag: Wire)
     return joined(*types)
 
 
-def _note_sharing(pairs: list[tuple[Any, Any]], results: list[Wire]) -> None:
+def _note_sharing(pairs: list[tuple[Any, Any]], results: list[Wire], flag: Wire) -> None:
     memories = [list(map(sharers, pair)) for pair in pairs]
     for pair, (first, second), result in zip(pairs, memories, results):
         stand_in(result, pair, first | second)
+        for side, leaf in enumerate(pair):
+            is_whole = isinstance(leaf, Wire) and is_array(leaf) and aliasing.base_of(leaf) is leaf
+            if (
+                is_whole
+                and not first & second
+                and leaf.builder is result.builder
+                and leaf.type == result.type
+            ):
+
+                def chosen(new: Wire, old: Wire, side: int = side) -> Wire:
+                    return emit("where", flag, *((old, new) if side else (new, old)))
+
+                own, other = aliasing.memory_of(result), aliasing.memory_of(leaf)
+                own.twins[other], other.twins[own] = (result, chosen), (leaf, chosen)
     for (first, a), (second, b) in combinations(zip(memories, results), 2):
         if first[0] & second[0] or first[1] & second[1]:
             aliasing.entangle(aliasing.memory_of(a), aliasing.memory_of(b))

@@ -66,6 +66,12 @@ class _Flow:
             target for start, targets in self.next.items() for target in targets if target <= start
         }
         self.headers |= {start for start, own in self.blocks.items() if own[-1].opname == "FOR_ITER"}
+        self.ends = {
+            header: self.next[header][1]
+            if self.blocks[header][-1].opname == "FOR_ITER"
+            else max(start for start, targets in self.next.items() if header in targets) + 1
+            for header in self.headers
+        }
         self.loops: list[_Loop] = []
         self.budget = _MAX_BLOCKS
 
@@ -82,11 +88,13 @@ class _Flow:
         return found
 
     def _meeting(self, starts: Sequence[int], stop: int | None) -> int | None:
-        """The first block that several ways reach, and that none can go round."""
+        """The first block that several ways reach, that none can go round, and that is in no loop ahead."""
         walls = self._exits | {stop}
         ways = [self._reached([start], walls) for start in starts]
-        for block in sorted(set().union(*ways) - walls):
-            if sum(block in way for way in ways) > 1:
+        reached = set().union(*ways) - walls
+        ahead = [(header, self.ends[header]) for header in self.headers & reached]
+        for block in sorted(reached):
+            if sum(block in way for way in ways) > 1 and not any(a < block < b for a, b in ahead):
                 around = self._reached(starts, walls | {block}) - {block}
                 if stop not in around and not (around & self._reached([block], walls)) - walls:
                     return block

@@ -18,7 +18,8 @@ from cospan.frontend.aliasing import PlainWrite
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
 from cospan.frontend.flow.branches import truth
-from cospan.frontend.flow.loops import Counted, range_of
+from cospan.frontend.flow.lists import Rows, as_array, has_rows
+from cospan.frontend.flow.loops import Counted, positions_of, range_of
 from cospan.frontend.flow.session import Site, this_session
 from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
@@ -167,6 +168,7 @@ _CMATH = {
 
 _ON_WIRES: dict[Any, Function] = {
     range: range_of,
+    np.ndindex: positions_of,
     int: _int,
     float: _float,
     bool: _bool,
@@ -319,6 +321,8 @@ class _Table:
 
     def __getitem__(self, key: Any) -> Any:
         value = self.value
+        if has_rows(value):
+            return as_array(value)[key] if not isinstance(key, slice) else Rows().refuse()
         if not is_symbolic(key):
             return value[key]
         if value is np.mgrid or value is np.ogrid:
@@ -336,6 +340,8 @@ class _Table:
         return emit("as_number", item) if are_weak else item
 
     def __setitem__(self, key: Any, item: Any) -> None:
+        if has_rows(self.value):
+            Rows().refuse()
         if isinstance(self.value, np.ndarray | np.flatiter) and (is_symbolic(key) or has_wires(item)):
             raise PlainWrite(self.value if isinstance(self.value, np.ndarray) else self.value.base)
         if isinstance(key, Wire) and not isinstance(size_of(key.type), int):

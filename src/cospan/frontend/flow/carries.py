@@ -12,6 +12,7 @@ import numpy as np
 from cospan.frontend import aliasing, control
 from cospan.frontend.aliasing import Memory
 from cospan.frontend.flow.blocks import Surroundings, sharers, stand_in
+from cospan.frontend.flow.lists import GROWS, Rows
 from cospan.frontend.flow.state import UNDEFINED, Place
 from cospan.frontend.flow.values import (
     at_run_time,
@@ -56,9 +57,13 @@ class Body:
 
     Arrays that change names, as in `a, b = b, a`, carry a tag: which of the first arrays they are, if any.
     An `exact` loop refuses an array whose type changes, since its first round can be run apart.
+    One that `stacks` may append to lists, and `graph` gives those items last.
     """
 
-    def __init__(self, around: Surroundings, step: Callable[[], None], exact: bool) -> None:
+    def __init__(self, around: Surroundings, step: Callable[[], None], exact: bool, stacks: bool) -> None:
+        self._stacks = stacks
+        self._lists: list[list[Any]] = []
+        self._appended: list[Any] = []
         self._around, self._step, self._exact = around, step, exact
         self._patterns: dict[Place, Any] = {}
         self._carries: list[_Carry] = []
@@ -118,8 +123,16 @@ class Body:
                 leaves = iter([carry.before for carry in carries])
                 for place, pattern in self._patterns.items():
                     place.set(rebuilt(pattern, leaves))
+                for each in self._lists:
+                    each.append(Rows())
+                lengths = list(map(len, self._lists))
                 self._step()
-                is_settled = self._settle(around.changes(), carries)
+                grown = [each for each in around.state.resized() if type(each) is list and self._stacks]
+                if len(grown) > len(self._lists):
+                    self._lists = grown
+                    return False
+                is_settled = self._settle(around.changes(grown), carries)
+                items = self._items(lengths)
                 outputs = [conformed(carry.after, carry.type) for carry in carries] if is_settled else []
         finally:
             for memory in own:
@@ -158,8 +171,15 @@ class Body:
                 *kept,
                 *([tracer.passed()] if passed else []),
             ]
-        self.graph: Graph[Op] = tracer.finish([*outputs, *rest])
+        self.graph: Graph[Op] = tracer.finish([*outputs, *rest, *items])
         return True
+
+    def _items(self, lengths: list[int]) -> list[Wire]:
+        for each, length in zip(self._lists, lengths):
+            if len(each) != length + 1 or type(each[-2]) is not Rows or not is_leaf(each[-1]):
+                raise TraceError(GROWS)
+        self._appended = [each[-1] for each in self._lists]
+        return [emit("cast", item, dtype=as_tensor(type_of(item)).dtype) for item in self._appended]
 
     def _settle(self, changes: dict[Place, Any], carries: list[_Carry]) -> bool:
         """Notes what the block left in each carry. False if there are more, or one needs a wider type."""
@@ -225,6 +245,11 @@ class Body:
                 aliasing.refuse_outer(carry.first)
             is_whole = any(carry.after is other.before for other in self._tagged)
             self._loses_track |= carry.is_written and bool(memories & set(own)) and not is_whole
+        written = held.union(
+            *({memory, *sharers(carry.after)} for carry, memory in arrays if carry.is_written)
+        )
+        if any(self._lies_in(item) & written for item in self._appended):
+            raise TraceError("this loop appends an array to a list, and writes into it: append a .copy()")
         tagged = self._tagged
         self._drops = any(all(carry.before is not other.after for other in tagged) for carry in tagged)
 
@@ -237,7 +262,12 @@ class Body:
 
     def finish(self, results: list[Wire], has_run: bool) -> None:
         """Gives the variables and the arrays what the loop has left. `has_run` if it surely has a round."""
-        around, carries, tagged, rest = self._around, self._carries, self._tagged, iter(results)
+        around, carries, tagged, rest = (
+            self._around,
+            self._carries,
+            self._tagged,
+            iter(results[: len(self.starts)]),
+        )
         values = [next(rest) for _ in carries]
         for array, writes in zip(around.held, self._outcome.writes):
             content = next(rest)
@@ -265,6 +295,19 @@ class Body:
             for a, b in pairs:
                 if origins[carries[a]] & origins[carries[b]]:
                     aliasing.entangle(aliasing.memory_of(values[a]), aliasing.memory_of(values[b]))
+        for each, item, rows in zip(self._lists, self._appended, results[len(self.starts) :]):
+            memories = self._lies_in(item)
+            sharing = [
+                aliasing.memory_of(value) for c, value in zip(carries, values) if memories & origins[c]
+            ]
+            earlier = (
+                memory
+                for c, first in zip(carries, firsts)
+                for memory in first
+                if aliasing.memory_of(c.before) in memories
+            )
+            stand_in(rows, [], {*sharing, *earlier, *memories} - own.keys())
+            each.append(Rows(rows))
         leaves = iter(values)
         around.leave({place: rebuilt(pattern, leaves) for place, pattern in self._patterns.items()})
 

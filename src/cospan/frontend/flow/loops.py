@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function, Surroundings
 from cospan.frontend.flow.branches import both, branch, negation, require, truth
 from cospan.frontend.flow.carries import Body
+from cospan.frontend.flow.lists import as_array
 from cospan.frontend.flow.session import Block, Unsettled, this_session
 from cospan.frontend.flow.state import Place, State
 from cospan.frontend.repeating import require_repeatable
@@ -89,6 +91,16 @@ def range_of(*args: Any) -> range | Counted:
     return Counted(integer(count), lambda at: _stepped(start, step, at))
 
 
+def positions_of(*shape: Any) -> Counted:
+    """`np.ndindex`"""
+    sizes = list(map(integer, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape))
+
+    def item(at: Any) -> tuple[Any, ...]:
+        return tuple(at // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
+
+    return Counted(integer(math.prod(sizes)), item)
+
+
 def _stepped(start: Any, step: Any, at: Any) -> Any:
     moved = at if isinstance(step, int) and step == 1 else at * step
     value = moved if isinstance(start, int) and start == 0 else start + moved
@@ -96,6 +108,7 @@ def _stepped(start: Any, step: Any, at: Any) -> Any:
 
 
 def _counted(items: Any) -> Counted | None:
+    items = as_array(items)
     if isinstance(items, range):
         return Counted(len(items), lambda at: _stepped(items.start, items.step, at))
     if isinstance(items, Wire) and not isinstance(items.type, RecordType | ShapeType) and items.ndim:
@@ -254,13 +267,15 @@ def _has_layers(op: Op) -> bool:
     return op.kind == "load"
 
 
-def _body(around: Surroundings, step: Callable[[], None], exact: bool, function: Function) -> Body:
+def _body(
+    around: Surroundings, step: Callable[[], None], exact: bool, function: Function, stacks: bool = False
+) -> Body:
     with _unrolling(max(this_session().short // 4 // this_session().copies, 1)):
-        body = Body(around, step, exact)
+        body = Body(around, step, exact, stacks)
         if exact and contains(body.graph, _has_layers):
             raise TraceError("each round may make layers of its own")
         if around.state.is_opaque:
-            require_repeatable(function, body.graph, lambda: Body(around, step, exact).graph)
+            require_repeatable(function, body.graph, lambda: Body(around, step, exact, stacks).graph)
     return body
 
 
@@ -304,7 +319,7 @@ def _rolled_for(facts: Block, items: Counted, stop: Stop, block: Function, exact
 
     this_session().indices.append(name)
     try:
-        body = _body(around, step, exact, block)
+        body = _body(around, step, exact, block, stacks=stop is None and not _is_tensor(count))
     finally:
         this_session().indices.pop()
     carries, has_run = len(body.starts), held[_GO] is True and not _is_tensor(count) and (count >= 1) is True
@@ -319,7 +334,7 @@ def _rolled_for(facts: Block, items: Counted, stop: Stop, block: Function, exact
         )
         return emit_many("scan", *body.starts, positions, *captured, body=graph, carries=carries)
 
-    if not carries:
+    if not body.graph.outputs:
         results = []
     elif stop is not None:
         results = _until_stopped(body, one_round, rounds, body.position(Place(held, _GO)))

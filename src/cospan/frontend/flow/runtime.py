@@ -6,9 +6,12 @@ import sys
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.branches import assertion, both, branch, choose, either, negation, raised, truth
 from cospan.frontend.flow.calls import indexed, is_symbolic, made, on_wires, updating
+from cospan.frontend.flow.lists import Rows, as_array, has_rows
 from cospan.frontend.flow.loops import for_loop, iterating, total, while_loop
 from cospan.frontend.flow.rewriting import rewritten
 from cospan.frontend.flow.session import Block, this_session
@@ -21,14 +24,29 @@ __all__ = [
 ]  # fmt: skip
 
 
+_READ_AS_ARRAYS = ("array", "asarray", "stack", "len", "sum", "mean", "min", "max", "std", "var", "cumsum")
+
+
 def callee(function: Any) -> Any:
     """What to call in place of a function."""
     if not is_tracing():
         return function
+    if has_rows(getattr(function, "__self__", None)) and function.__name__ not in ("append", "extend"):
+        Rows().refuse()
     if (other := on_wires(function)) is None:
         return converted(function, this_session().package)
 
     def call(*args: Any, **options: Any) -> Any:
+        if args and has_rows(args[0]):
+            if (
+                getattr(function, "__name__", "") not in _READ_AS_ARRAYS
+                or options.get("axis", 0) != 0
+                or len(args) > 1
+            ):
+                Rows().refuse()
+            args = (as_array(args[0]),)
+            if function in (np.stack, np.array, np.asarray):
+                return args[0] if options.get("dtype") is None else args[0].astype(options["dtype"])
         if function in (min, max) and len(args) == 1 and hasattr(args[0], "__next__"):
             args = (list(args[0]),)
         return (other if is_symbolic((*args, *options.values())) else function)(*args, **options)

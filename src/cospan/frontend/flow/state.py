@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.frontend.classes import OUR_FOLDER
+from cospan.frontend.flow.lists import Rows
 from cospan.frontend.flow.source import RUNTIME
 from cospan.frontend.wire import Wire
 
@@ -145,7 +146,7 @@ class State:
         kind = type(value)
         if kind in _NUMBERS:
             return
-        if issubclass(kind, Wire):
+        if issubclass(kind, Wire | Rows):
             self.has_wires = True
         elif issubclass(kind, np.ndarray):
             self.arrays += [(value, value.copy("K"))] if self._copies_arrays else []

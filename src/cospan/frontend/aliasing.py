@@ -111,7 +111,7 @@ class Memory:
     rivals: dict[Memory, int] = field(default_factory=dict)
     """Memories that it may be, as a branch or a loop decides, with their `changes` when that was noted."""
     twins: dict[Memory, tuple[Array, Callable[[Any, Any], Any]]] = field(default_factory=dict)
-    """For a rival that is all of it or none: its own array, and what gives its content after a write there."""
+    """For a rival that is all of it or none: its own array, and its content after a write there."""
     rivalries: ClassVar[int] = 0
     """How many pairs of rivals there have been."""
 

@@ -13,8 +13,10 @@ from cospan.library.basics import (
     choice,
     dtype_of,
     flattened,
+    gather,
     positions,
     ranked,
+    replaced,
     reshape,
     shape_of,
     sliced,
@@ -26,7 +28,8 @@ from cospan.library.signatures import offered
 from cospan.library.subscripts import MASK_ADVICE, block_of, encoded, indexed
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Size, product, same
-from cospan.types.tensors import TensorType, bool_
+from cospan.types.ragged_shapes import has_ragged
+from cospan.types.tensors import NatType, TensorType, bool_
 
 
 @definition
@@ -65,7 +68,11 @@ def _setitem(x: Wire, value: Wire, *indices: Wire, key: tuple[Any, ...], mode: s
         return _masked_along(x, value, indices, key, mode)
     places = indexed(reshape(positions(product(shape)), shape), *indices, key=key)
     value = _fitted(value, ranked(places))
-    block = block_of(key, shape) if mode == "set" and not indices else None
+    # One element at a tensor's index is a scatter, which batches and which shares can do.
+    are_sizes = all(isinstance(index.type, NatType) for index in indices)
+    is_part = bool(ranked(places)) and not any(ranked(index) or index.type.dialects for index in indices)
+    is_block = are_sizes or (is_part and not x.type.dialects and not has_ragged(shape))
+    block = block_of(key, shape, list(indices)) if mode == "set" and is_block else None
     if block is None:
         return reshape(emit("scatter", flattened(x), places, value, mode=mode), shape)
     return _with_block(x, reshape(value, [size for _, size in block]), block, 0)
@@ -123,10 +130,13 @@ def _masked_along(x: Wire, value: Wire, indices: tuple[Wire, ...], key: tuple[An
     return _setitem(x, chosen, *others, key=wider)
 
 
-def _with_block(x: Wire, value: Wire, block: list[tuple[Size, Size]], axis: int) -> Wire:
+def _with_block(x: Wire, value: Wire, block: list[tuple[Size | Wire, Size]], axis: int) -> Wire:
     if axis == len(block):
         return value
     start, size = block[axis]
-    part = sliced(x, axis, start, size)
+    if isinstance(start, Wire):
+        part = reshape(gather(x, start, axis), replaced(ranked(x), axis, 1))
+    else:
+        part = sliced(x, axis, start, size)
     inner = _with_block(part, value, block, axis + 1)
     return inner if part is x else emit("update_slice", x, inner, start, axis=axis)

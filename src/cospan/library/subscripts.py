@@ -162,9 +162,11 @@ def _index_of(entry: Any, wires: list[Wire], length: Size) -> Size | Wire:
     return position if from_start else position + length
 
 
-def block_of(key: tuple[Any, ...], shape: tuple[Size, ...]) -> list[tuple[Size, Size]] | None:
+def block_of(
+    key: tuple[Any, ...], shape: tuple[Size, ...], wires: list[Wire]
+) -> list[tuple[Size | Wire, Size]] | None:
     """The start and the size along each axis of what a key without arrays takes, if it skips nothing."""
-    block: list[tuple[Size, Size]] = []
+    block: list[tuple[Size | Wire, Size]] = []
     for entry, length in zip([entry for _, entry in _spelled_out(key, shape) if entry is not None], shape):
         if _is_ellipsis(entry):
             block.append((0, length))
@@ -173,8 +175,8 @@ def block_of(key: tuple[Any, ...], shape: tuple[Size, ...]) -> list[tuple[Size, 
             if step != 1:
                 return None
             block.append((start, size))
-        elif isinstance(position := _index_of(entry, [], length), Wire):
-            return None
+        elif isinstance(position := _index_of(entry, wires, length), Wire):
+            block.append((gather(positions(length), position, 0), 1))
         else:
             block.append((position, 1))
     return block

@@ -30,7 +30,7 @@ _EXPORTS = {
     "api.rules": "Rule draw_equation",
     "api.functors": "Functor",
     "api.laws": "laws",
-    "api.proofs": "prove",
+    "api.proofs": "prove Proof ProofError",
     "api.optimizing": "optimize",
     "api.primitives": "primitive",
     "api.derivatives": "grad value_and_grad vjp jvp vmap vjp_halves custom_vjp custom_jvp stop_gradient",

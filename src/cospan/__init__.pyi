@@ -30,6 +30,8 @@ from cospan.api.let import Let as Let
 from cospan.api.operations import *  # noqa: F403
 from cospan.api.optimizing import optimize as optimize
 from cospan.api.primitives import primitive as primitive
+from cospan.api.proofs import Proof as Proof
+from cospan.api.proofs import ProofError as ProofError
 from cospan.api.proofs import prove as prove
 from cospan.api.rules import Rule as Rule
 from cospan.api.rules import draw_equation as draw_equation

@@ -11,6 +11,7 @@ import pytest
 
 import cospan as cs
 from cospan import Box, Copy, Discard, Id, Rule, Spider, Swap, f32
+from cospan.passes.rewriting.theories import as_theory
 
 SIZES = {"A": 2, "B": 3}
 GENERATORS = {
@@ -135,11 +136,8 @@ def test_replay_catches_a_matcher_that_copies_a_coin(monkeypatch):
     xor = Box("xor", 2, 1)
     fair = Rule(coin @ coin >> xor, coin)
     forged = cs.prove(coin >> Copy() >> xor, coin, fair, theory="cartesian")
-    forged = dataclasses.replace(forged, _setting=cs.prove(coin, coin)._setting)
-    careless = {
-        way: fair._production(way, cs.prove(f, f, theory="cartesian")._setting.theory)
-        for way in (False, True)
-    }
+    forged = dataclasses.replace(forged, theory=None)
+    careless = {way: fair._production(way, as_theory("cartesian")) for way in (False, True)}
     monkeypatch.setattr(fair, "_production", lambda way, theory: careless[way])
     with pytest.raises(cs.CospanError, match="step 1 does not follow"):
         forged.replay()

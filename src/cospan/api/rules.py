@@ -16,6 +16,7 @@ from cospan.check.naming import name_layers
 from cospan.check.parameters import initial_values, loads
 from cospan.frontend.tracing import parameter_names
 from cospan.graph.hypergraph import Graph
+from cospan.graph.matching import Production
 from cospan.graph.rewriting import rewrite_at
 from cospan.ir.objects import saturated, unsaturated
 from cospan.ir.op import Op
@@ -105,16 +106,19 @@ class Rule(RewriteRule):
 
     def reversed(self) -> Rule:
         """The same equation from right to left."""
-        return Rule(self.rhs, self.lhs, self.when, name=f"{self.name}, backwards")
+        rule = Rule(self.rhs, self.lhs, self.when, name=f"{self.name}, backwards")
+        rule._needs = self._needs
+        return rule
 
     def matches(self, diagram: Diagram, *, theory: TheoryName | None = None) -> list[Match]:
         """Every embedding of the left side in the diagram, inside its layers and loops too."""
         graph = traced(require_diagram(diagram, "matches").graph)
         types = matching.entering_types(graph, self._equation.is_conditional)
         return [
-            Match(rule, tuple(sorted(set(found.site.boxes))), found.path, found)
+            Match(rule, tuple(sorted(set(found.site.boxes))), found.path, found, production)
             for rule in instances([self], graph)
-            for found in matching.find(graph, rule._production(False, as_theory(theory)), types)
+            for production in [rule._production(False, as_theory(theory))]
+            for found in matching.find(graph, production, types)
         ]
 
     def verify(
@@ -189,6 +193,7 @@ class Match:
     boxes: tuple[int, ...]
     path: tuple[str, ...]
     _found: matching.Found = field(repr=False, compare=False)
+    _production: Production[Op] = field(repr=False, compare=False)
 
     @property
     def level(self) -> Diagram:
@@ -201,7 +206,7 @@ class Match:
 
     def _rewritten(self) -> Graph[Op]:
         graph, site = self._found.graph, self._found.site
-        result = rewrite_at(saturated(graph), self.rule._production(), site)
+        result = rewrite_at(saturated(graph), self._production, site)
         return unsaturated(result, self.rule._equation.has_labels or bool(graph.wire_labels))
 
     def draw(self, path: FilePath | None = None, **options: Unpack[EquationStyle]) -> Picture:

@@ -8,6 +8,7 @@ from typing import Any
 from cospan.api.diagram import Diagram, checked_name
 from cospan.graph import wiring
 from cospan.graph.hypergraph import Graph
+from cospan.ir.data import as_data
 from cospan.ir.objects import label_of, with_labels
 from cospan.ir.op import Op, make_op
 from cospan.ir.structure import mark_op
@@ -61,10 +62,13 @@ class Spider(Diagram):
 class Box(Diagram):
     """A generator with no meaning yet. Each side is a number of wires, or their types or names.
 
-    Rewriting never copies, merges or drops it, unless it is `deterministic`.
+    Rewriting never copies, merges or drops it, unless it is `deterministic`. Its `data` is a number or a
+    SymPy expression, whose symbols a rule binds.
     """
 
-    def __init__(self, name: str, inputs: Wires, outputs: Wires, *, deterministic: bool = False) -> None:
+    def __init__(
+        self, name: str, inputs: Wires, outputs: Wires, *, deterministic: bool = False, data: object = None
+    ) -> None:
         (reads, takes), (writes, gives) = _side(inputs), _side(outputs)
         op = make_op(
             "box",
@@ -74,8 +78,10 @@ class Box(Diagram):
             takes=takes,
             gives=gives,
             deterministic=bool(deterministic),
+            data=None if data is None else as_data(data),
         )
         super().__init__(wiring.single(op, reads, writes, caller()), name)
+        self.data = op["data"]
 
 
 def _on(make: Callable[..., Graph[Op]], *bundles: Wires) -> Graph[Op]:

@@ -326,7 +326,7 @@ def _words(item: Item, written: _Written) -> tuple[str, str, Role]:
     is_formula = op.kind in wording.SIGNS or any(constants[:operands])
     name = wording.formula(op, texts[:operands]) if is_formula else op.name
     if op.kind in ("box", "deferred"):
-        return name, "", wording.role_of(op)
+        return name, "" if op.attrs.get("data") is None else str(op["data"]), wording.role_of(op)
     is_typed = not any(map(is_generic, item.typing.outputs))
     return name, ", ".join(wording.attributes(op, texts, brief=True, typed=is_typed)), wording.role_of(op)
 

@@ -25,7 +25,9 @@ def context_of(graph: Graph[L], rule: Production[L], site: Site) -> Graph[L]:
     unused = set(range(rhs.wire_count)).difference(rhs.inputs, outputs)
     hole = without_wires(wide, unused, [Step(HOLE, reads, (*fresh.values(),))], rhs.inputs, outputs)
     renamed = dict(zip(rhs.outputs, hole.outputs))
-    site = site._replace(types=None, shares={end: renamed[wire] for end, wire in site.shares.items()})
+    site = site._replace(
+        types=None, labels=None, shares={end: renamed[wire] for end, wire in site.shares.items()}
+    )
     return rewrite_at(graph, Production(rule.name, rule.lhs, hole), site)
 
 
@@ -55,4 +57,5 @@ def certifies(
         part = without_wires(side, idle, side.boxes, inputs, [side.outputs[port] for port in gives])
         return normal(substitute(context, lambda _, box: part if box.label is HOLE else None))
 
-    return filled(rule.lhs) == normal(before) and filled(rule.rhs) == normal(after)
+    lhs, rhs = map(Graph.relabel, (rule.lhs, rule.rhs), site.labels or (rule.lhs.labels, rule.rhs.labels))
+    return filled(lhs) == normal(before) and filled(rhs) == normal(after)

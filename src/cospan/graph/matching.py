@@ -13,12 +13,15 @@ from types import MappingProxyType
 from typing import Any, Generic, NamedTuple
 
 from cospan.graph.hypergraph import Graph
-from cospan.graph.step import READ, WRITE, L
+from cospan.graph.step import READ, WRITE, L, family
 from cospan.graph.theory import CARTESIAN, Theory
 from cospan.graph.workspace import End, Workspace
 
 Admit = Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any] | None]
 """From the types of a match's inputs and outputs to those of the right side's wires, or None to decline."""
+
+Bind = Callable[[Sequence[Any]], tuple[Sequence[Any], Sequence[Any]] | None]
+"""For a rule with variables: from the labels that a match found to those of both sides, or None."""
 
 UNBOUND = -1
 
@@ -39,6 +42,8 @@ class Site(NamedTuple):
     """Whether it replaces a function by a function, inside one."""
     shares: Mapping[End, int] = MappingProxyType({})
     """Where the left side copies a result: the wire of the right side that each reader gets."""
+    labels: tuple[Sequence[Any], Sequence[Any]] | None = None
+    """Those of both sides' boxes, if the rule has variables."""
 
 
 class _Visit(NamedTuple):
@@ -53,9 +58,16 @@ class Production(Generic[L]):
     """A rule in one direction, prepared for matching."""
 
     def __init__(
-        self, name: str, lhs: Graph[L], rhs: Graph[L], admit: Admit | None = None, theory: Theory = CARTESIAN
+        self,
+        name: str,
+        lhs: Graph[L],
+        rhs: Graph[L],
+        admit: Admit | None = None,
+        theory: Theory = CARTESIAN,
+        bind: Bind | None = None,
     ) -> None:
         self.name, self.lhs, self.rhs, self.admit, self.theory = name, lhs, rhs, admit, theory
+        self.bind = bind
         self.is_function = lhs.is_function and rhs.is_function
         self.pattern = Workspace(lhs)
         self.inner = [wire for wire in range(lhs.wire_count) if wire not in {*lhs.inputs, *lhs.outputs}]
@@ -127,7 +139,7 @@ def sites(space: Workspace[L], rule: Production[L]) -> Iterator[Site]:
     if last < 0:
         found = _completions(space, rule, [], [UNBOUND] * rule.lhs.wire_count)
     else:
-        anchors = list(space.by_label.get(rule.lhs.boxes[last].label, ()))
+        anchors = list(space.by_label.get(family(rule.lhs.boxes[last].label), ()))
         found = (site for box in anchors for site in sites_at(space, rule, last, box))
     return (each for site in found for each in _sharings(space, rule, site))
 
@@ -177,7 +189,7 @@ def site_on_loops(space: Workspace[L], rule: Production[L], loops: list[int]) ->
 def _candidates(space: Workspace[L], rule: Production[L], visit: _Visit, wires: list[int]) -> Iterator[int]:
     label = rule.lhs.boxes[visit.box].label
     if visit.port is None:
-        anywhere = reversed(space.by_label.get(label, {}))
+        anywhere = reversed(space.by_label.get(family(label), {}))
         is_convex = rule.needs_convexity and not space.tangled and not rule.theory.bends
         return _alongside(space, rule, anywhere, tuple(wires)) if is_convex else anywhere
     wire = wires[rule.pattern.ports[visit.side][visit.box][visit.port]]
@@ -209,7 +221,8 @@ def _bind(
     reads, writes = space.ports[READ][box], space.ports[WRITE][box]
     if len(reads) != len(inputs) or len(writes) != len(outputs):
         return False
-    if label is not space.labels[box] and label != space.labels[box]:
+    found = space.labels[box]
+    if label is not found and (family(label) != family(found) if rule.bind else label != found):
         return False
     if box in boxes and not rule.shareable.issuperset((own, boxes.index(box))):
         return False
@@ -268,7 +281,10 @@ def _site(space: Workspace[L], rule: Production[L], boxes: list[int], wires: lis
         types = rule.admit(inputs, outputs)
         if types is None:
             return None
-    return Site(tuple(boxes), tuple(wires), kept, types, is_convex)
+    labels = rule.bind and rule.bind([space.labels[box] for box in boxes])
+    if rule.bind and labels is None:
+        return None
+    return Site(tuple(boxes), tuple(wires), kept, types, is_convex, labels=labels)
 
 
 def _is_sealed(space: Workspace[L], rule: Production[L], wires: list[int]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import UNBOUND, Production, Site, results_by_wire, site_on_loops, sites_at
-from cospan.graph.step import READ, WRITE, L
+from cospan.graph.step import READ, WRITE, L, family
 from cospan.graph.workspace import Workspace
 from cospan.support.errors import CospanError
 
@@ -35,9 +35,9 @@ def normalise(
             cause = f"rule {rule.name!r} loops: its left side has no box, so it always fits"
             raise CospanError(cause)
         for anchor in reversed(range(len(rule.lhs.boxes))):
-            anchors[rule.lhs.boxes[anchor].label].append((rule, anchor))
+            anchors[family(rule.lhs.boxes[anchor].label)].append((rule, anchor))
     scalars = [rule for rule in rules if not rule.lhs.boxes]
-    if not scalars and anchors.keys().isdisjoint(graph.labels):
+    if not scalars and anchors.keys().isdisjoint(map(family, graph.labels)):
         return graph
     limit = BASE_STEPS + STEPS_PER_BOX * len(graph.boxes) if max_steps is None else max_steps
     history = _History(limit)
@@ -81,7 +81,7 @@ def _sweep(
         box = pending.pop()
         if not space.alive[box]:
             continue
-        for rule, anchor in anchors.get(space.labels[box], ()):
+        for rule, anchor in anchors.get(family(space.labels[box]), ()):
             site = next(sites_at(space, rule, anchor, box), None)
             if site is not None:
                 history.note(rule)
@@ -125,7 +125,9 @@ def replace(space: Workspace[L], rule: Production[L], site: Site) -> list[int]:
         if wire in image and rule.rhs.wire_labels and space.wire_labels[image[wire]] is None:
             space.wire_labels[image[wire]] = rule.rhs.wire_labels[wire]
     move = image.__getitem__
-    for label, inputs, outputs, _ in rule.rhs.boxes:
+    for label, (_, inputs, outputs, _) in zip(
+        site.labels[1] if site.labels else rule.rhs.labels, rule.rhs.boxes
+    ):
         touched.append(space.add_box(label, map(move, inputs), map(move, outputs), origin))
     if not site.is_convex:
         space.tangle(image.values())

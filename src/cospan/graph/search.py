@@ -3,10 +3,17 @@
 import heapq
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count, islice
 from typing import Generic, TypeVar
 
 State = TypeVar("State", bound=Hashable)
 Move = TypeVar("Move")
+
+Offer = tuple[float, Iterator[tuple[Move, State]]]
+"""Lazy moves, after the distance that their results will have."""
+
+_PER_MOVE = 0.25
+"""A rule that fits in many places says little, so each use makes its next a little less urgent."""
 
 _Trail = dict[State, tuple[State, State, Move] | None]
 """How each state was first reached. It holds the very object that the move gave, not just an equal one."""
@@ -33,25 +40,35 @@ class Outcome(Generic[State, Move]):
 def connect(
     start: State,
     goal: State,
-    moves: Callable[[State], Iterable[tuple[Move, State]]],
-    distance: Callable[[State, State], int],
+    offers: Callable[[State, State], Iterable[Offer[Move, State]]],
     budget: int,
+    advance: Callable[[], object] = lambda: None,
 ) -> Outcome[State, Move]:
-    """Tries at most `budget` moves, first from states whose depth plus `distance` to go is least."""
+    """Best-first search with partial expansion, of at most `budget` moves.
+
+    Moves that lead away cost nothing until all better ones are tried, however many there are.
+    """
     if start == goal:
         return Outcome([], 0)
     trails: list[_Trail[State, Move]] = [{start: None}, {goal: None}]
-    frontiers = [[(distance(start, goal), 0, 0, start)], [(distance(goal, start), 0, 0, goal)]]
-    paused: dict[tuple[int, State], Iterator[tuple[Move, State]]] = {}
-    tried = 0
+    frontiers: list[list[tuple[float, int, int, State, Iterator[tuple[Move, State]]]]] = [[], []]
+    tried, ticks = 0, count()
+
+    def offer(side: int, state: State, depth: int) -> None:
+        for distance, moves in offers(state, (goal, start)[side]):
+            heapq.heappush(frontiers[side], (distance + depth, next(ticks), depth, state, moves))
+
+    offer(0, start, 1)
+    offer(1, goal, 1)
     while any(frontiers):
         side = min((side for side in (0, 1) if frontiers[side]), key=lambda side: len(trails[side]))
-        entry = cost, _, depth, state = heapq.heappop(frontiers[side])
-        remaining = paused.pop((side, state), None) or iter(moves(state))
-        for move, reached in remaining:
+        cost, tick, depth, state, moves = heapq.heappop(frontiers[side])
+        for move, reached in islice(moves, 1):
             if tried >= budget:
                 return Outcome(None, tried)
             tried += 1
+            advance()
+            heapq.heappush(frontiers[side], (cost + _PER_MOVE, tick, depth, state, moves))
             if reached in trails[side]:
                 continue
             trails[side][reached] = state, reached, move
@@ -59,12 +76,7 @@ def connect(
                 there = [Link(old, new, move, False) for old, new, move in _unwind(trails[0], reached)]
                 back = [Link(new, old, move, True) for old, new, move in _unwind(trails[1], reached)]
                 return Outcome(there[::-1] + back, tried)
-            guess = distance(reached, (goal, start)[side]) + depth + 1
-            heapq.heappush(frontiers[side], (guess, tried, depth + 1, reached))
-            if guess < cost:  # Follow a gain at once, since a large state has many moves as good as this.
-                paused[side, state] = remaining
-                heapq.heappush(frontiers[side], entry)
-                break
+            offer(side, reached, depth + 1)
     return Outcome(None, tried, exhausted=True)
 
 

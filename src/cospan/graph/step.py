@@ -53,6 +53,11 @@ class Ports(NamedTuple):
         return (wires[start:stop] for start, stop in pairwise(self.offsets.tolist()))
 
 
+def family(label: Hashable) -> Hashable:
+    """Labels of one family may match each other, if a rule has variables."""
+    return getattr(label, "family", label)
+
+
 def label_name(label: object) -> str:
     """What a message calls a box."""
     return str(getattr(label, "name", label))

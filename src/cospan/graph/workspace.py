@@ -10,7 +10,7 @@ from weakref import proxy
 
 from cospan.graph.hypergraph import Graph
 from cospan.graph.ordering import tangled_wires
-from cospan.graph.step import READ, WRITE, L, Step
+from cospan.graph.step import READ, WRITE, L, Step, family
 from cospan.support.errors import Origin
 
 End = tuple[int, int]
@@ -74,7 +74,7 @@ class Workspace(Generic[L]):
         self.labels.append(label)
         self.origins.append(origin)
         self.alive.append(True)
-        self.by_label[label][box] = None
+        self.by_label[family(label)][box] = None
         for ports, ends, wires in zip(self.ports, self.ends, (list(inputs), list(outputs))):
             ports.append(wires)
             for port, wire in enumerate(wires):
@@ -86,7 +86,7 @@ class Workspace(Generic[L]):
 
     def remove_box(self, box: int) -> None:
         self.alive[box] = False
-        del self.by_label[self.labels[box]][box]
+        del self.by_label[family(self.labels[box])][box]
         for ports, ends in zip(self.ports, self.ends):
             for port, wire in enumerate(ports[box]):
                 del ends[wire][box, port]
@@ -98,7 +98,7 @@ class Workspace(Generic[L]):
         for side in (READ, WRITE):
             for port, wire in enumerate(self.ports[side][box]):
                 if (side, wire) in self._crowds:
-                    yield self._crowds[side, wire][self.labels[box]], (box, port)
+                    yield self._crowds[side, wire][family(self.labels[box])], (box, port)
 
     def ends_for(self, side: int, wire: int, label: Hashable) -> Iterable[End]:
         """The ports on a wire that belong to boxes with this label, and perhaps a few others."""
@@ -108,8 +108,8 @@ class Workspace(Generic[L]):
         if (side, wire) not in self._crowds:
             crowds = self._crowds[side, wire] = defaultdict(dict)
             for end in ends:
-                crowds[self.labels[end[0]]][end] = None
-        return self._crowds[side, wire][label]
+                crowds[family(self.labels[end[0]])][end] = None
+        return self._crowds[side, wire][family(label)]
 
     def degree(self, wire: int) -> int:
         return len(self.ends[READ][wire]) + len(self.ends[WRITE][wire])
@@ -121,9 +121,9 @@ class Workspace(Generic[L]):
         del self.ends[side][old][end]
         self.ends[side][wire][end] = None
         if (side, old) in self._crowds:
-            del self._crowds[side, old][self.labels[box]][end]
+            del self._crowds[side, old][family(self.labels[box])][end]
         if (side, wire) in self._crowds:
-            self._crowds[side, wire][self.labels[box]][end] = None
+            self._crowds[side, wire][family(self.labels[box])][end] = None
 
     def merge(self, first: int, second: int, touched: list[int]) -> tuple[int, int]:
         """Joins two wires by moving the ports of the less used. Returns the wire kept and the wire gone."""

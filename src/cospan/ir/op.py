@@ -166,6 +166,11 @@ class Op:
             return str(self.attrs.get("name") or self.attrs.get("path") or self.kind)
         return self.operation.title
 
+    @cached_property
+    def family(self) -> Op:
+        """What it has in common with the boxes that differ from it in their data alone."""
+        return self.replace(data=0) if self.kind == "box" and self["data"] is not None else self
+
     def has(self, traits: int) -> bool:
         """Whether it has any of these traits."""
         return self.traits & traits != 0

@@ -47,7 +47,9 @@ LOAD = declare(
 """A parameter. `init` is ("uniform", bound), ("normal", deviation) or ("constant", value)."""
 
 BOX = declare(
-    Operation("box", defaults={"name": REQUIRED, "takes": None, "gives": None, "deterministic": False})
+    Operation(
+        "box", defaults={"name": REQUIRED, "takes": None, "gives": None, "deterministic": False, "data": None}
+    )
 )
 """A free generator, with the types of its wires if it has any."""
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from cospan.frontend.text.versions import VERSION, kind_of, name_of
 from cospan.graph.hypergraph import Graph
+from cospan.ir.data import as_data, restored, stored
 from cospan.ir.op import REQUIRED, Op, Operation, Primitive, make_op, registry
 from cospan.support.errors import FormatError, suggestion
 from cospan.types.tensors import TensorType, Type
@@ -54,7 +55,7 @@ _FORMS: dict[str, dict[str, _Form]] = {
 def written_attrs(op: Op) -> dict[str, Any]:
     """The attributes that differ from their defaults, in the order of their declaration."""
     return {
-        name: op[name]
+        name: stored(op[name]) if (op.kind, name) == ("box", "data") else op[name]
         for name, default in op.operation.defaults.items()
         if name in op.attrs and (default is REQUIRED or op.replace(**{name: default}) != op)
     }
@@ -87,6 +88,8 @@ def read_label(kind: str, inputs: int, outputs: int, attrs: dict[str, Any]) -> O
     """The label of a box with so many wires. Raises a CospanError for one that cannot be made."""
     operation = registry[kind]
     _require_forms(operation, attrs)
+    if kind == "box" and attrs.get("data") is not None:
+        attrs = attrs | {"data": as_data(restored(attrs["data"]))}
     op = make_op(operation, inputs, outputs, **attrs)
     gives = _results(op)
     if gives != outputs:

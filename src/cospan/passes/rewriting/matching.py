@@ -86,8 +86,8 @@ class _Rewriter:
         raise CospanError(f"the rules loop: {names} still fired {MAX_NESTING} boxes deep")
 
     def flat(self, graph: Graph[Op], types: Types | None) -> Graph[Op]:
-        labels = set(distinct_ops(graph))
-        if not any(labels.issuperset(rule.lhs.labels) for rule in self.rules):
+        labels = {op.family for op in distinct_ops(graph)}
+        if not any(labels.issuperset(op.family for op in rule.lhs.labels) for rule in self.rules):
             return graph
         wire_types = None if types is None else survey(graph, types).types
         result = normalise(saturated(graph), self.rules, wire_types, self.max_steps)

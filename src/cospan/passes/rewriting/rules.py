@@ -13,7 +13,8 @@ from cospan.passes.rewriting import matching
 from cospan.passes.rewriting.deferred import change_all
 from cospan.passes.rewriting.equations import Equation
 from cospan.passes.rewriting.nested import Types, see_through
-from cospan.passes.rewriting.theories import DECLARED, TheoryName, as_theory
+from cospan.passes.rewriting.symbols import bind, has_symbols
+from cospan.passes.rewriting.theories import DECLARED, TheoryName, as_theory, implies
 from cospan.support.errors import CheckError
 from cospan.support.settings import whole
 
@@ -21,6 +22,8 @@ from cospan.support.settings import whole
 class RewriteRule:
     """A named equation, as a production in either direction. `cs.Rule` makes one from diagrams."""
 
+    _needs: Theory | None = None
+    """The theory in which it was proved, if it is a lemma."""
     _is_structural = False
     """Whether it stands for a step that the theory makes, which is checked by normal forms alone."""
 
@@ -30,6 +33,10 @@ class RewriteRule:
 
     def _production(self, backward: bool = False, theory: Theory = DECLARED) -> Production[Op]:
         if (key := (backward, theory)) not in self._productions:
+            if self._needs and not implies(theory, self._needs):
+                raise CheckError(
+                    f"the lemma {self.name!r} was proved in a theory that assumes more: pass theory="
+                )
             lhs, rhs = self._equation.opened[:: -1 if backward else 1]
             # The matcher compares names, and the types of loops. The equation admits the other types.
             loose = {
@@ -39,7 +46,12 @@ class RewriteRule:
             }
             admit = partial(self._equation.admit, 0 if backward else 1)
             self._productions[key] = Production(
-                self.name, with_labels(lhs, loose), saturated(rhs), admit, theory
+                self.name,
+                with_labels(lhs, loose),
+                saturated(rhs),
+                admit,
+                theory,
+                partial(bind, lhs, rhs) if has_symbols(lhs) else None,
             )
         return self._productions[key]
 
@@ -55,7 +67,10 @@ def as_rules(given: Iterable[Any], kind: type[R]) -> list[R]:
     """Rules, given one by one or in collections."""
     rules: list[R] = []
     for part in given:
-        rules += part if isinstance(part, Iterable) and not isinstance(part, str) else [part]
+        is_many = isinstance(part, Iterable) and not isinstance(part, str) and not hasattr(part, "as_rule")
+        rules += [
+            each.as_rule() if hasattr(each, "as_rule") else each for each in (part if is_many else [part])
+        ]
     for rule in rules:
         if not isinstance(rule, kind):
             raise CheckError(f"expected a cs.Rule(lhs, rhs), but got {rule!r:.80}")

@@ -1,19 +1,22 @@
 """The steps of a proof: which can be taken from a graph, and whether a given one follows."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import NamedTuple
 
+from cospan.check.parameters import loads_of
 from cospan.graph.certificates import certifies
 from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import Production, Site, sites
 from cospan.graph.rewriting import rewrite_at
+from cospan.graph.search import Offer, Outcome, connect
 from cospan.graph.theory import Theory
 from cospan.graph.workspace import Workspace
 from cospan.ir.objects import saturated, unsaturated, with_boundary
-from cospan.ir.op import Op
+from cospan.ir.op import Op, distinct_ops
 from cospan.passes.rewriting.equations import listed
 from cospan.passes.rewriting.matching import bodies
 from cospan.passes.rewriting.nested import Types, declared_types, declares_types, see_through, survey
@@ -21,6 +24,7 @@ from cospan.passes.rewriting.rules import RewriteRule
 from cospan.passes.rewriting.theories import DECLARED, TheoryName, as_theory, normal_form
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
+from cospan.support.progress import progress_bar
 from cospan.types.patterns import Clash, match
 from cospan.types.tensors import UNKNOWN
 
@@ -86,25 +90,89 @@ def census(graph: Graph[Op]) -> Counter[str]:
     return sum(inside, Counter(op.name for op in graph.labels))
 
 
-def distance(state: Graph[Op], target: Graph[Op]) -> int:
-    """A guess that favours boxes like the target's, and few of them, since rules can add without end."""
-    own, wanted = census(state), census(target)
-    return 2 * own.total() + (own - wanted).total() + (wanted - own).total()
+def definitions(graph: Graph[Op], names: Collection[str | None]) -> Iterator[Op]:
+    """The outermost boxes of these names, or of any if none is given, whose paths no parameter needs."""
+    for op in distinct_ops(graph):
+        if op.kind == "call" and op["name"] and (not names or op["name"] in names) and not loads_of(op):
+            yield op
+        else:
+            for body in op.graphs.values():
+                yield from definitions(body, names)
 
 
-def neighbours(
-    graph: Graph[Op], rules: Sequence[Directed], setting: Setting
-) -> Iterator[tuple[Move, Graph[Op]]]:
-    """Every graph that is one step away."""
-    yield from rewrites(graph, rules, setting, setting.types)
-    if (normal := normal_form(graph, setting.theory)) is not graph:
-        yield Move(None, False, (), ()), normal
+class Offers:
+    """The steps from a graph, by rule. The boxes of its sides tell where a rule leads, with no matching."""
+
+    def __init__(self, rules: Sequence[Directed], setting: Setting) -> None:
+        self.rules, self.setting = rules, setting
+        self.sides = [[*map(census, rule._equation.opened[:: -1 if back else 1])] for rule, back in rules]
+        self.known: dict[Hashable, list[tuple[int, Directed]]] = {}
+        self.defined: dict[str, Counter[str]] = {}
+        """A box that a rule defines counts as its definition, so that unfolding it is not a step away."""
+        for old, new in self.sides:
+            if old.total() == 1 < new.total() and old.keys().isdisjoint(body := self.unfolded(new)):
+                self.defined.setdefault(next(iter(old)), body)
+
+    def unfolded(self, boxes: Counter[str]) -> Counter[str]:
+        found = Counter[str]()
+        for name, count in boxes.items():
+            found.update({part: count * n for part, n in self.defined.get(name, {name: 1}).items()})
+        return found
+
+    def distance(self, boxes: Counter[str], target: Graph[Op]) -> int:
+        """A guess that favours boxes like the target's, and few of them, since rules can add without end."""
+        own, wanted = self.unfolded(boxes), self.unfolded(census(target))
+        return 2 * own.total() + (own - wanted).total() + (wanted - own).total()
+
+    def __call__(self, graph: Graph[Op], target: Graph[Op]) -> Iterator[Offer[Move, Graph[Op]]]:
+        own, setting = census(graph), self.setting
+        if (key := (id(target), frozenset(own.items()))) not in self.known:
+            self.known[key] = [
+                (self.distance(own - old + new, target), rule)
+                for rule, (old, new) in zip(self.rules, self.sides)
+                if old.keys() <= own.keys() or type(rule[0])._instances is not RewriteRule._instances
+            ]
+        for distance, rule in self.known[key]:
+            yield distance, rewrites(graph, [rule], setting, setting.types)
+        if (normal := normal_form(graph, setting.theory)) is not graph:
+            yield self.distance(census(normal), target), iter([(Move(None, False, (), ()), normal)])
+
+
+class _Lemmas(Offers):
+    """For a proof that must grow before it shrinks. It stays near the rules as they are written, and never
+    makes boxes from a bare wire, which is what most choices are."""
+
+    def __init__(self, rules: Sequence[Directed], setting: Setting) -> None:
+        super().__init__([(rule, back) for rule, back in rules if rule._equation.opened[back].boxes], setting)
+
+    def distance(self, boxes: Counter[str], target: Graph[Op]) -> int:
+        return boxes.total()
+
+
+def search(
+    start: Graph[Op], goal: Graph[Op], rules: Sequence[Directed], setting: Setting, budget: int
+) -> Outcome[Graph[Op], Move]:
+    """Two guides each get a short try, since either finds at once what the other never would."""
+    guided, short, tried = Offers(rules, setting), budget // 20, 0
+    with progress_bar("searching for a proof", budget) as bar:
+        for offers, share in (guided, short), (_Lemmas(rules, setting), 3 * short), (guided, budget):
+            outcome = connect(start, goal, offers, min(share, budget - tried), bar.advance)
+            tried += outcome.tried
+            if outcome.chain is not None or (outcome.exhausted and offers is guided):
+                break
+    return replace(outcome, tried=tried)
+
+
+@lru_cache(64)
+def _space(identity: int, graph: Graph[Op], types: Types | None) -> Workspace[Op]:
+    """Shared by the rules that are tried on one graph. Equal graphs number their boxes differently."""
+    return Workspace(saturated(graph), None if types is None else survey(graph, types).types)
 
 
 def _matches(
     graph: Graph[Op], rules: Sequence[Directed], theory: Theory, types: Types | None
 ) -> Iterator[tuple[Directed, Production[Op], Site]]:
-    space = Workspace(saturated(graph), None if types is None else survey(graph, types).types)
+    space = _space(id(graph), graph, types)
     for rule, backward in rules:
         for each in rule._instances(graph):
             production = each._production(backward, theory)

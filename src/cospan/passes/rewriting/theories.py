@@ -49,6 +49,21 @@ def as_theory(name: TheoryName | None) -> Theory:
     return _THEORIES[name]
 
 
+def implies(theory: Theory, other: Theory) -> bool:
+    """Whether all that is proved in the other holds in this one."""
+    line = [_THEORIES[name] for name in ("symmetric", None, "markov", "cartesian")]
+    if theory.bends:
+        return other.bends or other in line[:2]
+    return other in line[: line.index(theory) + 1]
+
+
+def stronger(first: TheoryName | None, second: TheoryName | None) -> TheoryName | None:
+    for own, other in ((first, second), (second, first)):
+        if implies(as_theory(own), as_theory(other)):
+            return own
+    raise CheckError(f"no one theory holds both a {first} proof and a {second} one")
+
+
 @memoized
 def normal_form(graph: Graph[Op], theory: Theory) -> Graph[Op]:
     """The graph reduced at every depth; itself, if it is so already."""

@@ -404,6 +404,6 @@ def test_a_long_search_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     cs.prove(f, g, cs.Rule(f, f >> f), budget=20)
     assert not capsys.readouterr().err
-    monkeypatch.setattr("cospan.api.proofs.progress_bar", partial(progress_bar, delay=0))
+    monkeypatch.setattr("cospan.passes.rewriting.steps.progress_bar", partial(progress_bar, delay=0))
     cs.prove(f, g, cs.Rule(f, f >> f), budget=20)
     assert "searching for a proof" in capsys.readouterr().err

@@ -17,7 +17,7 @@ def as_data(value: Any) -> Any:
     """In normal form, so that equal numbers make equal boxes: an int if it is whole, and Python's own."""
     sympy = sys.modules.get("sympy")
     if isinstance(value, numbers.Rational) and value.denominator == 1:
-        return int(value)
+        return int(value.numerator)
     if sympy and isinstance(value, sympy.Expr) and not value.is_Float:
         if value.is_number and value.has(sympy.Float):
             return as_data(complex(value))
@@ -25,9 +25,9 @@ def as_data(value: Any) -> Any:
             {x: sympy.Integer(x) for x in value.atoms(sympy.Float) if float(x).is_integer()}
         )
     if isinstance(value, numbers.Rational):
-        import sympy
+        from sympy import Rational
 
-        return sympy.Rational(value.numerator, value.denominator)
+        return Rational(value.numerator, value.denominator)
     if not isinstance(value, numbers.Number):
         raise CheckError(f"a box's data is a number or a SymPy expression, not {value!r:.80}")
     number = complex(value)  # type: ignore[call-overload]

@@ -33,7 +33,8 @@ _EXPORTS = {
     "api.proofs": "prove Proof ProofError",
     "api.optimizing": "optimize",
     "api.primitives": "primitive",
-    "api.derivatives": "grad value_and_grad vjp jvp vmap vjp_halves custom_vjp custom_jvp stop_gradient",
+    "api.derivatives": "grad value_and_grad vjp jvp vmap vjp_halves custom_vjp custom_jvp stop_gradient "
+    "checkpoint",
     "interop.torch_module": "to_torch",
     "interop.jax_function": "to_jax",
     "interop.python": "to_python",

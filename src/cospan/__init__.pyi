@@ -12,6 +12,7 @@ from cospan.api.compiling import thread_count as thread_count
 from cospan.api.control import cond as cond
 from cospan.api.control import scan as scan
 from cospan.api.control import while_loop as while_loop
+from cospan.api.derivatives import checkpoint as checkpoint
 from cospan.api.derivatives import custom_jvp as custom_jvp
 from cospan.api.derivatives import custom_vjp as custom_vjp
 from cospan.api.derivatives import grad as grad

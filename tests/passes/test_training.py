@@ -109,6 +109,20 @@ def test_fit_resumes_exactly_and_leaves_frozen_statistics(tmp_path):
     assert all(np.array_equal(new[path], params[path]) == path.startswith("block") for path in params)
 
 
+def test_the_count_of_batches_may_be_left_out():
+    loss, data = network() @ Id() >> nn.mse_loss, (rng.normal(size=(6, 4)), rng.normal(size=(6, 2)))
+    whole, optimizer = loss.init(), optim.SGD(0.1)
+    fewer = {path: x for path, x in whole.items() if "num_batches" not in path}
+    assert loss(*data, params=fewer) == loss.open_params()(fewer, *data) == loss(*data, params=whole)
+    wanted, got = (
+        optim.training_step(loss, optimizer)(p, optimizer.init(p), *data)[0] for p in (whole, fewer)
+    )
+    assert got.keys() == fewer.keys()
+    assert all(np.array_equal(got[path], wanted[path]) for path in got)
+    with pytest.raises(cs.CheckError, match="num_batches_tracked"):
+        nn.BatchNorm1d(4, momentum=None, name="block.bn")(data[0], params=fewer)
+
+
 def test_each_step_has_its_own_masks():
     loss = nn.Linear(400, 400, dtype=f64) >> nn.Dropout(0.5) >> cs.sum
     params, step = loss.init(), optim.training_step(loss, optim.SGD(0.0))

@@ -13,6 +13,7 @@ from cospan.frontend.wire import attribute
 from cospan.ir.op import make_op
 from cospan.ir.type_rules import Mismatch
 from cospan.passes.batching.box import axes_problem, in_axes_problem, row_types
+from cospan.passes.derivatives.checkpoint import CHECKPOINT
 from cospan.passes.derivatives.custom import rule_wires
 from cospan.passes.derivatives.variables import wrt_problem
 from cospan.support.errors import CheckError, caller
@@ -123,6 +124,19 @@ def vjp_halves(f: Differentiable, wrt: Wrt | None = None, *, frozen: Paths = ())
         _box("vjp_forward", body, body.inputs, body=body.graph, **options),
         _box("vjp_backward", body, 1 + body.outputs, of=body.graph, **options),
     )
+
+
+def checkpoint(f: Differentiable) -> Diagram:
+    """`f`, of which a gradient keeps only the inputs. The backward pass runs `f` again for the rest.
+
+    >>> import numpy as np, cospan as cs
+    >>> cs.grad(cs.checkpoint(lambda x: (x * x).sum()))(np.array([1.0, 2.0]))
+    array([2., 4.])
+    """
+    if holds_wires(f):
+        return Closure(f, tuple, lambda body, own: checkpoint(body))
+    body = as_diagram(f, "checkpoint")
+    return boxed(make_op(CHECKPOINT, body.inputs, body=body.graph), body.name, caller())
 
 
 def _with_rule(kind: str, f: Differentiable, rule: Differentiable, layout: str) -> Diagram:

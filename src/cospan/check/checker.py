@@ -19,7 +19,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.attributes import free_dims, relabelled, resolve, with_sizes
 from cospan.ir.evaluate import evaluate
-from cospan.ir.op import Constant, Macro, Op, Operand, Primitive
+from cospan.ir.op import Constant, Macro, Op, Operand, Primitive, make_op
 from cospan.ir.structure import BODIES, joined_path
 from cospan.ir.type_rules import BoundsMismatch, Mismatch, NeedsRank, Use, refutation
 from cospan.support.caches import BoundedCache
@@ -163,9 +163,15 @@ class Checker:
         return Typing(normal, outputs, use.operands, (), use.conditions, ones=use.ones, indexed=use.indexed)
 
     def _load(self, op: Op) -> Typing:
+        if op.attrs.get("optional") and op["type"] and self.is_missing(op["path"]):
+            return self.typing(make_op("zeros", shape=op["type"].shape, dtype=op["type"].dtype), ())
         if not self.trusts_loads or op["type"] is None:
             op = op.replace(type=load_type(op, self.root, self.here, self.prefix))
         return Typing(op, (op["type"],), params={} if self.draft else {op["path"]: op})
+
+    def is_missing(self, path: str) -> bool:
+        tree = self.root if path.startswith("/") else self.here
+        return not self.trusts_loads and tree is not None and tree.under(path.removeprefix("/")).value is None
 
     @contextmanager
     def under(self, prefix: str | None) -> Iterator[None]:

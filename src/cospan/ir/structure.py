@@ -41,10 +41,13 @@ LOAD = declare(
         "load",
         0,
         traits=Trait.SOURCE | Trait.FLAT,
-        defaults={"path": REQUIRED, "type": None, "init": None, "any_float": False},
+        defaults={"path": REQUIRED, "type": None, "init": None, "any_float": False, "optional": False},
     )
 )
-"""A parameter. `init` is ("uniform", bound), ("normal", deviation) or ("constant", value)."""
+"""A parameter. `init` is ("uniform", bound), ("normal", deviation) or ("constant", value).
+
+One that is `optional` is zeros where the parameters lack it.
+"""
 
 BOX = declare(
     Operation(

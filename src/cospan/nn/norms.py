@@ -117,7 +117,14 @@ class _BatchNorm(Layer):
                 return emit("batch_norm", x, *emit_many("batch_moments", x), weight, bias, eps=eps)
             mean = parameter("running_mean", dtype, shape, ZEROS)
             variance = parameter("running_var", dtype, shape, ONES)
-            batches = emit("load", path="num_batches_tracked", type=i64[()], init=("constant", 0))
+            # As in PyTorch, a checkpoint may lack the count, which only a plain average needs.
+            batches = emit(
+                "load",
+                path="num_batches_tracked",
+                type=i64[()],
+                init=("constant", 0),
+                optional=momentum is not None,
+            )
             return emit(
                 "running_batch_norm", x, mean, variance, weight, bias, batches, eps=eps, momentum=momentum
             )

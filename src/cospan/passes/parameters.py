@@ -18,6 +18,9 @@ from cospan.ir.structure import BODIES
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.types.tensors import RecordType, TensorType, Type
 
+_WIDENED = BODIES | {"checkpoint": ("body",)}
+"""The boxes that stay, with more inputs. Any other that has parameters is opened."""
+
 
 class _Opener:
     """Writes a checked graph again, with each definition taking its parameters as its last inputs."""
@@ -34,10 +37,12 @@ class _Opener:
             if typing.params and box.label.kind == "call":
                 args = list(map(_as_declared, args, typing.inner[0].inputs))
             if not typing.params:
-                results = current().add(box.label, args, box.origin)
+                results = current().add(
+                    typing.op if box.label.kind == "load" else box.label, args, box.origin
+                )
             elif box.label.kind == "load":
                 results = [param(box.label["path"])]
-            elif box.label.kind in BODIES:
+            elif box.label.kind in _WIDENED:
                 own = {condition for body in typing.inner for condition in body.conditions}
                 for condition in typing.conditions:
                     if condition not in own:
@@ -51,7 +56,9 @@ class _Opener:
     def widened(self, typing: Typing) -> Op:
         op = typing.op
         params = {path: load["type"] for body in typing.inner for path, load in body.params.items()}
-        attrs: dict[str, Any] = {n: self.body(body, params) for n, body in zip(BODIES[op.kind], typing.inner)}
+        attrs: dict[str, Any] = {
+            n: self.body(body, params) for n, body in zip(_WIDENED[op.kind], typing.inner)
+        }
         if op.kind == "call":
             # The body was checked in the dims of the diagram around it, so it declares none of its own.
             attrs |= {"prefix": None, "results": None, "declared": None}

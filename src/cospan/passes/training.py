@@ -7,6 +7,7 @@ from typing import Any
 
 from cospan.check.check import check_body, has_deferred
 from cospan.check.naming import name_layers
+from cospan.check.parameters import loads
 from cospan.check.paths import is_under
 from cospan.frontend.building import GraphBuilder
 from cospan.frontend.tracing import trace_graph
@@ -112,7 +113,7 @@ class _Threading(GraphBuilder):
             return self.batch_norm(op, args)
         if op.kind in ("scan", "while_loop"):
             return self.loop(op, args)
-        if op.kind in BODIES:
+        if op.kind in BODIES or op.kind == "checkpoint":
             return self.call(op, args)
         if op.kind == "vmap" or op.kind in _DERIVATIVES:
             return self.transformed(op, args)
@@ -156,8 +157,10 @@ class _Threading(GraphBuilder):
         return self.between(inputs, self.outputs if is_test else [*carried, *self.outputs])
 
     def call(self, op: Op, args: list[int]) -> list[int]:
-        operands, prefix = args[op.inputs - len(op[BODIES[op.kind][0]].inputs) :], op.attrs.get("prefix")
-        bodies = {name: self.inside(op[name], operands, prefix) for name in BODIES[op.kind]}
+        bodies = {
+            name: self.inside(graph, args[op.inputs - len(graph.inputs) :], op.attrs.get("prefix"))
+            for name, graph in op.graphs.items()
+        }
         paths = list({path: None for body in bodies.values() for path in body.types})
         attrs: dict[str, Any] = op.attrs | {name: body.finish(paths) for name, body in bodies.items()}
         for name, more in (("declared", 1 + len(paths)), ("results", len(paths))):
@@ -228,6 +231,8 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
 
     def trained(*wires: Wire) -> list[Wire]:
         given = by_path(wires[-1]) if paths else {}
+        absent = {path for path, load in loads(body).items() if load.attrs.get("optional")} - given.keys()
+        given |= {path: emit("cast", 0, dtype=i64) for path in absent}
         for path in paths:
             if path not in given:
                 cause = f"needs the statistic {path!r}, which is missing{suggestion(path, given)}"
@@ -237,7 +242,10 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
             [*wires[:count], emit("fold_seed", wires[count], 0), *(given[path] for path in paths)],
         )
         split = len(body.outputs)
-        return [*results[:split], lift(dict(zip(paths, results[split:])))]
+        return [
+            *results[:split],
+            lift({path: x for path, x in zip(paths, results[split:]) if path not in absent}),
+        ]
 
     return trace_graph(trained, types, definition=True)
 

@@ -45,6 +45,7 @@ _FORMS: dict[str, dict[str, _Form]] = {
         "type": (lambda value: isinstance(value, TensorType), "a tensor type"),
         "init": (_is_init, 'a pair such as ("normal", 0.02)'),
         "any_float": _FLAG,
+        "optional": _FLAG,
     },
     "box": {"name": _NAME, "takes": _TYPES, "gives": _TYPES, "deterministic": _FLAG},
     "scan": {"reverse": _FLAG},

@@ -9,11 +9,11 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
-from cospan.ir.structure import call_op
 from cospan.ir.traits import Trait
 from cospan.library.basics import cast, moved, peak, where
 from cospan.passes.batching.rules import Batch, aligned, batched, can_batch, stacked
 from cospan.passes.derivatives.activity import around_loop, flags_of
+from cospan.passes.derivatives.checkpoint import box_like
 from cospan.passes.derivatives.custom import CUSTOM, rule_graph
 from cospan.passes.derivatives.halves import pruned
 from cospan.passes.derivatives.nodes import (
@@ -99,7 +99,7 @@ def _batched(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Seq
         if result is not None:
             return [cast(result, node.types[0].dtype)]
     body = node.bodies[0]
-    return current().add(call_op(_graph(body, mapped, size, _reached(body, mapped)), name=node.op.name), args)
+    return current().add(box_like(node.op, _graph(body, mapped, size, _reached(body, mapped))), args)
 
 
 def _row_by_row(node: Node, args: Sequence[Wire], mapped: Flags) -> Sequence[Wire]:

@@ -10,7 +10,7 @@ from cospan.support.caches import memoized
 
 _MASKS = frozenset(
     (
-        *("call", "select", "fmax", "fmin", "nan_to_num", "mean", "var", "std"),
+        *("call", "checkpoint", "select", "fmax", "fmin", "nan_to_num", "mean", "var", "std"),
         *("nansum", "nanprod", "nanmean", "nanvar", "nanstd", "nanmax", "nanmin", "nancumsum", "nancumprod"),
     )
 )

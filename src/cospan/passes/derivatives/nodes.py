@@ -14,11 +14,12 @@ from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.rules import Derivative
-from cospan.ir.structure import BODIES, call_op
+from cospan.ir.structure import BODIES
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import cast, dtype_of, widened, working
 from cospan.passes.decompose import Supports, decompose
+from cospan.passes.derivatives.checkpoint import box_like
 from cospan.passes.derivatives.custom import CUSTOM, rule_graph
 from cospan.passes.derivatives.rules import RULES, Context, Flags, Tangents, derivative_of, is_real
 from cospan.support.caches import memoized
@@ -123,7 +124,7 @@ def emit_again(node: Node, args: Sequence[Wire]) -> list[Wire]:
     elif op.has(Trait.CONTROL):
         op = op.replace(**dict(zip(BODIES[kind], graphs)))
     else:
-        op = call_op(graphs[0], name=op.name)
+        op = box_like(op, graphs[0])
     return current().add(op, args, node.origin)
 
 

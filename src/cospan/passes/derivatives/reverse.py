@@ -13,6 +13,7 @@ from cospan.ir.program import Node, Program
 from cospan.ir.structure import call_op
 from cospan.library.basics import cast, dtype_of, moved, positions, shape_of, widened
 from cospan.passes.derivatives.activity import active_in_body, flags_of, loop_activity, maskable, maskable_in
+from cospan.passes.derivatives.checkpoint import CHECKPOINT, pulled_anew
 from cospan.passes.derivatives.custom import CUSTOM, apply_rule
 from cospan.passes.derivatives.halves import Halves, Pullback, pruned, split
 from cospan.passes.derivatives.nodes import (
@@ -204,18 +205,24 @@ def _definition(
     node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags, masked: bool, tables: tuple[int, ...]
 ) -> Recorded:
     """One box forwards, which gives its residuals as well, and one box backwards."""
+    recomputes = node.op.operation is CHECKPOINT
     if is_transparent(node):
         (body,) = node.bodies
         halves = halves_of(body, inputs, outputs, maskable_in(node, body, masked), tables=tables)
-        results = current().add(call_op(halves.forward, name=node.op.name), args)
+        forward = call_op(halves.forward, name=node.op.name)
+        results = emit_again(node, args) if recomputes else current().add(forward, args)
     else:
         halves = _ruled_halves(node, inputs, outputs)
         results = emit_again(node, args)
     known = [*args, *results]
 
     def pullback(cotangents: Tangents) -> Terms:
-        operands = [*(known[place] for place in halves.needs), *filled(cotangents, node.types, outputs)]
-        pulled = current().add(call_op(halves.backward, name=f"d_{node.op.name}"), operands)
+        arriving = filled(cotangents, node.types, outputs)
+        if recomputes:
+            pulled = pulled_anew(halves, args, arriving)
+        else:
+            operands = [*(known[place] for place in halves.needs), *arriving]
+            pulled = current().add(call_op(halves.backward, name=f"d_{node.op.name}"), operands)
         return [*enumerate(spread(pulled, halves.gives)), *halves.scattered(pulled)]
 
     return results[: len(node.outputs)], pullback

@@ -79,7 +79,7 @@ def _own_results(place: Place) -> int:
 
 def _require_reachable(place: Place, verb: str) -> None:
     for level, index in place.trail[:-1]:
-        if (op := level.graph.labels[index]).kind not in ("call", "scan"):
+        if (op := level.graph.labels[index]).kind not in ("call", "scan", "checkpoint"):
             hint = f"{verb} the diagram that {op.name} is given, and pass the values through it"
             raise CheckError(f"cannot {verb} {place.path!r}, which is inside {op.name}: {hint}")
 

@@ -202,8 +202,9 @@ class _TransformerLayer(_Masked):
             blocks: list[Callable[[Wire], Wire]] = [
                 partial(attend, *pair) for pair in zip(attentions, self._INPUTS)
             ]
+            blocks.append(feed_forward)
             x: Wire = given[self._INPUTS[0]]
-            for block, norm, drop in zip([*blocks, feed_forward], norms, dropouts):
+            for block, norm, drop in zip(blocks, norms, dropouts):
                 x = x + drop(block(norm(x))) if flag("norm_first", norm_first) else norm(x + drop(block(x)))
             return x
 

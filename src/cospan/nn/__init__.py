@@ -1,5 +1,7 @@
 """Layers, activations and losses. Each is a diagram."""
 
+from typing import TYPE_CHECKING
+
 from cospan import (
     attention,
     dropout,
@@ -14,7 +16,6 @@ from cospan import (
     softplus,
     tanh,
 )
-from cospan.nn.adapters import load_lora, lora, merge_lora, save_lora
 from cospan.nn.layer import Layer, parameter
 from cospan.nn.layers import (
     Attention,
@@ -60,6 +61,19 @@ from cospan.nn.windows import (
     MaxPool3d,
     Upsample,
 )
+
+if TYPE_CHECKING:
+    from cospan.nn.adapters import load_lora, lora, merge_lora, save_lora
+else:
+
+    def __getattr__(name: str) -> object:
+        """Adapters load on first use, since they bring the editing passes and the file format with them."""
+        if name not in __all__:
+            raise AttributeError(f"cospan.nn has no {name!r}")
+        from cospan.nn import adapters
+
+        return getattr(adapters, name)
+
 
 __all__ = [
     "GRU",

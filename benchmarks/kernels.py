@@ -1,4 +1,4 @@
-"""Thirty kernels in plain NumPy, as scientists write them. Each comes with its arguments at any scale."""
+"""Kernels in plain NumPy, as scientists write them. Each comes with its arguments at any scale."""
 
 import math
 

@@ -21,6 +21,7 @@ from cospan.check.arguments import converted, param_type_of, type_of
 from cospan.check.checked import Checked
 from cospan.check.lower import Keep, Watch, lower
 from cospan.check.parameters import flatten
+from cospan.check.unbinding import unrolled
 from cospan.dialects.dialect import Dialect, Lower, Source
 from cospan.dialects.fixed import FIXED
 from cospan.dialects.ragged import RAGGED
@@ -116,6 +117,7 @@ def _lowering(target: Backend[object], dialects: Sequence[Dialect]) -> Lower:
     def plain(source: Source) -> Program:
         program = opened(source.checked, target.keeps)
         if dialects or not target.binds_sizes:
+            program = unrolled(program)
             refuse_bound_sizes(program, f"a {dialects[0].name} diagram" if dialects else target.name)
         return _decomposed(program, target)
 

@@ -76,6 +76,19 @@ def test_sizes_that_broadcast_or_that_python_needs():
         assert_agrees(along, RNG.random((2, 3)), axis, shift)
 
 
+def test_a_test_of_shapes_leaves_them_symbolic():
+    @cs.jit
+    def inner(a, b):
+        assert a.shape == b.shape
+        return (a * b).sum()
+
+    for n in 2, 5:
+        assert_agrees(inner, RNG.random((n, 3)), RNG.random((n, 3)))
+    assert compilations(inner) == 1
+    with pytest.raises(AssertionError):
+        inner(np.ones((2, 1)), np.ones((2, 3)))
+
+
 def test_any_arguments_and_results():
     @cs.jit
     def step(state, pair, mode="up", *, twice=False, mask=None):
@@ -145,6 +158,20 @@ def test_nothing_is_used_stale(monkeypatch):
     assert model.step(x)[0] == 2
     model.rate = 3.0
     assert model.step(x)[0] == 3
+
+
+def test_a_function_that_changes_what_it_reads_is_never_stale():
+    step, traces = 0, []
+
+    @cs.jit
+    def counts(x):
+        nonlocal step
+        step += 1
+        return x * step
+
+    assert [counts(np.ones(1))[0] for _ in range(3)] == [1, 2, 3]
+    notes = cs.jit(lambda x, y: traces.append(None) or x + y)
+    assert [len(notes(np.ones(n), np.ones(n))) for n in (2, 3)] == [2, 3] and len(traces) == 1
 
 
 def test_effects_that_it_cannot_have_are_refused():

@@ -318,6 +318,10 @@ def test_exports_take_loops_whose_shapes_stay():
     np.testing.assert_allclose(scope["sweep"](X), sweep(X))
     with pytest.raises(cs.CheckError, match=r"no with_size, by which a shape depends on i(.|\n)*range\(len"):
         cs.to_python(SOLVE)
+    exec(cs.to_python(fixed := cs.trace(solve, f64[34, 34], f64[34])), scope)
+    assert "with_size" in fixed.to_text()
+    lower = np.tri(34)
+    np.testing.assert_allclose(scope["solve"](lower, lower[:, 0]), solve(lower, lower[:, 0]))
 
 
 def grows(x):

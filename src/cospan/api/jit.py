@@ -43,7 +43,7 @@ _SHORT = 8
 _REMEMBERED = 256
 
 
-def _leaves(value: Any, leaves: list[Any], others: list[Any]) -> Hashable:
+def _leaves(value: Any, leaves: list[Any], others: list[Any]) -> Any:
     """Collects the arrays and the numbers in an argument. Gives all that decides how it is traced."""
     kind = type(value)
     if kind is np.ndarray:
@@ -62,6 +62,12 @@ def _leaves(value: Any, leaves: list[Any], others: list[Any]) -> Hashable:
         return kind, *[_leaves(part, leaves, others) for part in value]
     others.append(value)
     return value if isinstance(value, str | np.dtype | range | MethodType) else id(value)
+
+
+def _parted(value: Any) -> tuple[Hashable, list[Any], list[Any]]:
+    leaves: list[Any] = []
+    others: list[Any] = []
+    return _leaves(value, leaves, others), leaves, others
 
 
 def _plain(array: Any) -> Any:
@@ -91,6 +97,8 @@ class _Variant:
     written: list[int]
     floats: dict[int, float]
     """The arguments that had to be constants."""
+    constants: list[Any]
+    """The parts of the result that are no wires."""
     compiled: Compiled | None = None
 
 
@@ -150,9 +158,7 @@ class Jitted(Generic[P, R]):
     def _variant(
         self, args: tuple[Any, ...], keywords: dict[str, Any], compiles: bool
     ) -> tuple[_Call, _Family, _Variant]:
-        leaves: list[Any] = []
-        others: list[Any] = []
-        structure = _leaves((args, keywords), leaves, others)
+        structure, leaves, others = _parted((args, keywords))
         seen: dict[int, int] = {}
         firsts = [seen.setdefault(id(x), k) if type(x) is np.ndarray else k for k, x in enumerate(leaves)]
         call, key = _Call((args, keywords), leaves, others, tuple(firsts)), (structure, *firsts)
@@ -180,7 +186,10 @@ class Jitted(Generic[P, R]):
             [each for each in self._families.values() if each.state.is_intact()],
         )
 
+        before = State([self._reads, *call.others])
+
         def attempt() -> _Variant:
+            before.restore()
             variant = _Tracing(self._reads, call, guess, names).variant(promoted)
             diagram = Diagram(variant.graph, name_of(self._reads))
             _require_fit(diagram, variant.types, call.leaves)
@@ -189,14 +198,23 @@ class Jitted(Generic[P, R]):
             return variant
 
         variant = guess.settled(attempt)
-        for each in fresh:  # What the function itself does to Python's objects is no change of its inputs.
-            each.state = State([self._reads, *each.others])
+        if not before.is_intact():  # The function has changed Python's objects, which may not matter to it.
+            after = State([self._reads, *call.others])
+            again = _Tracing(self._reads, call, guess, names).variant(promoted)
+            after.restore()
+            if again.graph == variant.graph and _are_equal(again.constants, variant.constants):
+                for each in fresh:
+                    each.state = State([self._reads, *each.others])
         family.variants += [variant] * compiles
         return variant
 
 
 def _require_fit(diagram: Diagram, types: Sequence[Type], leaves: list[Any]) -> None:
     Entry(diagram.check(*types)).bind(leaves)
+
+
+def _are_equal(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(np.array_equal, first, second))
 
 
 def _has_floats(variant: _Variant, leaves: list[Any]) -> bool:
@@ -211,8 +229,7 @@ def _names(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[s
         parameters = []
     names: list[str] = []
     for name, value in [*zip([*parameters, *["x"] * len(args)], args), *keywords.items()]:
-        _leaves(value, leaves := [], [])
-        names += [name] * len(leaves)
+        names += [name] * len(_parted(value)[1])
     return names
 
 
@@ -275,12 +292,13 @@ class _Tracing:
             own = [self._argument(port, wire) for port, wire in enumerate(tracer.inputs)]
             given = [own[first] for first in self.call.firsts]
             args, keywords = rebuilt(self.call.arguments, iter(given))
-            before = _leaves((args, keywords), passed := [], [])
+            before, passed, _ = _parted((args, keywords))
             result, variables = with_variables(tracer, function, list(args), keywords)
-            if _leaves((args, keywords), left := [], []) != before or not all(map(is_same, passed, left)):
+            after, left, _ = _parted((args, keywords))
+            if after != before or not all(map(is_same, passed, left)):
                 raise TraceError("cs.jit writes back into arrays, and not into lists or dicts: pass an array")
             outputs: list[Wire] = []
-            _leaves(result, leaves := [], others := [])
+            _, leaves, others = _parted(result)
             if State(others, copies_arrays=False).has_wires:
                 raise TraceError(
                     "cs.jit returns arrays and numbers in tuples, lists and dicts, and in nothing else"
@@ -293,8 +311,15 @@ class _Tracing:
             tracer.names |= {wire.index: name for wire, name in zip(tracer.inputs, self.names)}
             tracer.name(variables)
             graph = tracer.finish(outputs)
+        constants = [*others, *(leaf for leaf in leaves if not isinstance(leaf, Wire))]
         self._found = _Variant(
-            graph, self.types, rebuilt(result, iter([0] * len(leaves))), makers, written, self.floats
+            graph,
+            self.types,
+            rebuilt(result, iter([0] * len(leaves))),
+            makers,
+            written,
+            self.floats,
+            constants,
         )
         return graph
 

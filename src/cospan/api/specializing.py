@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from cospan.check.arguments import type_of
-from cospan.ir.type_rules import Mismatch
 from cospan.support.errors import CheckError, CospanError
 from cospan.types import atoms
 from cospan.types import polynomial as ring
@@ -59,7 +58,7 @@ class Guess:
                     raise
 
     def _narrow(self, error: Exception) -> bool:
-        if isinstance(error, Mismatch) and error.pair and error.is_about_sizes and self._meet(*error.pair):
+        if (pair := getattr(error, "pair", None)) and self._meet(*pair):
             return True
         # An error about a size names it.
         named = set(re.findall(r"\w+", getattr(error, "cause", str(error)))) & self._actual.keys()
@@ -76,7 +75,7 @@ class Guess:
         self._actual = {name: value for name, value in self._actual.items() if name not in sizes}
 
     def _meet(self, first: Any, second: Any) -> bool:
-        if not isinstance(second, int | Dim):
+        if not isinstance(first, int | Dim) or not isinstance(second, int | Dim):
             return False
         try:
             sides = [as_size(atoms.rebuild(as_poly(size), self._taken)) for size in (first, second)]

@@ -1,4 +1,4 @@
-"""Opening a `with_size` whose dim is in no shape: its value is then a tensor, which every target can run."""
+"""Doing without `with_size`: a dim that is in no shape becomes a tensor, and a fixed loop can be unrolled."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,11 +6,13 @@ from functools import partial
 
 from cospan.ir.attributes import dims_of
 from cospan.ir.builder import Builder, Value, op_of
-from cospan.ir.program import Node, Program, nodes_of
+from cospan.ir.program import Node, Program, nodes_of, substituted
 from cospan.ir.traits import Trait
 from cospan.types.dims import Size, fold, same, symbols
 from cospan.types.patterns import symbols_of
 from cospan.types.tensors import i64
+
+MAX_UNROLLED = 1_000_000
 
 
 def _names(size: Size, name: str) -> bool:
@@ -67,7 +69,7 @@ def _number(size: Size, name: str, value: Value) -> Value:
     def binary(kind: str, a: Value, b: Value) -> Value:
         return a.apply(kind, b)
 
-    return fold(
+    number: Value = fold(
         size,
         const=value.like,
         symbol=lambda symbol: value if symbol.name == name else value.builder.size(symbol),
@@ -78,6 +80,7 @@ def _number(size: Size, name: str, value: Value) -> Value:
         min=partial(binary, "minimum"),
         max=partial(binary, "maximum"),
     )
+    return number
 
 
 def _slice(node: Node, x: Value, start: Value) -> Value:
@@ -86,3 +89,61 @@ def _slice(node: Node, x: Value, start: Value) -> Value:
         steps = x.builder.arange(size)
         start = (steps if step == 1 else steps * step) + start
     return x.builder.emit(op_of("gather", 2, axis=axis), [x, start]).reshape(node.types[0].shape)
+
+
+def _binds(node: Node) -> bool:
+    inner = (each for body in node.bodies for each in nodes_of(body))
+    return any(each.op.kind == "with_size" for each in (node, *inner))
+
+
+def unrolled(program: Program) -> Program:
+    """For a target with no `with_size`: loops of a fixed length around one are written out."""
+    if not any(map(_binds, program.steps)):
+        return program
+    builder = Builder(MAX_UNROLLED)
+    results = _written_out(builder, program, [builder.input(program.types[wire]) for wire in program.inputs])
+    return replace(builder.finish(results, program.signature), unlowered=program.unlowered)
+
+
+def _written_out(builder: Builder, program: Program, args: Sequence[Value]) -> list[Value]:
+    values = dict(zip(program.inputs, args, strict=True))
+    for node in program.steps:
+        builder.stand_for(node)
+        values.update(zip(node.outputs, _rounds(builder, node, [values[wire] for wire in node.inputs])))
+    return [values[wire] for wire in program.outputs]
+
+
+def _rounds(builder: Builder, node: Node, args: list[Value]) -> list[Value]:
+    op = node.op
+    if not node.bodies and len(node.types) == 1 and op.kind != "load":
+        return [builder.emit(op, args, node.types[0])]
+    if op.kind == "with_size" and args[0].known is not None:
+        return _written_out(
+            builder, substituted(node.bodies[0], {op["symbol"]: int(args[0].known)}), args[1:]
+        )
+    if op.kind == "cond" and args[0].known is not None:
+        return _written_out(builder, node.bodies[0 if args[0].known else 1], args[1:])
+    if op.kind == "cond" and _binds(node):  # The sizes that its branches bind may be constants out here.
+        return builder.append(op, args, node.types, tuple(_given(body, args[1:]) for body in node.bodies))
+    if op.kind != "scan" or not _binds(node) or not isinstance(length := args[op["carries"]].shape[0], int):
+        return builder.append(op, args, node.types, tuple(map(unrolled, node.bodies)))
+    count, stop = op["carries"], op["carries"] + op["sequences"]
+    carries, rows = args[:count], {}
+    for at in range(length)[:: -1 if op["reverse"] else 1]:
+        items = [x.slice(0, at, 1).reshape(x.shape[1:]) for x in args[count:stop]]
+        results = _written_out(builder, node.bodies[0], [*carries, *items, *args[stop:]])
+        carries, rows[at] = results[:count], [y.reshape((1, *y.shape)) for y in results[count:]]
+    stacks = [
+        builder.emit(op_of("concatenate", length), [rows[at][port] for at in range(length)], type)
+        if length
+        else builder.scalar(0, type.dtype).broadcast(type.shape)
+        for port, type in enumerate(node.types[count:])
+    ]
+    return [*carries, *stacks]
+
+
+def _given(body: Program, args: Sequence[Value]) -> Program:
+    builder = Builder(MAX_UNROLLED)
+    inputs = [builder.input(body.types[wire]) for wire in body.inputs]
+    known = [own if x.known is None or x.shape else builder.constant(x.known) for own, x in zip(inputs, args)]
+    return builder.finish(_written_out(builder, body, known), body.signature)

@@ -81,8 +81,8 @@ class Array:
         self.type: Any = type
         self.static = static
         """Whether it comes from sizes and Python numbers alone."""
-        self.claim: str | None = None
-        """For an undecided comparison of sizes: what was asked."""
+        self.claim: tuple[str, tuple[object, object] | None] | None = None
+        """For an undecided comparison of sizes: what was asked, and for an equality its two sides."""
         self.alias: Alias | None = None
         self.zero_d: ZeroD = "scalar"
 

@@ -110,7 +110,7 @@ def _generators(function: Callable[..., Any]) -> Iterator[Any]:
 
 def has_loops(function: Callable[..., Any]) -> bool:
     """Whether a function of the user's, or one that it refers to, has a `for` or a `while`."""
-    waiting, seen = deque[Any]([function]), set()
+    waiting, seen = deque[Any]([function]), set[int]()
     while waiting and len(seen) < _MAX_VISITS:
         value = waiting.popleft()
         if (

@@ -102,7 +102,7 @@ class Snapshot:
 
     def _function(self, function: FunctionType, depth: int) -> FunctionType:
         code, scope = function.__code__, function.__globals__
-        uses = _uses(code)
+        uses = uses_of(code)
         stored = sorted(name for use, name in uses if use == "STORE_GLOBAL")
         self._assigned += [(name, functools.partial(scope.get, name), scope.get(name)) for name in stored]
         if not stored:
@@ -135,10 +135,10 @@ class _Globals(dict[str, Any]):
 
 
 @functools.lru_cache(maxsize=256)
-def _uses(code: CodeType) -> frozenset[tuple[str, str]]:
+def uses_of(code: CodeType) -> frozenset[tuple[str, str]]:
     """Each instruction that has a name, with that name, in the code and in the functions inside it."""
     own = ((each.opname, each.argval) for each in dis.get_instructions(code) if isinstance(each.argval, str))
-    return frozenset(own).union(*(_uses(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    return frozenset(own).union(*(uses_of(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _content(cell: CellType) -> object:

@@ -74,7 +74,7 @@ def trace_graph(
             return builder.finish(outputs)
 
     def trace() -> Graph[Op]:
-        return _as_written_or_rewritten(function, run, not any(type.is_generic for type in types))
+        return _as_written_or_rewritten(function, run, types)
 
     graph = trace()
     if is_body:
@@ -83,7 +83,7 @@ def trace_graph(
 
 
 def _as_written_or_rewritten(
-    function: Function, run: Callable[[Function], Graph[Op]], is_typed: bool
+    function: Function, run: Callable[[Function], Graph[Op]], types: Sequence[Type]
 ) -> Graph[Op]:
     """A function is rewritten if it has loops that may be long, or if it cannot be traced as it is."""
     failure: Exception | None = None
@@ -98,7 +98,9 @@ def _as_written_or_rewritten(
     from cospan.frontend.flow.session import Session
 
     try:
-        return trace_rewritten(function, run, Session(is_typed=is_typed))
+        # Dialects each have their own limits on loops, so they get only those that cannot be unrolled.
+        is_typed, is_plain = not any(t.is_generic for t in types), not any(t.dialects for t in types)
+        return trace_rewritten(function, run, Session(is_typed=is_typed, rolls=is_plain))
     except Exception as error:
         if failure is not None or isinstance(error, Waiting):
             raise

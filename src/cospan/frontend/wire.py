@@ -23,7 +23,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Constant, Op, Operand, Operation, lookup, make_op, registry
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need_dtype, need_rank
+from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need_dtype, need_rank, size_of
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Dim, Size
@@ -206,7 +206,7 @@ def _comparison(kind: str, sign: str, compare: Callable[[Any, Any], bool]) -> Ca
                 pass
         result = emit(kind, left, right)
         if is_number(left) and is_number(right):
-            result.claim = claim
+            result.claim = claim, (size_of(left.type), size_of(right.type)) if sign in ("==", "!=") else None
         return result
 
     return cast("Callable[[Wire, Any], Wire]", method)
@@ -442,7 +442,10 @@ class Wire(aliasing.Array, ArrayMethods):
             return bool(self.type.size)
         if self.claim or is_number(self):
             hint = "give the dim bounds or a fixed size, or branch with cs.cond"
-            raise Undecidable(f"cannot decide whether {self.claim or 'a size is 0'}: {hint}")
+            claim, pair = self.claim or ("a size is 0", None)
+            error = Undecidable(f"cannot decide whether {claim}: {hint}")
+            vars(error)["pair"] = pair
+            raise error
         raise TraceError(
             "a wire has no value while it is traced, so Python cannot branch on it here: "
             "test it in an `if` or a `while` of a plain function, or use np.where, cs.cond and & | ~"

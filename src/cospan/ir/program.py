@@ -143,4 +143,6 @@ def refuse_bound_sizes(program: Program, what: str) -> None:
     for node in nodes_of(program):
         if node.op.kind == "with_size":
             cause = f"{what} has no with_size, by which a shape depends on {node.op['symbol']}"
-            raise CheckError(f"{cause}: use slices and loops of one length, with np.where", node.origin)
+            raise CheckError(
+                f"{cause}: declare fixed sizes, or use slices of one length and np.where", node.origin
+            )

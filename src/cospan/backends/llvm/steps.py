@@ -165,6 +165,8 @@ class Require(NamedTuple):
     low: Size
     high: Size
     failure: Failure
+    is_index: bool = False
+    """Whether it asks for `0 <= low < high` instead, which takes one unsigned comparison."""
 
 
 class LeaveUnless(NamedTuple):

@@ -206,6 +206,6 @@ def _note_sharing(pairs: list[tuple[Any, Any]], results: list[Wire], flag: Wire)
 
                 own, other = aliasing.memory_of(result), aliasing.memory_of(leaf)
                 own.twins[other], other.twins[own] = (result, chosen), (leaf, chosen)
-    for (first, a), (second, b) in combinations(zip(memories, results), 2):
-        if first[0] & second[0] or first[1] & second[1]:
+    for (ours, a), (theirs, b) in combinations(zip(memories, results), 2):
+        if ours[0] & theirs[0] or ours[1] & theirs[1]:
             aliasing.entangle(aliasing.memory_of(a), aliasing.memory_of(b))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -192,7 +193,8 @@ def _tried(roll: Callable[[], None]) -> bool | None:
     except (OuterWrite, NeedsRank):
         raise
     except Exception as error:
-        if isinstance(error, PlainWrite) and error.is_in(this_session().made):
+        site = error.is_in(this_session().made) if isinstance(error, PlainWrite) else None
+        if site is not None:
             raise
         del builder.steps[count:], builder.checks[checks:]
         return None if isinstance(error, Unsettled) else False
@@ -212,10 +214,8 @@ def for_loop(facts: Block, items: Any, stop: Stop, body: Function) -> None:
         if not session.is_typed:
             session.is_waiting, count = True, 1
         while session.is_typed and done <= min(_PEELED, count - 1) and _goes_on(stop) is not False:
-            rest = Counted(count - done, lambda at, done=done: item(_stepped(done, 1, at)))  # type: ignore[misc]
-            if (
-                rolled := _tried(lambda rest=rest: _rolled_for(facts, rest, stop, body, exact=True))
-            ) is not None:  # type: ignore[misc]
+            rest = Counted(count - done, partial(_from, item, done))
+            if (rolled := _tried(partial(_rolled_for, facts, rest, stop, body, exact=True))) is not None:
                 done = count if rolled else done
                 break
             _unrolled(facts, [item(done)], stop, body)
@@ -223,6 +223,10 @@ def for_loop(facts: Block, items: Any, stop: Stop, body: Function) -> None:
     if _goes_on(stop) is not False:
         with _unrolling(count):
             _unrolled(facts, map(item, range(done, count)), stop, body)
+
+
+def _from(item: Function, start: int, at: Any) -> Any:
+    return item(_stepped(start, 1, at))
 
 
 def while_loop(facts: Block, stop: Stop, test: Function, body: Function) -> None:
@@ -308,7 +312,7 @@ def _fresh(name: str) -> str:
 
 
 def _rolled_for(facts: Block, items: Counted, stop: Stop, block: Function, exact: bool) -> None:
-    count, name, held = items.count, _fresh(facts.index), {_GO: _goes_on(stop)}
+    count, name, held = items.count, _fresh(facts.target), {_GO: _goes_on(stop)}
     limit, rounds = None if _is_tensor(count) else count - 1, emit("maximum", count, 0)
     around = Surroundings(facts, [block], held)
     around.live += [Place(held, _GO)] if stop else []

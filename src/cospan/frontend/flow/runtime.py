@@ -74,7 +74,7 @@ def converted(function: Any, package: str | None = None) -> Any:
         inner = converted(function.func, package)
         return function if inner is function.func else kind(inner, *function.args, **function.keywords)
     if kind is not FunctionType:
-        method = getattr(kind, "__call__", None)  # noqa: B004
+        method: Any = getattr(kind, "__call__", None)  # noqa: B004
         inner = converted(method, package) if type(method) is FunctionType else method
         return function if inner is method else MethodType(inner, function)
     filename = function.__code__.co_filename

@@ -47,7 +47,7 @@ class Block(NamedTuple):
     dead: tuple[str, ...] = ()
     updated: tuple[str, ...] = ()
     """The variables that it seems to write in place."""
-    index: str = "i"
+    target: str = "i"
     has_loops: bool = False
 
 

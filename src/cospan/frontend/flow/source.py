@@ -68,7 +68,7 @@ def compiled(node: ast.FunctionDef, like: CodeType) -> CodeType:
     outer = function_node(f"{RUNTIME}outer", list(dict.fromkeys((RUNTIME, *like.co_freevars))), [node])
     module = ast.fix_missing_locations(ast.Module([outer], []))
     flags = like.co_flags & __future__.annotations.compiler_flag
-    code = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+    code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     for _ in range(2):
         code = next(part for part in code.co_consts if isinstance(part, CodeType))
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import os
 import random
 import sys
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from cospan.frontend.classes import OUR_FOLDER
 from cospan.frontend.flow.lists import Rows
 from cospan.frontend.flow.source import RUNTIME
+from cospan.frontend.snapshots import uses_of
 from cospan.frontend.wire import Wire
 
 UNDEFINED: Any = object()
@@ -52,6 +52,11 @@ def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
+@functools.lru_cache(maxsize=1024)
+def _globals_in(code: CodeType) -> frozenset[str]:
+    return frozenset(name for use, name in uses_of(code) if use.endswith("_GLOBAL"))
+
+
 @dataclass(frozen=True, eq=False)
 class Place:
     """A variable, an item of a list or a dict, or an attribute."""
@@ -60,27 +65,29 @@ class Place:
     key: Any
 
     def get(self) -> Any:
+        holder = self.holder
         try:
-            if isinstance(self.holder, dict | list):
-                return (
-                    self.holder[self.key]
-                    if type(self.holder) is list
-                    else self.holder.get(self.key, UNDEFINED)
-                )
-            return getattr(self.holder, "cell_contents" if type(self.holder) is CellType else self.key)
+            if isinstance(holder, dict):
+                return holder.get(self.key, UNDEFINED)
+            return holder[self.key] if isinstance(holder, list) else getattr(holder, self._name)
         except (AttributeError, ValueError, IndexError):
             return UNDEFINED
+
+    @property
+    def _name(self) -> Any:
+        return "cell_contents" if type(self.holder) is CellType else self.key
 
     def set(self, value: Any) -> None:
         if value is self.get():
             return
-        name = "cell_contents" if type(self.holder) is CellType else self.key
-        if isinstance(self.holder, dict | list):
-            operator.delitem(self.holder, name) if value is UNDEFINED else operator.setitem(
-                self.holder, name, value
+        if not isinstance(self.holder, dict | list):
+            delattr(self.holder, self._name) if value is UNDEFINED else setattr(
+                self.holder, self._name, value
             )
+        elif value is UNDEFINED:
+            del self.holder[self.key]
         else:
-            delattr(self.holder, name) if value is UNDEFINED else setattr(self.holder, name, value)
+            self.holder[self.key] = value
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Place) and self.holder is other.holder and self.key == other.key
@@ -106,7 +113,6 @@ class State:
         self.variables: dict[Place, Any] = {}
         self.containers: list[tuple[Any, Any]] = []
         self.arrays: list[tuple[NDArray[Any], NDArray[Any]]] = []
-        self.functions: list[FunctionType] = []
         self.has_wires = False
         self.is_opaque = False
         """Whether it reaches an iterator or a random generator, which cannot be put back."""
@@ -198,10 +204,9 @@ class State:
                 self._note(Place(cell, name))
         if code.co_filename.startswith(_FLOW):  # One of our blocks, around the user's.
             return
-        self.functions.append(function)
         self._names |= names_in(code)
         self.is_opaque |= "random" in names_in(code)
-        for name in names_in(code):
+        for name in _globals_in(code):
             self._note(Place(function.__globals__, name))
         self._waiting += (function.__defaults__, function.__kwdefaults__)
 
@@ -233,6 +238,8 @@ class State:
         ]
 
     def is_intact(self) -> bool:
+        if not self.containers and not self.arrays:  # The usual case, on the way of every call under cs.jit.
+            return all(is_same(old, place.get()) for place, old in self.variables.items())
         return not (self.changed() or self.resized() or self.written())
 
     def restore(self) -> None:

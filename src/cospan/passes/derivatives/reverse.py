@@ -322,7 +322,9 @@ def _while_loop(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags,
     def as_scan(*wires: Wire) -> list[Wire]:
         def step(carry: list[Wire], _: Wire) -> tuple[list[Wire], None]:
             operands = [*carry, *wires[carries:]]
-            return control.cond(*inline(test, operands), lambda: inline(body, operands), lambda: carry), None
+            return control.cond(
+                inline(test, operands)[0], lambda: inline(body, operands), lambda: carry
+            ), None
 
         return list(control.scan(step, list(wires[:carries]), positions(steps))[0])
 

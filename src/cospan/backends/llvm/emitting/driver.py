@@ -199,7 +199,8 @@ class _Driver:
     def _test(self, test: Test) -> None:
         b = self.b
         low, high = b.i64(self._size(test.low)), b.i64(self._size(test.high))
-        with b.if_then(b.icmp(">", low, high), likely=False):
+        fails = b.icmp(">=", low, high, signed=False) if test.is_index else b.icmp(">", low, high)
+        with b.if_then(fails, likely=False):
             for position, detail in enumerate(test.details):
                 set_word(b, self.registers, frame.DETAILS + position, self._size(detail))
             b.ret(I64(test.status))

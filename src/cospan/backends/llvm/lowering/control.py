@@ -81,6 +81,7 @@ def scan(scope: Scope, node: Node) -> list[Formula]:
     counter = scope.lowering.size(_unclamped(count) - 1)
     position = count - 1 - counter if node.op["reverse"] else counter
     inner = scope.inner()
+    inner.carries = carries
     items = [_item(sequence, position) for sequence in operands[carried:varying]]
     outputs = inner.run(node.bodies[0], [*_loads(carries), *items, *operands[varying:]])
     for output, stack in zip(outputs[carried:], _loads(stacks), strict=True):
@@ -98,6 +99,7 @@ def while_loop(scope: Scope, node: Node) -> list[Formula]:
     args = [*_loads(carries), *operands[len(carries) :]]
 
     test, step = scope.inner(), scope.inner()
+    step.carries = carries
     symbol = test.read(test.run(node.bodies[0], args)[0])
     body = [*test.finish(), LeaveUnless(symbol), *step.finish(step.run(node.bodies[1], args), carries)]
     scope.steps.append(Repeat(scope.lowering.symbol(), None, body))

@@ -5,7 +5,7 @@ import numpy as np
 from cospan.backends.llvm.kernel_ir import Formula, apply, index, literal, load, size_value, views_of
 from cospan.backends.llvm.lowering.blocks import blocks_of, unpacked
 from cospan.backends.llvm.lowering.scope import Patch, Scope, converted_view
-from cospan.backends.llvm.steps import Failure
+from cospan.backends.llvm.steps import Failure, Require
 from cospan.backends.llvm.views import Shape, View, is_whole, replaced
 from cospan.ir.program import Node
 from cospan.types.claims import decide_at_most
@@ -13,14 +13,15 @@ from cospan.types.dims import Dim, Size, maximum, minimum
 from cospan.types.tensors import bool_, i64, u8, u64
 
 
-def _checked_indices(
-    scope: Scope, node: Node, indices: Formula, extent: Size, is_shared: bool = True
-) -> Formula:
-    """The indices as i64s that count from the start. The program fails here if one is out of range."""
-    shape = indices.shape
+def _signed(indices: Formula) -> Formula:
     if indices.dtype == u64:
-        indices = apply("minimum", u64, indices, literal(np.iinfo(np.int64).max, u64, shape))
-    indices = indices.cast(i64)
+        indices = apply("minimum", u64, indices, literal(np.iinfo(np.int64).max, u64, indices.shape))
+    return indices.cast(i64)
+
+
+def _checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -> Formula:
+    """The indices as i64s that count from the start. The program fails here if one is out of range."""
+    shape, indices = indices.shape, _signed(indices)
     least, greatest, early = scope.extremes(indices)
     message = f"index {{}} is out of bounds for axis {node.op['axis']} with size {{}}"
     given = least + extent if node.op.attrs.get("lowered") else least
@@ -28,8 +29,6 @@ def _checked_indices(
     scope.require(greatest, extent - 1, Failure(IndexError, message, (greatest, extent), node.origin), early)
     negative = apply("less", bool_, indices, literal(0, i64, shape))
     wrapped = apply("where", i64, negative, apply("add", i64, indices, size_value(extent, shape)), indices)
-    if not is_shared:
-        return wrapped
     # Another thread may change the caller's array after the check: that must not become a wild access.
     last = size_value(extent - 1, shape)
     return apply("minimum", u64, wrapped.cast(u64), last.cast(u64)).cast(i64)
@@ -37,15 +36,18 @@ def _checked_indices(
 
 def _position(scope: Scope, node: Node, index: Formula, extent: Size) -> Size:
     """One index as a size that counts from the start. The program fails here if it is out of range."""
+    message = f"index {{}} is out of bounds for axis {node.op['axis']} with size {{}}"
     if index.affine is None:
         if (index.code, extent) not in scope.positions:
-            held = load(scope.copy(index), ())  # It is read once, so no other thread can change it.
-            scope.positions[index.code, extent] = scope.bind(
-                _checked_indices(scope, node, held, extent, False), extent - 1
-            )
+            held = load(scope.copy(_signed(index)), ())  # It is read once, so no other thread can change it.
+            negative = apply("less", bool_, held, literal(0, i64))
+            wrapped = apply("where", i64, negative, apply("add", i64, held, size_value(extent)), held)
+            asked = scope.read(wrapped if node.op.attrs.get("lowered") else held)
+            scope.positions[index.code, extent] = position = scope.bind(wrapped, extent - 1)
+            failure = Failure(IndexError, message, (asked, extent), node.origin)
+            scope.steps.append(Require(position, extent, failure, is_index=True))
         return scope.positions[index.code, extent]
     at = index.affine.offset
-    message = f"index {{}} is out of bounds for axis {node.op['axis']} with size {{}}"
     given = at + extent if node.op.attrs.get("lowered") else at
     scope.require_of_sizes(at, extent - 1, Failure(IndexError, message, (at, extent), node.origin))
     if decide_at_most(0, at):

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -80,6 +81,7 @@ class Scope:
         self.wires: dict[int, Formula] = {}
         self.demand = Demand([], set(), set(), {}, {}, set())
         self.position = 0
+        self.carries: Sequence[Buffer] = ()
         self.patches: dict[int, Patch] = {}
         self.bound: set[Dim] = set()
         """The symbols that steps of this scope bind, after its first checks."""
@@ -109,6 +111,7 @@ class Scope:
         for position, node in enumerate(self.demand.nodes):
             self.position = position
             if node.op.kind not in ("reshape", "guard") and node.outputs[0] not in self.demand.patches:
+                node = self._keep_old_carries(node)
                 self._read_before_updates(node)
             self.box = frozenset((len(self.lowering.boxes),))
             self.lowering.boxes.append(node)
@@ -138,6 +141,24 @@ class Scope:
         results = self._evaluate(program, inputs)
         self.demand, self.wires, self.patches, self.position, self.box = saved
         return results
+
+    def _keep_old_carries(self, node: Node) -> Node:
+        """Where a carry is needed both before and after an update, it is the old value that moves out."""
+        inputs = list(node.inputs)
+        for port in updated_operands(node) if self.carries else ():
+            if port is None or (wire := inputs[port]) < 0:
+                continue
+            old = self.wires[wire]
+            is_needed = self.demand.last[wire] > self.position or (node.bodies and inputs.count(wire) > 1)
+            is_carry = old.view and old.shape and old.view.buffer in self.carries
+            if not is_needed or not old.view or not is_carry or not is_whole(old.view, old.shape):
+                continue
+            moved = partial(_moved, old.view.buffer, self.copy(old).buffer)
+            self.wires.update({each: moved(formula) for each, formula in self.wires.items() if each >= 0})
+            self.patches = {each: p._replace(values=moved(p.values)) for each, p in self.patches.items()}
+            inputs[port] = min(*self.wires, 0) - 1
+            self.wires[inputs[port]] = old
+        return node if inputs == list(node.inputs) else replace(node, inputs=tuple(inputs))
 
     def _read_before_updates(self, node: Node) -> None:
         """What is needed later of a tensor's parts is read now, so that the node can update it in place."""
@@ -317,6 +338,12 @@ class Scope:
             return self.constant(key, dtype, stored).transposed(back)
         buffer = self.lowering.constants.setdefault(key, Buffer("constant", dtype, array.shape, array=array))
         return load(whole(buffer), array.shape)
+
+
+def _moved(old: Buffer | None, new: Buffer | None, formula: Formula) -> Formula:
+    return formula.mapped(
+        formula.shape, lambda view: view._replace(buffer=new) if view.buffer is old else view
+    )
 
 
 def _may_be_empty(size: Size, views: Sequence[View]) -> bool:

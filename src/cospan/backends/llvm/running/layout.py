@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+from cospan.backends.llvm.lowering.scope import UNLIMITED
 from cospan.backends.llvm.scheduling.kernels import Kernel, choose_tiles, tile_extent
 from cospan.backends.llvm.scheduling.plan import Plan
 from cospan.support.errors import CheckError, CospanError
@@ -60,6 +61,9 @@ class Layouts:
     def at(self, sizes: Mapping[str, int], threads: int) -> Layout:
         tilings = [tiling(threads, *(sizes[name] for name in names)) for names, tiling in self._kernels]
         slots = [max(0, *(value_of(size, sizes) for size in slot)) for slot in self._slots]
+        if max(slots, default=0) >= UNLIMITED // 2 and UNLIMITED in self._limits.values():
+            cause = "no memory can be set aside for an array whose size depends on a count with no bound"
+            raise MemoryError(f"{cause}: loop over range(len(x)), and break at that count")
         return Layout(
             slots, tilings, sum(tilings[kernel].work * count for kernel, count in self._launches.items())
         )

@@ -104,7 +104,7 @@ def _sizes(test: Require) -> tuple[Size, ...]:
 
 
 def _is_linear(test: Require, counter: str, varying: Collection[str]) -> bool:
-    if any(str(symbol) in varying for size in _sizes(test) for symbol in symbols(size)):
+    if test.is_index or any(str(symbol) in varying for size in _sizes(test) for symbol in symbols(size)):
         return False
     for monomial, _ in as_poly(test.high - test.low):
         inner = (each for atom in monomial for part in atom.operands for each in ring.nested_atoms(part))

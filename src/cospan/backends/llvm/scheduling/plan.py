@@ -83,6 +83,7 @@ class Test(NamedTuple):
     high: Size
     details: tuple[Size, ...]
     status: int
+    is_index: bool
 
 
 class Loop(NamedTuple):
@@ -240,7 +241,7 @@ class _Planner:
         )
 
     def _test(self, step: Require) -> Test:
-        return Test(step.low, step.high, step.failure.details, self._exit(step.failure))
+        return Test(step.low, step.high, step.failure.details, self._exit(step.failure), step.is_index)
 
     def _control(self, step: Step) -> Action:
         if isinstance(step, Group):

@@ -19,7 +19,7 @@ def _signed(indices: Formula) -> Formula:
     return indices.cast(i64)
 
 
-def _checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -> Formula:
+def checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -> Formula:
     """The indices as i64s that count from the start. The program fails here if one is out of range."""
     shape, indices = indices.shape, _signed(indices)
     least, greatest, early = scope.extremes(indices)
@@ -82,7 +82,7 @@ def _indexed(scope: Scope, node: Node, view: View, shape: Shape, indices: Formul
     """The view on the axes of the gathered result, and its displacement at each point."""
     axis, batch = node.op["axis"], node.op["batch"]
     own = range(batch, len(indices.shape))
-    checked = _checked_indices(scope, node, indices, shape[axis])
+    checked = checked_indices(scope, node, indices, shape[axis])
     displacement = apply("multiply", i64, checked, size_value(view.strides[axis], indices.shape))
     trailing = range(axis + 1, len(shape))
     result = (*shape[:axis], *indices.shape[batch:], *shape[axis + 1 :])

@@ -91,7 +91,7 @@ def _multiply(scope: Scope, left: Formula, right: Formula, target: View) -> None
         )
     else:
         weights = _stored_view(right) or scope.in_memory(right, (*range(rank - 2), rank - 1, rank - 2))
-        packed = _packed(scope, weights, shape[-2], shape[-1])
+        packed = packed_view(scope, weights, shape[-2], shape[-1])
         operands = scope.in_memory(left), packed or weights
         product = Instruction("packed_product" if packed else "product", dtype, views=operands)
     code = product, Instruction("store", dtype, (0,), (target.picking([*range(rank - 1), None]),))
@@ -101,7 +101,7 @@ def _multiply(scope: Scope, left: Formula, right: Formula, target: View) -> None
     scope.steps.append(stage.coalesced() if shared else stage.squeezed())
 
 
-def _packed(scope: Scope, weights: View, columns: Size, depth: Size) -> View | None:
+def packed_view(scope: Scope, weights: View, columns: Size, depth: Size) -> View | None:
     """The weights in the order that the product reads them, if they are one constant matrix."""
     buffer, (*batch, across, down) = weights.buffer, weights.strides
     numbers = [size for size in (weights.offset, depth, columns, down, across) if isinstance(size, int)]

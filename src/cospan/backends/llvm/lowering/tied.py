@@ -25,7 +25,9 @@ def gather(scope: Scope, node: Node) -> list[Formula]:
         and (len(table.shape), node.op["axis"]) == (2, 0)
         and (_is_multiplied(scope, node.inputs[0]) or is_packed(array))
     )
-    packed = matrices._packed(scope, view, *table.shape) if view and is_tied and view.dtype.is_float else None
+    packed = (
+        matrices.packed_view(scope, view, *table.shape) if view and is_tied and view.dtype.is_float else None
+    )
     if packed is None:
         return indexing.gather(scope, node)
     kernel, (rows, depth) = Kernel(host_target(), packed.dtype, packed.dtype), table.shape
@@ -34,7 +36,7 @@ def gather(scope: Scope, node: Node) -> list[Formula]:
         return apply(kind, i64, x, size_value(number, x.shape))
 
     # A row of the table is a column of its panel.
-    row = indexing._checked_indices(scope, node, indices, rows)
+    row = indexing.checked_indices(scope, node, indices, rows)
     place = column = by("remainder", row, kernel.width)
     if is_paired(packed.dtype):
         lane, vector = by("remainder", column, kernel.lanes), by("floor_divide", column, kernel.lanes)

@@ -1,7 +1,10 @@
 """Python's loops, branches, built-ins and writes in a trace, against Python."""
 
+import itertools
 import math
 import re
+import subprocess
+import sys
 import xml.etree.ElementTree as ET
 
 import numpy as np
@@ -178,6 +181,16 @@ def appends(x):
         path.append(x)
         times.append(i / 2)
     return np.array(path)[1:] * np.asarray(times)[:, None] + path[-1] + len(times)
+
+
+@case
+def other_iterators(x):
+    total = np.zeros(())
+    for i, value in itertools.product(range(len(x)), x):
+        np.sum(x * i * value + total / 9, out=total)
+    for k in itertools.count(1):
+        if total / k < 1:
+            return total + k
 
 
 @case
@@ -367,3 +380,19 @@ def test_what_cannot_be_traced_has_the_line_and_advice(function, advice):
     with pytest.raises(cs.CospanError, match=advice) as caught:
         cs.trace(function, f64["n"])
     assert "test_flow.py:" in str(caught.value)
+
+
+def test_at_the_prompt():
+    session = """
+import numpy as np, cospan as cs
+def steps(n):
+    count = 0
+    while n != 1 and count < 999:
+        n = 3 * n + 1 if n % 2 else n // 2
+        count += 1
+    return np.array([count * k for k in (1, 2)])
+
+print(cs.trace(steps, cs.i64[()])(np.int64(27)))
+"""
+    done = subprocess.run([sys.executable, "-i"], input=session, capture_output=True, text=True, timeout=120)
+    assert "[111 222]" in done.stdout, done.stderr

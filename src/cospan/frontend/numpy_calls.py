@@ -53,7 +53,8 @@ def call(function: NumpyFunction, name: str, args: tuple[Any, ...], options: dic
         args, options = (), function.named(args, options)
     if options.get("dtype") is not None:
         options["dtype"] = _numpy_dtype(options["dtype"])
-    out = options.get("out")
+    if type(out := options.get("out")) is np.ndarray:
+        raise aliasing.PlainWrite(out)
     if isinstance(out := out[0] if isinstance(out, tuple) and len(out) == 1 else out, Wire):
         return _returned(name, _into(out, function, name, args, options))
     sources = list(args) if function.variadic else [options.get(each) for each in function.operands[:1]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -39,6 +40,8 @@ Stop = Callable[[], Any] | None
 _UNTYPED = 128
 """A longer loop makes a function wait for its types."""
 _PEELED = 2
+_FOR_EVER = 1 << 62
+_MAX_GUARDED = 2000
 _GO = "whether the loop goes on"
 
 
@@ -120,13 +123,24 @@ def _counted(items: Any) -> Counted | None:
 
 
 def iterating(function: Function) -> Function:
-    """`enumerate`, `zip` or `reversed` at the head of a loop."""
+    """`enumerate`, `zip`, `reversed`, or `count` or `product` of itertools, at the head of a loop."""
 
     def call(*args: Any, **options: Any) -> Any:
+        if function is itertools.count and not options and all(type(arg) is int for arg in args):
+            start, step = (*args, *(0, 1)[len(args) :])
+            return Counted(_FOR_EVER, partial(_stepped, start, step))
         sources = args[:1] if function is enumerate else args
         parts = [part for source in sources if is_tracing() and (part := _counted(source))]
-        if function not in (enumerate, zip, reversed) or not parts or len(parts) < len(sources):
+        is_product = function is itertools.product and not options
+        if (
+            not (is_product or function in (enumerate, zip, reversed))
+            or not parts
+            or len(parts) < len(sources)
+        ):
             return function(*args, **options)
+        if is_product:
+            places = positions_of(*(emit("maximum", part.count, 0) for part in parts))
+            return Counted(places.count, lambda at: tuple(p.item(k) for p, k in zip(parts, places.item(at))))
         count = parts[0].count
         if function is reversed:
             return Counted(count, lambda at: parts[0].item(count - 1 - at))
@@ -158,10 +172,14 @@ def _goes_on(stop: Stop) -> Any:
 
 
 def _unrolled(facts: Block, items: Iterable[Any], stop: Stop, body: Function) -> None:
+    guarded = 0
     for item in items:
         if stop is None:
             body(item)
             continue
+        if (guarded := guarded + isinstance(stop(), Wire)) > _MAX_GUARDED:
+            cause = f"a wire ends this loop, which is unrolled and has more than {_MAX_GUARDED} rounds"
+            raise TraceError(f"{cause}: write a while loop, or go over a range or an array")
         branch(facts, _goes_on(stop), lambda item=item: body(item), _nothing, body)
         if _goes_on(stop) is False:
             return
@@ -210,7 +228,7 @@ def for_loop(facts: Block, items: Any, stop: Stop, body: Function) -> None:
         return _rolled_for(facts, counted, stop, body, exact=False)
     count, item, done = counted.count, counted.item, 0
     is_long = not _is_short(facts, count) and (session.is_typed or count * session.copies > _UNTYPED)
-    if is_long and _may_roll(body, items, isinstance(items, Counted) and item(0)):
+    if is_long and _may_roll(body, item):
         if not session.is_typed:
             session.is_waiting, count = True, 1
         while session.is_typed and done <= min(_PEELED, count - 1) and _goes_on(stop) is not False:

@@ -15,6 +15,7 @@ from cospan.frontend.flow.source import RUNTIME, compiled, definition_of, functi
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEE_THEIR_FRAME = frozenset(("locals", "eval", "exec"))
+_ITERATORS = ("enumerate", "zip", "reversed", "count", "product")
 _LOOPS = (ast.For, ast.While)
 
 
@@ -105,14 +106,16 @@ class _Function(ast.NodeTransformer):
         return self._run(node, "for_loop", [body], facts, self._iterable(node.iter), self._stop(node))
 
     def _iterable(self, node: ast.expr) -> ast.expr:
-        if not isinstance(node, ast.Call) or getattr(node.func, "id", "") not in (
-            "enumerate",
-            "zip",
-            "reversed",
+        called = getattr(node, "func", None)
+        if (
+            not isinstance(node, ast.Call)
+            or getattr(called, "id", getattr(called, "attr", "")) not in _ITERATORS
         ):
             return self._value(node)
         keywords = [ast.keyword(each.arg, self._value(each.value)) for each in node.keywords]
-        call = ast.Call(_ours(node, "iterating", node.func), list(map(self._iterable, node.args)), keywords)
+        call = ast.Call(
+            _ours(node, "iterating", self._value(node.func)), list(map(self._iterable, node.args)), keywords
+        )
         return at(node, call)
 
     def visit_While(self, node: ast.While) -> object:

@@ -177,8 +177,8 @@ class State:
             self._waiting += (getattr(value, field, None) for field in fields)
         elif isinstance(value, Iterator | random.Random) or kind.__module__.startswith("numpy.random"):
             self.is_opaque = True
-        elif kind.__module__.startswith("cospan."):
-            self._waiting.append(vars(value).get("_reads") if hasattr(value, "__dict__") else None)
+        elif kind.__module__.startswith("cospan."):  # A function under `cs.jit`, or the items of a loop.
+            self._waiting += map(getattr(value, "__dict__", {}).get, ("_reads", "item"))
         else:
             self._visit_object(value)
 

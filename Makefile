@@ -31,6 +31,7 @@ lint: .venv/.dev
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.random_programs.soak --seconds $(SOAK_SECONDS)
+	$(BIN)/python -m tests.random_programs.flow $(SOAK_SECONDS)
 
 benchmarks: .venv/.peers
 	$(BIN)/python -m benchmarks $(WORKLOADS)

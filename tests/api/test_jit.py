@@ -50,10 +50,7 @@ def test_a_kernel_runs_unchanged_at_two_sizes(name):
 
 @pytest.mark.parametrize("seed", [2, 5, 11, 14])
 def test_random_programs(seed):
-    fast = cs.jit(flow.program(seed, has_source=seed % 2 == 0)[0])
-    for size in 4, 7:
-        ours, theirs = flow.arguments(seed, size), flow.arguments(seed, size)
-        np.testing.assert_equal((fast(*ours), ours), (fast.__wrapped__(*theirs), theirs))
+    flow.compare(seed)
 
 
 def test_it_compiles_once_for_each_dtype_and_rank():
@@ -230,3 +227,10 @@ def test_diagrams_wait_for_their_first_call():
         assert_same(cs.jit(layer)(x, params=params), layer(x, params=params))
     assert len(later._variants) == 2
     assert later.signature.inputs == (f32[3],)
+
+
+def test_a_ragged_first_call():
+    later = cs.trace(lambda x: x.sum(1)).compile()
+    for lengths in (2, 3), (1, 0, 4):
+        assert later(cs.Ragged.from_rows([np.ones(n) for n in lengths])).tolist() == list(lengths)
+    assert len(later._variants) == 1

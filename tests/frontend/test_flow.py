@@ -309,6 +309,25 @@ def test_derivatives(function):
     np.testing.assert_allclose(cs.jvp(traced)(X, X)[1], want @ X, atol=1e-6)
 
 
+def test_an_optimised_gradient_is_saved():
+    gradient = cs.optimize(cs.grad(lambda a, b: SOLVE(a, b).sum()), f64["n", "n"], f64["n"])
+    np.testing.assert_allclose(
+        cs.from_text(gradient.to_text())(LOWER, X), slopes(lambda a: solve(a, X).sum(), LOWER), atol=1e-6
+    )
+
+
+def test_falling_off_the_end_raises():
+    @cs.trace(f64["n"])
+    def first_negative(x):
+        for value in x:
+            if value < 0:
+                return value
+
+    assert first_negative(X) == -1
+    with pytest.raises(RuntimeError, match="no result"):
+        first_negative(abs(X))
+
+
 def test_max_steps_stops_a_loop():
     assert cs.while_loop(lambda x: x > 0, lambda x: x + 1, np.int64(1), max_steps=4) == 5
     assert cs.while_loop(lambda x: x < 3, lambda x: x + 1, max_steps=4)(np.int64(1)) == 3

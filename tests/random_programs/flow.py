@@ -1,9 +1,14 @@
 """Random functions with loops, branches, exits and writes in place, as source. Python is their oracle."""
 
+import itertools
 import linecache
 import random
+import sys
+import time
 
 import numpy as np
+
+import cospan as cs
 
 
 class Writer:
@@ -139,3 +144,26 @@ def program(seed, has_source=True):
 def arguments(seed, size):
     rng = np.random.default_rng([seed, size])
     return [rng.integers(0, 80, shape) for shape in (size, size, (size, size))] + [int(rng.integers(0, 5))]
+
+
+def compare(seed):
+    """Runs one program under `cs.jit`. It may be refused only if its arrays change names."""
+    function, source = program(seed, has_source=seed % 2 == 0)
+    fast = cs.jit(function)
+    for size in 4, 7:
+        ours, theirs = arguments(seed, size), arguments(seed, size)
+        try:
+            got = fast(*ours)
+        except cs.TraceError as error:
+            assert Writer(seed).rebinds and ".copy()" in str(error), f"{error}\n{source}"
+            return
+        np.testing.assert_equal((got, ours), (function(*theirs), theirs), err_msg=source)
+
+
+if __name__ == "__main__":
+    deadline = time.monotonic() + float(sys.argv[1])
+    for each in itertools.count(int(sys.argv[2]) if sys.argv[2:] else random.randrange(10**9)):
+        print("seed", each, flush=True)
+        compare(each)
+        if time.monotonic() > deadline:
+            break

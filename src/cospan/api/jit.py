@@ -17,6 +17,7 @@ from cospan.api.specializing import Guess
 from cospan.api.tracing import require_function
 from cospan.backends.executable import Compiled
 from cospan.check.arguments import Entry, as_array
+from cospan.dialects.ragged.values import Ragged
 from cospan.frontend import aliasing
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.attempts import trace_rewritten
@@ -60,6 +61,8 @@ def _leaves(value: Any, leaves: list[Any], others: list[Any]) -> Any:
         return tuple([(name, _leaves(part, leaves, others)) for name, part in value.items()])
     if isinstance(value, tuple | list):
         return kind, *[_leaves(part, leaves, others) for part in value]
+    if isinstance(value, Ragged) or hasattr(kind, "__array__"):
+        raise CheckError(f"cs.jit takes NumPy's arrays, not a {kind.__name__}: convert it, or use cs.trace")
     others.append(value)
     return value if isinstance(value, str | np.dtype | range | MethodType) else id(value)
 

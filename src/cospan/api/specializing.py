@@ -22,7 +22,10 @@ class Guess:
     def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
         self._actual: dict[str, int] = {}
         self._numbers: set[str] = set()
-        self.types = [self._general(type_of(value), name) for value, name in zip(values, names, strict=True)]
+        self.types = [
+            self._general(value if isinstance(value, Type) else type_of(value), name)
+            for value, name in zip(values, names, strict=True)
+        ]
         self.fixes_floats = False
         """Whether Python's floats are constants, which is the last resort."""
 

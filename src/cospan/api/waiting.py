@@ -8,6 +8,7 @@ from cospan.backends.backend import Params
 from cospan.backends.executable import Compiled
 from cospan.backends.llvm.explain import Explanation
 from cospan.check.arguments import type_of
+from cospan.dialects.ragged.values import of_examples
 from cospan.ir.program import Signature
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, counted
@@ -31,11 +32,11 @@ class CompiledOnCall(Compiled):
             raise CheckError(
                 f"this takes {counted(len(self.signature.inputs), 'argument')}, but gets {len(args)}"
             )
-        types = tuple(map(type_of, args))
+        types = tuple([x if isinstance(x, Type) else type_of(x) for x in of_examples(args)])
         if (found := self._chosen.get(types)) is None:
             found = next((each for each in self._variants if each._fits(args)), None)
             if found is None:
-                guess = Guess(args, [f"x{port}" for port in range(len(args))])
+                guess = Guess(types, [f"x{port}" for port in range(len(args))])
                 self._variants.append(
                     found := guess.settled(lambda: self._compile(guess.types)._fitting(args))
                 )

@@ -82,6 +82,15 @@ def branch(facts: Block, test: Any, if_true: Function, if_false: Function, *inne
         if_true() if flag else if_false()
 
 
+def returned(flag: Any, result: Callable[[], Any]) -> Any:
+    """What a function gives, where the flag says whether it has met a `return`."""
+    if (flag := truth(flag)) is False:
+        return None
+    if isinstance(flag, Wire) and result() is not None:
+        require(flag, RuntimeError("the function ends with no result here, and has one on its other ways"))
+    return result()
+
+
 def raised(error: Any) -> Any:
     """Notes what the user's own `raise` raises, which a branch puts off until it is taken."""
     error = error() if isinstance(error, type) else error

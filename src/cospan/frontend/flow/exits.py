@@ -65,8 +65,16 @@ class WithoutExits:
             self.body = self._block(body[: len(body) - len(returns)]) + body[len(body) - len(returns) :]
             return
         first, last = body[0], body[-1]
-        whole = body if _always_exits(body) else [*body, at(last, ast.Return(None))]
-        result = at(last, ast.Return(ast.Name(RESULT, ast.Load())))
+        is_none = (
+            isinstance(last, ast.Return) and getattr(last.value or ast.Constant(None), "value", 0) is None
+        )
+        whole = body[: len(body) - is_none]
+        # Falling off the end gives None, which no wire can meet.
+        text = RESULT if _always_exits(whole) else f"{RUNTIME}.returned({_RETURNED}, lambda: {RESULT})"
+        value = ast.parse(text, mode="eval").body
+        for part in ast.walk(value):
+            at(last, part)
+        result = at(last, ast.Return(value))
         self.body = [assign(first, [_RETURNED], ast.Constant(False)), *self._block(whole), result]
 
     def _block(self, block: list[ast.stmt]) -> list[ast.stmt]:

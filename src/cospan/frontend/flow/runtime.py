@@ -9,7 +9,17 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.building import is_tracing
-from cospan.frontend.flow.branches import assertion, both, branch, choose, either, negation, raised, truth
+from cospan.frontend.flow.branches import (
+    assertion,
+    both,
+    branch,
+    choose,
+    either,
+    negation,
+    raised,
+    returned,
+    truth,
+)
 from cospan.frontend.flow.calls import indexed, is_symbolic, made, on_wires, updating
 from cospan.frontend.flow.lists import Rows, as_array, has_rows
 from cospan.frontend.flow.loops import for_loop, iterating, total, while_loop
@@ -20,7 +30,7 @@ from cospan.frontend.flow.state import is_installed, is_users, package_of
 
 __all__ = [
     "Block", "assertion", "both", "branch", "callee", "choose", "defined", "either", "for_loop", "indexed",
-    "iterating", "made", "negation", "raised", "total", "truth", "updating", "while_loop",
+    "iterating", "made", "negation", "raised", "returned", "total", "truth", "updating", "while_loop",
 ]  # fmt: skip
 
 

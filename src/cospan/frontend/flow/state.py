@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -184,6 +185,9 @@ class State:
 
     def _visit_object(self, value: Any) -> None:
         kind = type(value)
+        if hasattr(kind, "__array__"):  # A tensor or a table, which usually lends NumPy its memory.
+            with suppress(TypeError, ValueError, RuntimeError):
+                self._waiting.append(np.asarray(value))
         module = sys.modules.get(kind.__module__)
         is_namespace = kind.__name__ in ("SimpleNamespace", "Namespace", "_lru_cache_wrapper")
         if is_namespace or self._enters(getattr(module, "__file__", None), kind.__module__.partition(".")[0]):

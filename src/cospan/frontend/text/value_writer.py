@@ -16,7 +16,7 @@ from cospan.ir.op import Constant, Op, Operand
 from cospan.support.errors import FormatError
 from cospan.types import atoms
 from cospan.types import polynomial as ring
-from cospan.types.dims import Dim, RaggedDim, Size, same
+from cospan.types.dims import Dim, RaggedDim, Size, same, substitute
 from cospan.types.parse import parse_size
 from cospan.types.placements import Placement
 from cospan.types.printing import show
@@ -136,6 +136,10 @@ class ValueWriter:
             return f"...{size.name and name_or_quoted(size.name)}"
         if not isinstance(size, Dim):
             return self.value(size)
+        # The box that binds a dim gives it its limit again.
+        bound = [atom.name for atom in ring.nested_atoms(size.poly) if atom.limit is not None]
+        if bound:
+            return self.axis(substitute(size, {name: Dim(name) for name in bound}))
         if size.poly not in self._sizes:
             text = show(atoms.rebuild(size.poly, self._renamed))
             for symbol in ring.nested_atoms(size.poly) if "sum(" in text else ():

@@ -57,7 +57,7 @@ _UNKNOWN_INT = "Python's int() needs a number: write math.trunc(n / 2) or n // 2
 _UNKNOWN_FLOAT = "Python's math and float() need a number: write d ** 0.5 for math.sqrt(d), or use NumPy's"
 _NO_NUMBER = (
     "a wire has no value while it is traced, so it is no Python number: write np.exp(x) for math.exp(x), "
-    "x.astype(dtype) for float(x), and np.stack(items)[wire] for a list's items[wire]; loop with cs.scan"
+    "x.astype(dtype) for float(x), and np.stack(items)[wire] for a list's items[wire]"
 )
 _NO_ARRAY = (
     "a wire has no value while it is traced, and NumPy does not dispatch this call. For table[wire], write "

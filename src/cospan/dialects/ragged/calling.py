@@ -60,6 +60,10 @@ class OnRows(Compiled):
         dense, sizes = self._boundary.arguments(args)
         return self._boundary.results(self._dense.apply(dense, params), sizes)
 
+    def _fitting(self, args: Sequence[Any]) -> Compiled:
+        self._dense._fitting(self._boundary.arguments(args)[0])
+        return self
+
     def explain(self, *args: Any) -> Explanation:
         return self._dense.explain(*(self._boundary.arguments(args)[0] if args else ()))
 

@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 import cospan as cs
 from cospan import f32, nn
-from cospan.draw.values import statistics
+from cospan.draw.tensors import statistics
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 OFFLINE = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import cospan.library  # noqa: F401 (declares the definitions, and what NumPy's functions do on wires)
 import cospan.pipeline as pipeline
@@ -343,15 +343,26 @@ class Diagram:
         `fold=False` shows equal layers one by one. `direction` is "right" or "down". Rows wrap at `width`
         pixels, and what lies beyond `max_boxes` is summarised. Given `inputs`, a page shows their values.
         """
+        from cospan.draw import drawing, explorer
+
+        return drawing.draw(self.graph, path, types, params, inputs, explorer.Notes(self.name), **options)
+
+    def explore(
+        self,
+        *inputs: object,
+        params: Params = None,
+        color: Literal["cost", "flops", "bytes", "parameters", "time"] | Mapping[str, float] | None = None,
+        theme: Literal["light", "dark"] | None = None,
+        title: str | None = None,
+        **options: Unpack[Style],
+    ) -> Page:
+        """A page on which blocks open and close. Given inputs, it shows the value on each wire.
+
+        `color` shades the boxes by a cost, by their measured time, or by numbers for paths and patterns.
+        """
         from cospan.draw import drawing
 
-        return drawing.draw(self.graph, path, types, params, inputs, **options)
-
-    def explore(self, *inputs: object, params: Params = None, **options: Unpack[Style]) -> Page:
-        """A page on which blocks open and close. Given inputs, it shows the value on each wire."""
-        from cospan.draw import drawing
-
-        return drawing.explore(self.graph, inputs, params, **options)
+        return drawing.explore(self.graph, inputs, params, title or self.name, color, theme, **options)
 
     def _repr_svg_(self) -> str:
         from cospan.draw import drawing

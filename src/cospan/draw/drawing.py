@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict, Unpack
 
 from cospan.check.arguments import type_of
 from cospan.check.check import check
 from cospan.dialects.ragged.values import of_examples
+from cospan.draw.explorer import Notes
 from cospan.draw.flattening import checked_if_small
 from cospan.draw.fonts import legible
-from cospan.draw.picture import MOST_BOXES, MOST_BOXES_INLINE, Options, Page, Picture, format_of
+from cospan.draw.picture import (
+    MOST_BOXES,
+    MOST_BOXES_EXPLORED,
+    MOST_BOXES_INLINE,
+    Options,
+    Page,
+    Picture,
+    format_of,
+)
 from cospan.draw.reading import Reader
 from cospan.draw.rows import with_rows_checked
 from cospan.graph.hypergraph import Graph
@@ -97,17 +107,21 @@ def draw(
     types: Sequence[object],
     params: Mapping[str, Any] | None = None,
     inputs: Sequence[object] | None = None,
+    notes: Notes = Notes(),  # noqa: B008 (it is frozen)
+    /,
     **options: Unpack[Style],
 ) -> Picture:
     """`path` is a file's name, None, or the first of the types."""
     if isinstance(path, Type | Mapping):
         path, types = None, (path, *types)
     _require_path(path)
+    if path is not None and format_of(path) == "html":
+        options = {"max_boxes": MOST_BOXES_EXPLORED, **options}
     declared = list(map(as_type, of_examples(types)))
     if inputs is None:
         chosen = _options(options)
         checked = with_rows_checked(checked_if_small(graph, declared, params))
-        return _saved(Picture([Reader().read(checked)], chosen), path)
+        return _saved(Picture([Reader().read(checked)], chosen, notes=notes), path)
     if not isinstance(inputs, tuple):
         raise CospanError("inputs= takes a tuple with one value for each input, as in inputs=(x,)")
     if len(inputs) != len(graph.inputs):
@@ -119,16 +133,28 @@ def draw(
     given = declared or [each if isinstance(each, Type) else type_of(each) for each in of_examples(inputs)]
     checked = with_rows_checked(check(graph, given, params, tolerant=True))
     sheet = Reader().read(checked)
-    values = None if checked.failures else observe(checked, sheet, inputs, params)
-    return _saved(Picture([sheet], chosen, values=values), path)
+    values = None if checked.failures else observe(checked, sheet, inputs, params, notes.color == "time")
+    return _saved(Picture([sheet], chosen, notes=replace(notes, values=values)), path)
 
 
 def explore(
-    graph: Graph[Op], inputs: Sequence[object], params: Mapping[str, Any] | None, **options: Unpack[Style]
+    graph: Graph[Op],
+    inputs: Sequence[object],
+    params: Mapping[str, Any] | None,
+    title: object,
+    color: object,
+    theme: object,
+    /,
+    **options: Unpack[Style],
 ) -> Page:
-    if _are(Type, inputs) and (inputs or graph.inputs or params is None):
-        return draw(graph, None, inputs, params, **options).page()
-    return draw(graph, None, (), params, inputs, **options).page()
+    from cospan.draw.colouring import notes_of
+
+    runs = not (_are(Type, inputs) and (inputs or graph.inputs or params is None))
+    notes = notes_of(graph, title, color, theme, runs)
+    # Each of several equal layers has its own number.
+    options = {"max_boxes": MOST_BOXES_EXPLORED, "fold": not (runs or notes.numbers), **options}
+    types, arrays = ((), inputs) if runs else (inputs, None)
+    return draw(graph, None, types, params, arrays, notes, **options).page()
 
 
 def inline(graph: Graph[Op]) -> str:

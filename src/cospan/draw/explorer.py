@@ -5,34 +5,64 @@ has to move the others aside, keeping the order of the columns and the straight 
 """
 
 import json
-from collections import deque
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from html import escape
 from importlib import resources
+from itertools import islice
+from string import Template
 from typing import Any
 
+from cospan.analysis.cost import Cost
 from cospan.draw import placing, routing, style, svg
 from cospan.draw.cells import Cell, Setting, stroked, title
 from cospan.draw.folding import folded
-from cospan.draw.fonts import text_width
+from cospan.draw.fonts import legible, text_width
 from cospan.draw.layout import arrange, region_colours
-from cospan.draw.marks import Path
-from cospan.draw.sheet import Box, Sheet, Wire
+from cospan.draw.marks import Mark, Path, transposed
+from cospan.draw.sheet import Box, Facts, Sheet, Wire, amount
 from cospan.draw.view import Budget, Depth, Opener, shared_out
+from cospan.support.errors import quote
+from cospan.types.dims import Size, product, same, substitute, symbols
+from cospan.types.tensors import UNKNOWN, TensorType
 
 _Json = dict[str, Any]
-_MOST_OPENED = 200
+_MOST_OPENED = 1000
+_MOST_PARAMS = 200
+_NOMINAL_SIZE = 64
+"""What an unknown dim counts as when boxes are coloured by cost."""
+_SCRIPTS = (
+    *("tree", "layout", "colours", "paint", "camera", "search"),
+    *("heatmap", "panel", "saving", "address", "controls"),
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Values:
-    """What a run put on the wires."""
+    """What a run found. A box or a wire is known by the keys of the boxes around it, then its own."""
 
-    wires: Mapping[str, Sequence[Mapping[str, object]]] = field(default_factory=dict)
-    """Statistics by the wire's path: the keys of the boxes around it, then its own."""
-    first_nan: str | None = None
-    """The path of the first box that gave a NaN without being given one."""
+    tensors: Sequence[Mapping[str, object]]
+    wires: Mapping[str, Sequence[tuple[str, int]]]
+    """The name of each field, which a lone tensor lacks, and its place in `tensors`."""
+    params: Mapping[str, int]
+    nan: Mapping[str, str] | None
+    """Where the first NaN comes from: a `box` or a `wire`, and the `source` if no box made it."""
+    seconds: Mapping[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Notes:
+    """What a page has that a picture does not."""
+
+    title: str | None = None
+    theme: str | None = None
+    color: str | None = None
+    numbers: Mapping[str, float] = field(default_factory=dict)
+    """The user's own, by path."""
+    values: Values | None = None
 
 
 class _Book:
@@ -71,12 +101,65 @@ def _wire(wire: Wire, setting: Setting) -> _Json:
         "type": wire.type,
         "name": wire.name,
         "key": wire.key,
+        "sort": wire.sort,
         "region": setting.regions.get(wire.party or ""),
         "strokes": [[mark.stroke, mark.weight, " ".join(map(str, mark.dash))] for mark in strokes],
     }
 
 
-def _cell(cell: Cell, group: int, offset: float, book: _Book) -> _Json:
+@lru_cache(4096)
+def _measure(size: Size) -> tuple[str, int | None]:
+    """A size to read, as `386 M` or `1.18 M*b*t`, and a number to colour by."""
+    text = re.sub(r"(?<![\w.])\d{4,}", lambda digits: amount(int(digits[0])), str(size))
+    number = substitute(size, dict.fromkeys(map(str, symbols(size)), _NOMINAL_SIZE))
+    return legible(text, 300), number if isinstance(number, int) else None
+
+
+def _measures(parts: Iterable[Box], times: int = 1) -> _Json:
+    """Of some boxes together. Parameters that they share count once."""
+    facts = [box.facts() for box in parts if box.facts]
+    costs = Counter(each.cost for each in facts)
+    work = sum((cost.repeated(n * times) for cost, n in costs.items() if cost and None not in costs), Cost())
+    params = {path: type for each in facts for path, type in each.params.items()}
+    shapes = [type.shape for type in params.values() if isinstance(type, TensorType) and type.has_rank]
+    count = sum(map(product, shapes), start=0) if len(shapes) == len(params) else 0
+    sizes = {"parameters": count, "flops": work.flops, "bytes": work.bytes}
+    return {name: _measure(size) for name, size in sizes.items() if not same(size, 0)}
+
+
+def _costs(box: Box) -> _Json:
+    """A stack has the figures of one copy too."""
+    if box.repeats == 1:
+        return {"total": _measures([box])}
+    unit = box.body().boxes if box.body and not box.copies else [box]
+    return {"each": _measures(unit), "total": _measures(copy for part in unit for copy in part.copies)}
+
+
+def _identity(box: Box, has_values: bool) -> _Json:
+    """What tells a box from the other copies in its stack."""
+    facts = box.facts() if box.facts else Facts()
+    params = islice(facts.params.items(), _MOST_PARAMS)
+    data = {
+        "name": box.name,
+        "key": box.key * has_values,
+        "path": facts.path,
+        "inside": facts.inside,
+        "prefix": facts.prefix,
+        "marks": facts.marks,
+        "aliases": box.aliases,
+        "params": [[path, str(type or UNKNOWN)] for path, type in params],
+        "moreParams": max(0, len(facts.params) - _MOST_PARAMS),
+        "source": legible(quote(facts.origin), 200) if facts.origin else "",
+    }
+    copies = [_identity(copy, has_values) for copy in box.copies]
+    data["copies"] = copies if any(copy != copies[0] or "copies" in copy for copy in copies) else []
+    return {name: value for name, value in data.items() if value}
+
+
+def _cell(cell: Cell, group: int, offset: float, book: _Book, setting: Setting, has_values: bool) -> _Json:
+    def written(marks: list[Mark]) -> str:
+        return svg.elements(map(transposed, marks) if setting.downward else marks)
+
     body, box = cell.body, cell.box
     data: _Json = {
         "group": group,
@@ -84,28 +167,36 @@ def _cell(cell: Cell, group: int, offset: float, book: _Book) -> _Json:
         "reach": [cell.top, cell.bottom],
         "length": [body.length, body.full_length],
         "ends": [body.entry, body.exit],
-        "under": svg.elements(body.region(cell)),
-        "marks": svg.elements(body.marks(cell)),
+        "under": written(body.region(cell)),
+        "marks": written(body.marks(cell)),
     }
     if box is not None:
+        facts, last = box.facts() if box.facts else Facts(), (box, *box.copies)[-1]
         data["box"] = {
             "name": box.name,
             "title": title(box),
-            "titleWidth": text_width(title(box), style.NAME_SIZE),
-            "key": box.key,
+            "titleWidth": text_width(
+                f"{title(box)}: {last.name}" if box.repeats > 1 else last.name, style.NAME_SIZE
+            ),
+            "caption": box.caption,
+            "role": box.role,
             "sheet": book.children.get(id(box)),
             "loops": box.loops,
+            "repeats": box.repeats,
             "failure": box.failure,
-            "details": box.details(),
-            "words": " ".join([title(box), box.caption, *box.aliases]).lower(),
+            "isCall": facts.is_call,
+            "isLibrary": facts.is_library,
+            "attributes": [legible(line, 200) for line in facts.attributes],
+            "identity": _identity(box, has_values),
             "inputs": box.inputs,
             "outputs": box.outputs,
+            **_costs(box),
         }
     return data
 
 
 def _sheet(
-    sheet: Sheet, outside: list[Wire] | None, setting: Setting, book: _Book
+    sheet: Sheet, outside: list[Wire] | None, setting: Setting, book: _Book, has_values: bool
 ) -> tuple[_Json, list[Cell]]:
     grid = arrange(sheet, outside, setting, float("inf"), 0)
     curve = routing.curves(grid)
@@ -125,7 +216,7 @@ def _sheet(
         for port, link in enumerate(cell.outs)
     ]
     data = {
-        "cells": [_cell(cell, *where[cell], book) for cell in cells],
+        "cells": [_cell(cell, *where[cell], book, setting, has_values) for cell in cells],
         "columns": [[number[cell] for cell in column] for column in grid],
         "groups": [group.y for group in groups],
         "links": links,
@@ -157,7 +248,8 @@ def to_html(
     depth: int,
     expand: Sequence[str],
     fold: bool,
-    values: Values,
+    downward: bool,
+    notes: Notes,
     budget: Budget,
 ) -> str:
     """The page. Several sheets become open frames, one above the other, each under its caption."""
@@ -165,24 +257,37 @@ def to_html(
     opener = Opener(expand)
     opener.refuse_unknown(root)
     book = _Book(root, fold, opener, budget)
-    setting = Setting(regions=region_colours([sheet for sheet, _ in book.sheets]))
-    sheets, cells = zip(*(_sheet(sheet, outside, setting, book) for sheet, outside in book.sheets))
-    data = {
-        "sheets": sheets,
+    setting, values = Setting(downward, region_colours([sheet for sheet, _ in book.sheets])), notes.values
+    sheets, cells = zip(*(_sheet(*each, setting, book, values is not None) for each in book.sheets))
+    data: _Json = {
+        "title": legible(notes.title or (root.boxes[0].name if len(root.boxes) == 1 else "") or "Diagram"),
+        "theme": notes.theme,
+        "color": notes.color,
+        "downward": downward,
+        "sheets": _rounded(sheets),
         "opened": _opened(list(cells), book, opener, shared_out(depth, root)),
         "regions": setting.regions,
-        "values": values.wires,
-        "firstNan": values.first_nan,
+        "fills": style.FILLS,
+        "nominalSize": _NOMINAL_SIZE,
+        # Pairs, as the keys of an object are not safe from a user's names.
+        "numbers": list(notes.numbers.items()),
+        "tensors": values.tensors if values else [],
+        "wires": values.wires if values else {},
+        "params": list(values.params.items()) if values else [],
+        "seconds": values.seconds if values else {},
+        "nan": values.nan if values else None,
     }
     # With no `<` in the data, no name can close its script element.
-    text = json.dumps(_rounded(data), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-    files = resources.files(__package__)
-    before, after = (files / "explorer.html").read_text("utf-8").split("<!-- scripts -->")
-    script = (files / "explorer.js").read_text("utf-8")
-    return (
-        f"{before.replace('data-text-style', svg.TEXT_STYLE)}"
-        f'<script type="application/json" id="data">{text}</script>\n<script>\n{script}</script>{after}'
-    )
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    files = resources.files(__package__) / "web"
+    parts = {
+        "title": escape(data["title"]),
+        "style": (files / "page.css").read_text("utf-8"),
+        "text": svg.TEXT_STYLE,
+        "data": text,
+        "script": "".join((files / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
+    }
+    return Template((files / "page.html").read_text("utf-8")).substitute(parts)
 
 
 def _stacked(roots: Sequence[Sheet], captions: Sequence[str]) -> Sheet:
@@ -206,6 +311,6 @@ def _rounded(data: object) -> object:
 
 def embedded(html: str) -> str:
     """The page in a frame of its own, so that it and a notebook cannot disturb each other."""
-    look = "width:100%;height:520px;border:1px solid #c5cbd8;border-radius:8px"
-    attributes = f'title="Diagram explorer" sandbox="allow-scripts" style="{look}"'
+    look = "width:100%;box-sizing:border-box;height:600px;border:1px solid #c5cbd8;border-radius:8px"
+    attributes = f'title="Diagram explorer" sandbox="allow-scripts allow-downloads" style="{look}"'
     return f'<iframe {attributes} srcdoc="{escape(html)}"></iframe>'

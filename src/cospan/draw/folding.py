@@ -188,7 +188,7 @@ class _Folder:
         if run.period == 1:
             first = unit[0]
             return replace(
-                _renamed(first, last[0]),
+                _standing_for(self.boxes[run.start : run.stop]),
                 inputs=tuple(merged.get(wire, wire) for wire in first.inputs),
                 outputs=tuple(merged.get(wire, wire) for wire in last[0].outputs),
                 symbol="",
@@ -205,7 +205,7 @@ class _Folder:
         ]
         made = {wire for box in unit for wire in box.outputs}
         inputs = tuple(dict.fromkeys(wire for box in unit for wire in box.inputs if wire not in made))
-        boxes = [_renamed(first, final) for first, final in zip(unit, last)]
+        boxes = [_standing_for(self.boxes[run.start + i : run.stop : run.period]) for i in range(run.period)]
         body = compacted(Sheet(self.sheet.wires, boxes, inputs, tuple(wires[0] for wires in leaving)))
         return Box(
             "",
@@ -232,7 +232,8 @@ def _handing_on(box: Box, port: int, wire: int, before: Sequence[int]) -> Box:
     return replace(box, outputs=outputs, body=box.body and cache(partial(widened, box.body)))
 
 
-def _renamed(first: Box, last: Box) -> Box:
+def _standing_for(copies: Sequence[Box]) -> Box:
+    first, last = replace(copies[0], copies=tuple(copies)), copies[-1]
     if first.name == last.name:
         return first
     return replace(first, name=stem(first.name), caption=first.caption or f"{first.name} … {last.name}")

@@ -18,6 +18,7 @@ from cospan.support.files import write_atomically
 FORMATS = ("svg", "png", "pdf", "dot", "gv", "tikz", "tex", "html")
 
 MOST_BOXES = 3000
+MOST_BOXES_EXPLORED = 10_000
 MOST_BOXES_INLINE = 400
 """A picture with more boxes in sight is summarised."""
 _CELLS_PER_BOX = 20
@@ -70,10 +71,10 @@ class Picture:
         options: Options,
         sign: str = "=",
         reasons: Sequence[str] = (),
-        values: explorer.Values | None = None,
+        notes: explorer.Notes | None = None,
     ) -> None:
         self._sheets, self._options, self._sign, self._reasons = sheets, options, sign, reasons
-        self._values = values or explorer.Values()
+        self._notes = notes or explorer.Notes()
         self._depth = min(map(default_depth, sheets)) if options.depth is None else options.depth
         budget = self._budget()
         self._views = [view(sheet, self._depth, options.expand, options.fold, budget) for sheet in sheets]
@@ -109,7 +110,8 @@ class Picture:
                 self._depth,
                 options.expand,
                 options.fold,
-                self._values,
+                options.downward,
+                self._notes,
                 self._budget(),
             )
         )

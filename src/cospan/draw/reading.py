@@ -23,19 +23,17 @@ from cospan.draw.flattening import (
 from cospan.draw.folding import compacted, stem
 from cospan.draw.fonts import legible
 from cospan.draw.inlining import Inline, inlined
-from cospan.draw.sheet import Box, Role, Sheet, Wire, amount
+from cospan.draw.sheet import Box, Facts, Role, Sheet, Wire, amount
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Step
 from cospan.ir.op import Macro, Op, Operand, distinct_ops, flat
 from cospan.ir.structure import BODIES, is_scope, joined_path
-from cospan.support.errors import quote
-from cospan.types.dims import Size, product, same
+from cospan.types.dims import Size, product
 from cospan.types.fixed import Fixed
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import UNKNOWN, TensorType, Type
 
 _VALUES = ("load", "constant", "nat", "scalar", "dtype")
-_MOST_LISTED = 8
 
 _Written = Sequence[Inline | None]
 """For each input of a box, what stands for it if it is not drawn as a wire."""
@@ -204,7 +202,7 @@ class _Reading:
             basic=is_basic(item.typing),
             likeness=None if failure else self.likeness(step, written, bool(tied)),
             aliases=tuple(dict.fromkeys(filter(None, aliases))),
-            details=partial(self.details, step, written, params),
+            facts=partial(self.facts, step, written, params),
             key=item.key,
         )
 
@@ -256,27 +254,12 @@ class _Reading:
 
         return read
 
-    def details(
-        self, step: Step[Item], written: _Written, params: Mapping[str, Type | None]
-    ) -> list[tuple[str, str]]:
-        item = step.label
+    def facts(self, step: Step[Item], written: _Written, params: Mapping[str, Type | None]) -> Facts:
+        from cospan.draw.facts import facts_of
+
+        item, texts = step.label, [inline.text if inline else None for inline in written]
         cost = self.reader.costs(item.checked)[item.position]
-        listed = [f"{path.removeprefix('/')}: {type or UNKNOWN}" for path, type in params.items()]
-        if len(listed) > _MOST_LISTED:
-            listed[_MOST_LISTED:] = [f"and {len(listed) - _MOST_LISTED:,} more"]
-        sizes = [_count(type) for type in params.values()]
-        texts = [inline.text if inline else None for inline in written]
-        is_plain = item.op.kind not in (*_VALUES, "call", "box", "deferred")
-        rows = [
-            ("with", wording.attributes(item.op, texts) if is_plain else []),
-            ("parameters", [_size_text(sizes), *listed] if params else []),
-            ("flops", [str(cost.flops)] if cost and not same(cost.flops, 0) else []),
-            ("bytes", [str(cost.bytes)] if cost and not same(cost.bytes, 0) else []),
-            ("source", [quote(step.origin)] if step.origin and self.context.has_lines else []),
-        ]
-        return [
-            (name, "\n".join(legible(line, 200) for line in lines if line)) for name, lines in rows if lines
-        ]
+        return facts_of(item, texts, params, cost, step.origin if self.context.has_lines else None)
 
 
 def _parameters(item: Item, written: _Written) -> dict[str, Type | None]:

@@ -1,8 +1,12 @@
 """What a picture shows, before it has any geometry: boxes, wires, and the sheets inside boxes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+from cospan.analysis.cost import Cost
+from cospan.support.errors import Origin
+from cospan.types.tensors import Type
 
 Line = Literal["plain", "thin", "ragged", "bundle"]
 Role = Literal["layer", "lookup", "norm", "function", "primitive", "shape", "value", "free", "control", "gap"]
@@ -22,6 +26,26 @@ class Wire:
     key: str = ""
     """Where the wire is in the checked graph, to find its value."""
     highlighted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What the explorer tells of a box. Paths are relative to the sheet that the box is in."""
+
+    path: str = ""
+    inside: str = ""
+    """What the paths of the boxes in it start with."""
+    prefix: str = ""
+    """What the paths of the parameters in it start with."""
+    is_call: bool = False
+    is_library: bool = False
+    """Whether it opens into a library's definition, where `Diagram.paths` does not look."""
+    marks: Sequence[str] = ()
+    """The paths of what has no box of its own and is found at this one."""
+    attributes: Sequence[str] = ()
+    params: Mapping[str, Type | None] = field(default_factory=dict)
+    cost: Cost | None = None
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +84,10 @@ class Box:
     """Equal for boxes that may fold together; None for a box that never does."""
     aliases: tuple[str, ...] = ()
     """The names by which `expand=` finds the box."""
-    details: Callable[[], Sequence[tuple[str, str]]] = tuple
-    """Works out the facts to show on hover."""
+    facts: Callable[[], Facts] | None = None
+    """Works out what the explorer tells of it."""
+    copies: "tuple[Box, ...]" = ()
+    """The equal boxes that it stands for, in a folded run."""
     key: str = ""
 
 

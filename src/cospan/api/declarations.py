@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from cospan import library  # noqa: F401
 from cospan.dialects.secure import messages, placing  # noqa: F401
+from cospan.library import networks  # noqa: F401
 from cospan.passes import batching, derivatives, parameters, training  # noqa: F401
 
 T = TypeVar("T")

@@ -2,19 +2,23 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, cast, overload
 
-from cospan.api.diagram import Diagram, boxed, without_scopes
+from cospan.api.categories import Composes, Interpretation, M
+from cospan.api.diagram import Diagram, without_scopes
 from cospan.api.rules import as_diagram, require_diagram
+from cospan.api.wiring import as_box
 from cospan.check.check import has_deferred
 from cospan.check.networks import agree
 from cospan.check.paths import looks_like_path
-from cospan.graph.functor import substitute, widen
+from cospan.graph.functor import substitute, widen, with_copies
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import single
+from cospan.ir.adjoints import adjoint, adjoint_box, is_adjoint
 from cospan.ir.objects import canonical, label_of, objects, types_of, with_labels, written
-from cospan.ir.op import Op, distinct_ops, make_op
+from cospan.ir.op import Op, Operation, distinct_ops, make_op
 from cospan.ir.structure import call_op, is_scope
 from cospan.passes.editing.replacing import replace_at
 from cospan.passes.rewriting.deferred import change_all, traced
@@ -29,25 +33,61 @@ _NUMBERED = re.compile(r"\w+_\d+")
 """What a layer with no name is shown as."""
 
 
-class Functor:
+_COPY, _DISCARD = Operation("copy", 1, 2), Operation("discard", 1, 0)
+"""Wiring as boxes, for as long as it takes to replace them. The attribute `on` is the object of the wire."""
+
+
+class Functor(Generic[M]):
     """Replaces boxes by diagrams, in linear time, inside layers and loops too. What it is not told of stays.
 
     `boxes` maps a box, or its name or path, to a diagram or a function to trace. It may also be a function
     from a box to a diagram or None. `wires` makes every wire that many, or maps the names and types that
-    free boxes give their wires to a count or to new ones.
+    free boxes give their wires to a count or to new ones. `copy` and `discard` are what those become: a
+    diagram, a function to trace, or a dict of them by the wire's name or type.
+
+    With `into`, a `Category`, images are its morphisms and every box needs one. `wires` then gives each wire
+    its object: it is a dict or a function of the name or type, or one object for all.
 
     >>> import cospan as cs
     >>> cs.Functor({cs.relu: cs.gelu})(cs.tanh >> cs.relu) == cs.tanh >> cs.gelu
     True
     """
 
+    @overload
+    def __init__(
+        self: "Functor[Diagram]",
+        boxes: Mapping[Any, Any] | Callable[[Diagram], Diagram | None],
+        wires: int | Mapping[Any, Any] = ...,
+        *,
+        copy: object = None,
+        discard: object = None,
+    ) -> None: ...
+    @overload
     def __init__(
         self,
-        boxes: Mapping[Any, Any] | Callable[[Diagram], Diagram | None],
-        wires: int | Mapping[Any, Any] = 1,
+        boxes: Mapping[Any, M] | Callable[[Diagram], M | None],
+        wires: object = ...,
+        *,
+        into: Composes[M],
+        copy: object = None,
+        discard: object = None,
+    ) -> None: ...
+    def __init__(
+        self,
+        boxes: Any,
+        wires: Any = None,
+        *,
+        into: Composes[M] | None = None,
+        copy: object = None,
+        discard: object = None,
     ) -> None:
+        self._outward = None if into is None else Interpretation(into, boxes, wires, copy, discard)
+        if into is not None:
+            return
+        wires = 1 if wires is None else wires
+        self._wiring = {_COPY: _by_sort(copy, "copy"), _DISCARD: _by_sort(discard, "discard")}
         self._images: dict[Op | str, Graph[Op]] = {}
-        self._function = None
+        self._function: Callable[[Diagram], Diagram | None] | None = None
         if isinstance(boxes, Mapping):
             self._images = {_key(box): as_diagram(image, "a functor").graph for box, image in boxes.items()}
         elif callable(boxes) and not isinstance(boxes, Diagram):
@@ -61,15 +101,28 @@ class Functor:
         )
         self._width = 1 if isinstance(wires, Mapping) else whole("wires", wires, 0)
 
-    def __call__(self, diagram: Diagram) -> Diagram:
-        graph = self._with_paths_as_names(require_diagram(diagram, "a functor").graph)
+    def __call__(self, diagram: Diagram) -> M:
+        graph = require_diagram(diagram, "a functor").graph
+        if self._outward is not None:
+            return self._outward(graph)
+        graph = self._with_paths_as_names(graph)
         if self._bundles or self._width != 1:
             result = keep_names(graph, _Application(self).widened(graph, [UNKNOWN] * len(graph.inputs)))
         else:
             result = change_all(graph, self._mapped, self, lambda op: self._image(op) is not None)
         if result is graph:
             self._warn_of_near_misses(graph)
-        return diagram._changed(result)
+        return cast(M, diagram._changed(result))
+
+    def _with_copies(self, graph: Graph[Op], sorts: Sorts) -> tuple[Graph[Op], list[int]]:
+        def box(operation: Operation, outputs: int, wire: int) -> Op | None:
+            images = self._wiring[operation]
+            on = sorts[wire] if sorts[wire] in images else UNKNOWN
+            return Op(operation, 1, outputs, {"on": on}) if on in images else None
+
+        if not any(self._wiring.values()):
+            return graph, list(range(graph.wire_count))
+        return with_copies(graph, partial(box, _COPY, 2), partial(box, _DISCARD, 0))
 
     def _with_paths_as_names(self, graph: Graph[Op]) -> Graph[Op]:
         """Each box that a key finds by its path becomes a free box, with that key as its name."""
@@ -120,9 +173,17 @@ class Functor:
     def _given_image(self, op: Op) -> Graph[Op] | None:
         if is_scope(op):
             return None
+        if op.operation in self._wiring:
+            return self._wiring[op.operation][op["on"]]
+        image = self._own_image(op)
+        if image is None and is_adjoint(op) and (plain := self._own_image(adjoint_box(op))) is not None:
+            return adjoint(plain)
+        return image
+
+    def _own_image(self, op: Op) -> Graph[Op] | None:
         if self._function is None:
             return self._images.get(op) or self._images.get(op.name)
-        image = self._function(boxed(op, op.name))
+        image = self._function(as_box(op))
         graph = None if image is None else as_diagram(image, "a functor").graph
         # A box that is given back as it came is still opened.
         return None if graph is None or graph == single(op, op.inputs, op.outputs) else graph
@@ -156,6 +217,18 @@ def _sort(value: Any) -> Type:
     return OpaqueType(value) if isinstance(value, str) else value
 
 
+def _by_sort(images: object, what: str) -> dict[Type, Graph[Op]]:
+    """UNKNOWN stands for any wire."""
+    given = images if isinstance(images, Mapping) else {} if images is None else {None: images}
+    return {
+        UNKNOWN if on is None else _sort(on): as_diagram(image, what).graph for on, image in given.items()
+    }
+
+
+def _sorts(labels: Mapping[int, Hashable], count: int) -> list[Type]:
+    return [next(iter(types_of(labels.get(wire))), UNKNOWN) for wire in range(count)]
+
+
 def _bundle(value: Any) -> Sorts:
     if isinstance(value, list | tuple):
         return tuple(map(_sort, value))
@@ -167,11 +240,13 @@ def _bundle(value: Any) -> Sorts:
 class _Application:
     """One use of a functor. It asks for the image of each distinct box once."""
 
-    def __init__(self, functor: Functor) -> None:
+    def __init__(self, functor: Functor[Any]) -> None:
         self.functor = functor
         self.images: dict[Any, Graph[Op] | None] = {}
 
     def mapped(self, graph: Graph[Op]) -> Graph[Op]:
+        if any(self.functor._wiring.values()):
+            graph, _ = self.functor._with_copies(graph, _sorts(objects(graph), graph.wire_count))
         return substitute(graph, lambda _, box: self.image(box.label))
 
     def image(self, op: Op) -> Graph[Op] | None:
@@ -195,7 +270,9 @@ class _Application:
                 if sort is not UNKNOWN
             },
         }
-        sorts = [next(iter(types_of(labels.get(wire))), UNKNOWN) for wire in range(graph.wire_count)]
+        sorts = _sorts(labels, graph.wire_count)
+        graph, parents = self.functor._with_copies(graph, sorts)
+        sorts = [sorts[wire] for wire in parents]
 
         def replace(index: int, box: Step[Op]) -> Graph[Op] | None:
             takes, gives = (tuple([sorts[wire] for wire in side]) for side in (box.inputs, box.outputs))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cospan.api.diagram import Diagram, checked_name
+from cospan.api.diagram import Diagram, boxed, checked_name
 from cospan.graph import wiring
 from cospan.graph.hypergraph import Graph
 from cospan.ir.data import as_data
@@ -82,6 +82,16 @@ class Box(Diagram):
         )
         super().__init__(wiring.single(op, reads, writes, caller()), name)
         self.data = op["data"]
+
+
+def as_box(op: Op) -> Diagram:
+    """The diagram of one box, which is a `Box` if that is free."""
+    if op.kind != "box":
+        return boxed(op, op.name)
+    box = Box.__new__(Box)
+    Diagram.__init__(box, wiring.single(op, op.inputs, op.outputs, caller()), op.name)
+    box.data = op["data"]
+    return box
 
 
 def _on(make: Callable[..., Graph[Op]], *bundles: Wires) -> Graph[Op]:

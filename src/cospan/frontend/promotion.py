@@ -22,7 +22,7 @@ _MIX_ALL = """
     allclose array_equal clip column_stack conv1d conv2d conv3d convolve correlate cross divmod dot dstack
     einsum float_power fmax fmin fmod heaviside hstack hypot inner interp isclose isin kron layer_norm
     linear linspace logaddexp logaddexp2 copysign matvec outer rms_norm rotary searchsorted stack tensordot
-    vdot vecdot vecmat vstack weighted_average
+    vdot vecdot vecmat vstack weighted_average contract
 """
 
 MIXED_PORTS: dict[str, slice] = {

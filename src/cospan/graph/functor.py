@@ -1,5 +1,6 @@
 """Functors: replacing every box by a graph, and every wire by a bundle, in linear time."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any
@@ -62,3 +63,34 @@ def _require_ports(box: Step[Any], has_inputs: int, has_outputs: int, inputs: Wi
             f"but has {has_inputs} -> {has_outputs}"
         )
         raise CheckError(message)
+
+
+def with_copies(
+    graph: Graph[L], copy: Callable[[int], L | None], discard: Callable[[int], L | None]
+) -> tuple[Graph[L], list[int]]:
+    """Copying and discarding a wire become the boxes that these give for it, unless they give None.
+
+    Also gives, for each wire, the old one that it is a part of. The first reader gets the first copy.
+    """
+    readers = Counter(chain(graph.outputs, *(box.inputs for box in graph.boxes)))
+    parents, rest = list(range(graph.wire_count)), list(range(graph.wire_count))
+    boxes: list[Step[L]] = []
+    unread = [wire for wire in parents if not readers[wire]]
+
+    def read(wire: int) -> int:
+        readers[wire] -= 1
+        if not readers[wire] or (label := copy(wire)) is None:
+            return rest[wire]
+        boxes.append(Step(label, (rest[wire],), (len(parents), len(parents) + 1)))
+        rest[wire] = len(parents) + 1
+        parents.extend((wire, wire))
+        return rest[wire] - 1
+
+    for box in graph.steps if graph.is_function else graph.boxes:
+        boxes.append(box._replace(inputs=tuple(map(read, box.inputs))))
+    outputs = tuple(map(read, graph.outputs))
+    boxes += [Step(label, (wire,), ()) for wire in unread if (label := discard(wire)) is not None]
+    if len(boxes) == len(graph.boxes):
+        return graph, parents
+    labels = graph.wire_labels and tuple([graph.wire_labels[wire] for wire in parents])
+    return Graph(len(parents), boxes, graph.inputs, outputs, labels, graph.wire_names), parents

@@ -163,7 +163,8 @@ class Op:
     def name(self) -> str:
         """What pictures and messages call the box."""
         if self.kind in ("call", "box", "deferred", "load"):
-            return str(self.attrs.get("name") or self.attrs.get("path") or self.kind)
+            name = str(self.attrs.get("name") or self.attrs.get("path") or self.kind)
+            return f"{name}†" if self.attrs.get("adjoint") else name
         return self.operation.title
 
     @cached_property

@@ -29,14 +29,14 @@ from cospan.types.dims import Size, product, same
 
 MAX_OPERANDS = 64
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
-_GUESSED_SIZE = 100
+GUESSED_SIZE = 100
 """What a symbolic size counts as when the order of the products is chosen."""
 
 Label = str | int
 """A letter, or the place of an axis under `...`, counted from its end."""
 
 
-class _Factor(NamedTuple):
+class Factor(NamedTuple):
     wire: Wire
     labels: list[Label]
 
@@ -81,7 +81,7 @@ def _labels(term: str, hidden: int) -> list[Label]:
     return [*before, *range(-hidden if dots else 0, 0), *after]
 
 
-def _parse(subscripts: Any, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
+def parse_subscripts(subscripts: Any, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
     if not isinstance(subscripts, str):
         raise Mismatch(f"needs text as its subscripts, not {subscripts!r:.80}", None)
     left, arrow, right = subscripts.partition("->")
@@ -105,17 +105,17 @@ def _parse(subscripts: Any, ranks: Sequence[int]) -> tuple[list[list[Label]], li
     return inputs, output
 
 
-def _without_repeats(wire: Wire, labels: list[Label], port: int) -> _Factor:
+def without_repeats(wire: Wire, labels: list[Label], port: int) -> Factor:
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first = labels.index(repeated[0])
         second = labels.index(repeated[0], first + 1)
         agree(ranked(wire)[second], ranked(wire)[first], f"both axes {repeated[0]!r} to be", port)
         wire = diagonal(wire, axis1=first, axis2=second)
         labels = [*(label for axis, label in enumerate(labels) if axis not in (first, second)), repeated[0]]
-    return _Factor(wire, labels)
+    return Factor(wire, labels)
 
 
-def _common_sizes(factors: Sequence[_Factor]) -> dict[Label, Size]:
+def _common_sizes(factors: Sequence[Factor]) -> dict[Label, Size]:
     sizes: dict[Label, Size] = {}
     for port, factor in enumerate(factors):
         for label, size in factor.sizes.items():
@@ -128,16 +128,16 @@ def _common_sizes(factors: Sequence[_Factor]) -> dict[Label, Size]:
     return sizes
 
 
-def _summed_down_to(factor: _Factor, kept: set[Label]) -> _Factor:
+def _summed_down_to(factor: Factor, kept: set[Label]) -> Factor:
     axes = tuple(axis for axis, label in enumerate(factor.labels) if label not in kept)
     return (
-        _Factor(total(factor.wire, axes), [label for label in factor.labels if label in kept])
+        Factor(total(factor.wire, axes), [label for label in factor.labels if label in kept])
         if axes
         else factor
     )
 
 
-def _product(left: _Factor, right: _Factor, kept: set[Label]) -> _Factor:
+def _product(left: Factor, right: Factor, kept: set[Label]) -> Factor:
     left, right = _summed_down_to(left, kept | {*right.labels}), _summed_down_to(right, kept | {*left.labels})
     batch = [label for label in left.labels if label in right.labels and label in kept]
     inner = [label for label in left.labels if label in right.labels and label not in kept]
@@ -146,20 +146,20 @@ def _product(left: _Factor, right: _Factor, kept: set[Label]) -> _Factor:
     labels = [*batch, *rows, *columns]
     if not inner:
         each = [[label] for label in labels]
-        return _Factor(left.arranged(*each) * right.arranged(*each), labels)
+        return Factor(left.arranged(*each) * right.arranged(*each), labels)
     # The rows are left as separate axes, which keeps a ragged axis apart from its batch.
     leading = [[label] for label in (*batch, *rows[:-1])]
     result = left.arranged(*leading, rows[-1:], inner) @ right.arranged(
         *(leading if batch else ()), inner, columns
     )
     sizes = left.sizes | right.sizes
-    return _Factor(reshape(result, [sizes[label] for label in labels]), labels)
+    return Factor(reshape(result, [sizes[label] for label in labels]), labels)
 
 
 def contract(wires: Sequence[Wire], inputs: Sequence[list[Label]], output: list[Label]) -> Wire:
     """Multiplies first whichever pair gives the smallest result."""
     dtype = result_dtype(*map(tensor, wires))
-    factors = [_without_repeats(cast(x, working(dtype)), inputs[port], port) for port, x in enumerate(wires)]
+    factors = [without_repeats(cast(x, working(dtype)), inputs[port], port) for port, x in enumerate(wires)]
     sizes = _common_sizes(factors)
     for port, factor in enumerate(factors):  # An axis of 1 that broadcasts is as good as absent.
         labels = [
@@ -167,7 +167,7 @@ def contract(wires: Sequence[Wire], inputs: Sequence[list[Label]], output: list[
             for label, size in factor.sizes.items()
             if same(sizes[label], 1) or not takes_as_one(size, sizes[label])
         ]
-        factors[port] = _Factor(reshape(factor.wire, [factor.sizes[label] for label in labels]), labels)
+        factors[port] = Factor(reshape(factor.wire, [factor.sizes[label] for label in labels]), labels)
 
     def needed_after(pair: tuple[int, int]) -> set[Label]:
         others = {label for k, factor in enumerate(factors) if k not in pair for label in factor.labels}
@@ -175,7 +175,7 @@ def contract(wires: Sequence[Wire], inputs: Sequence[list[Label]], output: list[
 
     def cost(pair: tuple[int, int]) -> int:
         return math.prod(
-            n if isinstance(n := sizes[label], int) else _GUESSED_SIZE for label in needed_after(pair)
+            n if isinstance(n := sizes[label], int) else GUESSED_SIZE for label in needed_after(pair)
         )
 
     while len(factors) > 1:
@@ -187,4 +187,4 @@ def contract(wires: Sequence[Wire], inputs: Sequence[list[Label]], output: list[
 
 @definition(name="einsum")
 def _einsum(*operands: Wire, subscripts: str) -> Wire:
-    return contract(operands, *_parse(subscripts, [len(ranked(x)) for x in operands]))
+    return contract(operands, *parse_subscripts(subscripts, [len(ranked(x)) for x in operands]))

@@ -5,6 +5,7 @@ from typing import Literal
 from cospan.check.naming import contains
 from cospan.graph.hypergraph import Graph
 from cospan.graph.theory import Theory, reduced
+from cospan.ir.adjoints import is_adjoint
 from cospan.ir.attributes import relabelled
 from cospan.ir.op import Op
 from cospan.support.caches import memoized
@@ -14,7 +15,7 @@ TheoryName = Literal["symmetric", "markov", "cartesian", "hypergraph"]
 
 
 def _is_undeclared(op: Op) -> bool:
-    return op.kind == "box" and not op["deterministic"]
+    return op.kind == "box" and (is_adjoint(op) or not op["deterministic"])  # A function's converse is none.
 
 
 def is_deterministic(op: Op) -> bool:

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOAK_SECONDS ?= 600
 
-.PHONY: demo test test-frameworks test-models test-windows test-arm test-oldest lint soak benchmarks diagrams
+.PHONY: demo test test-frameworks test-models test-architectures test-windows test-arm test-oldest lint soak benchmarks diagrams
 
 demo: .venv/.library
 	$(BIN)/cospan demo
@@ -16,6 +16,9 @@ test-frameworks: .venv/.frameworks
 
 test-models: .venv/.frameworks
 	$(BIN)/pytest -q -n auto --dist loadfile -m models
+
+test-architectures: .venv/.frameworks
+	$(BIN)/python -m tests.interop.pytorch.architectures $(ARCHITECTURES)
 
 test-windows test-arm:
 	nice scripts/$@ -q $(PYTEST_ARGS)
@@ -51,7 +54,8 @@ $(BIN)/python:
 	touch $@
 
 .venv/.frameworks: .venv/.dev
-	$(BIN)/pip install -q torch==2.13.0 jax transformers peft numba
+	$(BIN)/pip install -q torch==2.13.0 onnxscript jax transformers peft numba
+	$(BIN)/pip install -q --no-deps timm  # It asks for torchvision, which tests/stand_ins spares us.
 	touch $@
 
 .venv/.peers: .venv/.frameworks benchmarks/requirements.txt

@@ -1,5 +1,6 @@
 """Execute notebooks and store their outputs: `python notebooks/refresh.py [NAME ...]`, or all of them."""
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -8,11 +9,13 @@ import nbformat
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent
+STAND_INS = FOLDER.resolve().parent / "tests" / "stand_ins"
 
 
 def execute(path: Path) -> nbformat.NotebookNode:
     """The notebook after a run in an empty folder, without what differs from one machine to the next."""
     notebook = nbformat.read(path, as_version=4)
+    search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STAND_INS)]))
     with tempfile.TemporaryDirectory() as folder:
         resources = {"metadata": {"path": folder}}
         NotebookClient(
@@ -22,7 +25,7 @@ def execute(path: Path) -> nbformat.NotebookNode:
             record_timing=False,
             coalesce_streams=True,
             resources=resources,
-        ).execute()
+        ).execute(env=os.environ | {"PYTHONPATH": search})
     notebook.metadata = {
         "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
         "language_info": {"name": "python"},

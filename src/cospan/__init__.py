@@ -35,6 +35,7 @@ _EXPORTS = {
     "api.primitives": "primitive",
     "api.derivatives": "grad value_and_grad vjp jvp vmap vjp_halves custom_vjp custom_jvp stop_gradient "
     "checkpoint",
+    "interop.pytorch": "from_torch",
     "interop.torch_module": "to_torch",
     "interop.jax_function": "to_jax",
     "interop.python": "to_python",

@@ -55,6 +55,7 @@ from cospan.interop.jax_function import to_jax as to_jax
 from cospan.interop.onnx import from_onnx as from_onnx
 from cospan.interop.onnx import to_onnx as to_onnx
 from cospan.interop.python import to_python as to_python
+from cospan.interop.pytorch import from_torch as from_torch
 from cospan.interop.torch_module import to_torch as to_torch
 from cospan.ir.program import Signature as Signature
 from cospan.support.errors import CheckError as CheckError

@@ -481,6 +481,9 @@ def _not_a_diagram(sign: str, other: object) -> CheckError:
         hint = "@ is side by side on diagrams, and the matrix product on wires; to apply a diagram, call it"
     elif isinstance(other, type) and issubclass(other, Diagram):
         what, hint = f"the class {other.__name__}", f"call it first, as in {other.__name__}(...)"
+    elif any(kind.__module__ == "torch.nn.modules.module" for kind in type(other).__mro__):
+        what = f"the torch module {type(other).__name__}"
+        hint = "import it first, with diagram, params = cs.from_torch(module, *types)"
     else:
         hint = "make a function a diagram with cs.trace" if callable(other) else "to apply a diagram, call it"
     return CheckError(f"{sign} joins two diagrams, but one side is {what}: {hint}")

@@ -102,6 +102,18 @@ def loads(graph: Graph[Op]) -> dict[str, Op]:
     return found
 
 
+@memoized
+def spare_of(graph: Graph[Op]) -> dict[str, str | TensorType]:
+    """What the calls in a graph whose layers have their prefixes declare as `spare`, by path."""
+    found: dict[str, str | TensorType] = {}
+    for op in distinct_ops(graph):
+        if op.kind == "call":
+            for path, what in (*spare_of(op["body"]).items(), *(op["spare"] or ())):
+                other = joined_path(op["prefix"], what) if isinstance(what, str) else what
+                found[joined_path(op["prefix"], path)] = other
+    return found
+
+
 def tied_types(graph: Graph[Op]) -> ParamTree | None:
     """The declared types as parameters, if an absolute load with no type can learn one from another load."""
     found = loads(graph)

@@ -30,7 +30,7 @@ _Parts = Sequence[_Part | None]
 
 
 def running_statistics(checked: Checked) -> set[str]:
-    """The paths of the means and variances in `batch_norm` boxes, and in that formula written out."""
+    """The paths of buffers, and of the means and variances in `batch_norm` boxes or in their formula."""
     found: set[str] = set()
     if checked.params:
         _follow(checked, [None] * len(checked.inputs), "", found)
@@ -53,6 +53,7 @@ def _follow(checked: Checked, args: _Parts, prefix: str, found: set[str]) -> _Pa
 def _results(typing: Typing, args: _Parts, prefix: str, found: set[str]) -> _Parts:
     op, kind = typing.op, typing.op.kind
     if kind == "load":
+        found.update([joined_path(prefix, op["path"])] if op["buffer"] else [])
         return [_Part(joined_path(prefix, op["path"]))]
     if kind in ("constant", "scalar"):
         return [_CONSTANT]

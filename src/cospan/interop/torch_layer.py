@@ -1,8 +1,10 @@
 """The module that `cs.to_torch` gives. Importing this imports torch."""
 
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, cast
+
+import numpy as np
 
 import cospan.pipeline as pipeline
 from cospan.api.diagram import Diagram
@@ -11,12 +13,14 @@ from cospan.backends.array_api.torch_compiler import Staged
 from cospan.backends.array_api.torch_library import torch
 from cospan.check.arguments import as_array
 from cospan.check.check import check, has_deferred
-from cospan.check.naming import contains
+from cospan.check.naming import contains, name_layers
+from cospan.check.parameters import spare_of
 from cospan.check.statistics import running_statistics
+from cospan.interop.keywords import in_order
 from cospan.ir.op import Op
 from cospan.passes.training import may_train
 from cospan.support.errors import CheckError
-from cospan.types.tensors import as_dtype
+from cospan.types.tensors import TensorType, as_dtype
 
 
 class DiagramModule(torch.nn.Module):  # type: ignore[name-defined,misc]
@@ -30,24 +34,39 @@ class DiagramModule(torch.nn.Module):  # type: ignore[name-defined,misc]
         statistics = running_statistics(check(diagram.graph, (), params, tolerant=True))
         for path in self._places:
             self._register(path, _tensor(params[path]), path in statistics)
+        self._register_spare(spare_of(name_layers(diagram.graph)), params)
+
+    def _register_spare(self, spare: Mapping[str, str | TensorType], params: Mapping[str, Any]) -> None:
+        """So that the `state_dict` has the keys of the module that the diagram came from."""
+        for path, what in sorted(spare.items(), key=lambda entry: isinstance(entry[1], str)):
+            if path in self._places:
+                continue
+            if isinstance(what, TensorType):
+                value = params[path] if path in params else np.zeros(cast(Any, what.shape), what.dtype.numpy)
+                self._register(path, _tensor(value), False)
+            elif what in self._places or what in spare:
+                tied = reduce(getattr, what.split("."), self)
+                self._register(path, tied, not isinstance(tied, torch.nn.Parameter))
 
     def _register(self, path: str, tensor: Any, is_statistic: bool) -> None:
-        *parents, name = self._places[path]
+        *parents, name = path.split(".")
         holder = self
         try:
             for parent in parents:
                 if parent not in holder._modules:
                     holder.add_module(parent, torch.nn.Module())
                 holder = holder._modules[parent]
-            if tensor.is_floating_point() and not (is_statistic and self._staged_training):
+            if isinstance(tensor, torch.nn.Parameter):
+                holder.register_parameter(name, tensor)
+            elif tensor.is_floating_point() and not (is_statistic and self._staged_training):
                 holder.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=not is_statistic))
             else:
                 holder.register_buffer(name, tensor)
         except KeyError as error:
             raise CheckError(f"torch cannot have a parameter at {path!r}: {error.args[0]}") from None
 
-    def forward(self, *args: Any) -> Any:
-        params = {}
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        args, params = in_order(self._diagram.graph, args, keywords) if keywords else args, {}
         for path, parts in self._places.items():
             found = self
             for part in parts:

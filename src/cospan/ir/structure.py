@@ -27,6 +27,7 @@ CALL = declare(
             "declared": None,
             "results": None,
             "layer": None,
+            "spare": None,
         },
     )
 )
@@ -34,6 +35,8 @@ CALL = declare(
 
 `declared` and `results` are types whose variables are local to each use. The paths inside are under
 `prefix`. `layer` tells layer objects apart until `interpret.naming` has given each its prefix.
+`spare` has the keys of an imported `state_dict` that nothing loads, each with its type, or with the path
+that it is tied to.
 """
 
 LOAD = declare(
@@ -41,12 +44,13 @@ LOAD = declare(
         "load",
         0,
         traits=Trait.SOURCE | Trait.FLAT,
-        defaults={"path": REQUIRED, "type": None, "init": None, "any_float": False, "optional": False},
+        defaults={"path": REQUIRED, "type": None, "init": None}
+        | {"any_float": False, "optional": False, "buffer": False},
     )
 )
 """A parameter. `init` is ("uniform", bound), ("normal", deviation) or ("constant", value).
 
-One that is `optional` is zeros where the parameters lack it.
+One that is `optional` is zeros where the parameters lack it, and a `buffer` is never trained.
 """
 
 BOX = declare(

@@ -137,11 +137,11 @@ def _with_field(use: Use, record: Type, value: Type) -> Type:
     return RecordType(_fields(record) | {use["name"]: value})
 
 
-@primitive("require", 0, None, 0, claim=REQUIRED, left=REQUIRED, right=REQUIRED)
+@primitive("require", 0, None, 0, claim=REQUIRED, left=REQUIRED, right=REQUIRED, cause="")
 def _require(use: Use) -> tuple[Type, ...]:
-    """States that `left` is "at_most" `right`, or "divides" it."""
+    """States that `left` is "at_most" `right`, or "divides" it. `cause` is the error where that is false."""
     if use["claim"] not in ("at_most", "divides"):
         raise Mismatch(f'has the claims "at_most" and "divides", not {use["claim"]!r}', None)
     sides = (use.size(side, use[side], None) for side in ("left", "right"))
-    use.require(getattr(Condition, use["claim"])(*sides), port=None)
+    use.require(getattr(Condition, use["claim"])(*sides), str(use["cause"]), port=None)
     return ()

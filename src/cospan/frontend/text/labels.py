@@ -25,6 +25,16 @@ def _is_init(value: object) -> bool:
     return False
 
 
+def _is_spare(value: object) -> bool:
+    def is_entry(entry: object) -> bool:
+        match entry:
+            case tuple((str(), str() | TensorType())):
+                return True
+        return False
+
+    return isinstance(value, tuple) and all(map(is_entry, value))
+
+
 _Form = tuple[Callable[[object], bool], str]
 _NAME: _Form = (_is_name, "text that is not empty")
 _FLAG: _Form = (lambda value: isinstance(value, bool), "True or False")
@@ -38,6 +48,7 @@ _FORMS: dict[str, dict[str, _Form]] = {
         "prefix": _NAME,
         "declared": _TYPES,
         "results": _TYPES,
+        "spare": (_is_spare, "pairs of a path, and another path or a tensor type"),
         "layer": (lambda value: False, "never written"),
     },
     "load": {
@@ -46,6 +57,7 @@ _FORMS: dict[str, dict[str, _Form]] = {
         "init": (_is_init, 'a pair such as ("normal", 0.02)'),
         "any_float": _FLAG,
         "optional": _FLAG,
+        "buffer": _FLAG,
     },
     "box": {"name": _NAME, "takes": _TYPES, "gives": _TYPES, "deterministic": _FLAG},
     "scan": {"reverse": _FLAG},

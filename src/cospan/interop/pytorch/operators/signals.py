@@ -1,0 +1,30 @@
+"""Fourier transforms."""
+
+from collections.abc import Sequence
+
+from cospan.frontend.dispatch import forward
+from cospan.frontend.wire import Wire
+from cospan.interop.pytorch.table import rule
+from cospan.types.tensors import TensorType
+
+
+def _transform(name: str, x: Wire, dim: Sequence[int], normalization: int, **options: object) -> Wire:
+    """torch's `normalization` divides by nothing, by the root of the length, or by the length."""
+    norms = ("forward", "ortho", "backward") if name.startswith("i") else ("backward", "ortho", "forward")
+    result: Wire = forward(f"fft.{name}", x, axes=dim, norm=norms[normalization], **options)
+    return result
+
+
+@rule("_fft_c2c")
+def _complex(x: Wire, dim: Sequence[int], normalization: int, forward: bool) -> Wire:
+    return _transform("fftn" if forward else "ifftn", x, dim, normalization)
+
+
+@rule("_fft_r2c")
+def _from_real(x: Wire, dim: Sequence[int], normalization: int, onesided: bool) -> Wire:
+    return _transform("rfftn" if onesided else "fftn", x, dim, normalization)
+
+
+@rule("_fft_c2r")
+def _to_real(x: Wire, out: TensorType, dim: Sequence[int], normalization: int, **_: object) -> Wire:
+    return _transform("irfftn", x, dim, normalization, s=tuple(out.shape[axis] for axis in dim))

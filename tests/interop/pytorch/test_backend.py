@@ -1,0 +1,77 @@
+"""`torch.compile(backend="cospan")` beside eager torch."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import cospan as cs
+from tests.interop.pytorch.architectures import assert_same
+
+pytestmark = pytest.mark.frameworks
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+        )
+        self.norm, self.drop, self.head = nn.LayerNorm(4), nn.Dropout(0.25), nn.Linear(4, 3)
+
+    def forward(self, x):
+        x = self.norm(self.features(x).flatten(2).mT)[:, None]
+        return self.head(self.drop(F.scaled_dot_product_attention(x, x, x).mean((1, 2))))
+
+
+def test_training_matches_eager_for_all_batch_sizes():
+    eager = Net()
+    module = copy.deepcopy(eager)
+    fast = torch.compile(module, backend="cospan", fullgraph=True)
+    for size in (3, 5):
+        x, results = torch.randn(size, 2, 6, 6), []
+        torch._dynamo.mark_dynamic(x, 0)
+        for model in (fast, eager):
+            torch.manual_seed(size)
+            results.append(model(x))
+            results[-1].square().sum().backward()
+        assert_same(*results)
+        assert_same(*([each.grad for each in model.parameters()] for model in (module, eager)), 1e-3)
+        assert_same(dict(module.state_dict()), dict(eager.state_dict()))
+
+
+def test_tensors_are_not_copied_and_keep_their_layout(monkeypatch):
+    seen = []
+    original = cs.Diagram.compile
+
+    def watched(diagram, *types):
+        compiled = original(diagram, *types)
+        return lambda *arrays: seen.append((arrays, compiled(*arrays))) or seen[-1][1]
+
+    monkeypatch.setattr(cs.Diagram, "compile", watched)
+    x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    y, row = torch.compile(lambda x: (x.sin(), x[1]), backend="cospan")(x)
+    (((given,), result),) = seen
+    assert given.flags.c_contiguous and given.ctypes.data == x.data_ptr()
+    assert y.data_ptr() == result.ctypes.data and y.stride() == x.stride()
+    assert row.data_ptr() == x[1].data_ptr()
+    assert_same(y, x.sin())
+
+
+def test_a_write_to_an_input_reaches_the_caller():
+    x = torch.ones(3, dtype=torch.bfloat16)
+    assert torch.compile(lambda x: x.mul_(2).sum(), backend="cospan")(x) == 6
+    assert x.tolist() == [2, 2, 2]
+
+
+def test_an_unknown_operator_is_refused_by_name():
+    with pytest.raises(Exception, match=r"aten\.digamma\.default .* cospan does not have"):
+        torch.compile(lambda x: x.digamma(), backend="cospan")(torch.ones(3))

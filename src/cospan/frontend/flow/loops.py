@@ -127,7 +127,7 @@ def iterating(function: Function) -> Function:
 
     def call(*args: Any, **options: Any) -> Any:
         if function is itertools.count and not options and all(type(arg) is int for arg in args):
-            start, step = [*args, *(0, 1)[len(args) :]]
+            start, step = args[0] if args else 0, args[1] if args[1:] else 1
             return Counted(_FOR_EVER, partial(_stepped, start, step))
         sources = args[:1] if function is enumerate else args
         parts = [part for source in sources if is_tracing() and (part := _counted(source))]

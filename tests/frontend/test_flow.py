@@ -415,3 +415,89 @@ print(cs.trace(steps, cs.i64[()])(np.int64(27)))
 """
     done = subprocess.run([sys.executable, "-i"], input=session, capture_output=True, text=True, timeout=120)
     assert "[111 222]" in done.stdout, done.stderr
+
+
+def first_above_one(x):
+    for value in x:
+        if value > 1:
+            found = value
+            break
+    return found
+
+
+def set_on_one_way(x):
+    if x[2] > 1:
+        y = x * 2
+    y += 1
+    return y
+
+
+def read_on_the_same_way(x):
+    if x[2] > 1:
+        y = x[0]
+    return sum([y * k for k in (1, 2)]) if x[2] > -1 else x[1]
+
+
+def last_index(x):
+    for i in range(int(x[2])):  # noqa: B007
+        pass
+    return x[i]
+
+
+@pytest.mark.parametrize("function", [first_above_one, set_on_one_way, read_on_the_same_way, last_index])
+def test_a_variable_with_no_value_raises_as_in_python(function):
+    diagram = cs.trace(function, f64["n"])
+    np.testing.assert_equal(diagram(X), function(X))
+    with pytest.raises(NameError):
+        function(X / 10)
+    with pytest.raises(RuntimeError, match="is read before it has a value"):
+        diagram(X / 10)
+
+
+def test_a_variable_with_no_value_is_no_error_where_it_is_not_read():
+    assert cs.trace(read_on_the_same_way, f64["n"])(-X) == read_on_the_same_way(-X)
+
+
+def test_a_key_that_only_one_branch_adds_is_refused():
+    def lookup(x):
+        found = {}
+        if x[0] > 1:
+            found["big"] = x[0]
+        return found.get("big", x[1])
+
+    with pytest.raises(cs.TraceError, match="'big' exists on only one way"):
+        cs.trace(lookup, f64["n"])
+
+
+def test_what_is_computed_only_to_see_it_fail_still_fails():
+    def factorise(a):
+        np.linalg.cholesky(a)
+
+    def is_definite(a):
+        try:
+            factorise(a)
+        except np.linalg.LinAlgError:
+            return False
+        return True
+
+    def has(x, at):
+        try:
+            _ = x[at]
+        except IndexError:
+            return False
+        return True
+
+    assert cs.jit(is_definite)(np.eye(2)) and cs.jit(has)(np.arange(3), np.int64(2))
+    with pytest.raises(np.linalg.LinAlgError):
+        cs.jit(is_definite)(-np.eye(2))
+    with pytest.raises(IndexError):
+        cs.jit(has)(np.arange(3), np.int64(3))
+
+
+def test_type_gives_the_class_that_a_wire_stands_for():
+    def classes(x):
+        return [type(each) for each in (x, x[0], len(x), len(x) / 2, len(x) > 2, (x,), x[0] > 0, int(x[0]))]
+
+    seen = []
+    cs.trace(lambda x: (seen.append(classes(x)), x)[1], f64["n"])
+    assert seen[-1] == classes(X)

@@ -118,3 +118,13 @@ def test_a_text_typed_by_hand():
     )
     assert diagram.name == "by hand"
     assert str(diagram.check(params=params)).endswith("where n <= 8")
+
+
+def test_dropout_with_its_seed_on_a_wire():
+    diagram, params = loaded("dropout.cospan")
+    assert str(diagram.check()) == "f32[b, 2], i64[()] -> f32[b, 8], u64[()]"
+    kept = np.array([[0, 1, 0, 0, 0, 0, 0, 0], [1, 0, 1, 0, 0, 0, 1, 1]])
+    hidden = np.maximum(X @ params["fc.weight"].T + params["fc.bias"], 0)
+    y, seed = diagram(X.astype("f4"), np.int64(7), params=params)
+    assert_allclose(y, hidden * kept / 0.5 / 0.75, rtol=1e-6)
+    assert seed == 12280304244514947459

@@ -170,6 +170,7 @@ class Interpreter:
         def run(*args: Array) -> Any:
             results = function(*(np.broadcast_to(arg, arg.shape) for arg in args))
             arrays = [np.array(result) for result in ([results] if len(node.types) == 1 else results)]
+            arrays = [x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("=")) for x in arrays]
             found = [(array.dtype, array.shape) for array in arrays]
             if found != [(type.dtype.numpy, self.shape(type)) for type in node.types]:
                 gave = ", ".join(f"{dtype}{list(shape)}" for dtype, shape in found)

@@ -1,12 +1,15 @@
 """`if`, `and`, `or`, `not`, `assert` and `raise`, where the truth is known only at run time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import combinations
+from types import CellType
 from typing import Any
 
 import numpy as np
 
 from cospan.frontend import aliasing
+from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers, stand_in
 from cospan.frontend.flow.lists import GROWS, has_rows
 from cospan.frontend.flow.session import Block, this_session
@@ -26,7 +29,7 @@ from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.ops.assertions import ERRORS
 from cospan.support.errors import Origin, TraceError, caller
 from cospan.types.dims import same
-from cospan.types.tensors import NatType, RecordType, ShapeType, Type, bool_
+from cospan.types.tensors import UNKNOWN, NatType, RecordType, ShapeType, TensorType, Type, bool_
 
 
 def truth(value: Any) -> Any:
@@ -91,6 +94,36 @@ def returned(flag: Any, result: Callable[[], Any]) -> Any:
     return result()
 
 
+def if_assigned(value: Any, flag: Any, name: str) -> Any:
+    """The value of a variable, where the flag says whether it has been given one."""
+    if isinstance(flag, Wire) and isinstance(flag := truth(flag), Wire):
+        require(flag, UnboundLocalError(f"the variable {name!r} is read before it has a value"))
+    return value
+
+
+@contextmanager
+def trying() -> Iterator[None]:
+    session = this_session()
+    before, session.is_trying = session.is_trying, True
+    try:
+        yield
+    finally:
+        session.is_trying = before
+
+
+def discarded(value: Any) -> Any:
+    """Under a `try`, a value that nothing reads is there to see whether it fails, so it is computed."""
+    if this_session().is_trying and is_tracing():
+        for leaf in value if isinstance(value, tuple) else (value,):
+            if isinstance(leaf, Wire) and not leaf.static and isinstance(leaf.type, TensorType):
+                require(
+                    emit("equal", leaf, leaf) | emit("not_equal", leaf, leaf), RuntimeError("unreachable")
+                )
+            elif isinstance(leaf, Wire) and leaf.type is UNKNOWN:
+                raise NeedsRank("the types of its inputs")
+    return value
+
+
 def raised(error: Any) -> Any:
     """Notes what the user's own `raise` raises, which a branch puts off until it is taken."""
     error = error() if isinstance(error, type) else error
@@ -152,6 +185,11 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
         return
     places = list(yes.values | no.values)
     values = [[side.values.get(place, place.get()) for side in sides] for place in places]
+    for place, (first, second) in zip(places, values):
+        if type(place.holder) is not CellType and (first is UNDEFINED) != (second is UNDEFINED):
+            raise TraceError(
+                f"{place.key!r} exists on only one way through this branch: give it a value first"
+            )
     pairs = [(place, pair) for place, two in zip(places, values) for pair in paired(place, *two)]
     types = [_common(place, pair, sides, flag) for place, pair in pairs]
     written = [port for port, (a, b) in enumerate(zip(yes.outcome.writes, no.outcome.writes)) if a or b]

@@ -56,6 +56,21 @@ def _bool(x: Wire) -> Any:
     return emit("as_number", flag) if isinstance(flag, Wire) and not is_number(flag) else flag
 
 
+def _type(x: Any, *rest: Any) -> Any:
+    """The class of what a wire stands for."""
+    if rest or not isinstance(x, Wire):
+        return type(x, *rest)
+    if isinstance(_typed(x).type, RecordType | ShapeType):
+        return dict if isinstance(x.type, RecordType) else tuple
+    if aliasing.is_either(x):
+        raise TraceError(f"this input {aliasing.EITHER}: test np.ndim(x) == 0 in place of its class")
+    if not aliasing.is_scalar(x):
+        return np.ndarray
+    dtype = as_tensor(x.type).dtype
+    scalar = np.float64 if dtype.is_fixed else dtype.numpy.type
+    return type(scalar(0).item()) if is_number(x) else scalar
+
+
 def _len(x: Any) -> Any:
     if isinstance(x, Counted):
         return emit("maximum", x.count, 0)
@@ -174,6 +189,7 @@ _ON_WIRES: dict[Any, Function] = {
     bool: _bool,
     complex: _complex,
     len: _len,
+    type: _type,
     max: functools.partial(_extreme, max, "maximum", operator.gt),
     min: functools.partial(_extreme, min, "minimum", operator.lt),
     **{builtin: functools.partial(_over_rows, builtin) for builtin in (sum, builtins.any, builtins.all)},

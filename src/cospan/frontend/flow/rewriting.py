@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from types import CodeType
 
+from cospan.frontend.flow.definite import with_assignment_flags
 from cospan.frontend.flow.exits import WithoutExits, at
 from cospan.frontend.flow.liveness import Liveness, Names, assigned, own_nodes, updated
 from cospan.frontend.flow.source import RUNTIME, compiled, definition_of, function_node
@@ -57,7 +58,13 @@ class _Function(ast.NodeTransformer):
         declared = [each for each in own_nodes(node.body) if isinstance(each, ast.Global | ast.Nonlocal)]
         self._globals = {name for each in declared if isinstance(each, ast.Global) for name in each.names}
         outer = {name for each in declared for name in each.names}
-        plain = WithoutExits(node.body)
+        read = {
+            each.id
+            for each in ast.walk(node)
+            if isinstance(getattr(each, "ctx", None), ast.Load) and isinstance(each, ast.Name)
+        }
+        self._unread = assigned(node.body) - read - outer
+        plain = WithoutExits(with_assignment_flags(node))
         self._stops, self._live = plain.stops, Liveness(plain.body, plain.stops).live
         # An annotation makes a name local without giving it a value.
         own = sorted(assigned(plain.body) - outer)
@@ -218,9 +225,22 @@ class _Function(ast.NodeTransformer):
                 elements[elements.index(part)] = self._made(part)
         if isinstance(node.value, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript):
             node.value = self._made(node.value)
+        if node.value and assigned([node]) & self._unread:
+            node.value = _ours(node, "discarded", node.value)
         return node
 
     visit_Return = visit_Assign
+
+    def visit_Expr(self, node: ast.Expr) -> object:
+        if not isinstance(node.value, ast.Constant):
+            node.value = _ours(node, "discarded", self._value(node.value))
+        return node
+
+    def visit_Try(self, node: ast.Try) -> object:
+        self.generic_visit(node)
+        if node.handlers:
+            node.body = [at(node, ast.With([ast.withitem(_ours(node, "trying"))], node.body))]
+        return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> object:
         self.generic_visit(node)

@@ -14,11 +14,14 @@ from cospan.frontend.flow.branches import (
     both,
     branch,
     choose,
+    discarded,
     either,
+    if_assigned,
     negation,
     raised,
     returned,
     truth,
+    trying,
 )
 from cospan.frontend.flow.calls import indexed, is_symbolic, made, on_wires, updating
 from cospan.frontend.flow.lists import Rows, as_array, has_rows
@@ -29,8 +32,9 @@ from cospan.frontend.flow.source import RUNTIME
 from cospan.frontend.flow.state import is_installed, is_users, package_of
 
 __all__ = [
-    "Block", "assertion", "both", "branch", "callee", "choose", "defined", "either", "for_loop", "indexed",
-    "iterating", "made", "negation", "raised", "returned", "total", "truth", "updating", "while_loop",
+    "Block", "assertion", "both", "branch", "callee", "choose", "defined", "discarded", "either",
+    "for_loop", "if_assigned", "indexed", "iterating", "made", "negation", "raised", "returned", "total",
+    "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
 
 

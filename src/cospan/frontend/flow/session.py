@@ -26,6 +26,8 @@ class Session:
     has_rolled: bool = False
     is_waiting: bool = False
     """Whether a long loop was cut short, since it needs types."""
+    is_trying: bool = False
+    """Whether the code that is running is under a `try` with handlers."""
     copies: int = 1
     """How often the code that is running is being unrolled."""
     indices: list[str] = field(default_factory=list)

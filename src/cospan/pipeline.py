@@ -29,7 +29,7 @@ from cospan.dialects.secure import SECURE
 from cospan.dialects.secure.flow import is_placed
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
-from cospan.ir.program import Program, refuse_bound_sizes
+from cospan.ir.program import Program, nodes_of, refuse_bound_sizes
 from cospan.ir.type_rules import EmptyReshape
 from cospan.ir.verify import verified
 from cospan.support.caches import BoundedCache
@@ -40,6 +40,7 @@ from cospan.types.tensors import UNKNOWN, Type
 
 if TYPE_CHECKING:
     from cospan.backends.array_api.calling import OnArrays
+    from cospan.backends.executable import Compiled
 
 T = TypeVar("T")
 
@@ -60,7 +61,7 @@ def opened(
     checked: Checked, keeps: Keep | None = None, watch: Watch | None = None, nested: bool = False
 ) -> Program:
     """The program as it was written, for what analyses, rewrites or draws it and has no target."""
-    return lower(checked, keeps, watch, nested)
+    return lower(checked, keeps, watch, nested, pads=watch is not None)
 
 
 def lowered(
@@ -88,6 +89,18 @@ def compile(source: Source, backend: Backend[T], options: Options) -> T:
     program = _lowering(target, dialects)(source)
     if options.optimize and not any(dialect.is_final for dialect in dialects):
         program, options = simplified(program, options)
+    if (
+        not dialects
+        and backend.binds_sizes
+        and any(node.op.kind == "with_size" for node in nodes_of(program))
+    ):
+        from cospan.backends import room
+
+        if room.needs_room(program, plans_memory=backend is not NUMPY):
+            if options.state:
+                raise CheckError("code with state= needs a limit on each size that values decide")
+            inner = cast("Compiled", target.compile(verified(room.with_room(program)), options))
+            return cast(T, room.Growing(program.signature, inner))
     return target.compile(verified(program), options)
 
 
@@ -115,8 +128,13 @@ def _wrapped(backend: Backend[T], dialects: Sequence[Dialect]) -> Backend[T]:
 
 def _lowering(target: Backend[object], dialects: Sequence[Dialect]) -> Lower:
     def plain(source: Source) -> Program:
-        program = opened(source.checked, target.keeps)
+        program = lower(source.checked, target.keeps, pads=True)
         if dialects or not target.binds_sizes:
+            if program.signature.fresh:
+                what = f"a {dialects[0].name} diagram" if dialects else target.name
+                raise CheckError(
+                    f"{what} has no fresh_size, by which values decide a size: {program.signature}"
+                )
             program = unrolled(program)
             refuse_bound_sizes(program, f"a {dialects[0].name} diagram" if dialects else target.name)
         return _decomposed(program, target)

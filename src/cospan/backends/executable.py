@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from cospan.backends.backend import Params
@@ -36,7 +37,7 @@ class Executable:
         self._takes = [signature.inputs[port] for port in self._state.passed]
         if fed := self._state.feedback.values():
             gives = tuple(type for port, type in enumerate(signature.outputs) if port not in fed)
-            signature = Signature(signature.inputs, gives, signature.params, signature.conditions)
+            signature = replace(signature, outputs=gives)
         self._entry = Entry(signature, in_words)
 
     def execute(self, inputs: Sequence[Tensor], sizes: Sizes, params: Params) -> Sequence[Tensor]:

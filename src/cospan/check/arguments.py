@@ -181,6 +181,10 @@ class Entry:
 
     def results(self, leaves: Sequence[Any], sizes: Mapping[str, int]) -> Any:
         """What the user gets: one value, or a tuple of several."""
+        if fresh := self.signature.fresh:
+            sizes = {**sizes, **{str(dim): int(count) for dim, count in zip(fresh, leaves[-len(fresh) :])}}
+            types = (leaf for type in self.signature.outputs for leaf in leaf_types(type))
+            leaves = [_unpadded(leaf, type, sizes) for leaf, type in zip(leaves, types)]
         remaining = iter(leaves)
         values = [_value(type, remaining, sizes) for type in self.signature.outputs]
         return values[0] if len(values) == 1 else tuple(values)
@@ -209,6 +213,11 @@ def _computed_sizes(
         for body in node.bodies:
             own = body.signature.conditions if node.op.kind == "cond" else ()
             yield from _computed_sizes(body, (*conditions, *own))
+
+
+def _unpadded(array: Array, type: TensorType, sizes: Mapping[str, int]) -> Array:
+    shape = tuple(substitute(size, sizes) for size in type.shape)
+    return array if shape == array.shape else array[tuple(map(slice, shape))].copy()
 
 
 def _value(type: Any, leaves: Iterator[Any], sizes: Mapping[str, int]) -> Any:

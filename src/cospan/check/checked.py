@@ -15,7 +15,8 @@ from cospan.ir.program import Signature
 from cospan.ir.type_rules import Mismatch
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.claims import Condition
-from cospan.types.dims import Size
+from cospan.types.dims import Dim, Size
+from cospan.types.fresh import escaping
 from cospan.types.tensors import DType, TensorType, Type, plain
 
 
@@ -36,6 +37,8 @@ class Typing(NamedTuple):
     """The inputs that are indices, each with the length of its axis."""
     misfits: Mapping[int, Type] = field(default_factory=dict)
     """Of a tolerant check: each wire whose ends or label disagree, with the type that it does not have."""
+    fresh: tuple[Dim, ...] = ()
+    """The dims that it makes from values, which the boxes after it may use."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ class Checked:
     """The inputs that are indices, each with the length of its axis."""
     misfits: Mapping[int, Type] = field(default_factory=dict)
     """Of a tolerant check: each wire whose ends or label disagree, with the type that it does not have."""
+    fresh: tuple[Dim, ...] = ()
+    tests: tuple[Condition, ...] = ()
+    """The conditions on its fresh dims, which only a run can test."""
+    gives: tuple[Type, ...] | None = None
+    """For the body of a branch or a loop that has fresh dims: its outputs, as they are outside it."""
 
     @property
     def can_run(self) -> bool:
@@ -84,7 +92,7 @@ class Checked:
 
     @property
     def outputs(self) -> tuple[Type, ...]:
-        return tuple([self.types[wire] for wire in self.graph.outputs])
+        return self.gives or tuple([self.types[wire] for wire in self.graph.outputs])
 
     @cached_property
     def size(self) -> int:
@@ -96,7 +104,7 @@ class Checked:
         params = {path.removeprefix("/"): load["type"] for path, load in self.params.items()}
         outputs = tuple(map(plain, self.outputs))
         notes = tuple(note for rules in DIALECTS.values() for note in rules.notes(self))
-        return Signature(self.inputs, outputs, params, self.conditions, notes)
+        return Signature(self.inputs, outputs, params, self.conditions, notes, escaping(self.fresh, outputs))
 
 
 class DialectRules:

@@ -27,8 +27,19 @@ from cospan.support.errors import CheckError, is_unforeseen
 from cospan.types.claims import Condition, decide_at_most, simplify_conditions
 from cospan.types.dims import Dim, Size
 from cospan.types.feasibility import contradict
+from cospan.types.fresh import fresh_name, names_in
 from cospan.types.patterns import Bindings, Clash, is_generic, match, symbols_of
-from cospan.types.tensors import UNKNOWN, NatType, RecordType, ScalarType, TensorType, Type, WeakType, plain
+from cospan.types.tensors import (
+    UNKNOWN,
+    NatType,
+    RecordType,
+    ScalarType,
+    TensorType,
+    Type,
+    WeakType,
+    bool_,
+    plain,
+)
 
 _MAX_SHOWN = 8
 _SAME_ELEMENTS = ("reshape", "transpose", "broadcast_to")
@@ -59,22 +70,47 @@ class Checker:
         """Whether a load that declares a type has that type, since its path is not final."""
         self.traced: dict[int, Graph[Op]] = {}
         """For the box being expanded: its graphs by id, with the functions that waited in them traced."""
+        self.fresh: tuple[Dim, ...] = ()
+        """The dims that the boxes so far have made from values."""
+        self.scopes: list[tuple[Sequence[Type], Graph[Op] | None]] = []
+        """The input types of the graphs around this box, with those graphs if they are whole."""
+        self.selected: str | None = None
+        """The name of the dim of an earlier selection by the mask that this box selects with."""
+
+    def names(self) -> set[str]:
+        """Those of the dims that have a meaning here."""
+        names = set(map(str, self.fresh))
+        for types, graph in self.scopes:
+            names |= names_in(types) | (frozenset() if graph is None else free_dims(graph))
+        return names
 
     def sibling(self, *, draft: bool) -> Checker:
         """A checker at the same place among the parameters, for a graph whose paths are not final."""
         other = Checker(self.root, draft=draft)
         other.here, other.prefix, other.trusts_loads = self.here, self.prefix, True
+        other.fresh, other.scopes = self.fresh, [*self.scopes]
         return other
 
     def graph(self, graph: Graph[Op], types: Sequence[Type], tolerant: bool = False) -> Checked:
-        with paused_collector(len(graph.boxes)):
-            return _Walk(self, graph, tolerant).run(types)
+        fresh, depth = self.fresh, len(self.scopes)
+        self.scopes.append((types, graph))
+        try:
+            with paused_collector(len(graph.boxes)):
+                return _Walk(self, graph, tolerant).run(types)
+        finally:
+            self.fresh = fresh
+            del self.scopes[depth:]
 
     def body(self, graph: Graph[Op], types: Sequence[Type], tolerant: bool = False) -> Checked:
         key = graph, tuple(types), self.here and self.here.key, tolerant, closed_layers_in(graph)
         if (found := self.bodies.get(key)) is None:
-            found = self.bodies[key] = self.graph(graph, types, tolerant)
+            found = self.graph(graph, types, tolerant)
+            if not found.fresh:  # Each use has fresh dims of its own.
+                self.bodies[key] = found
         return found
+
+    def sealed(self, graph: Graph[Op], types: Sequence[Type], tolerant: bool = False) -> Checked:
+        return control.sealed(self.body(graph, types, tolerant))
 
     def typing(self, op: Op, args: tuple[Type, ...]) -> Typing:
         """Raises `Mismatch`, which does not yet say where."""
@@ -101,6 +137,8 @@ class Checker:
             # A text can give a box any attributes at all, which no rule is written for.
             given = ", ".join(map(str, args)) or "no inputs"
             raise Mismatch(f"cannot take {given} as {op!r:.200} ({error!r:.200})", None) from error
+        if found.fresh:
+            return found
         if op.graphs or op.kind in ("load", "deferred", "constant") or any(map(is_generic, args)):
             self.typings[key] = found
         else:
@@ -135,12 +173,14 @@ class Checker:
             if any(isinstance(value, Operand) and args[value.port] is UNKNOWN for value in op.attrs.values()):
                 return unknown(op)
             op = resolve(op, args)
-            typing = control.RULES[op.kind](Use(op), args[: op.inputs], self.body)
+            typing = control.RULES[op.kind](Use(op), args[: op.inputs], self.sealed)
             params = {path: load for body in typing.inner for path, load in body.params.items()}
             return typing._replace(params=params)
         if any(arg is UNKNOWN for arg in args):
             return unknown(op)
         op = resolve(op, args)
+        if op.kind == "fresh_size":
+            return control.fresh_size(Use(op), args[0], self.selected or fresh_name(self.names()))
         if isinstance(operation, Macro):
             token, outer, self.traced = active.set(self), self.traced, {}
             try:
@@ -246,7 +286,8 @@ def _around(
     prefix: str | None = None,
 ) -> Typing:
     params = {joined_path(prefix, path): load for path, load in body.params.items()}
-    return Typing(op, outputs, (), (body,), [*conditions, *body.conditions], params, indexed=body.indexed)
+    needs = [*conditions, *body.conditions]
+    return Typing(op, outputs, (), (body,), needs, params, indexed=body.indexed, fresh=body.fresh)
 
 
 class _Walk:
@@ -262,6 +303,9 @@ class _Walk:
         """The wires that have the elements of an input or of a constant."""
         self.indexed: dict[tuple[int, Size], None] = {}
         self.failures: dict[int, Failure] = {}
+        self.fresh: dict[Dim, None] = {}
+        self.selections: dict[int, str] = {}
+        """For each wire that has selected as a mask, the dim that it made."""
 
     def run(self, inputs: Sequence[Type]) -> Checked:
         graph, types = self.graph, [UNKNOWN] * self.graph.wire_count
@@ -275,6 +319,12 @@ class _Walk:
         if not graph.is_ordered:
             typings = [typing for _, typing in sorted(zip(graph.order, typings), key=lambda pair: pair[0])]
         checked = Checked(graph, types, typings, self.params, conditions, self.failures, tuple(self.indexed))
+        if self.fresh:
+            checked.fresh = tuple(self.fresh)
+            checked.tests = tuple(
+                each for each in conditions if not self.fresh.keys().isdisjoint(each.symbols)
+            )
+            checked.conditions = tuple(each for each in conditions if each not in checked.tests)
         return self.with_misfits(checked, misfits(graph, types)) if graph.wire_labels else checked
 
     def network(self, inputs: Sequence[Type]) -> Checked:
@@ -351,7 +401,13 @@ class _Walk:
 
     def apply(self, step: Step[Op], args: Sequence[Type]) -> Sequence[Type]:
         try:
-            typing = self.checker.typing(step[0], tuple(args))
+            if step[0].kind == "getitem" and len(args) > 1:
+                typing = self.subscript(step, args)
+            else:
+                typing = self.checker.typing(step[0], tuple(args))
+            if typing.fresh:
+                self.fresh.update(dict.fromkeys(typing.fresh))
+                self.checker.fresh += typing.fresh
             if typing.params:
                 self.add_params(typing)
             self.follow_indices(step, typing)
@@ -364,6 +420,19 @@ class _Walk:
         return (
             labelled(self.graph, step.outputs, typing.outputs) if self.graph.wire_labels else typing.outputs
         )
+
+    def subscript(self, step: Step[Op], args: Sequence[Type]) -> Typing:
+        """Selections by one wire share their dim, even if it was not known for a mask when it was traced."""
+        pairs = zip(step.inputs[1:], args[1:])
+        masks = [wire for wire, type in pairs if isinstance(type, TensorType) and type.dtype is bool_]
+        self.checker.selected = self.selections.get(masks[0]) if len(masks) == 1 else None
+        try:
+            typing = self.checker.typing(step[0], tuple(args))
+        finally:
+            self.checker.selected = None
+        if len(masks) == len(typing.fresh) == 1:
+            self.selections[masks[0]] = str(typing.fresh[0])
+        return typing
 
     def add_params(self, typing: Typing) -> None:
         for path, load in typing.params.items():

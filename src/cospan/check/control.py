@@ -14,6 +14,7 @@ from cospan.support.caches import memoized
 from cospan.types.claims import Condition, without_zero_divisors
 from cospan.types.dims import Dim, Size, as_poly, as_size, is_ragged, limited, same
 from cospan.types.feasibility import follows, only_where
+from cospan.types.fresh import has_symbol
 from cospan.types.patterns import symbols_of
 from cospan.types.polynomial import limiting_atoms
 from cospan.types.ragged_shapes import has_ragged
@@ -259,12 +260,37 @@ def _loop(use: Use, outputs: tuple[Type, ...], *bodies: Checked) -> Typing:
     return Typing(use.op, outputs, (), bodies, [*use.conditions, *(c for b in bodies for c in b.conditions)])
 
 
+def _require_count(type: Type) -> None:
+    if type is not UNKNOWN and ((value := as_tensor(type)).shape or not value.dtype.is_integer):
+        raise Mismatch(f"needs one integer, but gets {type}")
+
+
+def fresh_size(use: Use, count: Type, name: str) -> Typing:
+    _require_count(count)
+    if count.dialects:
+        raise Mismatch(f"cannot make a size of {count}: keep the shape with np.where")
+    limit = None if use["limit"] is None else use.size("limit", use["limit"], None)
+    if limit is not None and is_ragged(limit):
+        raise Mismatch("cannot select along a ragged axis: keep the shape with np.where")
+    dim = limited(name, limit)
+    return Typing(use.op, (NatType(dim),), fresh=(dim,))
+
+
+def sealed(body: Checked) -> Checked:
+    """The body of a branch or a loop, outside which its fresh dims have no meaning."""
+    if not body.fresh:
+        return body
+    outputs = body.outputs
+    for name in map(str, body.fresh):
+        outputs = tuple(_outside(type, name) if has_symbol(type, name) else type for type in outputs)
+    return replace(body, gives=outputs)
+
+
 def with_size(use: Use, args: Sequence[Type], check: CheckBody) -> Typing:
     """The body's conditions are tested when it runs, so none of them reaches the signature."""
     if not args:
         raise Mismatch("needs an integer to bind", None)
-    if args[0] is not UNKNOWN and ((value := as_tensor(args[0])).shape or not value.dtype.is_integer):
-        raise Mismatch(f"needs one integer, but gets {args[0]}")
+    _require_count(args[0])
     _require_wires(use["body"], "a body", len(args) - 1, use.op.outputs)
     limit = None if use["limit"] is None else use.size("limit", use["limit"], None)
     sizes = [*symbols_of(args).values(), *([] if limit is None else [limit])]
@@ -294,7 +320,7 @@ def _outside(type: Type, name: str) -> Type:
         return type
     if isinstance(type, NatType):
         return WeakType(i64)
-    raise Mismatch(f"gives {type}, whose size {name} is known only inside it", None)
+    raise Mismatch(f"gives {type}, whose size {name} is known only inside it: keep a mask instead", None)
 
 
 RULES = {"cond": cond, "scan": scan, "while_loop": while_loop, "with_size": with_size}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cospan.check import unbinding
+from cospan.check import scoping, unbinding
 from cospan.check.checked import Checked, Typing
 from cospan.check.checker import Checker
 from cospan.check.control import row_type
@@ -27,8 +27,9 @@ from cospan.ir.type_rules import size_of
 from cospan.ops.assertions import guard
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.claims import Condition, decide_at_most, simplify_conditions
-from cospan.types.dims import Dim, as_size, maximum, same
+from cospan.types.dims import Dim, Size, as_size, maximum, same
 from cospan.types.feasibility import follows
+from cospan.types.fresh import escaping, has_symbol, limit_of
 from cospan.types.overflow import WORD, grows_fast
 from cospan.types.patterns import is_generic, symbols_of
 from cospan.types.polynomial import MAX, MIN, POWER, as_atom
@@ -70,13 +71,18 @@ _IN_FLOATS = {POWER: "power", MIN: "minimum", MAX: "maximum"}
 
 
 def lower(
-    checked: Checked, keep: Keep | None = None, watch: Watch | None = None, nested: bool = False
+    checked: Checked,
+    keep: Keep | None = None,
+    watch: Watch | None = None,
+    nested: bool = False,
+    pads: bool = False,
 ) -> Program:
     """The program of a checked graph.
 
     A definition that `keep` chooses stays one node, whose last inputs are its `bodies[0].signature.params`.
     `watch(box indices from the top, the tensors on each wire)` sees each graph that was opened.
     In a `nested` program, which is to be put back inside a diagram, absolute paths keep their `/`.
+    Only a caller that `pads` is given results with fresh dims, as `check.scoping` describes.
     """
     if checked.size > MAX_NODES:
         raise CospanError(f"opened, this diagram has more than {MAX_NODES:,} boxes; loop with scan")
@@ -86,10 +92,13 @@ def lower(
     signature = checked.signature
     if nested:
         params = {path: load["type"] for path, load in checked.params.items()}
-        signature = Signature(signature.inputs, signature.outputs, params, signature.conditions)
+        signature = Signature(
+            signature.inputs, signature.outputs, params, signature.conditions, fresh=signature.fresh
+        )
     lowering = _Lowering(_Context(keep, None if nested else set(symbols_of(checked.inputs))), watch)
     with paused_collector(checked.size):
         lowering.statistics = running_statistics(checked)
+        lowering.pads = pads
         return lowering.program(checked, checked.outputs, {}, signature)
 
 
@@ -137,6 +146,10 @@ class _Lowering(Builder):
         self.params: dict[str, Value] = {}
         self.statistics: set[str] = set()
         self.names: dict[int, str] = {}
+        self.pads = False
+        self.binders: dict[Dim, scoping.Binder] = {}
+        self.tests: list[tuple[scoping.Test, set[Dim]]] = []
+        """The conditions on fresh dims, each with those that it waits for."""
 
     def program(
         self,
@@ -154,6 +167,8 @@ class _Lowering(Builder):
         outputs = [leaf for pair in zip(values, results) for leaf in _leaves(self.coerce(*pair))]
         if passed is not None:  # Only what a result depends on is run.
             outputs = [guard(x, passed, "a size is out of bounds", "IndexError") for x in outputs]
+        if self.binders:
+            outputs = self.scoped(outputs, results)
         program = self.finish(outputs, signature, keeps=lambda dead: True)
         if signature is None:
             loads = {path: load["type"] for path, load in params.items()}
@@ -161,13 +176,54 @@ class _Lowering(Builder):
             program.unlowered = Signature(checked.inputs, checked.outputs)
         program.names = self.names
         self.params.clear()  # Values refer to their builder.
+        self.binders.clear()
         return program
+
+    def scoped(self, outputs: list[Value], results: Sequence[Type]) -> list[Value]:
+        """The outputs, once each fresh dim lies in a body of its own."""
+        binders, leaving = list(self.binders.values()), escaping(tuple(self.binders), results)
+        limits = scoping.limits_of(binders, self.types, self.dims is not None)
+        for dim in leaving:
+            self.origin = self.binders[dim].origin
+            if not self.pads or (self.dims is None and limits[str(dim)] is None):
+                cause = f"only a call or compiled code can give a result whose size {dim} values decide"
+                raise CheckError(f"{cause}: return a reduction, or keep the shape with np.where", self.origin)
+        if leaving:
+            outputs = [
+                *(scoping.padded(x, limits) for x in outputs),
+                *(self.binders[dim].value for dim in leaving),
+            ]
+        for binder in reversed(binders):
+            scoping.close(self, binder, limits[str(binder.dim)], [x.wire for x in outputs])
+        return outputs
+
+    def bind(self, dim: Dim, count: Held) -> None:
+        """Gives a fresh dim its value. Each condition is tested with the last of its fresh dims."""
+        if dim in self.binders:
+            return
+        value = self.counted(count, str(dim), limit_of(dim))
+        due = [test for test, waits in self.tests if waits.difference(self.binders) == {dim}]
+        value = scoping.tested(value, dim, due)
+        self.binders[dim] = scoping.Binder(dim, value, len(self.steps), self.origin)
+        if self.dims is not None:
+            self.dims.add(str(dim))
+
+    def counted(self, count: Held, name: str, limit: Size | None) -> Value:
+        """The value of a dim, in a program that stops unless it lies within its limits."""
+        value = self.tensor(count, i64)
+        value = guard(value, value.apply("greater_equal", 0), f"the size {name} is negative", "IndexError")
+        if limit is None:
+            return value
+        fits = value.apply("less_equal", self.tensor(NatType(limit), i64))
+        return guard(value, fits, f"the size {name} is more than {limit}", "IndexError")
 
     def graph(
         self, checked: Checked, args: Sequence[Held], prefix: str, where: tuple[int, ...]
     ) -> list[Held]:
         graph, origin = checked.graph, self.origin
         values: list[Held] = [None] * graph.wire_count
+        if checked.tests:
+            self.tests += [(t, {*checked.fresh} & t.condition.symbols) for t in scoping.tests_of(checked)]
         for wire, arg in zip(graph.inputs, args):
             values[wire] = self.coerce(arg, checked.types[wire])
         for index in graph.order:
@@ -204,6 +260,9 @@ class _Lowering(Builder):
             return self.with_size(typing, args, prefix)
         # A subscript is opened inside a `with_size`, so that its index may become a tensor.
         is_open = is_scope(op) or (self.context.binds and op.kind in ("getitem", "setitem"))
+        if typing.fresh and op.kind not in ("custom_vjp", "custom_jvp"):  # Those would lose their rule.
+            # A fresh dim cannot leave a node.
+            is_open = is_open or any(has_symbol(t, str(dim)) for t in typing.outputs for dim in typing.fresh)
         if op.has(Trait.CONTROL) or (self.keep and not is_open and self.keep(op)):
             return self.closed(typing, args, prefix)
         path = self.path
@@ -245,12 +304,8 @@ class _Lowering(Builder):
 
     def with_size(self, typing: Typing, args: list[Held], prefix: str) -> list[Held]:
         op, (checked,) = typing.op, typing.inner
-        name, value = op["symbol"], self.tensor(args[0], i64)
-        fits = value.apply("greater_equal", 0)
-        value = guard(value, fits, f"the size {name} is negative", "IndexError")
-        if op["limit"] is not None:
-            fits = value.apply("less_equal", self.tensor(NatType(op["limit"]), i64))
-            value = guard(value, fits, f"the size {name} is more than {op['limit']}", "IndexError")
+        name = op["symbol"]
+        value = self.counted(args[0], name, op["limit"])
         inputs = [leaf for pair in zip(args[1:], checked.inputs) for leaf in _leaves(self.coerce(*pair))]
         inputs += [self.param(load, joined_path(prefix, path)) for path, load in checked.params.items()]
         inner = _Lowering(
@@ -324,6 +379,9 @@ class _Lowering(Builder):
         if kind == "box":
             cause = f"the box {op.name!r} is free, so it cannot run: give it a meaning with cs.Functor"
             raise CheckError(cause, self.origin)
+        if kind == "fresh_size":
+            self.bind(typing.fresh[0], args[0])
+            return typing.outputs
         if op.has(Trait.TRANSFER):
             return [self.moved(op, args[0], typing.outputs[0]) if self.keep and self.keep(op) else args[0]]
         if kind == "record":

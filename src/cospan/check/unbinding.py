@@ -43,8 +43,8 @@ def opened(builder: Builder, body: Program, args: Sequence[Value], name: str, va
         builder.origin, builder.path = node.origin, (*place[1], *node.path)
         operands, op, bodies = [values[wire] for wire in node.inputs], node.op, node.bodies
         if _uses(node, name):
-            number = _number(op["value" if op.kind == "size" else "start"], name, value)
-            values[node.outputs[0]] = number if op.kind == "size" else _slice(node, operands[0], number)
+            at = number(op["value" if op.kind == "size" else "start"], name, value)
+            values[node.outputs[0]] = at if op.kind == "size" else _slice(node, operands[0], at)
             continue
         if any(_uses(inner, name) for each in bodies for inner in nodes_of(each)):
             operands.append(value)
@@ -65,7 +65,9 @@ def _taking(body: Program, name: str) -> Program:
     return program
 
 
-def _number(size: Size, name: str, value: Value) -> Value:
+def number(size: Size, name: str, value: Value) -> Value:
+    """A size as a tensor, with `value` in place of the dim."""
+
     def binary(kind: str, a: Value, b: Value) -> Value:
         return a.apply(kind, b)
 

@@ -197,6 +197,7 @@ def bound_size(symbol: str, limit: Any) -> Wire:
     size = lift(Dim(symbol))
     known = size_of(limit.type) if isinstance(limit, Wire) else limit
     size.type = NatType(limited(symbol, known))
+    current().checker.scopes.append(([size.type], None))
     return size
 
 

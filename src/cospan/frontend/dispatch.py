@@ -28,15 +28,9 @@ FUNCTIONS: dict[str, NumpyFunction] = {}
 """The library fills this table."""
 
 
-_LENGTH = "its length depends on the values"
 _WRITES = "it writes into its argument"
 _OBSTACLES = {
-    "nonzero argwhere flatnonzero": f"{_LENGTH}; use np.where(mask, x, other), or np.argmax(mask)",
-    "extract compress trim_zeros": f"{_LENGTH}; keep the shape with np.where(mask, x, other)",
-    "unique unique_values unique_counts unique_all unique_inverse union1d intersect1d setdiff1d": (
-        f"{_LENGTH}; use np.sort, and mark where neighbours differ with np.diff"
-    ),
-    "bincount histogram": f"{_LENGTH}; add into n bins with cs.scatter(cs.zeros(n), indices, weights)",
+    "trim_zeros": "write at = np.flatnonzero(x), and x[at[0] : at[-1] + 1]",
     "put_along_axis": f"{_WRITES}; cs.scatter gives the changed array",
     "place": f"{_WRITES}; np.where(mask, values, x) gives the changed array",
     "apply_along_axis apply_over_axes": "it loops in Python; use cs.vmap, or functions that take axis=",

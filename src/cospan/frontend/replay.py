@@ -13,9 +13,12 @@ from cospan.graph.wiring import single
 from cospan.ir.attributes import static_value
 from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, Signature
 from cospan.ir.structure import BODIES, call_op
 from cospan.support.caches import memoized
+from cospan.types.dims import Size, same, substitute
+from cospan.types.fresh import limit_of
+from cospan.types.patterns import Bindings
 from cospan.types.tensors import RecordType, ScalarType, ShapeType, Type, f64, leaf_types
 
 
@@ -35,6 +38,25 @@ def assemble(type: Type, leaves: Iterator[Wire]) -> Wire:
     if leaf_types(type):
         return next(leaves)
     return emit("pack", *type.shape) if isinstance(type, ShapeType) else lift(static_value(type))
+
+
+def results(signature: Signature, leaves: Sequence[Wire], *others: Sequence[Wire]) -> list[Wire]:
+    """The outputs of a program from its tensors, without their padding. `others` are shaped like those."""
+    sizes: dict[str, Size] = {}
+    for dim, count in zip(signature.fresh, leaves[len(leaves) - len(signature.fresh) :]):
+        limit = limit_of(dim)
+        made = emit("fresh_size", count, limit=None if limit is None else substitute(limit, sizes))
+        sizes[str(dim)] = made.type.size
+    types = [Bindings(dict(sizes)).apply(type) for type in signature.outputs] if sizes else signature.outputs
+
+    def unpadded(tensors: Sequence[Wire]) -> Iterator[Wire]:
+        for x, leaf in zip(tensors, (leaf for type in types for leaf in leaf_types(type))):
+            for axis, size in enumerate(leaf.shape if sizes else ()):
+                x = x if same(size, x.type.shape[axis]) else emit("slice", x, axis=axis, start=0, size=size)
+            yield x
+
+    remaining = unpadded(leaves)
+    return [*(assemble(type, remaining) for type in types), *(x for each in others for x in unpadded(each))]
 
 
 def emit_node(node: Node, args: Sequence[Wire]) -> list[Wire]:
@@ -75,8 +97,9 @@ def boundary_graph(program: Program, rule: Callable[..., Sequence[Wire]] = emit_
     def whole(*inputs: Wire) -> list[Wire]:
         for condition in signature.conditions:
             require(condition)
-        results = iter(replay(program, [leaf for wire in inputs for leaf in leaves_of(wire)], rule))
-        return [assemble(type, results) for type in signature.outputs]
+        return results(
+            signature, replay(program, [leaf for wire in inputs for leaf in leaves_of(wire)], rule)
+        )
 
     return trace_graph(whole, signature.inputs, definition=True)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial, reduce
 from types import FrameType
 from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, cast
@@ -26,7 +26,7 @@ from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need_dtype, need_rank, size_of
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
 from cospan.types.claims import decide_equal
-from cospan.types.dims import Dim, Size
+from cospan.types.dims import Dim, Size, fold, symbols
 from cospan.types.tensors import (
     UNKNOWN,
     DType,
@@ -645,6 +645,14 @@ class Tracer(GraphBuilder):
         )
         if outer is not None and parent is None:
             self.checker.here, self.checker.prefix = outer.here, outer.prefix
+            self.checker.fresh, self.checker.scopes = outer.fresh, [*outer.scopes]
+        self.checker.scopes.append((types, None))
+        self.fresh: dict[Size, tuple[Wire, int | None]] = {}
+        """Where each size with a fresh dim can be read: a Nat wire, or an axis of a tensor."""
+        self.numbering: dict[Hashable, int] = parent.numbering if parent else {}
+        self.numbers: dict[int, int] = {}
+        self.made: dict[Hashable, tuple[list[Wire], int, Step[Op]]] = {}
+        """With the two above, what `frontend.numbering` remembers."""
         self.literals: set[int] = set()
         self.inputs = [self.wire(type) for type in types]
         self.captured: dict[int, tuple[Wire, Wire]] = {}
@@ -680,21 +688,55 @@ class Tracer(GraphBuilder):
             self.frame = sys._getframe()
             while self.frame is not None and self.frame.f_back is not self.call_site:
                 self.frame = self.frame.f_back
+        fresh: tuple[Dim, ...] = ()
         try:
-            results = self.checker.typing(op, types).outputs
+            typing = self.checker.typing(op, types)
+            results, fresh = typing.outputs, typing.fresh
         except Mismatch as error:
             if self.definition or not isinstance(error, NeedsRank):
                 locate(error, Step(op, inputs, (), origin), types, self.steps, [w.index for w in self.inputs])
                 raise
             results = (UNKNOWN,) * op.outputs
-        static = op.kind in DESCRIPTIONS or (
-            bool(args) and args[0].static and _is_operator(op.operation) and all(arg.static for arg in args)
+        static = (
+            op.kind in DESCRIPTIONS
+            or op.kind == "fresh_size"
+            or (
+                bool(args)
+                and args[0].static
+                and _is_operator(op.operation)
+                and all(arg.static for arg in args)
+            )
         )
         outputs = [self.wire(type, static) for type in results]
         if op.kind in LITERALS:
             self.literals.add(outputs[0].index)
         self.steps.append(Step(op, inputs, tuple([wire.index for wire in outputs]), origin))
+        if fresh:
+            self.checker.fresh += fresh
+            for wire in outputs:
+                is_nat = isinstance(wire.type, NatType)
+                sizes = {None: wire.type.size} if is_nat else dict(enumerate(getattr(wire.type, "shape", ())))
+                for axis, size in sizes.items():
+                    if isinstance(size, Dim) and not symbols(size).isdisjoint(fresh):
+                        self.fresh.setdefault(size, (wire.detached(), axis))
         return outputs
+
+    def has(self, position: int, step: Step[Op]) -> bool:
+        """Whether a box is still there. A loop that is tried unrolled takes its boxes back."""
+        return position < len(self.steps) and self.steps[position] is step
+
+    def read(self, size: Dim) -> Any:
+        """The size itself, or a wire if it has a fresh dim of this trace, which each check names anew."""
+        if (source := self._source(size)) is not None:
+            return source[0].detached() if source[1] is None else emit("size_of", source[0], axis=source[1])
+        if size.name or not any(map(self._source, symbols(size))):
+            return size
+        least, most = partial(emit, "minimum"), partial(emit, "maximum")
+        arithmetic = {name: getattr(operator, name) for name in ("add", "mul", "floordiv", "mod")}
+        return fold(size, const=int, symbol=self.read, min=least, max=most, **arithmetic)
+
+    def _source(self, size: Dim) -> tuple[Wire, int | None] | None:
+        return self.fresh.get(size) or (self.parent._source(size) if self.parent else None)
 
     def name(self, variables: Mapping[str, object]) -> None:
         """Gives wires the names of the user's variables, unless they have one."""
@@ -760,6 +802,8 @@ def can_lift(value: Any) -> bool:
 def lift(value: Any) -> Wire:
     """The value as a wire of the current trace. A Python number stays weak, and a dict becomes a record."""
     builder = current(value)
+    if builder.checker.fresh and isinstance(value, Dim):
+        value = builder.read(value)
     if isinstance(value, Wire):
         return builder.own(value if value.alias is None else cast(Wire, aliasing.latest(value)))
     if isinstance(value, Mapping):
@@ -787,6 +831,8 @@ def attribute(value: Any, operands: list[Wire] | None = None) -> Any:
     """A value in the form in which attributes hold it. Wires in it are appended to `operands`."""
     if value is None or type(value) in (int, bool, float, str):
         return value
+    if isinstance(value, Dim) and operands is not None and current().checker.fresh:
+        value = current().read(value)
     if isinstance(value, Wire) and operands is not None:
         operands.append(lift(value))
         return Operand(len(operands) - 1)

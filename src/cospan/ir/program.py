@@ -12,6 +12,7 @@ from cospan.ir.op import Op, flat
 from cospan.support.errors import CheckError, Origin
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, substitute, symbols
+from cospan.types.fresh import limit_of
 from cospan.types.tensors import TensorType, Type
 
 
@@ -25,9 +26,13 @@ class Signature:
     conditions: tuple[Condition, ...] = ()
     learns: tuple[Any, ...] = field(default=(), compare=False)
     """What a run makes known, and to whom, as a dialect notes it. Each prints as a line."""
+    fresh: tuple[Dim, ...] = ()
+    """The dims of the outputs that values decide. A program gives their values after its padded results."""
 
     def __repr__(self) -> str:
-        where = f"  where {', '.join(map(str, self.conditions))}" if self.conditions else ""
+        limits = [f"{dim} <= {limit}" for dim in self.fresh if (limit := limit_of(dim)) is not None]
+        claims = [*map(str, self.conditions), *limits]
+        where = f"  where {', '.join(claims)}" if claims else ""
         learns = "".join(f"\n  {note}" for note in self.learns)
         return f"{_side(self.inputs)} -> {_side(self.outputs)}{where}{learns}"
 
@@ -143,6 +148,4 @@ def refuse_bound_sizes(program: Program, what: str) -> None:
     for node in nodes_of(program):
         if node.op.kind == "with_size":
             cause = f"{what} has no with_size, by which a shape depends on {node.op['symbol']}"
-            raise CheckError(
-                f"{cause}: declare fixed sizes, or use slices of one length and np.where", node.origin
-            )
+            raise CheckError(f"{cause}: declare fixed sizes, or keep shapes with np.where", node.origin)

@@ -102,6 +102,13 @@ The checker takes that dim to lie between 0 and `limit`. This, and what else the
 tested when the box runs. The types of the results cannot name the dim.
 """
 
+FRESH_SIZE = declare(Operation("fresh_size", 1, defaults={"limit": None}))
+"""`fresh_size(count)` is the value of an integer as a size: a new dim, which lies between 0 and `limit`.
+
+The checker names the dim, so no label holds it: later boxes read it from a wire. It lasts until the end of
+the branch, the loop's round or the program, and what they need of it is tested when this box runs.
+"""
+
 EACH_ROW = Operation(
     "each_row", traits=Trait.CONTROL, defaults={"symbols": REQUIRED, "limits": REQUIRED, "starts": REQUIRED}
 )

@@ -4,16 +4,20 @@ from typing import Any
 
 from cospan.frontend.aliasing import EITHER
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire, emit
+from cospan.frontend.wire import Wire, current, emit, lift
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     agree,
     broadcast,
     cast,
     choice,
+    concatenate,
     dtype_of,
+    equals,
     flattened,
     gather,
+    greatest,
+    least,
     positions,
     ranked,
     replaced,
@@ -21,15 +25,17 @@ from cospan.library.basics import (
     shape_of,
     sliced,
     tensor,
+    total,
     where,
 )
 from cospan.library.pointwise import cast_same_kind
+from cospan.library.selecting import checked
 from cospan.library.signatures import offered
-from cospan.library.subscripts import MASK_ADVICE, block_of, encoded, indexed
+from cospan.library.subscripts import block_of, encoded, indexed, with_spans, without_masks
 from cospan.types.claims import decide_equal
-from cospan.types.dims import Size, product, same
+from cospan.types.dims import Size, product, same, symbols
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import NatType, TensorType, bool_
+from cospan.types.tensors import NatType, TensorType, bool_, i64
 
 
 @definition
@@ -53,7 +59,14 @@ def assigned(value: Wire, target: Wire, *, zero_d: str = "scalar") -> Wire:
 
 @offered("x value; key mode")
 def setitem(x: Any, value: Any, *, key: Any, mode: str = "set") -> Wire:
-    entries, indices = encoded(key, takes_masks=True)
+    parts = with_spans(x, key)
+    arrays = (
+        [p for p in parts if isinstance(p, Wire) and getattr(p.type, "shape", ())]
+        if type(parts) is tuple
+        else []
+    )
+    # Beside another array, a mask's positions must have the dim that selections by it have.
+    entries, indices = encoded(parts, takes_masks=len(arrays) < 2)
     return emit("setitem", x, value, *indices, key=entries, mode=mode)
 
 
@@ -65,7 +78,10 @@ def _setitem(x: Wire, value: Wire, *indices: Wire, key: tuple[Any, ...], mode: s
     if len(indices) == 1 and dtype_of(indices[0]) is bool_ and same(key, ("wire",)):
         return _masked(x, indices[0], value, mode)
     if any(dtype_of(index) is bool_ for index in indices):
-        return _masked_along(x, value, indices, key, mode)
+        if (chosen := _masked_along(x, value, indices, key, mode)) is not None:
+            return chosen
+        key, arrays = without_masks(key, indices)
+        indices = tuple(map(lift, arrays))
     places = indexed(reshape(positions(product(shape)), shape), *indices, key=key)
     value = _fitted(value, ranked(places))
     # One element at a tensor's index is a scatter, which batches and which shares can do.
@@ -83,11 +99,27 @@ def _fitted(value: Wire, shape: tuple[Size, ...]) -> Wire:
     sizes = ranked(value)
     while len(sizes) > len(shape) and decide_equal(sizes[0], 1):
         sizes = sizes[1:]
+    value, fresh = reshape(value, sizes), set(current().checker.fresh)
+    for axis in range(-min(len(sizes), len(shape)), 0):
+        has, needs = sizes[axis], shape[axis]
+        if fresh & (symbols(has) | symbols(needs)) and decide_equal(has, needs) is None and not same(has, 1):
+            value = _dealt(value, axis, positions(needs), lift(needs))
     try:
-        return broadcast(reshape(value, sizes), shape)
+        return broadcast(value, shape)
     except Mismatch as error:
         cause = f"cannot write {value.type} into {dtype_of(value)[shape]}"
         raise type(error)(cause, 1, pair=error.pair) from None
+
+
+def _dealt(values: Wire, axis: int, places: Wire, count: Wire) -> Wire:
+    """The values at some places, in a program that stops unless there are `count` of them, or one for all."""
+    length = ranked(values)[axis]
+    spare = broadcast(cast(0, dtype_of(values)), replaced(ranked(values), axis, 1))
+    fits = equals(count, length) | equals(length, 1)
+    last = checked(
+        cast(length - 1, i64), fits, "the values are not as many as the places that they are written to"
+    )
+    return gather(concatenate([values, spare], axis), greatest(least(places, last), 0), axis)
 
 
 def _masked(x: Wire, mask: Wire, value: Wire, mode: str) -> Wire:
@@ -98,17 +130,26 @@ def _masked(x: Wire, mask: Wire, value: Wire, mode: str) -> Wire:
         agree(got, wanted, "a mask with an axis of", 2)
     rest = ranked(x)[rank:]
     if len(ranked(value)) > len(rest) and not decide_equal(ranked(value)[-len(rest) - 1], 1):
-        raise Mismatch(f": {MASK_ADVICE}", 1)
-    value = _fitted(value, rest)
+        value, ones = _fitted(value, (ranked(value)[-len(rest) - 1], *rest)), cast(flattened(mask), i64)
+        value = _dealt(value, 0, reshape(emit("cumsum", ones) - 1, ranked(mask)), total(ones, 0))
+    else:
+        value = _fitted(value, rest)
     return where(reshape(mask, (*ranked(mask), *[1] * len(rest))), value if mode == "set" else x + value, x)
 
 
-def _masked_along(x: Wire, value: Wire, indices: tuple[Wire, ...], key: tuple[Any, ...], mode: str) -> Wire:
-    """`x[1:, mask] = value` chooses within `x[1:, :]`, where the value is the same all along the mask."""
+def _masked_along(
+    x: Wire, value: Wire, indices: tuple[Wire, ...], key: tuple[Any, ...], mode: str
+) -> Wire | None:
+    """`x[1:, mask] = value` chooses within `x[1:, :]`, if the value is the same all along the mask."""
     masks = [index for index in indices if dtype_of(index) is bool_]
     others = [index for index in indices if dtype_of(index) is not bool_]
-    if len(masks) > 1 or any(map(ranked, others)) or None in key:
-        raise Mismatch(f": {MASK_ADVICE}", 1)
+    if (
+        len(masks) > 1
+        or any(isinstance(entry, tuple) and len(entry) == 1 for entry in key)
+        or any(map(ranked, others))
+        or None in key
+    ):
+        return None
     mask, wires = masks[0], [place for place, entry in enumerate(key) if same(entry, "wire")]
     place, rank = wires[[index is mask for index in indices].index(True)], len(ranked(mask))
     wider = (*key[:place], *[(None, None, None)] * rank, *key[place + 1 :])
@@ -121,7 +162,9 @@ def _masked_along(x: Wire, value: Wire, indices: tuple[Wire, ...], key: tuple[An
         agree(got, wanted, "a mask with an axis of", 2)
     rest = ranked(part)[axis + rank :]
     if ranked(value) and any(not isinstance(entry, tuple) and not same(entry, "...") for entry in wider):
-        raise Mismatch(f": {MASK_ADVICE}", 1)
+        return None
+    if len(ranked(value)) > len(rest) and not decide_equal(ranked(value)[-len(rest) - 1], 1):
+        return None
     value = _fitted(value, (*ranked(part)[:axis], 1, *rest))
     value = reshape(value, (*ranked(part)[:axis], *[1] * rank, *rest))
     chosen = where(

@@ -32,6 +32,7 @@ from cospan.library.basics import (
     tensor,
     where,
 )
+from cospan.library.selecting import as_size, checked
 from cospan.library.shapes import as_shape
 from cospan.library.signatures import box, defined, offer_box, offered, plain
 from cospan.support.errors import TraceError
@@ -146,9 +147,13 @@ def arange(*, start: Any = None, stop: Any = None, step: Any = None, dtype: Any 
     if stop is None:
         raise TraceError("arange needs the argument 'stop'")
     if any(isinstance(end, Wire) and isinstance(end.type, TensorType) for end in (start, stop, step)):
-        raise TraceError(
-            "the length of arange may not depend on a tensor's value: write start + cs.arange(size)"
-        )
+        step = 1 if step is None else step
+        if not all(is_integer(lift(end)) for end in (start, stop, step)):
+            raise TraceError("arange takes tensors only as integers: use np.linspace, or scale np.arange(n)")
+        first, last, stride = (cast(end, i64) for end in (start, stop, step))
+        stride = checked(stride, stride != 0, "the step of arange is 0", "ZeroDivisionError")
+        values = box("range", start=0, stop=as_size(greatest(-((first - last) // stride), 0)), step=1)
+        return cast(values * stride + first, as_dtype(dtype or i64))
     return box("range", start=start, stop=stop, step=1 if step is None else step, dtype=dtype)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.definitions import definition, require
+from cospan.frontend.numbering import once
 from cospan.frontend.wire import Wire, emit, emit_many, lift
 from cospan.ir.type_rules import BoundsMismatch, Mismatch
 from cospan.library.basics import (
@@ -38,6 +39,7 @@ from cospan.library.basics import (
     tensor,
 )
 from cospan.library.reductions import mean
+from cospan.library.selecting import is_value
 from cospan.library.shapes import atleast, expand_dims, ravel, squeeze
 from cospan.library.signatures import box, defined, offered, plain
 from cospan.library.slices import python_slice
@@ -207,8 +209,17 @@ def tile(x: Wire, *, reps: Size | tuple[Size, ...]) -> Wire:
     return x
 
 
-@defined("a|x; repeats axis")
-def repeat(x: Wire, *, repeats: Size | tuple[int, ...], axis: int | None = None) -> Wire:
+@offered("a|x; repeats axis")
+def repeat(x: Any, *, repeats: Any, axis: int | None = None) -> Wire:
+    counts = lift(repeats) if isinstance(repeats, list | tuple) and any(map(is_value, repeats)) else repeats
+    if not is_value(counts):
+        return box("repeat", x, repeats=repeats, axis=axis)
+    x = emit("reshape", x, shape=(-1,)) if axis is None else lift(x)
+    return gather(x, once("repeated_positions", counts, x.shape[axis or 0])[0], axis or 0)
+
+
+@definition(name="repeat")
+def _repeat(x: Wire, *, repeats: Size | tuple[int, ...], axis: int | None = None) -> Wire:
     x, axis = along(x, axis)
     counts = as_tuple(repeats)
     if len(counts) == 1:

@@ -42,6 +42,7 @@ from cospan.library.basics import (
     working,
 )
 from cospan.library.elementary import BINARY, UNARY
+from cospan.library.selecting import nonzero
 from cospan.library.signatures import box, defined, offer_box, offered
 from cospan.support.errors import TraceError
 from cospan.types.tensors import (
@@ -91,12 +92,11 @@ def _cast(x: Any, *, dtype: Any, casting: str = "unsafe") -> Wire:
 
 
 @offered("condition x? y?")
-def _where(condition: Any, x: Any = None, y: Any = None) -> Wire:
+def _where(condition: Any, x: Any = None, y: Any = None) -> Any:
+    if x is None and y is None:
+        return nonzero(condition)
     if x is None or y is None:
-        raise TraceError(
-            "np.where(mask) has a length that depends on the values, so it cannot be traced: "
-            "write np.where(mask, x, other), or np.argmax(mask) for the first position"
-        )
+        raise TraceError("np.where takes a mask alone, or with both x and y")
     return emit("where", condition, x, y)
 
 

@@ -24,6 +24,7 @@ from cospan.library.basics import (
     shape_of,
     tensor,
 )
+from cospan.library.selecting import as_size
 from cospan.library.signatures import box, defined, offer_box, offered, plain
 from cospan.support.errors import TraceError
 from cospan.types.claims import decide_equal
@@ -41,12 +42,10 @@ offer_box("pack", "*sizes")
 def as_shape(shape: Any) -> Any:
     """A shape as an attribute holds it, so that `5` and `(5,)` give the same box."""
     shape = plain(shape)
+    shape = tuple(map(as_size, shape)) if isinstance(shape, tuple) else as_size(shape)
     for size in as_tuple(shape):
         if isinstance(size, Wire) and isinstance(size.type, TensorType):
-            raise TraceError(
-                f"a size cannot be the tensor {size.type}, since shapes may not depend on values: "
-                "compute it from x.shape, or declare that input as a cs.Dim"
-            )
+            raise TraceError(f"a size is one integer, so it cannot be the tensor {size.type}")
     return (shape,) if isinstance(shape, int | Dim) else shape
 
 

@@ -40,8 +40,14 @@ def _forward_extent(length: Size, start: Size | None, stop: Size | None, step: i
     return minimum(first, length), maximum(taken(end - first), 0)
 
 
-def extent(length: Size, start: Any, stop: Any, step: Any) -> tuple[Size, Size, int]:
-    """The first position of a slice, how many it takes, and its step."""
+def extent(length: Size, start: Any, stop: Any, step: Any, span: Any = None) -> tuple[Size, Size, int]:
+    """The first position of a slice, how many it takes, and its step.
+
+    With a `span`, it steps through that many entries from `start`, or from the last of them.
+    """
+    if span is not None:
+        first, size, step = extent(sized("span", span), None, None, step)
+        return sized("start", start) + first, size, step
     step = 1 if step is None else count("step", step, None)
     if not step:
         raise Mismatch("cannot slice with a step of 0", None)
@@ -52,5 +58,5 @@ def extent(length: Size, start: Any, stop: Any, step: Any) -> tuple[Size, Size, 
     return first if step > 0 else length - 1 - first, size, step
 
 
-def python_slice(x: Wire, axis: int, start: Any, stop: Any, step: Any) -> Wire:
-    return sliced(x, axis, *extent(shape_of(x)[axis], start, stop, step))
+def python_slice(x: Wire, axis: int, start: Any, stop: Any, step: Any, span: Any = None) -> Wire:
+    return sliced(x, axis, *extent(shape_of(x)[axis], start, stop, step, span))

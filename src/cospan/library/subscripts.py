@@ -1,17 +1,19 @@
 """`x[key]`: NumPy's basic and integer-array indexing.
 
 The box holds the key as a tuple. An entry is None, "...", a position, `(start, stop, step)`, "wire" for
-an index that is the box's next input, or `(length,)` for one that came from a constant mask of that length.
+an index that is the box's next input, `(length,)` for one that came from a mask of that length, or
+`(start, None, step, span)` for a slice whose bounds were tensors.
 """
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire, emit, lift
+from cospan.frontend.numbering import once
+from cospan.frontend.wire import Wire, emit, has_wires, lift
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import BoundsMismatch, Mismatch, need_axes, need_rank, size_of
 from cospan.library.basics import (
@@ -28,6 +30,7 @@ from cospan.library.basics import (
     sliced,
     tensor,
 )
+from cospan.library.selecting import is_value, nonzero
 from cospan.library.signatures import offered
 from cospan.library.slices import extent, python_slice
 from cospan.support.errors import TraceError
@@ -36,20 +39,75 @@ from cospan.types.dims import Dim, Size, product
 from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import NatType, TensorType, bool_
 
-_RECENT = 32  # Boxes. A mask from further back is refused once its type is known.
-
-MASK_ADVICE = (
-    "a boolean mask selects a number of elements that depends on the values, so it cannot be traced: "
-    "write np.where(mask, x, 0), or reduce with np.sum(x, where=mask)"
-)
+_LOGIC = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
+_RECENT = 32  # Boxes. A mask from further back is found once its type is known.
 
 
 @offered("x; key")
 def getitem(x: Any, *, key: Any) -> Wire:
     if isinstance(key, str):
         return emit("field", x, name=key)
-    entries, indices = encoded(key)
+    entries, indices = encoded(with_spans(x, key))
     return emit("getitem", x, *indices, key=entries)
+
+
+class _Span(NamedTuple):
+    start: Wire
+    stop: None
+    step: Any
+    span: Wire
+
+
+def _is_dynamic(part: Any) -> bool:
+    return isinstance(part, slice) and (is_value(part.start) or is_value(part.stop))
+
+
+def _axes_taken(part: Any) -> int:
+    if part is None or part is Ellipsis or isinstance(part, slice | Dim | int):
+        return int(part is not None and part is not Ellipsis)
+    index = lift(part) if has_wires(part) else np.asarray(part)
+    return index.ndim if index.dtype == np.bool_ else 1
+
+
+def with_spans(x: Any, key: Any) -> Any:
+    """The key, with fresh dims for the slices whose bounds are tensors."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    if not any(map(_is_dynamic, parts)):
+        return key
+    rank, taken = lift(x).ndim, list(map(_axes_taken, parts))
+    if sum(taken) > rank:
+        raise BoundsMismatch(f"is given {sum(taken)} indices, but the array has {rank} axes")
+    for place, part in enumerate(parts):
+        if _is_dynamic(part):
+            from_end = any(each is Ellipsis for each in parts[:place])
+            length = lift(x).shape[rank - sum(taken[place:]) if from_end else sum(taken[:place])]
+            step = None if part.step is None else _step(part.step)
+            backward = step is not None and step < 0
+            whole = (-1, -length - 1) if backward else (0, length)
+            ends = [end if given is None else given for end, given in zip(whole, (part.start, part.stop))]
+            start, size = once("span", *ends, length, backward=backward)
+            parts[place] = _Span(start, None, step, size)
+    return tuple(parts)
+
+
+def _step(step: Any) -> int:
+    if isinstance(step, Wire) and not isinstance(size_of(step.type), int):
+        raise TraceError("the step of a slice is a plain integer: write x[np.arange(start, stop, step)]")
+    return operator.index(step)
+
+
+def without_masks(key: tuple[Any, ...], indices: Sequence[Wire]) -> tuple[tuple[Any, ...], list[Any]]:
+    """An encoded key, with the positions of each mask in its place."""
+    entries: list[Any] = []
+    arrays: list[Any] = []
+    wires = iter(indices)
+    for entry in key:
+        if _takes_wire(entry) and dtype_of(wire := next(wires)) is bool_:
+            _encode(wire, entries, arrays)
+        else:
+            entries.append(entry)
+            arrays += [wire] if _takes_wire(entry) else []
+    return tuple(entries), arrays
 
 
 def encoded(key: Any, takes_masks: bool = False) -> tuple[tuple[Any, ...], list[Any]]:
@@ -70,15 +128,18 @@ def _encode(part: Any, entries: list[Any], indices: list[Any]) -> None:
         entries.append(part)
     elif part is Ellipsis:
         entries.append("...")
+    elif isinstance(part, _Span):
+        entries.append(tuple(part))
     elif isinstance(part, slice):
         entries.append(tuple(map(_bound, (part.start, part.stop, part.step))))
     elif isinstance(part, int | np.integer) and not isinstance(part, bool):
         entries.append(int(part))
     elif isinstance(part, list | tuple) and any(isinstance(each, Wire | Dim) for each in part):
         _encode(emit("stack", *part), entries, indices)
+    elif isinstance(part, Wire) and is_mask(part):
+        indices += nonzero(part)
+        entries += [(length,) for length in part.shape]
     elif isinstance(part, Wire):
-        if _is_mask(part):
-            raise TraceError(MASK_ADVICE)
         entries.append("wire")
         indices.append(part)
     else:
@@ -95,22 +156,20 @@ def _encode(part: Any, entries: list[Any], indices: list[Any]) -> None:
             )
 
 
-def _is_mask(wire: Wire) -> bool:
+def is_mask(wire: Wire) -> bool:
     """Where no types are declared, a comparison is still known to give bools."""
     if isinstance(wire.type, TensorType):
         return wire.type.dtype is bool_
-    return any(
-        wire.index in step.outputs and step.label.has(Trait.COMPARISON)
-        for step in wire.builder.steps[-_RECENT:]
-    )
+    masks: set[int] = set()
+    for op, inputs, outputs, _ in wire.builder.steps[-_RECENT:]:
+        if op.has(Trait.COMPARISON) or (op.kind in _LOGIC and masks.issuperset(inputs)):
+            masks.update(outputs)
+    return wire.index in masks
 
 
 def _bound(value: Any) -> Any:
     if isinstance(value, Wire) and isinstance(value.type, TensorType) and size_of(value.type) is None:
-        raise TraceError(
-            f"a slice cannot end at the tensor {value.type}, since its length may not depend on values: "
-            "write cs.dynamic_slice(x, start, size, axis)"
-        )
+        return _step(value)
     if value is None or isinstance(value, Wire | Dim):
         return value
     if not hasattr(value, "__index__"):
@@ -119,7 +178,7 @@ def _bound(value: Any) -> Any:
 
 
 def _is_slice(entry: Any) -> bool:
-    return isinstance(entry, tuple) and len(entry) == 3
+    return isinstance(entry, tuple) and len(entry) in (3, 4)
 
 
 def _is_ellipsis(entry: Any) -> bool:
@@ -150,8 +209,6 @@ def _index_of(entry: Any, wires: list[Wire], length: Size) -> Size | Wire:
         if isinstance(entry, tuple):
             agree(length, entry[0], "an axis as long as its mask,")
         if not isinstance(wire.type, NatType):
-            if dtype_of(wire) is bool_:
-                raise Mismatch(f": {MASK_ADVICE}", 1)
             return wire
         entry = wire.type.size
     position, from_start = sized("index", entry, None), decide_at_most(0, entry)
@@ -186,6 +243,9 @@ def block_of(
 def indexed(x: Wire, *indices: Wire, key: tuple[Any, ...]) -> Wire:
     if not isinstance(key, tuple) or sum(map(_takes_wire, key)) != len(indices):
         raise Mismatch(f"cannot read the key {key!r:.80} with {len(indices)} index wires", None)
+    if any(dtype_of(index) is bool_ for index in indices):
+        entries, arrays = without_masks(key, indices)
+        return indexed(x, *arrays, key=entries)
     x, wires = tensor(x), list(indices)
     axis = -len(shape_of(x))
     sizes: list[Size] = []

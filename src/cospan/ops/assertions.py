@@ -14,11 +14,16 @@ from cospan.ops.rules import BROADCAST, free, pointwise
 from cospan.types.fixed import OutOfRange
 from cospan.types.tensors import Type, bool_
 
+
+class OutOfRoom(MemoryError):
+    """A size that values decide is more than memory was planned for."""
+
+
 ERRORS: dict[str, type[Exception]] = {
     error.__name__: error
     for error in (
         *(OutOfRange, IndexError, ValueError, AssertionError, RuntimeError, ArithmeticError),
-        *(ZeroDivisionError, OverflowError, FloatingPointError, np.linalg.LinAlgError),
+        *(ZeroDivisionError, OverflowError, FloatingPointError, np.linalg.LinAlgError, OutOfRoom),
     )
 }
 """What a guard may raise, by its attribute `error`."""

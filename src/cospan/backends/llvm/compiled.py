@@ -75,6 +75,8 @@ class Native(Compiled):
         is_flat = all(type(declared) is TensorType and declared.shape for declared in self._takes)
         self._flattens = None if is_flat else self._arguments
         self._gives_one_tensor = [type(declared) for declared in gives] == [TensorType]
+        if program.signature.fresh:
+            self._outputs, self._gives_one_tensor = None, False
 
     def apply(self, args: Sequence[Any], params: Params = None) -> Any:
         return self(*args)

@@ -22,7 +22,9 @@ class Interpreted(Executable):
         self._plan = Interpreter(program) if self.is_exact else program
         self._paths = frozenset(options.params or ())  # Among other paths, its layers may lie elsewhere.
         self._params = [(path, type.dtype.numpy, type.shape) for path, type in signature.params.items()]
-        self._gives_tensors = all(isinstance(type, TensorType) for type in signature.outputs)
+        self._gives_tensors = not signature.fresh and all(
+            isinstance(type, TensorType) for type in signature.outputs
+        )
 
     def execute(self, inputs: Sequence[Array], sizes: Sizes, params: Params) -> list[Array]:
         interpreter = Interpreter(self._plan, sizes) if isinstance(self._plan, Program) else self._plan

@@ -322,7 +322,11 @@ def _fresh(name: str) -> str:
     while builder.parent is not None:
         builder = builder.parent
     dims = symbols_of(wire.type for wire in builder.inputs).values()
-    taken = {*this_session().indices, *(atom.name for dim in dims for atom in limiting_atoms(as_poly(dim)))}
+    taken = {
+        *this_session().indices,
+        *map(str, builder.checker.fresh),
+        *(atom.name for dim in dims for atom in limiting_atoms(as_poly(dim))),
+    }
     name = name.strip("_") if name.strip("_").isidentifier() else "step"
     return next(
         each for each in (name, *(f"{name}{k}" for k in range(2, len(taken) + 3))) if each not in taken

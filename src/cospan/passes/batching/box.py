@@ -70,6 +70,9 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
         raise NeedsRank("the types of its inputs")
     in_axes = op["in_axes"]
     program = row_program(op["rows"], row_types(types, in_axes))
+    if program.signature.fresh:
+        cause = f"cannot stack results whose size values decide ({program.signature})"
+        raise Mismatch(f"{cause}: reduce them, or keep the shape with np.where", None)
 
     def batched(*inputs: Wire) -> list[Wire]:
         for condition in program.signature.conditions:

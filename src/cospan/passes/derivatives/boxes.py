@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cospan.frontend.definitions import require
-from cospan.frontend.replay import assemble
+from cospan.frontend.replay import results as outputs_of
 from cospan.frontend.wire import Wire, inline, lift
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
@@ -49,16 +49,18 @@ def _box(kind: str, outputs: Count, graph: str = "body", **defaults: Any) -> Cal
     return register
 
 
-def results_of(program: Program, leaves: Sequence[Wire]) -> list[Wire]:
+def results_of(program: Program, leaves: Sequence[Wire], *others: Sequence[Wire]) -> list[Wire]:
     """The outputs of a program from their tensors. It states the program's conditions, whatever is pruned."""
     for condition in program.signature.conditions:
         require(condition)
-    remaining = iter(leaves)
-    return [assemble(type, remaining) for type in program.signature.outputs]
+    return outputs_of(program.signature, leaves, *others)
 
 
 def _cotangents(program: Program, wires: Sequence[Wire], first_port: int) -> list[Wire]:
     types = program.signature.outputs
+    if program.signature.fresh:
+        cause = f"cannot take a cotangent of a size that values decide ({program.signature})"
+        raise Mismatch(f"{cause}: use cs.grad or cs.jvp, or keep the shape with np.where", None)
     if len(wires) != len(types):
         raise Mismatch(f"needs {len(types)} cotangents, but gets {len(wires)}", None)
     pairs = enumerate(zip(wires, types), first_port)
@@ -115,11 +117,14 @@ def _jvp(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
             active_wires(program, variables.wires, program.outputs),
         )
         results, tangents = push(program, variables.leaves(wires), dict(seeds), active)
-        leaves = iter(filled(tangents, types_of(program, program.outputs), (True,) * len(results)))
-        return [
-            *results_of(program, results),
-            *(_tangent(type, leaves) for type in program.signature.outputs),
-        ]
+        types = program.signature.outputs
+        wires = tuple(
+            results_of(
+                program, results, filled(tangents, types_of(program, program.outputs), (True,) * len(results))
+            )
+        )
+        leaves = iter(wires[len(types) :])
+        return [*wires[: len(types)], *(_tangent(type, leaves) for type in types)]
 
     return pruned(both, types)
 

@@ -52,7 +52,7 @@ def program_of(body: Graph[Op], types: Sequence[Type], supports: Supports = _has
         raise Mismatch("cannot see inside a free box: give it a meaning with cs.Functor first", None)
     if any(map(is_generic, (*types, *checked.outputs, *checked.signature.params.values()))):
         raise NeedsRank("the types of its inputs")
-    return decompose(lower(checked, keep=_stays_closed, nested=True), supports, _stays_closed)
+    return decompose(lower(checked, keep=_stays_closed, nested=True, pads=True), supports, _stays_closed)
 
 
 def types_of(program: Program, wires: Sequence[int]) -> list[TensorType]:

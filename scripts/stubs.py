@@ -75,6 +75,8 @@ _DType: TypeAlias = DTypeLike | DType | DtypeVar | ArrayMethods | None
 
 class ArrayMethods:
     def view(self, dtype: _DType = None) -> Self: ...
+    def compress(self, condition: object, axis: int | None = None) -> Self: ...
+    def nonzero(self) -> tuple[Self, ...]: ...
 """
 
 
@@ -146,6 +148,8 @@ def array_methods() -> Iterator[str]:
         function = dispatch.FUNCTIONS.get(name)
         is_method = callable(getattr(np.ndarray, name)) and name not in (
             "sort",
+            "compress",
+            "nonzero",
             "partition",
             "view",
             *vars(Wire),

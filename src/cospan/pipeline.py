@@ -61,7 +61,7 @@ def opened(
     checked: Checked, keeps: Keep | None = None, watch: Watch | None = None, nested: bool = False
 ) -> Program:
     """The program as it was written, for what analyses, rewrites or draws it and has no target."""
-    return lower(checked, keeps, watch, nested, pads=watch is not None)
+    return lower(checked, keeps, watch, nested, pads=nested or watch is not None)
 
 
 def lowered(

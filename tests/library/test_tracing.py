@@ -96,17 +96,13 @@ def add_into_array(x):
 TABLE = np.arange(6.0)
 CANNOT = [
     (lambda x: max(x, 0), "np.maximum"),
-    (lambda x: x[x > 0], r"boolean mask.*np.where\(mask, x, 0\)"),
-    (lambda x: np.where(x > 0), r"np.where\(mask, x, other\)"),
-    (lambda x: x.nonzero(), "np.nonzero cannot be traced: its length depends on the values"),
-    (lambda x: np.unique(x), "np.sort"),
     (lambda x: np.linalg.tensorinv(x), "np.linalg.tensorinv cannot be traced.*cs.primitive"),
     (lambda x: np.add.at(x, [0], 1), "cs.scatter"),
     (assign, "cs.update_slice"),
     (add_into_array, "pass it in as an argument"),
     (lambda x: x.sort(), r"x = x.copy\(\)"),
-    (lambda x: x[x.argmax() :], "cs.dynamic_slice|needs a size"),
-    (lambda x: x.reshape(x.argmax()), "shapes may not depend on values|needs a size"),
+    (lambda x: x[:: x.argmax()], "the step of a slice is a plain integer|needs a size"),
+    (lambda x: np.histogram(x, "auto"), "give their number"),
     (lambda x: x[1.5], "an index is an integer"),
     (lambda x: x.reshape(-1, order="A"), "its order is 'C' or 'F'"),
     (lambda x: math.exp(x), "for arrays write np.exp"),
@@ -172,11 +168,6 @@ def test_a_call_may_name_inputs_and_static_arguments():
 def test_a_wrong_call_names_its_cause_and_its_line(call, message):
     with pytest.raises(cs.CospanError, match=rf"{message}(?s:.*)test_tracing.py:"):
         call()
-
-
-def test_a_mask_is_refused_while_tracing_without_types():
-    with pytest.raises(cs.TraceError, match="boolean mask"):
-        cs.trace(lambda x: x[x > 0])
 
 
 @pytest.mark.parametrize("types", [(), (f32["n", 2],)], ids=["untyped", "typed"])

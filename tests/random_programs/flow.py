@@ -131,10 +131,10 @@ def clipped(value, others):
     return value
 
 
-def program(seed, has_source=True):
+def program(seed, has_source=True, writer=Writer):
     """The function and its source, which Python may be left without, as it is at the prompt."""
-    source, scope = Writer(seed).source(), {"clipped": clipped, "__name__": "random_flow"}
-    filename = f"<flow {seed}>" if has_source else "<stdin>"
+    source, scope = writer(seed).source(), {"clipped": clipped, "np": np, "__name__": "random_flow"}
+    filename = f"<{writer.__module__} {seed}>" if has_source else "<stdin>"
     if has_source:
         linecache.cache[filename] = len(source), None, source.splitlines(True), filename
     exec(compile(source, filename, "exec"), scope)

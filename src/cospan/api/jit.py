@@ -292,6 +292,7 @@ class _Tracing:
 
     def _run(self, function: Callable[..., Any]) -> Graph[Op]:
         with Tracer(self.types).open() as tracer:
+            tracer.tested = set()
             own = [self._argument(port, wire) for port, wire in enumerate(tracer.inputs)]
             given = [own[first] for first in self.call.firsts]
             args, keywords = rebuilt(self.call.arguments, iter(given))

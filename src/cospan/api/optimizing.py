@@ -25,6 +25,7 @@ from cospan.passes.simplify.untyped import optimize_graph
 from cospan.passes.training import may_train
 from cospan.pipeline import opened
 from cospan.support.tables import Table, Tabular
+from cospan.types.fresh import limit_of
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import leaf_types
 
@@ -109,6 +110,8 @@ def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -
     if any(map(is_generic, declared_types(graph))):
         return None
     checked = check(graph, types, params)
+    if any(limit_of(dim) is None for dim in checked.signature.fresh):  # Nothing could pad such a result.
+        return None
     if may_train(checked.graph):  # Opened, its dropouts and batch norms could only evaluate.
         return None
     if any(is_generic(load["type"]) for load in checked.params.values()) or not _is_plain(checked, set()):

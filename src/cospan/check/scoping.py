@@ -125,3 +125,5 @@ def close(builder: Builder, binder: Binder, limit: Size | None, outputs: Sequenc
         op = op_of("with_size", 1 + len(takes), len(gives), body=None, symbol=name, limit=limit)
         before.append(Node(op, (binder.value.wire, *takes), gives, sides[1], (body,), binder.origin))
     builder.steps[binder.position :] = [*before, *rest[end:]]
+    for wire in made.difference(gives):  # No type of the program may name the dim, not even an unused one.
+        types[wire] = types[wire].with_shape(())

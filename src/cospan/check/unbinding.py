@@ -71,7 +71,7 @@ def number(size: Size, name: str, value: Value) -> Value:
     def binary(kind: str, a: Value, b: Value) -> Value:
         return a.apply(kind, b)
 
-    number: Value = fold(
+    result: Value = fold(
         size,
         const=value.like,
         symbol=lambda symbol: value if symbol.name == name else value.builder.size(symbol),
@@ -82,7 +82,7 @@ def number(size: Size, name: str, value: Value) -> Value:
         min=partial(binary, "minimum"),
         max=partial(binary, "maximum"),
     )
-    return number
+    return result
 
 
 def _slice(node: Node, x: Value, start: Value) -> Value:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from cospan.frontend.wire import Tracer, Wire, current, emit_many, lift
 from cospan.graph.step import Step
 from cospan.ir.op import Op
+from cospan.support.errors import TraceError
 from cospan.types.tensors import NatType
 
 _OPAQUE = ("box", "load", "deferred")
@@ -41,8 +44,22 @@ def _number(tracer: Tracer, index: int) -> int:
     return numbers[index]
 
 
+_allowed: ContextVar[bool] = ContextVar("allows_fresh_dims", default=True)
+
+
+@contextmanager
+def without_fresh_dims() -> Iterator[None]:
+    token = _allowed.set(False)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
 def once(kind: str, *operands: Any, **attrs: Hashable) -> list[Wire]:
     """The results of a box: a new one, unless this trace has one like it on equal values."""
+    if not _allowed.get():
+        raise TraceError(f"{kind} makes a size from values")
     wires, here = list(map(lift, operands)), current(*operands)
     values = [wire.type if isinstance(wire.type, NatType) else _number(here, wire.index) for wire in wires]
     key = kind, *values, *attrs.items()

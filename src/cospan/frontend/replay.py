@@ -40,23 +40,33 @@ def assemble(type: Type, leaves: Iterator[Wire]) -> Wire:
     return emit("pack", *type.shape) if isinstance(type, ShapeType) else lift(static_value(type))
 
 
-def results(signature: Signature, leaves: Sequence[Wire], *others: Sequence[Wire]) -> list[Wire]:
-    """The outputs of a program from its tensors, without their padding. `others` are shaped like those."""
+def unpadded(signature: Signature, *groups: Sequence[Wire]) -> tuple[Sequence[Type], list[Iterator[Wire]]]:
+    """A program's output types with fresh dims of this trace, and the tensors of each group cut to them.
+
+    The first group is what the program gave. The others are like it, and any may have a batch's axis first.
+    """
     sizes: dict[str, Size] = {}
-    for dim, count in zip(signature.fresh, leaves[len(leaves) - len(signature.fresh) :]):
+    for dim, count in zip(signature.fresh, groups[0][len(groups[0]) - len(signature.fresh) :]):
         limit = limit_of(dim)
         made = emit("fresh_size", count, limit=None if limit is None else substitute(limit, sizes))
         sizes[str(dim)] = made.type.size
-    types = [Bindings(dict(sizes)).apply(type) for type in signature.outputs] if sizes else signature.outputs
+    if not sizes:
+        return signature.outputs, list(map(iter, groups))
+    types = list(map(Bindings(dict(sizes)).apply, signature.outputs))
 
-    def unpadded(tensors: Sequence[Wire]) -> Iterator[Wire]:
+    def cut(tensors: Sequence[Wire]) -> Iterator[Wire]:
         for x, leaf in zip(tensors, (leaf for type in types for leaf in leaf_types(type))):
-            for axis, size in enumerate(leaf.shape if sizes else ()):
+            for axis, size in enumerate(leaf.shape, -len(leaf.shape)):
                 x = x if same(size, x.type.shape[axis]) else emit("slice", x, axis=axis, start=0, size=size)
             yield x
 
-    remaining = unpadded(leaves)
-    return [*(assemble(type, remaining) for type in types), *(x for each in others for x in unpadded(each))]
+    return types, list(map(cut, groups))
+
+
+def results(signature: Signature, leaves: Sequence[Wire], *others: Sequence[Wire]) -> list[Wire]:
+    """The outputs of a program from its tensors, and then the `others`, without their padding."""
+    types, (own, *rest) = unpadded(signature, leaves, *others)
+    return [*(assemble(type, own) for type in types), *(x for group in rest for x in group)]
 
 
 def emit_node(node: Node, args: Sequence[Wire]) -> list[Wire]:

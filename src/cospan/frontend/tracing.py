@@ -8,12 +8,15 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, pairwise, repeat
 from typing import Any
 
+from cospan.check.naming import contains
 from cospan.frontend.aliasing import ZeroD
 from cospan.frontend.control import unpacked
+from cospan.frontend.numbering import without_fresh_dims
 from cospan.frontend.repeating import has_loops, require_repeatable
 from cospan.frontend.snapshots import Snapshot
 from cospan.frontend.wire import Promotion, Tracer, Wire, has_wires, lift
@@ -100,11 +103,17 @@ def _as_written_or_rewritten(
     try:
         # Dialects each have their own limits on loops, so they get only those that cannot be unrolled.
         is_typed, is_plain = not any(t.is_generic for t in types), not any(t.dialects for t in types)
-        return trace_rewritten(function, run, Session(is_typed=is_typed, rolls=is_plain))
+        graph = trace_rewritten(function, run, Session(is_typed=is_typed, rolls=is_plain))
     except Exception as error:
         if failure is not None or isinstance(error, Waiting):
             raise
         failure = error
+    else:
+        if failure is None and contains(graph, lambda op: op.kind in ("span", "fresh_size")):
+            # A loop's counter may have become a tensor. Unrolled, the sizes that it gives are known.
+            with suppress(Exception), without_fresh_dims():
+                return run(function)
+        return graph
     try:
         return run(function)
     except NeedsRank:

@@ -26,7 +26,7 @@ from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need_dtype, need_rank, size_of
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
 from cospan.types.claims import decide_equal
-from cospan.types.dims import Dim, Size, fold, symbols
+from cospan.types.dims import Dim, Size, fold, same, symbols
 from cospan.types.tensors import (
     UNKNOWN,
     DType,
@@ -48,6 +48,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ARITHMETIC = frozenset(
     ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "divide", "power", "whole")
 )
+
+_COUNTED = ("span", "repeated_positions", "bin_count", "fresh_size")
+"""The boxes whose fresh dims come from the user's integers, which may well add up to another size."""
 
 _UNKNOWN_SIZE = (
     "NumPy does not dispatch np.ones((t, t)) or table[:t]: use like=x, cs.ones, cs.zeros, cs.arange or "
@@ -78,6 +81,8 @@ def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
     """Calls a method of arrays, which is the function of that name but for these."""
     if name == "item" and not args:
         return emit("as_number", emit("reshape", wire, shape=()))
+    if name == "compress" and args:
+        return dispatch.call(name, args[0], wire, *args[1:], **options)
     if name == "fill":
         return wire.__setitem__(..., *args, **options)
     if name == "sort":
@@ -649,6 +654,8 @@ class Tracer(GraphBuilder):
         self.checker.scopes.append((types, None))
         self.fresh: dict[Size, tuple[Wire, int | None]] = {}
         """Where each size with a fresh dim can be read: a Nat wire, or an axis of a tensor."""
+        self.tested: set[Dim] | None = parent.tested if parent else None
+        """If a set: the fresh dims that may meet another size, which the run then tests them against."""
         self.numbering: dict[Hashable, int] = parent.numbering if parent else {}
         self.numbers: dict[int, int] = {}
         self.made: dict[Hashable, tuple[list[Wire], int, Step[Op]]] = {}
@@ -693,6 +700,8 @@ class Tracer(GraphBuilder):
             typing = self.checker.typing(op, types)
             results, fresh = typing.outputs, typing.fresh
         except Mismatch as error:
+            if self.tested and (fitted := self._resized(args, error)):
+                return self.add(op, fitted, origin)
             if self.definition or not isinstance(error, NeedsRank):
                 locate(error, Step(op, inputs, (), origin), types, self.steps, [w.index for w in self.inputs])
                 raise
@@ -713,6 +722,8 @@ class Tracer(GraphBuilder):
         self.steps.append(Step(op, inputs, tuple([wire.index for wire in outputs]), origin))
         if fresh:
             self.checker.fresh += fresh
+            if self.tested is not None and op.kind in _COUNTED:
+                self.tested.update(fresh)
             for wire in outputs:
                 is_nat = isinstance(wire.type, NatType)
                 sizes = {None: wire.type.size} if is_nat else dict(enumerate(getattr(wire.type, "shape", ())))
@@ -720,6 +731,20 @@ class Tracer(GraphBuilder):
                     if isinstance(size, Dim) and not symbols(size).isdisjoint(fresh):
                         self.fresh.setdefault(size, (wire.detached(), axis))
         return outputs
+
+    def _resized(self, args: Sequence[Wire], error: Mismatch) -> list[Wire] | None:
+        """The operands, with the other size in place of a `tested` one that is not proved equal to it."""
+        if not isinstance(error, Undecidable) or not error.is_about_sizes or error.pair is None:
+            return None
+        for old, new in error.pair, error.pair[::-1]:
+            fitted = list(args)
+            for port, arg in enumerate(args if symbols(old) & (self.tested or set()) else ()):
+                for axis, size in enumerate(arg.type.shape if isinstance(arg.type, TensorType) else ()):
+                    if same(size, old):
+                        fitted[port] = emit("resized", fitted[port].detached(), axis=axis, size=new)
+            if any(map(operator.is_not, fitted, args)):
+                return fitted
+        return None
 
     def has(self, position: int, step: Step[Op]) -> bool:
         """Whether a box is still there. A loop that is tried unrolled takes its boxes back."""
@@ -731,9 +756,7 @@ class Tracer(GraphBuilder):
             return source[0].detached() if source[1] is None else emit("size_of", source[0], axis=source[1])
         if size.name or not any(map(self._source, symbols(size))):
             return size
-        least, most = partial(emit, "minimum"), partial(emit, "maximum")
-        arithmetic = {name: getattr(operator, name) for name in ("add", "mul", "floordiv", "mod")}
-        return fold(size, const=int, symbol=self.read, min=least, max=most, **arithmetic)
+        return on_wires(size, self.read)
 
     def _source(self, size: Dim) -> tuple[Wire, int | None] | None:
         return self.fresh.get(size) or (self.parent._source(size) if self.parent else None)
@@ -779,6 +802,13 @@ def current(*operands: Any) -> Tracer:
                 raise _escaped(operand)
         raise TraceError("this makes a wire, so it works only inside a function under cs.trace")
     return builder
+
+
+def on_wires(size: Size, symbol: Callable[[Dim], Any]) -> Any:
+    """A size as arithmetic on what `symbol` gives for each of its symbols."""
+    arithmetic = {name: getattr(operator, name) for name in ("add", "mul", "floordiv", "mod")}
+    least, most = partial(emit, "minimum"), partial(emit, "maximum")
+    return fold(size, const=int, symbol=symbol, min=least, max=most, **arithmetic)
 
 
 def has_wires(value: Any) -> bool:

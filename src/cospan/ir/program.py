@@ -12,7 +12,7 @@ from cospan.ir.op import Op, flat
 from cospan.support.errors import CheckError, Origin
 from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, substitute, symbols
-from cospan.types.fresh import limit_of
+from cospan.types.fresh import shown_limits
 from cospan.types.tensors import TensorType, Type
 
 
@@ -30,7 +30,7 @@ class Signature:
     """The dims of the outputs that values decide. A program gives their values after its padded results."""
 
     def __repr__(self) -> str:
-        limits = [f"{dim} <= {limit}" for dim in self.fresh if (limit := limit_of(dim)) is not None]
+        limits = [f"{dim} <= {limit}" for dim, limit in shown_limits(self.fresh, self.outputs)]
         claims = [*map(str, self.conditions), *limits]
         where = f"  where {', '.join(claims)}" if claims else ""
         learns = "".join(f"\n  {note}" for note in self.learns)

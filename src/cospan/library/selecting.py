@@ -25,6 +25,7 @@ from cospan.library.basics import (
     flattened,
     gather,
     greatest,
+    insist,
     is_integer,
     least,
     moved,
@@ -54,7 +55,7 @@ def checked(x: Wire, holds: Wire, message: str, error: str = "ValueError") -> Wi
 
 def is_value(x: object) -> bool:
     """Whether it is a tensor, and no size. That waits for its type, unless it comes from sizes alone."""
-    if isinstance(x, Wire) and x.type is UNKNOWN and not x.static:
+    if isinstance(x, Wire) and x.type is UNKNOWN and not x.static and not x.builder.definition:
         raise NeedsRank("whether a size is given as a Nat or as a tensor")
     return isinstance(x, Wire) and isinstance(x.type, TensorType) and size_of(x.type) is None
 
@@ -74,6 +75,14 @@ def _integers(x: Wire, what: str) -> Wire:
 def _tally(size: Size, places: Wire, amounts: Any = 1) -> Wire:
     amounts = broadcast(amounts, ranked(places))
     return emit("scatter", broadcast(cast(0, dtype_of(amounts)), (size,)), places, amounts, mode="add")
+
+
+@definition
+def resized(x: Wire, *, axis: int, size: Size) -> Wire:
+    """The same array with another name for the length of an axis, which is tested when the program runs."""
+    insist(ranked(x)[axis], size, f"needs an axis of {size}, but gets {ranked(x)[axis]}")
+    insist(size, ranked(x)[axis], f"needs an axis of {size}, but gets {ranked(x)[axis]}")
+    return sliced(x, axis, 0, size)
 
 
 @definition(name="flatnonzero")

@@ -1,11 +1,12 @@
 """Fresh dims: sizes that values decide, such as how many elements a mask selects."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import count
 
 from cospan.types.dims import Dim, Size, as_poly, as_size, symbols
 from cospan.types.patterns import parts, symbols_of
 from cospan.types.polynomial import as_atom, limiting_atoms
+from cospan.types.ranges import largest
 from cospan.types.tensors import RecordType, Type, WeakType
 
 ROOM = Dim("room_")
@@ -37,3 +38,13 @@ def escaping(fresh: Sequence[Dim], types: Sequence[Type]) -> tuple[Dim, ...]:
     """The fresh dims that these types name, with those in their limits."""
     names = names_in(types) if fresh else ()
     return tuple(dim for dim in fresh if dim.name in names)
+
+
+def shown_limits(fresh: Sequence[Dim], types: Sequence[Type]) -> Iterator[tuple[Dim, Size]]:
+    """The fresh dims in these types, each with a limit that names no dim which they leave out."""
+    shown, hidden = symbols_of(types) if fresh else {}, dict[str, Size]()
+    for dim in fresh:
+        if (limit := limit_of(dim)) is not None and dim.name in shown:
+            yield dim, largest(limit, hidden)
+        elif limit is not None:
+            hidden[str(dim)] = largest(limit, hidden)

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cospan.frontend.definitions import require
-from cospan.frontend.replay import assemble
+from cospan.frontend.replay import assemble, unpadded
 from cospan.frontend.wire import Wire, lift
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.type_rules import Mismatch, NeedsRank, axis_of
 from cospan.library.basics import agree, moved, shape_of
-from cospan.passes.batching.programs import row_program, run_batched
+from cospan.passes.batching.programs import reached, row_program, run_batched
 from cospan.passes.batching.rules import stacked
 from cospan.passes.derivatives.halves import pruned
 from cospan.passes.derivatives.variables import tensors
@@ -70,9 +70,6 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
         raise NeedsRank("the types of its inputs")
     in_axes = op["in_axes"]
     program = row_program(op["rows"], row_types(types, in_axes))
-    if program.signature.fresh:
-        cause = f"cannot stack results whose size values decide ({program.signature})"
-        raise Mismatch(f"{cause}: reduce them, or keep the shape with np.where", None)
 
     def batched(*inputs: Wire) -> list[Wire]:
         for condition in program.signature.conditions:
@@ -88,11 +85,13 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
                 mapped.append(axis is not None)
         if size is None:
             raise Mismatch("needs an array to map over", None)
-        results = iter(run_batched(program, leaves, tuple(mapped), size, (True,) * len(program.outputs)))
-        return [
-            _result(type, results, axis, size)
-            for type, axis in zip(program.signature.outputs, op["out_axes"])
-        ]
+        signature, count = program.signature, len(program.outputs) - len(program.signature.fresh)
+        if signature.fresh and any(reached(program, tuple(mapped))[count:]):
+            cause = f"cannot stack results whose size each row's values decide ({signature})"
+            raise Mismatch(f"{cause}: reduce them, or keep the shape with np.where", None)
+        wanted = tuple(port < count for port in range(len(program.outputs)))
+        gives, (results,) = unpadded(signature, run_batched(program, leaves, tuple(mapped), size, wanted))
+        return [_result(type, results, axis, size) for type, axis in zip(gives, op["out_axes"])]
 
     with paused_collector(len(program.steps)):
         return pruned(batched, types)

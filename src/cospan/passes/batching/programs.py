@@ -63,11 +63,11 @@ def _varied(program: Program, mapped: Flags) -> set[int]:
     for node in program.steps:
         if not wires.isdisjoint(node.inputs):
             flags, is_plain = flags_of(node.inputs, wires), is_transparent(node)
-            wires.update(chosen(node.outputs, _reached(node.bodies[0], flags)) if is_plain else node.outputs)
+            wires.update(chosen(node.outputs, reached(node.bodies[0], flags)) if is_plain else node.outputs)
     return wires
 
 
-def _reached(program: Program, mapped: Flags) -> Flags:
+def reached(program: Program, mapped: Flags) -> Flags:
     return flags_of(program.outputs, _varied(program, mapped))
 
 
@@ -99,7 +99,7 @@ def _batched(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Seq
         if result is not None:
             return [cast(result, node.types[0].dtype)]
     body = node.bodies[0]
-    return current().add(box_like(node.op, _graph(body, mapped, size, _reached(body, mapped))), args)
+    return current().add(box_like(node.op, _graph(body, mapped, size, reached(body, mapped))), args)
 
 
 def _row_by_row(node: Node, args: Sequence[Wire], mapped: Flags) -> Sequence[Wire]:
@@ -148,7 +148,7 @@ def _with_size(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> S
 
 def _carried(node: Node, mapped: Flags) -> Flags:
     """A carry needs the batch's axis from the start if any round gives it one."""
-    return around_loop(mapped, node.op["carries"], lambda flags: _reached(node.bodies[-1], flags))
+    return around_loop(mapped, node.op["carries"], lambda flags: reached(node.bodies[-1], flags))
 
 
 def _entering(args: Sequence[Wire], mapped: Flags, settled: Flags, size: Size) -> list[Wire]:
@@ -170,7 +170,7 @@ def _scan(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequen
 
 def _while_loop(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
     (test, body), carries, settled = node.bodies, node.op["carries"], _carried(node, mapped)
-    if not any(_reached(test, settled)):
+    if not any(reached(test, settled)):
         graphs = {
             "test": _graph(test, settled, size, (False,)),
             "body": _graph(body, settled, size, settled[:carries]),

@@ -4,14 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cospan.frontend.definitions import require
+from cospan.frontend.replay import leaves_of
 from cospan.frontend.replay import results as outputs_of
-from cospan.frontend.wire import Wire, inline, lift
+from cospan.frontend.wire import Wire, inline, lift, on_wires
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.program import Program
 from cospan.ir.type_rules import Mismatch, NeedsRank
-from cospan.library.basics import cast
+from cospan.library.basics import broadcast, cast, concatenate, dtype_of, equals, replaced, shape_of, sliced
+from cospan.library.selecting import checked
 from cospan.passes.derivatives.activity import active_wires
 from cospan.passes.derivatives.forward import push
 from cospan.passes.derivatives.halves import Halves, pruned, split
@@ -20,6 +22,7 @@ from cospan.passes.derivatives.outlines import outline, require_scalar
 from cospan.passes.derivatives.reverse import Linearised, Tape
 from cospan.passes.derivatives.rules import filled, spread
 from cospan.passes.derivatives.variables import Variables, matching
+from cospan.types.dims import symbols
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import RecordType, Type, leaf_types
 
@@ -58,13 +61,40 @@ def results_of(program: Program, leaves: Sequence[Wire], *others: Sequence[Wire]
 
 def _cotangents(program: Program, wires: Sequence[Wire], first_port: int) -> list[Wire]:
     types = program.signature.outputs
-    if program.signature.fresh:
-        cause = f"cannot take a cotangent of a size that values decide ({program.signature})"
-        raise Mismatch(f"{cause}: use cs.grad or cs.jvp, or keep the shape with np.where", None)
     if len(wires) != len(types):
         raise Mismatch(f"needs {len(types)} cotangents, but gets {len(wires)}", None)
     pairs = enumerate(zip(wires, types), first_port)
+    if program.signature.fresh:
+        cause = f"cannot be split in halves where values decide a result's size ({program.signature})"
+        raise Mismatch(f"{cause}: use cs.vjp", None)
     return [leaf for port, (wire, type) in pairs for leaf in matching(wire, type, port, "cotangent")]
+
+
+def _padded_cotangents(
+    program: Program, wires: Sequence[Wire], first_port: int, outputs: Sequence[Wire]
+) -> list[Wire]:
+    """For results with fresh dims. That each cotangent has the size of its result is tested when it runs."""
+    fresh = program.signature.fresh
+    counts = dict(zip(fresh, outputs[-len(fresh) :]))
+    given = [
+        leaf
+        for wire, type in zip(wires, program.signature.outputs)
+        if leaf_types(type)
+        for leaf in leaves_of(lift(wire))
+    ]
+    types = [leaf for type in program.signature.outputs for leaf in leaf_types(type)]
+    if [len(shape_of(d)) for d in given] != [len(type.shape) for type in types]:
+        raise Mismatch(f"needs cotangents like the results of {program.signature}", first_port)
+    padded = []
+    for d, type, whole in zip(given, types, outputs):
+        for axis, size in enumerate(type.shape):
+            if not symbols(size).isdisjoint(fresh):
+                fits = equals(on_wires(size, lambda dim: counts.get(dim, dim)), shape_of(d)[axis])
+                d = checked(d, fits, "a cotangent has another size than its result")
+                spare = broadcast(cast(0, dtype_of(d)), replaced(shape_of(d), axis, shape_of(whole)[axis]))
+                d = sliced(concatenate([d, spare], axis), axis, 0, shape_of(whole)[axis])
+        padded += matching(d, whole.type, first_port, "cotangent")
+    return padded
 
 
 @_box("grad", lambda results, variables: variables + results - 1, has_aux=False, skip_unused=False)
@@ -93,12 +123,13 @@ def _vjp(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
     program = variables.program
 
     def both(*wires: Wire) -> list[Wire]:
-        cotangents = _cotangents(program, wires[count:], count)
         tape = Tape(program, variables.leaves(wires), active_wires(program, variables.wires, program.outputs))
-        return [
-            *results_of(program, tape.outputs),
-            *variables.gradients(tape.pull(cotangents, variables.wires)),
-        ]
+        if program.signature.fresh and len(wires) - count == len(program.signature.outputs):
+            cotangents = _padded_cotangents(program, wires[count:], count, tape.outputs)
+        else:
+            cotangents = _cotangents(program, wires[count:], count)
+        gradients = variables.gradients(tape.pull(cotangents, variables.wires))
+        return [*results_of(program, tape.outputs), *gradients]
 
     return pruned(both, types)
 

@@ -52,7 +52,7 @@ class Writer(flow.Writer):
         lines = ["n = len(x)", "s, t, row = 0, 1, m[0]"]
         lines += [line for _ in range(2) for line in self.statement([], 2, False)]
         return "\n    ".join(["def steps(x, y, m, k):", *lines, "return s, t, x - y"]) + (
-            f"\n\ndef program(x, y, m, k):\n    s, t, z = steps(x, y, m, k)\n"
+            f"\n\ndef program(x, y, m, k):\n    n, (s, t, z) = len(x), steps(x, y, m, k)\n"
             f"    return s, t, z, {self.selection([])}\n"
         )
 

@@ -61,7 +61,7 @@ def assigned(value: Wire, target: Wire, *, zero_d: str = "scalar") -> Wire:
 def setitem(x: Any, value: Any, *, key: Any, mode: str = "set") -> Wire:
     parts = with_spans(x, key)
     arrays = (
-        [p for p in parts if isinstance(p, Wire) and getattr(p.type, "shape", ())]
+        [p for p in parts if isinstance(p, Wire) and isinstance(p.type, TensorType) and p.type.shape]
         if type(parts) is tuple
         else []
     )

@@ -244,8 +244,8 @@ def indexed(x: Wire, *indices: Wire, key: tuple[Any, ...]) -> Wire:
     if not isinstance(key, tuple) or sum(map(_takes_wire, key)) != len(indices):
         raise Mismatch(f"cannot read the key {key!r:.80} with {len(indices)} index wires", None)
     if any(dtype_of(index) is bool_ for index in indices):
-        entries, arrays = without_masks(key, indices)
-        return indexed(x, *arrays, key=entries)
+        entries, found = without_masks(key, indices)
+        return indexed(x, *found, key=entries)
     x, wires = tensor(x), list(indices)
     axis = -len(shape_of(x))
     sizes: list[Size] = []

@@ -30,7 +30,7 @@ def names_in(types: Iterable[Type]) -> set[str]:
 def has_symbol(type: Type, name: str) -> bool:
     if isinstance(type, RecordType):
         return any(has_symbol(part, name) for part in type.fields.values())
-    sizes = [type.size] if isinstance(type, WeakType) else parts(type)
+    sizes = [0 if type.size is None else type.size] if isinstance(type, WeakType) else parts(type)
     return any(symbol.name == name for size in sizes for symbol in symbols(size))
 
 

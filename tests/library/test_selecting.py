@@ -75,6 +75,14 @@ CASES = {
     "write columns": written(lambda x, a, i: np.s_[:, a.sum(0) > 0], lambda x, a, i: a[::-1, a.sum(0) > 0]),
     "write pairs": written(lambda x, a, i: (x > 0, i[x > 0] % a.shape[1]), lambda x, a, i: x[x > 0]),
     "write a slice": written(lambda x, a, i: np.s_[: (x > 0).sum(), 0], lambda x, a, i: x[x > 0]),
+    "delete": lambda x, a, i: (
+        np.delete(x, np.where(x > 0)[0]),
+        np.delete(a, x > 0, 0),
+        a[np.ix_(x > 0, [0])],
+    ),
+    "place": lambda x, a, i: (np.place(b := a.copy(), a > 0, [1, 2]), b)[1],
+    "histogram2d": lambda x, a, i: np.histogram2d(x, i, [3, [0, 2, 3]], weights=x),
+    "cond": lambda x, a, i: cs.cond(x.sum() > 0, lambda: (x[x > 0], a[x > 0]), lambda: (x[1:], a[1:])),
     "view": through_a_view,
     "loops": in_loops,
 }
@@ -179,7 +187,10 @@ def test_other_targets_and_loops_refuse_by_name():
         with pytest.raises(cs.CheckError, match=name):
             to_python(diagram)
     with pytest.raises(cs.CheckError, match="known only inside it"):
-        cs.trace(lambda x: cs.cond(x.sum() > 0, lambda: x[x > 0], lambda: x[x < 0]), f64["n"])
+        cs.trace(
+            lambda x: cs.cond(x.sum() > 0, lambda: np.bincount(x > 0), lambda: np.bincount(x.argsort())),
+            f64["n"],
+        )
 
 
 def test_jit_tests_a_slice_against_another_size():

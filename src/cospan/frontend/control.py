@@ -11,6 +11,7 @@ import numpy as np
 from cospan.check.checker import active
 from cospan.check.control import agreed, row_type
 from cospan.frontend.aliasing import OUTER_WRITE, ZeroD, as_argument
+from cospan.frontend.padding import Padding
 from cospan.frontend.repeating import require_repeatable
 from cospan.frontend.snapshots import Snapshot
 from cospan.frontend.wire import Tracer, Wire, current, emit_many, is_number, lift
@@ -136,6 +137,7 @@ def cond(pred: Any, if_true: Function, if_false: Function, *args: Any) -> Any:
     branches = if_true, if_false
     taken = (0 if pred else 1) if isinstance(pred, bool | np.bool_) else None
     pred, operands = lift(pred), [lift(leaf) for leaf in flat(args)]
+    outer = current().checker.fresh
     with _without_writes(*branches) as snapshots:
         yes, no = _branches(branches, args, [wire.type for wire in operands], taken)
     for name in (name for snapshot in snapshots for name in snapshot.rebound()):
@@ -146,6 +148,8 @@ def cond(pred: Any, if_true: Function, if_false: Function, *args: Any) -> Any:
         raise CheckError(f"the branches of cond give {len(yes.outputs)} and {len(no.outputs)} results")
     if taken is not None and active.get() is not None and all(map(is_number, yes.outputs + no.outputs)):
         return branches[taken](*args)  # What sizes choose stays a Python number.
+    padding = Padding([yes.builder, no.builder], outer, list(zip(yes.outputs, no.outputs)))
+    yes.outputs, no.outputs = ([pair[side] for pair in padding.pairs] for side in (0, 1))
     (first, second), captured = _closed(yes, no)
     try:
         results = emit_many("cond", pred, *operands, *captured, if_true=first, if_false=second)
@@ -153,7 +157,7 @@ def cond(pred: Any, if_true: Function, if_false: Function, *args: Any) -> Any:
         if taken is None or not error.is_about_sizes:
             raise
         return branches[taken](*args)  # The other one gives these shapes only where it is taken.
-    return like(yes.value, iter(results))
+    return like(yes.value, iter(padding.cut(results)))
 
 
 def _settled(step: Function, pattern: Sequence[Any], carries: list[Wire], rest: Sequence[Type]) -> _Body:

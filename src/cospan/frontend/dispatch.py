@@ -32,7 +32,6 @@ _WRITES = "it writes into its argument"
 _OBSTACLES = {
     "trim_zeros": "write at = np.flatnonzero(x), and x[at[0] : at[-1] + 1]",
     "put_along_axis": f"{_WRITES}; cs.scatter gives the changed array",
-    "place": f"{_WRITES}; np.where(mask, values, x) gives the changed array",
     "apply_along_axis apply_over_axes": "it loops in Python; use cs.vmap, or functions that take axis=",
     "piecewise choose": "use np.select or np.where",
     "insert": "use slices and np.concatenate",

@@ -1,4 +1,4 @@
-"""`np.histogram`. Its bins are given or counted, so no size of it depends on values."""
+"""Histograms. Their bins are given or counted, so no size of theirs depends on values."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ from cospan.library.basics import (
     peak,
     ranked,
     real_only,
+    reshape,
     result_dtype,
     sized,
     sliced,
@@ -70,14 +71,22 @@ def given_bins(x: Wire, edges: Wire) -> tuple[Wire, Wire, Wire]:
     return edges, index, (x >= gather(edges, 0, 0)) & (x <= gather(edges, -1, 0)) & (index >= 0)
 
 
+def _sums(count: Size, index: Wire, inside: Wire, weights: Wire) -> Wire:
+    """What lies in no bin goes to a spare one."""
+    amounts = broadcast(flattened(weights) if ranked(weights) else weights, ranked(index))
+    zeros = broadcast(cast(0, dtype_of(amounts)), (count + 1,))
+    return sliced(emit("scatter", zeros, where(inside, index, count), amounts, mode="add"), 0, 0, count)
+
+
+def _widths(edges: Wire) -> Wire:
+    count = ranked(edges)[0] - 1
+    return cast(sliced(edges, 0, 1, count) - sliced(edges, 0, 0, count), f64)
+
+
 @definition(name="histogram")
 def _histogram(edges: Wire, index: Wire, inside: Wire, weights: Wire, *, density: bool = False) -> Wire:
-    count, amounts = ranked(edges)[0] - 1, flattened(weights) if ranked(weights) else tensor(weights)
-    zeros, amounts = broadcast(cast(0, dtype_of(amounts)), (count + 1,)), broadcast(amounts, ranked(index))
-    sums = sliced(emit("scatter", zeros, where(inside, index, count), amounts, mode="add"), 0, 0, count)
-    if not density:
-        return sums
-    return sums / cast(sliced(edges, 0, 1, count) - sliced(edges, 0, 0, count), f64) / total(sums, 0)
+    sums = _sums(ranked(edges)[0] - 1, index, inside, weights)
+    return sums / _widths(edges) / total(sums, 0) if density else sums
 
 
 def _bins(x: Any, bins: Any, ends: Any) -> list[Wire]:
@@ -101,3 +110,28 @@ def histogram(
 @offered("a; bins range weights")
 def histogram_bin_edges(x: Any, *, bins: Any = 10, range: Any = None, weights: Any = None) -> Wire:
     return _bins(x, bins, range)[0]
+
+
+@definition(name="histogram2d")
+def _histogram2d(
+    rows: Wire, columns: Wire, index: Wire, inside: Wire, weights: Wire, *, density: bool
+) -> Wire:
+    shape = ranked(rows)[0] - 1, ranked(columns)[0] - 1
+    sums = reshape(_sums(product(shape), index, inside, cast(weights, f64)), shape)
+    areas = reshape(_widths(rows), (shape[0], 1)) * _widths(columns)
+    return sums / areas / total(sums, None) if density else sums
+
+
+@offered("x y; bins range density weights")
+def histogram2d(
+    x: Any, y: Any, *, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
+) -> tuple[Wire, Wire, Wire]:
+    is_pair = len(bins) == 2 if isinstance(bins, list | tuple) else lift(bins).shape[:1] == (2,)
+    dtype = np.result_type(lift(x).dtype, lift(y).dtype)
+    (rows, i, in_rows), (columns, j, in_columns) = (
+        _bins(cast(v, dtype), bins[k] if is_pair else bins, None if range is None else range[k])
+        for k, v in enumerate((x, y))
+    )
+    index, amounts = i * (columns.shape[0] - 1) + j, 1.0 if weights is None else weights
+    sums = emit("histogram2d", rows, columns, index, in_rows & in_columns, amounts, density=bool(density))
+    return sums, rows, columns

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.definitions import definition, require
+from cospan.frontend.dispatch import forward
 from cospan.frontend.numbering import once
 from cospan.frontend.wire import Wire, emit, emit_many, lift
 from cospan.ir.type_rules import BoundsMismatch, Mismatch
@@ -39,7 +40,7 @@ from cospan.library.basics import (
     tensor,
 )
 from cospan.library.reductions import mean
-from cospan.library.selecting import is_value
+from cospan.library.selecting import compress, is_value
 from cospan.library.shapes import atleast, expand_dims, ravel, squeeze
 from cospan.library.signatures import box, defined, offered, plain
 from cospan.library.slices import python_slice
@@ -116,8 +117,17 @@ def block(arrays: Any) -> Wire:
     return joined(arrays)
 
 
-@defined("arr; obj axis")
-def delete(x: Wire, *, obj: Any, axis: int | None = None) -> Wire:
+@offered("arr; obj axis")
+def delete(x: Any, *, obj: Any, axis: int | None = None) -> Wire:
+    if not any(map(is_value, as_tuple(obj))):
+        return box("delete", x, obj=obj, axis=axis)
+    x, places = emit("reshape", x, shape=(-1,)) if axis is None else lift(x), lift(obj)
+    kept = forward("setitem", emit("broadcast_to", np.True_, shape=(x.shape[axis or 0],)), False, key=places)
+    return compress(kept, x, axis=axis or 0)
+
+
+@definition(name="delete")
+def _delete(x: Wire, *, obj: Any, axis: int | None = None) -> Wire:
     x, axis = along(x, axis)
     length, places = shape_of(x)[axis], {count("obj", place, None) for place in as_tuple(obj)}
     for place in places:

@@ -125,6 +125,17 @@ def argwhere(x: Any) -> Wire:
     return rows
 
 
+@offered("*args", name="ix_")
+def _open_mesh(*indices: Any) -> tuple[Wire, ...]:
+    vectors = [flatnonzero(x) if x.dtype == np.bool_ else x for x in map(lift, indices)]
+    if any(lift(x).ndim != 1 for x in indices):
+        raise TraceError("ix_ needs vectors")
+    ones = (1,) * len(vectors)
+    return tuple(
+        emit("reshape", x, shape=(*ones[:k], x.shape[0], *ones[k + 1 :])) for k, x in enumerate(vectors)
+    )
+
+
 @offered("condition a; axis out")
 def compress(condition: Any, x: Any, *, axis: int | None = None) -> Wire:
     if lift(condition).ndim != 1:

@@ -66,6 +66,13 @@ def putmask(a: Wire, mask: Any, values: Any) -> None:
     a[...] = emit("where", call("reshape", lift(mask), a.shape).astype(np.bool_), chosen, a)
 
 
+@_writing("arr mask vals")
+def place(a: Wire, mask: Any, values: Any) -> None:
+    chosen = call("reshape", lift(mask), a.shape).astype(np.bool_)
+    ranks = call("cumsum", chosen).reshape(a.shape) - 1
+    a[...] = emit("where", chosen, _cycled(values, ranks).astype(a.dtype), a)
+
+
 @_writing("a ind v; mode")
 def put(a: Wire, ind: Any, v: Any) -> None:
     places = call("ravel", call("asarray", lift(ind)))

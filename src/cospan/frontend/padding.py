@@ -1,0 +1,74 @@
+"""Selections that leave a branch. Each side pads its own to a common limit, and gives its size beside it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cospan.frontend.wire import Tracer, Wire, emit, lift
+from cospan.types.dims import Dim, Size, maximum, same, symbols
+from cospan.types.fresh import limit_of
+from cospan.types.ranges import largest
+from cospan.types.tensors import TensorType, i64
+
+Pair = tuple[Any, Any]
+
+
+def _shape(value: object) -> tuple[Size, ...] | None:
+    if isinstance(value, np.ndarray):
+        return value.shape
+    return value.type.shape if isinstance(value, Wire) and type(value.type) is TensorType else None
+
+
+class Padding:
+    """For the values that two branches give. A side that is no tensor has no value there, and so no size."""
+
+    def __init__(self, sides: Sequence[Tracer], outer: Sequence[Dim], pairs: Sequence[Pair]) -> None:
+        """`outer` are the fresh dims from before the branch."""
+        self._sides, self._fresh = sides, sides[0].checker.fresh
+        self._own = [dim for dim in self._fresh if dim not in outer]
+        self._limits: dict[str, Size] = {}
+        for dim in self._own:
+            if (limit := limit_of(dim)) is not None:
+                self._limits[str(dim)] = maximum(largest(limit, self._limits), 0)
+        self._counts: dict[tuple[Size, Size], tuple[Size, Pair]] = {}
+        self._axes: list[dict[int, tuple[Size, Size]]] = []
+        padded = list(map(self._padded, pairs)) if self._fresh else list(pairs)
+        self.pairs = [*padded, *(counts for _, counts in self._counts.values())]
+        """What the branches give in place of the pairs."""
+
+    def _padded(self, pair: Pair) -> Pair:
+        self._axes.append(axes := {})
+        shapes, values = [shape for shape in map(_shape, pair) if shape is not None], list(pair)
+        if not shapes or len(shapes[0]) != len(shapes[-1]):
+            return pair
+        for axis, (a, b) in enumerate(zip(shapes[0], shapes[-1])):
+            names, limit = symbols(a) | symbols(b), maximum(*(largest(n, self._limits) for n in (a, b)))
+            if names.isdisjoint(self._own if same(a, b) else self._fresh):
+                continue
+            if not symbols(limit).isdisjoint(self._own):  # With no limit, the checker refuses the branch.
+                continue
+            counts = []
+            for side, tracer in enumerate(self._sides):
+                with tracer.open():
+                    if (shape := _shape(x := values[side])) is None:
+                        counts.append(lift(np.int64(0)))
+                        continue
+                    counts.append(emit("cast", emit("size_of", x, axis=axis), dtype=i64))
+                    whole = (*shape[:axis], limit, *shape[axis + 1 :])
+                    zeros = emit("broadcast_to", emit("cast", 0, dtype=lift(x).type.dtype), shape=whole)
+                    values[side] = emit("update_slice", zeros, x, np.int64(0), axis=axis)
+            self._counts.setdefault((a, b), (limit, (counts[0], counts[1])))
+            axes[axis] = a, b
+        return values[0], values[1]
+
+    def cut(self, results: Sequence[Wire]) -> list[Wire]:
+        """The results for the pairs that were given, from those for `pairs`."""
+        count = len(results) - len(self._counts)
+        values, sizes = list(results[:count]), {}
+        for (key, (limit, _)), size in zip(self._counts.items(), results[count:]):
+            sizes[key] = emit("fresh_size", size, limit=limit)
+        for port, axes in enumerate(self._axes):
+            for axis, key in axes.items():
+                values[port] = emit("slice", values[port], axis=axis, start=0, size=sizes[key])
+        return values

@@ -234,3 +234,9 @@ def test_a_ragged_first_call():
     for lengths in (2, 3), (1, 0, 4):
         assert later(cs.Ragged.from_rows([np.ones(n) for n in lengths])).tolist() == list(lengths)
     assert len(later._variants) == 1
+
+
+def test_a_generator_made_inside_needs_a_seed():
+    assert_agrees(cs.jit(lambda x: x + np.random.default_rng(0).random(3)), np.ones(3))
+    with pytest.raises(cs.TraceError, match="another program each time"):
+        cs.jit(lambda x: x + np.random.default_rng().random(3))(np.ones(3))

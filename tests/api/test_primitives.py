@@ -235,3 +235,11 @@ def test_on_ragged_rows_with_several_results_and_attributes_named_like_ours():
         scaled, shifted = run(cs.Ragged.from_rows([[1.0, 2], [], [5]]))
         assert (scaled.values.tolist(), shifted.values.tolist()) == ([3, 6, 15], [3, 4, 6])
     assert shapes == [(3,), (3,)]  # Once for all the tokens.
+
+
+def test_a_result_may_have_the_other_byte_order():
+    @cs.primitive(f64["n"], results=f64["n"])
+    def from_the_network(x):
+        return x.astype(x.dtype.newbyteorder())
+
+    assert from_the_network(B).tolist() == (from_the_network >> cs.abs).compile()(B).tolist() == [1, 2]

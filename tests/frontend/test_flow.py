@@ -1,5 +1,6 @@
 """Python's loops, branches, built-ins and writes in a trace, against Python."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -501,3 +502,55 @@ def test_type_gives_the_class_that_a_wire_stands_for():
     seen = []
     cs.trace(lambda x: (seen.append(classes(x)), x)[1], f64["n"])
     assert seen[-1] == classes(X)
+
+
+def test_a_handler_does_not_hide_what_tracing_needs():
+    def guarded(x):
+        y = np.zeros(5)
+        try:
+            for i in range(5):
+                y[i] = x[i] * x.ndim
+        except Exception:
+            return -x
+        return y
+
+    np.testing.assert_equal(cs.trace(guarded)(X), X)
+    np.testing.assert_equal(cs.jit(guarded)(X), X)
+
+
+def test_a_handler_hides_what_cannot_be_traced_only_if_it_names_our_error():
+    def suppressed(x):
+        with contextlib.suppress(Exception):
+            x = x * len(x.tolist())
+        return x
+
+    def named(x):
+        try:
+            return x * len(x.tolist())
+        except cs.TraceError:
+            return x * x.shape[0]
+
+    with pytest.raises(cs.TraceError, match="tolist"):
+        cs.trace(suppressed, f64["n"])
+    np.testing.assert_equal(cs.trace(named, f64["n"])(X), named(X))
+
+
+@pytest.mark.parametrize("result", [lambda x: {"x": x}, lambda x: int(x[2]), lambda x: float(x[2])])
+def test_an_assertion_stops_a_function_whatever_it_gives(result):
+    def checked(x):
+        assert x[0] > 0
+        return result(x)
+
+    diagram = cs.trace(checked, f64["n"])
+    np.testing.assert_equal(diagram(X), checked(X))
+    with pytest.raises(AssertionError):
+        diagram(-X)
+
+
+def test_an_assertion_that_no_result_could_depend_on_is_refused():
+    def length(x):
+        assert x[0] > 0
+        return len(x)
+
+    with pytest.raises(cs.TraceError, match="sizes alone"):
+        cs.trace(length, f64["n"])

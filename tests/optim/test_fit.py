@@ -190,6 +190,16 @@ def test_a_loss_is_known_by_what_it_computes(tmp_path):
     assert fit((X, Y), rewritten, **options).steps == 2
 
 
+def test_another_rate_of_dropout_is_another_loss(tmp_path):
+    def loss(rate):
+        return (nn.Linear(3, 4) >> nn.Dropout(rate) >> nn.Linear(4, 1)) @ cs.Id() >> nn.mse_loss
+
+    fit((X, Y), loss(0.1), steps=2, checkpoint=tmp_path / "run")
+    with pytest.raises(cs.CheckError, match="trained on another loss"):
+        fit((X, Y), loss(0.5), steps=3, checkpoint=tmp_path / "run")
+    assert fit((X, Y), loss(0.1), steps=3, checkpoint=tmp_path / "run").steps == 3
+
+
 def test_a_checkpoint_does_not_replace_the_frozen_parameters_that_are_given(tmp_path):
     options = {"frozen": "fc.bias", "checkpoint": tmp_path / "run"}
     run = fit((X, Y), params=LOSS.init(0), **options)

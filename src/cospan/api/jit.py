@@ -25,7 +25,7 @@ from cospan.frontend.flow.runtime import callee
 from cospan.frontend.flow.session import Session, Site
 from cospan.frontend.flow.state import State, is_same
 from cospan.frontend.flow.values import is_leaf, rebuilt
-from cospan.frontend.repeating import without_draws
+from cospan.frontend.repeating import is_same_trace, without_draws
 from cospan.frontend.tracing import name_of, with_variables
 from cospan.frontend.wire import Tracer, Wire, has_wires, is_number, lift
 from cospan.graph.hypergraph import Graph
@@ -208,6 +208,12 @@ class Jitted(Generic[P, R]):
             if again.graph == variant.graph and _are_equal(again.constants, variant.constants):
                 for each in fresh:
                     each.state = State([self._reads, *each.others])
+        elif before.is_opaque:  # It may read a clock, or a generator that it makes itself.
+            again = _Tracing(self._reads, call, guess, names).variant(promoted)
+            numbers = [[repr(x) for x in each.constants if is_leaf(x)] for each in (variant, again)]
+            if not is_same_trace(variant.graph, again.graph) or numbers[0] != numbers[1]:
+                cause = f"{name_of(self._reads)} gives another program each time that it is traced"
+                raise TraceError(f"{cause}, as by a clock, an iterator or a generator: pass those values in")
         family.variants += [variant] * compiles
         return variant
 

@@ -48,7 +48,7 @@ def require_repeatable(
     try:
         for _ in range(_TRIES):
             before = _states(generators)
-            is_same = _is_same(first, trace())
+            is_same = is_same_trace(first, trace())
             has_drawn = _states(generators) != before
             if not is_same or not has_drawn:
                 break
@@ -71,14 +71,14 @@ def without_draws(function: Callable[..., Any]) -> Iterator[None]:
         raise TraceError(f"every call would get the same draws from a generator of NumPy or Python: {advice}")
 
 
-def _is_same(first: Graph[Op], second: Graph[Op]) -> bool:
+def is_same_trace(first: Graph[Op], second: Graph[Op]) -> bool:
     """Layers, primitives and waiting functions that a body makes are new each time, and may differ."""
     if len(first.boxes) != len(second.boxes) or first.outputs != second.outputs:
         return False
     for (a, reads, _, _), (b, other_reads, _, _) in zip(first.boxes, second.boxes):
         if (a.kind, reads, a.graphs.keys()) != (b.kind, other_reads, b.graphs.keys()):
             return False
-        if not all(graph is b[name] or _is_same(graph, b[name]) for name, graph in a.graphs.items()):
+        if not all(graph is b[name] or is_same_trace(graph, b[name]) for name, graph in a.graphs.items()):
             return False
         if not a.graphs and a.kind not in ("deferred", "load") and a.operation is b.operation and a != b:
             return False
@@ -110,6 +110,15 @@ def _generators(function: Callable[..., Any]) -> Iterator[Any]:
 
 def has_loops(function: Callable[..., Any]) -> bool:
     """Whether a function of the user's, or one that it refers to, has a `for` or a `while`."""
+    return _reaches(function, _jumps_back)
+
+
+def has_handlers(function: Callable[..., Any]) -> bool:
+    """Likewise, a `try` or a `with`."""
+    return _reaches(function, _handles)
+
+
+def _reaches(function: Callable[..., Any], is_sought: Callable[[CodeType], bool]) -> bool:
     waiting, seen = deque[Any]([function]), set[int]()
     while waiting and len(seen) < _MAX_VISITS:
         value = waiting.popleft()
@@ -124,7 +133,7 @@ def has_loops(function: Callable[..., Any]) -> bool:
             waiting += (getattr(value, name, None) for name in ("func", "__func__"))
             waiting.append(vars(type(value)).get("__call__"))
         elif not value.__code__.co_filename.startswith((OUR_FOLDER, *np.__path__)):
-            if _jumps_back(value.__code__):
+            if is_sought(value.__code__):
                 return True
             waiting += _referred_to(value)
     return False
@@ -136,6 +145,12 @@ def _jumps_back(code: CodeType) -> bool:
         part for part in code.co_consts if isinstance(part, CodeType) and not part.co_name.startswith("<")
     )
     return any("BACKWARD" in dis.opname[byte] for byte in code.co_code[::2]) or any(map(_jumps_back, inner))
+
+
+@functools.lru_cache(maxsize=1024)
+def _handles(code: CodeType) -> bool:
+    inner = (part for part in code.co_consts if isinstance(part, CodeType))
+    return dis.opmap["PUSH_EXC_INFO"] in code.co_code[::2] or any(map(_handles, inner))
 
 
 def _referred_to(value: Any) -> Iterator[Any]:

@@ -777,8 +777,13 @@ class Tracer(GraphBuilder):
         if self.checks:
             with self.open():
                 passed = self.passed()
-                guard = partial(emit, "guard", message="a check failed")
-                outputs = [guard(x, passed) if type(x.type) is TensorType else x for x in outputs]
+                guarded = [_guarded(x, passed) for x in outputs]
+                if outputs and all(map(operator.is_, guarded, outputs)):
+                    cause = (
+                        "an assert or a raise that depends on values cannot stop a function of sizes alone"
+                    )
+                    raise TraceError(f"{cause}: return an array too")
+                outputs = guarded
         results = [self.own(wire).index for wire in outputs]
         if inputs is None:
             inputs = [*self.inputs, *(inner for _, inner in self.captured.values())]
@@ -787,6 +792,19 @@ class Tracer(GraphBuilder):
 
 Promotion = Callable[[Tracer, Op, list[Wire]], list[Wire] | None]
 """Sees each box before it is added. It adds boxes of its own with `tracer.add`, or gives None to pass."""
+
+
+def _guarded(result: Wire, passed: Wire) -> Wire:
+    """The same result, which depends on the checks unless its type says all about it."""
+    type_ = result.type
+    if isinstance(type_, RecordType):
+        fields = [_guarded(emit("field", result, name=name), passed) for name in type_.fields]
+        return emit("record", *fields, names=tuple(type_.fields))
+    if type(type_) is TensorType:
+        return emit("guard", result, passed, message="a check failed")
+    if isinstance(type_, WeakType | ScalarType) and size_of(type_) is None:
+        return emit("as_number", _guarded(emit("cast", result, dtype=as_tensor(type_).dtype), passed))
+    return result
 
 
 def _escaped(wire: Wire) -> TraceError:

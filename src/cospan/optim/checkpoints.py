@@ -14,6 +14,7 @@ from cospan.check.parameters import flatten
 from cospan.library.updates import COPIES
 from cospan.optim.batches import arrays_of, checksum_of
 from cospan.optim.runs import FROZEN, FilePath, Run
+from cospan.passes.training import may_train
 from cospan.types.tensors import as_dtype
 
 DATA, LOSS = "checksum of data", "probes of loss"
@@ -31,14 +32,13 @@ def probes(
     """
     found: list[Any] = []
     for sign in (1, -1):
+        values = {p: x if p in frozen else _made_up(p, x, sign) for p, x in params.items()}
         try:
             with np.errstate(all="ignore"):
-                found.append(
-                    loss(
-                        *batch,
-                        params={p: x if p in frozen else _made_up(p, x, sign) for p, x in params.items()},
-                    )
-                )
+                if sign < 0 and may_train(loss.graph):  # Only then does a rate of dropout show.
+                    found.append(loss.training()(*batch, 0, values, params=values)[0])
+                else:
+                    found.append(loss(*batch, params=values))
         except (CospanError, IndexError):
             found.append(np.nan)  # If the made-up values are not the cause, the first step says what is.
     dtypes = {x.dtype for x in (*params.values(), *arrays_of(batch), np.asarray(found[0]))}

@@ -1,7 +1,6 @@
 """`if`, `and`, `or`, `not`, `assert` and `raise`, where the truth is known only at run time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import combinations
 from types import CellType
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend import aliasing
-from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers, stand_in
 from cospan.frontend.flow.lists import GROWS, has_rows
 from cospan.frontend.flow.session import Block, this_session
@@ -29,7 +27,7 @@ from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.ops.assertions import ERRORS
 from cospan.support.errors import Origin, TraceError, caller
 from cospan.types.dims import same
-from cospan.types.tensors import UNKNOWN, NatType, RecordType, ShapeType, TensorType, Type, bool_
+from cospan.types.tensors import NatType, RecordType, ShapeType, Type, bool_
 
 
 def truth(value: Any) -> Any:
@@ -98,29 +96,6 @@ def if_assigned(value: Any, flag: Any, name: str) -> Any:
     """The value of a variable, where the flag says whether it has been given one."""
     if isinstance(flag, Wire) and isinstance(flag := truth(flag), Wire):
         require(flag, UnboundLocalError(f"the variable {name!r} is read before it has a value"))
-    return value
-
-
-@contextmanager
-def trying() -> Iterator[None]:
-    session = this_session()
-    before, session.is_trying = session.is_trying, True
-    try:
-        yield
-    finally:
-        session.is_trying = before
-
-
-def discarded(value: Any) -> Any:
-    """Under a `try`, a value that nothing reads is there to see whether it fails, so it is computed."""
-    if this_session().is_trying and is_tracing():
-        for leaf in value if isinstance(value, tuple) else (value,):
-            if isinstance(leaf, Wire) and not leaf.static and isinstance(leaf.type, TensorType):
-                require(
-                    emit("equal", leaf, leaf) | emit("not_equal", leaf, leaf), RuntimeError("unreachable")
-                )
-            elif isinstance(leaf, Wire) and leaf.type is UNKNOWN:
-                raise NeedsRank("the types of its inputs")
     return value
 
 

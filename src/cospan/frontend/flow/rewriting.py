@@ -17,6 +17,8 @@ from cospan.frontend.flow.source import RUNTIME, compiled, definition_of, functi
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEE_THEIR_FRAME = frozenset(("locals", "eval", "exec"))
 _ITERATORS = ("enumerate", "zip", "reversed", "count", "product")
+_OUR_ERRORS = ("CospanError", "CheckError", "TraceError", "Undecidable")
+"""Code that names one of these means to catch it."""
 _LOOPS = (ast.For, ast.While)
 
 
@@ -236,11 +238,21 @@ class _Function(ast.NodeTransformer):
             node.value = _ours(node, "discarded", self._value(node.value))
         return node
 
-    def visit_Try(self, node: ast.Try) -> object:
+    def visit_Try(self, node: ast.Try | ast.With) -> object:
+        catchers = node.items if isinstance(node, ast.With) else [x.type for x in node.handlers if x.type]
+        parts = [part for catcher in catchers for part in ast.walk(catcher)]
         self.generic_visit(node)
-        if node.handlers:
-            node.body = [at(node, ast.With([ast.withitem(_ours(node, "trying"))], node.body))]
-        return node
+        if any(getattr(part, "id", getattr(part, "attr", None)) in _OUR_ERRORS for part in parts):
+            return node
+        self._count += 1
+        errors, has_handlers = f"{RUNTIME}errors{self._count}", bool(getattr(node, "handlers", ()))
+        inner = _ours(node, "trying", ast.Name(errors, ast.Load()), ast.Constant(has_handlers))
+        node.body = [at(node, ast.With([ast.withitem(inner)], node.body))]
+        return at(
+            node, ast.With([ast.withitem(_ours(node, "handling"), ast.Name(errors, ast.Store()))], [node])
+        )
+
+    visit_With = visit_Try
 
     def visit_AugAssign(self, node: ast.AugAssign) -> object:
         self.generic_visit(node)

@@ -14,16 +14,15 @@ from cospan.frontend.flow.branches import (
     both,
     branch,
     choose,
-    discarded,
     either,
     if_assigned,
     negation,
     raised,
     returned,
     truth,
-    trying,
 )
 from cospan.frontend.flow.calls import indexed, is_symbolic, made, on_wires, updating
+from cospan.frontend.flow.handlers import discarded, handling, trying
 from cospan.frontend.flow.lists import Rows, as_array, has_rows
 from cospan.frontend.flow.loops import for_loop, iterating, total, while_loop
 from cospan.frontend.flow.rewriting import rewritten
@@ -33,8 +32,8 @@ from cospan.frontend.flow.state import is_installed, is_users, package_of
 
 __all__ = [
     "Block", "assertion", "both", "branch", "callee", "choose", "defined", "discarded", "either",
-    "for_loop", "if_assigned", "indexed", "iterating", "made", "negation", "raised", "returned", "total",
-    "truth", "trying", "updating", "while_loop",
+    "for_loop", "handling", "if_assigned", "indexed", "iterating", "made", "negation", "raised", "returned",
+    "total", "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
 
 

@@ -27,7 +27,7 @@ _EXPORTS = {
     "draw.picture": "Picture",
     "api.let": "Let",
     "api.saving": "from_text save load",
-    "api.rules": "Rule draw_equation",
+    "api.rules": "Rule draw_diff draw_equation",
     "api.functors": "Functor",
     "api.laws": "laws",
     "api.proofs": "prove Proof ProofError",

@@ -35,6 +35,7 @@ from cospan.api.proofs import Proof as Proof
 from cospan.api.proofs import ProofError as ProofError
 from cospan.api.proofs import prove as prove
 from cospan.api.rules import Rule as Rule
+from cospan.api.rules import draw_diff as draw_diff
 from cospan.api.rules import draw_equation as draw_equation
 from cospan.api.saving import from_text as from_text
 from cospan.api.saving import load as load

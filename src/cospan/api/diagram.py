@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from cospan.analysis.summary import Summary
-    from cospan.draw.drawing import FilePath, Style
+    from cospan.draw.drawing import FilePath, PageStyle, Style
     from cospan.draw.picture import Page, Picture
     from cospan.frontend.text.document import Document
     from cospan.passes.rewriting.rules import RewriteRule
@@ -342,6 +342,10 @@ class Diagram:
         `depth` opens that many levels of definitions, and `expand` those with a name or a dotted path.
         `fold=False` shows equal layers one by one. `direction` is "right" or "down". Rows wrap at `width`
         pixels, and what lies beyond `max_boxes` is summarised. Given `inputs`, a page shows their values.
+
+        `style` gives the boxes of a name or path a "shape", "color", "label" or "latex", and `highlight`
+        picks some out. `group` makes one box of runs such as convolution, norm, relu. `theme` is "light",
+        "dark" or "grey". `as_written` shows the composition as typed. `engine="graphviz"` uses Graphviz.
         """
         from cospan.draw import drawing, explorer
 
@@ -354,7 +358,7 @@ class Diagram:
         color: Literal["cost", "flops", "bytes", "parameters", "time"] | Mapping[str, float] | None = None,
         theme: Literal["light", "dark"] | None = None,
         title: str | None = None,
-        **options: Unpack[Style],
+        **options: Unpack[PageStyle],
     ) -> Page:
         """A page on which blocks open and close. Given inputs, it shows the value on each wire.
 

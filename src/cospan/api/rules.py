@@ -70,7 +70,26 @@ def draw_equation(
     for diagram in diagrams:
         if not isinstance(diagram, Diagram):
             raise CospanError(f"only a diagram can be drawn, not {diagram!r:.80}")
-    return drawing.equation([each.graph for each in diagrams], path, types, reasons, highlights, **options)
+    graphs, terms = [each.graph for each in diagrams], [each._term for each in diagrams]
+    return drawing.equation(graphs, path, types, reasons, highlights, terms, **options)
+
+
+def draw_diff(
+    before: Diagram,
+    after: Diagram,
+    path: FilePath | None = None,
+    *,
+    types: Sequence[object] = (),
+    **options: Unpack[Style],
+) -> Picture:
+    """Two diagrams, with what was removed, added, changed or rewired picked out. Changed blocks are open.
+
+    `types` are those of the inputs of both. The options are those of `Diagram.draw`.
+    """
+    from cospan.draw import drawing
+
+    graphs = [require_diagram(each, "draw_diff").graph for each in (before, after)]
+    return drawing.diff(graphs[0], graphs[1], path, types, **options)
 
 
 class Rule(RewriteRule):

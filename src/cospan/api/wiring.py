@@ -63,13 +63,24 @@ class Box(Diagram):
     """A generator with no meaning yet. Each side is a number of wires, or their types or names.
 
     Rewriting never copies, merges or drops it, unless it is `deterministic`. Its `data` is a number or a
-    SymPy expression, whose symbols a rule binds.
+    SymPy expression, whose symbols a rule binds. Pictures show `latex`, as mathematics, in place of its name.
     """
 
     def __init__(
-        self, name: str, inputs: Wires, outputs: Wires, *, deterministic: bool = False, data: object = None
+        self,
+        name: str,
+        inputs: Wires,
+        outputs: Wires,
+        *,
+        deterministic: bool = False,
+        data: object = None,
+        latex: str | None = None,
     ) -> None:
         (reads, takes), (writes, gives) = _side(inputs), _side(outputs)
+        if latex is not None:
+            from cospan.draw.fonts import checked_latex
+
+            latex = checked_latex(latex)
         op = make_op(
             "box",
             reads,
@@ -79,6 +90,7 @@ class Box(Diagram):
             gives=gives,
             deterministic=bool(deterministic),
             data=None if data is None else as_data(data),
+            latex=latex,
         )
         super().__init__(wiring.single(op, reads, writes, caller()), name)
         self.data = op["data"]

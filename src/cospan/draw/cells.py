@@ -55,6 +55,8 @@ class Link:
     label: str = ""
     trunk: bool = False
     """Carries a wire on from one of its several dots."""
+    swapped: bool = False
+    """It is in a swap that was written out, whose wires bend alike."""
 
     @property
     def start_y(self) -> float:
@@ -72,6 +74,17 @@ class Setting:
     downward: bool = False
     regions: Mapping[str, str] = field(default_factory=dict)
     """The colour of each party."""
+
+
+@dataclass(slots=True)
+class Drawn:
+    """A sheet as marks, with the heights at which its boundary wires meet its two ends."""
+
+    marks: list[Mark]
+    length: float
+    breadth: float
+    inputs: list[float]
+    outputs: list[float]
 
 
 class TextBlock:
@@ -104,6 +117,14 @@ def title(box: Box) -> str:
     return f"{box.name} ×{box.repeats}".lstrip() if box.repeats > 1 else box.name
 
 
+def heading(box: Box, size: float, colour: str, bold: bool = False, flush: bool = False) -> Text:
+    """A box's name, or its mathematics, whose letters are smaller for their size."""
+    if not box.latex:
+        return Text(0, 0, title(box), size, colour, bold, flush)
+    latex = box.latex + (rf"\;\times\!{box.repeats}" if box.repeats > 1 else "")
+    return Text(0, 0, title(box), 1.3 * size, colour, bold, flush, latex)
+
+
 class Body:
     """A cell with nothing to show but its labels.
 
@@ -112,7 +133,8 @@ class Body:
 
     fans_in = fans_out = False
     """Whether links may meet the cell from above and below."""
-    entry = exit = length = 0.0
+    entry = exit = length = lead = 0.0
+    """Labels start `lead` after the exit."""
     top, bottom = -8.0, 8.0
     labels: Sequence[tuple[Link, TextBlock]] = ()
 
@@ -133,8 +155,7 @@ class Body:
 
     @property
     def full_length(self) -> float:
-        lead = _RADIUS if self.fans_in else 0.0
-        return max([self.length + 10, *(self.exit + lead + 8 + text.along for _, text in self.labels)])
+        return max([self.length + 10, *(self.exit + self.lead + 8 + text.along for _, text in self.labels)])
 
     def region(self, cell: Cell) -> list[Mark]:
         """What goes under the wires."""
@@ -142,7 +163,7 @@ class Body:
 
     def marks(self, cell: Cell) -> list[Mark]:
         """What goes over the wires, around the cell's own origin."""
-        start = self.exit + (_RADIUS if self.fans_in else 0.0) + 9
+        start = self.exit + self.lead + 9
         return [
             mark
             for link, text in self.labels
@@ -166,6 +187,7 @@ class Dot(Body):
     def __init__(self, cell: Cell, wire: Wire) -> None:
         self.colour = style.wire_colour(wire)
         self.fans_in, self.fans_out = len(cell.ins) > 1, len(cell.outs) > 1
+        self.lead = _RADIUS * self.fans_in
 
     def marks(self, cell: Cell) -> list[Mark]:
         return [Circle(0, 0, 4.5, self.colour), *super().marks(cell)]
@@ -246,8 +268,8 @@ class Hanging(Body):
         self.length = max(length, self.params.along, self.failure.along)
         self.entry, self.exit = (self.length - length) / 2, (self.length + length) / 2
 
-    def hanging(self, edge: float) -> list[Mark]:
-        middle = self.length / 2
+    def hanging(self, start: float, below: float | None = None) -> list[Mark]:
+        middle, edge = self.length / 2, start if below is None else below
         marks: list[Mark] = []
         if self.params.lines:
             tip, base = edge + 13, edge + 21
@@ -256,7 +278,7 @@ class Hanging(Body):
                 reach, depth = max(self.params.along / 2 + 5, 12), _HANGER + self.params.across - 8
                 marks.append(Rect(middle - reach, tip - 3, 2 * reach, depth, 7, tint, part="region"))
             marks += [
-                polyline([(middle, edge), (middle, tip + 1)], style.HANGER, 1.3, None, "hanger"),
+                polyline([(middle, start), (middle, tip + 1)], style.HANGER, 1.3, None, "hanger"),
                 polyline(triangle, None, 0, style.HANGER, "hanger"),
                 *self.params.at(middle, edge + _HANGER + self.params.across / 2),
             ]
@@ -267,7 +289,7 @@ class Hanging(Body):
         """The colour of the box's party, and the glow of a highlighted box."""
         x, y, width, height = outline[:4]
         tints = [(self.setting.regions.get(self.box.party or ""), 9)]
-        tints.append((style.HIGHLIGHT if self.box.highlighted else None, 7))
+        tints.append((self.box.glow, 7))
         return [
             Rect(x - by, y - by, width + 2 * by, height + 2 * by, outline.radius + by, tint, part="region")
             for tint, by in tints
@@ -283,16 +305,55 @@ class Round(Hanging):
     def __init__(self, box: Box, setting: Setting) -> None:
         super().__init__(box, setting)
         self.length = 2 * _RADIUS
-        self.entry = self.exit = _RADIUS
+        self.entry = self.exit = self.lead = _RADIUS
         self.top, self.bottom = -_RADIUS, _RADIUS
 
     def region(self, cell: Cell) -> list[Mark]:
         return self.halo(Rect(0, -_RADIUS, self.length, self.length, _RADIUS, None))
 
     def marks(self, cell: Cell) -> list[Mark]:
+        box, ink = self.box, style.ink_on(self.box.colour, style.INK)
         return [
-            Circle(_RADIUS, 0, _RADIUS, style.PAPER, style.OUTLINE, part="box"),
-            Text(_RADIUS, -0.4 * (not self.setting.downward), self.box.symbol, style.NAME_SIZE, style.INK),
+            Circle(
+                _RADIUS,
+                0,
+                _RADIUS,
+                box.colour or style.PAPER,
+                style.OUTLINE,
+                1.3,
+                "box",
+                box.name,
+                "operator",
+            ),
+            Text(_RADIUS, -0.4 * (not self.setting.downward), box.symbol, style.NAME_SIZE, ink),
+            *super().marks(cell),
+        ]
+
+
+class Disc(Hanging):
+    """A box drawn as a spider: its wires meet at its centre, in any order."""
+
+    def __init__(self, cell: Cell, box: Box, setting: Setting) -> None:
+        super().__init__(box, setting)
+        self.text = heading(box, 12.0, style.ink_on(box.colour, style.INK))
+        self.lead = max(self.text.width / 2 + 5, _RADIUS) if self.text.text or box.latex else 7.0
+        self.length = max(2 * self.lead, self.params.along, self.failure.along)
+        self.entry = self.exit = self.length / 2
+        self.top, self.bottom = -self.lead, self.lead + self.hang
+        self.fans_in, self.fans_out = len(cell.ins) > 1, len(cell.outs) > 1
+
+    def region(self, cell: Cell) -> list[Mark]:
+        radius = self.lead
+        return self.halo(Rect(self.entry - radius, -radius, 2 * radius, 2 * radius, radius, None))
+
+    def marks(self, cell: Cell) -> list[Mark]:
+        box = self.box
+        disc = Circle(self.entry, 0, self.lead, box.colour or style.FILLS[box.role], self.outline, 1.3, "box")
+        text = [self.text._replace(x=self.entry)] if self.text.text or box.latex else []
+        return [
+            disc._replace(name=box.name, role="spider"),
+            *text,
+            *self.hanging(self.lead),
             *super().marks(cell),
         ]
 
@@ -303,8 +364,10 @@ class Plain(Hanging):
     def __init__(self, box: Box, setting: Setting) -> None:
         super().__init__(box, setting)
         is_minor = box.role in ("primitive", "shape", "value")
-        name = Text(0, 0, title(box), 12.0 if is_minor else style.NAME_SIZE, style.INK)
-        self.text = TextBlock([name, small(box.caption)] if box.caption else [name], setting)
+        ink, muted = (style.ink_on(box.colour, colour) for colour in (style.INK, style.MUTED))
+        lines = [heading(box, 12.0 if is_minor else style.NAME_SIZE, ink)]
+        lines += [small(box.caption, muted)] * bool(box.caption)
+        self.text = TextBlock(lines + [Text(0, 0, name, 12.0, ink) for name in box.followers], setting)
         pad_x, pad_y = (8.0, 6.0) if is_minor else (12.0, 9.5)
         pad_along, pad_across = (pad_y, pad_x) if setting.downward else (pad_x, pad_y)
         self.stack = 6.0 if box.repeats > 1 else 0.0
@@ -350,11 +413,11 @@ class Plain(Hanging):
 
     def _outline(self) -> Rect:
         box = self.box
-        fill = style.RED_FILL if box.failure else style.FILLS[box.role]
+        fill = style.RED_FILL if box.failure else box.colour or style.FILLS[box.role]
         length, height = self.exit - self.entry - self.stack, self.lower - self.upper
         outline = Rect(
             self.entry, self.upper, length, height, 7, fill, self.outline, 2 if box.failure else 1.3
-        )
+        )._replace(name=box.name, role=box.role)
         if box.role == "value":
             return outline._replace(radius=13, stroke=style.HANGER)
         return outline._replace(dash=(4, 4)) if box.role == "gap" else outline
@@ -372,6 +435,46 @@ class Plain(Hanging):
             *self.text.at(outline.x + outline.width / 2, outline.y + outline.height / 2),
             *self.hanging(self.lower),
             *super().marks(cell),
+        ]
+
+
+class Tapered(Plain):
+    """A triangle or a trapezium. It narrows towards its outputs, unless they outnumber its inputs."""
+
+    def __init__(self, box: Box, setting: Setting) -> None:
+        super().__init__(box, setting)
+        self.widens = (len(box.outputs) > len(box.inputs)) != box.flipped
+        self.taper = 0.0 if box.shape == "triangle" else 0.55
+        if not self.taper:  # The least triangle round a rectangle is twice as long and twice as wide.
+            self.set_length(max(2 * self.text.along + 14, 34))
+        self.half = self.half / 0.62 if self.taper else self.text.across + 7
+
+    def set_labels(self, cell: Cell, wires: Sequence[Wire], setting: Setting) -> None:
+        super().set_labels(cell, wires, setting)
+        self.wires = wires
+
+    def stretch(self, cell: Cell, highest: float, lowest: float) -> None:
+        """It keeps its symmetry."""
+
+    def marks(self, cell: Cell) -> list[Mark]:
+        box = self._outline()
+        wide, narrow = (self.exit, self.entry) if self.widens else (self.entry, self.exit)
+        ends = (
+            [(link.wire, link.end) for link in cell.ins]
+            if self.widens
+            else [(k.wire, k.start) for k in cell.outs]
+        )
+        leads = [m for w, y in ends for m in stroked(Path((narrow, y), (((wide, y),),), None), self.wires[w])]
+        tip = [(narrow, self.upper * self.taper), (narrow, self.lower * self.taper)]
+        corners = [(wide, self.upper), *dict.fromkeys(tip), (wide, self.lower), (wide, self.upper)]
+        outline = polyline(corners, box.stroke, box.weight, box.fill, "box")
+        share = 0.5 if self.taper else (self.text.along / 2 + 5) / (self.exit - self.entry)
+        return [
+            *leads,
+            outline._replace(name=box.name, role=self.box.shape or ""),
+            *self.text.at(wide + share * (narrow - wide), 0),
+            *self.hanging(self.lower * (1 + self.taper) / 2, self.lower),
+            *Body.marks(self, cell),
         ]
 
 

@@ -76,12 +76,12 @@ def _number(column: list[Cell]) -> None:
         cell.row = row
 
 
-def order(grid: Grid) -> None:
-    """Reorder the columns in place, and the legs of dots and bends to match."""
+def order(grid: Grid, is_fixed: bool = False) -> None:
+    """Reorder the columns in place unless they are fixed, and the legs of dots and bends to match."""
     orderer = _Orderer(grid)
     size = 1 + len(orderer.in_shift)
     fewest, best = None, grid
-    for sweep in range(max(2, min(16, _EFFORT // size))):
+    for sweep in range(0 if is_fixed else max(2, min(16, _EFFORT // size))):
         orderer.sweep(forward=sweep % 2 == 0)
         if size < 2000:
             orderer.exchange(on_ties=sweep % 4 >= 2)
@@ -91,7 +91,7 @@ def order(grid: Grid) -> None:
             fewest, best = crossings, [list(column) for column in grid]
         if crossings == 0:
             break
-    grid[:] = best
+    grid[:] = list(best)
     for column in grid:
         _number(column)
     for column in grid:

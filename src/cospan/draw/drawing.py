@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
@@ -11,6 +12,7 @@ from typing import Any, Literal, TypedDict, Unpack
 from cospan.check.arguments import type_of
 from cospan.check.check import check
 from cospan.dialects.ragged.values import of_examples
+from cospan.draw.diff import KEY, Differ
 from cospan.draw.explorer import Notes
 from cospan.draw.flattening import checked_if_small
 from cospan.draw.fonts import legible
@@ -25,7 +27,12 @@ from cospan.draw.picture import (
 )
 from cospan.draw.reading import Reader
 from cospan.draw.rows import with_rows_checked
+from cospan.draw.style import THEMES
+from cospan.draw.styling import BoxStyle, rules_of
+from cospan.draw.tidying import without_state
+from cospan.draw.written import as_written
 from cospan.graph.hypergraph import Graph
+from cospan.graph.terms import Term, leaf
 from cospan.ir.op import Op
 from cospan.support.errors import CheckError, CospanError, suggestion
 from cospan.types.tensors import Type, as_type
@@ -33,8 +40,8 @@ from cospan.types.tensors import Type, as_type
 FilePath = str | os.PathLike[str]
 
 
-class Style(TypedDict, total=False):
-    """The options that every picture takes."""
+class PageStyle(TypedDict, total=False):
+    """The options that the explorer shares with pictures."""
 
     depth: int | None
     expand: str | Collection[str] | None
@@ -42,6 +49,21 @@ class Style(TypedDict, total=False):
     direction: Literal["right", "down"]
     width: float | None
     max_boxes: int
+    style: Mapping[str, BoxStyle] | None
+    latex: Mapping[str, str] | None
+    highlight: str | Collection[str] | None
+
+
+class Style(PageStyle, total=False):
+    """The options that every picture takes."""
+
+    show_types: bool
+    show_params: bool
+    show_seeds: bool
+    group: bool | Sequence[str] | Sequence[Sequence[str]]
+    theme: Literal["light", "dark", "grey", "gray"]
+    as_written: bool
+    engine: Literal["cospan", "graphviz"]
 
 
 class EquationStyle(Style, total=False):
@@ -57,19 +79,46 @@ _DEFAULTS: dict[str, Any] = {
     "direction": "right",
     "width": 1500,
     "max_boxes": MOST_BOXES,
+    "style": None,
+    "latex": None,
+    "highlight": None,
+    "show_types": True,
+    "show_params": True,
+    "show_seeds": False,
+    "group": False,
+    "theme": "light",
+    "as_written": False,
+    "engine": "cospan",
 }
+_SWITCHES = ("fold", "show_types", "show_params", "show_seeds", "as_written")
 
 
 def _options(given: Mapping[str, Any]) -> Options:
     for name in given.keys() - _DEFAULTS.keys():
         raise CospanError(f"a picture has no option {name!r}{suggestion(name, _DEFAULTS)}")
     chosen = _DEFAULTS | dict(given)
-    depth, expand, fold, direction, width, max_boxes = (chosen[name] for name in _DEFAULTS)
-    names = [expand] if isinstance(expand, str) else [] if expand is None else expand
+    depth, expand, fold, direction, width, max_boxes = (chosen[name] for name in [*_DEFAULTS][:6])
+    names, picked = (
+        [x] if isinstance(x, str) else [] if x is None else x for x in (expand, chosen["highlight"])
+    )
+    looks, latex = ({} if chosen[name] is None else chosen[name] for name in ("style", "latex"))
+    group = chosen["group"]
+    runs = [group] if not isinstance(group, list | tuple) or _are(str, group) else group
     demands = [
         ("depth", "a count of levels", depth is None or (isinstance(depth, Integral) and int(depth) >= 0)),
         ("expand", "a name or a list of names", isinstance(names, Collection) and _are(str, names)),
-        ("fold", "True or False", isinstance(fold, bool)),
+        *((name, "True or False", isinstance(chosen[name], bool)) for name in _SWITCHES),
+        ("highlight", "a name or a list of names", isinstance(picked, Collection) and _are(str, picked)),
+        ("style", "a dict of styles by name or path", isinstance(looks, Mapping) and _are(str, looks)),
+        ("latex", "a dict of formulas by name or path", isinstance(latex, Mapping) and _are(str, latex)),
+        ("theme", '"light", "dark" or "grey"', chosen["theme"] in tuple(THEMES)),
+        ("engine", '"cospan" or "graphviz"', chosen["engine"] in ("cospan", "graphviz")),
+        (
+            "group",
+            "True, False, or lists of two names or more",
+            isinstance(group, bool)
+            or all(isinstance(r, list | tuple) and len(r) > 1 and _are(str, r) for r in runs),
+        ),
         ("direction", '"right" or "down"', direction in ("right", "down")),
         (
             "width",
@@ -81,7 +130,29 @@ def _options(given: Mapping[str, Any]) -> Options:
     for name, wanted, holds in demands:
         if not holds:
             raise CospanError(f"{name}= takes {wanted}, not {chosen[name]!r:.80}")
-    return Options(depth, tuple(names), fold, direction == "down", float(width or "inf"), int(max_boxes))
+    return Options(
+        depth,
+        tuple(names),
+        fold,
+        direction == "down",
+        float(width or "inf"),
+        int(max_boxes),
+        rules=rules_of(looks, latex, sorted(picked)),
+        group=group if isinstance(group, bool) else tuple(map(tuple, runs)),
+        **{name: chosen[name] for name in (*_SWITCHES[1:], "theme", "engine")},
+    )
+
+
+def _state(graph: Graph[Op]) -> tuple[list[int], list[int]]:
+    """The inputs and outputs that are only the seed and the statistics of a model in training."""
+    uses = Counter([*graph.outputs, *(wire for box in graph.boxes for wire in box.inputs)])
+    found = [box for box in graph.boxes if box.label.kind == "training"]
+    reads, writes = {w for box in found for w in box.inputs[-2:]}, {box.outputs[-1] for box in found}
+    inputs, outputs = (
+        [port for port, wire in enumerate(side) if wire in state and uses[wire] == 1]
+        for side, state in ((graph.inputs, reads), (graph.outputs, writes))
+    )
+    return inputs, outputs
 
 
 def _are(kind: type, values: Collection[Any]) -> bool:
@@ -107,21 +178,31 @@ def draw(
     types: Sequence[object],
     params: Mapping[str, Any] | None = None,
     inputs: Sequence[object] | None = None,
+    term: Term[Op] | None = None,
     notes: Notes = Notes(),  # noqa: B008 (it is frozen)
     /,
     **options: Unpack[Style],
 ) -> Picture:
-    """`path` is a file's name, None, or the first of the types."""
+    """`path` is a file's name, None, or the first of the types. `term` is the graph as it was composed."""
     if isinstance(path, Type | Mapping):
         path, types = None, (path, *types)
     _require_path(path)
     if path is not None and format_of(path) == "html":
-        options = {"max_boxes": MOST_BOXES_EXPLORED, **options}
+        options = {"max_boxes": MOST_BOXES_EXPLORED, "show_seeds": True, **options}
     declared = list(map(as_type, of_examples(types)))
     if inputs is None:
         chosen = _options(options)
-        checked = with_rows_checked(checked_if_small(graph, declared, params))
-        return _saved(Picture([Reader().read(checked)], chosen, notes=notes), path)
+        if chosen.as_written:
+            return _saved(
+                Picture([as_written(term or leaf(graph), declared, params)], chosen, notes=notes), path
+            )
+        sheet, note = Reader().read(with_rows_checked(checked_if_small(graph, declared, params))), ""
+        if not chosen.show_seeds and any(state := _state(graph)):
+            sheet = without_state(sheet, *state)
+            note = "In training. The seed and the statistics are not drawn."
+        return _saved(Picture([sheet], chosen, notes=notes, note=note), path)
+    if options.get("as_written"):
+        raise CospanError("as_written= shows no values, so it takes types and not inputs")
     if not isinstance(inputs, tuple):
         raise CospanError("inputs= takes a tuple with one value for each input, as in inputs=(x,)")
     if len(inputs) != len(graph.inputs):
@@ -145,7 +226,7 @@ def explore(
     color: object,
     theme: object,
     /,
-    **options: Unpack[Style],
+    **options: Unpack[PageStyle],
 ) -> Page:
     from cospan.draw.colouring import notes_of
 
@@ -154,7 +235,7 @@ def explore(
     # Each of several equal layers has its own number.
     options = {"max_boxes": MOST_BOXES_EXPLORED, "fold": not (runs or notes.numbers), **options}
     types, arrays = ((), inputs) if runs else (inputs, None)
-    return draw(graph, None, types, params, arrays, notes, **options).page()
+    return draw(graph, None, types, params, arrays, None, notes, **options, show_seeds=True).page()
 
 
 def inline(graph: Graph[Op]) -> str:
@@ -168,6 +249,7 @@ def equation(
     types: Sequence[object],
     reasons: Sequence[str],
     highlights: Sequence[Collection[int]],
+    terms: Sequence[Term[Op]],
     **options: Unpack[Style],
 ) -> Picture:
     _require_path(path)
@@ -176,9 +258,33 @@ def equation(
         raise CospanError("an equation has two diagrams or more")
     if isinstance(reasons, str) or len(reasons) >= len(graphs):
         raise CospanError(f"reasons= takes a list of texts, one for each of the {len(graphs) - 1} signs")
+    if chosen.as_written and any(highlights):
+        raise CospanError(
+            "highlights= counts the boxes of a graph: with as_written=, name them in highlight="
+        )
     reader, picked = Reader(), [*highlights, *[()] * len(graphs)]
     sheets = [
-        reader.read(checked_if_small(graph, list(map(as_type, types))), set(boxes))
-        for graph, boxes in zip(graphs, picked)
+        as_written(term, list(map(as_type, types)), None)
+        if chosen.as_written
+        else reader.read(checked_if_small(graph, list(map(as_type, types))), set(boxes))
+        for graph, term, boxes in zip(graphs, terms, picked)
     ]
     return _saved(Picture(sheets, chosen, reasons=[legible(str(reason)) for reason in reasons]), path)
+
+
+def diff(
+    before: Graph[Op],
+    after: Graph[Op],
+    path: FilePath | None,
+    types: Sequence[object],
+    **options: Unpack[Style],
+) -> Picture:
+    _require_path(path)
+    chosen, reader, differ = _options(options), Reader(), Differ()
+    if chosen.as_written:
+        raise CospanError("draw_diff compares graphs, so it has no as_written=")
+    declared = list(map(as_type, types))
+    sheets = differ.marked(*(reader.read(checked_if_small(graph, declared)) for graph in (before, after)))
+    key = {name: colour for name, colour in KEY.items() if colour in differ.used}
+    note = "" if key else "No change." if before == after else "They differ only in what is not drawn."
+    return _saved(Picture(sheets, chosen, "→", key=key, note=note), path)

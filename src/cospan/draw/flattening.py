@@ -17,13 +17,15 @@ from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.op import Macro, Op, Primitive, distinct_ops
 from cospan.ir.structure import BODIES, is_scope, joined_path
+from cospan.passes.derivatives.halves import FORWARD_BOXES
 from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
-from cospan.types.tensors import UNKNOWN, Type
+from cospan.types.tensors import UNKNOWN, TensorType, Type, i64
 
 MOST_CHECKED = 20_000
 """A diagram with more distinct boxes is drawn without being checked."""
 _SMALL_BODY = 12
+_COUNTER = TensorType(i64, ())
 
 
 class Item(NamedTuple):
@@ -41,6 +43,8 @@ class Item(NamedTuple):
     checked: Checked
     position: int
     """The graph that it is in, and its place there."""
+    backward: bool = False
+    """It is in the backward half of a derivative."""
 
 
 @dataclass(slots=True)
@@ -116,7 +120,9 @@ def only_operation(body: Checked) -> Op | None:
     """The one operation that a layer applies to its inputs and parameters, if it has just one."""
     if len(body.typings) > _SMALL_BODY:
         return None
-    found = [typing for typing in body.typings if typing.op.inputs]
+    found = [typing for typing in body.typings if typing.op.inputs and typing.op.kind != "with_rank"]
+    if len(found) > 1:  # In training, a layer also counts its draws or its batches.
+        found = [typing for typing in found if typing.outputs != (_COUNTER,)]
     if len(found) != 1:
         return None
     if is_scope(found[0].op):
@@ -145,6 +151,7 @@ class _Flattener:
         self.entered: set[Checked] = set()
         self.repeated = self.count = 0
         self.is_ordered = True
+        self.is_backward = False
 
     def looks_through(self, typing: Typing, failure: Failure | None, within_macro: bool) -> bool:
         op = typing.op
@@ -166,10 +173,12 @@ class _Flattener:
         graph = checked.graph
         wires = self.gluing.fresh(graph.wire_count)
         self.is_ordered &= graph.is_ordered
+        was_backward, turn = self.is_backward, graph.memo.get(FORWARD_BOXES, len(graph.boxes))
         self.misfits.update({wires[own]: type for own, type in checked.misfits.items()})
         for own, type in enumerate(checked.types):
             self.facts.append((wires[own], type, wire_key(path, own), graph.wire_names.get(own, "")))
         for index, ((op, reads, writes, origin), typing) in enumerate(zip(graph.boxes, checked.typings)):
+            self.is_backward = was_backward or index >= turn
             failure, key = checked.failures.get(index), f"{path}{index}/"
             inputs, outputs = (tuple([wires[wire] for wire in side]) for side in (reads, writes))
             place = self.count if number is None else number
@@ -177,7 +186,7 @@ class _Flattener:
             if not self.looks_through(typing, failure, number is not None):
                 if op.kind == "dequantize" and not failure and not is_generic(checked.types[reads[0]]):
                     typing = typing._replace(inner=(_decomposed(typing.op, checked.types[reads[0]]),))
-                item = Item(op, typing, failure, prefix, key, place, checked, index)
+                item = Item(op, typing, failure, prefix, key, place, checked, index, self.is_backward)
                 self.gluing.boxes.append(Step(item, inputs, outputs, origin))
                 continue
             body, first = bodies_of(typing)[0], len(self.gluing.boxes)

@@ -1,7 +1,10 @@
 """The size of a line of text, from fixed metrics, so that layout is the same on every machine."""
 
+import re
 import unicodedata
 from functools import lru_cache
+
+from cospan.support.errors import CospanError
 
 FAMILY = "DejaVu Sans, Helvetica, Arial, sans-serif"
 """The fall-backs are narrower than DejaVu Sans, so text fits whichever a viewer has."""
@@ -19,6 +22,9 @@ _ASCII = (
 )  # fmt: skip
 _ADVANCES = {chr(32 + i): advance for i, advance in enumerate(_ASCII)} | {"·": 32, "–": 50, "…": 100}
 _BOLD_STRETCH = 1.17
+_UNSAFE = re.compile(
+    r"\^\^|\\(input|include\w*|write|open(in|out)|read\w*|catcode|csname|[egx]?def|let|directlua)(?![a-zA-Z])"
+)
 
 
 def _advance(character: str) -> int:
@@ -44,3 +50,15 @@ def legible(text: str, limit: int = 80) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def checked_latex(given: object) -> str:
+    """Mathematics without its dollar signs, which cannot run on past its label in a TikZ file."""
+    latex = " ".join(given.split()) if isinstance(given, str) else ""
+    if latex.startswith("$") and latex.endswith("$"):
+        latex = latex[1:-1].strip()
+    depth, bare = 0, re.sub(r"\\.", "", latex)
+    is_nested = all((depth := depth + (c == "{") - (c == "}")) >= 0 for c in bare) and depth == 0
+    if not latex or not is_nested or re.search(r"[$%#\\]", bare) or _UNSAFE.search(latex):
+        raise CospanError(f'latex= takes one formula with balanced braces, such as "f_1", not {given!r:.80}')
+    return latex

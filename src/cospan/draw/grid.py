@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cospan.draw.cells import Cell, Kind, Link
-from cospan.draw.sheet import Sheet
+from cospan.draw.sheet import Box, Sheet
 
 Grid = list[list[Cell]]
 
@@ -22,6 +22,11 @@ class _Node:
     takes: list[int]
     gives: list[int]
     layer: int = 0
+    box: Box | None = None
+
+
+def _cell(box: Box) -> Cell:
+    return Cell(box.wiring, wire=(box.inputs + box.outputs)[0]) if box.wiring else Cell("box", box)
 
 
 class Network:
@@ -31,7 +36,9 @@ class Network:
         self._wire_of = list(range(len(sheet.wires)))
         self._inputs = [_Node(Cell("input", wire=w), [], [w]) for w in sheet.inputs]
         self._outputs = [_Node(Cell("output", wire=w), [w], []) for w in sheet.outputs]
-        boxes = [_Node(Cell("box", box), list(box.inputs), list(box.outputs)) for box in sheet.boxes]
+        boxes = [_Node(_cell(box), list(box.inputs), list(box.outputs), box=box) for box in sheet.boxes]
+        self.is_written = bool(boxes) and all(box.column is not None for box in sheet.boxes)
+        """Whether the columns, and the order in each, are given."""
         self._nodes = self._inputs + boxes + self._outputs
         self._add_spiders()
         self._cut_cycles()
@@ -108,9 +115,19 @@ class Network:
         self._producer = {strand: node for node in order for strand in node.gives}
         anchored = set(self._inputs)
         inner = [node for node in order if node.cell.kind not in ("input", "output")]
+        # The backward half of a derivative starts after the forward half, and so does all that follows it.
+        late: set[_Node] = set()
+        for node in inner:
+            if (node.box and node.box.backward) or any(self._producer[s] in late for s in node.takes):
+                late.add(node)
+        inner.sort(key=late.__contains__)
+        turn = 0
         for node in inner:
             producers = [self._producer[strand] for strand in node.takes]
-            node.layer = 1 + max((producer.layer for producer in producers), default=0)
+            node.layer = 1 + max([turn * (node in late), *(producer.layer for producer in producers)])
+            if self.is_written and node.box:
+                node.layer = 1 + (node.box.column or 0)
+            turn = turn if node in late else max(turn, node.layer)
             if any(producer in anchored for producer in producers):
                 anchored.add(node)
         self._last = 1 + max((node.layer for node in inner), default=0)
@@ -119,9 +136,9 @@ class Network:
         reach = [max((node.layer for node, _ in ends), default=0) for ends in self._consumers]
         for node in reversed(inner):
             users = [user.layer for strand in node.gives for user, _ in self._consumers[strand]]
-            if not users:
+            if not users or self.is_written:
                 continue
-            latest = min(users) - 1
+            latest = min(users) - 1 if node in late else min(min(users) - 1, turn)
             lengthened = sum(reach[s] < latest and self._producer[s] in anchored for s in set(node.takes))
             if node not in anchored or lengthened < sum(bool(self._consumers[s]) for s in node.gives):
                 node.layer = latest

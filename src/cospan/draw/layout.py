@@ -1,32 +1,22 @@
 """Lay out a sheet, with the frames open inside it, as a figure, and put figures on a page."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from itertools import combinations
 
 from cospan.draw import cells, style
-from cospan.draw.cells import Body, Cell, Setting, TextBlock, small, stroked
+from cospan.draw.cells import Body, Cell, Drawn, Setting, TextBlock, small, stroked
 from cospan.draw.crossings import order
 from cospan.draw.grid import Grid, Network
 from cospan.draw.marks import Figure, Mark, Path, Rect, Segment, Text, moved, polyline, transposed
 from cospan.draw.placing import place
-from cospan.draw.routing import route
+from cospan.draw.routing import Routes, route
 from cospan.draw.sheet import Box, Sheet, Wire
+from cospan.draw.unet import lay_out_u, skips
 
 _FRAME_SHARE = 0.88
 """How much of the length of a row the inside of a frame may take."""
 _MARGIN = 14.0
 _LEADING = 26.0
-
-
-@dataclass(slots=True)
-class Drawn:
-    """A sheet as marks, with the heights at which its boundary wires meet its two ends."""
-
-    marks: list[Mark]
-    length: float
-    breadth: float
-    inputs: list[float]
-    outputs: list[float]
 
 
 class Frame(cells.Hanging):
@@ -38,7 +28,7 @@ class Frame(cells.Hanging):
         self.sheet, self.level = box.inner, level
         self.drawn = _draw(box.inner, outside, setting, limit * _FRAME_SHARE, level + 1)
         colour = style.RED if box.failure else "#49526a"
-        lines = [Text(0, 0, cells.title(box), style.NAME_SIZE, colour, box.repeats > 1, flush=True)]
+        lines = [cells.heading(box, style.NAME_SIZE, colour, box.repeats > 1, flush=True)]
         self.title = TextBlock(lines + [cells.small(box.caption, flush=True)] * bool(box.caption), setting)
         self.side = 10.0 + (12 + 8 * box.loops if box.loops else 0)
         self.head = 16 + self.title.across + (6 + 8 * box.loops if box.loops else 0)
@@ -58,12 +48,23 @@ class Frame(cells.Hanging):
 
     def _outline(self) -> Rect:
         fill = style.FRAME_FILLS[self.level % 2]
-        line = style.RED if self.box.failure else style.FRAME_LINE
+        line = style.RED if self.box.failure else self.box.colour or style.FRAME_LINE
         size = self.exit - self.entry, self.edge - self.top
-        return Rect(self.entry, self.top, *size, 14, fill, line, 1, part="frame")
+        return Rect(
+            self.entry,
+            self.top,
+            *size,
+            14,
+            fill,
+            line,
+            2.5 if self.box.colour else 1,
+            (),
+            "frame",
+            self.box.name,
+        )
 
     def region(self, cell: Cell) -> list[Mark]:
-        return self.halo(self._outline()) if self.box.highlighted else []
+        return self.halo(self._outline()) if self.box.glow else []
 
     def marks(self, cell: Cell) -> list[Mark]:
         left = (self.length - self.drawn.length) / 2
@@ -109,6 +110,8 @@ def _body(
 ) -> Body:
     box = cell.box
     if box is not None:
+        if box.inner is None and box.shape not in (None, "box"):
+            return cells.Disc(cell, box, setting) if box.shape == "spider" else cells.Tapered(box, setting)
         if box.inner is not None:
             return Frame(box, [sheet.wires[wire] for wire in box.inputs + box.outputs], setting, limit, level)
         is_round = box.symbol and len(box.inputs) == 2 and not (box.params or box.failure)
@@ -126,8 +129,13 @@ def _body(
 
 def arrange(sheet: Sheet, outside: Sequence[Wire] | None, setting: Setting, limit: float, level: int) -> Grid:
     """The sheet in ordered columns, with every cell's size and height settled."""
-    grid = Network(sheet).grid()
-    order(grid)
+    network = Network(sheet)
+    grid = network.grid()
+    order(grid, network.is_written)
+    for column in grid if network.is_written else ():
+        for upper, lower in combinations([link for cell in column for link in cell.outs], 2):
+            if upper.target.row > lower.target.row:
+                upper.swapped = lower.swapped = True
     label(grid, sheet, outside)
     for column in grid:
         for cell in column:
@@ -141,11 +149,40 @@ def arrange(sheet: Sheet, outside: Sequence[Wire] | None, setting: Setting, limi
     return grid
 
 
+def _band_head(setting: Setting) -> float:
+    return TextBlock([small("backward", bold=True)], setting).across + 16
+
+
+def _halves(grid: Grid, routes: Routes, setting: Setting) -> list[Mark]:
+    """A band under each half of a derivative, in every row that has some of it."""
+    turn = min(i for i, column in enumerate(grid) for cell in column if cell.box and cell.box.backward)
+    marks: list[Mark] = []
+    for row in routes.rows:
+        cells = [cell for index in row for cell in grid[index]]
+        top, bottom = min(cell.y + cell.top for cell in cells), max(cell.y + cell.bottom for cell in cells)
+        for name, tint in style.HALVES.items():
+            half = [cell for i in row if (i >= turn) == (name == "backward") for cell in grid[i] if cell.box]
+            if half:
+                title = TextBlock([small(name, bold=True)], setting)
+                start = min(cell.x for cell in half) - 9
+                end = max(start + title.along + 16, *(cell.x + cell.body.full_length for cell in half))
+                marks.append(Rect(start, top, end - start, bottom - top + 6, 10, tint, part="region"))
+                marks += title.at(start + 8 + title.along / 2, top + 5 + title.across / 2)
+    return marks
+
+
 def _draw(sheet: Sheet, outside: Sequence[Wire] | None, setting: Setting, limit: float, level: int) -> Drawn:
     grid = arrange(sheet, outside, setting, limit, level)
-    routes = route(grid, limit)
+    has_halves = {box.backward for box in sheet.boxes} == {False, True}
+    if has_halves:
+        for column in grid:
+            for cell in column[:1]:
+                cell.top -= _band_head(setting)
+    # Skips that wrap would snake.
+    routes = route(grid, float("inf") if skips(sheet) else limit)
     visible = [cell for column in grid for cell in column if cell.kind != "pass"]
-    marks: list[Mark] = [
+    marks = _halves(grid, routes, setting) if has_halves else []
+    marks += [
         path._replace(stroke=setting.regions[party], weight=16, part="region")
         for wire, path in routes.paths
         if (party := sheet.wires[wire].party)
@@ -156,7 +193,9 @@ def _draw(sheet: Sheet, outside: Sequence[Wire] | None, setting: Setting, limit:
         marks += stroked(path, sheet.wires[wire])
     for cell in visible:
         marks += moved(cell.body.marks(cell), cell.x, cell.y)
-    return Drawn(marks, routes.length, routes.breadth, [c.y for c in grid[0]], [c.y for c in grid[-1]])
+    return Drawn(
+        marks, routes.length, routes.breadth + 6 * has_halves, [c.y for c in grid[0]], [c.y for c in grid[-1]]
+    )
 
 
 def region_colours(sheets: Sequence[Sheet]) -> dict[str, str]:
@@ -174,6 +213,11 @@ def region_colours(sheets: Sequence[Sheet]) -> dict[str, str]:
 
 def lay_out(sheet: Sheet, setting: Setting, limit: float) -> Figure:
     """The figure of a sheet, without margins, in rows of about `limit` pixels at most."""
+    only = sheet.boxes[0] if len(sheet.boxes) == 1 and sheet.boxes[0].repeats == 1 else None
+    is_whole = only and (only.inputs, only.outputs, only.loops) == (sheet.inputs, sheet.outputs, 0)
+    whole = only.inner if only and is_whole and only.inner else sheet
+    if figure := lay_out_u(whole, setting, lambda *piece: _draw(*piece, float("inf"), 0)):
+        return figure
     drawn = _draw(sheet, None, setting, limit, 0)
     if setting.downward:
         return Figure(drawn.breadth, drawn.length, [transposed(mark) for mark in drawn.marks])
@@ -250,13 +294,21 @@ def _rows(figures: Sequence[Figure], limit: float) -> list[Figure]:
 
 
 def compose(
-    figures: Sequence[Figure], sign: str, reasons: Sequence[str], regions: Mapping[str, str], limit: float
+    figures: Sequence[Figure],
+    sign: str,
+    reasons: Sequence[str],
+    regions: Mapping[str, str],
+    limit: float,
+    note: str = "",
 ) -> Figure:
     """One page on its own paper, so that it reads the same on a light theme and a dark one."""
     terms = [figures[0]]
     for index, figure in enumerate(figures[1:]):
         terms.append(_beside([_sign(sign, reasons[index] if index < len(reasons) else ""), figure]))
     rows = _rows(terms, limit) + _rows([_key(*region) for region in regions.items()], limit)
+    if note:
+        line = small(note, flush=True)
+        rows.append(Figure(line.width, line.height, [line._replace(x=line.width / 2, y=line.height / 2)]))
     marks: list[Mark] = []
     y = _MARGIN
     for row in rows:

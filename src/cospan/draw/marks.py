@@ -1,10 +1,11 @@
 """The four shapes that every picture is made of, in pixels, with y growing downwards."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cospan.draw import fonts
+from cospan.support.errors import CospanError
 
 Point = tuple[float, float]
 Segment = tuple[Point, ...]
@@ -22,6 +23,9 @@ class Rect(NamedTuple):
     weight: float = 1.3
     dash: tuple[float, ...] = ()
     part: str = "box"
+    name: str = ""
+    role: str = ""
+    """What TikZ calls a box's node, and its style."""
 
 
 class Circle(NamedTuple):
@@ -32,6 +36,8 @@ class Circle(NamedTuple):
     stroke: str | None = None
     weight: float = 1.3
     part: str = "dot"
+    name: str = ""
+    role: str = ""
 
 
 class Path(NamedTuple):
@@ -42,6 +48,8 @@ class Path(NamedTuple):
     dash: tuple[float, ...] = ()
     fill: str | None = None
     part: str = "wire"
+    name: str = ""
+    role: str = ""
 
 
 class Text(NamedTuple):
@@ -54,14 +62,28 @@ class Text(NamedTuple):
     colour: str
     bold: bool = False
     flush: bool = False
+    latex: str = ""
+    """Mathematics to typeset in place of the text."""
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        if not self.latex:
+            return fonts.text_width(self.text, self.size, self.bold), self.size * fonts.LINE_HEIGHT
+        from cospan.draw.glyphs import typeset
+
+        try:
+            _, left, top, right, bottom = typeset(self.latex)
+        except CospanError:  # TikZ takes a paper's own macros. The other formats refuse them.
+            left, top, right, bottom = 0, 0, 0.35 * len(self.latex), 0
+        return (right - left) * self.size, max(bottom - top + 0.2, 1) * self.size
 
     @property
     def width(self) -> float:
-        return fonts.text_width(self.text, self.size, self.bold)
+        return self.extent[0]
 
     @property
     def height(self) -> float:
-        return self.size * fonts.LINE_HEIGHT
+        return self.extent[1]
 
     @property
     def anchor(self) -> Point:
@@ -100,6 +122,26 @@ def transposed(mark: Mark) -> Mark:
     if isinstance(mark, Rect):
         return mark._replace(x=mark.y, y=mark.x, width=mark.height, height=mark.width)
     return mark._replace(x=mark.y, y=mark.x)
+
+
+def recoloured(figure: Figure, theme: Callable[[str], str]) -> Figure:
+    marks = [
+        mark._replace(colour=theme(mark.colour))
+        if isinstance(mark, Text)
+        else mark._replace(fill=mark.fill and theme(mark.fill), stroke=mark.stroke and theme(mark.stroke))
+        for mark in figure.marks
+    ]
+    return Figure(figure.width, figure.height, marks)
+
+
+def formula(mark: Text) -> list[Path]:
+    """The contours of a text's mathematics, to be filled as one shape."""
+    from cospan.draw.glyphs import typeset
+
+    contours, left, top, right, bottom = typeset(mark.latex)
+    x, y = mark.x - mark.size * (left + right) / 2, mark.y - mark.size * (top + bottom) / 2
+    placed = [[tuple((x + mark.size * a, y + mark.size * b) for a, b in s) for s in c] for c in contours]
+    return [Path(start[0], tuple(rest), None, 0, (), mark.colour) for start, *rest in placed]
 
 
 def polyline(points: list[Point], stroke: str | None, weight: float, fill: str | None, part: str) -> Path:

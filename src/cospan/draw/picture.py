@@ -1,16 +1,17 @@
 """What drawing returns: a picture that shows in a notebook and saves in any format, or a page."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from cospan.draw import dot, explorer, layout, svg, tikz
+from cospan.draw import dot, explorer, layout, style, svg, tidying, tikz
 from cospan.draw.cells import Setting
 from cospan.draw.layout import lay_out, region_colours
-from cospan.draw.marks import Figure
+from cospan.draw.marks import Figure, recoloured
 from cospan.draw.sheet import Sheet
+from cospan.draw.styling import Rule, styled
 from cospan.draw.view import Budget, default_depth, view
 from cospan.support.errors import CospanError, suggestion
 from cospan.support.files import write_atomically
@@ -34,6 +35,14 @@ class Options:
     downward: bool = False
     width: float = 1500.0
     max_boxes: int = MOST_BOXES
+    rules: Sequence[Rule] = ()
+    show_types: bool = True
+    show_params: bool = True
+    show_seeds: bool = False
+    group: tidying.Group = False
+    theme: str = "light"
+    as_written: bool = False
+    engine: str = "cospan"
 
 
 def format_of(path: str | os.PathLike[str]) -> str:
@@ -72,12 +81,23 @@ class Picture:
         sign: str = "=",
         reasons: Sequence[str] = (),
         notes: explorer.Notes | None = None,
+        key: Mapping[str, str] | None = None,
+        note: str = "",
     ) -> None:
+        sheets, self._key, self._note = styled(sheets, options.rules), key or {}, note
         self._sheets, self._options, self._sign, self._reasons = sheets, options, sign, reasons
         self._notes = notes or explorer.Notes()
         self._depth = min(map(default_depth, sheets)) if options.depth is None else options.depth
         budget = self._budget()
-        self._views = [view(sheet, self._depth, options.expand, options.fold, budget) for sheet in sheets]
+        views = [view(sheet, self._depth, options.expand, options.fold, budget) for sheet in sheets]
+        views = tidying.grouped(views, options.group) if options.group else views
+        for change, is_wanted in (
+            (tidying.with_hidden_glows, options.rules),
+            (tidying.without_types, not options.show_types),
+            (tidying.without_params, not options.show_params),
+        ):
+            views = [tidying.everywhere(change, sheet) for sheet in views] if is_wanted else views
+        self._views, self._theme = views, style.THEMES[options.theme]
         self._setting = Setting(options.downward, region_colours(self._views))
 
     def _budget(self) -> Budget:
@@ -93,11 +113,19 @@ class Picture:
         # Height costs a reader nothing but scrolling, so pictures that run downwards do not wrap.
         limit = float("inf") if self._setting.downward else width
         figures = [lay_out(sheet, self._setting, limit) for sheet in self._views]
-        return layout.compose(figures, self._sign, self._reasons, self._setting.regions, width)
+        key = {**self._setting.regions, **self._key}
+        figure = layout.compose(figures, self._sign, self._reasons, key, width, self._note)
+        return figure if self._options.theme == "light" else recoloured(figure, self._theme)
+
+    @cached_property
+    def _dot(self) -> str:
+        return dot.to_dot(self._views, self._captions(), self._setting, self._theme)
 
     @cached_property
     def svg(self) -> str:
         """The picture as SVG."""
+        if self._options.engine == "graphviz":
+            return dot.rendered(self._dot, "svg").decode()
         return svg.to_svg(self._figure)
 
     def page(self) -> Page:
@@ -119,12 +147,14 @@ class Picture:
     def render(self, format: str) -> bytes:
         """The bytes of a file in one of the formats: svg, png, pdf, dot, tikz, tex or html."""
         format = format_of(f"picture.{format}")
+        if self._options.engine == "graphviz" and format not in ("dot", "gv"):
+            return dot.rendered(self._dot, format)
         if format in ("png", "pdf"):
             from cospan.draw import printing
 
             return printing.to_bytes(self._figure, "png" if format == "png" else "pdf")
         if format in ("dot", "gv"):
-            return dot.to_dot(self._views, self._captions(), self._setting).encode()
+            return self._dot.encode()
         if format in ("tikz", "tex"):
             return (tikz.to_tikz if format == "tikz" else tikz.to_latex)(self._figure).encode()
         return (self.svg if format == "svg" else self.page().html).encode()

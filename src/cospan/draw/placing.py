@@ -45,7 +45,7 @@ def _chain_links(column: list[Cell]) -> list[Link]:
         link
         for cell in column
         for link in cell.outs
-        if (len(cell.outs) == 1 or link.trunk) and len(link.target.ins) == 1
+        if (len(cell.outs) == 1 or link.trunk) and len(link.target.ins) == 1 and not link.swapped
     ]
     # Where a wire must cross others, the short one bends, not the long one.
     simple.sort(key=lambda link: (link.source.kind != "pass") + (link.target.kind != "pass"))
@@ -209,7 +209,9 @@ def place(grid: Grid) -> None:
     """Set the `y` of every cell."""
     _settle(grid)
     _recentre(grid)
-    bent = sorted((link for link in links_of(grid) if _drop(link) >= STRAIGHT), key=_drop)
+    bent = sorted(
+        (link for link in links_of(grid) if _drop(link) >= STRAIGHT and not link.swapped), key=_drop
+    )
     if not bent:
         return
     plain = [link for link in bent if not (link.source.body.fans_out or link.target.body.fans_in)]

@@ -10,7 +10,8 @@ from matplotlib.collections import PathCollection
 from matplotlib.path import Path as Outline
 from matplotlib.transforms import Affine2D
 
-from cospan.draw.marks import Circle, Figure, Path, Rect, Text
+from cospan.draw.glyphs import families
+from cospan.draw.marks import Circle, Figure, Path, Rect, Text, formula
 
 _ZOOM = 2.0
 _MOST_PIXELS = 40e6
@@ -58,11 +59,17 @@ def to_bytes(figure: Figure, format: Literal["png", "pdf"]) -> bytes:
         )
         canvas.add_artist(collection)
         for mark in figure.marks:
+            if isinstance(mark, Text) and mark.latex:
+                contours = Outline.make_compound_path(*map(_outline, formula(mark)))
+                canvas.add_artist(
+                    patches.PathPatch(contours, fc=mark.colour, lw=0, transform=to_page, snap=False)
+                )
             # The font engine cannot draw text under a pixel high.
-            if isinstance(mark, Text) and mark.size * scale >= 1:
+            elif isinstance(mark, Text) and mark.size * scale >= 1:
                 canvas.text(
                     *mark.anchor,
                     mark.text,
+                    fontfamily=families(mark.text),
                     fontsize=mark.size * scale,
                     fontweight="bold" if mark.bold else "normal",
                     color=mark.colour,

@@ -9,7 +9,7 @@ from cospan.analysis.cost import Tally
 from cospan.check.checked import Checked
 from cospan.check.parameters import loads_of
 from cospan.dialects.secure.flow import as_shared, formats_named
-from cospan.draw import wording
+from cospan.draw import style, wording
 from cospan.draw.flattening import (
     MOST_CHECKED,
     Flat,
@@ -21,11 +21,12 @@ from cospan.draw.flattening import (
     wire_key,
 )
 from cospan.draw.folding import compacted, stem
-from cospan.draw.fonts import legible
+from cospan.draw.fonts import checked_latex, legible
 from cospan.draw.inlining import Inline, inlined
 from cospan.draw.sheet import Box, Facts, Role, Sheet, Wire, amount
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Step
+from cospan.ir.adjoints import is_adjoint
 from cospan.ir.op import Macro, Op, Operand, distinct_ops, flat
 from cospan.ir.structure import BODIES, is_scope, joined_path
 from cospan.types.dims import Size, product
@@ -157,7 +158,14 @@ class _Reading:
             written = any(wire in step.outputs for step in graph.steps) if wire in graph.misfits else True
             shown = look.type if written else f"{look.type} ≠ {wording.wire_of(graph.misfits[wire]).type}"
             wires[wire] = Wire(
-                shown, look.sort, look.line, look.party, name, wire in self.clashes, graph.keys[wire]
+                shown,
+                look.sort,
+                look.line,
+                look.party,
+                name,
+                wire in self.clashes,
+                graph.keys[wire],
+                sizes=look.sizes,
             )
         picked = {wire_key("", ~number) for number in self.highlights if number < 0}
         if picked:
@@ -171,7 +179,9 @@ class _Reading:
         params = _parameters(item, written)
         tied = frozenset(path for path in params if self.identity(path) in self.shown)
         self.shown.update(map(self.identity, params))
-        sizes = [_count(type) for path, type in params.items() if path not in tied]
+        sizes = [
+            _count(type) for path, type in params.items() if path not in tied and not _is_statistic(path)
+        ]
         name, caption, role = _words(item, written)
         if (failure := item.failure) and failure.port is not None:
             # With no type that it needs, the clash is between the inputs.
@@ -186,7 +196,7 @@ class _Reading:
             step.outputs,
             role,
             symbol=wording.SIGNS.get(op.kind, "") if len(inputs) == 2 else "",
-            caption=legible(caption, 36),
+            caption=legible(caption, 44),
             params=_hanging_lines(op, written, sizes, bool(tied)),
             param_count=sum(size for size in sizes if isinstance(size, int)),
             gives=tuple(wording.wire_of(type).type for type in item.typing.outputs)
@@ -195,7 +205,10 @@ class _Reading:
             failure=wording.failure_lines(failure, name) if failure else (),
             party=next((legible(str(place)) for place in placements if place is not None), None),
             owner=legible(str(owners.pop())) if len(owners) == 1 else None,
-            highlighted=item.number in self.highlights,
+            glow=style.HIGHLIGHT if item.number in self.highlights else None,
+            latex=_latex(op),
+            meaning=None if op.graphs else op,
+            backward=item.backward,
             loops=op["carries"] if op.kind in ("scan", "while_loop") and not failure else 0,
             body=self.body(item, written, tied),
             transparent=role == "control" and bool(failure or not is_scope(op)),
@@ -212,7 +225,7 @@ class _Reading:
         meaning = (stem(op.name), item.typing.inner or op["body"]) if op.kind == "call" else item.typing.op
         types = tuple([self.flat.types[wire] for wire in step.inputs + step.outputs])
         constants = tuple([inline and (bool(inline.path) or inline.text) for inline in written])
-        return meaning, types, constants, is_tied, item.number in self.highlights
+        return meaning, types, constants, is_tied, item.backward, item.number in self.highlights
 
     def identity(self, path: str) -> str:
         """One spelling for a parameter, whether its path is relative or absolute."""
@@ -269,9 +282,24 @@ def _parameters(item: Item, written: _Written) -> dict[str, Type | None]:
     return found | {inline.path: inline.type for inline in written if inline and inline.path}
 
 
+def _is_statistic(path: str) -> bool:
+    return path.rpartition(".")[2] in ("running_mean", "running_var", "num_batches_tracked")
+
+
+def _latex(op: Op) -> str:
+    """A box may come from a file, so TikZ gets only what the typesetter, which runs nothing, understands."""
+    if op.kind != "box" or op["latex"] is None:
+        return ""
+    from cospan.draw.glyphs import typeset
+
+    typeset(latex := checked_latex(op["latex"]))
+    return rf"{{{latex}}}^\dagger" if is_adjoint(op) else latex
+
+
 def _hanging_lines(op: Op, written: _Written, sizes: Sequence[Size | None], is_tied: bool) -> tuple[str, ...]:
     """An operator names its parameter in its formula, and other boxes name theirs here."""
     names = [inline.text for inline in written if inline and inline.path and op.kind not in wording.SIGNS]
+    names = [name for name in names if not _is_statistic(name)]
     if op.kind == "call":  # A layer's name already says whose they are.
         names = [name for name in names if stem(name.split(".")[0]).lower() not in op.name.lower()]
     lines = [legible(", ".join(names), 32), _size_text(sizes) if sizes else ""]
@@ -310,6 +338,10 @@ def _words(item: Item, written: _Written) -> tuple[str, str, Role]:
     name = wording.formula(op, texts[:operands]) if is_formula else op.name
     if op.kind in ("box", "deferred"):
         return name, "" if op.attrs.get("data") is None else str(op["data"]), wording.role_of(op)
+    if op.kind in wording.DROPOUTS or "pool" in op.kind:
+        name = "dropout" if op.kind in wording.DROPOUTS else name
+        if settings := wording.settings(op, ()):
+            return name, settings, wording.role_of(op)
     is_typed = not any(map(is_generic, item.typing.outputs))
     return name, ", ".join(wording.attributes(op, texts, brief=True, typed=is_typed)), wording.role_of(op)
 
@@ -328,7 +360,17 @@ def _layer_words(item: Item) -> tuple[str, Role]:
         return "", "lookup" if "lookup" in roles and is_basic(item.typing) else "layer"
     role = wording.role_of(only)
     is_news = isinstance(only.operation, Macro) and not _says(item.op.name, only.name)
-    return only.name if is_news else "", role if role in ("lookup", "norm") else "layer"
+    kernels = [load["type"] for load in item.typing.params.values()]
+    settings = wording.settings(
+        only, max((getattr(type, "shape", ()) for type in kernels), key=len, default=())
+    )
+    kind = (
+        "dropout"
+        if only.kind in wording.DROPOUTS
+        else only.name.removeprefix("running_").removeprefix("training_")
+    )
+    is_news = is_news and not _says(item.op.name, kind)
+    return " ".join(filter(None, [kind * is_news, settings])), role if role in ("lookup", "norm") else "layer"
 
 
 def _says(name: str, operation: str) -> bool:

@@ -109,6 +109,8 @@ class Routes:
     paths: list[tuple[int, Path]]
     length: float
     breadth: float
+    rows: list[range]
+    """The columns in each row."""
 
 
 class _Tracer:
@@ -208,4 +210,5 @@ def route(grid: Grid, limit: float) -> Routes:
             down = _half_turn(left, link.start_y, lane, _TURN + _LANE * rank)
             back = _half_turn(right - 8, lane, link.end_y, -_TURN - _LANE * arrival[link])
             tracer.add(link, down + back)
-    return Routes([(wire, Path(start, tuple(run), None)) for wire, start, run in tracer.runs], length, floor)
+    paths = [(wire, Path(start, tuple(run), None)) for wire, start, run in tracer.runs]
+    return Routes(paths, length, floor, list(map(range, starts, [*starts[1:], len(grid)])))

@@ -9,6 +9,7 @@ from cospan.support.errors import Origin
 from cospan.types.tensors import Type
 
 Line = Literal["plain", "thin", "ragged", "bundle"]
+Shape = Literal["box", "spider", "triangle", "trapezium"]
 Role = Literal["layer", "lookup", "norm", "function", "primitive", "shape", "value", "free", "control", "gap"]
 
 
@@ -26,6 +27,8 @@ class Wire:
     key: str = ""
     """Where the wire is in the checked graph, to find its value."""
     highlighted: bool = False
+    sizes: tuple[str, ...] = ()
+    """A tensor's shape."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +72,25 @@ class Box:
     party: str | None = None
     owner: str | None = None
     """The party that has its parameters."""
-    highlighted: bool = False
+    glow: str | None = None
+    """The colour of the halo that picks it out."""
+    hides_glow: bool = False
+    """Something inside it is highlighted."""
+    latex: str = ""
+    """Mathematics to show in place of the name."""
+    meaning: Hashable = None
+    """Its operation with every attribute, if it has no body of its own."""
+    shape: Shape | None = None
+    flipped: bool = False
+    colour: str | None = None
+    followers: tuple[str, ...] = ()
+    """The names of the layers after it that are grouped into it."""
+    backward: bool = False
+    """It is in the backward half of a derivative."""
+    column: int | None = None
+    """Its place along the wires, in a diagram that is drawn as it was written."""
+    wiring: Literal["dot", "bend", "pass"] | None = None
+    """What it is drawn as, if it is only a piece of wiring."""
     repeats: int = 1
     loops: int = 0
     """How many of the first outputs of the body are fed back to its first inputs."""

@@ -1,5 +1,8 @@
 """The colours and sizes of pictures."""
 
+import colorsys
+from collections.abc import Callable
+
 from cospan.draw.sheet import Role, Wire
 
 PAPER = "#ffffff"
@@ -12,6 +15,8 @@ FRAME_LINE = "#c5cbd8"
 RED = "#d0222e"
 RED_FILL = "#fde9e9"
 HIGHLIGHT = "#ffe58a"
+REMOVED, ADDED, CHANGED = "#ffb9b4", "#a9e5b4", HIGHLIGHT
+HALVES = {"forward": "#f1f6fd", "backward": "#fdf0e4"}
 
 NAME_SIZE = 13.0
 SMALL_SIZE = 10.5
@@ -51,3 +56,47 @@ def wire_colour(wire: Wire) -> str:
     if wire.clash:
         return RED
     return _SORTS.get(wire.sort) or _FAMILIES.get(wire.sort[:1], OUTLINE)
+
+
+class Chosen(str):
+    """A colour that a user chose, or one to be read against it. The dark theme leaves it as it is."""
+
+
+def _channels(colour: str) -> list[float]:
+    return [channel / 255 for channel in bytes.fromhex(colour[1:])]
+
+
+def _code(*channels: float) -> str:
+    return "#" + bytes(round(255 * channel) for channel in channels).hex()
+
+
+def _luma(colour: str) -> float:
+    return sum(weight * channel for weight, channel in zip((0.299, 0.587, 0.114), _channels(colour)))
+
+
+def ink_on(fill: str | None, ink: str) -> str:
+    """The colour of text on a box."""
+    return Chosen(INK if _luma(fill) > 0.55 else PAPER) if isinstance(fill, Chosen) else ink
+
+
+def _dark(colour: str) -> str:
+    if isinstance(colour, Chosen):
+        return colour
+    if colour == PAPER:
+        return "#0d1117"
+    hue, lightness, saturation = colorsys.rgb_to_hls(*_channels(colour))
+    if lightness < 0.7:
+        return _code(*colorsys.hls_to_rgb(hue, 0.98 - 0.65 * lightness, saturation))
+    return _code(*colorsys.hls_to_rgb(hue, 0.08 + 1.1 * (1 - lightness), 0.55 * saturation))
+
+
+def _grey(colour: str) -> str:
+    luma = {HIGHLIGHT: 0.74, REMOVED: 0.6, ADDED: 0.6, RED: 0.0}.get(colour, _luma(colour))
+    if colour == HALVES["backward"]:
+        luma = 0.88
+    # Wires and small text print better dark.
+    return _code(*[luma if luma > 0.5 or isinstance(colour, Chosen) else 0.6 * luma] * 3)
+
+
+THEMES: dict[str, Callable[[str], str]] = {"light": str, "dark": _dark, "grey": _grey, "gray": _grey}
+"""What each makes of a colour."""

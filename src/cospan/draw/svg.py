@@ -1,10 +1,10 @@
 """Paint a figure as SVG. It has no ids and no style sheet, so pictures on one page cannot interfere."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from html import escape
 
 from cospan.draw import fonts
-from cospan.draw.marks import Circle, Figure, Mark, Path, Rect, Text, number
+from cospan.draw.marks import Circle, Figure, Mark, Path, Rect, Text, formula, number
 
 TEXT_STYLE = (
     f'font-family="{fonts.FAMILY}" text-anchor="middle" text-rendering="geometricPrecision" '
@@ -21,7 +21,7 @@ def _paint(fill: str | None, stroke: str | None, weight: float, dash: tuple[floa
     return text
 
 
-def _outline(path: Path) -> str:
+def _outline(path: Path, number: Callable[[float], str] = number) -> str:
     parts = [f"M{number(path.start[0])} {number(path.start[1])}"]
     for segment in path.segments:
         points = " ".join(f"{number(x)} {number(y)}" for x, y in segment)
@@ -30,6 +30,9 @@ def _outline(path: Path) -> str:
 
 
 def _text(mark: Text) -> str:
+    if mark.latex:
+        contours = "".join(_outline(contour, "{:.2f}".format) + "Z" for contour in formula(mark))
+        return f'<path d="{contours}" fill="{mark.colour}" role="img" aria-label="{escape(mark.text)}"/>'
     x, y = mark.anchor
     options = ' text-anchor="start"' * mark.flush + ' font-weight="bold"' * mark.bold
     options += ' xml:space="preserve"' * ("  " in mark.text or mark.text != mark.text.strip())

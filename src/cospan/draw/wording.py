@@ -49,6 +49,7 @@ _REARRANGING = {
     *("astype", "record", "field", "with_field", "shape_of", "dtype_of", "size_of", "pack", "unpack"),
 }
 """These look like the primitives that only move or convert elements."""
+DROPOUTS = ("dropout", "dropout_in_training", "indexed_dropout")
 _LOOKUPS = ("embedding", "gather", "take", "take_along_axis")
 _SHOWN_BY_WIRES = ("keepdims", "allow_empty", "count", "carries", "sequences", "names", "sections")
 _PER_AXIS = ("kernel_size", "stride", "padding", "dilation")
@@ -88,7 +89,8 @@ def wire_of(type: Type) -> Wire:
     placement = getattr(type, "placement", None)
     party = None if placement is None else legible(str(placement))
     sort, line = _look(type)
-    return Wire(type_text(type), sort, line, party)
+    sizes = tuple(map(str, type.shape)) if isinstance(type, TensorType) else ()
+    return Wire(type_text(type), sort, line, party, sizes=sizes)
 
 
 def _look(type: Type) -> tuple[str, Line]:
@@ -145,6 +147,22 @@ def attributes(op: Op, operands: Sequence[str | None], brief: bool = False, type
         for name, value in attrs.items()
         if name not in skipped and repr(value) != repr(op.operation.defaults.get(name, REQUIRED))
     ]
+
+
+def settings(op: Op, weight: Sequence[object]) -> str:
+    """What a paper says of a layer: a dropout's rate, or a window's size and stride. `weight` is a shape."""
+    if op.kind in DROPOUTS:
+        return f"rate {literal(op['rate'])}" if isinstance(op["rate"], int | float) else ""
+    window = op.attrs.get("kernel_size") or (tuple(weight[2:]) if op.kind.startswith("conv") else ())
+    if not window or isinstance(window, Operand):
+        return ""
+    if not isinstance(window, tuple):
+        window = (window,) * next((rank for rank in (2, 3) if op.kind.endswith(f"{rank}d")), 1)
+    words = ["×".join(map(str, window)) if len(window) > 1 else f"kernel {window[0]}"]
+    for name in ("stride", "dilation", "groups"):
+        if (value := _evenly(op.attrs.get(name))) not in (None, 1):
+            words.append(f"{name} {literal(value)}")
+    return ", ".join(words)
 
 
 def _evenly(value: Any) -> Any:

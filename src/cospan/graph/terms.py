@@ -11,6 +11,9 @@ from cospan.support.errors import CospanError, Origin
 MAX_WEIGHT = 1 << 25
 """The most boxes, wires and boundary ports, summed over its leaves, that a term may have."""
 
+KEPT_WEIGHT = 1500
+"""A term up to this weight keeps its parts once it is flat, so that it can be drawn as it was written."""
+
 _new = object.__new__
 
 
@@ -38,8 +41,18 @@ class Term(Generic[L]):
             self._box = None
             with paused_collector(self.size):
                 self._graph = _flatten(self)
-            self._left = self._right = None  # Or a loop that looks at each stage would keep them all.
+            if not self.keeps_parts:  # Or a loop that looks at each stage would keep them all.
+                self._left = self._right = None
         return self._graph
+
+    @property
+    def keeps_parts(self) -> bool:
+        return self._weight <= KEPT_WEIGHT
+
+    @property
+    def parts(self) -> "tuple[Term[L], Term[L], bool] | None":
+        """The two that it is made of, and whether they are in sequence."""
+        return (self._left, self._right, self._sequential) if self._left and self._right else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return leaf, (self.graph,)

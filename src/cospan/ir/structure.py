@@ -55,7 +55,15 @@ One that is `optional` is zeros where the parameters lack it, and a `buffer` is 
 
 BOX = declare(
     Operation(
-        "box", defaults={"name": REQUIRED, "takes": None, "gives": None, "deterministic": False, "data": None}
+        "box",
+        defaults={
+            "name": REQUIRED,
+            "takes": None,
+            "gives": None,
+            "deterministic": False,
+            "data": None,
+            "latex": None,
+        },
     )
 )
 """A free generator, with the types of its wires if it has any."""

@@ -6,7 +6,7 @@ from typing import Any
 from cospan.frontend.definitions import require
 from cospan.frontend.replay import leaves_of
 from cospan.frontend.replay import results as outputs_of
-from cospan.frontend.wire import Wire, inline, lift, on_wires
+from cospan.frontend.wire import Wire, current, inline, lift, on_wires
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
@@ -104,16 +104,18 @@ def _gradient(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
     program = variables.program
     require_scalar(op, program.signature.outputs)
     loss = leaf_types(program.signature.outputs[0])  # A Python number has no tensor.
+    turn: list[int] = []
 
     def both(*inputs: Wire) -> list[Wire]:
         active = active_wires(program, variables.wires, program.outputs[: len(loss)])
         tape = Tape(program, variables.leaves(inputs), active)
+        turn.append(current().wire_count)
         cotangents = tape.pull([cast(1, type.dtype) for type in loss], variables.wires)
         gradients = variables.gradients(cotangents, op["skip_unused"])
         results = results_of(program, tape.outputs)
         return [*gradients, *results[1:]] if op.kind == "grad" else [*results, *gradients]
 
-    return pruned(both, types)
+    return pruned(both, types, turn)
 
 
 @_box("vjp", lambda results, variables: results + variables)
@@ -121,9 +123,11 @@ def _vjp(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
     count = len(op["body"].inputs)
     variables = Variables(op, op["body"], types[:count])
     program = variables.program
+    turn: list[int] = []
 
     def both(*wires: Wire) -> list[Wire]:
         tape = Tape(program, variables.leaves(wires), active_wires(program, variables.wires, program.outputs))
+        turn.append(current().wire_count)
         if program.signature.fresh and len(wires) - count == len(program.signature.outputs):
             cotangents = _padded_cotangents(program, wires[count:], count, tape.outputs)
         else:
@@ -131,7 +135,7 @@ def _vjp(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
         gradients = variables.gradients(tape.pull(cotangents, variables.wires))
         return [*results_of(program, tape.outputs), *gradients]
 
-    return pruned(both, types)
+    return pruned(both, types, turn)
 
 
 @_box("jvp", lambda results, variables: 2 * results)

@@ -38,8 +38,16 @@ class Halves:
         return [(port, Scattered(shape, axis, next(rest), next(rest))) for port, shape, axis in self.scatters]
 
 
+FORWARD_BOXES = "forward boxes"
+"""In the memo of a gradient's graph, for pictures: how many boxes come before the backward half."""
+
+
 def subgraph(
-    steps: Sequence[Step[Op]], inputs: Sequence[int], outputs: Sequence[int], whole: bool = False
+    steps: Sequence[Step[Op]],
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    whole: bool = False,
+    turn: Sequence[int] = (),
 ) -> Graph[Op]:
     """The boxes that the outputs need. A `whole` graph keeps its conditions and its parameters as well."""
     steps, outputs = _without_round_trips(steps, inputs, outputs)
@@ -55,9 +63,12 @@ def subgraph(
         boxes.append(Step(op, tuple([number[wire] for wire in reads]), fresh, origin))
         number.update(zip(writes, fresh))
         count += len(writes)
-    return Graph(
+    graph = Graph(
         count, boxes, tuple(range(len(inputs))), tuple([number[wire] for wire in outputs]), ordered=True
     )
+    if turn:
+        graph.memo[FORWARD_BOXES] = sum(min(step.outputs, default=0) < turn[0] for step in kept)
+    return graph
 
 
 def _without_round_trips(
@@ -86,11 +97,16 @@ def _undoes(second: object, first: object) -> bool:
     return [first[axis] for axis in second] == list(range(len(first)))
 
 
-def pruned(function: Callable[..., Sequence[Wire]], types: Sequence[Type]) -> Graph[Op]:
-    """The graph of a function of wires, without the boxes that no result needs."""
+def pruned(
+    function: Callable[..., Sequence[Wire]], types: Sequence[Type], turn: Sequence[int] = ()
+) -> Graph[Op]:
+    """The graph of a function of wires, without the boxes that no result needs.
+
+    A function with a backward half leaves in `turn` the first wire of that half.
+    """
     with Tracer(types, definition=True).open() as builder:
         results = function(*builder.inputs)
-    return subgraph(builder.steps, _numbers(builder.inputs), _numbers(results), whole=True)
+    return subgraph(builder.steps, _numbers(builder.inputs), _numbers(results), True, turn)
 
 
 def split(

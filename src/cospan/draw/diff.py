@@ -1,0 +1,155 @@
+"""Match the boxes of two sheets, and mark those that were removed, added, changed or rewired."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from cospan.draw import style
+from cospan.draw.sheet import Box, Sheet
+from cospan.draw.view import DEEPEST
+
+KEY = {"removed": style.REMOVED, "added": style.ADDED, "changed or rewired": style.CHANGED}
+_End = tuple[int, int]
+"""A box's index, or -1 for the boundary, and a port."""
+
+
+def _sources(sheet: Sheet) -> dict[int, _End]:
+    sides = [(-1, sheet.inputs), *enumerate(box.outputs for box in sheet.boxes)]
+    return {wire: (index, port) for index, wires in sides for port, wire in enumerate(wires)}
+
+
+def _users(sheet: Sheet) -> dict[int, list[_End]]:
+    users = defaultdict(list)
+    for index, wires in [*enumerate(box.inputs for box in sheet.boxes), (-1, sheet.outputs)]:
+        for port, wire in enumerate(wires):
+            users[wire].append((index, port))
+    return users
+
+
+class Differ:
+    """`used` collects the colours of the changes that were found."""
+
+    def __init__(self) -> None:
+        self.used: set[str] = set()
+        self._numbers: dict[Hashable, int] = {}
+        self._contents: dict[int, tuple[Sheet, int]] = {}
+        self._marked: dict[tuple[int, int], tuple[Sheet, Sheet]] = {}
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _inside(self, box: Box, level: int) -> int | None:
+        if box.body is None or box.role == "function" or level > DEEPEST:
+            return None
+        if id(sheet := box.body()) not in self._contents:
+            # Whatever the order of the boxes.
+            cones, sources = self._cones(sheet, level + 1), _sources(sheet)
+            ends = tuple((cones.get(i), port) for i, port in (sources.get(w, (-2, 0)) for w in sheet.outputs))
+            self._contents[id(sheet)] = sheet, self._number((tuple(sorted(cones.values())), ends))
+        return self._contents[id(sheet)][1]
+
+    def _content(self, box: Box, level: int) -> int:
+        return self._number((box.name, box.caption, box.params, box.meaning, self._inside(box, level)))
+
+    def _cones(self, sheet: Sheet, level: int) -> dict[int, int]:
+        """Equal for boxes that compute the same from the same."""
+        cones, sources = {-1: -1}, _sources(sheet)
+        for index, box in enumerate(sheet.boxes):
+            reads = tuple((cones.get(i), port) for i, port in (sources.get(w, (-2, 0)) for w in box.inputs))
+            cones[index] = self._number((self._content(box, level), reads))
+        return cones
+
+    def _pairs(self, sheets: Sequence[Sheet], level: int) -> dict[int, int]:
+        """The surest likenesses first: equal histories, then equal neighbours, then equal names."""
+        pairs = {-1: -1}
+        cones, sources, users = (
+            [f(s) for s in sheets] for f in (lambda s: self._cones(s, level), _sources, _users)
+        )
+
+        def pair_by(key: Callable[[int, int, Box], Hashable]) -> bool:
+            count, taken = len(pairs), set(pairs.values())
+            waiting: dict[Hashable, deque[int]] = defaultdict(deque)
+            for index, box in enumerate(sheets[1].boxes):
+                if index not in taken:
+                    waiting[key(1, index, box)].append(index)
+            keys = [(i, key(0, i, box)) for i, box in enumerate(sheets[0].boxes) if i not in pairs]
+            pairs.update((i, waiting[k].popleft()) for i, k in keys if k is not None and waiting[k])
+            return len(pairs) > count
+
+        def beside(side: int, box: Box, ends: Sequence[_End]) -> Hashable:
+            known = {(i if side else pairs[i], port) for i, port in ends if i in (paired if side else pairs)}
+            return (box.name, frozenset(known)) if known else None
+
+        pair_by(lambda side, index, box: cones[side][index])
+        for _ in range(50):
+            paired = set(pairs.values())
+            if not (
+                pair_by(
+                    lambda side, _, box: beside(side, box, [e for w in box.outputs for e in users[side][w]])
+                )
+                or pair_by(
+                    lambda side, _, box: beside(
+                        side, box, [sources[side].get(w, (-2, 0)) for w in box.inputs]
+                    )
+                )
+            ):
+                break
+        pair_by(lambda side, index, box: self._content(box, level))
+        pair_by(lambda side, index, box: box.name)
+        return pairs
+
+    def marked(self, before: Sheet, after: Sheet, level: int = 0) -> tuple[Sheet, Sheet]:
+        """A block that changed is opened, to show where."""
+        if (key := (id(before), id(after))) in self._marked:
+            return self._marked[key]
+        pairs, old_sources, new_sources = (
+            self._pairs((before, after), level),
+            _sources(before),
+            _sources(after),
+        )
+        kept = set(pairs.values())
+        old = [
+            self._glowing(box, None if i in pairs else style.REMOVED) for i, box in enumerate(before.boxes)
+        ]
+        new = [self._glowing(box, None if i in kept else style.ADDED) for i, box in enumerate(after.boxes)]
+        wires = list(before.wires), list(after.wires)
+        for i, j in pairs.items():
+            reads = zip(before.outputs, after.outputs) if i < 0 else zip(old[i].inputs, new[j].inputs)
+            for ends in reads:
+                (was, port), now = old_sources.get(ends[0], (-2, 0)), new_sources.get(ends[1], (-2, 0))
+                if was in pairs and now[0] in kept and (pairs[was], port) != now:
+                    self.used.add(style.CHANGED)
+                    for side, wire in zip(wires, ends):
+                        side[wire] = replace(side[wire], highlighted=True)
+            if i < 0 or self._content(a := before.boxes[i], level) == self._content(
+                b := after.boxes[j], level
+            ):
+                continue
+            if (
+                a.body
+                and b.body
+                and not (a.basic or b.basic)
+                and self._inside(a, level) != self._inside(b, level)
+            ):
+                old[i], new[j] = (
+                    replace(
+                        box,
+                        body=body.itself,
+                        transparent=True,
+                        likeness=box.likeness and (box.likeness, id(body)),
+                    )
+                    for box, body in zip((a, b), self.marked(a.body(), b.body(), level + 1))
+                )
+            else:
+                old[i], new[j] = self._glowing(a, style.CHANGED), self._glowing(b, style.CHANGED)
+        self._marked[key] = (
+            replace(before, wires=wires[0], boxes=old),
+            replace(after, wires=wires[1], boxes=new),
+        )
+        return self._marked[key]
+
+    def _glowing(self, box: Box, glow: str | None) -> Box:
+        if glow is None:
+            return box
+        self.used.add(glow)
+        return replace(box, glow=glow, likeness=box.likeness and (box.likeness, glow))

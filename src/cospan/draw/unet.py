@@ -1,0 +1,216 @@
+"""Find the nested skips of a U-Net, and lay it out as a U: down the left arm and up the right."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from cospan.draw import style
+from cospan.draw.cells import Drawn, Setting, stroked
+from cospan.draw.folding import compacted
+from cospan.draw.marks import (
+    Circle,
+    Figure,
+    Mark,
+    Path,
+    Point,
+    Rect,
+    Segment,
+    Text,
+    moved,
+    polyline,
+    transposed,
+)
+from cospan.draw.sheet import Box, Sheet, Wire
+
+_INSET = 46.0
+"""How much narrower each level is than the one above, on either side."""
+_BEND = 14.0
+_LEVEL_GAP = 34.0
+_ENLARGING = ("transpose1d", "transpose2d", "transpose3d", "upsample", "interpolate", "resize")
+
+
+class Skip(NamedTuple):
+    """A wire, and the boxes from `start` up to `join` that it goes past."""
+
+    wire: int
+    start: int
+    join: int
+
+
+def _rescales(sheet: Sheet, wire: int, boxes: Sequence[Box]) -> bool:
+    """Whether the boxes work at another resolution, which sets a U-Net's skip apart from a residual."""
+    own = sheet.wires[wire].sizes
+    shapes = (sheet.wires[w].sizes for box in boxes for w in box.outputs)
+    return any(
+        len(sizes) == len(own) >= 4
+        and sizes[0] == own[0]
+        and all(a not in (b, "1") for a, b in zip(sizes[-2:], own[-2:]))
+        for sizes in shapes
+    ) or any(part in name.lower() for box in boxes for name in box.aliases for part in _ENLARGING)
+
+
+def skips(sheet: Sheet) -> list[Skip]:
+    """The skips that lie one within another, from the outermost."""
+    boxes = sheet.boxes
+    if len(boxes) > 400 or any(box.backward or box.column is not None for box in boxes):
+        return []
+    starts = dict.fromkeys(sheet.inputs, 0) | {w: i + 1 for i, box in enumerate(boxes) for w in box.outputs}
+    last = {wire: index for index, box in enumerate(boxes) for wire in box.inputs}
+    spans = [
+        Skip(wire, starts[wire], join)
+        for wire, join in last.items()
+        if wire in starts
+        and len(set(boxes[join].inputs)) > 1
+        and starts[wire] < join
+        and wire not in sheet.outputs
+    ]
+    nested: list[Skip] = []
+    for skip in sorted(spans, key=lambda skip: (skip.start, -skip.join)):
+        if nested and not nested[-1].start < skip.start < skip.join < nested[-1].join:
+            continue
+        if (
+            _rescales(sheet, skip.wire, boxes[skip.start : skip.join])
+            or boxes[skip.join].name == "concatenate"
+        ):
+            nested.append(skip)
+    if len(nested) == 1 and not _rescales(sheet, nested[0].wire, boxes[nested[0].start : nested[0].join]):
+        return []
+    return nested
+
+
+def _pieces(sheet: Sheet, nested: Sequence[Skip]) -> list[Sheet] | None:
+    """The stretches between the ends of skips. None unless one wire alone leads from each to the next."""
+    cuts = [0, *(skip.start for skip in nested), *(skip.join for skip in reversed(nested)), len(sheet.boxes)]
+    depth, inputs, pieces = len(nested), sheet.inputs, []
+    for place, (start, stop) in enumerate(pairwise(cuts)):
+        boxes, outputs = sheet.boxes[start:stop], sheet.outputs
+        made = {*inputs, *(wire for box in boxes for wire in box.outputs)}
+        if place < 2 * depth:
+            later = {*sheet.outputs, *(wire for box in sheet.boxes[stop:] for wire in box.inputs)}
+            skip = nested[place if place < depth else 2 * depth - 1 - place]
+            onward = (made & later) - {each.wire for each in nested} or made & {skip.wire}
+            if len(onward) != 1:
+                return None
+            outputs = (*onward, *({skip.wire} - onward if place < depth else ()))
+        if not made.issuperset([*outputs, *(wire for box in boxes for wire in box.inputs)]):
+            return None
+        pieces.append(compacted(Sheet(sheet.wires, boxes, inputs, outputs)))
+        inputs = outputs[:1]
+        if depth <= place < 2 * depth:
+            inputs = tuple(
+                wire for wire in dict.fromkeys(sheet.boxes[stop].inputs) if wire in (skip.wire, outputs[0])
+            )
+            if len(inputs) != 2:
+                return None
+            if inputs[0] != skip.wire:  # The skip comes from the left.
+                inputs = inputs[::-1]
+    return pieces
+
+
+def _upturned(marks: Sequence[Mark]) -> list[Mark]:
+    """Marks that run upwards from y = 0. The lines of a block of text keep their order."""
+    result: list[Mark] = []
+    block: list[Text] = []
+    for mark in [*marks, None]:
+        if block and not (
+            isinstance(mark, Text) and abs(mark.y - block[-1].y - (mark.height + block[-1].height) / 2) < 0.01
+        ):
+            shift = block[0].y - block[0].height / 2 + block[-1].y + block[-1].height / 2
+            result += moved(block, 0, -shift)
+            block = []
+        if isinstance(mark, Text):
+            block.append(mark)
+        elif isinstance(mark, Path):
+            segments = tuple(tuple((x, -y) for x, y in segment) for segment in mark.segments)
+            result.append(mark._replace(start=(mark.start[0], -mark.start[1]), segments=segments))
+        elif mark is not None:
+            result.append(mark._replace(y=-mark.y - (mark.height if isinstance(mark, Rect) else 0)))
+    return result
+
+
+def _wire(wire: Wire, *points: Point) -> list[Mark]:
+    """A wire through corners that are right angles, rounded."""
+    segments: list[Segment] = []
+    for before, (x, y), after in zip(points, points[1:], points[2:]):
+        near = [
+            (x + max(-_BEND, min(a - x, _BEND)), y + max(-_BEND, min(b - y, _BEND)))
+            for a, b in (before, after)
+        ]
+        segments += [(near[0],), (*(((x + a) / 2, (y + b) / 2) for a, b in near), near[1])]
+    return stroked(Path(points[0], (*segments, (points[-1],)), None), wire)
+
+
+def _jog(wire: Wire, start: Point, end: Point) -> list[Mark]:
+    middle = (start[1] + end[1]) / 2
+    return stroked(Path(start, (((start[0], middle), (end[0], middle), end),), None), wire)
+
+
+def _arrow(wire: Wire, x: float, y: float, dx: float, dy: float) -> Mark:
+    back = [(x - 5 * dx + 4.5 * side * dy, y - 5 * dy + 4.5 * side * dx) for side in (1, -1)]
+    return polyline(
+        [back[0], (x + 5 * dx, y + 5 * dy), back[1], back[0]], None, 0, style.wire_colour(wire), "wire"
+    )
+
+
+def lay_out_u(
+    sheet: Sheet, setting: Setting, draw: Callable[[Sheet, list[Wire] | None, Setting], Drawn]
+) -> Figure | None:
+    """None if the sheet is no U, or if other wires run between its levels."""
+    nested = skips(sheet)
+    if not nested or (pieces := _pieces(sheet, nested)) is None:
+        return None
+    depth = len(nested)
+    drawn = [
+        draw(
+            piece,
+            [piece.wires[w] for w in piece.inputs + piece.outputs] if i else None,
+            replace(setting, downward=i != depth),
+        )
+        for i, piece in enumerate(pieces)
+    ]
+    down, foot, up = drawn[:depth], drawn[depth], drawn[:depth:-1]
+    # Each arm is placed by the wire at its lower end.
+    reach = [
+        (a.breadth - a.outputs[0]) + b.inputs[-1] + 30 + 2 * _INSET * i
+        for i, (a, b) in enumerate(zip(down, up))
+    ]
+    span = max(*reach, foot.length + 2 * _BEND + 2 * _INSET * (depth - 1))
+    margin = max(arm.outputs[0] - _INSET * level for level, arm in enumerate(down))
+    wires: list[Mark] = []
+    marks: list[Mark] = []
+    y = width = 0.0
+    above: list[Point] = []
+    for level, (left, right, skip) in enumerate(zip(down, up, nested)):
+        west, east = margin + _INSET * level, margin + span - _INSET * level
+        falling, rising, long = pieces[level], pieces[-1 - level], sheet.wires[skip.wire]
+        height = max(left.length, right.length)
+        x0, x1, top, y = west - left.outputs[0], east - right.inputs[-1], y, y + height + 20
+        marks += moved(map(transposed, left.marks), x0, top + height - left.length)
+        marks += moved(_upturned([transposed(mark) for mark in right.marks]), x1, top + height)
+        for port, (wire, x) in enumerate(zip(falling.inputs, left.inputs)):
+            start = above[0] if above and not port else (x0 + x, top)
+            wires += _jog(falling.wires[wire], start, (x0 + x, top))
+            wires += _wire(falling.wires[wire], (x0 + x, top), (x0 + x, top + height - left.length))
+        for port, (wire, x) in enumerate(zip(rising.outputs, right.outputs)):
+            wires += _wire(rising.wires[wire], (x1 + x, top + height - right.length), (x1 + x, top))
+            wires += _jog(
+                rising.wires[wire], (x1 + x, top), above[1] if above and not port else (x1 + x, top)
+            )
+        into, climbing = x1 + right.inputs[0], rising.wires[rising.inputs[-1]]
+        wires += _wire(falling.wires[falling.outputs[0]], (west, top + height), (west, y))
+        wires += _wire(climbing, (east, y), (east, top + height))
+        corners = [(x0 + left.outputs[-1], y), (into, y), (into, top + height)]
+        if len(left.outputs) == 1:
+            marks.append(Circle(west, y, 4.5, style.wire_colour(long)))
+        else:
+            corners.insert(0, (corners[0][0], top + height))
+        wires += _wire(long, *corners)
+        marks += [_arrow(long, (west + into) / 2, y, 1, 0), _arrow(climbing, east, y - 6, 0, -1)]
+        above, y, width = [(west, y), (east, y)], y + _LEVEL_GAP, max(width, x1 + right.breadth)
+    (west, _), (east, _) = above
+    x, y, base = (west + east - foot.length) / 2, y - 8, pieces[depth]
+    entering, leaving = y + foot.inputs[0], y + foot.outputs[0]
+    wires += _wire(base.wires[base.inputs[0]], above[0], (west, entering), (x, entering))
+    wires += _wire(base.wires[base.outputs[0]], (x + foot.length, leaving), (east, leaving), above[1])
+    return Figure(width, y + foot.breadth, [*wires, *marks, *moved(foot.marks, x, y)])

@@ -30,6 +30,42 @@ def rnn(state, xs):
     return cs.scan(step, state, xs)
 
 
+def conv(inputs: int, outputs: int, stride: int = 1) -> cs.Diagram:
+    return nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False) >> nn.BatchNorm2d(outputs) >> nn.relu
+
+
+def unet(levels: int, width: int = 16) -> cs.Diagram:
+    below = cs.Id()
+    for narrow in (width << level for level in reversed(range(levels))):
+        down, up = nn.MaxPool2d(2) >> conv(narrow, 2 * narrow), nn.ConvTranspose2d(2 * narrow, narrow, 2, 2)
+        below = nn.skip(down >> below >> up) >> conv(2 * narrow, narrow)
+    return conv(3, width) >> below >> nn.Conv2d(width, 2, 1)
+
+
+def resnet_block() -> cs.Diagram:
+    body = conv(64, 128, 2) >> nn.Conv2d(128, 128, 3, 1, 1, bias=False) >> nn.BatchNorm2d(128)
+    shortcut = nn.Conv2d(64, 128, 1, 2, bias=False) >> nn.BatchNorm2d(128)
+    return cs.Copy() >> body @ shortcut >> cs.add >> nn.relu
+
+
+def autoencoder(theme: str) -> cs.Picture:
+    encode = cs.Box("encode", "x", ["μ", "σ"], latex=r"q_\phi")
+    sample = (
+        cs.Id() @ cs.Id() @ cs.Box("noise", 0, "ε")
+        >> cs.Id() @ cs.Box("scale", 2, 1)
+        >> cs.Box("shift", 2, "z")
+    )
+    model = encode >> sample >> cs.Box("decode", "z", "x′", latex=r"p_\theta")
+    style = {
+        "encode": {"shape": "trapezium", "flip": True, "color": "#cfe0f7"},
+        "decode": {"shape": "trapezium", "flip": True, "color": "#cfe0f7"},
+        "noise": {"shape": "triangle", "latex": r"\mathcal{N}"},
+        "scale": {"shape": "spider", "label": "×"},
+        "shift": {"shape": "spider", "label": "+"},
+    }
+    return model.draw(style=style, theme=theme)
+
+
 def pipeline() -> cs.Diagram:
     """The compiler itself. Its target has a say in three stages."""
     box, target = cs.Box, cs.Id()
@@ -64,6 +100,21 @@ def pictures() -> Iterator[tuple[str, cs.Picture]]:
     factored = cs.trace(lambda x, y, z: x * (y + z))
     expanded = cs.trace(lambda x, y, z: x * y + x * z)
     yield "equation", cs.draw_equation(factored, expanded, reasons=["distributivity"])
+
+    yield "unet", unet(3).draw(f32["b", 3, 64, 64], group=True, show_params=False)
+    yield "resnet-block", resnet_block().draw(f32["b", 64, 56, 56], group=True)
+    yield "gradient", cs.value_and_grad(mlp >> cs.sum()).draw(f32["b", 64])
+    yield "diff", cs.draw_diff(block, block.replace({"gelu": cs.relu >> nn.Dropout(0.1)}), show_types=False)
+    for theme in ("light", "dark", "grey"):
+        yield f"autoencoder-{theme}", autoencoder(theme)
+    wire, split, merge = cs.Id(), cs.Spider(1, 2), cs.Spider(2, 1)
+    snakes = (
+        wire @ cs.Spider(0, 2) >> cs.Spider(2, 0) @ wire,
+        cs.Spider(0, 2) @ wire >> wire @ cs.Spider(2, 0),
+    )
+    yield "snake", cs.draw_equation(snakes[0], wire, snakes[1], as_written=True)
+    sides = split @ wire >> wire @ merge, merge >> split, wire @ split >> merge @ wire
+    yield "frobenius", cs.draw_equation(*sides, as_written=True)
     yield "pipeline", pipeline().draw()
 
 

@@ -349,7 +349,8 @@ class Diagram:
         """
         from cospan.draw import drawing, explorer
 
-        return drawing.draw(self.graph, path, types, params, inputs, explorer.Notes(self.name), **options)
+        notes = explorer.Notes(self.name, "dark" if options.get("theme") == "dark" else None)
+        return drawing.draw(self.graph, path, types, params, inputs, self._term, notes, **options)
 
     def explore(
         self,

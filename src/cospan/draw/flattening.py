@@ -122,7 +122,7 @@ def only_operation(body: Checked) -> Op | None:
         return None
     found = [typing for typing in body.typings if typing.op.inputs and typing.op.kind != "with_rank"]
     if len(found) > 1:  # In training, a layer also counts its draws or its batches.
-        found = [typing for typing in found if typing.outputs != (_COUNTER,)]
+        found = [t for t in found if t.outputs != (_COUNTER,) and t.op.kind != "fold_seed"]
     if len(found) != 1:
         return None
     if is_scope(found[0].op):

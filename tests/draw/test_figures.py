@@ -1,0 +1,211 @@
+"""Styles, mathematics, themes, layouts of networks, differences, and the Graphviz engine."""
+
+import io
+import re
+import subprocess
+
+import matplotlib.image
+import numpy as np
+import pytest
+
+import cospan as cs
+from cospan import Copy, Id, f32, i64, nn
+from cospan.check.arguments import type_of
+from cospan.draw import glyphs, style
+from diagrams.gallery import conv, unet
+from tests.draw import geometry
+from tests.draw.test_formats import needs, pdf_text
+
+CUP, CAP = cs.Spider(0, 2), cs.Spider(2, 0)
+IMAGES = f32["b", 3, 32, 32]
+
+
+def clean(picture):
+    assert geometry.overlaps(picture.svg) == []
+    return picture.svg
+
+
+def texts(picture):
+    return geometry.texts(clean(picture))
+
+
+def on(svg, fill):
+    """The texts over rectangles of a colour."""
+    areas = [geometry._corners(rect) for rect in geometry.elements(svg, "rect") if rect.get("fill") == fill]
+    return [each.text for each in geometry.labels(svg) if any(geometry._within(each[1:], a) for a in areas)]
+
+
+def tower():
+    return nn.stack((nn.Linear(8, 8, name="fc") >> cs.tanh).named(f"h.{i}") for i in range(8))
+
+
+def test_a_style_reaches_one_layer_of_a_stack_and_a_pattern_all():
+    one = clean(tower().draw(depth=1, style={"h.3.fc": {"color": "teal", "label": "<probe>"}}))
+    assert on(one, "#008080") == ["<probe>"] and {"h ×3", "h.3", "h ×4"} <= set(geometry.texts(one))
+    every = clean(tower().draw(depth=1, style={"h.*.fc": {"color": "#123456"}}))
+    assert on(every, "#123456") == ["fc"] and "h ×8" in geometry.texts(every)
+
+
+def test_a_closed_block_glows_for_what_is_highlighted_in_it():
+    assert on(clean(tower().draw(highlight="h.3.fc")), style.HIGHLIGHT) == ["h.3"]
+    assert on(clean(tower().draw(highlight="h.3.fc", depth=1)), style.HIGHLIGHT) == ["fc"]
+
+
+@pytest.mark.parametrize("direction", ["right", "down"])
+@pytest.mark.parametrize(("shape", "corners"), [("triangle", 3), ("trapezium", 4), ("spider", None)])
+def test_shapes(shape, corners, direction):
+    svg = cs.Box("f", 2, 1).draw(style={"f": {"shape": shape, "color": "#ff0000"}}, direction=direction).svg
+    (mark,) = [
+        e for e in geometry.elements(svg, "path" if corners else "circle") if e.get("fill") == "#ff0000"
+    ]
+    assert corners is None or mark.get("d").count("L") == corners
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"style": {"h.3.fx": {}}}, "no box has that name"),
+        ({"highlight": "tan"}, "did you mean 'tanh'"),
+        ({"style": {"fc": {"colour": "red"}}}, "did you mean 'color'"),
+        ({"style": {"fc": {"color": '"/><script>'}}}, "a color is"),
+        ({"style": {"fc": {"shape": "star"}}}, "a shape is"),
+        ({"latex": {"fc": "x}; {"}}, "balanced braces"),
+        ({"latex": {"fc": r"\input{x}"}}, "one formula"),
+        ({"latex": {"h.0": r"\mine"}}, "cannot typeset"),
+        ({"group": ["tanh", "fc"]}, "no such boxes"),
+        ({"theme": "pink"}, "theme= takes"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(cs.CospanError, match=message):
+        tower().draw(**options).render("svg")
+
+
+def test_switches_and_themes():
+    layer = nn.Linear(8, 4, name="fc") >> cs.relu
+    assert texts(layer.draw(f32[8], show_types=False, show_params=False)) == ["fc", "relu"]
+    grey = layer.draw(f32[8], theme="grey", highlight="fc", style={"relu": {"color": "red"}}).svg
+    assert all(code[:2] * 3 == code for code in re.findall(r"#(\w{6})", grey))
+    dark = layer.draw(f32[8], theme="dark").svg
+    assert all(style._luma(e.get("fill")) < 0.25 for e in geometry.elements(dark, "rect"))
+    assert all(style._luma(e.get("fill")) > 0.55 for e in geometry.elements(dark, "text"))
+
+
+def test_mathematics_is_typeset_and_a_name_stays_text():
+    box = cs.Box("$a$", 1, 1) >> cs.Box("f", 1, 1, latex=r"\frac{\alpha}{2}")
+    picture = cs.from_text(box.to_text()).draw()
+    assert geometry.texts(picture.svg) == ["$a$"] and 'aria-label="f"' in picture.svg
+    assert r"{$\frac{\alpha}{2}$}" in picture.render("tikz").decode()
+    pixels = [matplotlib.image.imread(io.BytesIO(box.draw(latex={"f": x}).render("png"))) for x in "uv"]
+    assert not np.array_equal(*pixels)
+    assert r"$\mine$" in box.draw(latex={"f": r"\mine"}).render("tikz").decode()
+
+
+def test_a_character_that_dejavu_lacks_comes_from_an_installed_font():
+    rare = next((c for c in "𝓐⟅中" if glyphs.family_with(c) not in (None, "DejaVu Sans")), None)
+    if rare is None:
+        pytest.skip("no other font is installed")
+    assert len(set(re.findall(rb"/FontName /\S+", cs.Box(f"a{rare}", 1, 1).draw().render("pdf")))) == 2
+
+
+@needs("pdflatex", "pdftotext")
+def test_tikz_has_named_nodes_that_wires_follow(tmp_path):
+    diagram = cs.Box("f₁", 1, 1) >> cs.Box("g", 1, 1, latex=r"\mathbb{E}") >> cs.Box("Жx²", 1, 1)
+    diagram.draw(tmp_path / "d.tex", style={"f₁": {"shape": "trapezium"}})
+    source = (tmp_path / "d.tex").read_text()
+    assert "U+" not in source and r"\path[cs wire] (f1.east) -- (g.west);" in source
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", "d.tex"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
+    assert "f1" in "".join(pdf_text(tmp_path / "d.pdf").split())
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [
+        (Id() @ CUP >> CAP @ Id(), Id()),
+        (Copy() >> Copy() @ Id(), Copy() >> Id() @ Copy()),
+        (Copy() @ Id() >> Id() @ cs.Spider(2, 1), cs.Spider(2, 1) >> Copy()),
+        (Copy() >> cs.Discard() @ Id(), Id()),
+        (cs.Swap() >> cs.Swap(), Id(2)),
+        (cs.exp @ Id() >> Id() @ cs.sin, Id() @ cs.sin >> cs.exp @ Id()),
+    ],
+)
+def test_equal_diagrams_differ_as_written(sides):
+    left, right = sides
+    assert left == right
+    assert clean(left.draw(as_written=True)) != clean(right.draw(as_written=True))
+    assert clean(cs.draw_equation(*sides, as_written=True)) != cs.draw_equation(*sides).svg
+
+
+def test_layers_show_their_settings_and_keep_their_state_out_of_the_way():
+    model = conv(3, 8, stride=2) >> nn.MaxPool2d(2) >> nn.Dropout(0.25)
+    assert {"3×3, stride 2", "2×2", "rate 0.25", "16"} <= set(shown := texts(model.draw(IMAGES)))
+    kept = {path: type_of(x) for path, x in model.init().items() if "running" in path or "batches" in path}
+    types = IMAGES, i64[()], kept
+    assert texts(model.training().draw(*types))[:-1] == shown
+    assert "i64[()]" in geometry.texts(model.training().draw(*types, show_seeds=True).svg)
+
+
+@pytest.mark.parametrize("group", [True, ["Conv2d", "BatchNorm2d", "relu"]])
+def test_runs_are_grouped(group):
+    svg = clean((conv(3, 8) >> conv(8, 4)).draw(IMAGES, group=group))
+    assert len(geometry.outlines(svg)[0]) == 2 and geometry.texts(svg).count("relu") == 2
+    assert str(3 * 8 * 9 + 16) in geometry.texts(svg)
+
+
+def test_a_unet_is_a_u():
+    svg = clean(unet(3).draw(IMAGES))
+    pools, joins = (
+        [x for x in geometry.labels(svg) if x.text == name] for name in ("max_pool2d", "concatenate")
+    )
+    assert max(pool.right for pool in pools) < min(join.left for join in joins)
+    assert sorted(pools, key=lambda x: x.top) == sorted(pools, key=lambda x: x.left)
+    assert sorted(joins, key=lambda x: x.top) == sorted(joins, key=lambda x: -x.left)
+    for fork in geometry.elements(svg, "circle"):
+        start = float(fork.get("cx")), float(fork.get("cy"))
+        skip = max(
+            (w for w in geometry.wires(svg) if np.allclose(w[0], start)), key=lambda w: np.ptp(w[:, 0])
+        )
+        assert np.ptp(skip[:, 0]) > 300 and np.ptp(skip[:, 1]) < 21
+
+
+def test_a_gradient_has_two_halves():
+    loss = nn.Linear(8, 4, name="fc") >> cs.tanh >> cs.sum()
+    svg = clean(cs.value_and_grad(loss).draw(f32["b", 8]))
+    forward, backward = (set(on(svg, tint)) for tint in style.HALVES.values())
+    assert {"forward", "fc", "tanh"} <= forward and {"backward", "d_fc"} <= backward
+    assert "fc" not in backward
+
+
+def changes(before, after):
+    svg = clean(cs.draw_diff(before, after))
+    return [on(svg, colour) for colour in (style.REMOVED, style.ADDED, style.CHANGED)], geometry.texts(svg)
+
+
+def test_a_diff_shows_what_changed_and_no_more():
+    model = tower()
+    assert changes(model, model.replace({"h.3.tanh": cs.relu}))[0] == [["tanh"], ["relu"], []]
+    assert changes(cs.sum(axis=0), cs.sum(axis=1))[0] == [[], [], ["sum", "axis 0", "sum", "axis 1"]]
+    assert "No change." in changes(cs.exp @ Id() >> Id() @ cs.sin, Id() @ cs.sin >> cs.exp @ Id())[1]
+    assert "changed or rewired" in changes(cs.subtract, cs.Swap() >> cs.subtract)[1]
+    assert "No change." not in changes(cs.trace(lambda x: x * 0.5), cs.trace(lambda x: x * 0.500001))[1]
+
+
+def test_graphviz_keeps_ports_and_goes_round_a_box():
+    pytest.importorskip("pygraphviz")
+    picture = tower().draw(depth=1, engine="graphviz")
+    assert 'class="cluster"' in picture.svg and picture.render("png").startswith(b"\x89PNG")
+    assert picture.render("pdf").startswith(b"%PDF")
+    svg = (
+        (cs.Box("f", 0, 1) @ cs.Box("g", 0, 1) >> cs.Swap() >> cs.Box("h", 2, 0)).draw(engine="graphviz").svg
+    )
+    heights = {text.text: float(text.get("y")) for text in geometry.elements(svg, "text")}
+    assert heights["g"] < heights["f"]
+    svg = (CUP >> cs.Box("f", 1, 1) @ Id() >> CAP).draw(engine="graphviz").svg
+    box, loop = (
+        np.array(re.findall(r"(-?[\d.]+),(-?[\d.]+)", group.find(geometry.SVG + "path").get("d")), float)
+        for group in geometry.elements(svg, "g")
+        if group.get("class") in ("node", "edge")
+    )
+    assert loop[:, 0].min() < box[:, 0].min() and loop[:, 0].max() > box[:, 0].max()
+    assert loop[:, 1].min() < box[:, 1].min()

@@ -20,12 +20,12 @@ from cospan.ir.structure import BODIES, is_scope, joined_path
 from cospan.passes.derivatives.halves import FORWARD_BOXES
 from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
-from cospan.types.tensors import UNKNOWN, TensorType, Type, i64
+from cospan.types.tensors import UNKNOWN, TensorType, Type, i64, u64
 
 MOST_CHECKED = 20_000
 """A diagram with more distinct boxes is drawn without being checked."""
 _SMALL_BODY = 12
-_COUNTER = TensorType(i64, ())
+_COUNTERS = [(TensorType(dtype, ()),) for dtype in (i64, u64)]
 
 
 class Item(NamedTuple):
@@ -122,7 +122,7 @@ def only_operation(body: Checked) -> Op | None:
         return None
     found = [typing for typing in body.typings if typing.op.inputs and typing.op.kind != "with_rank"]
     if len(found) > 1:  # In training, a layer also counts its draws or its batches.
-        found = [t for t in found if t.outputs != (_COUNTER,) and t.op.kind != "fold_seed"]
+        found = [typing for typing in found if typing.outputs not in _COUNTERS]
     if len(found) != 1:
         return None
     if is_scope(found[0].op):

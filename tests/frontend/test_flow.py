@@ -445,7 +445,19 @@ def last_index(x):
     return x[i]
 
 
-@pytest.mark.parametrize("function", [first_above_one, set_on_one_way, read_on_the_same_way, last_index])
+def read_by_a_closure(x):
+    def twice(k):
+        if k:
+            return y * k
+
+    if x[2] > 1:
+        y = x[0]
+    return twice(2)
+
+
+@pytest.mark.parametrize(
+    "function", [first_above_one, set_on_one_way, read_on_the_same_way, last_index, read_by_a_closure]
+)
 def test_a_variable_with_no_value_raises_as_in_python(function):
     diagram = cs.trace(function, f64["n"])
     np.testing.assert_equal(diagram(X), function(X))
@@ -502,6 +514,7 @@ def test_type_gives_the_class_that_a_wire_stands_for():
     seen = []
     cs.trace(lambda x: (seen.append(classes(x)), x)[1], f64["n"])
     assert seen[-1] == classes(X)
+    np.testing.assert_equal(cs.trace(lambda x: -x if type(x) is np.ndarray else x)(X), -X)
 
 
 def test_a_handler_does_not_hide_what_tracing_needs():
@@ -554,3 +567,19 @@ def test_an_assertion_that_no_result_could_depend_on_is_refused():
 
     with pytest.raises(cs.TraceError, match="sizes alone"):
         cs.trace(length, f64["n"])
+
+
+def test_derivatives_fail_where_their_function_does():
+    def cubes(x):
+        if x[0] < 0:
+            raise ValueError("negative")
+        return (x**3).sum()
+
+    slope = cs.grad(cubes)
+    curvature = cs.grad(slope >> cs.sum)
+    for diagram, wanted in (slope, 3 * X**2), (curvature, 6 * X), (slope.compile(f64["n"]), 3 * X**2):
+        np.testing.assert_allclose(diagram(X), wanted)
+        with pytest.raises(ValueError, match="negative"):
+            diagram(-X)
+    np.testing.assert_allclose(cs.jvp(cubes)(X, X)[1], 3 * cubes(X))
+    np.testing.assert_allclose(cs.vmap(slope)(X[None]), [3 * X**2])

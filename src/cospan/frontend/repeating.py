@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from cospan.frontend.classes import OUR_FOLDER
+from cospan.frontend.snapshots import uses_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.support.errors import TraceError
@@ -116,6 +117,11 @@ def has_loops(function: Callable[..., Any]) -> bool:
 def has_handlers(function: Callable[..., Any]) -> bool:
     """Likewise, a `try` or a `with`."""
     return _reaches(function, _handles)
+
+
+def calls_type(function: Callable[..., Any]) -> bool:
+    """Likewise, a call of `type`, which no wire can answer."""
+    return _reaches(function, lambda code: ("LOAD_GLOBAL", "type") in uses_of(code))
 
 
 def _reaches(function: Callable[..., Any], is_sought: Callable[[CodeType], bool]) -> bool:

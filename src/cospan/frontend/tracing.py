@@ -17,7 +17,7 @@ from cospan.check.naming import contains
 from cospan.frontend.aliasing import ZeroD
 from cospan.frontend.control import unpacked
 from cospan.frontend.numbering import without_fresh_dims
-from cospan.frontend.repeating import has_handlers, has_loops, require_repeatable
+from cospan.frontend.repeating import calls_type, has_handlers, has_loops, require_repeatable
 from cospan.frontend.snapshots import Snapshot
 from cospan.frontend.wire import Promotion, Tracer, Wire, has_wires, lift
 from cospan.graph.collector import paused_collector
@@ -88,10 +88,10 @@ def trace_graph(
 def _as_written_or_rewritten(
     function: Function, run: Callable[[Function], Graph[Op]], types: Sequence[Type]
 ) -> Graph[Op]:
-    """A function is rewritten if it has handlers or loops that may be long, or cannot be traced as it is."""
+    """A function is rewritten if as written it fails, might be wrong, or might unroll a long loop."""
     failure: Exception | None = None
-    may_hide_errors = has_handlers(function)
-    if not may_hide_errors and not has_loops(function):
+    may_hide_errors, asks_types = has_handlers(function), calls_type(function)
+    if not (may_hide_errors or asks_types or has_loops(function)):
         try:
             return run(function)
         except (CospanError, TypeError, ValueError, IndexError) as error:
@@ -106,11 +106,12 @@ def _as_written_or_rewritten(
         is_typed, is_plain = not any(t.is_generic for t in types), not any(t.dialects for t in types)
         graph = trace_rewritten(function, run, Session(is_typed=is_typed, rolls=is_plain))
     except Exception as error:
-        if failure is not None or isinstance(error, Waiting) or hasattr(error, "was_handled"):
+        waits = isinstance(error, NeedsRank if asks_types else Waiting)
+        if failure is not None or waits or hasattr(error, "was_handled"):
             raise
         failure = error
     else:
-        may_unroll = failure is None and not may_hide_errors
+        may_unroll = failure is None and not may_hide_errors and not asks_types
         if may_unroll and contains(graph, lambda op: op.kind in ("span", "fresh_size")):
             # A loop's counter may have become a tensor. Unrolled, the sizes that it gives are known.
             with suppress(Exception), without_fresh_dims():

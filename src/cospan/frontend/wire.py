@@ -24,6 +24,7 @@ from cospan.graph.step import Step
 from cospan.ir.op import Constant, Op, Operand, Operation, lookup, make_op, registry
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need_dtype, need_rank, size_of
+from cospan.ops.assertions import CHECKS
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
 from cospan.types.claims import decide_equal
 from cospan.types.dims import Dim, Size, fold, same, symbols
@@ -801,7 +802,7 @@ def _guarded(result: Wire, passed: Wire) -> Wire:
         fields = [_guarded(emit("field", result, name=name), passed) for name in type_.fields]
         return emit("record", *fields, names=tuple(type_.fields))
     if type(type_) is TensorType:
-        return emit("guard", result, passed, message="a check failed")
+        return emit("guard", result, passed, message=CHECKS)
     if isinstance(type_, WeakType | ScalarType) and size_of(type_) is None:
         return emit("as_number", _guarded(emit("cast", result, dtype=as_tensor(type_).dtype), passed))
     return result

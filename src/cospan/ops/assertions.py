@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from cospan.ir.builder import Value, op_of
 from cospan.ir.op import REQUIRED, Primitive, declare
+from cospan.ir.rules import RuleContext
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, Use, as_tensor
 from cospan.ops.rules import BROADCAST, free, pointwise
@@ -28,6 +29,9 @@ ERRORS: dict[str, type[Exception]] = {
 }
 """What a guard may raise, by its attribute `error`."""
 
+CHECKS = "a check failed"
+"""The message of the guard that makes a result depend on its function's `assert` and `raise`."""
+
 
 def _guarding(message: str, error: str) -> Callable[..., Any]:
     def run(x: NDArray[Any], fits: NDArray[np.bool_]) -> NDArray[Any]:
@@ -46,6 +50,11 @@ def _guard(use: Use, x: Type, fits: Type) -> Type:
     return as_tensor(x)
 
 
+def _derivative(ctx: RuleContext[Any], d: Any) -> Any:
+    """A gradient may need no result of its function, and must still fail where the function does."""
+    return ctx.emit("guard", d, ctx.inputs[1], message=CHECKS) if ctx.op["message"] == CHECKS else d
+
+
 def _as_lookup(x: NDArray[Any], fits: NDArray[np.bool_], message: str, error: str) -> NDArray[Any]:
     """A target with no assertion still refuses an index that is out of range."""
     found: NDArray[Any] = np.take(np.expand_dims(x, 0), np.sum(~fits), axis=0)
@@ -62,7 +71,7 @@ declare(
         impl=_guarding,
         axes=BROADCAST,
         cost=free,
-        derivative=pointwise(lambda ctx, d: d, None, passes_on=True),
+        derivative=pointwise(_derivative, None, passes_on=True),
         decompose=_as_lookup,
     )
 )

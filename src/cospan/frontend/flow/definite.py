@@ -37,12 +37,16 @@ def _targets(node: ast.AST) -> list[ast.expr]:
     return node.targets if isinstance(node, ast.Assign) else []
 
 
+def _parameters(function: ast.FunctionDef | ast.Lambda) -> set[str]:
+    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+
+
 def _plain_variables(function: ast.FunctionDef) -> Names:
     """The local variables that only assignments and `for` bind."""
     nodes = list(own_nodes(function.body))
     targets = [target for node in nodes for target in _targets(node)]
     plain = {*own_nodes(targets), *(node.target for node in nodes if isinstance(node, ast.AnnAssign))}
-    others = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    others = _parameters(function)
     for node in nodes:
         if isinstance(node, (ast.alias, ast.pattern, *SCOPES)) or (
             isinstance(node, ast.Name) and node not in plain
@@ -78,16 +82,19 @@ class _EarlyReads:
         return sure
 
     def _note(self, root: ast.AST, sure: Names) -> None:
-        """The reads in the statement itself, without those in its blocks."""
-        waiting = [(root, sure)]
+        """The reads in a statement and the functions that it makes, without those in its blocks."""
+        waiting = [(root, sure, False)]
         while waiting:
-            node, sure = waiting.pop()
+            node, sure, is_inside = waiting.pop()
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
                 self.found |= {node} if node.id in self._tracked and node.id not in sure else set()
-            elif not isinstance(node, SCOPES):
+            elif not isinstance(node, ast.ClassDef | ast.AsyncFunctionDef):
+                parts = list(ast.iter_child_nodes(node))
                 if isinstance(node, _COMPREHENSIONS):
                     sure |= assigned(clause.target for clause in node.generators)
-                waiting += ((x, sure) for x in ast.iter_child_nodes(node) if not isinstance(x, ast.stmt))
+                elif isinstance(node, ast.FunctionDef | ast.Lambda):
+                    sure, is_inside = sure | assigned(parts) | _parameters(node), True
+                waiting += ((x, sure, is_inside) for x in parts if is_inside or not isinstance(x, ast.stmt))
 
 
 class _Flagging(ast.NodeTransformer):
@@ -95,8 +102,8 @@ class _Flagging(ast.NodeTransformer):
         self._names, self._reads = names, reads
 
     def visit(self, node: ast.AST) -> ast.AST | list[ast.AST]:
-        if isinstance(node, SCOPES):
-            return node
+        if isinstance(node, SCOPES):  # What it assigns is its own.
+            return _Flagging(Names(), self._reads).generic_visit(node)
         if isinstance(node, ast.Name):
             return _tested(node) if node in self._reads and isinstance(node.ctx, ast.Load) else node
         self.generic_visit(node)

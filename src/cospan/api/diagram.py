@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from cospan.analysis.summary import Summary
+    from cospan.api.arrays import Arrays
     from cospan.draw.drawing import FilePath, PageStyle, Style
     from cospan.draw.picture import Page, Picture
     from cospan.frontend.text.document import Document
@@ -218,6 +219,13 @@ class Diagram:
         """The mirror image: inputs and outputs exchanged."""
         return Diagram(self.graph.dagger())
 
+    def adjoint(self) -> Diagram:
+        """The diagram backwards, with each free box turned round. It contracts as the conjugate transpose."""
+        from cospan.ir.adjoints import adjoint
+
+        graph = adjoint(self.graph)
+        return Diagram(graph, graph.labels[0].name if self.name and len(graph.boxes) == 1 else None)
+
     def check(self, *types: Any, params: Params = None) -> Signature:
         """Proves the diagram well typed for all sizes. With no types, it infers the most general ones."""
         source = Source(self.graph, declared_types(self, types) if types else (), params)
@@ -373,6 +381,12 @@ class Diagram:
         from cospan.draw import drawing
 
         return drawing.inline(self.graph)
+
+    def to_arrays(self) -> Arrays:
+        """The open hypergraph as a dict of flat arrays, which `cs.from_arrays(**arrays)` takes."""
+        from cospan.api.arrays import to_arrays
+
+        return to_arrays(self.graph)
 
     def to_text(self) -> str:
         """The diagram in the text format, which `cs.from_text` reads."""

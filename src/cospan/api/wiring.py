@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from cospan.api.diagram import Diagram, boxed, checked_name
 from cospan.graph import wiring
 from cospan.graph.hypergraph import Graph
+from cospan.ir.adjoints import adjoint_box
 from cospan.ir.data import as_data
 from cospan.ir.objects import label_of, with_labels
 from cospan.ir.op import Op, make_op
@@ -94,6 +95,10 @@ class Box(Diagram):
         )
         super().__init__(wiring.single(op, reads, writes, caller()), name)
         self.data = op["data"]
+
+    def adjoint(self) -> Box:
+        """The box turned round, with the same data. It contracts as the conjugate transpose."""
+        return cast(Box, as_box(adjoint_box(self.graph.labels[0])))
 
 
 def as_box(op: Op) -> Diagram:

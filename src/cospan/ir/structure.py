@@ -63,6 +63,7 @@ BOX = declare(
             "deterministic": False,
             "data": None,
             "latex": None,
+            "adjoint": False,
         },
     )
 )

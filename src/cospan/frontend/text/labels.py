@@ -59,7 +59,14 @@ _FORMS: dict[str, dict[str, _Form]] = {
         "optional": _FLAG,
         "buffer": _FLAG,
     },
-    "box": {"name": _NAME, "takes": _TYPES, "gives": _TYPES, "deterministic": _FLAG, "latex": _NAME},
+    "box": {
+        "name": _NAME,
+        "takes": _TYPES,
+        "gives": _TYPES,
+        "deterministic": _FLAG,
+        "adjoint": _FLAG,
+        "latex": _NAME,
+    },
     "scan": {"reverse": _FLAG},
 }
 """What is used before any type rule sees it. Other attributes are judged when the diagram is checked."""

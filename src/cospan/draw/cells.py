@@ -422,6 +422,14 @@ class Plain(Hanging):
             return outline._replace(radius=13, stroke=style.HANGER)
         return outline._replace(dash=(4, 4)) if box.role == "gap" else outline
 
+    def _corner(self, outline: Rect) -> list[Mark]:
+        if not (side := self.box.corner):
+            return []
+        x, y, r = outline.x + outline.width * (side > 0), outline.y, outline.radius
+        bend = (x - side * r * 0.45, y), (x, y + r * 0.45), (x, y + r)
+        wedge = ((x - side * r, y),), bend, ((x, y + 13),), ((x - side * 13, y),)
+        return [Path((x - side * 13, y), wedge, None, 0, (), self.outline, "corner")]
+
     def region(self, cell: Cell) -> list[Mark]:
         return self.halo(self._outline())
 
@@ -432,6 +440,7 @@ class Plain(Hanging):
             *moved(behind, 6, -6),
             *moved(behind, 3, -3),
             outline,
+            *self._corner(outline),
             *self.text.at(outline.x + outline.width / 2, outline.y + outline.height / 2),
             *self.hanging(self.lower),
             *super().marks(cell),
@@ -443,7 +452,7 @@ class Tapered(Plain):
 
     def __init__(self, box: Box, setting: Setting) -> None:
         super().__init__(box, setting)
-        self.widens = (len(box.outputs) > len(box.inputs)) != box.flipped
+        self.widens = (len(box.outputs) + (box.corner < 0) > len(box.inputs)) != box.flipped
         self.taper = 0.0 if box.shape == "triangle" else 0.55
         if not self.taper:  # The least triangle round a rectangle is twice as long and twice as wide.
             self.set_length(max(2 * self.text.along + 14, 34))

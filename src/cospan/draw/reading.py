@@ -124,6 +124,7 @@ class _Reading:
         self.shown = set(context.tied)
         self.written: dict[int, Inline] = {}
         self.clashes = set(self.flat.misfits)
+        self.has_adjoints = any(is_adjoint(step.label.op) for step in self.flat.steps)
 
     def sheet(self) -> Sheet:
         graph = self.flat
@@ -196,6 +197,7 @@ class _Reading:
             step.outputs,
             role,
             symbol=wording.SIGNS.get(op.kind, "") if len(inputs) == 2 else "",
+            corner=-1 if is_adjoint(op) else int(self.has_adjoints and op.kind in ("box", "call")),
             caption=legible(caption, 44),
             params=_hanging_lines(op, written, sizes, bool(tied)),
             param_count=sum(size for size in sizes if isinstance(size, int)),

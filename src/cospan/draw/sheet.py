@@ -61,6 +61,8 @@ class Box:
     role: Role = "free"
     symbol: str = ""
     """A sign such as `+`, drawn in a circle in place of the name."""
+    corner: int = 0
+    """Which corner is marked, where there are adjoints: 1 by the outputs, and -1, mirrored, by the inputs."""
     caption: str = ""
     """A smaller second line: attributes, or the names of folded layers."""
     params: tuple[str, ...] = ()

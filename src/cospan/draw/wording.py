@@ -140,6 +140,8 @@ def attributes(op: Op, operands: Sequence[str | None], brief: bool = False, type
             return written(value[0]) if len(value) == 1 else f"({', '.join(map(written, value))})"
         return (operands[value.port] or HOLE) if isinstance(value, Operand) else literal(value)
 
+    if op.kind == "contract":  # Its other attributes are the whole network.
+        return [op["semiring"]]
     skipped = {*op.graphs, *(_SHOWN_BY_WIRES * brief), *(_SHOWN_BY_TYPES * (brief and typed))}
     attrs = {name: _evenly(value) if name in _PER_AXIS else value for name, value in op.attrs.items()}
     return [

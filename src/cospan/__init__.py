@@ -32,6 +32,7 @@ _EXPORTS = {
     "api.laws": "laws",
     "api.proofs": "prove Proof ProofError",
     "api.optimizing": "optimize",
+    "api.quantizing": "quantize",
     "api.primitives": "primitive",
     "api.derivatives": "grad value_and_grad vjp jvp vmap vjp_halves custom_vjp custom_jvp stop_gradient "
     "checkpoint",

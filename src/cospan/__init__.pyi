@@ -34,6 +34,7 @@ from cospan.api.primitives import primitive as primitive
 from cospan.api.proofs import Proof as Proof
 from cospan.api.proofs import ProofError as ProofError
 from cospan.api.proofs import prove as prove
+from cospan.api.quantizing import quantize as quantize
 from cospan.api.rules import Rule as Rule
 from cospan.api.rules import draw_diff as draw_diff
 from cospan.api.rules import draw_equation as draw_equation

@@ -6,7 +6,6 @@ import pytest
 
 import cospan as cs
 from cospan import f32, i64, nn, optim, u8
-from cospan.api.quantizing import quantize
 from cospan.types.blocks import FORMATS
 
 
@@ -83,7 +82,7 @@ def test_quantize_packs_the_matrices(format):
     model = nn.Linear(256, 40) >> cs.relu >> nn.Linear(40, 3)
     params, x = model.init(0), normal(4, 256)
     params["linear_0.weight"][0] = 0
-    small, packed = quantize(model, params, format)
+    small, packed = cs.quantize(model, params, format)
     assert [path for path in packed if packed[path] is not params[path]] == ["linear_0.weight"]
     original, blocks = params["linear_0.weight"], packed["linear_0.weight"]
     weights = unpacked(blocks, format)
@@ -97,7 +96,7 @@ def test_quantize_packs_the_matrices(format):
 def tied():
     table = cs.Load("table", f32[3000, 64])
     model = cs.trace(lambda ids: np.tanh(cs.gather(table(), ids)) @ table().T).named("model")
-    return model, *quantize(model, model.init(0), "q8_0")
+    return model, *cs.quantize(model, model.init(0), "q8_0")
 
 
 def test_a_tied_table_is_never_unpacked_whole(tied):
@@ -121,7 +120,7 @@ def test_a_quantised_diagram_is_drawn_saved_and_loaded(tied, tmp_path):
 
 def test_gradients_pass_through_packed_weights():
     model = nn.Linear(64, 2048, bias=False) >> cs.tanh >> cs.sum
-    small, packed = quantize(model, model.init(0), "q4_0")
+    small, packed = cs.quantize(model, model.init(0), "q4_0")
     plain, x = {path: unpacked(blocks, "q4_0") for path, blocks in packed.items()}, normal(3, 64)
     compiled = cs.grad(small).compile(f32[3, 64], params=packed)
     assert_close(compiled(x), cs.grad(model)(x, params=plain))
@@ -131,7 +130,7 @@ def test_gradients_pass_through_packed_weights():
 
 def test_adapters_train_on_packed_weights():
     model = nn.Linear(32, 32, name="up") >> cs.tanh >> nn.Linear(32, 2, name="down")
-    small, packed = quantize(model, model.init(0), "q4_0")
+    small, packed = cs.quantize(model, model.init(0), "q4_0")
     adapted = nn.lora(small, ["up", "down"], rank=2)
     loss, data = adapted @ cs.Id() >> nn.mse_loss, (normal(8, 32), normal(8, 2))
     run = optim.fit(
@@ -157,7 +156,7 @@ def test_packed_weights_in_loops_and_on_ragged_rows():
     rows = cs.Ragged.from_lengths(normal(5, 32), [2, 0, 3])
     for model, x in ((looped.typed(f32[5, 32]), normal(5, 32)), (layer >> cs.sum(axis=1), rows)):
         params = model.init(0)
-        small, packed = quantize(model, params, "q4_0")
+        small, packed = cs.quantize(model, params, "q4_0")
         wanted = model(x, params=params | {"step.weight": unpacked(packed["step.weight"], "q4_0")})
         assert_close(small.compile(x, params=packed)(x), wanted)
 
@@ -182,13 +181,13 @@ def test_unpacking_on_the_other_back_ends(format):
 def test_what_cannot_be_packed_is_refused():
     model = nn.Linear(32, 2, bias=False)
     with pytest.raises(cs.CheckError, match=r"one of q8_0.*'q3'"):
-        quantize(model, model.init(0), "q3")
+        cs.quantize(model, model.init(0), "q3")
     waiting = cs.trace(lambda x: model(x if x.ndim == 2 else x[None]))
     with pytest.raises(cs.CheckError, match="waits for its types"):
-        quantize(waiting, model.init(0))
-    assert quantize(waiting, model.init(0), "q8_0", f32[32])[1]["linear_0.weight"].dtype == np.uint8
+        cs.quantize(waiting, model.init(0))
+    assert cs.quantize(waiting, model.init(0), "q8_0", f32[32])[1]["linear_0.weight"].dtype == np.uint8
     for value in (np.nan, 1e30):
         with pytest.raises(cs.CheckError, match=r"linear_0\.weight"):
-            quantize(model, {"linear_0.weight": np.full((2, 32), value, "f4")}, "q8_0")
+            cs.quantize(model, {"linear_0.weight": np.full((2, 32), value, "f4")}, "q8_0")
     with pytest.raises(cs.CheckError, match="34-byte blocks"):
         cs.dequantize(np.zeros((2, 35), "u1"), format="q8_0")

@@ -54,7 +54,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.frameworks: .venv/.dev
-	$(BIN)/pip install -q torch==2.13.0 onnxscript jax transformers peft numba
+	$(BIN)/pip install -q torch==2.13.0 onnxscript jax transformers peft numba jupyterlab
 	$(BIN)/pip install -q --no-deps timm  # It asks for torchvision, which tests/stand_ins spares us.
 	touch $@
 

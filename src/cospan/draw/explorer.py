@@ -109,8 +109,8 @@ def _wire(wire: Wire, setting: Setting) -> _Json:
 
 @lru_cache(4096)
 def _measure(size: Size) -> tuple[str, int | None]:
-    """A size to read, as `386 M` or `1.18 M*b*t`, and a number to colour by."""
-    text = re.sub(r"(?<![\w.])\d{4,}", lambda digits: amount(int(digits[0])), str(size))
+    """A size to read, as `386 M` or `1.18 M × b*t`, and a number to colour by."""
+    text = re.sub(r"(?<!\w)(\d{4,})(\*?)", lambda m: amount(int(m[1])) + " × " * len(m[2]), str(size))
     number = substitute(size, dict.fromkeys(map(str, symbols(size)), _NOMINAL_SIZE))
     return legible(text, 300), number if isinstance(number, int) else None
 

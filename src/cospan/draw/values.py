@@ -1,9 +1,9 @@
 """Run a checked graph on NumPy: the values on its wires, the source of a NaN, and the time of each box."""
 
-import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,9 @@ class _Stopwatch(Interpreter):
         super().__init__(program, sizes, every_wire=True)
 
     def apply(self, call: Any, args: Sequence[Any]) -> Sequence[Any]:
-        start = time.perf_counter()
+        start = perf_counter()
         results = super().apply(call, args)
-        taken = time.perf_counter() - start
+        taken = perf_counter() - start
         self.seconds[call.node] = min(taken, self.seconds.get(call.node, taken))
         return results
 

@@ -71,7 +71,7 @@ def gpt2(
     vocabulary: int = 50257, context: int = 1024, width: int = 768, heads: int = 12, layers: int = 12
 ) -> Diagram:
     """Token ids to logits, with no weights. The defaults are those of the smallest published model."""
-    return _decoder(vocabulary, context, width, heads, layers, 4 * width).diagram
+    return Diagram(_decoder(vocabulary, context, width, heads, layers, 4 * width).diagram.graph, "gpt2")
 
 
 def from_config(config: Config) -> Decoder:

@@ -80,7 +80,11 @@ function colouring() {
     }
   };
   visit(root, TOP);
-  const all = [...numbers.values()], low = measure.isSigned ? least(all, all[0] ?? 0) : 0, high = most(all, low);
-  const fill = (node) => (numbers.has(node) ? shade(high > low ? (numbers.get(node) - low) / (high - low) : 1) : tone("#ffffff"));
-  return { fill, low, high, measure, note: isNominal ? `, with each dim at ${data.nominalSize}` : "" };
+  const all = [...numbers.values()], high = most(all, all[0] ?? 0);
+  // Costs differ by orders of magnitude, so their scale is logarithmic.
+  const low = Math.max(least(all, high), measure.isSigned ? -Infinity : high / 1e4), scaled = measure.isSigned ? (x) => x / 2 : Math.log;
+  const level = (number) => (high > low ? (scaled(Math.max(number, low)) - scaled(low)) / (scaled(high) - scaled(low)) : 1);
+  const fill = (node) => (numbers.has(node) ? shade(level(numbers.get(node))) : tone("#ffffff"));
+  const note = (measure.isSigned ? "" : ", log scale") + (isNominal ? `, dims at ${data.nominalSize}` : "");
+  return { fill, low, high, measure, note };
 }

@@ -102,7 +102,7 @@ function click({ target, x, y }) {
 stage.addEventListener("mousedown", (event) => event.preventDefault());
 stage.addEventListener("pointerdown", (event) => {
   if (event.button !== 0) return;
-  stage.focus({ preventScroll: true, focusVisible: false });
+  stage.focus({ preventScroll: true });
   stage.setPointerCapture(event.pointerId);
   pointers.set(event.pointerId, onStage(event));
   const target = { subject: event.target.closest(".wire, .box")?.subject, isTitle: Boolean(event.target.closest(".closes")) };
@@ -238,6 +238,7 @@ new ResizeObserver(() => {
   if (!viewport.width) return start();
   measureStage();
   moveCamera(camera);
+  showBreadcrumb();
 }).observe(byId("view"));
 addEventListener("hashchange", start);
 start();

@@ -7,9 +7,12 @@ const turned = (x, y) => (data.downward ? [y, x] : [x, y]);
 function size(node) {
   const { cell, box } = node;
   if (!isOpen(node)) {
-    [node.top, node.bottom] = cell.reach;
-    [node.length, node.full] = cell.length;
-    [node.entry, node.exit] = cell.ends;
+    node.top = cell.reach[0];
+    node.bottom = cell.reach[1];
+    node.length = cell.length[0];
+    node.full = cell.length[1];
+    node.entry = cell.ends[0];
+    node.exit = cell.ends[1];
     return;
   }
   const inner = layoutOf(node), loops = box.loops ? 12 + 8 * box.loops : 0, title = box.titleWidth + 44;

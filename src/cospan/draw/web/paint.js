@@ -1,7 +1,7 @@
 // Paints the nodes. Of a large drawing it paints what is near the view, and from afar only plain shapes.
 
 const stage = byId("stage"), world = byId("world");
-const MOST_PAINTED = 400;
+const MOST_PAINTED = 250;
 const EVERYWHERE = { x: -1e12, y: -1e12, width: 2e12, height: 2e12 };
 // The region that was last painted, and the closed boxes in it if they were painted as plain shapes.
 let painted = { region: EVERYWHERE, plain: null };
@@ -39,16 +39,19 @@ function eachSheet(region, visit, parent = root, x = 0, y = 0) {
 }
 
 function meets(node, x, y, region) {
-  const [top, breadth] = data.downward ? [region.x, region.width] : [region.y, region.height];
+  const top = data.downward ? region.x : region.y, breadth = data.downward ? region.width : region.height;
   return y + node.y + node.bottom >= top && y + node.y + node.top <= top + breadth;
 }
 
-function countIn(region) {
+function isCrowded(region) {
   let count = 0;
   eachSheet(region, (_, columns, x, y) => {
-    for (const { cells } of columns) for (const node of cells) count += meets(node, x, y, region) ? (node.box ? 1 : 0.25) : 0;
+    for (const { cells } of columns) {
+      for (const node of cells) if (meets(node, x, y, region)) count += node.box ? 1 : 0.25;
+      if (count > MOST_PAINTED) return;
+    }
   });
-  return count;
+  return count > MOST_PAINTED;
 }
 
 function pointsFrom(x, y) {
@@ -180,8 +183,8 @@ function paintPlain(layer, region) {
 function paint(inFull = false) {
   const focused = document.activeElement?.subject?.node, layer = document.createDocumentFragment();
   const lit = selection?.wire == null ? null : wholeWire(selection.node, selection.wire);
-  const region = countIn(EVERYWHERE) <= MOST_PAINTED ? EVERYWHERE : seen(inFull ? 1 : 2);
-  const isPlain = !inFull && region !== EVERYWHERE && camera.zoom < 0.4 && countIn(region) > MOST_PAINTED;
+  const region = isCrowded(EVERYWHERE) ? seen(inFull ? 1 : 2) : EVERYWHERE;
+  const isPlain = !inFull && region !== EVERYWHERE && camera.zoom < 0.4 && isCrowded(region);
   painted = { region, zoom: camera.zoom, plain: isPlain ? paintPlain(layer, region) : null };
   if (!isPlain) paintInFull(layer, region, lit);
   world.replaceChildren(layer);
@@ -201,9 +204,9 @@ function paintScale() {
   layer.replaceChildren();
   if (!shading) return;
   const { measure: { label, format }, low, high, note } = shading;
-  add(layer, "rect", { x: 6, y: 6, width: 210, height: 52, rx: 8, fill: tone("#ffffff"), stroke: tone("#c5cbd8") });
+  add(layer, "rect", { x: 6, y: 6, width: 230, height: 52, rx: 8, fill: tone("#ffffff"), stroke: tone("#c5cbd8") });
   add(layer, "text", { ...ink, x: 16, y: 22, "text-anchor": "start" }).textContent = label + note;
-  for (let step = 0; step < 19; step++) add(layer, "rect", { x: 16 + 10 * step, y: 28, width: 10.5, height: 9, fill: shade(step / 18) });
+  for (let step = 0; step < 21; step++) add(layer, "rect", { x: 16 + 10 * step, y: 28, width: 10.5, height: 9, fill: shade(step / 20) });
   add(layer, "text", { ...ink, x: 16, y: 51, "text-anchor": "start" }).textContent = low ? format(low) : "0";
-  add(layer, "text", { ...ink, x: 206, y: 51, "text-anchor": "end" }).textContent = high ? format(high) : "0";
+  add(layer, "text", { ...ink, x: 226, y: 51, "text-anchor": "end" }).textContent = high ? format(high) : "0";
 }

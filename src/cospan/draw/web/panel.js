@@ -50,7 +50,7 @@ function measureRows(node) {
     const number = of(box, around), total = box.total[name]?.[0] ?? (number == null ? "" : format(number));
     if (!total || box.repeats === 1) return [label, total];
     if (name === "numbers") return [label, `${total}, the largest of ${box.repeats}`];
-    return [label, `${box.each[name] ? `${box.each[name][0]} each\n` : ""}${total} in total, for all ${box.repeats}`];
+    return [label, `${box.each[name] ? `each: ${box.each[name][0]}\n` : ""}total of ${box.repeats}: ${total}`];
   });
 }
 

@@ -1,7 +1,7 @@
 // Saves what is in view, without the empty paper around it, as a file that needs nothing of this page.
 
 const SAVED_STYLES = ["fill", "stroke", "stroke-width", "stroke-opacity", "stroke-dasharray"];
-const SCALE_SIZE = { width: 222, height: 64 };
+const SCALE_SIZE = { width: 242, height: 64 };
 
 function viewAsSvg() {
   paint(true);

@@ -18,7 +18,9 @@ let selection = null;
 
 function childrenOf(parent) {
   return (parent.children ??= parent.sheet.cells.map((cell, index) => ({
-    parent, cell, box: cell.box, address: `${parent.address}${index}/`, sheet: data.sheets[cell.box?.sheet],
+    parent, cell, box: cell.box, address: `${parent.address}${index}/`, sheet: cell.box?.sheet == null ? null : data.sheets[cell.box.sheet],
+    // The layout fills these. With one shape for all nodes, it runs several times faster.
+    children: null, inner: null, x: NaN, y: NaN, top: NaN, bottom: NaN, length: NaN, full: NaN, entry: NaN, exit: NaN, inset: NaN, origin: NaN,
   })));
 }
 

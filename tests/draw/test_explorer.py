@@ -265,8 +265,8 @@ def stages():
 @pytest.mark.parametrize(
     ("diagram", "patterns"),
     [
-        (GPT2, ["h.3", "h.3.mlp", "h.*", "h.1*.attn", "*.c_proj", "mlp.c_fc", "/h.2.ln_1", "h.0.*", "*"]),
-        (stages(), ["stages.2.layers.3", "*.layers.1.conv", "encoder.*.norm2", "stages.1.*", "*.relu"]),
+        (GPT2, ["h.3", "h.3.mlp", "h.*", "h.1*.attn", "*.c_proj", "mlp.c_fc", "/h.2.ln_1", "h.0.*", "*.*.*"]),
+        (stages(), ["stages.2.layers.3", "*.layers.1.conv", "encoder.*.norm2", "*.bias", "*.relu", "*"]),
     ],
 )
 def test_search_finds_what_paths_does(visit, diagram, patterns):

@@ -40,6 +40,11 @@ class Checkpoint:
             self._revision = self.folder.name
         self.config = self.options("config.json")
 
+    @property
+    def title(self) -> str:
+        """The model's name, without its owner or the folders around it."""
+        return os.path.basename(os.path.abspath(self.name))
+
     def find(self, filename: str) -> Path | None:
         """Where a file of the model is on this machine, if the model has it."""
         if Path(filename).is_absolute() or ".." in Path(filename).parts:

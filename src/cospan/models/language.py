@@ -107,7 +107,7 @@ class LanguageModel:
     ) -> Self:
         """What `cs.models.load` gives."""
         decoder, config, stored = _fitted(checkpoint, build)
-        diagram, prefix = decoder.diagram, decoder.stored_prefix
+        diagram, prefix = Diagram(decoder.diagram.graph, checkpoint.title), decoder.stored_prefix
         start = start_token(checkpoint) if diagram.inputs == 2 else None
         model = cls(
             diagram, stored, StoredCodec(checkpoint), context=decoder.context, start=start, device=device

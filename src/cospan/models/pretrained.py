@@ -36,6 +36,7 @@ class Pretrained:
     def __init__(
         self, checkpoint: Checkpoint, diagram: Diagram, stored: Weights, is_spare: Callable[[str], bool]
     ) -> None:
+        diagram = Diagram(diagram.graph, checkpoint.title)
         self._checkpoint, self._diagram, self._tokenizer = checkpoint, diagram, Tokenizer(checkpoint)
         self.signature = diagram.check(params=stored)
         self._loaded = used_weights(checkpoint, self.signature, stored, is_spare)

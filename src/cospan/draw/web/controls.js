@@ -205,7 +205,11 @@ byId("colour").onchange = changing(() => (look.measure = byId("colour").value));
 prefersDark.onchange = refresh;
 
 function goToNan() {
-  if (data.nan.box) return goTo(turnToKey(data.nan.box) ?? root);
+  if (data.nan.box) {
+    // A parameter belongs to its layer, not to the operation deep inside that first reads it.
+    const path = lineage(turnToKey(data.nan.box));
+    return goTo((data.nan.source && path.find(({ box }) => box.isLibrary && !isRun(box))) || path.at(-1));
+  }
   const wire = root.sheet.wires.findIndex(({ key }) => key === data.nan.wire);
   if (wire >= 0) goTo(childrenOf(root)[root.sheet.columns[0][root.sheet.inputs.indexOf(wire)]], { node: root, wire });
 }

@@ -7,10 +7,10 @@ let found = nothingFound();
 const currentMatch = () => found.list[found.current]?.node;
 
 // A state is the positions in the pattern that a path has reached.
-function patternSearch(text, isLoose, entersLibrary) {
+function patternSearch(text, { isLoose, entersLibrary, byParams }) {
   const body = `.${text.replace(/^\//, "").replaceAll(" / ", ".")}`;
   const pattern = (isLoose && !text.startsWith("/") ? `*${body}` : body).replace(/\*+/g, "*");
-  const onlyLayers = /[./]\*$/.test(`.${text}`);
+  const onlyLayers = !byParams && /[./]\*$/.test(`.${text}`);
   const skipping = (positions) => positions.flatMap((at) => (pattern[at] === "*" ? [at, at + 1] : [at]));
   const after = (state, names) => [...new Set(names.flatMap((name) => {
     let positions = state;
@@ -25,11 +25,11 @@ function patternSearch(text, isLoose, entersLibrary) {
     start: [0],
     step(state, box, own) {
       const names = [own.path, ...(isLoose && own.path ? own.aliases?.slice(0, 1) ?? [] : [])];
+      if ((!onlyLayers || box.isCall) && reaches(state, names)) return { hits: [own.path] };
       // A parameter or a mark has no box, so it is found at the one that holds it.
-      const params = (own.params ?? []).map(([path]) => path).filter((path) =>
-        !path.startsWith("/") && (box.isLibrary || box.sheet == null));
-      const isHit = (!onlyLayers || box.isCall) && reaches(state, names);
-      if (isHit || (!onlyLayers && reaches(state, [...own.marks ?? [], ...params]))) return { isHit: true };
+      const params = byParams || box.isLibrary || box.sheet == null ? (own.params ?? []).map(([path]) => path) : [];
+      const held = onlyLayers ? [] : [...own.marks ?? [], ...params].filter((path) => path[0] !== "/" && reaches(state, [path]));
+      if (held.length) return { hits: byParams ? held.slice(0, 1) : held };
       if (box.isLibrary && !entersLibrary) return {};
       const next = after(state, isLoose ? [...names, ...(own.prefix ? [] : [""])] : [own.inside]);
       return next.length ? { next } : {};
@@ -40,8 +40,10 @@ function patternSearch(text, isLoose, entersLibrary) {
 function wordSearch(text) {
   const word = text.toLowerCase();
   const step = (state, box, own) => {
-    const words = [own.name, box.title, ...(box.repeats > 1 && own.name !== box.name ? [] : [box.caption]), ...own.aliases ?? [], ...own.marks?.filter((mark) => mark === text) ?? []];
-    return { isHit: words.join(" ").toLowerCase().includes(word), next: state };
+    // The caption of a stack names its first and last copies.
+    const words = [own.name, box.title, own.name === box.name ? box.caption : "", ...own.aliases ?? []];
+    const isHit = words.join(" ").toLowerCase().includes(word);
+    return { hits: isHit ? [own.path] : own.marks?.filter((mark) => mark === text), next: state };
   };
   return { start: [], step };
 }
@@ -55,9 +57,11 @@ function matchesOf({ start, step }) {
       if (!node.box) continue;
       placesOf(node, around).forEach((place, copy) => {
         if (list.length >= MOST_FOUND) return;
-        const { isHit, next } = isRun(node.box) ? { next: state } : step(state, node.box, place.own);
+        const { hits = [], next } = isRun(node.box) ? { next: state } : step(state, node.box, place.own);
         const here = [...trail, { node, copy, tag: `${node.address} ${around.inside}` }];
-        if (isHit) list.push({ node, trail: here, path: place.path || node.box.title, names: place.own.aliases ?? [] });
+        for (const hit of hits) {
+          list.push({ node, trail: here, path: hit ? joined(around.inside, hit) : node.box.title, names: place.own.aliases ?? [] });
+        }
         if (next && node.sheet) visit(node, place, next, here);
       });
     }
@@ -67,12 +71,16 @@ function matchesOf({ start, step }) {
   return list;
 }
 
-// A path is tried from the top, then at any depth, then inside library operations, and then as the start of others.
+// The first way that finds anything is taken. The first two are those of `Diagram.paths`.
 function search(query) {
-  const isPath = /[./*]/.test(query) && (/[\p{L}\d]/u.test(query) || query === "*");
-  const asPath = [[query, false, false], [query, true, false], [query, true, true], [`${query.replace(/\.$/, "")}.*`, true, false]];
+  const isPath = query.includes("*") || (/[./]/.test(query) && /[\p{L}\d]/u.test(query));
+  const under = `${query.replace(/\.$/, "")}.*`, isLoose = true;
+  const asPath = [[query, {}], [query, { isLoose }], [query, { isLoose, entersLibrary: true }], [under, { isLoose }]];
+  // In a derivative, a layer may be known only by the parameters that it is given.
+  const asParams = [query, under].map((text) => [text, { isLoose, byParams: true }]);
+  const asPatterns = (ways) => ways.map((way) => patternSearch(...way));
   found = { ...nothingFound(), query };
-  for (const way of query ? [...(isPath ? asPath.map((each) => patternSearch(...each)) : []), wordSearch(query)] : []) {
+  for (const way of query ? [...asPatterns(isPath ? asPath : []), wordSearch(query), ...asPatterns(asParams)] : []) {
     if (!found.list.length) found.list = matchesOf(way);
   }
   if (!isPath) found.list.sort((a, b) => b.names.includes(query) - a.names.includes(query));

@@ -11,6 +11,7 @@ from cospan.api import operations
 
 X = np.arange(24, dtype="f4").reshape(2, 3, 4)
 POOLS = {f"{kind}_pool{axes}d": {"kernel_size": 2} for kind in ("max", "avg") for axes in (1, 2, 3)}
+POOLS |= {f"adaptive_{name}": {"output_size": 2} for name in POOLS}
 NEEDED = POOLS | {
     "constant": {"value": X},
     "dequantize": {"format": "q8_0"},

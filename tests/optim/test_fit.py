@@ -86,6 +86,15 @@ def interrupted(batches, after, error):
     raise error
 
 
+@pytest.fixture
+def foreground():
+    """A shell starts a background job with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("foreground")
 @pytest.mark.parametrize(("presses", "kept"), [(1, 7), (2, 4)])
 def test_ctrl_c_inside_a_step_leaves_a_checkpoint_of_whole_steps(tmp_path, monkeypatch, presses, kept):
     options = {"steps": 10, "checkpoint": tmp_path / "run", "checkpoint_every": 4}

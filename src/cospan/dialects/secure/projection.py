@@ -204,6 +204,7 @@ class _Projection:
                 "reverse": node.op["reverse"],
             }
         if kind == "while_loop":
+            attrs["max_steps"] = None
             bodies.insert(0, reading(bodies[0].signature.inputs, 1 + sum(held[: node.op["keys"]])))
         outputs = self._own(node.outputs)
         types = [TOKEN, *(self.source.types[wire] for wire in outputs)]

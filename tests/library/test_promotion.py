@@ -79,6 +79,7 @@ def test_an_unknown_rule():
 
 
 NEVER_MIX = """
+    bincount coordinates equal_bins given_bins histogram histogram2d repeated_positions span
     accumulate_from cofactors matrix_rank pinv
     all any assigned bernoulli broadcast_arrays categorical convert_like dropout dynamic_slice edge_like
     fold_seed full_like getitem logical_and logical_or logical_xor mean meshgrid outer_left std take

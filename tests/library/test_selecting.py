@@ -41,6 +41,14 @@ def in_loops(x, a, i):
     return total + x.sum(), count + i.sum()
 
 
+def in_branches(x, a, i):
+    if x.sum() > 1:
+        return np.zeros(0), i
+    if a.sum() > 0:
+        x, i = x[i > 1], i[i > 1]
+    return (x * i)[x > 0], i
+
+
 CASES = {
     "mask": lambda x, a, i: x[x > 0],
     "reduced": lambda x, a, i: (x[x > 0] ** 2).sum() + x[x < 0].size,
@@ -83,6 +91,7 @@ CASES = {
     "place": lambda x, a, i: (np.place(b := a.copy(), a > 0, [1, 2]), b)[1],
     "histogram2d": lambda x, a, i: np.histogram2d(x, i, [3, [0, 2, 3]], weights=x),
     "cond": lambda x, a, i: cs.cond(x.sum() > 0, lambda: (x[x > 0], a[x > 0]), lambda: (x[1:], a[1:])),
+    "branches": in_branches,
     "view": through_a_view,
     "loops": in_loops,
 }

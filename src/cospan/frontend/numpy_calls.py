@@ -39,7 +39,7 @@ _IN_C_ORDER = _names("zeros ones empty full arange eye identity tri flatten rave
 _NEVER_SCALARS = _names(
     "zeros ones empty full zeros_like ones_like empty_like full_like constant array asarray asanyarray copy "
     "where select broadcast_to broadcast_arrays expand_dims tensordot linalg.tensordot tile roll pad isin "
-    "block cov diff lib.stride_tricks.sliding_window_view"
+    "block cov diff unique unique_all unique_inverse lib.stride_tricks.sliding_window_view"
 )
 _KEEP_SCALARS = _names("astype transpose permute_dims moveaxis real imag view reshape squeeze")
 """These give a scalar for a scalar, and an array for an array."""
@@ -51,6 +51,8 @@ def call(function: NumpyFunction, name: str, args: tuple[Any, ...], options: dic
         return function(*args, **options)
     if not function.variadic:
         args, options = (), function.named(args, options)
+    if name == "where" and any(value is None for value in options.values()):
+        raise TraceError("np.where cannot choose None: a wire holds only numbers")
     if options.get("dtype") is not None:
         options["dtype"] = _numpy_dtype(options["dtype"])
     if type(out := options.get("out")) is np.ndarray:

@@ -1,6 +1,6 @@
 """Selections that leave a branch. Each side pads its own to a common limit, and gives its size beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,15 @@ def _shape(value: object) -> tuple[Size, ...] | None:
 class Padding:
     """For the values that two branches give. A side that is no tensor has no value there, and so no size."""
 
-    def __init__(self, sides: Sequence[Tracer], outer: Sequence[Dim], pairs: Sequence[Pair]) -> None:
-        """`outer` are the fresh dims from before the branch."""
-        self._sides, self._fresh = sides, sides[0].checker.fresh
+    def __init__(
+        self,
+        sides: Sequence[Tracer],
+        outer: Sequence[Dim],
+        pairs: Sequence[Pair],
+        read: Callable[[int, Any], Any] = lambda side, value: value,
+    ) -> None:
+        """`outer` are the fresh dims from before the branch. `read` gives what a value holds on a side."""
+        self._sides, self._fresh, self._read = sides, sides[0].checker.fresh, read
         self._own = [dim for dim in self._fresh if dim not in outer]
         self._limits: dict[str, Size] = {}
         for dim in self._own:
@@ -39,7 +45,8 @@ class Padding:
 
     def _padded(self, pair: Pair) -> Pair:
         self._axes.append(axes := {})
-        shapes, values = [shape for shape in map(_shape, pair) if shape is not None], list(pair)
+        values = [self._read(side, value) for side, value in enumerate(pair)]
+        shapes = [shape for shape in map(_shape, values) if shape is not None]
         if not shapes or len(shapes[0]) != len(shapes[-1]):
             return pair
         for axis, (a, b) in enumerate(zip(shapes[0], shapes[-1])):
@@ -60,7 +67,7 @@ class Padding:
                     values[side] = emit("update_slice", zeros, x, np.int64(0), axis=axis)
             self._counts.setdefault((a, b), (limit, (counts[0], counts[1])))
             axes[axis] = a, b
-        return values[0], values[1]
+        return (values[0], values[1]) if axes else pair
 
     def cut(self, results: Sequence[Wire]) -> list[Wire]:
         """The results for the pairs that were given, from those for `pairs`."""

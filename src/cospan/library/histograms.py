@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from cospan.frontend import aliasing
 from cospan.frontend.definitions import definition
 from cospan.frontend.dispatch import forward
 from cospan.frontend.wire import Wire, emit, emit_many, lift
@@ -93,7 +94,10 @@ def _bins(x: Any, bins: Any, ends: Any) -> list[Wire]:
     if isinstance(bins, str):
         raise TraceError(f"histogram does not support bins={bins!r}: give their number, or their edges")
     if lift(bins).ndim:
-        return emit_many("given_bins", x, bins)
+        results = emit_many("given_bins", x, bins)
+        if isinstance(bins, Wire):  # NumPy gives back the edges that it was given.
+            aliasing.may_share(results[0], bins)
+        return results
     low_and_high = () if ends is None else (ends[0], ends[1])
     return emit_many("equal_bins", x, *low_and_high, bins=as_size(bins))
 

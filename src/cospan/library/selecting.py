@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend import control
+from cospan.frontend import aliasing, control
 from cospan.frontend.definitions import definition
 from cospan.frontend.dispatch import forward
 from cospan.frontend.numbering import once
@@ -127,13 +127,15 @@ def argwhere(x: Any) -> Wire:
 
 @offered("*args", name="ix_")
 def _open_mesh(*indices: Any) -> tuple[Wire, ...]:
-    vectors = [flatnonzero(x) if x.dtype == np.bool_ else x for x in map(lift, indices)]
-    if any(lift(x).ndim != 1 for x in indices):
-        raise TraceError("ix_ needs vectors")
-    ones = (1,) * len(vectors)
-    return tuple(
-        emit("reshape", x, shape=(*ones[:k], x.shape[0], *ones[k + 1 :])) for k, x in enumerate(vectors)
-    )
+    grids, ones = [], (1,) * len(indices)
+    for axis, given in enumerate(indices):
+        if (x := lift(given)).ndim != 1:
+            raise TraceError(f"ix_ needs vectors, but gets {x.type}")
+        places = flatnonzero(x) if x.dtype == np.bool_ else x
+        grids.append(emit("reshape", places, shape=(*ones[:axis], places.shape[0], *ones[axis + 1 :])))
+        if places is x and isinstance(given, Wire):
+            aliasing.may_share(grids[-1], given)
+    return tuple(grids)
 
 
 @offered("condition a; axis out")

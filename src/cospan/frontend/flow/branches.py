@@ -22,6 +22,7 @@ from cospan.frontend.flow.values import (
     type_of,
     unsettled,
 )
+from cospan.frontend.padding import Padding
 from cospan.frontend.wire import Tracer, Wire, current, emit, emit_many, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.ops.assertions import ERRORS
@@ -150,6 +151,7 @@ class _Side:
 
 
 def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
+    outer = around.outer.checker.fresh
     yes, no = sides = around.retrying(lambda: [_Side(around, function) for function in functions])
     if yes.error and no.error:
         require(flag, *no.error)
@@ -166,6 +168,11 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
                 f"{place.key!r} exists on only one way through this branch: give it a value first"
             )
     pairs = [(place, pair) for place, two in zip(places, values) for pair in paired(place, *two)]
+    tracers, given = [side.outcome.tracer for side in sides], [pair for _, pair in pairs]
+    padding = Padding(tracers, outer, given, lambda side, leaf: sides[side].read(leaf))
+    pairs = list(
+        zip([*(place for place, _ in pairs), *[Place(None, None)] * len(padding.pairs)], padding.pairs)
+    )
     types = [_common(place, pair, sides, flag) for place, pair in pairs]
     written = [port for port, (a, b) in enumerate(zip(yes.outcome.writes, no.outcome.writes)) if a or b]
     has_checks = any(side.outcome.tracer.checks for side in sides)
@@ -176,7 +183,6 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
             own = [lift(x) if type is None else conformed(x, type) for x, type in zip(leaves, types)]
             own += [side.outcome.contents[each] for each in written]
             outputs.append([*own, tracer.passed()] if has_checks else own)
-    tracers = [side.outcome.tracer for side in sides]
     captured = {index: outer for each in tracers for index, (outer, _) in each.captured.items()}
     graphs = [each.finish(own, list(map(each.own, captured.values()))) for each, own in zip(tracers, outputs)]
     results = []
@@ -185,7 +191,8 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
     around.outer.checks += results[len(pairs) + len(written) :]
     for port, content in zip(written, results[len(pairs) :]):
         aliasing.overwrite(around.held[port], content)
-    _note_sharing([pair for _, pair in pairs], results, flag)
+    results = padding.cut(results[: len(pairs)])
+    _note_sharing(given, results, flag)
     merged = iter(results)
     patterns = (first if first is not UNDEFINED else second for first, second in values)
     around.leave({place: rebuilt(pattern, merged) for place, pattern in zip(places, patterns)})

@@ -32,6 +32,7 @@ class Writer(flow.Writer):
             f"np.concatenate([{v}, {a}[{mask}]])",
             f"np.sort({v})[1:]",
             f"np.diff({v})",
+            f"({a}[{mask}] if {self.test(indices, 0)} else {self.pick(a, 'm[m > 9]')})",
         )
 
     def simple(self, indices):

@@ -16,7 +16,7 @@ Pair = tuple[Any, Any]
 
 def _shape(value: object) -> tuple[Size, ...] | None:
     if isinstance(value, np.ndarray):
-        return value.shape
+        return tuple(value.shape)
     return value.type.shape if isinstance(value, Wire) and type(value.type) is TensorType else None
 
 

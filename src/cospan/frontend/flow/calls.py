@@ -24,7 +24,7 @@ from cospan.frontend.flow.session import Site, this_session
 from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.support.errors import TraceError
-from cospan.types.tensors import RecordType, ScalarType, ShapeType, as_dtype, c128, f64, i64
+from cospan.types.tensors import UNKNOWN, RecordType, ScalarType, ShapeType, as_dtype, c128, f64, i64
 
 
 def _typed(x: Any) -> Wire:
@@ -244,9 +244,13 @@ def _numpy(function: Function, name: str, *args: Any, **options: Any) -> Any:
         return function(
             *(lift(x) if isinstance(x, list | tuple) and has_wires(x) else x for x in args), **options
         )
-    if name == "arange" and not all(isinstance(x, int) or size_of(lift(x).type) is not None for x in args):
+    if name == "arange" and not all(map(_may_be_size, args)):
         return _arange(*args, **options)
     return dispatch.call(name, *args, **options)
+
+
+def _may_be_size(value: Any) -> bool:
+    return isinstance(value, int) or (type := lift(value).type) is UNKNOWN or size_of(type) is not None
 
 
 def _arange(*args: Any, **options: Any) -> Any:

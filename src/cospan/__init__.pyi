@@ -6,9 +6,11 @@ from cospan import models as models
 from cospan import mpc as mpc
 from cospan import nn as nn
 from cospan import optim as optim
+from cospan.api.categories import Category as Category
 from cospan.api.compiling import Compiled as Compiled
 from cospan.api.compiling import set_thread_count as set_thread_count
 from cospan.api.compiling import thread_count as thread_count
+from cospan.api.contracting import contract as contract
 from cospan.api.control import cond as cond
 from cospan.api.control import scan as scan
 from cospan.api.control import while_loop as while_loop
@@ -24,6 +26,8 @@ from cospan.api.derivatives import vjp_halves as vjp_halves
 from cospan.api.derivatives import vmap as vmap
 from cospan.api.diagram import Diagram as Diagram
 from cospan.api.functors import Functor as Functor
+from cospan.api.hypergraphs import from_arrays as from_arrays
+from cospan.api.hypergraphs import from_einsum as from_einsum
 from cospan.api.jit import Jitted as Jitted
 from cospan.api.jit import jit as jit
 from cospan.api.laws import laws as laws
@@ -53,6 +57,8 @@ from cospan.api.wiring import mark as mark
 from cospan.dialects.ragged.values import Ragged as Ragged
 from cospan.draw.picture import Picture as Picture
 from cospan.frontend.wire import Wire as Wire
+from cospan.interop.discopy import from_discopy as from_discopy
+from cospan.interop.discopy import to_discopy as to_discopy
 from cospan.interop.jax_function import to_jax as to_jax
 from cospan.interop.onnx import from_onnx as from_onnx
 from cospan.interop.onnx import to_onnx as to_onnx

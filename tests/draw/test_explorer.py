@@ -453,3 +453,9 @@ def test_of_a_large_model_only_what_is_near_is_painted(visit):
     assert tab.locator("#world *").count() < 10
     tab.click("#stage")
     assert in_view(tab, ".selected") and marked(tab, "selected")[0].startswith(("h.29", "h.30"))
+
+
+def test_a_dark_styled_picture_gives_a_dark_page_whose_boxes_can_be_found(visit):
+    tab = visit(model().draw(theme="dark", style={"head": {"shape": "triangle"}}).page().html)
+    assert tab.inner_text("#theme") == "Light" and find(tab, "head") == "1 of 1: head"
+    assert tab.locator(".current .outline").count() > 0

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -139,7 +139,7 @@ class Picture:
                 options.expand,
                 options.fold,
                 options.downward,
-                self._notes,
+                replace(self._notes, theme="dark") if options.theme == "dark" else self._notes,
                 self._budget(),
             )
         )

@@ -12,6 +12,7 @@ import cospan as cs
 from cospan import Copy, Id, f32, i64, nn
 from cospan.check.arguments import type_of
 from cospan.draw import glyphs, style
+from cospan.draw.unet import skips
 from diagrams.gallery import conv, unet
 from tests.draw import geometry
 from tests.draw.test_formats import needs, pdf_text
@@ -167,6 +168,29 @@ def test_a_unet_is_a_u():
             (w for w in geometry.wires(svg) if np.allclose(w[0], start)), key=lambda w: np.ptp(w[:, 0])
         )
         assert np.ptp(skip[:, 0]) > 300 and np.ptp(skip[:, 1]) < 21
+
+
+def test_a_wire_that_the_levels_of_a_unet_share_is_tagged():
+    def model(x, time):
+        low = nn.MaxPool2d(2)(x := np.tanh(x)) + time
+        return np.concatenate([nn.Upsample(scale_factor=2)(low), x], axis=1) * time
+
+    assert texts(cs.trace(model, IMAGES, f32[()]).draw()).count("time") == 3
+
+
+def test_a_cropped_skip_is_a_skip_but_attention_has_none():
+    def cropped(x):
+        low = nn.Upsample(scale_factor=2)(nn.MaxPool2d(3, 2)(x := np.tanh(x)))
+        return np.concatenate([x[:, :, 1:-1, 1:-1], low], axis=1)
+
+    def attention(x):
+        v = np.tanh(x)
+        return cs.softmax(np.sin(x) @ np.cos(x).mT) @ v
+
+    assert [len(skips(cs.trace(f, f32[1, 2, 32, 16]).draw()._views[0])) for f in (cropped, attention)] == [
+        1,
+        0,
+    ]
 
 
 def test_a_gradient_has_two_halves():

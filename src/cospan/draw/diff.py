@@ -62,9 +62,8 @@ class Differ:
     def _pairs(self, sheets: Sequence[Sheet], level: int) -> dict[int, int]:
         """The surest likenesses first: equal histories, then equal neighbours, then equal names."""
         pairs = {-1: -1}
-        cones, sources, users = (
-            [f(s) for s in sheets] for f in (lambda s: self._cones(s, level), _sources, _users)
-        )
+        cones = [self._cones(sheet, level) for sheet in sheets]
+        sources, users = list(map(_sources, sheets)), list(map(_users, sheets))
 
         def pair_by(key: Callable[[int, int, Box], Hashable]) -> bool:
             count, taken = len(pairs), set(pairs.values())

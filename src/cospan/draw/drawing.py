@@ -101,7 +101,8 @@ def _options(given: Mapping[str, Any]) -> Options:
     names, picked = (
         [x] if isinstance(x, str) else [] if x is None else x for x in (expand, chosen["highlight"])
     )
-    looks, latex = ({} if chosen[name] is None else chosen[name] for name in ("style", "latex"))
+    looks: Any = {} if chosen["style"] is None else chosen["style"]
+    latex: Any = {} if chosen["latex"] is None else chosen["latex"]
     group = chosen["group"]
     runs = [group] if not isinstance(group, list | tuple) or _are(str, group) else group
     demands = [
@@ -284,7 +285,8 @@ def diff(
     if chosen.as_written:
         raise CospanError("draw_diff compares graphs, so it has no as_written=")
     declared = list(map(as_type, types))
-    sheets = differ.marked(*(reader.read(checked_if_small(graph, declared)) for graph in (before, after)))
+    old, new = (reader.read(checked_if_small(graph, declared)) for graph in (before, after))
+    sheets = differ.marked(old, new)
     key = {name: colour for name, colour in KEY.items() if colour in differ.used}
     note = "" if key else "No change." if before == after else "They differ only in what is not drawn."
     return _saved(Picture(sheets, chosen, "→", key=key, note=note), path)

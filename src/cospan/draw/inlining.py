@@ -20,6 +20,10 @@ class Inline(NamedTuple):
     type: Type | None = None
 
 
+def is_statistic(path: str) -> bool:
+    return path.rpartition(".")[2] in ("running_mean", "running_var", "num_batches_tracked")
+
+
 def _static(type: Type) -> Inline | None:
     if isinstance(type, NatType):
         return Inline(literal(type.size))
@@ -46,6 +50,8 @@ def _results(step: Step[Item], flat: Flat, known: Mapping[int, Inline]) -> list[
         return [Inline(literal(op["value"]))]
     first = operands[0] if operands and all(operands) else None
     if first and op.kind == "cast" and not first.path:
+        return [first]
+    if first and op.kind == "stop_gradient" and is_statistic(first.path):
         return [first]
     if first and op.kind in _TRANSPOSES and len(getattr(first.type, "shape", ())) == 2:
         is_flip = item.typing.op.attrs.get("axes") != (0, 1)

@@ -1,6 +1,7 @@
 """Lay out a sheet, with the frames open inside it, as a figure, and put figures on a page."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import combinations
 
 from cospan.draw import cells, style
@@ -178,8 +179,8 @@ def _draw(sheet: Sheet, outside: Sequence[Wire] | None, setting: Setting, limit:
         for column in grid:
             for cell in column[:1]:
                 cell.top -= _band_head(setting)
-    # Skips that wrap would snake.
-    routes = route(grid, float("inf") if skips(sheet) else limit)
+    # Skips, and what is saved for a backward half, would snake from row to row.
+    routes = route(grid, limit, 1) if has_halves or skips(sheet) else route(grid, limit)
     visible = [cell for column in grid for cell in column if cell.kind != "pass"]
     marks = _halves(grid, routes, setting) if has_halves else []
     marks += [
@@ -216,7 +217,7 @@ def lay_out(sheet: Sheet, setting: Setting, limit: float) -> Figure:
     only = sheet.boxes[0] if len(sheet.boxes) == 1 and sheet.boxes[0].repeats == 1 else None
     is_whole = only and (only.inputs, only.outputs, only.loops) == (sheet.inputs, sheet.outputs, 0)
     whole = only.inner if only and is_whole and only.inner else sheet
-    if figure := lay_out_u(whole, setting, lambda *piece: _draw(*piece, float("inf"), 0)):
+    if figure := lay_out_u(whole, setting, partial(_draw, limit=float("inf"), level=0)):
         return figure
     drawn = _draw(sheet, None, setting, limit, 0)
     if setting.downward:

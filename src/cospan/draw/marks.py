@@ -32,7 +32,7 @@ class Circle(NamedTuple):
     x: float
     y: float
     radius: float
-    fill: str
+    fill: str | None
     stroke: str | None = None
     weight: float = 1.3
     part: str = "dot"

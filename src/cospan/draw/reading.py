@@ -22,7 +22,7 @@ from cospan.draw.flattening import (
 )
 from cospan.draw.folding import compacted, stem
 from cospan.draw.fonts import checked_latex, legible
-from cospan.draw.inlining import Inline, inlined
+from cospan.draw.inlining import Inline, inlined, is_statistic
 from cospan.draw.sheet import Box, Facts, Role, Sheet, Wire, amount
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Step
@@ -180,9 +180,7 @@ class _Reading:
         params = _parameters(item, written)
         tied = frozenset(path for path in params if self.identity(path) in self.shown)
         self.shown.update(map(self.identity, params))
-        sizes = [
-            _count(type) for path, type in params.items() if path not in tied and not _is_statistic(path)
-        ]
+        sizes = [_count(type) for path, type in params.items() if path not in tied and not is_statistic(path)]
         name, caption, role = _words(item, written)
         if (failure := item.failure) and failure.port is not None:
             # With no type that it needs, the clash is between the inputs.
@@ -284,10 +282,6 @@ def _parameters(item: Item, written: _Written) -> dict[str, Type | None]:
     return found | {inline.path: inline.type for inline in written if inline and inline.path}
 
 
-def _is_statistic(path: str) -> bool:
-    return path.rpartition(".")[2] in ("running_mean", "running_var", "num_batches_tracked")
-
-
 def _latex(op: Op) -> str:
     """A box may come from a file, so TikZ gets only what the typesetter, which runs nothing, understands."""
     if op.kind != "box" or op["latex"] is None:
@@ -301,7 +295,7 @@ def _latex(op: Op) -> str:
 def _hanging_lines(op: Op, written: _Written, sizes: Sequence[Size | None], is_tied: bool) -> tuple[str, ...]:
     """An operator names its parameter in its formula, and other boxes name theirs here."""
     names = [inline.text for inline in written if inline and inline.path and op.kind not in wording.SIGNS]
-    names = [name for name in names if not _is_statistic(name)]
+    names = [name for name in names if not is_statistic(name)]
     if op.kind == "call":  # A layer's name already says whose they are.
         names = [name for name in names if stem(name.split(".")[0]).lower() not in op.name.lower()]
     lines = [legible(", ".join(names), 32), _size_text(sizes) if sizes else ""]
@@ -340,9 +334,10 @@ def _words(item: Item, written: _Written) -> tuple[str, str, Role]:
     name = wording.formula(op, texts[:operands]) if is_formula else op.name
     if op.kind in ("box", "deferred"):
         return name, "" if op.attrs.get("data") is None else str(op["data"]), wording.role_of(op)
-    if op.kind in wording.DROPOUTS or "pool" in op.kind:
+    weight = getattr(written[1].type, "shape", ()) if len(written) > 1 and written[1] else ()
+    if op.kind in wording.DROPOUTS or "pool" in op.kind or (op.kind.startswith("conv") and weight):
         name = "dropout" if op.kind in wording.DROPOUTS else name
-        if settings := wording.settings(op, ()):
+        if settings := wording.settings(op, weight):
             return name, settings, wording.role_of(op)
     is_typed = not any(map(is_generic, item.typing.outputs))
     return name, ", ".join(wording.attributes(op, texts, brief=True, typed=is_typed)), wording.role_of(op)

@@ -14,8 +14,6 @@ Curve = Literal["level", "slope", "fan-out", "fan-in"]
 FAN = 28.0
 _LANE = 9.0
 _TURN = 16.0
-_WIDEST_CUT = 6
-"""A row is not broken where more wires than this would have to be carried to the next."""
 
 
 def curves(grid: Grid) -> dict[Link, Curve]:
@@ -73,7 +71,7 @@ def indents(column: list[Cell]) -> list[float]:
     return [min((longest - cell.body.length) / 2, full - cell.body.full_length) for cell in column]
 
 
-def _breaks(grid: Grid, lengths: list[float], limit: float) -> list[int]:
+def _breaks(grid: Grid, lengths: list[float], limit: float, widest: int) -> list[int]:
     """The columns that start a row: rows of even length, broken where few wires cross."""
     ends = [0.0, *accumulate(lengths)]
     if ends[-1] <= limit:
@@ -82,7 +80,7 @@ def _breaks(grid: Grid, lengths: list[float], limit: float) -> list[int]:
     for index in range(2, len(grid) - 1):
         links = [link for cell in grid[index - 1] for link in cell.outs]
         is_fan = any(link.source.body.fans_out or link.target.body.fans_in for link in links)
-        if len(links) <= _WIDEST_CUT and not is_fan and all(k.target.kind != "stub" for k in links):
+        if len(links) <= widest and not is_fan and all(k.target.kind != "stub" for k in links):
             penalties[index] = 0.3 * len(links)
     penalties[len(grid)] = 0.0
     best = {0: (0.0, 0)}
@@ -166,13 +164,16 @@ def _half_turn(x: float, start: float, end: float, reach: float) -> list[Segment
     ]
 
 
-def route(grid: Grid, limit: float) -> Routes:
-    """Set every cell's `x`, move its `y` into its row, and trace the wires."""
+def route(grid: Grid, limit: float, widest: int = 6) -> Routes:
+    """Set every cell's `x`, move its `y` into its row, and trace the wires.
+
+    A row is not broken where more than `widest` wires would have to be carried to the next.
+    """
     curve = curves(grid)
     lengths = [column_length(column) for column in grid]
     gaps = [gap_after(column, curve) for column in grid]
     lengths[-1] = gaps[-1] = 0.0
-    starts = _breaks(grid, [length + gap for length, gap in zip(lengths, gaps)], limit)
+    starts = _breaks(grid, [length + gap for length, gap in zip(lengths, gaps)], limit, widest)
     lefts = [0.0] * len(grid)
     returns: dict[int, float] = {}
     length = floor = 0.0

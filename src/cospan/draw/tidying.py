@@ -114,7 +114,7 @@ def _runs(sheet: Sheet, group: Group) -> list[list[int]]:
             first = boxes[start]
             fits = [
                 (box.role == "norm" or not box.params)
-                and sheet.wires[box.outputs[0]].type == sheet.wires[first.outputs[0]].type
+                and sheet.wires[box.outputs[0]].type in ("", sheet.wires[first.outputs[0]].type)
                 and not (box.colour or box.latex or box.shape)
                 for box in (boxes[index] for index in chain[1:])
             ]

@@ -45,6 +45,7 @@ def _rescales(sheet: Sheet, wire: int, boxes: Sequence[Box]) -> bool:
     return any(
         len(sizes) == len(own) >= 4
         and sizes[0] == own[0]
+        and sorted(sizes) != sorted(own)
         and all(a not in (b, "1") for a, b in zip(sizes[-2:], own[-2:]))
         for sizes in shapes
     ) or any(part in name.lower() for box in boxes for name in box.aliases for part in _ENLARGING)
@@ -57,15 +58,26 @@ def skips(sheet: Sheet) -> list[Skip]:
         return []
     starts = dict.fromkeys(sheet.inputs, 0) | {w: i + 1 for i, box in enumerate(boxes) for w in box.outputs}
     last = {wire: index for index, box in enumerate(boxes) for wire in box.inputs}
+    first = {wire: index for index, box in reversed(list(enumerate(boxes))) for wire in box.inputs}
+
+    def is_skip(wire: int, start: int, join: int) -> bool:
+        """What it goes past must start from the same place. It may be cropped before it is joined."""
+        siblings = boxes[start - 1].outputs if start else (wire,)
+        is_fork = any(first.get(other, join) < join for other in siblings)
+        ends = [join, *(last[w] for w in boxes[join].outputs if w in last and boxes[join].role == "shape")]
+        return is_fork and wire not in sheet.outputs and any(len({*boxes[i].inputs}) > 1 for i in ends)
+
     spans = [
-        Skip(wire, starts[wire], join)
-        for wire, join in last.items()
-        if wire in starts
-        and len(set(boxes[join].inputs)) > 1
-        and starts[wire] < join
-        and wire not in sheet.outputs
+        Skip(w, starts[w], join) for w, join in last.items() if w in starts and is_skip(w, starts[w], join)
     ]
     nested: list[Skip] = []
+    # Only what is as large as the image can be a skip: a time embedding reaches as far.
+    rank = min(4, max((len(sheet.wires[skip.wire].sizes) for skip in spans), default=0))
+    spans = [
+        s
+        for s in spans
+        if len((wire := sheet.wires[s.wire]).sizes) >= rank or not wire.type or "..." in wire.type
+    ]
     for skip in sorted(spans, key=lambda skip: (skip.start, -skip.join)):
         if nested and not nested[-1].start < skip.start < skip.join < nested[-1].join:
             continue
@@ -79,32 +91,47 @@ def skips(sheet: Sheet) -> list[Skip]:
     return nested
 
 
+def _sides(sheet: Sheet, skip: Skip) -> set[int]:
+    """The wires that do not follow from the image, such as a time embedding."""
+    before = {skip.wire}
+    for box in reversed(sheet.boxes):
+        before.update(box.inputs if before.intersection(box.outputs) else ())
+    images = sorted((w for w in sheet.inputs if w in before), key=lambda w: -len(sheet.wires[w].sizes))
+    trunk = {skip.wire, *images[:1]}
+    for box in sheet.boxes:
+        trunk.update(box.outputs if trunk.intersection(box.inputs) else ())
+    return set(range(len(sheet.wires))) - trunk
+
+
 def _pieces(sheet: Sheet, nested: Sequence[Skip]) -> list[Sheet] | None:
-    """The stretches between the ends of skips. None unless one wire alone leads from each to the next."""
+    """The stretches between the ends of skips. None unless the image alone leads from each to the next.
+
+    Another wire that does is cut, and has a tag with its name at each end.
+    """
+    sides, tags = _sides(sheet, nested[0]), dict[int, str]()
     cuts = [0, *(skip.start for skip in nested), *(skip.join for skip in reversed(nested)), len(sheet.boxes)]
     depth, inputs, pieces = len(nested), sheet.inputs, []
     for place, (start, stop) in enumerate(pairwise(cuts)):
         boxes, outputs = sheet.boxes[start:stop], sheet.outputs
         made = {*inputs, *(wire for box in boxes for wire in box.outputs)}
+        arriving = sorted({wire for box in boxes for wire in box.inputs if wire in tags})
+        boxes = [*(Box(tags[wire], (), (wire,), "value") for wire in arriving), *boxes]
         if place < 2 * depth:
             later = {*sheet.outputs, *(wire for box in sheet.boxes[stop:] for wire in box.inputs)}
             skip = nested[place if place < depth else 2 * depth - 1 - place]
-            onward = (made & later) - {each.wire for each in nested} or made & {skip.wire}
+            for wire in sorted(made & later & sides):
+                tags[wire] = sheet.wires[wire].name or f"#{len(tags) + 1}"
+                boxes.append(Box(tags[wire], (wire,), (), "value"))
+            onward = (made & later) - sides - {each.wire for each in nested} or made & {skip.wire}
             if len(onward) != 1:
                 return None
             outputs = (*onward, *({skip.wire} - onward if place < depth else ()))
-        if not made.issuperset([*outputs, *(wire for box in boxes for wire in box.inputs)]):
+        if not made.union(arriving).issuperset([*outputs, *(wire for box in boxes for wire in box.inputs)]):
             return None
         pieces.append(compacted(Sheet(sheet.wires, boxes, inputs, outputs)))
         inputs = outputs[:1]
         if depth <= place < 2 * depth:
-            inputs = tuple(
-                wire for wire in dict.fromkeys(sheet.boxes[stop].inputs) if wire in (skip.wire, outputs[0])
-            )
-            if len(inputs) != 2:
-                return None
-            if inputs[0] != skip.wire:  # The skip comes from the left.
-                inputs = inputs[::-1]
+            inputs = skip.wire, outputs[0]
     return pieces
 
 

@@ -97,7 +97,7 @@ def as_written(root: Term[Op], types: Sequence[Type], params: Mapping[str, Any] 
     inputs = writer.strands([type if wording.type_text(type) else UNKNOWN for type in known])
     outputs: list[int] = []
     # Each part reads a stretch of one list of strands and extends another, and fills the columns given to it.
-    pending = [(root, inputs, 0, outputs, range(widths[id(root)] or 3))]
+    pending = [(root, inputs, 0, outputs, range(max(widths[id(root)] + 1, 3)))]
     while pending:
         term, source, start, sink, columns = pending.pop()
         if term.parts is None:

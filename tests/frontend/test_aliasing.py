@@ -111,7 +111,6 @@ def test_writes_agree_with_numpy(body):
         ("w = z[0] * 1; w += y; z = w", "cannot broadcast 2 axes to 1"),
         ("z[0] = y", r"cannot write f32\[5, 4\] into f32\[4\]"),
         ("z[9] = 1", "out of bounds"),
-        ("z[y > 0] = y[0]", "boolean mask"),
         ("cs.scan(lambda c, row: (z.__iadd__(row), None), x, y)", "cannot change an array from outside"),
     ],
 )

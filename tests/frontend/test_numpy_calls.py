@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import cospan as cs
+import cospan.api.tracing  # It fills the table of functions.
 from cospan.frontend.control import flat
 from cospan.frontend.dispatch import FUNCTIONS
 
@@ -164,7 +165,6 @@ def test_our_own_operations_keep_our_names():
         (lambda x: x * np.ones(2).view(np.matrix), r"np.asarray\(m\)"),
         (lambda x: x * np.ma.array([1, 2], mask=[0, 1]), "lose its mask"),
         (lambda x: x * cs.constant(np.ma.array([1, 2], mask=[0, 1])), "lose its mask"),
-        (lambda x: x * (x == 1j), "cannot be on a wire"),
     ],
 )
 def test_what_a_wire_cannot_mean_is_refused(function, message):

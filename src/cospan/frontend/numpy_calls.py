@@ -32,14 +32,15 @@ _VIEWS = _names(
     "flip flipud fliplr rot90 atleast_1d atleast_2d atleast_3d split array_split hsplit vsplit unstack"
 )
 _READ_ONLY_VIEWS = _names("broadcast_to diagonal linalg.diagonal lib.stride_tricks.sliding_window_view")
-_CONVERSIONS = _names("array asarray asanyarray ascontiguousarray astype")
+_CONVERSIONS = _names("array asarray asanyarray ascontiguousarray astype from_dlpack")
+_TRANSFORMS = _names("fft.fft2 fft.ifft2 fft.fftn fft.ifftn")
 _ROUNDS_INTEGERS_TO_THEMSELVES = np.round(_probe := np.arange(1)) is _probe  # Before NumPy 2.4.
 
 _IN_C_ORDER = _names("zeros ones empty full arange eye identity tri flatten ravel ascontiguousarray")
 _NEVER_SCALARS = _names(
     "zeros ones empty full zeros_like ones_like empty_like full_like constant array asarray asanyarray copy "
     "where select broadcast_to broadcast_arrays expand_dims tensordot linalg.tensordot tile roll pad isin "
-    "block cov diff unique unique_all unique_inverse lib.stride_tricks.sliding_window_view"
+    "from_dlpack block cov diff unique unique_all unique_inverse lib.stride_tricks.sliding_window_view"
 )
 _KEEP_SCALARS = _names("astype transpose permute_dims moveaxis real imag view reshape squeeze")
 """These give a scalar for a scalar, and an array for an array."""
@@ -86,7 +87,8 @@ def call(function: NumpyFunction, name: str, args: tuple[Any, ...], options: dic
         if isinstance(part, Wire):
             given = sources[port] if port < len(sources) else None
             array = given if isinstance(given, Wire) else None
-            part.zero_d = _zero_d(name, array)
+            is_list = isinstance(given, list | tuple) and name in _KEEP_SCALARS
+            part.zero_d = "array" if is_list else _zero_d(name, array)
             if array is not None:
                 _note_sharing(name, options, part, array, again(port, place))
             elif type(given) is np.ndarray and _would_share(name, options, given):
@@ -157,7 +159,7 @@ def _port(name: str, sources: list[Any], place: int) -> int:
 
 
 def _zero_d(name: str, array: Wire | None) -> aliasing.ZeroD:
-    if name in _NEVER_SCALARS:
+    if name in _NEVER_SCALARS or name in _TRANSFORMS:
         return "array"
     if name not in _KEEP_SCALARS or array is None or array.static:
         return "scalar"
@@ -238,6 +240,9 @@ def _does_nothing(name: str, options: Mapping[str, Any], array: Wire) -> bool:
         return dtype is None or bool(dtype.is_integer or dtype.is_unknown)
     if name in ("diff", "matrix_power", "linalg.matrix_power"):
         return type(n := attribute(options.get("n"))) is int and n == (name != "diff")
+    if name in _TRANSFORMS:
+        chosen = next((options[key] for key in ("axes", "s") if options.get(key) is not None), None)
+        return getattr(array.type, "shape", None) == () if chosen is None else not len(chosen)
     return name == "real"
 
 

@@ -94,7 +94,7 @@ def _as_written_or_rewritten(
     if not (may_hide_errors or asks_types or has_loops(function)):
         try:
             return run(function)
-        except (CospanError, TypeError, ValueError, IndexError) as error:
+        except (CospanError, TypeError, ValueError, IndexError, AttributeError) as error:
             if isinstance(error, Mismatch):
                 raise
             failure = error

@@ -99,6 +99,9 @@ class Generator:
             types.append(as_dtype(dtype)[tuple(declared.get(size, size) for size in shape)])
         inputs = list(scope.variables)
         scope.grow(length or random.randint(2, 12))
+        if self.seed % 100 == 99 and not self.smooth and {"u8", "f32"} <= set(self.allowed):
+            moves.dequantize(scope)  # No other move makes the blocks that it needs.
+            scope.grow(2)
         calls = zip(*([laid_out(self.numbers, value) for value in x.values] for x in inputs))
         outputs = tuple(x.name for x in scope.results())
         return RandomProgram(

@@ -196,6 +196,13 @@ def multiply_high(scope):
     return scope.assign(f"emit('multiply_high', np.multiply({x}, {0x9E3779B97F4A7C15}), {_like(scope, x)})")
 
 
+def dequantize(scope):
+    blocks = scope.generator.numbers.integers(0, 256, (3, 2, 34), "u1")
+    blocks[..., :2] = scope.generator.numbers.normal(size=(3, 2, 1)).astype("f2").view("u1")
+    packed = scope.array(DTYPES["u8"], (3, 68), blocks.reshape(3, 68))
+    return scope.assign(f"emit('dequantize', {packed}, format='q8_0')")
+
+
 def fresh(scope):
     return scope.array(DTYPES[_dtype(scope)], scope.generator.shape(scope.generator.sizes))
 

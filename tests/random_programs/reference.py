@@ -104,7 +104,15 @@ def _each(function, dtype, *arrays):
     return np.array(values, dtype).reshape(parts[0].shape)
 
 
+def _dequantize(packed, format):
+    """A block is an f16 scale and 32 signed bytes."""
+    assert format == "q8_0"
+    blocks = np.ascontiguousarray(packed).view([("scale", "f2", (1,)), ("steps", "i1", (32,))])
+    return (blocks["scale"].astype("f4") * blocks["steps"]).reshape(*packed.shape[:-1], -1)
+
+
 _OWN = {
+    "dequantize": _dequantize,
     "astype": _astype,
     "bitcast": _bitcast,
     "gather": _gather,

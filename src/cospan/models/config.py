@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar, cast, overload
 
 from cospan import CospanError, FormatError
+
+T = TypeVar("T")
+D = TypeVar("D")
 
 _NEEDED: Any = object()
 
@@ -53,7 +56,11 @@ class Config:
         self._seen.add(name)
         return self.options.get(name, self._assumed.get(name))
 
-    def get(self, name: str, kind: type, default: Any = _NEEDED) -> Any:
+    @overload
+    def get(self, name: str, kind: type[T]) -> T: ...
+    @overload
+    def get(self, name: str, kind: type[T], default: D) -> T | D: ...
+    def get(self, name: str, kind: type, default: object = _NEEDED) -> object:
         """An option. A count must be positive, and null means the default."""
         value = self._value(name)
         if value is None:
@@ -81,7 +88,7 @@ class Config:
         entries = (Config({name: "null" if value is None else value}, self.source) for value in values)
         return [e.get(name, kind) if isinstance(kind, type) else e.choose(name, *kind) for e in entries]
 
-    def choose(self, name: str, *implemented: Any) -> Any:
+    def choose(self, name: str, *implemented: T) -> T:
         """An option of which only some values are implemented. The first is its default."""
         value = self._value(name)
         if value is not None and value not in implemented:
@@ -89,7 +96,7 @@ class Config:
             raise CospanError(
                 f"{name}={value!r:.80} in {self.source} is not implemented; cospan has {choices}"
             )
-        return implemented[0] if value is None else value
+        return implemented[0] if value is None else cast(T, value)
 
     def refuse_the_rest(self, harmless: str = "") -> None:
         """`harmless` names the architecture's options that change nothing at inference."""

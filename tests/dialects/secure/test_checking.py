@@ -110,6 +110,11 @@ def test_a_logistic_function_written_by_hand_does_not_overflow():
     np.testing.assert_allclose(protected(logistic)(x), logistic(x), atol=1e-3)
 
 
+def test_the_tails_of_a_sigmoid_are_exact():
+    x = np.repeat([-100.0, -30, 30, 100], 250)
+    np.testing.assert_array_equal(protected(lambda x: cs.sigmoid(x))(x), x > 0)
+
+
 def test_small_public_factors_may_fill_the_range():
     x = np.full(64, 4e6)
     assert protected(lambda x: x @ np.full(64, 1 / 65), dtype=TIGHT)(x) == pytest.approx(x.sum() / 65, 1e-4)

@@ -54,7 +54,8 @@ class Flow:
         values: list[Any] = [None] * program.wire_count
         outputs = evaluate(program, self, inputs, values)
         for wire, name in program.names.items():
-            values[wire].name = name
+            if values[wire] is not None:  # A named wire may be dead.
+                values[wire].name = name
         return outputs
 
     def apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:

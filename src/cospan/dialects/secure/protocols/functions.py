@@ -26,8 +26,8 @@ def working_bits(dtype: Fixed) -> int:
     return min(dtype.fractional + _GUARD_BITS, dtype.bits // 2 - 4)
 
 
-def _series(name: str, t: Number, dtype: Fixed) -> Number:
-    return approximate(name, t.at(working_bits(dtype)), dtype.fractional + 4)
+def _series(name: str, t: Number, dtype: Fixed, first: int | None = None) -> Number:
+    return approximate(name, t.at(working_bits(dtype)), dtype.fractional + 4, first)
 
 
 def _power_of_root_two(exponent: int) -> Fraction:
@@ -141,8 +141,8 @@ def _exp_of_negative(x: Number, dtype: Fixed) -> Number:
 def sigmoid(x: Number, dtype: Fixed) -> Number:
     negative = bits.is_negative(x.secret, dtype.magnitude_bits)
     small = _exp_of_negative(-x.negated_if(negative), dtype)
-    # With t = 2e - 1, 1 / (1 + e) is 2 / (t + 3).
-    upper = _series("half reciprocal", small.doubled() - 1, dtype).at(working_bits(dtype))
+    # With t = 2e - 1, 1 / (1 + e) is 2 / (t + 3). The tails are exact, since large values get gated by them.
+    upper = _series("half reciprocal", small.doubled() - 1, dtype, first=1).at(working_bits(dtype))
     return (upper - 0.5).negated_if(negative) + 0.5
 
 

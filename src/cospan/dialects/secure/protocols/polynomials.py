@@ -68,8 +68,17 @@ def series(name: str, precision: int) -> tuple[Fraction, ...]:
     return tuple(c if abs(c) > Fraction(1, 2**80) else Fraction(0) for c in found)
 
 
-def approximate(name: str, t: Number, precision: int) -> Number:
-    """A function of t in [-1, 1], with twice t's fractional bits. Rounds grow as the log of the degree."""
+def _pinned(coefficients: Sequence[Fraction], first: int, working: int) -> list[Fraction]:
+    """The series in `working` fractional bits, moved so that it is exactly `first` at -1."""
+    rest = [Fraction(round(c * 2**working), 2**working) for c in coefficients[1:]]
+    return [first + sum(rest[::2], Fraction(0)) - sum(rest[1::2]), *rest]
+
+
+def approximate(name: str, t: Number, precision: int, first: int | None = None) -> Number:
+    """A function of t in [-1, 1], with twice t's fractional bits. Rounds grow as the log of the degree.
+
+    `first` is its value at -1, if that must come out exactly.
+    """
     working = t.fraction
 
     @cache
@@ -98,6 +107,7 @@ def approximate(name: str, t: Number, precision: int) -> Number:
         )
         return leading + total(lower)
 
-    result = total(series(name, min(precision, working)))
+    terms = series(name, min(precision, working))
+    result = total(terms if first is None else _pinned(terms, first, working))
     assert isinstance(result, Number)
     return result

@@ -49,6 +49,15 @@ def in_branches(x, a, i):
     return (x * i)[x > 0], i
 
 
+def shrinking(x, a, i):
+    while True:
+        keep = abs(x - x.sum() / (x.size + 1)) < 0.8 * np.sqrt((x * x).sum() / (x.size + 1)) + 0.2
+        rows = a[keep]
+        if keep.all():
+            return x * i, rows
+        x, a, i = x[keep], rows, i[keep]
+
+
 CASES = {
     "mask": lambda x, a, i: x[x > 0],
     "reduced": lambda x, a, i: (x[x > 0] ** 2).sum() + x[x < 0].size,
@@ -92,6 +101,7 @@ CASES = {
     "histogram2d": lambda x, a, i: np.histogram2d(x, i, [3, [0, 2, 3]], weights=x),
     "cond": lambda x, a, i: cs.cond(x.sum() > 0, lambda: (x[x > 0], a[x > 0]), lambda: (x[1:], a[1:])),
     "branches": in_branches,
+    "shrinking": shrinking,
     "view": through_a_view,
     "loops": in_loops,
 }

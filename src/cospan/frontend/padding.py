@@ -1,4 +1,4 @@
-"""Selections that leave a branch. Each side pads its own to a common limit, and gives its size beside it."""
+"""Selections that leave a branch or a loop's round: each is padded to a limit, with its size beside it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +20,26 @@ def _shape(value: object) -> tuple[Size, ...] | None:
     return value.type.shape if isinstance(value, Wire) and type(value.type) is TensorType else None
 
 
+def limits_of(dims: Sequence[Dim]) -> dict[str, Size]:
+    """For those of some fresh dims that have a limit: one that names as few of them as it can."""
+    limits: dict[str, Size] = {}
+    for dim in dims:
+        if (limit := limit_of(dim)) is not None:
+            limits[str(dim)] = maximum(largest(limit, limits), 0)
+    return limits
+
+
+def length_of(x: Any, axis: int) -> Wire:
+    return emit("cast", emit("size_of", x, axis=axis), dtype=i64)
+
+
+def padded_to(value: Any, axis: int, limit: Size) -> Wire:
+    x = lift(value)
+    whole = (*x.type.shape[:axis], limit, *x.type.shape[axis + 1 :])
+    zeros = emit("broadcast_to", emit("cast", 0, dtype=x.type.dtype), shape=whole)
+    return emit("update_slice", zeros, x, np.int64(0), axis=axis)
+
+
 class Padding:
     """For the values that two branches give. A side that is no tensor has no value there, and so no size."""
 
@@ -33,10 +53,7 @@ class Padding:
         """`outer` are the fresh dims from before the branch. `read` gives what a value holds on a side."""
         self._sides, self._fresh, self._read = sides, sides[0].checker.fresh, read
         self._own = [dim for dim in self._fresh if dim not in outer]
-        self._limits: dict[str, Size] = {}
-        for dim in self._own:
-            if (limit := limit_of(dim)) is not None:
-                self._limits[str(dim)] = maximum(largest(limit, self._limits), 0)
+        self._limits = limits_of(self._own)
         self._counts: dict[tuple[Size, Size], tuple[Size, Pair]] = {}
         self._axes: list[dict[int, tuple[Size, Size]]] = []
         padded = list(map(self._padded, pairs)) if self._fresh else list(pairs)
@@ -58,13 +75,11 @@ class Padding:
             counts = []
             for side, tracer in enumerate(self._sides):
                 with tracer.open():
-                    if (shape := _shape(x := values[side])) is None:
+                    if _shape(x := values[side]) is None:
                         counts.append(lift(np.int64(0)))
                         continue
-                    counts.append(emit("cast", emit("size_of", x, axis=axis), dtype=i64))
-                    whole = (*shape[:axis], limit, *shape[axis + 1 :])
-                    zeros = emit("broadcast_to", emit("cast", 0, dtype=lift(x).type.dtype), shape=whole)
-                    values[side] = emit("update_slice", zeros, x, np.int64(0), axis=axis)
+                    counts.append(length_of(x, axis))
+                    values[side] = padded_to(x, axis, limit)
             self._counts.setdefault((a, b), (limit, (counts[0], counts[1])))
             axes[axis] = a, b
         return (values[0], values[1]) if axes else pair

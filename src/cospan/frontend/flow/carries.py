@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from cospan.frontend import aliasing, control
 from cospan.frontend.aliasing import Memory
 from cospan.frontend.flow.blocks import Surroundings, sharers, stand_in
+from cospan.frontend.flow.extents import Extents
 from cospan.frontend.flow.lists import GROWS, Rows
 from cospan.frontend.flow.state import UNDEFINED, Place
 from cospan.frontend.flow.values import (
@@ -26,7 +27,7 @@ from cospan.frontend.flow.values import (
     type_of,
     unsettled,
 )
-from cospan.frontend.wire import Tracer, Wire, emit, lift
+from cospan.frontend.wire import Tracer, Wire, current, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.type_rules import as_tensor
@@ -67,6 +68,7 @@ class Body:
         self._around, self._step, self._exact = around, step, exact
         self._patterns: dict[Place, Any] = {}
         self._carries: list[_Carry] = []
+        self._extents = Extents()
         self._has_checks = self._drops = self._loses_track = False
         for place in around.live:
             if is_leaf(value := place.get()) and not is_array(value):
@@ -75,7 +77,11 @@ class Body:
         while not around.retrying(self._trace):
             pass
         self.captured = [outer for outer, _ in self._outcome.tracer.captured.values()]
-        self.starts = [conformed(carry.first, carry.type) for carry in self._carries]
+        for carry in (carry for carry in self._tagged if carry in self._extents):
+            raise TraceError(
+                f"this loop shortens {carry.place.key!r}, and writes into it: keep a mask instead"
+            )
+        self.starts = self._held({carry: carry.first for carry in self._carries})
         self.starts += [lift(array).detached() for array in around.held]
         self.starts += [lift(np.int64(tag)) for tag in range(len(self._tagged))]
         self.starts += [lift(carry.first).detached() for carry in self._tagged if self._drops]
@@ -84,6 +90,11 @@ class Body:
     @property
     def _tagged(self) -> list[_Carry]:
         return [carry for carry in self._carries if carry.is_written and isinstance(carry.first, Wire)]
+
+    def _held(self, values: dict[Hashable, Any]) -> list[Wire]:
+        """The values of all the carries as the loop holds them, and then the lengths of those that vary."""
+        padded, lengths = self._extents.padded(values)
+        return [*(conformed(value, carry.type) for value, carry in zip(padded, self._carries)), *lengths]
 
     def position(self, place: Place) -> int:
         return [carry.place for carry in self._carries].index(place)
@@ -100,6 +111,7 @@ class Body:
         around, carries, tagged = self._around, list(self._carries), self._tagged
         groups = (
             [carry.type for carry in carries],
+            [i64[()]] * len(self._extents.all),
             [array.type for array in around.held],
             [i64[()]] * len(tagged),
             [carry.type for carry in tagged if self._drops],
@@ -107,7 +119,9 @@ class Body:
         )
         tracer = Tracer([type for group in groups for type in group], parent=around.outer)
         inputs = iter(tracer.inputs)
-        values, contents, tags, shadows, passed = ([next(inputs) for _ in group] for group in groups)
+        values, sizes, contents, tags, shadows, passed = ([next(inputs) for _ in group] for group in groups)
+        with tracer.open():
+            values = self._extents.cut(dict(zip(carries, values)), sizes)
         for carry, value in zip(carries, values):
             carry.before = value.detached()
             stand_in(carry.before, [carry.first], sharers(carry.first))
@@ -133,7 +147,7 @@ class Body:
                     return False
                 is_settled = self._settle(around.changes(grown), carries)
                 items = self._items(lengths)
-                outputs = [conformed(carry.after, carry.type) for carry in carries] if is_settled else []
+                outputs = self._held({carry: carry.after for carry in carries}) if is_settled else []
         finally:
             for memory in own:
                 for rival in memory.rivals:
@@ -199,7 +213,15 @@ class Body:
             count, is_settled = len(self._carries), False
             self._carry(place, changes[place], before[place])
             for carry, (_, after) in zip(self._carries[count:], paired(place, before[place], changes[place])):
+                carry.after = after
                 carry.type = carry.type if after is UNDEFINED else self._widened(carry, type_of(after))
+        if current().checker.fresh:
+            carried = (c for c in self._carries if c.after is not UNDEFINED)
+            is_settled &= self._extents.settle(
+                {c: (None if c.first is UNDEFINED else type_of(c.first), type_of(c.after)) for c in carried}
+            )
+            for carry in self._carries:
+                carry.type = self._extents.roomy(carry, carry.type)
         return is_settled
 
     def _widened(self, carry: _Carry, after: Type) -> Type:
@@ -268,7 +290,8 @@ class Body:
             self._tagged,
             iter(results[: len(self.starts)]),
         )
-        values = [next(rest) for _ in carries]
+        padded: dict[Hashable, Wire] = {carry: next(rest) for carry in carries}
+        values = self._extents.cut(padded, [next(rest) for _ in self._extents.all])
         for array, writes in zip(around.held, self._outcome.writes):
             content = next(rest)
             aliasing.overwrite(array, content) if writes else None

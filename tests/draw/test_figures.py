@@ -102,6 +102,12 @@ def test_mathematics_is_typeset_and_a_name_stays_text():
     assert r"$\mine$" in box.draw(latex={"f": r"\mine"}).render("tikz").decode()
 
 
+@pytest.mark.parametrize("latex", [r"\mine", r"\text{\mine x}"])
+def test_a_box_passes_no_unknown_command_to_tikz(latex):
+    with pytest.raises(cs.CospanError, match="latex="):
+        cs.Box("f", 1, 1, latex=latex).draw().render("tikz")
+
+
 def test_a_character_that_dejavu_lacks_comes_from_an_installed_font():
     rare = next((c for c in "𝓐⟅中" if glyphs.family_with(c) not in (None, "DejaVu Sans")), None)
     if rare is None:

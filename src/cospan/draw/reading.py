@@ -1,5 +1,6 @@
 """Read a checked graph as a sheet. The inside of a box is read only when someone opens it."""
 
+import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -29,6 +30,7 @@ from cospan.graph.hypergraph import Step
 from cospan.ir.adjoints import is_adjoint
 from cospan.ir.op import Macro, Op, Operand, distinct_ops, flat
 from cospan.ir.structure import BODIES, is_scope, joined_path
+from cospan.support.errors import CospanError
 from cospan.types.dims import Size, product
 from cospan.types.fixed import Fixed
 from cospan.types.patterns import is_generic
@@ -289,6 +291,8 @@ def _latex(op: Op) -> str:
     from cospan.draw.glyphs import typeset
 
     typeset(latex := checked_latex(op["latex"]))
+    if re.search(r"\\text\s*\{[^}]*\\", latex):  # The typesetter does not look in there.
+        raise CospanError(f"the latex= of the box {op.name!r} has a command inside \\text")
     return rf"{{{latex}}}^\dagger" if is_adjoint(op) else latex
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cospan as cs
+import cospan.api.declarations  # It fills the registry.
 from cospan import f16, f32, f64, i32, i64
 from cospan.frontend.promotion import MIXED_PORTS
 from cospan.ir.op import Macro, registry

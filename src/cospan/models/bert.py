@@ -173,7 +173,7 @@ def from_config(config: Config) -> Sizes:
         segments=0 if distilled else config.get("type_vocab_size", int, 2),
         activation=config.choose("activation" if distilled else "hidden_act", "gelu", *others),
         eps=1e-12 if distilled else config.get("layer_norm_eps", float, 1e-12),
-        family="roberta" if is_roberta else kind,
+        family="roberta" if is_roberta else "distilbert" if distilled else "bert",
         padding=config.index("pad_token_id", 1) if is_roberta else None,
     )
     if sizes.width % sizes.heads:

@@ -121,7 +121,7 @@ class Tokenizer:
     def _class(self) -> TokenizerClass:
         config = self._checkpoint.config
         named = self.settings.get("tokenizer_class", str, config.get("tokenizer_class", str, None))
-        kind = config.get("model_type", str, None)
+        kind = config.get("model_type", str, "")
         named = None if kind in ALWAYS_USUAL else named
         name = (named or USUAL.get(kind, "TokenizersBackend")).removesuffix("Fast")
         if name not in CLASSES:

@@ -194,7 +194,7 @@ class _Projection:
         held = [self.party in inner.circuit.holders[wire] for wire in inner.program.inputs]
         inputs = [self.values[wire] for wire in node.inputs[:start]]
         inputs += [self.token, *(self.values[wire] for wire, own in zip(node.inputs[start:], held) if own)]
-        attrs = {}
+        attrs: dict[str, object] = {}
         if kind != "cond":
             carries = node.op["carries"]
             attrs["carries"] = 1 + sum(held[:carries])

@@ -128,8 +128,6 @@ def recoloured(figure: Figure, theme: Callable[[str], str]) -> Figure:
     marks = [
         mark._replace(colour=theme(mark.colour))
         if isinstance(mark, Text)
-        else mark._replace(fill=theme(mark.fill), stroke=mark.stroke and theme(mark.stroke))
-        if isinstance(mark, Circle)
         else mark._replace(fill=mark.fill and theme(mark.fill), stroke=mark.stroke and theme(mark.stroke))
         for mark in figure.marks
     ]

@@ -166,7 +166,7 @@ def test_a_model_prints_as_a_tree_with_equal_blocks_folded():
         "|  |- linear_0: Linear(in_features=4, out_features=4)",
         "|  |- relu",
         "|  `- add",
-        "|- dropout_0: Dropout(rate=0.1)",
+        "|- dropout_0: Dropout(p=0.1)",
         "`- head: Linear(in_features=4, out_features=2, bias=False)",
     ]
     folded, whole = (str(model.summary(cs.f32[1, 4], depth=1, fold=fold)) for fold in (True, False))

@@ -40,6 +40,21 @@ def test_both_diagrams_check_compile_draw_and_save(tmp_path):
     assert not np.array_equal(net.training()(x, 6, params, params=params)[0], wanted)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Dropout(p=0.5),
+        nn.BatchNorm1d(4, dtype=f64),
+        cs.trace(lambda x: cs.attention(x, x, x, dropout=0.5)),
+    ],
+)
+def test_optimising_keeps_each_use_of_what_trains(layer):
+    twice, x = cs.trace(lambda x: layer(x) - layer(x), f64[6, 4]), rng.normal(size=(6, 4))
+    params = twice.init()
+    got, wanted = (each.training()(x, 1, params, params=params) for each in (cs.optimize(twice), twice))
+    np.testing.assert_equal(got, wanted)
+
+
 def in_scan(layer):
     return lambda x: cs.scan(lambda carry, row: (carry, layer(row)), None, x)[1]
 

@@ -84,10 +84,10 @@ class CausalAttention(Attention):
 
 
 class Dropout(Layer):
-    """In training, zeroes each element with probability `rate`, and scales up the others."""
+    """In training, zeroes each element with probability `p`, and scales up the others."""
 
-    def __init__(self, rate: float = 0.5, *, name: str | None = None) -> None:
-        super().__init__(body_of(lambda x: emit("dropout_in_training", x, rate=probability(rate))), name)
+    def __init__(self, p: float = 0.5, *, name: str | None = None) -> None:
+        super().__init__(body_of(lambda x: emit("dropout_in_training", x, rate=probability(p))), name)
 
 
 class Flatten(Plain):

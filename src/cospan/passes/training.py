@@ -32,7 +32,7 @@ Source = tuple[str, Type] | None
 """The full path and the type of the parameter that is on a wire, if one is."""
 
 
-def _trains(op: Op) -> bool:
+def trains(op: Op) -> bool:
     """A box that is given parameters of its own is another model, such as a teacher, and evaluates."""
     if op.kind == "dropout_in_training":
         return bool(op["rate"])
@@ -46,7 +46,7 @@ def _trains(op: Op) -> bool:
 @memoized
 def may_train(graph: Graph[Op]) -> bool:
     """Whether it may do in training what it does not when it evaluates."""
-    return any(map(_trains, distinct_ops(graph)))
+    return any(map(trains, distinct_ops(graph)))
 
 
 class _Threading(GraphBuilder):
@@ -102,7 +102,7 @@ class _Threading(GraphBuilder):
             (wire,) = self.add(op, args)
             self.sources[wire] = joined_path(self.prefix, op["path"]).removeprefix("/"), op["type"] or UNKNOWN
             return [wire]
-        if not _trains(op):
+        if not trains(op):
             return self.add(op, args)
         if op.kind == "dropout_in_training":
             return self.emit("indexed_dropout", args[0], self.draw(), rate=op["rate"])

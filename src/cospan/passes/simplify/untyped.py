@@ -19,6 +19,7 @@ from cospan.ops import BUILT_IN
 from cospan.passes.rewriting.nested import keep_names
 from cospan.passes.simplify.simplifier import FOLD, GROWN, SHARE
 from cospan.passes.simplify.stats import RewriteStats
+from cospan.passes.training import trains
 from cospan.support.errors import CheckError
 from cospan.types.tensors import TensorType
 
@@ -79,6 +80,9 @@ class _Pass:
         )
 
     def add(self, box: Step[Op]) -> None:
+        if trains(box.label):  # Each use draws a mask of its own, or updates its statistics again.
+            self.boxes.append(box)
+            return
         while (found := self.simpler(box)) and found[0] not in self.skip:
             rule, simpler = found
             self.blame.update(dict.fromkeys(box.inputs, rule))

@@ -191,3 +191,9 @@ def test_what_cannot_be_packed_is_refused():
             cs.quantize(model, {"linear_0.weight": np.full((2, 32), value, "f4")}, "q8_0")
     with pytest.raises(cs.CheckError, match="34-byte blocks"):
         cs.dequantize(np.zeros((2, 35), "u1"), format="q8_0")
+
+
+def test_adapters_stay_floats():
+    model = nn.lora(nn.Linear(32, 32, name="fc"), "fc", rank=32)
+    _, packed = cs.quantize(model, model.init())
+    assert [path for path, array in packed.items() if array.dtype == np.uint8] == ["fc.weight"]

@@ -18,6 +18,8 @@ from cospan.types.blocks import FORMATS, BlockFormat, block_format
 from cospan.types.tensors import DType, as_dtype
 
 _FOR_OTHER_ROWS = {"q4_k": "q5_0", "q5_k": "q8_0", "q6_k": "q8_0"}
+_ADAPTERS = ("lora_A.weight", "lora_B.weight")
+"""They stay floats, so that they still train."""
 
 
 def quantize(
@@ -50,7 +52,8 @@ def packed_matrices(
     with progress_bar("Quantising", len(found)) as bar:
         for path, load in found.items():
             array = np.asarray(params[path])
-            if own := _format_for(array, wanted):
+            is_weight = not load.attrs.get("buffer") and not path.endswith(_ADAPTERS)
+            if is_weight and (own := _format_for(array, wanted)):
                 blocks[path] = frozen([packed(path, array, own)])[0]
                 release_pages(array)
                 declared = getattr(load["type"], "dtype", None)

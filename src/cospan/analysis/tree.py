@@ -10,7 +10,7 @@ from cospan.check.naming import contains, name_layers
 from cospan.check.parameters import loads
 from cospan.frontend.building import DESCRIPTIONS, LITERALS
 from cospan.graph.hypergraph import Graph
-from cospan.ir.op import Op
+from cospan.ir.op import Op, Operand, flat
 from cospan.ir.structure import is_scope
 from cospan.support.reprs import runs
 
@@ -62,7 +62,8 @@ class _Reader:
         inside = [(body, named[name]) for name, body in op.graphs.items() if contains(body, is_block)]
         children = tuple(node for pair in inside for node in self.nodes(*pair, bool(text)))
         if not is_block(op):
-            return [_Node("", op.name if op.graphs else repr(op), children)]
+            is_wired = any(isinstance(part, Operand) for part in flat(tuple(op.attrs.values())))
+            return [_Node("", op.name if op.graphs or is_wired else repr(op), children)]
         if not text and not children:
             shapes = ", ".join(
                 f"{path}: {load['type'] or '?'}" for path, load in loads(named["body"]).items()

@@ -295,8 +295,12 @@ class Diagram:
     def __call__(self, x: object, y: Like, /, *args: object, params: Params = None) -> Like: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, *args: object, params: Params = None) -> Result: ...
-    def __call__(self, *args: Any, params: Params = None) -> object:
+    def __call__(self, /, *args: Any, params: Params = None, **inputs: object) -> object:
         """Runs the diagram on arrays, or adds it to the trace that the arguments are wires of."""
+        if inputs:
+            from cospan.api.keywords import in_order
+
+            args = in_order(self.graph, args, inputs)
         if has_wires(args) or has_wires(params) or self._belongs_in_trace(args, params):
             graph = self.graph if params is None else self.open_params().graph
             results = inline(graph, args if params is None else (params, *args))

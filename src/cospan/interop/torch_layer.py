@@ -8,6 +8,7 @@ import numpy as np
 
 import cospan.pipeline as pipeline
 from cospan.api.diagram import Diagram
+from cospan.api.keywords import in_order
 from cospan.backends.array_api.finding import family_of, has_foreign, library_of, torch_library
 from cospan.backends.array_api.torch_compiler import Staged
 from cospan.backends.array_api.torch_library import torch
@@ -16,7 +17,6 @@ from cospan.check.check import check, has_deferred
 from cospan.check.naming import contains, name_layers
 from cospan.check.parameters import spare_of
 from cospan.check.statistics import running_statistics
-from cospan.interop.keywords import in_order
 from cospan.ir.op import Op
 from cospan.passes.training import may_train
 from cospan.support.errors import CheckError

@@ -6,12 +6,15 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cospan import CheckError, Diagram, Dim, RecordType, Signature, TensorType, Wire, i64
+from cospan.api.keywords import input_names
 from cospan.frontend.tracing import trace_graph
+from cospan.library.basics import broadcast, cast, shape_of
 from cospan.types.dims import same, substitute
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import has_rank
 
 _ENDLESS = 1 << 40
+_MASKS = {"attention_mask": "input_ids", "decoder_attention_mask": "decoder_input_ids"}
 
 
 class Boundary(NamedTuple):
@@ -21,6 +24,25 @@ class Boundary(NamedTuple):
     logits: Diagram
     """The diagram with no other results."""
     vocabulary: int
+
+
+def without_masks(diagram: Diagram) -> Diagram:
+    """A model of transformers may also take masks for padding. A text has none, so they are all ones."""
+    names = input_names(diagram.graph)
+    masks = {mask: ids for mask, ids in _MASKS.items() if mask in names and ids in names}
+    if not masks:
+        return diagram
+    types = dict(zip(names, diagram.check().inputs))
+    kept = [name for name in names if name not in masks]
+
+    def unpadded(*wires: Wire) -> list[Wire]:
+        given = dict(zip(kept, wires))
+        for mask, ids in masks.items():
+            given[mask] = broadcast(cast(1, getattr(types[mask], "dtype", i64)), shape_of(given[ids]))
+        return [given[name] for name in names]
+
+    declared = [types[name] for name in kept]
+    return (Diagram(trace_graph(unpadded, declared, definition=True)) >> diagram).typed(*declared)
 
 
 def boundary_of(diagram: Diagram, params: Mapping[str, object], context: int | None) -> Boundary:

@@ -16,7 +16,7 @@ from cospan import CheckError, CospanError, Diagram, Dim
 from cospan.api.compiling import checksum
 from cospan.check.arguments import as_array
 from cospan.check.parameters import flatten
-from cospan.models.boundary import boundary_of
+from cospan.models.boundary import boundary_of, without_masks
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.codec import Codec, Foreign, Messages, StoredCodec, as_codec
 from cospan.models.config import Config
@@ -130,6 +130,7 @@ class LanguageModel:
     def _bind(self, diagram: Diagram, params: Mapping[str, object]) -> None:
         if not isinstance(diagram, Diagram):
             raise CheckError(f"a language model needs a diagram, not {diagram!r:.80}")
+        diagram = without_masks(diagram)
         if diagram.inputs != 1 + (self._start is not None):
             takes = "token ids alone" if self._start is None else "the ids of its source and of its text"
             raise CheckError(

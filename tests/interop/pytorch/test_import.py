@@ -235,6 +235,57 @@ def test_a_file_keeps_its_guards(tmp_path):
         diagram(floats(4))
 
 
+def test_a_file_gains_no_guard_from_the_choice_of_a_kernel(tmp_path):
+    module, batch = nn.Conv2d(1, 2, 3), {0: torch.export.Dim("b")}
+    program = torch.export.export(module, (torch.ones(3, 1, 4, 4),), dynamic_shapes=(batch,))
+    torch.export.save(program, tmp_path / "conv.pt2")
+    diagram, params = cs.from_torch(tmp_path / "conv.pt2")
+    x = floats(20, 1, 4, 4)
+    assert_same(diagram(x, params=params), run(module, x))
+
+
+def test_edits_and_files_take_inputs_by_name(language, tmp_path):
+    _, diagram, params = language
+    given = {"shift": floats(8), "ids": ids(2, 5), "params": params}
+    wanted = diagram(given["ids"], given["shift"], params=params)["logits"]
+    cs.save(diagram, tmp_path / "model.cospan")
+    result, seen = diagram.tap("embed")(**given)
+    patched = diagram.patch("embed")(patches=seen, **given)
+    for got in (result, patched, cs.load(tmp_path / "model.cospan")[0](**given)):
+        assert_same(got["logits"], wanted)
+
+
+def test_dropout_of_channels_trains():
+    diagram, _ = cs.from_torch(nn.Dropout2d(0.5), f32["b", 8, 2, 2])
+    x = np.ones((4, 8, 2, 2), np.float32)
+    np.testing.assert_array_equal(diagram(x), x)
+    y, _ = diagram.training()(x, 0, {})
+    assert set(y.sum((2, 3)).flat) == {0, 8} and set(y.flat) == {0, 2}
+
+
+def test_a_decoder_that_takes_a_mask_generates():
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(9, 9)
+
+        def forward(self, input_ids, attention_mask):
+            return self.table(input_ids) * attention_mask[..., None]
+
+    module = Decoder()
+    diagram, params = cs.from_torch(module, attention_mask=i64["b", "t"], input_ids=i64["b", "t"])
+    following = module.table.weight.argmax(-1).tolist()
+    written = cs.models.LanguageModel(diagram, params).tokens([1, 2], 2)
+    assert list(written) == [following[2], following[following[2]]]
+
+
+def test_buffers_are_not_quantised():
+    module = Function(lambda x: x + module.mask)
+    module.register_buffer("mask", torch.full((32, 32), -torch.inf).triu(1))
+    small, packed = cs.quantize(*cs.from_torch(module, f32[32, 32]))
+    np.testing.assert_array_equal(small(np.zeros((32, 32), np.float32), params=packed), module.mask)
+
+
 def _rewritten(path, target, change):
     with zipfile.ZipFile(path) as old, zipfile.ZipFile(target, "w") as new:
         for name in old.namelist():

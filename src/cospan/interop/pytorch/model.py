@@ -21,7 +21,6 @@ from cospan.frontend.wire import Tracer, Wire, emit, emit_many, lift
 from cospan.graph.collector import paused_collector
 from cospan.interop.importing.arranging import arranged
 from cospan.interop.importing.facts import Refusal
-from cospan.interop.keywords import WithKeywords
 from cospan.interop.pytorch.aliasing import Tensor
 from cospan.interop.pytorch.archive import read_archive
 from cospan.interop.pytorch.exporting import Call, evaluating, exported, types_in
@@ -308,7 +307,7 @@ class Importer:
         graph = arranged(self.flat, translation.scopes, wires, names, translation.modules)
         spare = self.weights.spare({path.removeprefix("/") for path in loads(graph)})
         op = call_op(as_new_layers(graph), declared=tuple(self.types), spare=spare)
-        return WithKeywords(boxed(op, None, caller()).graph, self.program.name)
+        return Configurable(boxed(op, None, caller()).graph, self.program.name)
 
 
 def _is_about_one(claim: Any) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch.export._trace import _ignore_backend_decomps
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cospan.check.arguments import as_array
@@ -99,7 +100,14 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
 
     @contextmanager
     def running(self, mode: Any) -> Iterator[None]:
-        with mode, torch.no_grad(), enable_python_dispatcher(), without_unrolling():
+        """Choosing among torch's own kernels would put guards on sizes, such as a batch below 16."""
+        with (
+            mode,
+            torch.no_grad(),
+            enable_python_dispatcher(),
+            without_unrolling(),
+            _ignore_backend_decomps(),
+        ):
             yield
 
     def graph(self, graph: Any, args: Sequence[Any]) -> list[Any]:

@@ -265,6 +265,15 @@ def _dropout(x: Wire, p: float, train: bool) -> Any:
     return emit("dropout_in_training", x, rate=float(p)) if p else x
 
 
+@rule("feature_dropout", view=True)
+def _channel_dropout(x: Wire, p: float, train: bool) -> Any:
+    if p and train:
+        return NotImplemented
+    shape = shape_of(x)
+    ones = broadcast(cast(1, dtype_of(x)), (*shape[:2], *[1] * len(shape[2:])))
+    return x * emit("dropout_in_training", ones, rate=float(p)) if p else x
+
+
 @rule("scaled_dot_product_attention")
 def attention(
     query: Wire, key: Wire, value: Wire, attn_mask: Wire | None, is_causal: bool, scale: float | None,

@@ -168,7 +168,45 @@ def test_a_function_that_changes_what_it_reads_is_never_stale():
 
     assert [counts(np.ones(1))[0] for _ in range(3)] == [1, 2, 3]
     notes = cs.jit(lambda x, y: traces.append(None) or x + y)
-    assert [len(notes(np.ones(n), np.ones(n))) for n in (2, 3)] == [2, 3] and len(traces) == 1
+    assert [len(notes(np.ones(n), np.ones(n))) for n in (2, 3)] == [2, 3] and len(traces) == 2
+    assert len({id(each.compiled) for each in notes._retraced}) == 1
+    seen = {"called": False}
+    marks = cs.jit(lambda x: seen.update(called=True) or x + 1)
+    for _ in range(2):
+        seen["called"] = False
+        assert marks(np.ones(1)) == 2 and seen["called"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda a, b: a / b, lambda a, b: a % b, lambda a, b: b**-a, lambda a, b: 7 // int(b), divmod],
+)
+def test_pythons_numbers_do_not_divide_by_zero(function):
+    fast = cs.jit(lambda a, b: function(a, b))
+    assert_agrees(fast, 3.0, 2.0)
+    with pytest.raises(ZeroDivisionError, match=r"test_jit.py:\d+"):
+        fast(3.0, 0.0)
+
+
+def test_pythons_max_and_exp_at_their_edges():
+    fast = cs.jit(lambda x: (max(x), min(x)))
+    for x in [1, np.nan, 2], [np.nan, 1, 2]:
+        assert_agrees(fast, np.array(x))
+    with pytest.raises(OverflowError, match="math range error"):
+        cs.jit(lambda x: math.exp(x))(1000.0)
+
+
+def test_text_holds_values_and_not_the_names_of_wires():
+    fast = cs.jit(lambda x, k: (f"{k} of {len(x)}", x * len(str(k))))
+    for k in 2, 30:
+        assert_agrees(fast, np.ones(3), k)
+    with pytest.raises(cs.TraceError, match="has no text"):
+        cs.jit(lambda x: f"{x[0]}")(np.ones(3))
+
+
+def test_numpys_numbers_do():
+    assert cs.jit(lambda a, b: a / b)(np.float64(1), 0) == np.inf
+    assert cs.jit(lambda a, b: a / b if b else 0.0)(1.0, 0.0) == 0
 
 
 def test_effects_that_it_cannot_have_are_refused():
@@ -182,11 +220,18 @@ def test_effects_that_it_cannot_have_are_refused():
         (lambda x: TABLE.__iadd__(1) + x, "outside itself"),
         (lambda x: kept.append(x + 1), "outside itself"),
         (lambda x: x + rng.random(), "same draws"),
+        (lambda x: print(x) or x, "print would run"),
+        (lambda x: np.random.seed(0) or x, "seed would run"),
     ]:
         before = TABLE.copy()
         with pytest.raises(cs.TraceError, match=advice):
             cs.jit(function)(np.ones(3))
         assert not kept and np.array_equal(TABLE, before)
+
+
+def test_a_generator_that_is_passed_is_refused():
+    with pytest.raises(cs.TraceError, match="same draws"):
+        cs.jit(lambda x, rng: x + (rng.random() < 0.999))(np.ones(3), np.random.default_rng(0))
 
 
 def test_errors_at_run_time_have_the_line():

@@ -455,16 +455,64 @@ def read_by_a_closure(x):
     return twice(2)
 
 
+def deleted(x):
+    y = x[0]
+    if x[2] < 1:
+        del y
+    return y
+
+
+def updated_by_a_closure(x):
+    def double():
+        nonlocal y
+        y *= 2
+
+    def start():
+        nonlocal y
+        y = x[0]
+
+    if x[2] > 1:
+        start()
+    elif x[2] < 0:
+        y = x[1]
+    double()
+    return y
+
+
+def named_in_an_expression(x):
+    for each in x:
+        if each > 1:
+            (y := each)
+    return y
+
+
 @pytest.mark.parametrize(
-    "function", [first_above_one, set_on_one_way, read_on_the_same_way, last_index, read_by_a_closure]
+    "function",
+    [
+        *(first_above_one, set_on_one_way, read_on_the_same_way, last_index, read_by_a_closure),
+        *(deleted, named_in_an_expression, updated_by_a_closure),
+    ],
 )
 def test_a_variable_with_no_value_raises_as_in_python(function):
     diagram = cs.trace(function, f64["n"])
     np.testing.assert_equal(diagram(X), function(X))
     with pytest.raises(NameError):
         function(X / 10)
-    with pytest.raises(RuntimeError, match="is read before it has a value"):
+    with pytest.raises(UnboundLocalError, match="is read before it has a value"):
         diagram(X / 10)
+
+
+def test_a_print_is_not_lost_in_a_loop(capsys):
+    def chatty(x):
+        for i in range(len(x)):
+            print("round")
+            x = x + i
+        return x
+
+    with pytest.raises(cs.TraceError, match=r"(?s)print would run.*test_flow.py:\d+ +print"):
+        cs.trace(chatty, f64["n"])
+    cs.trace(chatty, f64[40])
+    assert capsys.readouterr().out == "round\n" * 40
 
 
 def test_a_variable_with_no_value_is_no_error_where_it_is_not_read():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
@@ -21,6 +22,7 @@ from cospan.dialects.ragged.values import Ragged
 from cospan.frontend import aliasing
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.attempts import trace_rewritten
+from cospan.frontend.flow.effects import Effect, refusal, withholding
 from cospan.frontend.flow.runtime import callee
 from cospan.frontend.flow.session import Session, Site
 from cospan.frontend.flow.state import State, is_same
@@ -42,6 +44,8 @@ R = TypeVar("R")
 _SHORT = 8
 """A loop of more rounds stays a loop."""
 _REMEMBERED = 256
+_RETRACED = 8
+"""How many programs keep their code, of a function that is traced at each call."""
 
 
 def _leaves(value: Any, leaves: list[Any], others: list[Any]) -> Any:
@@ -102,6 +106,7 @@ class _Variant:
     """The arguments that had to be constants."""
     constants: list[Any]
     """The parts of the result that are no wires."""
+    effects: Sequence[Effect] = ()
     compiled: Compiled | None = None
 
 
@@ -122,6 +127,7 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._reads: Callable[..., Any] = function
         self._families: BoundedCache[Hashable, _Family] = BoundedCache(_REMEMBERED)
+        self._retraced = deque[_Variant](maxlen=_RETRACED)
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -178,37 +184,36 @@ class Jitted(Generic[P, R]):
                     if _has_floats(v, leaves) and v.compiled and v.compiled._fits(leaves)
                 )
                 variant = next(fitting, None) or self._new_variant(call, family, compiles)
-                if variant.compiled is not None:
+                if any(variant is each for each in family.variants):
                     family.chosen[sizes] = variant
         return call, family, variant
 
     def _new_variant(self, call: _Call, family: _Family, compiles: bool) -> _Variant:
         names, promoted = _names(self._reads, *call.arguments), set[Site]()
-        guess, fresh = (
-            Guess(call.leaves, names),
-            [each for each in self._families.values() if each.state.is_intact()],
-        )
-
-        before = State([self._reads, *call.others])
+        guess, before = Guess(call.leaves, names), State([self._reads, *call.others])
 
         def attempt() -> _Variant:
             before.restore()
             variant = _Tracing(self._reads, call, guess, names).variant(promoted)
             diagram = Diagram(variant.graph, name_of(self._reads))
             _require_fit(diagram, variant.types, call.leaves)
-            if compiles:
-                variant.compiled = diagram.compile(*variant.types)._fitting(call.leaves)
+            if compiles and not variant.effects:
+                variant.compiled = self._code_of(variant, call.leaves) or diagram.compile(
+                    *variant.types
+                )._fitting(call.leaves)
             return variant
 
         variant = guess.settled(attempt)
-        if not before.is_intact():  # The function has changed Python's objects, which may not matter to it.
-            after = State([self._reads, *call.others])
-            again = _Tracing(self._reads, call, guess, names).variant(promoted)
-            after.restore()
-            if again.graph == variant.graph and _are_equal(again.constants, variant.constants):
-                for each in fresh:
-                    each.state = State([self._reads, *each.others])
-        elif before.is_opaque:  # It may read a clock, or a generator that it makes itself.
+        if variant.effects:
+            before.restore()
+            raise refusal(*variant.effects[0])
+        if not before.is_intact():  # It has changed Python's objects, as only another trace can do again.
+            if compiles:
+                self._retraced.append(variant)
+            else:
+                before.restore()
+            return variant
+        if before.is_opaque:  # It may read a clock, or a generator that it makes itself.
             again = _Tracing(self._reads, call, guess, names).variant(promoted)
             numbers = [[repr(x) for x in each.constants if is_leaf(x)] for each in (variant, again)]
             if not is_same_trace(variant.graph, again.graph) or numbers[0] != numbers[1]:
@@ -217,13 +222,15 @@ class Jitted(Generic[P, R]):
         family.variants += [variant] * compiles
         return variant
 
+    def _code_of(self, variant: _Variant, leaves: list[Any]) -> Compiled | None:
+        for each in reversed(self._retraced):
+            if each.types == variant.types and each.graph == variant.graph:
+                return each.compiled if each.compiled and each.compiled._fits(leaves) else None
+        return None
+
 
 def _require_fit(diagram: Diagram, types: Sequence[Type], leaves: list[Any]) -> None:
     Entry(diagram.check(*types)).bind(leaves)
-
-
-def _are_equal(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(np.array_equal, first, second))
 
 
 def _has_floats(variant: _Variant, leaves: list[Any]) -> bool:
@@ -275,13 +282,14 @@ class _Tracing:
 
     def variant(self, promoted: set[Site]) -> _Variant:
         state = State([self.function, *self.call.others])
-        with without_draws(self.function):
+        with without_draws(self.function, *self.call.others), withholding() as effects:
             trace_rewritten(self.function, self._run, Session(short=_SHORT, promoted=promoted))
         kept = [place.get() for place in state.changed()] + state.resized()
         if state.written() or State(kept, copies_arrays=False).has_wires:
             state.restore()
             cause = f"{name_of(self.function)} changes an array or keeps a result outside itself"
             raise TraceError(f"{cause}: pass the array as an argument, or return the result")
+        self._found.effects = effects
         return self._found
 
     def _argument(self, port: int, wire: Wire) -> Any:
@@ -298,7 +306,7 @@ class _Tracing:
 
     def _run(self, function: Callable[..., Any]) -> Graph[Op]:
         with Tracer(self.types).open() as tracer:
-            tracer.tested = set()
+            tracer.tested, tracer.tests_sizes = set(), True
             own = [self._argument(port, wire) for port, wire in enumerate(tracer.inputs)]
             given = [own[first] for first in self.call.firsts]
             args, keywords = rebuilt(self.call.arguments, iter(given))

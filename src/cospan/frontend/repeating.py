@@ -62,9 +62,9 @@ def require_repeatable(
 
 
 @contextmanager
-def without_draws(function: Callable[..., Any]) -> Iterator[None]:
+def without_draws(function: Callable[..., Any], *arguments: object) -> Iterator[None]:
     """For a trace that is to stand for every call of a function."""
-    generators = list(_generators(function))
+    generators = list(_generators(function, *arguments))
     before = _states(generators)
     yield
     if _states(generators) != before:
@@ -90,15 +90,15 @@ def _states(generators: list[Any]) -> list[bytes]:
     return [pickle.dumps(each) for each in generators]
 
 
-def _generators(function: Callable[..., Any]) -> Iterator[Any]:
-    """The global generators, and those that a function refers to, nearest first."""
+def _generators(*roots: object) -> Iterator[Any]:
+    """The global generators, and those that the roots refer to, nearest first."""
     import random
 
     numpy: tuple[type, ...] = ()
     if "numpy.random" in sys.modules:
         numpy = np.random.Generator, np.random.RandomState
         yield np.random.random.__self__  # type: ignore[attr-defined]
-    waiting = deque[Any]([random.random, function])
+    waiting = deque[Any]([random.random, *roots])
     seen: dict[int, Any] = {}
     while waiting and len(seen) < _MAX_VISITS:
         if id(value := waiting.popleft()) not in seen:

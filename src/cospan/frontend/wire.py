@@ -50,6 +50,8 @@ _ARITHMETIC = frozenset(
     ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "divide", "power", "whole")
 )
 
+_DIVISIONS = ("divide", "floor_divide", "remainder", "power")
+
 _COUNTED = ("span", "repeated_positions", "bin_count", "fresh_size")
 """The boxes whose fresh dims come from the user's integers, which may well add up to another size."""
 
@@ -137,9 +139,50 @@ def _operator(kind: str, reflected: bool = False) -> Callable[[Wire, Any], Wire]
     def method(self: Wire, other: Any) -> Wire:
         if not can_lift(other):
             return NotImplemented  # type: ignore[no-any-return]
-        return emit(kind, other, self) if reflected else emit(kind, self, other)
+        left, right = (other, self) if reflected else (self, other)
+        if kind in _DIVISIONS:
+            _require_defined(kind, left, right)
+        return emit(kind, left, right)
 
     return method
+
+
+def _require_defined(kind: str, left: Any, right: Any) -> None:
+    """Where NumPy gives 0, inf or NaN, the user's operators on Python's own numbers raise."""
+    builder, wires = current(left, right), [x for x in (left, right) if isinstance(x, Wire)]
+    if builder.definition or not all(is_number(x) and x.type is not UNKNOWN for x in wires):
+        return
+    kinds = [type(x.dtype.type(0).item() if isinstance(x, Wire) else x) for x in (left, right)]
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    if frame.f_code.co_filename.startswith(classes.OUR_FOLDER) or set(kinds) - {bool, int, float, complex}:
+        return
+    if not builder.tests_sizes and all(x.static for x in wires):
+        return
+
+    def require(message: str, error: str, *ways: Callable[[], Any]) -> None:
+        count, flags = len(builder.steps), []
+        for way in ways:
+            flags.append(flag := way())
+            known = size_of(flag.type) if isinstance(flag, Wire) else flag
+            if isinstance(known, int) and known:
+                del builder.steps[count:]
+                return
+        builder.checks.append(
+            emit("guard", np.True_, reduce(operator.or_, flags), message=message, error=error)
+        )
+
+    if kind != "power":
+        are_sizes = float not in kinds and all(size_of(x.type) is not None for x in wires)
+        if kind == "divide" or not are_sizes:  # The checker sees to a quotient that is a size.
+            require("division by zero", "ZeroDivisionError", lambda: right != 0)
+    elif complex not in kinds:
+        message = "0 cannot be raised to a negative power"
+        require(message, "ZeroDivisionError", lambda: (right < 0) == 0, lambda: left != 0)
+        if kinds[1] is float:
+            message = "a negative number to a fractional power is complex: write complex(x) ** y"
+            require(message, "ValueError", lambda: (left < 0) == 0, lambda: right % 1 == 0)
 
 
 def _power(base: Wire, exponent: Any) -> Wire:
@@ -503,9 +546,11 @@ class Wire(aliasing.Array, ArrayMethods):
         return NAMESPACE
 
     def __divmod__(self, other: Any) -> tuple[Wire, Wire]:
+        _require_defined("divide", self, other)
         return forward("divmod", self, other) if can_lift(other) else NotImplemented
 
     def __rdivmod__(self, other: Any) -> tuple[Wire, Wire]:
+        _require_defined("divide", other, self)
         return forward("divmod", other, self) if can_lift(other) else NotImplemented
 
     __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
@@ -657,6 +702,8 @@ class Tracer(GraphBuilder):
         """Where each size with a fresh dim can be read: a Nat wire, or an axis of a tensor."""
         self.tested: set[Dim] | None = parent.tested if parent else None
         """If a set: the fresh dims that may meet another size, which the run then tests them against."""
+        self.tests_sizes: bool = parent.tests_sizes if parent else False
+        """Whether sizes are numbers to Python's operators, which refuse to divide by zero."""
         self.numbering: dict[Hashable, int] = parent.numbering if parent else {}
         self.numbers: dict[int, int] = {}
         self.made: dict[Hashable, tuple[list[Wire], int, Step[Op]]] = {}

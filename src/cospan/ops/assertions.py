@@ -25,6 +25,7 @@ ERRORS: dict[str, type[Exception]] = {
     for error in (
         *(OutOfRange, IndexError, ValueError, AssertionError, RuntimeError, ArithmeticError),
         *(ZeroDivisionError, OverflowError, FloatingPointError, np.linalg.LinAlgError, OutOfRoom),
+        UnboundLocalError,
     )
 }
 """What a guard may raise, by its attribute `error`."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from cospan.frontend import aliasing
 from cospan.frontend.aliasing import Memory, OuterWrite, PlainWrite
 from cospan.frontend.flow.lists import GROWS
-from cospan.frontend.flow.session import Block
+from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place, State
 from cospan.frontend.flow.values import is_array
 from cospan.frontend.wire import Tracer, Wire, current, lift
@@ -58,7 +58,9 @@ class Surroundings:
     @contextmanager
     def entered(self, tracer: Tracer, contents: Iterable[Wire] | None = None) -> Iterator[Outcome]:
         """Runs a block in a tracer of its own, in which the held arrays start with these contents."""
-        outcome = Outcome(tracer)
+        outcome, session = Outcome(tracer), this_session()
+        session.blocks += 1
+        tracer.tests_sizes = True
         try:
             with tracer.open(), ExitStack() as loans:
                 starts = [each.detached() for each in (self.held if contents is None else contents)]
@@ -68,6 +70,7 @@ class Surroundings:
                 outcome.contents = [lift(array).detached() for array in self.held]
                 outcome.writes = [a.index != lift(b).index for a, b in zip(outcome.contents, starts)]
         finally:
+            session.blocks -= 1
             self.state.restore()
 
     def changes(self, growing: Sequence[list[Any]] = ()) -> dict[Place, Any]:

@@ -80,7 +80,10 @@ def _len(x: Any) -> Any:
 
 def _extreme(builtin: Function, kind: str, beats: Function, *args: Any, **options: Any) -> Any:
     if len(args) == 1 and isinstance(args[0], Wire) and not options and args[0].ndim == 1:
-        return dispatch.call(builtin.__name__, args[0])
+        x = args[0]
+        if x.dtype.kind == "f":  # Nothing beats a NaN that comes first, and a later one beats nothing.
+            x = emit("where", (x != x) | (x[:1] != x[:1]), x[:1], x)
+        return dispatch.call(builtin.__name__, x)
     items = list(args[0]) if len(args) == 1 else list(args)
     if options or not any(isinstance(item, Wire) for item in items):
         return builtin(items, **options)
@@ -128,9 +131,16 @@ def _on_floats(name: str, *args: Any) -> Any:
     if name in _OUTSIDE:
         fits = emit("invert", _OUTSIDE[name](operands[0]))
         result = emit("guard", result, fits, message="math domain error", error="ValueError")
+    if name in ("pow", "fmod"):
+        fits = functools.reduce(operator.or_, [x != x for x in operands], result == result)
+        result = emit("guard", result, fits, message="math domain error", error="ValueError")
+    if name in _GROWING:
+        fits = functools.reduce(operator.or_, [abs(x) == np.inf for x in operands], abs(result) != np.inf)
+        result = emit("guard", result, fits, message="math range error", error="OverflowError")
     return emit("as_number", result)
 
 
+_GROWING = ("exp", "exp2", "expm1", "sinh", "cosh", "pow")
 _SAME = (
     "sqrt exp exp2 expm1 log log1p log2 log10 sin cos tan sinh cosh tanh erf fabs fmod hypot cbrt copysign"
 )

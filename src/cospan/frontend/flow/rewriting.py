@@ -53,6 +53,12 @@ def _binds(node: ast.AST) -> bool:
     return any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom) for part in ast.walk(node))
 
 
+def _is_message(node: ast.AST) -> bool:
+    """Whether its text is for people alone."""
+    is_print = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "print"
+    return is_print or isinstance(node, ast.Raise | ast.Assert)
+
+
 class _Function(ast.NodeTransformer):
     def __init__(self, node: ast.FunctionDef, filename: str) -> None:
         self.node, self._filename, self._count = node, filename, 0
@@ -65,6 +71,8 @@ class _Function(ast.NodeTransformer):
             for each in ast.walk(node)
             if isinstance(getattr(each, "ctx", None), ast.Load) and isinstance(each, ast.Name)
         }
+        messages = [each for each in ast.walk(node) if _is_message(each)]
+        self._messages = {part for each in messages for part in ast.walk(each)}
         self._unread = assigned(node.body) - read - outer
         plain = WithoutExits(with_assignment_flags(node))
         self._stops, self._live = plain.stops, Liveness(plain.body, plain.stops).live
@@ -197,8 +205,28 @@ class _Function(ast.NodeTransformer):
         if is_sum and (total := self._total(node, node.args[0])) is not None:
             return total
         self.generic_visit(node)
+        if (
+            getattr(node.func, "id", "") in ("str", "repr", "format")
+            or getattr(node.func, "attr", "") == "format"
+        ):
+            node.args = [x if isinstance(x, ast.Starred) else self._spelled(node, x) for x in node.args]
+            node.keywords = [ast.keyword(x.arg, self._spelled(node, x.value)) for x in node.keywords]
         node.func = _ours(node.func, "callee", node.func)
         return self._made(node)
+
+    def _spelled(self, node: ast.expr, value: ast.expr) -> ast.expr:
+        return value if node in self._messages else _ours(node, "spelled", value)
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> object:
+        self.generic_visit(node)
+        node.value = self._spelled(node, node.value)
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> object:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str):
+            node.right = self._spelled(node, node.right)
+        return node
 
     def _total(self, node: ast.Call, terms: ast.expr) -> ast.expr | None:
         """`sum(f(i) for i in items)` is a loop too."""

@@ -22,6 +22,7 @@ from cospan.frontend.flow.branches import (
     truth,
 )
 from cospan.frontend.flow.calls import indexed, is_symbolic, made, on_wires, updating
+from cospan.frontend.flow.effects import in_place_of, spelled
 from cospan.frontend.flow.handlers import discarded, handling, trying
 from cospan.frontend.flow.lists import Rows, as_array, has_rows
 from cospan.frontend.flow.loops import for_loop, iterating, total, while_loop
@@ -33,7 +34,7 @@ from cospan.frontend.flow.state import is_installed, is_users, package_of
 __all__ = [
     "Block", "assertion", "both", "branch", "callee", "choose", "defined", "discarded", "either",
     "for_loop", "handling", "if_assigned", "indexed", "iterating", "made", "negation", "raised", "returned",
-    "total", "truth", "trying", "updating", "while_loop",
+    "spelled", "total", "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
 
 
@@ -47,7 +48,7 @@ def callee(function: Any) -> Any:
     if has_rows(getattr(function, "__self__", None)) and function.__name__ not in ("append", "extend"):
         Rows().refuse()
     if (other := on_wires(function)) is None:
-        return converted(function, this_session().package)
+        return in_place_of(function) or converted(function, this_session().package)
 
     def call(*args: Any, **options: Any) -> Any:
         if args and has_rows(args[0]):

@@ -28,6 +28,8 @@ class Session:
     """Whether a long loop was cut short, since it needs types."""
     is_trying: bool = False
     """Whether the code that is running is under a `try` with handlers."""
+    blocks: int = 0
+    """How many branches and loops that are boxes lie around the code that is running."""
     copies: int = 1
     """How often the code that is running is being unrolled."""
     indices: list[str] = field(default_factory=list)

@@ -295,7 +295,7 @@ class Diagram:
     def __call__(self, x: object, y: Like, /, *args: object, params: Params = None) -> Like: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, *args: object, params: Params = None) -> Result: ...
-    def __call__(self, /, *args: Any, params: Params = None, **inputs: object) -> object:
+    def __call__(self, *args: Any, params: Params = None, **inputs: object) -> object:
         """Runs the diagram on arrays, or adds it to the trace that the arguments are wires of."""
         if inputs:
             from cospan.api.keywords import in_order

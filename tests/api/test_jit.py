@@ -194,6 +194,8 @@ def test_pythons_max_and_exp_at_their_edges():
         assert_agrees(fast, np.array(x))
     with pytest.raises(OverflowError, match="math range error"):
         cs.jit(lambda x: math.exp(x))(1000.0)
+    with pytest.raises(OverflowError, match="too large"):
+        cs.jit(lambda x: x**2)(1e200)
 
 
 def test_text_holds_values_and_not_the_names_of_wires():
@@ -230,8 +232,11 @@ def test_effects_that_it_cannot_have_are_refused():
 
 
 def test_a_generator_that_is_passed_is_refused():
-    with pytest.raises(cs.TraceError, match="same draws"):
-        cs.jit(lambda x, rng: x + (rng.random() < 0.999))(np.ones(3), np.random.default_rng(0))
+    def accepts(x, rng):
+        return x + (rng.random() < 0.999)
+
+    with pytest.raises(cs.TraceError, match=r"(?s)same draws.*return x \+"):
+        cs.jit(accepts)(np.ones(3), np.random.default_rng(0))
 
 
 def test_errors_at_run_time_have_the_line():

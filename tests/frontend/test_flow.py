@@ -498,7 +498,7 @@ def test_a_variable_with_no_value_raises_as_in_python(function):
     np.testing.assert_equal(diagram(X), function(X))
     with pytest.raises(NameError):
         function(X / 10)
-    with pytest.raises(UnboundLocalError, match="is read before it has a value"):
+    with pytest.raises(UnboundLocalError, match=r"is read before it has a value\s+test_flow.py:\d+"):
         diagram(X / 10)
 
 

@@ -282,8 +282,9 @@ class _Tracing:
 
     def variant(self, promoted: set[Site]) -> _Variant:
         state = State([self.function, *self.call.others])
-        with without_draws(self.function, *self.call.others), withholding() as effects:
-            trace_rewritten(self.function, self._run, Session(short=_SHORT, promoted=promoted))
+        session = Session(short=_SHORT, promoted=promoted)
+        with without_draws([self.function, *self.call.others], session.draws), withholding() as effects:
+            trace_rewritten(self.function, self._run, session)
         kept = [place.get() for place in state.changed()] + state.resized()
         if state.written() or State(kept, copies_arrays=False).has_wires:
             state.restore()

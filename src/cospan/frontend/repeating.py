@@ -21,7 +21,7 @@ from cospan.frontend.classes import OUR_FOLDER
 from cospan.frontend.snapshots import uses_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
-from cospan.support.errors import TraceError
+from cospan.support.errors import Origin, TraceError
 
 _TRIES = 8
 """Another thread may draw from a generator too, but hardly during every one of so many traces."""
@@ -62,14 +62,15 @@ def require_repeatable(
 
 
 @contextmanager
-def without_draws(function: Callable[..., Any], *arguments: object) -> Iterator[None]:
-    """For a trace that is to stand for every call of a function."""
-    generators = list(_generators(function, *arguments))
+def without_draws(roots: list[Any], lines: list[Origin | None]) -> Iterator[None]:
+    """For a trace that is to stand for every call of a function. `lines` gains those that draw."""
+    generators = list(_generators(*roots))
     before = _states(generators)
     yield
     if _states(generators) != before:
         advice = "draw outside and pass the array in, or use cs.normal, cs.uniform and so on with a seed"
-        raise TraceError(f"every call would get the same draws from a generator of NumPy or Python: {advice}")
+        cause = "every call would get the same draws from a generator of NumPy or Python"
+        raise TraceError(f"{cause}: {advice}", next(iter(lines), None))
 
 
 def is_same_trace(first: Graph[Op], second: Graph[Op]) -> bool:

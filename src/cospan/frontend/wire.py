@@ -183,6 +183,14 @@ def _require_defined(kind: str, left: Any, right: Any) -> None:
         if kinds[1] is float:
             message = "a negative number to a fractional power is complex: write complex(x) ** y"
             require(message, "ValueError", lambda: (left < 0) == 0, lambda: right % 1 == 0)
+        if float in kinds:
+            require(
+                "the power is too large for a float",
+                "OverflowError",
+                lambda: abs(emit("power", left, right)) != np.inf,
+                lambda: abs(left) == np.inf,
+                lambda: abs(right) == np.inf,
+            )
 
 
 def _power(base: Wire, exponent: Any) -> Wire:

@@ -128,14 +128,14 @@ class Interpreter:
             return results
         try:
             return self._unrolled(*inputs, *self.constants)
-        except (IndexError, ValueError) as error:
+        except _FAILURES as error:
             _locate(error, failed_step(self.plan, error))
             raise
 
     def apply(self, call: _Call, args: Sequence[Any]) -> Sequence[Any]:
         try:
             return call.function(*args) if call.several else (call.function(*args),)
-        except (IndexError, ValueError) as error:
+        except _FAILURES as error:
             _locate(error, call)
             raise
 
@@ -256,7 +256,10 @@ class Interpreter:
         return borrowed
 
 
-def _locate(error: IndexError | ValueError, call: _Call) -> None:
+_FAILURES = IndexError, ValueError, ArithmeticError, AssertionError, RuntimeError, UnboundLocalError
+
+
+def _locate(error: Exception, call: _Call) -> None:
     """Raises NumPy's complaint about a primitive again, with the user's line."""
     if isinstance(error, OutOfRange) and call.node.op.kind == "guard":
         raise OutOfRange(call.node.op["message"], call.node.origin) from None
@@ -266,8 +269,9 @@ def _locate(error: IndexError | ValueError, call: _Call) -> None:
         and not call.node.op.operation.is_users
     ):
         raise np.linalg.LinAlgError(located(str(error), call.node.origin)) from None
-    if not call.several and not call.node.op.operation.is_users:
-        kind = IndexError if isinstance(error, IndexError) else ValueError
+    is_located = isinstance(error, IndexError | ValueError) or call.node.op.kind == "guard"
+    if is_located and not call.several and not call.node.op.operation.is_users:
+        kind: type[Exception] = IndexError if isinstance(error, IndexError) else ValueError
         kind = type(error) if call.node.op.kind == "guard" else kind
         raise kind(located(str(error), call.node.origin)) from None
 

@@ -36,6 +36,8 @@ def refusal(name: str, origin: Origin | None) -> TraceError:
 
 def in_place_of(function: Any) -> Callable[..., None] | None:
     """What to call instead, if the function has such an effect in code that may run any number of times."""
+    if type(getattr(function, "__self__", None)).__name__ in ("Generator", "RandomState", "Random"):
+        this_session().draws.append(caller())
     found = _withheld.get()
     if (found is None and not this_session().blocks) or not _has_effect(function):
         return None

@@ -32,6 +32,8 @@ class Session:
     """How many branches and loops that are boxes lie around the code that is running."""
     copies: int = 1
     """How often the code that is running is being unrolled."""
+    draws: list[Origin | None] = field(default_factory=list)
+    """Where the user's code calls a random generator."""
     indices: list[str] = field(default_factory=list)
     raised: list[tuple[BaseException, Origin | None]] = field(default_factory=list)
 

@@ -221,3 +221,52 @@ def test_functors_keep_identities_and_refuse_an_ill_typed_image():
 @pytest.mark.parametrize("d", [Spider(0, 0, "A"), Swap("A", f32["n"]), pure, Id("A") >> Id("B")])
 def test_objects_and_determinism_are_saved(d):
     assert cs.from_text(d.to_text()) == d == pickle.loads(pickle.dumps(d))
+
+
+@pytest.mark.parametrize("theory", [None, "markov", "cartesian", "hypergraph"])
+@pytest.mark.parametrize("box", [Spider(2, 1).named("merge"), pure.dagger().named("back"), pure.adjoint()])
+def test_what_runs_backwards_is_no_function(box, theory):
+    assert not cs.prove(box >> Discard(), Discard(box.inputs), theory=theory)
+    assert not cs.prove(box >> Copy(), Copy(box.inputs) >> box @ box, theory=theory)
+
+
+def test_a_wire_keeps_its_object_when_its_last_box_goes():
+    def closed(d):
+        return Spider(0, 1) >> d >> Discard()
+
+    p, q = (Box("to B", name, "B", deterministic=True) for name in "AC")
+    assert cs.prove(p >> Discard(), Discard("A")).replay() == Discard("A")
+    assert cs.prove(closed(p), Spider(0, 0, "A")).replay() == Spider(0, 0, "A")
+    assert not cs.prove(closed(p), closed(q))
+    assert not cs.prove(closed(a.named("n")), closed(b.named("n")), [Rule(a, Id()), Rule(b, Id())], budget=30)
+    assert cs.Functor({a: Id()})(loop(a)) == Spider(0, 0, "A")
+    assert cs.Functor({a: Id(2)}, {"A": ["B", "C"]})(loop(a)) == Spider(0, 0, "B") @ Spider(0, 0, "C")
+
+
+def test_a_proof_keeps_the_objects_that_are_written_and_no_others():
+    x, y, end = Box("x", 0, 0), Box("y", 0, 0), Box("end", 1, 0)
+    on_a, on_b = (coin >> Id(name) >> end for name in "AB")
+    assert not cs.prove(x, y, [Rule(x, on_a), Rule(y, on_b)], budget=30)
+    assert cs.Proof(x).by(Rule(x, on_a)).qed(on_a).replay() == on_a
+    for other in Id(0), Id("C") >> h, on_b:
+        assert cs.prove((f >> a >> g) @ other, (f >> g) @ other, Rule(a, Id()), budget=30).replay()
+
+
+def test_a_rule_does_not_join_wires_of_different_tensor_types():
+    def between(first, second):
+        return Box("start", 0, first) >> f >> Box("end", second, 0)
+
+    assert not Rule(f, Id()).matches(between(f32[3], f32[4]))
+    assert Rule(f, Id()).matches(between(f32[3], f32["n"]))
+
+
+def test_a_symbol_has_one_value_throughout_a_rule():
+    def turn(angle):
+        return Box("turn", 1, 1, data=angle)
+
+    t = pytest.importorskip("sympy").Symbol("t")
+    assert turn(1).rewrite(Rule(turn(t) >> Id(), Box("s", 1, 1, data=t).named("n"))) == (
+        Box("s", 1, 1, data=1).named("n")
+    )
+    assert not Rule(turn(t) >> turn(t).named("n"), f).matches(turn(1) >> turn(t).named("n"))
+    assert not Rule(turn(t), turn(1 / t)).matches(turn(0))

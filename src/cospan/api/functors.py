@@ -17,7 +17,7 @@ from cospan.graph.functor import substitute, widen, with_copies
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import single
 from cospan.ir.adjoints import adjoint, adjoint_box, is_adjoint
-from cospan.ir.objects import canonical, label_of, objects, types_of, with_labels, written
+from cospan.ir.objects import canonical, label_of, loops, objects, saturated, types_of, with_labels, written
 from cospan.ir.op import Op, Operation, distinct_ops, make_op
 from cospan.ir.structure import call_op, is_scope
 from cospan.passes.editing.replacing import replace_at
@@ -247,7 +247,14 @@ class _Application:
     def mapped(self, graph: Graph[Op]) -> Graph[Op]:
         if any(self.functor._wiring.values()):
             graph, _ = self.functor._with_copies(graph, _sorts(objects(graph), graph.wire_count))
-        return substitute(graph, lambda _, box: self.image(box.label))
+
+        def apply(graph: Graph[Op]) -> Graph[Op]:
+            return substitute(graph, lambda _, box: self.image(box.label))
+
+        result = apply(graph)
+        return (
+            result if result is graph or result.is_function else _with_loops(result, apply(saturated(graph)))
+        )
 
     def image(self, op: Op) -> Graph[Op] | None:
         if op not in self.images:
@@ -281,12 +288,11 @@ class _Application:
                 self.images[key] = self.functor._image(box.label) or self.resized(*key)
             return self.images[key]
 
-        shown = written(graph)
-        bundles = [
-            [label_of(part) if wire in shown else None for part in self.functor._spread(sort)]
-            for wire, sort in enumerate(sorts)
-        ]
+        shown, every = written(graph), [list(map(label_of, self.functor._spread(sort))) for sort in sorts]
+        bundles = [labels if wire in shown else [None] * len(labels) for wire, labels in enumerate(every)]
         result = widen(graph, bundles, replace)
+        if not result.is_function:
+            result = _with_loops(result, widen(graph, every, replace))
         return canonical(result) if result.wire_labels else result
 
     def resized(self, op: Op, takes: Sorts, gives: Sorts) -> Graph[Op] | None:
@@ -306,6 +312,11 @@ class _Application:
         else:
             return self.image(op)
         return single(op, op.inputs, op.outputs)
+
+
+def _with_loops(image: Graph[Op], full: Graph[Op]) -> Graph[Op]:
+    """A loop whose boxes become bare wire keeps its object, which `full` has with all the others."""
+    return with_labels(image, loops(full) | written(image))
 
 
 def _opened(graph: Graph[Op]) -> Graph[Op]:

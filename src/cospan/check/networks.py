@@ -1,7 +1,7 @@
 """Typing wires by their labels, and graphs that are no functions, in which types spread every way."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
 from cospan.graph.hypergraph import Graph
@@ -18,6 +18,11 @@ def agree(first: Type, second: Type) -> bool:
             match([pattern], [type])
             return True
     return False
+
+
+def labels_agree(first: Hashable, second: Hashable) -> bool:
+    """Whether wires with these labels may be one."""
+    return all(agree(x, y) for x in types_of(first) for y in types_of(second))
 
 
 def labelled(graph: Graph[Op], wires: Sequence[int], types: Sequence[Type]) -> Sequence[Type]:

@@ -9,6 +9,7 @@ that of double-pushout rewriting in a hypergraph category, where nothing else ma
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import islice, product
+from operator import eq
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple
 
@@ -65,9 +66,10 @@ class Production(Generic[L]):
         admit: Admit | None = None,
         theory: Theory = CARTESIAN,
         bind: Bind | None = None,
+        agree: Callable[[Any, Any], bool] = eq,
     ) -> None:
         self.name, self.lhs, self.rhs, self.admit, self.theory = name, lhs, rhs, admit, theory
-        self.bind = bind
+        self.bind, self.agree = bind, agree
         self.is_function = lhs.is_function and rhs.is_function
         self.pattern = Workspace(lhs)
         self.inner = [wire for wire in range(lhs.wire_count) if wire not in {*lhs.inputs, *lhs.outputs}]
@@ -260,8 +262,8 @@ def _site(space: Workspace[L], rule: Production[L], boxes: list[int], wires: lis
         if wire in rule.inner and not rule.lhs.wire_labels and space.wire_labels[wires[wire]] is not None:
             return None
     for pair in rule.joined:
-        names = [space.wire_labels[wires[wire]] for wire in pair if wires[wire] != UNBOUND]
-        if len({name for name in names if isinstance(name, str)}) > 1:
+        first, second = (None if wires[wire] == UNBOUND else space.wire_labels[wires[wire]] for wire in pair)
+        if first is not None and second is not None and not rule.agree(first, second):
             return None
     is_convex = in_function = rule.is_function and space.tangled.isdisjoint(wires)
     if in_function:

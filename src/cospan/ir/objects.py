@@ -87,11 +87,29 @@ def saturated(graph: Graph[Op]) -> Graph[Op]:
     return with_labels(graph, objects(graph))
 
 
-def unsaturated(graph: Graph[Op], had_labels: bool, on_boundary: bool = False) -> Graph[Op]:
-    """After rewriting a saturated graph. If nobody wrote labels, only wires that touch no box keep theirs:
-    closed loops, and those `on_boundary`."""
+def unsaturated(graph: Graph[Op], had_labels: bool) -> Graph[Op]:
+    """After rewriting a saturated graph. If nobody wrote labels, only closed loops keep theirs."""
     if graph.wire_labels is None or had_labels:
         return canonical(graph) if graph.wire_labels else graph
+    return with_labels(graph, loops(graph))
+
+
+def _bare(graph: Graph[Op]) -> dict[int, Hashable]:
     touched = {wire for box in graph.boxes for wire in box.inputs + box.outputs}
-    touched.update(() if on_boundary else graph.inputs + graph.outputs)
-    return with_labels(graph, {wire: label for wire, label in written(graph).items() if wire not in touched})
+    return {wire: label for wire, label in written(graph).items() if wire not in touched}
+
+
+def loops(graph: Graph[Op]) -> dict[int, Hashable]:
+    """The labels of the closed loops."""
+    ends = {*graph.inputs, *graph.outputs}
+    return {wire: label for wire, label in _bare(graph).items() if wire not in ends}
+
+
+def outlasting(full: Graph[Op], own: Labels, is_body: bool = False) -> Graph[Op]:
+    """One side of an equation, from its saturated form. It keeps the labels that somebody wrote, which are
+    `own`, those of wires that touch no box, and the names on the equation's boundary."""
+    if full.wire_labels is None:
+        return full
+    ends = () if is_body else full.inputs + full.outputs
+    names = {wire: label for wire in ends if isinstance(label := full.wire_labels[wire], str)}
+    return canonical(with_labels(full, {**_bare(full), **names, **own}))

@@ -6,9 +6,9 @@ from itertools import chain
 from typing import Any
 
 from cospan.check.check import check
-from cospan.check.networks import agree
+from cospan.check.networks import labels_agree
 from cospan.graph.hypergraph import Graph
-from cospan.ir.objects import objects, types_of, with_boundary, written
+from cospan.ir.objects import objects, with_boundary, written
 from cospan.ir.op import Op
 from cospan.passes.rewriting.nested import Types, declared_types, has_scopes, see_through, survey
 from cospan.support.errors import CheckError, Undecidable
@@ -42,7 +42,7 @@ def require_same_wires(lhs: Graph[Op], rhs: Graph[Op], what: str) -> None:
     wires = [f"{len(side.inputs)} -> {len(side.outputs)}" for side in (lhs, rhs)]
     if wires[0] == wires[1]:
         ends = [[objects(side).get(wire) for wire in side.inputs + side.outputs] for side in (lhs, rhs)]
-        if not all(agree(x, y) for a, b in zip(*ends) for x in types_of(a) for y in types_of(b)):
+        if not all(map(labels_agree, *ends)):
             cut = len(lhs.inputs)
             names = [[label or "?" for label in labels] for labels in ends]
             raise CheckError(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from cospan.check.networks import labels_agree
 from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import Production
 from cospan.graph.theory import Theory
@@ -52,6 +53,7 @@ class RewriteRule:
                 admit,
                 theory,
                 partial(bind, lhs, rhs) if has_symbols(lhs) else None,
+                labels_agree,
             )
         return self._productions[key]
 

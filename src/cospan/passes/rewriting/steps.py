@@ -15,7 +15,15 @@ from cospan.graph.rewriting import rewrite_at
 from cospan.graph.search import Offer, Outcome, connect
 from cospan.graph.theory import Theory
 from cospan.graph.workspace import Workspace
-from cospan.ir.objects import saturated, unsaturated, with_boundary
+from cospan.ir.objects import (
+    canonical,
+    outlasting,
+    saturated,
+    unsaturated,
+    with_boundary,
+    with_labels,
+    written,
+)
 from cospan.ir.op import Op, distinct_ops
 from cospan.passes.rewriting.equations import listed
 from cospan.passes.rewriting.matching import bodies
@@ -38,8 +46,6 @@ class Setting(NamedTuple):
     theory: Theory = DECLARED
     types: Types | None = None
     """Of the inputs, if any rule or box depends on them."""
-    has_labels: bool = False
-    """Whether the equation itself labels a wire of some box."""
 
 
 class Move(NamedTuple):
@@ -55,20 +61,18 @@ class Move(NamedTuple):
 
 def opened(f: Graph[Op], g: Graph[Op]) -> tuple[Graph[Op], Graph[Op]]:
     """The sides of an equation as a proof holds them: with no scopes, and with each other's objects."""
-    has_labels = _has_labels(f, g)
-    left, right = (with_boundary(see_through(own), other) for own, other in ((f, g), (g, f)))
-    return unsaturated(left, has_labels, True), unsaturated(right, has_labels, True)
-
-
-def _has_labels(*sides: Graph[Op]) -> bool:
-    return any(unsaturated(side, False, True).wire_labels != side.wire_labels for side in sides)
+    left, right = (
+        outlasting(with_boundary(own, other), written(own))
+        for own, other in ((see_through(f), g), (see_through(g), f))
+    )
+    return left, right
 
 
 def setting_for(
     f: Graph[Op], g: Graph[Op], rules: Sequence[RewriteRule], theory: TheoryName | None
 ) -> Setting:
     is_typed = any(rule._equation.is_conditional for rule in rules) or declares_types(f) or declares_types(g)
-    return Setting(as_theory(theory), _common_types(f, g) if is_typed else None, _has_labels(f, g))
+    return Setting(as_theory(theory), _common_types(f, g) if is_typed else None)
 
 
 def _common_types(f: Graph[Op], g: Graph[Op]) -> Types:
@@ -188,10 +192,21 @@ def rewrites(
         added = range(len(result.boxes) - len(production.rhs.boxes), len(result.boxes))
         bare = tuple(site.wires[wire] for wire in production.bare)
         move = Move(*directed, tuple(sorted(set(site.boxes))), tuple(added), bare)
-        yield move, unsaturated(result, setting.has_labels, not is_body)
+        yield move, outlasting(result, _written_after(graph, directed[0], production, site), is_body)
     for index, op, name, entering in _bodies(graph, types):
         for move, body in rewrites(op[name], rules, setting, entering, True):
             yield move._replace(old=(index,), new=(index,), wires=()), _with_body(graph, index, name, body)
+
+
+def _written_after(
+    graph: Graph[Op], rule: RewriteRule, production: Production[Op], site: Site
+) -> dict[int, Hashable]:
+    """The labels of a rewrite's result that the graph or the inside of the rule spells out."""
+    if not graph.wire_labels and not rule._equation.has_labels:
+        return {}
+    rhs = production.rhs
+    inner = {w: x for w, x in written(canonical(rhs)).items() if w not in rhs.inputs + rhs.outputs}
+    return written(rewrite_at(graph, Production(rule.name, production.lhs, with_labels(rhs, inner)), site))
 
 
 def _bodies(graph: Graph[Op], types: Types | None) -> Iterator[tuple[int, Op, str, Types | None]]:
@@ -232,4 +247,4 @@ def _follows(
 
 
 def _normal(theory: Theory, graph: Graph[Op]) -> Graph[Op]:
-    return normal_form(unsaturated(graph, False), theory)
+    return unsaturated(normal_form(graph, theory), False)

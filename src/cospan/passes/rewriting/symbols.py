@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cospan.graph.hypergraph import Graph
+from cospan.ir.attributes import relabelled
 from cospan.ir.data import as_data
 from cospan.ir.op import Op
 
@@ -38,12 +39,16 @@ def bind(lhs: Graph[Op], rhs: Graph[Op], found: Sequence[Op]) -> Labels | None:
             values[symbol] = solution
 
     def filled(op: Op) -> Op:
+        if op.graphs:
+            return op.replace(**{name: relabelled(body, filled) for name, body in op.graphs.items()})
         return op.replace(data=as_data(sympy.expand(op["data"].xreplace(values)))) if _symbols(op) else op
 
     for own, op in zip(map(filled, lhs.labels), found):
         if own != op and not (own.kind == "box" and own.attrs["data"] is not None and _same(own, op)):
             return None
-    return found, list(map(filled, rhs.labels))
+    made = list(map(filled, rhs.labels))
+    data = (op["data"] for own, op in zip(rhs.labels, made) if _symbols(own))
+    return None if any(sympy.sympify(x).has(sympy.zoo, sympy.nan) for x in data) else (found, made)
 
 
 def _solved(pattern: Any, symbol: Any, value: Any, values: dict[Any, Any]) -> Any:

@@ -7,6 +7,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.theory import Theory, reduced
 from cospan.ir.adjoints import is_adjoint
 from cospan.ir.attributes import relabelled
+from cospan.ir.objects import objects, outlasting, saturated, written
 from cospan.ir.op import Op
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
@@ -14,8 +15,17 @@ from cospan.support.errors import CheckError
 TheoryName = Literal["symmetric", "markov", "cartesian", "hypergraph"]
 
 
+def _is_converse(op: Op) -> bool:
+    """Whether it runs backwards, or bends a wire inside. No theory makes that a function or a channel."""
+    return is_adjoint(op) if op.kind == "box" else not all(body.is_function for body in op.graphs.values())
+
+
 def _is_undeclared(op: Op) -> bool:
-    return op.kind == "box" and (is_adjoint(op) or not op["deterministic"])  # A function's converse is none.
+    return _is_converse(op) or (op.kind == "box" and not op["deterministic"])
+
+
+def _is_forward(op: Op) -> bool:
+    return not _is_converse(op) and not any(contains(body, _is_converse) for body in op.graphs.values())
 
 
 def is_deterministic(op: Op) -> bool:
@@ -23,12 +33,12 @@ def is_deterministic(op: Op) -> bool:
     return not _is_undeclared(op) and not any(contains(body, _is_undeclared) for body in op.graphs.values())
 
 
-def _is_no_condition(op: Op) -> bool:
-    return op.kind != "require"
+def _is_channel(op: Op) -> bool:
+    return op.kind != "require" and _is_forward(op)
 
 
 def _is_total(op: Op) -> bool:
-    return _is_no_condition(op) and is_deterministic(op)
+    return _is_channel(op) and is_deterministic(op)
 
 
 DECLARED = Theory(is_deterministic, _is_total)
@@ -36,8 +46,8 @@ DECLARED = Theory(is_deterministic, _is_total)
 _THEORIES: dict[str | None, Theory] = {
     None: DECLARED,
     "symmetric": Theory(lambda op: False, lambda op: False),
-    "markov": Theory(is_deterministic, _is_no_condition),
-    "cartesian": Theory(lambda op: True, _is_no_condition),
+    "markov": Theory(is_deterministic, _is_channel),
+    "cartesian": Theory(_is_forward, _is_channel),
     "hypergraph": DECLARED._replace(bends=True),
 }
 
@@ -66,11 +76,14 @@ def stronger(first: TheoryName | None, second: TheoryName | None) -> TheoryName 
 
 
 @memoized
-def normal_form(graph: Graph[Op], theory: Theory) -> Graph[Op]:
+def normal_form(graph: Graph[Op], theory: Theory, is_body: bool = False) -> Graph[Op]:
     """The graph reduced at every depth; itself, if it is so already."""
 
     def inside(op: Op) -> Op:
-        bodies = {name: normal_form(body, theory) for name, body in op.graphs.items()}
+        bodies = {name: normal_form(body, theory, True) for name, body in op.graphs.items()}
         return op if all(bodies[name] is body for name, body in op.graphs.items()) else op.replace(**bodies)
 
-    return reduced(relabelled(graph, inside), theory)
+    graph = relabelled(graph, inside)
+    if (smaller := reduced(graph, theory)) is graph or not objects(graph):
+        return smaller
+    return outlasting(reduced(saturated(graph), theory), written(smaller), is_body)

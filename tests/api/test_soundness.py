@@ -248,6 +248,9 @@ def test_a_proof_keeps_the_objects_that_are_written_and_no_others():
     on_a, on_b = (coin >> Id(name) >> end for name in "AB")
     assert not cs.prove(x, y, [Rule(x, on_a), Rule(y, on_b)], budget=30)
     assert cs.Proof(x).by(Rule(x, on_a)).qed(on_a).replay() == on_a
+    assert cs.prove(Id(f32[3]) >> f, g, Rule(f, g), budget=30).replay() == g
+    typed = Box("typed", f32[3], f32[3])
+    assert cs.prove(typed, g, [Rule(typed, Id()), Rule(g, Id())], budget=30).replay() == g
     for other in Id(0), Id("C") >> h, on_b:
         assert cs.prove((f >> a >> g) @ other, (f >> g) @ other, Rule(a, Id()), budget=30).replay()
 
@@ -264,9 +267,22 @@ def test_a_symbol_has_one_value_throughout_a_rule():
     def turn(angle):
         return Box("turn", 1, 1, data=angle)
 
-    t = pytest.importorskip("sympy").Symbol("t")
-    assert turn(1).rewrite(Rule(turn(t) >> Id(), Box("s", 1, 1, data=t).named("n"))) == (
+    t, u = pytest.importorskip("sympy").symbols("t u")
+    assert turn(1).rewrite(Rule(turn(t), Box("s", 1, 1, data=t).named("n"))) == (
         Box("s", 1, 1, data=1).named("n")
     )
     assert not Rule(turn(t) >> turn(t).named("n"), f).matches(turn(1) >> turn(t).named("n"))
     assert not Rule(turn(t), turn(1 / t)).matches(turn(0))
+    product = Rule(turn(t) >> turn(u), turn(t * u))
+    assert cs.prove(turn(u) >> turn(t + 1), turn(u * (t + 1)), product, budget=30).replay()
+
+
+@pytest.mark.parametrize("image", [Id(), b])
+def test_an_image_must_fit_its_neighbours(image):
+    with pytest.raises(cs.CheckError, match="joins a wire of A to one of B"):
+        cs.Functor({f: image})(a >> f >> b)
+
+
+def test_a_proof_composes_with_a_diagram_on_either_side():
+    proof = cs.Proof(g).by(Rule(g, h))
+    assert (f >> proof >> f).replay() == f >> h >> f and (f @ proof @ f).replay() == f @ h @ f

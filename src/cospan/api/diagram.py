@@ -115,6 +115,8 @@ class Diagram:
 
     def __rshift__(self, other: Diagram) -> Diagram:
         if not isinstance(other, Diagram):
+            if hasattr(other, "as_rule"):  # A proof composes with a diagram on either side.
+                return NotImplemented
             raise _not_a_diagram(">>", other)
         first, second = self._term, other._term
         if first.outputs != second.inputs:
@@ -127,6 +129,8 @@ class Diagram:
 
     def __matmul__(self, other: Diagram) -> Diagram:
         if not isinstance(other, Diagram):
+            if hasattr(other, "as_rule"):
+                return NotImplemented
             raise _not_a_diagram("@", other)
         result = _new(Diagram)
         result._term = terms.beside(self._term, other._term, caller())

@@ -11,13 +11,24 @@ from cospan.api.diagram import Diagram, without_scopes
 from cospan.api.rules import as_diagram, require_diagram
 from cospan.api.wiring import as_box
 from cospan.check.check import has_deferred
+from cospan.check.naming import contains, is_free
 from cospan.check.networks import agree
 from cospan.check.paths import looks_like_path
 from cospan.graph.functor import substitute, widen, with_copies
 from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.wiring import single
 from cospan.ir.adjoints import adjoint, adjoint_box, is_adjoint
-from cospan.ir.objects import canonical, label_of, loops, objects, saturated, types_of, with_labels, written
+from cospan.ir.objects import (
+    canonical,
+    clash,
+    label_of,
+    loops,
+    objects,
+    saturated,
+    types_of,
+    with_labels,
+    written,
+)
 from cospan.ir.op import Op, Operation, distinct_ops, make_op
 from cospan.ir.structure import call_op, is_scope
 from cospan.passes.editing.replacing import replace_at
@@ -165,8 +176,8 @@ class Functor(Generic[M]):
         for side, found in zip(("takes", "gives"), boundary(image)):
             wanted = [(new, old in self._bundles) for old in op[side] or () for new in self._spread(old)]
             for (sort, is_mapped), got in zip(wanted, [next(iter(types_of(x)), UNKNOWN) for x in found]):
-                is_free = isinstance(sort, OpaqueType) and not is_mapped and not isinstance(got, OpaqueType)
-                if UNKNOWN not in (sort, got) and not is_free and not agree(sort, got):
+                is_open = isinstance(sort, OpaqueType) and not is_mapped and not isinstance(got, OpaqueType)
+                if UNKNOWN not in (sort, got) and not is_open and not agree(sort, got):
                     cause = f"the image of {op.name} {side} {got} where it should have {sort}"
                     raise CheckError(f"{cause}: say what each wire becomes with wires=")
 
@@ -252,6 +263,13 @@ class _Application:
             return substitute(graph, lambda _, box: self.image(box.label))
 
         result = apply(graph)
+        if (
+            result is not graph
+            and contains(result, is_free)
+            and (names := clash(result))
+            and not clash(graph)
+        ):
+            raise CheckError(f"the image under the functor joins a wire of {names[0]} to one of {names[1]}")
         return (
             result if result is graph or result.is_function else _with_loops(result, apply(saturated(graph)))
         )

@@ -223,6 +223,12 @@ class Proof:
     def __matmul__(self, other: Proof | Diagram) -> Proof:
         return self._beside(other, operator.matmul)
 
+    def __rrshift__(self, other: Diagram) -> Proof:
+        return Proof(other) >> self
+
+    def __rmatmul__(self, other: Diagram) -> Proof:
+        return Proof(other) @ self
+
     def _beside(self, other: Proof | Diagram, join: Callable[[Diagram, Diagram], Diagram]) -> Proof:
         """Equal parts make equal wholes. Each proof is one step, as a lemma."""
         other = other if isinstance(other, Proof) else Proof(other)
@@ -241,9 +247,10 @@ class Proof:
     def replay(self) -> Diagram:
         """Checks each step afresh, trusting neither the search nor the matcher. Returns the goal."""
         self._end("replay")
-        (current, goal), setting = opened(self.start.graph, self.goal.graph), self._setting()
+        (start, goal), setting = opened(self.start.graph, self.goal.graph), self._setting()
+        current = start
         for number, step in enumerate(self.steps, 1):
-            before, after = (opened(side.graph, current)[0] for side in (step.before, step.after))
+            before, after = (opened(side.graph, start)[0] for side in (step.before, step.after))
             if before != current or not follows(before, after, step.rule, step.backward, setting):
                 raise CospanError(f"step {number} does not follow by {step}")
             current = after

@@ -14,11 +14,14 @@ _CONSTANTS = {"Pi": "pi", "Exp1": "E", "ImaginaryUnit": "I", "Infinity": "oo", "
 
 
 def as_data(value: Any) -> Any:
-    """In normal form, so that equal numbers make equal boxes: an int if it is whole, and Python's own."""
+    """In normal form, so that equal numbers make equal boxes: multiplied out, and an int if whole."""
     sympy = sys.modules.get("sympy")
     if isinstance(value, numbers.Rational) and value.denominator == 1:
         return int(value.numerator)
     if sympy and isinstance(value, sympy.Expr) and not value.is_Float:
+        value = sympy.expand(value) if value.is_number else sympy.expand_mul(value)
+        if value.is_Integer:
+            return int(value)
         if value.is_number and value.has(sympy.Float):
             return as_data(complex(value))
         return value.xreplace(

@@ -57,6 +57,21 @@ def objects(graph: Graph[Op]) -> Labels:
     return {**implied(graph), **written(graph)}
 
 
+def clash(graph: Graph[Op]) -> tuple[str, str] | None:
+    """Two names that the boxes or the labels give to one wire, if there are any."""
+    said = [
+        (w, x) for w, label in written(graph).items() for x in (label if type(label) is tuple else [label])
+    ]
+    for op, inputs, outputs, _ in graph.boxes:
+        takes, gives = _ports(op)
+        said += (*zip(inputs, takes), *zip(outputs, gives))
+    names: dict[int, str] = {}
+    for wire, name in said:
+        if isinstance(name, str) and names.setdefault(wire, name) != name:
+            return names[wire], name
+    return None
+
+
 def with_labels(graph: Graph[Op], labels: Labels) -> Graph[Op]:
     if labels == written(graph):
         return graph

@@ -61,11 +61,14 @@ class Move(NamedTuple):
 
 def opened(f: Graph[Op], g: Graph[Op]) -> tuple[Graph[Op], Graph[Op]]:
     """The sides of an equation as a proof holds them: with no scopes, and with each other's objects."""
-    left, right = (
-        outlasting(with_boundary(own, other), written(own))
-        for own, other in ((see_through(f), g), (see_through(g), f))
-    )
-    return left, right
+    return _side(see_through(f), g), _side(see_through(g), f)
+
+
+def _side(own: Graph[Op], other: Graph[Op]) -> Graph[Op]:
+    full, said = with_boundary(own, other), written(other)
+    ends = zip(own.inputs + own.outputs, other.inputs + other.outputs)
+    shared = {wire for wire, theirs in ends if theirs in said}
+    return outlasting(full, {w: x for w, x in written(full).items() if w in shared} | written(own))
 
 
 def setting_for(

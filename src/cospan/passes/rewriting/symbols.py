@@ -41,7 +41,7 @@ def bind(lhs: Graph[Op], rhs: Graph[Op], found: Sequence[Op]) -> Labels | None:
     def filled(op: Op) -> Op:
         if op.graphs:
             return op.replace(**{name: relabelled(body, filled) for name, body in op.graphs.items()})
-        return op.replace(data=as_data(sympy.expand(op["data"].xreplace(values)))) if _symbols(op) else op
+        return op.replace(data=as_data(op["data"].xreplace(values))) if _symbols(op) else op
 
     for own, op in zip(map(filled, lhs.labels), found):
         if own != op and not (own.kind == "box" and own.attrs["data"] is not None and _same(own, op)):

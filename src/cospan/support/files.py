@@ -75,6 +75,9 @@ def _staging(parent: Path) -> Iterator[Path]:
                 return
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+            if folder.exists():  # Windows keeps a folder while another save is looking into it.
+                time.sleep(0.1)
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _new_lock(folder: Path) -> BinaryIO | None:

@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOAK_SECONDS ?= 600
 
-.PHONY: demo test test-frameworks test-models test-architectures test-windows test-arm test-oldest lint soak benchmarks diagrams
+.PHONY: demo test test-slow test-frameworks test-models test-architectures test-windows test-arm test-oldest lint soak benchmarks diagrams
 
 demo: .venv/.library
 	$(BIN)/cospan demo
 
 test: .venv/.dev
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n auto --dist loadfile -m "not frameworks and not models"
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n auto --dist loadfile -m "not slow and not frameworks and not models"
+
+test-slow: .venv/.dev
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n auto -m "slow and not frameworks and not models"
 
 test-frameworks: .venv/.frameworks
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n auto --dist loadfile -m "frameworks and not models"

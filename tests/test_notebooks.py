@@ -26,7 +26,7 @@ def kinds_of_output(notebook):
 
 def marked(path):
     downloads = "models.load(" in path.read_text("utf-8")
-    return pytest.param(path, id=path.stem, marks=[pytest.mark.models] if downloads else [])
+    return pytest.param(path, id=path.stem, marks=pytest.mark.models if downloads else pytest.mark.slow)
 
 
 @pytest.mark.parametrize("path", list(map(marked, NOTEBOOKS)))

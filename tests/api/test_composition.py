@@ -90,6 +90,7 @@ def test_a_free_box_checks_but_does_not_run():
         box(np.ones(2, "f4"))
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_boxes_needs_no_recursion():
     chain = Id()
     for _ in range(100_000):

@@ -176,6 +176,7 @@ def _declares(source):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_a_chain_of_100_000_boxes(tmp_path):
     chain = cs.Id()
     for _ in range(50_000):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from typer.testing import CliRunner
 
 import cospan as cs
@@ -15,6 +16,7 @@ from tests.dialects.secure.cases import protected
 NAMES = ("alice", "bob", "carol")
 
 
+@pytest.mark.slow
 def test_three_processes_classify_alices_digits_with_bobs_network(tmp_path):
     trial = tmp_path / "trial"
     assert "cospan party --config" in CliRunner().invoke(app, ["party-setup", str(trial)]).output

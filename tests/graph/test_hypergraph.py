@@ -85,6 +85,7 @@ def test_bad_wiring_and_huge_terms_are_refused():
             term = terms.then(term, term)
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_boxes():
     box = forwards = backwards = unused = terms.leaf(f)
     for _ in range(99_999):

@@ -314,6 +314,7 @@ def dying_once(array, mark):
     return split(array).map_blocks(read, meta=array)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_changes_no_result(cluster, tmp_path):
     mapped = on_dask.map_rows(MODEL, dying_once(X, str(tmp_path / "mapping")), params=PARAMS)
     assert_close(mapped.compute(), MODEL(X, params=PARAMS))

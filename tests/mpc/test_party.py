@@ -187,6 +187,7 @@ class Clock:
         return {name: runs[name].exception() for name in PAIR}
 
 
+@pytest.mark.slow
 def test_a_party_that_is_alive_but_stuck_is_named(tmp_path, monkeypatch):
     clock, config = Clock(monkeypatch), configured(tmp_path, timeout=TIMEOUT)
     run_alone, stuck, released = party.run_alone, threading.Event(), threading.Event()
@@ -239,6 +240,7 @@ def test_a_process_that_dies_ends_the_run_at_once(tmp_path, monkeypatch):
         assert_all_say({name: run.exception(100) for name, run in runs.items()}, "carol died")
 
 
+@pytest.mark.slow
 def test_a_process_that_freezes_ends_the_run_in_time(tmp_path, monkeypatch):
     clock = Clock(monkeypatch)
     with carol_signalling_herself(configured(tmp_path, timeout=TIMEOUT), "SIGSTOP") as (carol, runs):

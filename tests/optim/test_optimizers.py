@@ -116,6 +116,7 @@ def test_a_half_parameter_that_is_set_between_steps_wins_over_its_copy():
     assert "f32_params" not in optimizer.init(ones, frozen="w")
 
 
+@pytest.mark.slow
 def test_adam_on_shares_follows_the_clear_for_gradients_of_any_size():
     optimizer, sizes = optim.AdamW(1e-3), np.array([0, *10.0 ** np.arange(-10, 7)])
     trio = cs.Replicated("a", "b", "c")
@@ -130,6 +131,7 @@ def test_adam_on_shares_follows_the_clear_for_gradients_of_any_size():
     np.testing.assert_allclose(mixed[1]["square"]["w"][5:], clear[1]["square"]["w"][5:], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_large_gradients_are_clipped_on_shares():
     private = cs.mpc.protect(optim.clip_by_norm(5), inputs=["a"], output="a", on=cs.Replicated("a", "b", "c"))
     np.testing.assert_allclose(private(np.array([3e5, -4e5])), [3, -4], rtol=1e-5)

@@ -48,6 +48,7 @@ def _nodes(program):
             yield from _nodes(body)
 
 
+@pytest.mark.slow
 def test_programs_cover_every_primitive_and_dtype():
     programs = map(random_program, range(400))
     nodes = [node for each in programs for node in _nodes(lowered(each.diagram, each.types, each.params))]
@@ -67,6 +68,7 @@ def test_arguments_are_awkward():
     ("right", "wrong", "share"),
     [("np.subtract(", "np.add(", 0.6), ("np.tanh(", "np.sin(", 0.5), ("np.cumsum(", "np.cumprod(", 0.5)],
 )
+@pytest.mark.slow
 def test_a_wrong_operation_is_caught_and_reduced(right, wrong, share):
     def prepare(program):
         statements = [

@@ -58,6 +58,7 @@ EDGES = {
 
 
 @pytest.mark.parametrize("name", EDGES)
+@pytest.mark.slow
 def test_a_result_is_right_or_withheld(name):
     function, dtype, good, bad = EDGES[name]
     good, bad = ([list(map(np.asarray, args)) for args in cases] for cases in (good, bad))

@@ -19,17 +19,20 @@ def cases():
     return numeric_cases()
 
 
+@pytest.mark.slow
 def test_most_node_tests_pass_and_none_is_wrong(cases):
     found = outcomes(cases)
     assert found["wrong"] == {}
     assert len(found["passed"]) >= max(1100, 0.95 * len(cases))
 
 
+@pytest.mark.slow
 def test_a_sample_of_node_tests_passes_as_native_code(cases):
     found = outcomes(cases[::80], compile=True)
     assert found["wrong"] == {} and len(found["passed"]) >= 20
 
 
+@pytest.mark.slow
 def test_the_suite_sees_a_wrong_rule(cases, monkeypatch):
     monkeypatch.setitem(RULES, "Sub", dataclasses.replace(RULES["Sub"], function=RULES["Add"].function))
     find_operator.cache_clear()

@@ -91,10 +91,11 @@ def test_ctrl_c_stops_generation_and_leaves_the_model_usable(tiny):
     previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02, 1)  # Again, if a callback of gc swallows it.
             while True:
                 tiny.generate("Once", 600, ignore_eos=True)
     finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
     assert tiny.generate("Once", 9, ignore_eos=True) == before
 

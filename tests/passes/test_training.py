@@ -30,7 +30,7 @@ def test_both_diagrams_check_compile_draw_and_save(tmp_path):
     params = net.init()
     wanted, statistics = net.training()(x, 5, params, params=params)
     assert net.typed(f64["b", 4]).training().check().outputs[1].fields.keys() == statistics.keys()
-    assert "dropout" in net.training().draw(None, x, i64[()], statistics, depth=3)._repr_svg_()
+    assert "Dropout" in net.training().draw(None, x, i64[()], statistics, depth=3)._repr_svg_()
     for diagram in cs.from_text(net.to_text()).training(), cs.from_text(net.training().to_text()):
         np.testing.assert_array_equal(diagram(x, 5, params, params=params)[0], wanted)
     fast = net.typed(f64["b", 4]).training().compile(f64["b", 4], i64[()], statistics, params=params)

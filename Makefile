@@ -63,5 +63,5 @@ $(BIN)/python:
 
 .venv/.peers: .venv/.frameworks benchmarks/requirements.txt
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	$(BIN)/pip install -q --no-deps open-hypergraphs  # It pins an old NumPy, and runs on ours.
+	$(BIN)/pip install -q --no-deps open-hypergraphs transformer-lens  # They pin an old NumPy and transformers, and run on ours.
 	touch $@

@@ -1,7 +1,7 @@
 """Changing the resolution of the last axes, as PyTorch does: transposed convolution, interpolation, pools."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import reduce
 from operator import add
@@ -42,7 +42,7 @@ from cospan.library.basics import (
     working,
 )
 from cospan.library.joining import padded
-from cospan.library.signatures import defined
+from cospan.library.signatures import define_for_axes, defined
 from cospan.library.windows import counts_for, one_for_each
 from cospan.types.claims import Condition
 from cospan.types.dims import Size, maximum, product, same
@@ -149,14 +149,12 @@ def _define(axes: int) -> None:
     def adaptive_max_pool(x: Wire, *, output_size: Any) -> Wire:
         return _pooled(x, one_for_each("output_size", output_size, axes), "max")
 
-    signatures: dict[Any, str] = {
+    signatures: dict[Callable[..., Wire], str] = {
         conv_transpose: "x weight bias?; stride padding output_padding groups dilation",
         adaptive_avg_pool: "x; output_size",
         adaptive_max_pool: "x; output_size",
     }
-    for body, signature in signatures.items():
-        body.__name__ += f"{axes}d"
-        defined(signature)(body)
+    define_for_axes(axes, signatures)
 
 
 for _axes in (1, 2, 3):

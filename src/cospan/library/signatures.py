@@ -206,3 +206,10 @@ def defined(signature: str, also: str = "", outputs: int = 1) -> Callable[[Calla
         return offer_box(_public_name(body), signature, also)
 
     return register
+
+
+def define_for_axes(axes: int, signatures: Mapping[Callable[..., Wire], str]) -> None:
+    """Defines each body under its name for so many spatial axes, such as `conv2d`."""
+    for body, signature in signatures.items():
+        body.__name__ += f"{axes}d"
+        defined(signature)(body)

@@ -1,6 +1,6 @@
 """Convolution and pooling, in PyTorch's layouts: sliding windows, then one product or one reduction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cospan.frontend.definitions import require
@@ -40,7 +40,7 @@ from cospan.library.basics import (
     working,
 )
 from cospan.library.joining import padded
-from cospan.library.signatures import defined
+from cospan.library.signatures import define_for_axes, defined
 from cospan.types.claims import Condition, decide_at_most
 from cospan.types.dims import Size, is_ragged, maximum, minimum, product
 
@@ -221,14 +221,12 @@ def _define(axes: int) -> None:
             divisor = sums(broadcast(cast(1, dtype_of(floats)), last_axes(x, axes)), int(count_include_pad))
         return cast(sums(floats, 0) / divisor, mean_dtype(x))
 
-    signatures: dict[Any, str] = {
+    signatures: dict[Callable[..., Wire], str] = {
         conv: "x weight bias?; stride padding dilation groups",
         max_pool: "x; kernel_size stride padding dilation ceil_mode",
         avg_pool: "x; kernel_size stride padding ceil_mode count_include_pad",
     }
-    for body, signature in signatures.items():
-        body.__name__ += f"{axes}d"
-        defined(signature)(body)
+    define_for_axes(axes, signatures)
 
 
 for _axes in (1, 2, 3):

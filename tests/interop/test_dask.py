@@ -1,5 +1,6 @@
 """Rows split over Dask give what one process gives, or are refused."""
 
+import inspect
 import logging
 import os
 import subprocess
@@ -192,6 +193,22 @@ def test_each_epoch_has_every_row_once_in_a_new_order(here):
     first, second = run.losses.reshape(2, 4).astype(int)
     assert np.bitwise_or.reduce(first) == first.sum() == second.sum() == 2**12 - 1
     assert first.tolist() != second.tolist()
+
+
+def test_fit_has_the_options_of_one_process():
+    here, there = (inspect.signature(fit).parameters.keys() for fit in (optim.fit, on_dask.fit))
+    assert here - there == {"types"}  # Those of Dask arrays are known.
+
+
+def test_fit_with_trainable_steps_and_seeds_equals_that_of_one_process(here, tmp_path):
+    loss = cs.trace(lambda x, y, seed: LOSS(x, y) * (2 + cs.uniform(seed, shape=(), dtype=cs.f64)))
+    last = max(PARAMS)
+    options = {"params": PARAMS, "steps": 3, "trainable": last, "pass_seed": True, "progress": False}
+    expected = optim.fit(loss, (X, LABELS), optim.AdamW(0.1), **options)
+    run = on_dask.fit(loss, (split(X), split(LABELS)), optim.AdamW(0.1), checkpoint=tmp_path / "c", **options)
+    assert_close((run.params, run.losses), (expected.params, expected.losses))
+    assert [path for path in PARAMS if not np.array_equal(run.params[path], PARAMS[path])] == [last]
+    assert list(optim.Run.load(tmp_path / "c").params) == [last]
 
 
 def test_a_run_goes_on_from_its_checkpoint(here, tmp_path):

@@ -5,7 +5,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -35,6 +35,28 @@ class Feed:
     """Of the data, for a run that has taken so many steps."""
     epoch: int | None = None
     """The steps that go once through the data, if known."""
+
+    def with_seeds(self, seed: int, start: int) -> "Feed":
+        """Each batch with a seed of its own as its last input."""
+
+        def seeded(step: int, batch: Batch) -> Batch:
+            state = np.random.SeedSequence(seed, spawn_key=(step,)).generate_state(1, np.uint64)
+            return (*batch, state.view(np.int64)[0])
+
+        return replace(
+            self,
+            batches=(seeded(*pair) for pair in enumerate(self.batches, start)),
+            sample=lambda: seeded(0, self.sample() or ()),
+        )
+
+
+def run_length(steps: int | None, epochs: int | None) -> tuple[int | None, int | None]:
+    if steps is not None and epochs is not None:
+        raise CheckError("fit takes steps= or epochs=, not both")
+    return (
+        None if steps is None else whole("steps", steps, 0),
+        None if epochs is None else whole("epochs", epochs, 0),
+    )
 
 
 def arrays_of(value: object) -> list[NDArray[np.generic]]:
@@ -94,10 +116,7 @@ def feed(
     seed: int,
     is_saved: bool,
 ) -> Feed:
-    if steps is not None and epochs is not None:
-        raise CheckError("fit takes steps= or epochs=, not both")
-    steps = None if steps is None else whole("steps", steps, 0)
-    epochs = None if epochs is None else whole("epochs", epochs, 0)
+    steps, epochs = run_length(steps, epochs)
     if (arrays := _examples(data, inputs)) is not None:
         return _shuffled(arrays, start, steps, epochs, batch_size, seed)
     if batch_size is not None:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,7 +71,7 @@ def fit(
     def feed_from(start: int) -> Feed:
         inputs = loss.inputs - bool(pass_seed)
         source = feed(data, inputs, start, steps, epochs, batch_size, seed, checkpoint is not None)
-        return _with_seeds(source, seed, start) if pass_seed else source
+        return source.with_seeds(seed, start) if pass_seed else source
 
     def trainer_from(start: Run) -> _Trainer:
         own = step if trainable is None else training_step(loss, optimizer, frozen=start.frozen, seed=seed)
@@ -97,18 +96,6 @@ def fit(
     if steps is not None and run.steps < steps and not watcher.has_stopped:
         warnings.warn(f"the batches ran out after {run.steps} of {steps} steps", stacklevel=2)
     return run
-
-
-def _with_seeds(source: Feed, seed: int, start: int) -> Feed:
-    def seeded(step: int, batch: Batch) -> Batch:
-        state = np.random.SeedSequence(seed, spawn_key=(step,)).generate_state(1, np.uint64)
-        return (*batch, state.view(np.int64)[0])
-
-    return replace(
-        source,
-        batches=(seeded(*pair) for pair in enumerate(source.batches, start)),
-        sample=lambda: seeded(0, source.sample() or ()),
-    )
 
 
 class _Trainer:

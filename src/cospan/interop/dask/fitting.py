@@ -13,7 +13,7 @@ from cospan.api.derivatives import Differentiable, Paths
 from cospan.api.tracing import as_body
 from cospan.interop.dask.blocks import block_type, is_split
 from cospan.interop.dask.training import ParallelStep, training_step
-from cospan.optim.batches import Batch, Feed, checksum_of
+from cospan.optim.batches import Batch, Feed, checksum_of, run_length
 from cospan.optim.loop import train
 from cospan.optim.runs import FilePath, Run
 from cospan.optim.watching import Callback, Metrics, Watcher
@@ -32,11 +32,14 @@ def fit(
     optimizer: optim.Optimizer,
     *,
     params: Mapping[str, Any] | None = None,
-    epochs: int = 1,
+    steps: int | None = None,
+    epochs: int | None = None,
     batch_size: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
+    pass_seed: bool = False,
     frozen: Paths = (),
+    trainable: Paths | None = None,
     threads: int | None = 1,
     validation: object = None,
     validate_every: int | None = None,
@@ -51,21 +54,27 @@ def fit(
 
     Each epoch shuffles the blocks of rows, and cuts them into batches of `batch_size` rows, or one of all.
     If the file `checkpoint` exists, the run goes on from there, exactly as if it had never stopped.
-    One of another loss or other data is refused, unless `strict` is False. Validation and callbacks are
-    those of `optim.fit`, and run on this machine.
+    One of another loss or other data is refused, unless `strict` is False. The other options are
+    those of `optim.fit`. Validation and callbacks run on this machine.
     """
     loss, data = as_body(loss, "fit"), tuple(data) if isinstance(data, tuple | list) else (data,)
     if not data or not all(map(is_split, data)):
         raise CheckError("the data are a tuple of Dask arrays; for NumPy arrays, use optim.fit")
     step = training_step(loss, optimizer, frozen=frozen, seed=seed, threads=threads)
-    types = list(map(block_type, data))
-    watcher = Watcher(loss, validation, metrics, callback, validate_every, batch_size)
+    extra = (np.int64(0),) * bool(pass_seed)
+    types = list(map(block_type, (*data, *extra)))
+    if len(types) != loss.inputs:
+        raise CheckError(
+            f"the loss takes {loss.inputs - len(extra)} inputs from the data, which give {len(data)}"
+        )
+    watcher = Watcher(loss, validation, metrics, callback, validate_every, batch_size, extra)
     count, *others = {len(x) for x in data}
     if others or not count:
         raise CheckError(f"the data need the same number of rows, but have {[len(x) for x in data]}")
     size = count if batch_size is None else whole("batch_size", batch_size)
     seed = whole("seed", seed, 0)
-    steps = whole("epochs", epochs, 0) * math.ceil(count / size)
+    (steps, epochs), epoch = run_length(steps, epochs), math.ceil(count / size)
+    total = epoch * (1 if epochs is None else epochs) if steps is None else steps
     lengths = tuple(length for length in data[0].chunks[0] if length)
     shuffle = bool(shuffle) and size < count
     settings = {"examples": count, "batch_size": size, "shuffle": shuffle}
@@ -76,25 +85,34 @@ def fit(
     whole_data = cache(lambda: _checksum(data))
 
     def feed_from(start: int) -> Feed:
-        return Feed(
-            _batches(aligned, size, range(start, steps), seed if shuffle else None),
-            steps,
+        source = Feed(
+            _batches(aligned, size, range(start, total), seed if shuffle else None),
+            total,
             settings,
             lambda: dask.compute(*(x[: min(size, _SAMPLE_ROWS)] for x in data)),
             lambda _: whole_data(),
-            math.ceil(count / size),
+            epoch,
+        )
+        return source.with_seeds(seed, start) if pass_seed else source
+
+    def trainer_from(start: Run) -> _Trainer:
+        if trainable is None:
+            return _Trainer(step, start)
+        return _Trainer(
+            training_step(loss, optimizer, frozen=start.frozen, seed=seed, threads=threads), start
         )
 
     return train(
         loss,
         optimizer,
         feed_from,
-        lambda start: _Trainer(step, start),
+        trainer_from,
         watcher,
         params=params,
         types=types,
         seed=seed,
         frozen=frozen,
+        trainable=trainable,
         checkpoint=checkpoint,
         checkpoint_every=checkpoint_every,
         strict=strict,

@@ -13,8 +13,9 @@ from cospan.check.arguments import type_of
 from cospan.frontend import control
 from cospan.frontend.building import is_tracing
 from cospan.frontend.control import flat, like
+from cospan.frontend.tracer import inline
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, has_wires, inline
+from cospan.frontend.wire import Wire, has_wires
 from cospan.ir.op import make_op
 from cospan.support.errors import CheckError, caller
 from cospan.types.results import Like, Result

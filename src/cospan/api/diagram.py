@@ -25,7 +25,8 @@ from cospan.dialects.dialect import Source
 from cospan.dialects.ragged.values import of_examples
 from cospan.dialects.secure import placing
 from cospan.frontend.building import is_tracing
-from cospan.frontend.wire import Wire, has_wires, inline
+from cospan.frontend.tracer import inline
+from cospan.frontend.wire import Wire, has_wires
 from cospan.graph import terms
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph

@@ -28,8 +28,9 @@ from cospan.frontend.flow.session import Session, Site
 from cospan.frontend.flow.state import State, is_same
 from cospan.frontend.flow.values import is_leaf, rebuilt
 from cospan.frontend.repeating import is_same_trace, without_draws
+from cospan.frontend.tracer import Tracer
 from cospan.frontend.tracing import name_of, with_variables
-from cospan.frontend.wire import Tracer, Wire, has_wires, is_number, lift
+from cospan.frontend.wire import Wire, has_wires, is_number, lift
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.support.caches import BoundedCache

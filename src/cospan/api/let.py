@@ -15,7 +15,8 @@ from cospan.frontend.let.values import NoSuchName, handed_out, resolved
 from cospan.frontend.text.document import Definition
 from cospan.frontend.text.naming import Names, wire_names
 from cospan.frontend.text.tokens import NAME, RESERVED
-from cospan.frontend.wire import Tracer, Wire, current, lift
+from cospan.frontend.tracer import Tracer, current
+from cospan.frontend.wire import Wire, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.wiring import identity
 from cospan.ir.op import Op

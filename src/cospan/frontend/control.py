@@ -14,7 +14,8 @@ from cospan.frontend.aliasing import OUTER_WRITE, ZeroD, as_argument
 from cospan.frontend.padding import Padding
 from cospan.frontend.repeating import require_repeatable
 from cospan.frontend.snapshots import Snapshot
-from cospan.frontend.wire import Tracer, Wire, current, emit_many, is_number, lift
+from cospan.frontend.tracer import Tracer, current
+from cospan.frontend.wire import Wire, emit_many, is_number, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op, make_op

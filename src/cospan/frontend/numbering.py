@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from cospan.frontend.wire import Tracer, Wire, current, emit_many, lift
+from cospan.frontend.tracer import Tracer, current
+from cospan.frontend.wire import Wire, emit_many, lift
 from cospan.graph.step import Step
 from cospan.ir.op import Op
 from cospan.support.errors import TraceError

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from cospan.frontend import aliasing
 from cospan.frontend.building import is_tracing
 from cospan.frontend.dispatch import NumpyFunction
-from cospan.frontend.wire import Wire, attribute, current, emit, lift
+from cospan.frontend.tracer import current
+from cospan.frontend.wire import Wire, attribute, emit, lift
 from cospan.support.errors import TraceError
 from cospan.types.tensors import DType, TensorType, as_dtype
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cospan.frontend.wire import Tracer, Wire, emit, lift
+from cospan.frontend.tracer import Tracer
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.types.dims import Dim, Size, maximum, same, symbols
 from cospan.types.fresh import limit_of
 from cospan.types.ranges import largest

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cospan.frontend.wire import Promotion, Tracer, Wire
+from cospan.frontend.wire import Promotion, Recorder, Wire
 from cospan.ir.op import Op, Operand, flat, lookup, make_op, with_trait
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import NeedsRank, need_dtype
@@ -54,7 +54,7 @@ class _Promoting:
 
     rule: Rule
 
-    def __call__(self, builder: Tracer, op: Op, args: list[Wire]) -> list[Wire] | None:
+    def __call__(self, builder: Recorder, op: Op, args: list[Wire]) -> list[Wire] | None:
         sizes = sum(isinstance(part, Operand) for part in flat(tuple(op.attrs.values())))
         ports = range(len(args) - sizes)[MIXED_PORTS.get(op.kind, slice(0))]
         types = [args[port].type for port in ports]
@@ -84,7 +84,7 @@ class _Promoting:
         return answer if answer is None or isinstance(answer, TensorType) else as_dtype(answer)[()]
 
 
-def _brought_to(builder: Tracer, wire: Wire, type: TensorType, target: TensorType) -> Wire:
+def _brought_to(builder: Recorder, wire: Wire, type: TensorType, target: TensorType) -> Wire:
     moves = target.placement not in (None, type.placement)
     if type.dtype != target.dtype or (moves and not isinstance(wire.type, TensorType)):
         (wire,) = builder.add(make_op("cast", dtype=target.dtype), [wire])

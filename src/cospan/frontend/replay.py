@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cospan.frontend.definitions import require
+from cospan.frontend.tracer import current
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, current, emit, lift
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.wiring import single
 from cospan.ir.attributes import static_value

@@ -19,7 +19,8 @@ from cospan.frontend.control import unpacked
 from cospan.frontend.numbering import without_fresh_dims
 from cospan.frontend.repeating import calls_type, has_handlers, has_loops, require_repeatable
 from cospan.frontend.snapshots import Snapshot
-from cospan.frontend.wire import Promotion, Tracer, Wire, has_wires, lift
+from cospan.frontend.tracer import Tracer
+from cospan.frontend.wire import Promotion, Wire, has_wires, lift
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare

@@ -1,33 +1,28 @@
-"""The wire that a traced function gets in place of an array, and the tracer that records what it meets."""
+"""The wire that a traced function gets in place of an array, and the boxes that using it adds."""
 
 from __future__ import annotations
 
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial, reduce
-from types import FrameType
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 
 from cospan.check.arguments import as_array
-from cospan.check.checker import Checker, active
-from cospan.check.diagnostics import locate
 from cospan.frontend import aliasing, classes, dispatch
-from cospan.frontend.building import DESCRIPTIONS, LITERALS, GraphBuilder, insisting, open_builder
+from cospan.frontend.building import GraphBuilder, insisting, open_builder
 from cospan.frontend.dispatch import FUNCTIONS, NAMESPACE, forward
 from cospan.frontend.methods import ArrayMethods
-from cospan.graph.hypergraph import Graph
-from cospan.graph.step import Step
 from cospan.ir.op import Constant, Op, Operand, Operation, lookup, make_op, registry
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, need_axes, need_dtype, need_rank, size_of
-from cospan.ops.assertions import CHECKS
-from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
+from cospan.ir.type_rules import NeedsRank, as_tensor, need_axes, need_dtype, need_rank, size_of
+from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, place
 from cospan.types.claims import decide_equal
-from cospan.types.dims import Dim, Size, fold, same, symbols
+from cospan.types.dims import Dim, Size
 from cospan.types.tensors import (
     UNKNOWN,
     DType,
@@ -36,8 +31,6 @@ from cospan.types.tensors import (
     RecordType,
     ScalarType,
     ShapeType,
-    TensorType,
-    Type,
     WeakType,
     as_dtype,
     bool_,
@@ -51,9 +44,6 @@ _ARITHMETIC = frozenset(
 )
 
 _DIVISIONS = ("divide", "floor_divide", "remainder", "power")
-
-_COUNTED = ("span", "repeated_positions", "bin_count", "fresh_size")
-"""The boxes whose fresh dims come from the user's integers, which may well add up to another size."""
 
 _UNKNOWN_SIZE = (
     "NumPy does not dispatch np.ones((t, t)) or table[:t]: use like=x, cs.ones, cs.zeros, cs.arange or "
@@ -141,61 +131,15 @@ def _operator(kind: str, reflected: bool = False) -> Callable[[Wire, Any], Wire]
             return NotImplemented  # type: ignore[no-any-return]
         left, right = (other, self) if reflected else (self, other)
         if kind in _DIVISIONS:
-            _require_defined(kind, left, right)
+            recorder(left, right).require_defined(kind, left, right)
         return emit(kind, left, right)
 
     return method
 
 
-def _require_defined(kind: str, left: Any, right: Any) -> None:
-    """Where NumPy gives 0, inf or NaN, the user's operators on Python's own numbers raise."""
-    builder, wires = current(left, right), [x for x in (left, right) if isinstance(x, Wire)]
-    if builder.definition or not all(is_number(x) and x.type is not UNKNOWN for x in wires):
-        return
-    kinds = [type(x.dtype.type(0).item() if isinstance(x, Wire) else x) for x in (left, right)]
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename == __file__:
-        frame = frame.f_back
-    if frame.f_code.co_filename.startswith(classes.OUR_FOLDER) or set(kinds) - {bool, int, float, complex}:
-        return
-    if not builder.tests_sizes and all(x.static for x in wires):
-        return
-
-    def require(message: str, error: str, *ways: Callable[[], Any]) -> None:
-        count, flags = len(builder.steps), []
-        for way in ways:
-            flags.append(flag := way())
-            known = size_of(flag.type) if isinstance(flag, Wire) else flag
-            if isinstance(known, int) and known:
-                del builder.steps[count:]
-                return
-        builder.checks.append(
-            emit("guard", np.True_, reduce(operator.or_, flags), message=message, error=error)
-        )
-
-    if kind != "power":
-        are_sizes = float not in kinds and all(size_of(x.type) is not None for x in wires)
-        if kind == "divide" or not are_sizes:  # The checker sees to a quotient that is a size.
-            require("division by zero", "ZeroDivisionError", lambda: right != 0)
-    elif complex not in kinds:
-        message = "0 cannot be raised to a negative power"
-        require(message, "ZeroDivisionError", lambda: (right < 0) == 0, lambda: left != 0)
-        if kinds[1] is float:
-            message = "a negative number to a fractional power is complex: write complex(x) ** y"
-            require(message, "ValueError", lambda: (left < 0) == 0, lambda: right % 1 == 0)
-        if float in kinds:
-            require(
-                "the power is too large for a float",
-                "OverflowError",
-                lambda: abs(emit("power", left, right)) != np.inf,
-                lambda: abs(left) == np.inf,
-                lambda: abs(right) == np.inf,
-            )
-
-
 def _power(base: Wire, exponent: Any) -> Wire:
     """On an array, NumPy's `** 2` is `square`, which makes bools i8 where `power` makes them i64."""
-    builder = current(base)
+    builder = recorder(base)
     is_root = type(exponent) is float and exponent == 0.5 and not is_number(base)
     if is_root and not builder.definition and builder.promotion is None:
         return emit("rooted", base)
@@ -278,7 +222,7 @@ class Wire(aliasing.Array, ArrayMethods):
     """Stands for an array, a number or a record while a function is traced. Using it adds boxes."""
 
     __slots__ = ()
-    builder: Tracer
+    builder: Recorder
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -323,7 +267,7 @@ class Wire(aliasing.Array, ArrayMethods):
     @property
     def shape(self) -> tuple[int, ...]:
         """A tuple of ints and Nat wires, which act as ints, or a Shape wire while the rank is not known."""
-        if current(self).definition:
+        if recorder(self).definition:
             return axes if has_rank(axes := self._axes()) else _OpenShape(axes)
         if self.type is UNKNOWN or not has_rank(axes := self._axes()):
             return cast("tuple[int, ...]", _ShapeWire(emit("shape_of", self.detached()), self.detached()))
@@ -554,11 +498,11 @@ class Wire(aliasing.Array, ArrayMethods):
         return NAMESPACE
 
     def __divmod__(self, other: Any) -> tuple[Wire, Wire]:
-        _require_defined("divide", self, other)
+        recorder(self, other).require_defined("divide", self, other)
         return forward("divmod", self, other) if can_lift(other) else NotImplemented
 
     def __rdivmod__(self, other: Any) -> tuple[Wire, Wire]:
-        _require_defined("divide", other, self)
+        recorder(self, other).require_defined("divide", other, self)
         return forward("divmod", other, self) if can_lift(other) else NotImplemented
 
     __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
@@ -681,208 +625,48 @@ class _OpenShape(tuple[Any, ...]):
         raise NeedsRank()
 
 
-class Tracer(GraphBuilder):
-    """Turns operations on wires into boxes, each typed as it is added, as far as the types are known.
+class Recorder(GraphBuilder, ABC):
+    """What a wire asks of the trace that it is in. `tracer.Tracer` answers."""
 
-    The body of a branch or a loop has a `parent`, whose wires it captures as further inputs.
-    """
-
-    def __init__(
-        self,
-        types: Sequence[Type],
-        *,
-        parent: Tracer | None = None,
-        definition: bool = False,
-        promotion: Promotion | None = None,
-    ) -> None:
-        super().__init__(definition or (parent is not None and parent.definition))
-        self.parent = parent
-        self.promotion: Promotion | None = promotion or (parent.promotion if parent else None)
-        outer = active.get()
-        self.checker: Checker = (
-            parent.checker if parent else Checker(outer.root if outer else None, draft=True)
-        )
-        if outer is not None and parent is None:
-            self.checker.here, self.checker.prefix = outer.here, outer.prefix
-            self.checker.fresh, self.checker.scopes = outer.fresh, [*outer.scopes]
-        self.checker.scopes.append((types, None))
-        self.fresh: dict[Size, tuple[Wire, int | None]] = {}
-        """Where each size with a fresh dim can be read: a Nat wire, or an axis of a tensor."""
-        self.tested: set[Dim] | None = parent.tested if parent else None
-        """If a set: the fresh dims that may meet another size, which the run then tests them against."""
-        self.tests_sizes: bool = parent.tests_sizes if parent else False
-        """Whether sizes are numbers to Python's operators, which refuse to divide by zero."""
-        self.numbering: dict[Hashable, int] = parent.numbering if parent else {}
-        self.numbers: dict[int, int] = {}
-        self.made: dict[Hashable, tuple[list[Wire], int, Step[Op]]] = {}
-        """With the two above, what `frontend.numbering` remembers."""
+    def __init__(self, definition: bool, promotion: Promotion | None) -> None:
+        super().__init__(definition)
+        self.promotion = promotion
         self.literals: set[int] = set()
-        self.inputs = [self.wire(type) for type in types]
-        self.captured: dict[int, tuple[Wire, Wire]] = {}
-        """For each wire of the parent that is used here: that wire, and the input that stands for it."""
-        self.checks: list[Wire] = []
-        """Guards that no result depends on yet, as those of `assert` and `raise`."""
-        self.call_site: FrameType | None = None
-        self.frame: FrameType | None = None
-        """The frame of the function that `call_site` calls, found when that adds its first box."""
 
-    def wire(self, type: Type, static: bool = False) -> Wire:
-        self.wire_count += 1
-        return Wire(self, self.wire_count - 1, type, static)
-
-    def own(self, wire: Wire) -> Wire:
-        if wire.builder is self:
-            return wire
-        if self.parent is None:
-            raise _escaped(wire)
-        outer = self.parent.own(wire)
-        if outer.index not in self.captured:
-            self.captured[outer.index] = outer, self.wire(outer.type, outer.static)
-        return self.captured[outer.index][1]
-
+    @abstractmethod
     def add(self, op: Op, args: Sequence[Wire], origin: Origin | None = None) -> list[Wire]:
         """Adds one box as it is. A box that is refused leaves the builder as it was."""
-        args = [arg if arg.builder is self else self.own(arg) for arg in args]
-        types = tuple([arg.type for arg in args])
-        inputs = tuple([arg.index for arg in args])
-        if origin is None and not self.definition:
-            origin = caller()
-        if self.frame is None and self.call_site is not None:
-            self.frame = sys._getframe()
-            while self.frame is not None and self.frame.f_back is not self.call_site:
-                self.frame = self.frame.f_back
-        fresh: tuple[Dim, ...] = ()
-        try:
-            typing = self.checker.typing(op, types)
-            results, fresh = typing.outputs, typing.fresh
-        except Mismatch as error:
-            if self.tested and (fitted := self._resized(args, error)):
-                return self.add(op, fitted, origin)
-            if self.definition or not isinstance(error, NeedsRank):
-                locate(error, Step(op, inputs, (), origin), types, self.steps, [w.index for w in self.inputs])
-                raise
-            results = (UNKNOWN,) * op.outputs
-        static = (
-            op.kind in DESCRIPTIONS
-            or op.kind == "fresh_size"
-            or (
-                bool(args)
-                and args[0].static
-                and _is_operator(op.operation)
-                and all(arg.static for arg in args)
-            )
-        )
-        outputs = [self.wire(type, static) for type in results]
-        if op.kind in LITERALS:
-            self.literals.add(outputs[0].index)
-        self.steps.append(Step(op, inputs, tuple([wire.index for wire in outputs]), origin))
-        if fresh:
-            self.checker.fresh += fresh
-            if self.tested is not None and op.kind in _COUNTED:
-                self.tested.update(fresh)
-            for wire in outputs:
-                is_nat = isinstance(wire.type, NatType)
-                sizes = {None: wire.type.size} if is_nat else dict(enumerate(getattr(wire.type, "shape", ())))
-                for axis, size in sizes.items():
-                    if isinstance(size, Dim) and not symbols(size).isdisjoint(fresh):
-                        self.fresh.setdefault(size, (wire.detached(), axis))
-        return outputs
 
-    def _resized(self, args: Sequence[Wire], error: Mismatch) -> list[Wire] | None:
-        """The operands, with the other size in place of a `tested` one that is not proved equal to it."""
-        if not isinstance(error, Undecidable) or not error.is_about_sizes or error.pair is None:
-            return None
-        for old, new in error.pair, error.pair[::-1]:
-            fitted = list(args)
-            for port, arg in enumerate(args if symbols(old) & (self.tested or set()) else ()):
-                for axis, size in enumerate(arg.type.shape if isinstance(arg.type, TensorType) else ()):
-                    if same(size, old):
-                        fitted[port] = emit("resized", fitted[port].detached(), axis=axis, size=new)
-            if any(map(operator.is_not, fitted, args)):
-                return fitted
-        return None
+    @abstractmethod
+    def own(self, wire: Wire) -> Wire:
+        """The wire of this trace that stands for one of it, or of a trace around it."""
 
-    def has(self, position: int, step: Step[Op]) -> bool:
-        """Whether a box is still there. A loop that is tried unrolled takes its boxes back."""
-        return position < len(self.steps) and self.steps[position] is step
-
-    def read(self, size: Dim) -> Any:
+    @abstractmethod
+    def read(self, size: Dim) -> Wire | Size:
         """The size itself, or a wire if it has a fresh dim of this trace, which each check names anew."""
-        if (source := self._source(size)) is not None:
-            return source[0].detached() if source[1] is None else emit("size_of", source[0], axis=source[1])
-        if size.name or not any(map(self._source, symbols(size))):
-            return size
-        return on_wires(size, self.read)
 
-    def _source(self, size: Dim) -> tuple[Wire, int | None] | None:
-        return self.fresh.get(size) or (self.parent._source(size) if self.parent else None)
-
-    def name(self, variables: Mapping[str, object]) -> None:
-        """Gives wires the names of the user's variables, unless they have one."""
-        for name, wire in variables.items():
-            if isinstance(wire, Wire) and wire.builder is self and not name.startswith("_"):
-                self.names.setdefault(wire.index, name)
-
-    def passed(self) -> Wire:
-        """A true bool that depends on all the checks so far, which it takes over."""
-        checks, self.checks = self.checks, []
-        return reduce(operator.and_, checks) if checks else lift(np.True_)
-
-    def finish(self, outputs: Sequence[Wire], inputs: Sequence[Wire] | None = None) -> Graph[Op]:
-        """The graph so far. Unless they are given, its inputs are the declared and the captured wires."""
-        if self.checks:
-            with self.open():
-                passed = self.passed()
-                guarded = [_guarded(x, passed) for x in outputs]
-                if outputs and all(map(operator.is_, guarded, outputs)):
-                    cause = (
-                        "an assert or a raise that depends on values cannot stop a function of sizes alone"
-                    )
-                    raise TraceError(f"{cause}: return an array too")
-                outputs = guarded
-        results = [self.own(wire).index for wire in outputs]
-        if inputs is None:
-            inputs = [*self.inputs, *(inner for _, inner in self.captured.values())]
-        return self.between([wire.index for wire in inputs], results)
+    @abstractmethod
+    def require_defined(self, kind: str, left: Any, right: Any) -> None:
+        """Where NumPy gives 0, inf or NaN, the user's operators on Python's own numbers raise."""
 
 
-Promotion = Callable[[Tracer, Op, list[Wire]], list[Wire] | None]
-"""Sees each box before it is added. It adds boxes of its own with `tracer.add`, or gives None to pass."""
+Promotion = Callable[[Recorder, Op, list[Wire]], list[Wire] | None]
+"""Sees each box before it is added. It adds boxes of its own with `add`, or gives None to pass."""
 
 
-def _guarded(result: Wire, passed: Wire) -> Wire:
-    """The same result, which depends on the checks unless its type says all about it."""
-    type_ = result.type
-    if isinstance(type_, RecordType):
-        fields = [_guarded(emit("field", result, name=name), passed) for name in type_.fields]
-        return emit("record", *fields, names=tuple(type_.fields))
-    if type(type_) is TensorType:
-        return emit("guard", result, passed, message=CHECKS)
-    if isinstance(type_, WeakType | ScalarType) and size_of(type_) is None:
-        return emit("as_number", _guarded(emit("cast", result, dtype=as_tensor(type_).dtype), passed))
-    return result
-
-
-def _escaped(wire: Wire) -> TraceError:
+def escaped(wire: Wire) -> TraceError:
     born = f" (the one at {place(wire.builder.origin)})" if wire.builder.origin else ""
     return TraceError(f"this wire belongs to another trace{born}; {wire.builder.remedy}")
 
 
-def current(*operands: Any) -> Tracer:
+def recorder(*operands: Any) -> Recorder:
     builder = open_builder.get()
-    if not isinstance(builder, Tracer):
+    if not isinstance(builder, Recorder):
         for operand in operands:
             if isinstance(operand, Wire):
-                raise _escaped(operand)
+                raise escaped(operand)
         raise TraceError("this makes a wire, so it works only inside a function under cs.trace")
     return builder
-
-
-def on_wires(size: Size, symbol: Callable[[Dim], Any]) -> Any:
-    """A size as arithmetic on what `symbol` gives for each of its symbols."""
-    arithmetic = {name: getattr(operator, name) for name in ("add", "mul", "floordiv", "mod")}
-    least, most = partial(emit, "minimum"), partial(emit, "maximum")
-    return fold(size, const=int, symbol=symbol, min=least, max=most, **arithmetic)
 
 
 def has_wires(value: Any) -> bool:
@@ -905,8 +689,8 @@ def can_lift(value: Any) -> bool:
 
 def lift(value: Any) -> Wire:
     """The value as a wire of the current trace. A Python number stays weak, and a dict becomes a record."""
-    builder = current(value)
-    if builder.checker.fresh and isinstance(value, Dim):
+    builder = recorder(value)
+    if isinstance(value, Dim):
         value = builder.read(value)
     if isinstance(value, Wire):
         return builder.own(value if value.alias is None else cast(Wire, aliasing.latest(value)))
@@ -935,8 +719,8 @@ def attribute(value: Any, operands: list[Wire] | None = None) -> Any:
     """A value in the form in which attributes hold it. Wires in it are appended to `operands`."""
     if value is None or type(value) in (int, bool, float, str):
         return value
-    if isinstance(value, Dim) and operands is not None and current().checker.fresh:
-        value = current().read(value)
+    if isinstance(value, Dim) and operands is not None:
+        value = recorder().read(value)
     if isinstance(value, Wire) and operands is not None:
         operands.append(lift(value))
         return Operand(len(operands) - 1)
@@ -955,7 +739,7 @@ def attribute(value: Any, operands: list[Wire] | None = None) -> Any:
     return value
 
 
-def _is_operator(operation: Operation) -> bool:
+def is_operator(operation: Operation) -> bool:
     """Whether it is one of Python's, which give Python numbers for Python numbers."""
     return operation.name in _ARITHMETIC or bool(operation.traits & (Trait.BITWISE | Trait.COMPARISON))
 
@@ -967,9 +751,9 @@ def _bare_op(operation: Operation, inputs: int) -> Op:
 
 
 def emit_many(kind: str | Operation, /, *operands: Any, **attrs: Any) -> list[Wire]:
-    builder = current(*operands)
+    builder = recorder(*operands)
     operation = lookup(kind) if isinstance(kind, str) else kind
-    has_bools = bool in map(type, operands) and _is_operator(operation)
+    has_bools = bool in map(type, operands) and is_operator(operation)
     if has_bools and any(isinstance(each, Wire) and is_number(each) for each in operands):
         # Beside a size, a Python bool counts as 0 or 1, as a comparison of sizes does.
         operands = tuple(emit("equal", int(each), 1) if type(each) is bool else each for each in operands)
@@ -993,19 +777,6 @@ def emit(kind: str | Operation, /, *operands: Any, **attrs: Any) -> Wire:
     """Adds a box with one output to the current trace."""
     (result,) = emit_many(kind, *operands, **attrs)
     return result
-
-
-def inline(graph: Graph[Op], args: Sequence[Any]) -> list[Wire]:
-    """Adds all the boxes of a graph to the current trace."""
-    builder = current(*args)
-    if len(args) != len(graph.inputs):
-        raise CheckError(f"the diagram takes {len(graph.inputs)} inputs, but gets {len(args)}")
-    values = dict(zip(graph.inputs, map(lift, args)))
-    for op, inputs, outputs, origin in graph.steps:
-        operands = [values[wire] for wire in inputs]
-        promoted = builder.promotion(builder, op, operands) if builder.promotion else None
-        values.update(zip(outputs, builder.add(op, operands, origin) if promoted is None else promoted))
-    return [values[wire].detached() for wire in graph.outputs]
 
 
 def is_number(wire: Wire) -> bool:

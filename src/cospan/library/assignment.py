@@ -4,7 +4,8 @@ from typing import Any
 
 from cospan.frontend.aliasing import EITHER
 from cospan.frontend.definitions import definition
-from cospan.frontend.wire import Wire, current, emit, lift
+from cospan.frontend.tracer import current
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     agree,

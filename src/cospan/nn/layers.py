@@ -8,8 +8,9 @@ from typing import Any
 
 import cospan as cs
 from cospan import CheckError, Copy, Diagram, Id, Wire, f32
+from cospan.frontend.tracer import inline
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import emit, inline
+from cospan.frontend.wire import emit
 from cospan.nn.layer import ZEROS, Layer, Plain, body_of, count, flag, parameter, probability
 from cospan.types.tensors import MAX_RANK, UNKNOWN, as_dtype
 

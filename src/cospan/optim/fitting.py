@@ -13,8 +13,9 @@ from cospan.api.tracing import as_body
 from cospan.backends.llvm.lowering.weights import release_pages
 from cospan.check.arguments import type_of
 from cospan.dialects.ragged.values import for_any_lengths
+from cospan.frontend.tracer import inline
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import emit, inline, lift
+from cospan.frontend.wire import emit, lift
 from cospan.optim.batches import Batch, Feed, feed
 from cospan.optim.loop import train
 from cospan.optim.optimizers import Optimizer, training_step

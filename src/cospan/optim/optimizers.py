@@ -14,8 +14,9 @@ from cospan.api.diagram import boxed
 from cospan.api.tracing import as_body, as_diagram
 from cospan.check.arguments import as_array
 from cospan.check.paths import checked_paths, is_under
+from cospan.frontend.tracer import inline
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import emit, inline
+from cospan.frontend.wire import emit
 from cospan.ir.op import make_op
 from cospan.library.basics import working
 from cospan.library.updates import COPIES

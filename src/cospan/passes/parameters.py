@@ -10,8 +10,9 @@ from cospan.check.checked import Checked, Typing, conversions, input_types
 from cospan.check.parameters import flatten
 from cospan.check.statistics import running_statistics
 from cospan.frontend.definitions import require
+from cospan.frontend.tracer import current
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, current, emit
+from cospan.frontend.wire import Wire, emit
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.structure import BODIES

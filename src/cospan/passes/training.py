@@ -10,8 +10,9 @@ from cospan.check.naming import name_layers
 from cospan.check.parameters import loads
 from cospan.check.paths import is_under
 from cospan.frontend.building import GraphBuilder
+from cospan.frontend.tracer import inline
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, emit, inline, lift
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import REQUIRED, Macro, Op, declare, distinct_ops, make_op

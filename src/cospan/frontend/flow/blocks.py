@@ -12,7 +12,8 @@ from cospan.frontend.flow.lists import GROWS
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place, State
 from cospan.frontend.flow.values import is_array
-from cospan.frontend.wire import Tracer, Wire, current, lift
+from cospan.frontend.tracer import Tracer, current
+from cospan.frontend.wire import Wire, lift
 from cospan.support.errors import TraceError
 
 T = TypeVar("T")

@@ -23,7 +23,8 @@ from cospan.frontend.flow.values import (
     unsettled,
 )
 from cospan.frontend.padding import Padding
-from cospan.frontend.wire import Tracer, Wire, current, emit, emit_many, lift
+from cospan.frontend.tracer import Tracer, current
+from cospan.frontend.wire import Wire, emit, emit_many, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.ops.assertions import ERRORS
 from cospan.support.errors import Origin, TraceError, caller

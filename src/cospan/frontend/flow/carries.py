@@ -27,7 +27,8 @@ from cospan.frontend.flow.values import (
     type_of,
     unsettled,
 )
-from cospan.frontend.wire import Tracer, Wire, current, emit, lift
+from cospan.frontend.tracer import Tracer, current
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.type_rules import as_tensor

@@ -9,7 +9,8 @@ import numpy as np
 from cospan.frontend.flow.session import this_session
 from cospan.frontend.flow.state import UNDEFINED
 from cospan.frontend.padding import length_of, limits_of, padded_to
-from cospan.frontend.wire import Wire, current, emit, lift
+from cospan.frontend.tracer import current
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.support.errors import TraceError
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size, maximum, symbols

@@ -23,7 +23,8 @@ from cospan.frontend.flow.lists import as_array
 from cospan.frontend.flow.session import Block, Unsettled, this_session
 from cospan.frontend.flow.state import Place, State
 from cospan.frontend.repeating import require_repeatable
-from cospan.frontend.wire import Tracer, Wire, current, emit, emit_many, lift
+from cospan.frontend.tracer import Tracer, current
+from cospan.frontend.wire import Wire, emit, emit_many, lift
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of

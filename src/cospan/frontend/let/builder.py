@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from cospan.check.checker import Checker
-from cospan.frontend.wire import Tracer, Wire
+from cospan.frontend.tracer import Tracer
+from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.dce import needed
 from cospan.ir.op import Op

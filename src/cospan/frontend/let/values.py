@@ -12,8 +12,9 @@ import numpy as np
 from cospan.frontend.aliasing import as_argument
 from cospan.frontend.control import unpacked
 from cospan.frontend.let.builder import LetBuilder
+from cospan.frontend.tracer import Tracer, current
 from cospan.frontend.tracing import name_of
-from cospan.frontend.wire import Tracer, Wire, current, has_wires, lift
+from cospan.frontend.wire import Wire, has_wires, lift
 from cospan.ir.op import MAX_NESTING
 from cospan.ir.structure import call_op
 from cospan.support.errors import CheckError, TraceError, suggestion

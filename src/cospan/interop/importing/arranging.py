@@ -12,7 +12,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from cospan.frontend.wire import Tracer, Wire, attribute, emit, lift
+from cospan.frontend.tracer import Tracer
+from cospan.frontend.wire import Wire, attribute, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.interop.importing.facts import facts_of

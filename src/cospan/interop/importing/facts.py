@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 
 from cospan.check.checked import Typing
-from cospan.frontend.wire import Tracer, Wire
+from cospan.frontend.tracer import Tracer
+from cospan.frontend.wire import Recorder, Wire
 from cospan.graph.step import Step
 from cospan.interop.importing import symbolic
 from cospan.interop.importing.symbolic import Array, Ratio, is_symbolic
@@ -28,7 +29,7 @@ from cospan.types.tensors import NatType, ScalarType, Type
 
 _MOST_ELEMENTS = 1024
 
-_BY_BUILDER: WeakKeyDictionary[Tracer, Facts] = WeakKeyDictionary()
+_BY_BUILDER: WeakKeyDictionary[Recorder, Facts] = WeakKeyDictionary()
 
 
 class Refusal(FormatError):
@@ -82,9 +83,9 @@ class Facts:
         return names | facts_of(self.builder.parent).sources(outside) if outside else names
 
 
-def facts_of(builder: Tracer) -> Facts:
+def facts_of(builder: Recorder) -> Facts:
     if builder not in _BY_BUILDER:
-        _BY_BUILDER[builder] = Facts(builder)
+        _BY_BUILDER[builder] = Facts(cast(Tracer, builder))
     facts = _BY_BUILDER[builder]
     facts.update()
     return facts

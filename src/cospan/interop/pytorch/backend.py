@@ -20,7 +20,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from cospan.api.diagram import Diagram
 from cospan.check.arguments import Array
-from cospan.frontend.wire import Tracer, Wire
+from cospan.frontend.tracer import Tracer
+from cospan.frontend.wire import Wire
 from cospan.interop.importing.facts import Refusal
 from cospan.interop.pytorch.aliasing import Tensor
 from cospan.interop.pytorch.sizes import Sizes, expression

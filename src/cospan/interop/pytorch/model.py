@@ -17,7 +17,8 @@ from cospan.api.diagram import Configurable, boxed
 from cospan.check.arguments import Array, as_array
 from cospan.check.naming import as_new_layers
 from cospan.check.parameters import loads
-from cospan.frontend.wire import Tracer, Wire, emit, emit_many, lift
+from cospan.frontend.tracer import Tracer
+from cospan.frontend.wire import Wire, emit, emit_many, lift
 from cospan.graph.collector import paused_collector
 from cospan.interop.importing.arranging import arranged
 from cospan.interop.importing.facts import Refusal

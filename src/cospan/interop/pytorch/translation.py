@@ -20,7 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cospan.check.arguments import as_array
 from cospan.frontend.control import cond
-from cospan.frontend.wire import Tracer, Wire, current, emit, lift
+from cospan.frontend.tracer import Tracer, current
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.interop.importing.arranging import Scope, note_scope
 from cospan.interop.importing.facts import Refusal
 from cospan.interop.pytorch.aliasing import Tensor

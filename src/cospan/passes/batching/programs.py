@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from cospan.analysis.axes import axes_of
 from cospan.frontend import control
-from cospan.frontend.wire import Wire, current, inline
+from cospan.frontend.tracer import current, inline
+from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op

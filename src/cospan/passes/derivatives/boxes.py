@@ -6,7 +6,8 @@ from typing import Any
 from cospan.frontend.definitions import require
 from cospan.frontend.replay import leaves_of
 from cospan.frontend.replay import results as outputs_of
-from cospan.frontend.wire import Wire, current, inline, lift, on_wires
+from cospan.frontend.tracer import current, inline, on_wires
+from cospan.frontend.wire import Wire, lift
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare

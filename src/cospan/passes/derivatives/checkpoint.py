@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from cospan.check.check import check_body, has_deferred
 from cospan.frontend import control
-from cospan.frontend.wire import Wire, inline
+from cospan.frontend.tracer import inline
+from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare, make_op
 from cospan.ir.structure import call_op

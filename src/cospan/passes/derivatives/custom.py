@@ -7,8 +7,9 @@ from cospan.check.check import check_body, has_deferred
 from cospan.check.lower import lower
 from cospan.check.parameters import loads
 from cospan.frontend.replay import assemble
+from cospan.frontend.tracer import inline
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, emit_many, inline
+from cospan.frontend.wire import Wire, emit_many
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.program import Node, Program

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from cospan.frontend import control
-from cospan.frontend.wire import Wire, current, emit_many, inline
+from cospan.frontend.tracer import current, inline
+from cospan.frontend.wire import Wire, emit_many
 from cospan.graph.hypergraph import Graph
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op

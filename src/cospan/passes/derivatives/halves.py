@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from cospan.frontend.wire import Tracer, Wire
+from cospan.frontend.tracer import Tracer
+from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op

@@ -7,8 +7,9 @@ from cospan.check.check import check_body
 from cospan.check.lower import lower
 from cospan.check.naming import contains, is_free
 from cospan.frontend.replay import assemble, replay
+from cospan.frontend.tracer import current
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, current, emit
+from cospan.frontend.wire import Wire, emit
 from cospan.graph.hypergraph import Graph
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op

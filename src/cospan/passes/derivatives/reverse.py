@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from cospan.frontend import control
+from cospan.frontend.tracer import current, inline
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, current, inline
+from cospan.frontend.wire import Wire
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program

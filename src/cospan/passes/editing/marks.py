@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from cospan.check.diagnostics import title
+from cospan.frontend.tracer import current
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, current, emit
+from cospan.frontend.wire import Wire, emit
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, Operand, distinct_ops, lookup
 from cospan.ir.structure import mark_op

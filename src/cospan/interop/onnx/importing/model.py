@@ -12,7 +12,8 @@ from cospan.backends.onnx.boundary import DTYPE_OF_CODE, linear_in
 from cospan.check.arguments import as_array, converted
 from cospan.check.naming import as_new_layers
 from cospan.check.parameters import loads
-from cospan.frontend.wire import Tracer, Wire, lift
+from cospan.frontend.tracer import Tracer
+from cospan.frontend.wire import Wire, lift
 from cospan.graph.collector import paused_collector
 from cospan.interop.importing.arranging import arranged
 from cospan.interop.importing.facts import NotStatic, facts_of

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import onnx
 
+from cospan.frontend.tracer import current
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, current
+from cospan.frontend.wire import Wire
 from cospan.interop.importing.facts import Refusal as Refusal
 from cospan.ir.structure import call_op
 

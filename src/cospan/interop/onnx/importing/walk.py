@@ -13,7 +13,8 @@ import onnx
 
 from cospan.backends.onnx.boundary import CODES, DTYPE_OF_CODE
 from cospan.check.arguments import type_of
-from cospan.frontend.wire import Tracer, Wire, current, emit, lift
+from cospan.frontend.tracer import Tracer, current
+from cospan.frontend.wire import Wire, emit, lift
 from cospan.interop.importing.arranging import Scope, note_scope
 from cospan.interop.importing.facts import facts_of
 from cospan.interop.importing.symbolic import Array

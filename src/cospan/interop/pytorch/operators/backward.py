@@ -5,8 +5,9 @@ from typing import Any
 
 from cospan.api.derivatives import vjp
 from cospan.api.diagram import Diagram
+from cospan.frontend.tracer import inline
 from cospan.frontend.tracing import trace_graph
-from cospan.frontend.wire import Wire, emit, inline
+from cospan.frontend.wire import Wire, emit
 from cospan.interop.pytorch.operators.layers import attention, avg_pool, convolution
 from cospan.interop.pytorch.table import rule
 from cospan.library.basics import broadcast, cast, reshape, shape_of, total

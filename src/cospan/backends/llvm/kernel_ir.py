@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cospan.backends.llvm.views import Shape, View, reshaped_strides
+from cospan.graph.step import Step
+from cospan.ir.dce import needed
 from cospan.types.dims import Size
 from cospan.types.tensors import DType, i64
 
@@ -89,14 +91,11 @@ def reshaped(code: Code, old: Shape, new: Shape) -> Code | None:
 
 def pruned(code: Code, wanted: Callable[[Instruction], bool]) -> Code:
     """The wanted sinks, and what they need."""
-    needed: set[int] = set()
-    for position in reversed(range(len(code))):
-        step = code[position]
-        if position in needed or (step.kind in SINKS and wanted(step)):
-            needed.update((position, *step.args))
-    if len(needed) == len(code):
+    steps = [Step(each, each.args, (position,)) for position, each in enumerate(code)]
+    kept = needed(steps, (), lambda step: step.label.kind in SINKS and wanted(step.label))
+    if len(kept) == len(code):
         return code
-    moved = {old: new for new, old in enumerate(sorted(needed))}
+    moved = {step.outputs[0]: new for new, step in enumerate(kept)}
     return tuple(code[old].taking(moved[arg] for arg in code[old].args) for old in moved)
 
 

@@ -24,11 +24,16 @@ def random_blocks(format, *lead, count=2, scale=0.01):
 
 
 def normal(*shape):
-    return np.random.default_rng(sum(shape)).normal(size=shape).astype(np.float32)
+    """Of so few bits that native products do not round them."""
+    return np.round(np.random.default_rng(sum(shape)).normal(size=shape) * 2048).astype(np.float32) / 2048
 
 
-def assert_close(got, wanted):
-    np.testing.assert_allclose(got, wanted, rtol=0, atol=3e-6 * abs(wanted).max(initial=0))
+def assert_close(got, wanted, error=3e-6):
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=error * abs(wanted).max(initial=0))
+
+
+def assert_close_after_rounding(got, wanted):
+    assert_close(got, wanted, 1e-4)
 
 
 def bytes_of_temporaries(compiled):
@@ -44,15 +49,36 @@ def test_unpacking_has_the_bits_of_gguf(format):
     assert unpack.compile(u8["n", packed.shape[1]])(packed).tobytes() == wanted
 
 
+@pytest.mark.parametrize("is_bound", [False, True])
 @pytest.mark.parametrize("format", FORMATS)
-def test_native_products_read_the_blocks(format):
+def test_native_products_read_the_blocks(format, is_bound):
     packed = random_blocks(format, 43, count=768 // FORMATS[format].size)
     weights = unpacked(packed, format)
     product = cs.trace(lambda x, w: np.maximum(x @ cs.dequantize(w, format=format).T, 0))
-    compiled = product.compile(f32["m", 768], u8[packed.shape])
-    for rows in (0, 1, 3, 4, 13):
+    if is_bound:
+        product = cs.Id() @ cs.Load("w", u8[packed.shape]) >> product
+    given, params = ([], {"w": packed}) if is_bound else ([packed], None)
+    compiled = product.compile(f32["m", 768], *given, params=params)
+    for rows in (0, 1, 3, 4, 13, 101):
         x = normal(rows, 768)
-        assert_close(compiled(x, packed), np.maximum(x.astype("f8") @ weights.T, 0))
+        assert_close(compiled(x, *given), np.maximum(x.astype("f8") @ weights.T, 0))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 160_000, 3), (100, 3200, 600), (1, 32, 50_001)])
+def test_products_too_deep_or_wide_for_one_pass(rows, depth, columns):
+    packed, x = random_blocks("q4_0", columns, count=depth // 32), normal(rows, depth)
+    product = cs.trace(lambda x: x @ cs.dequantize(packed, format="q4_0").T).compile(x)
+    assert_close(product(x), x.astype("f8") @ unpacked(packed, "q4_0").T, 1e-5)
+
+
+def test_rounding_a_row_costs_15_bits_of_each_groups_largest():
+    packed, random = random_blocks("q8_0", 40, count=4), np.random.default_rng(0)
+    x = (random.normal(size=(5, 4, 32)) * [[1e-3], [1], [1e3], [1]]).astype("f4")
+    x[:, 1, 0] = np.nextafter(np.float32(8), 0)
+    weights, steps = unpacked(packed, "q8_0"), abs(x).max(axis=-1).repeat(32, axis=-1) * 2.0**-15
+    product = cs.trace(lambda x: x @ cs.dequantize(packed, format="q8_0").T).compile(f32["m", 128])
+    x = x.reshape(5, 128)
+    assert (abs(product(x) - x.astype("f8") @ weights.T) <= steps @ abs(weights.T)).all()
 
 
 def test_every_use_of_packed_weights_in_native_code():
@@ -102,10 +128,21 @@ def tied():
 def test_a_tied_table_is_never_unpacked_whole(tied):
     model, small, packed = tied
     compiled, ids = small.compile(i64[2], params=packed), np.array([7, 2999])
-    assert_close(compiled(ids), model(ids, params={"model.table": unpacked(packed["model.table"], "q8_0")}))
+    plain = {"model.table": unpacked(packed["model.table"], "q8_0")}
+    assert_close_after_rounding(compiled(ids), model(ids, params=plain))
     assert max(bytes_of_temporaries(compiled)) < 3000 * 64
     with pytest.raises(IndexError):
         compiled(np.array([0, 3000]))
+
+
+@pytest.mark.parametrize("format", ["q4_k", "q5_0", "q6_k"])
+def test_a_tied_table_is_held_once_and_its_rows_keep_their_bits(format):
+    packed, ids = random_blocks(format, 300, count=512 // FORMATS[format].size), np.array([[7, -1, 33]])
+    table = cs.Load("table", u8[packed.shape]) >> cs.dequantize(format=format)
+    both = cs.trace(lambda ids, x: (cs.gather(table(), ids), x @ table().T))
+    compiled = both.compile(i64[1, "n"], f32[1, 512], params={"table": packed})
+    assert compiled(ids, normal(1, 512))[0].tobytes() == unpacked(packed, format)[ids].tobytes()
+    assert sum(array.nbytes for array in compiled._machine._constants) < 1.2 * packed.nbytes
 
 
 def test_a_quantised_diagram_is_drawn_saved_and_loaded(tied, tmp_path):
@@ -145,7 +182,7 @@ def test_a_row_of_any_scale_keeps_its_digits():
     product = cs.trace(lambda x, w: x @ cs.dequantize(w, format="q4_0").T)
     compiled, x = product.compile(f32["m", 64], u8[packed.shape]), normal(3, 64) * scales
     for got, row in zip(compiled(x, packed), x):
-        assert_close(got, unpacked(packed, "q4_0").astype("f8") @ row)
+        assert_close_after_rounding(got, unpacked(packed, "q4_0").astype("f8") @ row)
     x[:2, 40] = np.nan, np.inf
     assert not np.isfinite(compiled(x, packed)[:2]).any()
 
@@ -158,7 +195,7 @@ def test_packed_weights_in_loops_and_on_ragged_rows():
         params = model.init(0)
         small, packed = cs.quantize(model, params, "q4_0")
         wanted = model(x, params=params | {"step.weight": unpacked(packed["step.weight"], "q4_0")})
-        assert_close(small.compile(x, params=packed)(x), wanted)
+        assert_close_after_rounding(small.compile(x, params=packed)(x), wanted)
 
 
 @pytest.mark.frameworks

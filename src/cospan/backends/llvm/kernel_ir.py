@@ -14,7 +14,7 @@ from cospan.types.tensors import DType, i64
 REDUCTIONS = frozenset({"sum", "prod", "max", "min"})
 CUMULATIVE = frozenset({"cumsum", "cumprod"})
 SCATTERS = frozenset({"put", "put_add"})
-PRODUCTS = frozenset({"product", "packed_product", "block_product"})
+PRODUCTS = frozenset({"product", "packed_product"})
 SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | {"store", "argsort"}
 
 _COSTS = {
@@ -33,7 +33,7 @@ class Instruction(NamedTuple):
     `literal`, `take` (a load displaced by its argument), a product of its two views. Or it is one
     of the `SINKS`, which write their first view: `put` and `put_add` take a value and a
     displacement, and `argsort` has the views result, spare and keys. The right operand of a
-    `block_product` is bytes, in the format that `value` names.
+    product is quantised blocks if `value` names their format.
     """
 
     kind: str

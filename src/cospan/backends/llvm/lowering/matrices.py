@@ -1,7 +1,7 @@
 """How a matrix product becomes a stage, with constant weights packed once."""
 
 from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, load
-from cospan.backends.llvm.lowering.blocks import blocks_of
+from cospan.backends.llvm.lowering.blocks import block_panels, blocks_of, in_rows
 from cospan.backends.llvm.lowering.scope import Scope, converted_view
 from cospan.backends.llvm.lowering.tensors import reduced
 from cospan.backends.llvm.lowering.weights import packed_matrix
@@ -86,9 +86,11 @@ def _multiply(scope: Scope, left: Formula, right: Formula, target: View) -> None
     rank = len(shape)
     if blocks := _blocks(scope, right):
         weights, format = blocks
-        product = Instruction(
-            "block_product", dtype, (), (scope.in_memory(left), weights), format.name.encode()
-        )
+        is_along_depth = weights.strides[-1] == 1
+        rows = in_rows(scope, left) if is_along_depth else scope.in_memory(left)
+        packed = block_panels(scope, weights, shape[-2], shape[-1], format) if is_along_depth else None
+        kind = "packed_product" if packed else "product"
+        product = Instruction(kind, dtype, (), (rows, packed or weights), format.name.encode())
     else:
         weights = _stored_view(right) or scope.in_memory(right, (*range(rank - 2), rank - 1, rank - 2))
         packed = packed_view(scope, weights, shape[-2], shape[-1])

@@ -2,6 +2,7 @@
 
 from cospan.backends.llvm.kernel_ir import Formula, apply, load, size_value
 from cospan.backends.llvm.lowering import indexing, matrices
+from cospan.backends.llvm.lowering.blocks import block_panels, blocks_of, panel_rows, unpacked
 from cospan.backends.llvm.lowering.scope import Scope, converted_view
 from cospan.backends.llvm.lowering.weights import is_packed
 from cospan.backends.llvm.products.job import Kernel
@@ -17,6 +18,8 @@ _LARGE = 1 << 16
 
 def gather(scope: Scope, node: Node) -> list[Formula]:
     table, indices = (scope.wires[wire] for wire in node.inputs)
+    if (rows := _from_block_panels(scope, node)) is not None:
+        return [rows]
     view = converted_view(table) or table.view
     array = view.buffer.array if view and view.buffer else None
     is_tied = (
@@ -50,6 +53,21 @@ def gather(scope: Scope, node: Node) -> list[Formula]:
     base = packed._replace(strides=(*[0] * rank, kernel.width), indirect=True)
     displacement = starts._replace(boxes=scope.box).picking([*range(rank), None], shape)
     return [apply("take", packed.dtype, displacement, views=(base,)).cast(table.dtype)]
+
+
+def _from_block_panels(scope: Scope, node: Node) -> Formula | None:
+    table, indices = (scope.wires[wire] for wire in node.inputs)
+    found = blocks_of(scope, table, 1) if (len(table.shape), node.op["axis"]) == (2, 0) else None
+    view = found[0].view if found else None
+    array, depth = view.buffer.array if view and view.buffer else None, table.shape[-1]
+    if not found or not view or array is None or array.size < _LARGE or not isinstance(depth, int):
+        return None
+    if not _is_multiplied(scope, node.inputs[0]) and not is_packed(array):
+        return None
+    if (panels := block_panels(scope, view, table.shape[0], depth, found[1])) is None:
+        return None
+    rows = indexing.checked_indices(scope, node, indices, table.shape[0])
+    return unpacked(scope, panel_rows(scope, panels, rows, depth, found[1]), found[1])
 
 
 def _is_multiplied(scope: Scope, table: int) -> bool:

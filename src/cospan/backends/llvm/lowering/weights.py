@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cospan.backends.llvm.products.blocks import block_panel_width, panel_runs
 from cospan.backends.llvm.products.weights import Slabs, pack_into, pack_weights, panel_width
 from cospan.backends.llvm.running.memory import aligned
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.target import host_target
+from cospan.types.blocks import BlockFormat
 
 Array = NDArray[Any]
 
@@ -94,6 +96,39 @@ def packed_matrix(
         return all(_same_bytes(old[place][: len(panels)], panels) for panels, place in fresh)
 
     return _shared(array, (offset, depth, columns, down, across, host_target().name), copy, is_current)
+
+
+def packed_blocks(
+    slabs: Slabs, array: Array, format: BlockFormat, offset: int, rows: int, depth: int, stride: int
+) -> Array:
+    """The panels of quantised rows that lie `stride` apart in `array.flat`. Zeros fill the last one."""
+    width, flat = block_panel_width(host_target()), array.reshape(-1)[offset:]
+    count, step = depth // format.size, flat.strides[0]
+    shape, strides = (rows, count, format.nbytes), (stride * step, format.nbytes * step, step)
+    stored = np.lib.stride_tricks.as_strided(flat, shape, strides, writeable=False)
+
+    def parts() -> Iterator[tuple[Array, slice]]:
+        for part in stretches(stored, width):
+            own = stored[part]
+            own = np.pad(own, [(0, -len(own) % width), (0, 0), (0, 0)]).reshape(-1, width, *shape[1:])
+            panels = np.empty((len(own), count, format.nbytes * width), np.uint8)
+            for first, size, length in panel_runs(format):
+                run = own[..., first : first + size * length].view(f"u{size}").transpose(0, 2, 3, 1)
+                place = panels[..., first * width : (first + size * length) * width].view(run.dtype)
+                place.reshape(run.shape)[...] = run
+            start = (part.start or 0) * count * format.nbytes
+            yield panels.reshape(-1), slice(start, start + panels.size)
+
+    def copy() -> Array:
+        packed = slabs.take(-(-rows // width), width * count * format.nbytes)
+        for panels, place in parts():
+            packed[place] = panels
+        return packed
+
+    def is_current(old: Array) -> bool:
+        return all(_same_bytes(old[place], panels) for panels, place in parts())
+
+    return _shared(array, (format.name, offset, rows, depth, stride, width), copy, is_current)
 
 
 def is_packed(array: Array) -> bool:

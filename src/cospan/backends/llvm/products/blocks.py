@@ -1,7 +1,7 @@
-"""A quantised right operand. Its blocks are read where they lie, and unpacked in registers.
+"""A quantised right operand. Its blocks are read where they lie or from panels, and unpacked in registers.
 
 A vector holds one weight from each of several stored rows, so that their scales are vectors too, and no sum
-crosses lanes. A bit field is masked but not shifted down: the power of two goes into its other factor.
+crosses lanes. A panel holds the same bytes as its rows, with those of each half or word side by side.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import Kernel
 from cospan.backends.llvm.products.panels import transposed
 from cospan.backends.llvm.runtime import ir
-from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
+from cospan.backends.llvm.runtime.builder import Builder, Index, Unit
 from cospan.backends.llvm.runtime.halves import widen
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import F32, I8, I16, I32, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, load, store
+from cospan.backends.llvm.runtime.target import Target
 from cospan.types.blocks import BlockFormat, Factor, Field, Run, bits_of
 from cospan.types.tensors import f16, f32
 
@@ -27,7 +28,18 @@ _PIECE = 16
 _FETCHED_AHEAD = 2048
 
 
-def position_of(run: Run, index: int) -> int:
+def block_panel_width(target: Target) -> int:
+    return 2 * target.lanes(f32)
+
+
+def panel_runs(format: BlockFormat) -> list[tuple[int, int, int]]:
+    """A block as runs of halves or of words: the first byte, the bytes of one, and their number."""
+    halves = sorted(factor.half for factor in (format.scale, format.minimum) if factor)
+    first = 2 * len(halves) if halves[0] == 0 else 0
+    return [*((half, 2, 1) for half in halves), (first, 4, (format.nbytes - 2 * len(halves)) // 4)]
+
+
+def _position_of(run: Run, index: int) -> int:
     """The power of two by which `Blocks.integer` is too large."""
     if bits_of(run) == 8:
         return 24
@@ -72,17 +84,29 @@ class Blocks:
             filled += field.width
         return reduce(or_, parts)
 
+    def pair(self, number: int) -> ir.Value:
+        """Two quants in the 16-bit halves of each lane. Of four weights come the even, then the odd ones."""
+        run, first, odd = self.format.quants, number // 2 * 4, number % 2
+        (byte, shift), bits = run[0].place(first), bits_of(run)
+        word, shift = (self._word(run[0], byte), shift) if len(run) == 1 else (self.quad(run, first), 0)
+        halves = Lanes(
+            self.b, self.b.bitcast(word.value, ir.vector(I16, 2 * word.value.type.count)), bits == 8
+        )
+        if bits == 8:
+            return ((halves if odd else halves << 8) >> 8).value
+        return (halves >> 8 * odd + shift & (0xFF if len(run) > 1 else (1 << bits) - 1)).value
+
     def integer(self, run: Run, index: int) -> Lanes:
-        """One integer as a float, times two to its `position_of`."""
+        """One integer as a float, times two to its `_position_of`."""
         b, (byte, shift), bits = self.b, run[0].place(index), bits_of(run)
         word, shift = (self._word(run[0], byte), shift) if len(run) == 1 else (self.quad(run, index & -4), 0)
         position = 8 * (index % 4) + shift
         if bits == 8:
-            count = 4 * len(self.starts)
+            count = 4 * word.value.type.count
             picks = [i - 3 + index % 4 if i % 4 == 3 else count + i for i in range(count)]
             raw = b.bitcast(word.value, ir.vector(I8, count))
             word = Lanes(b, b.bitcast(b.shuffle(raw, picks, raw.type.zero), word.value.type))
-        elif position == position_of(run, index):
+        elif position == _position_of(run, index):
             word = word & (1 << bits) - 1 << position
         else:
             word = word >> position
@@ -92,7 +116,7 @@ class Blocks:
         value = Lanes(self.b, widen(self.b, self._gathered(factor.half, I16), f16))
         for run in factor.runs:
             if group < run[0].length:
-                return value * (self.integer(run, group) * 2.0 ** -position_of(run, group))
+                return value * (self.integer(run, group) * 2.0 ** -_position_of(run, group))
             group -= run[0].length
         return value
 
@@ -110,8 +134,24 @@ class Blocks:
             bias = -self.factor(format.minimum, group) if format.minimum else scale * -format.zero
             for index in self.indices(group):
                 quant = self.integer(format.quants, index)
-                weight = quant.times_plus(scale * 2.0 ** -position_of(format.quants, index), bias)
+                weight = quant.times_plus(scale * 2.0 ** -_position_of(format.quants, index), bias)
                 store(b, weight.value, address(b, to, f32, index * stride), f32)
+
+
+class PanelBlocks(Blocks):
+    """One of the two vectors of a panel's blocks."""
+
+    def __init__(self, b: Builder, format: BlockFormat, start: ir.Value, vector: Index) -> None:
+        super().__init__(b, format, [start])
+        self.vector = vector
+
+    def _gather(self, offset: int, element: ir.Type) -> ir.Value:
+        b, lanes = self.b, self.b.target.lanes(f32)
+        place = offset * block_panel_width(b.target) + self.vector * (lanes * element.bits // 8)
+        return b.load(b.offset(self.starts[0], place), ir.vector(element, lanes), align=1)
+
+    def _word(self, field: Field, byte: int) -> Lanes:
+        return Lanes(self.b, self._gathered(byte - (byte - field.start) % 4, I32), signed=False)
 
 
 class Rows(NamedTuple):
@@ -137,10 +177,10 @@ class Rows(NamedTuple):
         return Blocks(b, self.format, [b.offset(start, along) for start in self.starts])
 
 
-def define_unpack_right(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
+def define_unpack_right(unit: Unit, kernel: Kernel) -> ir.Function:
     """unpack(blocks, bytes of a stored row, first row, depth, first column, columns, to): as `pack_right`.
 
-    Blocks run down "columns", and then the range of rows has whole ones, or along "rows".
+    It is for blocks that run along the rows, as in a gradient, whose scales change with each term of a sum.
     """
     b = unit.function("unpack_right", VOID, [PTR] + [I64] * 5 + [PTR])
     origin, row_bytes, done, depth, first, columns, panels = b.args
@@ -150,24 +190,16 @@ def define_unpack_right(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
     def place(p: Index, column: Index) -> ir.Value:
         return address(b, panels, f32, (column - column % width) * depth + p * width + column % width)
 
-    if layout == "columns":
-        with b.loop(0, ceil_div(columns, width) * width, lanes) as column:
-            rows = Rows.at(b, kernel, origin, row_bytes, first + column, first + columns)
-            with b.loop(0, depth, size) as p:
-                rows.blocks((done + p) // size).unpack(place(p, column), width)
-    else:
-        spare = b.stack(size * lanes * kernel.size)
-        with b.loop(0, depth, lanes) as p:
-            rows = Rows.at(b, kernel, origin, row_bytes, done + p, done + depth)
-            with b.loop(first - first % size, first + columns, size) as start:
-                rows.blocks(start // size).unpack(spare, lanes)
-                with b.loop(b.most(start, first), b.least(start + size, first + columns), lanes) as column:
-                    square = address(b, spare, f32, (column - start) * lanes)
-                    for top in range(0, lanes, 4):
-                        pieces = [
-                            load(b, address(b, square, f32, i * lanes + top), f32, 4) for i in range(lanes)
-                        ]
-                        for i, vector in enumerate(transposed(b, pieces)):
-                            store(b, vector, place(b.least(p + top + i, depth - 1), column - first), f32)
+    spare = b.stack(size * lanes * kernel.size)
+    with b.loop(0, depth, lanes) as p:
+        rows = Rows.at(b, kernel, origin, row_bytes, done + p, done + depth)
+        with b.loop(first - first % size, first + columns, size) as start:
+            rows.blocks(start // size).unpack(spare, lanes)
+            with b.loop(b.most(start, first), b.least(start + size, first + columns), lanes) as column:
+                square = address(b, spare, f32, (column - start) * lanes)
+                for top in range(0, lanes, 4):
+                    pieces = [load(b, address(b, square, f32, i * lanes + top), f32, 4) for i in range(lanes)]
+                    for i, vector in enumerate(transposed(b, pieces)):
+                        store(b, vector, place(b.least(p + top + i, depth - 1), column - first), f32)
     b.ret_void()
     return b.function

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cospan.backends.llvm.elementwise import emit_cast
 from cospan.backends.llvm.products.driver import library_name
-from cospan.backends.llvm.products.job import DEEPEST_BLOCKS, FEW_ROWS, Job, Kernel, work_dtype
+from cospan.backends.llvm.products.job import FEW_ROWS, Job, Kernel, work_dtype
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Closure, Index, Int
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
@@ -122,7 +122,8 @@ def emit_matmul(
     """Emits `left[..., m, k] @ right[..., k, n]`, on at most `threads` threads.
 
     What is written must not overlap either operand. An epilogue is given vectors of `lanes` elements.
-    With a `format`, the right operand is bytes, whose blocks run along its axis of stride 1.
+    With a `format`, the right operand is bytes, whose blocks run along its axis of stride 1, and the left
+    one's rows are contiguous.
     """
     if 0 in (m, n, *batch):
         return
@@ -156,14 +157,12 @@ def emit_matmul(
 
     layout = _streamable_layout(left, right)
     tiled_layout = "packed" if layout == "packed" else "strided"
-    if format:
-        tiled_layout = "rows" if matrix.column_stride == 1 else "columns"
-        layout = "blocks" if layout == "columns" and isinstance(k, int) and k <= DEEPEST_BLOCKS else None
+    few = 1 if format or layout is None else FEW_ROWS[layout]
+    if format and layout:
+        layout, tiled_layout = None if layout == "rows" else layout, layout
     if layout is not None and isinstance(m, Int):
-        function = b.select(
-            m <= FEW_ROWS[layout], library("streamed", layout), library("tiled", tiled_layout)
-        )
-    elif layout is not None and m <= FEW_ROWS[layout]:
+        function = b.select(m <= few, library("streamed", layout), library("tiled", tiled_layout))
+    elif layout is not None and m <= few:
         function = library("streamed", layout)
     else:
         function = library("tiled", tiled_layout)

@@ -27,17 +27,17 @@ def packer_name(target: Target, dtype: DType) -> str:
 
 def _build_product(unit: Unit, dtype: str, stored: str, method: str, layout: str) -> None:
     # Imported here, since the cache usually has the library.
+    from cospan.backends.llvm.products.quantised import define_quantised
     from cospan.backends.llvm.products.streamed import define_streamed
-    from cospan.backends.llvm.products.streamed_blocks import define_streamed_blocks
     from cospan.backends.llvm.products.tiled import define_tiled
 
     format = FORMATS.get(stored)
     kernel = Kernel(unit.target, as_dtype(dtype), as_dtype("u8" if format else stored), format)
     name = library_name(kernel, method, layout)
-    if method == "tiled":
+    if format and layout != "rows":
+        define_quantised(unit, name, kernel, method, layout)
+    elif method == "tiled":
         define_tiled(unit, name, kernel, layout)
-    elif format:
-        define_streamed_blocks(unit, name, kernel, format)
     else:
         define_streamed(unit, name, kernel, layout)
 

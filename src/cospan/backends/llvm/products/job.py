@@ -17,9 +17,7 @@ from cospan.types.blocks import BlockFormat
 from cospan.types.tensors import DType, f32, i16
 
 # The most rows for which streaming the right operand once a row beats tiling it, by its layout.
-FEW_ROWS = {"packed": 1, "rows": 3, "columns": 4, "blocks": 3}
-DEEPEST_BLOCKS = 1 << 15
-"""Streaming blocks takes a copy of a left row, on the stack."""
+FEW_ROWS = {"packed": 1, "rows": 3, "columns": 4}
 
 
 def work_dtype(dtype: DType) -> DType:

@@ -138,9 +138,8 @@ _READERS: dict[str, Callable[[_Task], None]] = {
 }
 
 
-def _expect_next_weights(b: Builder, kernel: Kernel, job: Job, worker: Index, team: Index) -> None:
+def expect_next_weights(b: Builder, link: ir.Value, worker: Index, team: Index) -> None:
     """Keeps memory busy between products: a worker's share of the next weights is fetched while it waits."""
-    link = address(b, job.right, kernel.stored, ceil_div(job.n, kernel.width) * kernel.width * job.k)
     start, panels, panel_bytes = (Int(b, b.load(b.offset(link, 8 * word), I64)) for word in range(3))
     first, count = part(b, panels, 1, team, worker)
     b.expect(worker, start + first * panel_bytes, count * panel_bytes)
@@ -164,5 +163,6 @@ def define_streamed(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
         _READERS[layout](_Task(b, kernel, job, left, right, columns, sums))
         b.call_with(job.finish, job.finish_environment, batch, 0, job.m, first, columns, sums, _MOST_COLUMNS)
         if layout == "packed":
-            _expect_next_weights(b, kernel, job, worker, team)
+            link = address(b, job.right, kernel.stored, ceil_div(job.n, width) * width * job.k)
+            expect_next_weights(b, link, worker, team)
     b.ret_void()

@@ -102,9 +102,8 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
             onward = b.pick(is_last, padded * job.k - done * width, depth * width)
             pace = b.least(ceil_div(width * itemsize(stored), strips), 64)
         elif kernel.format:
-            block, row_bytes = right, job.right_step if layout == "rows" else job.right_column_stride
-            unpack = define_unpack_right(unit, kernel, layout)
-            b.call_with(unpack, right, row_bytes, done, depth, first_column, columns, right_copy)
+            block, unpack = right, define_unpack_right(unit, kernel)
+            b.call_with(unpack, right, job.right_step, done, depth, first_column, columns, right_copy)
         else:
             block = address(b, right, stored, first_column * job.right_column_stride + done * job.right_step)
             with b.if_then(columns > in_place):
@@ -221,8 +220,6 @@ def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
         is_flat = b.and_(job.m <= 3 * height, job.n >= _MOST_COLUMNS // 2)
         limit = b.pick(b.and_(is_flat, b.equal(job.right_column_stride, 1)), _STREAMED_DEPTH, limit)
     depth = ceil_div(k, ceil_div(k, limit))
-    if kernel.format and layout == "columns":
-        depth = ceil_div(depth, kernel.format.size) * kernel.format.size
     fitting = (_PACKED_BYTES if packed else _RIGHT_BYTES) // (size * width) // depth
     is_streamed = limit <= _STREAMED_DEPTH
     block_panels = b.most(1, b.least(fitting, b.pick(is_streamed, _STREAMED_COLUMNS, _MOST_COLUMNS) // width))

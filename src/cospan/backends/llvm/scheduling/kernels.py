@@ -140,7 +140,7 @@ def is_direct(stage: Stage) -> bool:
     product, size = stage.code[0], element_count(stage.shape[-2:])
     if product.dtype not in (f32, f64) or not isinstance(size, int) or not 0 < size <= SMALL_MATRIX:
         return False
-    if product.kind == "block_product":
+    if product.views[1].dtype == u8:  # Quantised blocks.
         return False
     *across, along, _ = product.views[1].strides
     rows = element_count(tuple(extent for extent, stride in zip(stage.shape, across) if stride == 0))

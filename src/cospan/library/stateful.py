@@ -17,6 +17,18 @@ def dropout_in_training(x: Wire, *, rate: float = 0.5) -> Wire:
 
 
 @definition
+def in_training(x: Wire, otherwise: Wire) -> Wire:
+    """`x` in training, and else `otherwise`."""
+    return otherwise
+
+
+@definition
+def seed_in_training() -> Wire:
+    """In training, each of these is a seed of its own."""
+    return cast(0, "uint64")
+
+
+@definition
 def with_rank(x: Wire, *, ranks: tuple[int, ...]) -> Wire:
     """Without its batch axis, an image might pass for a batch of rows."""
     if len(ranked(x)) not in ranks:

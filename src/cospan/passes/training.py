@@ -27,6 +27,7 @@ from cospan.types.tensors import UNKNOWN, RecordType, TensorType, Type, i64
 
 _STATISTICS = (1, 2, 5)
 """The inputs of `running_batch_norm` that training updates."""
+_STATEFUL = ("running_batch_norm", "in_training", "seed_in_training", "deferred")
 _DERIVATIVES = ("grad", "value_and_grad", "vjp", "jvp")
 
 Source = tuple[str, Type] | None
@@ -41,7 +42,7 @@ def trains(op: Op) -> bool:
         return bool(op.attrs.get("dropout"))
     if op.operation is TRAINING or getattr(op.operation, "closed", False):
         return False
-    return op.kind in ("running_batch_norm", "deferred") or any(map(may_train, op.graphs.values()))
+    return op.kind in _STATEFUL or any(map(may_train, op.graphs.values()))
 
 
 @memoized
@@ -107,6 +108,10 @@ class _Threading(GraphBuilder):
             return self.add(op, args)
         if op.kind == "dropout_in_training":
             return self.emit("indexed_dropout", args[0], self.draw(), rate=op["rate"])
+        if op.kind == "in_training":
+            return args[:1]
+        if op.kind == "seed_in_training":
+            return [self.draw()]
         if op.kind == "attention":
             staged = self.inside(with_marks(op, ["pattern"]), args)
             return self.add(call_op(staged.finish(()), name=op.name), [*args, self.reserve(staged.draws)])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import io
 import logging
+import pickle
+import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from traceback import walk_tb
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -64,8 +67,14 @@ def _numbered(value: Any, found: list[Any], *numbers: type) -> Tree:
 class Call:
     """The user's call of a module, as a function from a flat list of tensors to another."""
 
-    def __init__(self, module: torch.nn.Module, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
-        self.module, self.arguments = module, (tuple(args), dict(keywords))
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        within: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self.module, self.arguments, self.within = module, (tuple(args), dict(keywords)), within
         self.types = types_in(self.arguments)
         self.outputs: Tree = None
         first = next(chain(module.parameters(), module.buffers()), None)
@@ -74,9 +83,9 @@ class Call:
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         remaining, results = iter(tensors), list[torch.Tensor]()
         args, keywords = with_tensors(self.arguments, lambda _: next(remaining))
-        self.outputs = _numbered(
-            self.module(*args, **keywords), results, int, float, torch.SymInt, torch.SymFloat
-        )
+        with self.within():
+            returned = self.module(*args, **keywords)
+        self.outputs = _numbered(returned, results, int, float, torch.SymInt, torch.SymFloat)
         return results
 
     @property
@@ -162,6 +171,54 @@ def exported(call: Call, tries: Sequence[dict[str, int]] = ()) -> tuple[Program,
     cause = f"{type(failures[0]).__name__}: {str(failures[0]).strip().partition(chr(10))[0]:.400}"
     where = f"{type(call.module).__name__} on {', '.join(map(str, call.types))}"
     raise TraceError(f"torch.export cannot follow {where}", details=[cause]) from failures[0]
+
+
+class _NeverSkipping(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """LayerDrop branches on `torch.rand([]) < p`, which no export can follow, even where p is 0."""
+
+    drawn = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_test = function in (torch.Tensor.lt, torch.Tensor.__lt__) and args[0] is self.drawn
+        if is_test and isinstance(args[1], int | float) and args[1] <= 0:
+            return False
+        result = function(*args, **kwargs or {})
+        self.drawn = result if function is torch.rand and not result.ndim else None
+        return result
+
+
+def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[Program | None, list[str]]:
+    """The program as the module trains, and why parts of it do not. `own` is the one that evaluates.
+
+    A module whose training cannot be exported evaluates, and those in it still train.
+    """
+    paths = {module: path for path, module in call.module.named_modules()}
+    trying, causes = Call(call.module, *call.arguments, within=_NeverSkipping), list[str]()
+    host = random.getstate(), np.random.get_state()
+    with evaluating(call.module):
+        call.module.train()
+        for module in paths:  # Their boxes know both modes.
+            module.training &= not isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+        while True:
+            try:
+                program, _ = exported(trying, [sizes])
+                break
+            except TraceError as error:
+                frames = [frame for frame, _ in walk_tb(cast(Exception, error.__cause__).__traceback__)]
+                selves = (frame.f_locals.get("self") for frame in reversed(frames))
+                modules = (each for each in selves if isinstance(each, torch.nn.Module) and each in paths)
+                culprit = next((each for each in modules if each.training), None)
+                where = repr(paths[culprit]) if paths.get(culprit) else "it"
+                causes.append(f"torch.export cannot follow {where} ({error.details[0]:.120})")
+                if culprit is None:
+                    return None, causes
+                for module in paths:
+                    module.training &= type(module) is not type(culprit)
+    if pickle.dumps(host) != pickle.dumps((random.getstate(), np.random.get_state())):
+        return None, ["it draws random numbers outside torch"]
+    if not program.guards() <= own.guards():
+        return None, [*causes, "it branches on a size"]
+    return program, causes + ["it has other results"] * (program.outputs != own.outputs)
 
 
 def _unwrapped(program: Program, call: Call) -> Program:

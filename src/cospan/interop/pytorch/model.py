@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import sympy
 import torch
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensorMode
@@ -24,10 +24,11 @@ from cospan.interop.importing.arranging import arranged
 from cospan.interop.importing.facts import Refusal
 from cospan.interop.pytorch.aliasing import Tensor
 from cospan.interop.pytorch.archive import read_archive
-from cospan.interop.pytorch.exporting import Call, evaluating, exported, types_in
+from cospan.interop.pytorch.exporting import Call, evaluating, exported, exported_training, types_in
+from cospan.interop.pytorch.modes import merged
 from cospan.interop.pytorch.probing import Probe, holds, is_about_small_sizes
 from cospan.interop.pytorch.program import Port, Program, mapped, of_exported, ports
-from cospan.interop.pytorch.sizes import Sizes, dtype_of_torch, expression
+from cospan.interop.pytorch.sizes import Sizes, dtype_of_torch, expression, is_about_one
 from cospan.interop.pytorch.translation import SYMBOLIC, Translation
 from cospan.ir.structure import call_op
 from cospan.support.errors import (
@@ -56,20 +57,13 @@ def imported(source: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> I
             program = read_archive(source)
         elif isinstance(source, torch.export.ExportedProgram):
             program = of_exported(source)
-            if not any(
-                each.guards for each in _environments(program)
-            ):  # It was loaded, and has them as text.
+            if not getattr(program.environment, "guards", ()):  # It was loaded, and has them as text.
                 program.assume(source._guards_code)
         else:
             kinds = "a torch.nn.Module, an ExportedProgram or the path of a .pt2 file"
             raise CheckError(f"from_torch needs {kinds}, not {source!r:.80}")
         importer = Importer(program, _in_order(program, args, keywords), with_ranges=True)
         return importer.diagram(importer.guards), importer.weights.arrays
-
-
-def _environments(program: Program) -> list[Any]:
-    mode = detect_fake_mode(program.arguments)
-    return [mode.shape_env] if mode and mode.shape_env else []
 
 
 def _of_module(module: torch.nn.Module, args: Sequence[Any], keywords: Mapping[str, Any]) -> Imported:
@@ -79,9 +73,13 @@ def _of_module(module: torch.nn.Module, args: Sequence[Any], keywords: Mapping[s
     with evaluating(module), progress_bar("Importing", 3) as bar:
         program, example = exported(call)
         bar.advance()
-        importer = Importer(program, call.types)
+        training, left_out = exported_training(call, example, program)
         bar.advance()
-        guards, params = _without_idle_limits(importer, call, example), importer.weights.arrays
+        importer = Importer(merged(program, training) if training else program, call.types)
+        for cause in dict.fromkeys([*left_out, *importer.translation.left_out]):
+            message = f"the diagram lacks some of what {program.name} does only in training: {cause}"
+            warnings.warn(message, stacklevel=4)
+        guards, params = _without_idle_limits(importer, program, call, example), importer.weights.arrays
         guards = {Condition.at_most(2, dim): True for dim in symbols_of(call.types).values()} | guards
         doubts = [each for each, incidental in guards.items() if incidental and is_about_small_sizes(each)]
         certain = [each for each in guards if each not in doubts]
@@ -89,7 +87,9 @@ def _of_module(module: torch.nn.Module, args: Sequence[Any], keywords: Mapping[s
         return importer.diagram([*certain, *filter(probe.shows_need_of, doubts)]), params
 
 
-def _without_idle_limits(importer: Importer, call: Call, example: dict[str, int]) -> dict[Condition, bool]:
+def _without_idle_limits(
+    importer: Importer, own: Program, call: Call, example: dict[str, int]
+) -> dict[Condition, bool]:
     """A slice sets a limit even if nothing uses it. That goes if sizes beyond it give the same diagram."""
     guards = importer.guards
     for limit in [each for each, incidental in guards.items() if incidental and not importer.has(each)]:
@@ -101,7 +101,7 @@ def _without_idle_limits(importer: Importer, call: Call, example: dict[str, int]
             beyond = Importer(program, call.types)
         except CospanError:
             continue
-        if beyond.bare == importer.bare:
+        if beyond.bare == Importer(own, call.types).bare:
             new = {c: flag for c, flag in beyond.guards.items() if not flag or holds(c, example)}
             guards = {c: flag for c, flag in (new | guards).items() if c != limit}
     return guards
@@ -249,17 +249,17 @@ class Importer:
                 translation.bind(self.fakes[place], Tensor(part))
         for node in program.placeholders:
             if node.name in program.stored:
-                translation.bind(node.meta["val"], weights.load(program.stored[node.name]))
+                translation.bind(node.meta["val"], tensor := weights.load(path := program.stored[node.name]))
+                if path in program.buffers or path in program.state:
+                    translation.stored[tensor] = path
         translation.scopes += [()] * len(flat.steps)
         with translation.running(self.mode):
             results = translation.graph(
                 program.graph, [node.meta.get("val") for node in program.placeholders]
             )
-        changes = [(path, translation.changed.get(id(each))) for path, each in weights.tensors.items()]
-        for path, writer in [*changes, *((path, "the model") for path in program.written)]:
-            if writer and (path in program.buffers or path in program.state or path in program.written):
-                hint = "a diagram keeps no state between calls; if it trains, call .eval() before exporting"
-                raise FormatError(f"{writer} writes to {path!r}", details=[hint])
+        for path in program.written:
+            hint = "a diagram keeps no state between calls; if it trains, call .eval() before exporting"
+            raise FormatError(f"the model writes to {path!r}", details=[hint])
         values = [results[place] for place in program.results]
         tree = mapped(program.outputs, lambda k: None if isinstance(values[k], str | None) else k)
         self.outputs = [
@@ -279,7 +279,7 @@ class Importer:
             except Refusal as error:
                 raise Undecidable(f"the model {error.cause}: give that size as a number") from None
             for condition in (each for each in conditions if not each.decide()):
-                is_incidental = is_torchs or _is_about_one(claim)
+                is_incidental = is_torchs or is_about_one(claim)
                 self.guards[condition] = is_incidental and self.guards.get(condition, True)
 
     def diagram(self, conditions: Iterable[Condition] = ()) -> Configurable:
@@ -309,12 +309,6 @@ class Importer:
         spare = self.weights.spare({path.removeprefix("/") for path in loads(graph)})
         op = call_op(as_new_layers(graph), declared=tuple(self.types), spare=spare)
         return Configurable(boxed(op, None, caller()).graph, self.program.name)
-
-
-def _is_about_one(claim: Any) -> bool:
-    if isinstance(claim, sympy.Or):
-        return any(map(_is_about_one, claim.args))
-    return isinstance(claim, sympy.Ne) and bool({0, 1} & set(claim.args))
 
 
 def _places(port: Port) -> list[int]:

@@ -11,10 +11,12 @@ from itertools import chain, count
 from typing import Any, TypeAlias
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from cospan.interop.pytorch.expressions import assume
+from cospan.interop.pytorch.sizes import Sizes, is_about_one
 from cospan.support.errors import FormatError
 
 Tree: TypeAlias = "int | list[Tree] | dict[str, Tree] | None"
@@ -54,6 +56,16 @@ class Program:
     def arguments(self) -> list[Any]:
         """The values of the user's inputs, flat."""
         return [node.meta.get("val") for node in self.placeholders if node.name not in self.stored]
+
+    @property
+    def environment(self) -> Any:
+        mode = detect_fake_mode(self.arguments)
+        return mode and mode.shape_env
+
+    def guards(self) -> set[str]:
+        """What the module's own code took for granted of the sizes."""
+        sizes = Sizes(self.environment, getattr(self.environment, "backed_var_to_val", {}))
+        return {str(claim) for claim, is_torchs in sizes.guards() if not (is_torchs or is_about_one(claim))}
 
     def assume(self, guards: Sequence[str]) -> None:
         """Takes on guards, which torch writes as Python on the arguments by name."""

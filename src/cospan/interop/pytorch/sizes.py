@@ -55,6 +55,12 @@ def dtype_of_torch(dtype: torch.dtype) -> DType:
         raise Refusal(f"has values of {dtype}, which cospan does not have") from None
 
 
+def is_about_one(claim: Any) -> bool:
+    if isinstance(claim, sympy.Or):
+        return any(map(is_about_one, claim.args))
+    return isinstance(claim, sympy.Ne) and bool({0, 1} & set(claim.args))
+
+
 class Sizes:
     def __init__(self, environment: Any, symbols: Mapping[Any, Size]) -> None:
         self.environment, self.symbols = environment, dict(symbols)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -24,7 +24,9 @@ from cospan.frontend.tracer import Tracer, current
 from cospan.frontend.wire import Wire, emit, lift
 from cospan.interop.importing.arranging import Scope, note_scope
 from cospan.interop.importing.facts import Refusal
-from cospan.interop.pytorch.aliasing import Tensor
+from cospan.interop.pytorch.aliasing import Either, Tensor, by_mode
+from cospan.interop.pytorch.modes import MODE, either
+from cospan.interop.pytorch.operators.draws import DRAWS, IN_TRAINING
 from cospan.interop.pytorch.operators.recurrent import without_unrolling
 from cospan.interop.pytorch.sizes import Sizes, dtype_of_torch, expression
 from cospan.interop.pytorch.table import Rule, find_rule, named_arguments
@@ -68,17 +70,21 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         self.scopes: list[Scope] = []
         self.modules: set[tuple[str, int]] = set()
         self.claims: list[Any] = []
-        self.changed: dict[int, str] = {}
-        """By the id of each base that has been written to, the node that did it."""
+        self.stored: dict[Tensor, str] = {}
+        """The path of each tensor that outlives the call."""
+        self.left_out: list[str] = []
+        """Why some of what the model does in training is not imported."""
+        self._trains: bool | None = None
+        self._modes: dict[Tensor, bool | None] = {}
         self._tensors: dict[int, tuple[torch.Tensor, Tensor]] = {}
         self._fakes: dict[Tensor, torch.Tensor] = {}
         self._calls: dict[str, int] = {}
         self._opening: list[Any] = []
-        self._place = ""
 
     def bind(self, fake: torch.Tensor, tensor: Tensor) -> None:
         self._tensors[id(fake)] = fake, tensor  # Holding the fake keeps its id from being used again.
         self._fakes.setdefault(tensor, fake)
+        self._modes.setdefault(tensor, self._trains)
 
     def tensor(self, fake: torch.Tensor) -> Tensor:
         if id(fake) not in self._tensors:
@@ -97,7 +103,12 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         return None
 
     def draw(self, op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        raise Refusal("draws random numbers even as it evaluates, which a diagram does only from a seed")
+        if not self._trains or op._opname not in IN_TRAINING:
+            raise Refusal("is a random operator that cospan does not have" if self._trains else DRAWS)
+        fake, given = op(*args, **keywords), named_arguments(op, args, keywords)
+        out, operands = self.sizes.type(fake), {name: self.operand(each) for name, each in given.items()}
+        self.bind(fake, Tensor(_conformed(IN_TRAINING[op._opname](out, **operands), out)))
+        return fake
 
     @contextmanager
     def running(self, mode: Any) -> Iterator[None]:
@@ -122,18 +133,43 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
                 given, keywords = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 if node.op == "output":
                     return list(given[0]) if isinstance(given[0], tuple | list) else [given[0]]
-                values[node] = self._node(node, given, dict(keywords))
+                self._trains = node.meta.get(MODE, self._trains)
+                if self._trains and MODE in node.meta:
+                    values[node] = self._training_node(node, given, dict(keywords), values)
+                else:
+                    values[node] = self._node(node, given, dict(keywords))
         return []
+
+    def _training_node(self, node: Any, args: Sequence[Any], keywords: dict[str, Any], values: Any) -> Any:
+        """What cannot be imported gives None, and the model trains with the value that it evaluates with."""
+        if any(values[each] is None for each in node.all_input_nodes):
+            return None
+        try:
+            with self.sizes.environment.suppress_guards() if self.sizes.environment else nullcontext():
+                return self._node(node, args, keywords)
+        except CospanError as error:
+            self.left_out.append(error.cause)
+            return None
+
+    def _either(self, ours: Any, theirs: Any) -> Any:
+        if isinstance(ours, list | tuple):
+            return list(map(self._either, ours, theirs or [None] * len(ours)))
+        if theirs is None or self.tensor(ours) is self.tensor(theirs):
+            return ours
+        self.bind(fake := aten.alias.default(ours), Either(self.tensor(ours), self.tensor(theirs)))
+        return fake
 
     def _node(self, node: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         target, (scope, path) = node.target, self._scope(node)
         name = str(target) if hasattr(target, "namespace") else getattr(target, "__name__", str(target))
-        self._place = place = f"{name} in the module {path!r}" if path else f"{name} in the outermost module"
+        place = f"{name} in the module {path!r}" if path else f"{name} in the outermost module"
         try:
             if isinstance(target, torch._ops.OpOverload):
                 result = self.call(target, args, keywords, node.meta.get("val"))
             elif isinstance(target, torch._ops.HigherOrderOperator):
                 result = self._higher_order(name, args)
+            elif target is either:
+                result = self._either(*args)
             elif target in ON_NUMBERS:
                 result = target(*args)
             else:
@@ -244,9 +280,12 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         return target
 
     def write(self, fake: torch.Tensor, wire: Wire) -> None:
-        tensor = self.tensor(fake)
-        tensor.set(_conformed(wire, self.sizes.type(fake)))
-        self.changed.setdefault(id(tensor.base), self._place)
+        tensor, wire = self.tensor(fake), _conformed(wire, self.sizes.type(fake))
+        for path in filter(None, map(self.stored.get, tensor.bases())):
+            raise Refusal(f"writes to {path!r}, but a diagram keeps no state between calls")
+        if self._trains is not None and self._modes.get(tensor.base) != self._trains:
+            wire = by_mode(tensor.get(), wire) if self._trains else by_mode(wire, tensor.get())
+        tensor.set(wire)
 
     def operand(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -272,6 +311,9 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         results = rule.function(x, **options)
         if results is NotImplemented:
             return results
+        if isinstance(results, Tensor):
+            self.bind(fakes := aten.alias.default(first), results)
+            return fakes
 
         def read(port: int, whole: Wire) -> Wire:
             again = rule.function(whole, **options)
@@ -286,9 +328,6 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
                 self.bind(fake, Tensor(wire, self.tensor(first), partial(read, port), write))
             else:
                 self.bind(fake, Tensor(wire))
-        if fakes is first and results is not x:  # torch gives its operand back, but here there is a box.
-            fakes = aten.alias.default(first)
-            self.bind(fakes, Tensor(results, self.tensor(first), partial(read, 0), lambda _, new: new))
         return fakes
 
 

@@ -1,10 +1,14 @@
 """The operators of neural networks, which stay one box of the library each."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cospan.frontend.wire import Wire, emit
 from cospan.interop.importing.facts import Refusal
+from cospan.interop.pytorch.aliasing import Either, Tensor
+from cospan.interop.pytorch.modes import TrainingRate
+from cospan.interop.pytorch.operators.draws import DRAWS
 from cospan.interop.pytorch.table import rule
 from cospan.library.basics import (
     broadcast,
@@ -258,27 +262,28 @@ def _stored_batch_norm(
     return y, *(broadcast(cast(0, each.dtype), each.shape) for each in out[1:])
 
 
-@rule("dropout", view=True)
-def _dropout(x: Wire, p: float, train: bool) -> Any:
-    if p and train:
-        return NotImplemented
-    return emit("dropout_in_training", x, rate=float(p)) if p else x
-
-
-@rule("feature_dropout", view=True)
-def _channel_dropout(x: Wire, p: float, train: bool) -> Any:
-    if p and train:
-        return NotImplemented
+@rule("dropout")
+def _dropout(x: Wire, p: float, train: bool, context: Any, given: Any, by_channel: bool = False) -> Any:
+    """Unless it drops something, torch gives back the very tensor, so a write to one is a write to both."""
+    if not p or train:
+        return NotImplemented if p else context.tensor(given["input"])
     shape = shape_of(x)
-    ones = broadcast(cast(1, dtype_of(x)), (*shape[:2], *[1] * len(shape[2:])))
-    return x * emit("dropout_in_training", ones, rate=float(p)) if p else x
+    thinned = broadcast(cast(1, dtype_of(x)), (*shape[:2], *[1] * len(shape[2:]))) if by_channel else x
+    y = emit("dropout_in_training", thinned, rate=float(p))
+    y = x * y if by_channel else y
+    return Either(context.tensor(given["input"]), Tensor(y), y)
+
+
+rule("feature_dropout")(partial(_dropout, by_channel=True))
 
 
 @rule("scaled_dot_product_attention")
 def attention(
     query: Wire, key: Wire, value: Wire, attn_mask: Wire | None, is_causal: bool, scale: float | None,
-    enable_gqa: bool = True,
+    enable_gqa: bool = True, dropout_p: float = 0.0,
 ) -> Wire:  # fmt: skip
+    if dropout_p and not isinstance(dropout_p, TrainingRate):
+        raise Refusal(DRAWS)
     if enable_gqa and len(shape_of(query)) > 2:
         key, value = (_repeated(each, shape_of(query)[-3]) for each in (key, value))
     if isinstance(scale, Wire):
@@ -287,7 +292,8 @@ def attention(
     if is_causal and not same(queries, keys):  # torch's queries are the first positions, and ours the last.
         seen, is_causal = positions(keys) <= column(queries), False
         attn_mask = seen if attn_mask is None else where(seen, attn_mask, -float("inf"))
-    return emit("attention", query, key, value, *_present(attn_mask), causal=is_causal, scale=scale)
+    options = {"causal": is_causal, "scale": scale, "dropout": float(dropout_p)}
+    return emit("attention", query, key, value, *_present(attn_mask), **options)
 
 
 def _repeated(x: Wire, heads: Size) -> Wire:

@@ -11,7 +11,20 @@ from cospan.dialects.secure.lowering.context import RULES
 from cospan.ir.op import with_trait
 from cospan.ir.traits import Trait
 from cospan.ops import PRIMITIVES
-from tests.dialects.secure.cases import ALICE, BOB, CAROL, CASES, NARROW, PUBLIC, TRIO, WIDE, X, Y, unchecked
+from tests.dialects.secure.cases import (
+    ALICE,
+    BOB,
+    CAROL,
+    CASES,
+    NARROW,
+    PUBLIC,
+    TRIO,
+    WIDE,
+    X,
+    Y,
+    protected,
+    unchecked,
+)
 
 each_ring = pytest.mark.parametrize("dtype", [NARROW, WIDE], ids=str)
 
@@ -127,13 +140,36 @@ def test_a_negative_product_is_right_every_time(dtype):
     assert np.all(results == -3.375)
 
 
-@each_ring
-@pytest.mark.parametrize("sign", [1, -1])
-def test_truncation_is_unbiased_and_within_one_last_place(dtype, sign):
-    x = np.full(20_000, sign * 5 * dtype.last_place)
-    results = unchecked(cs.multiply, dtype=dtype)(x, np.full(x.shape, 0.25)) / dtype.last_place * sign
-    assert set(results) == {1, 2}
-    assert abs(results.mean() - 1.25) < 0.02  # Over six standard errors.
+@pytest.mark.parametrize("dtype", [cs.fixed64(30, 5), NARROW, cs.fixed64(22, 20), WIDE], ids=str)
+def test_a_product_shows_nothing_below_its_last_place(dtype):
+    random = np.random.default_rng(0)
+    x, y = random.integers(-(2**24), 2**24, (2, 2000)) >> random.integers(10, 24, (2, 2000))
+    x, y = np.append(x, [1, 1, -1, 3]), np.append(y, [2 ** (dtype.fractional - 1) + k for k in (-1, 0, 0, 0)])
+    y[:1000] <<= max(dtype.fractional - 12, 0)
+    results = unchecked(cs.multiply, dtype=dtype)(x * dtype.last_place, y * dtype.last_place)
+    assert np.array_equal(results / dtype.last_place, x * y + 2 ** (dtype.fractional - 1) >> dtype.fractional)
+
+
+@pytest.mark.parametrize("ring", [64, 128])
+def test_carries_of_every_length(ring):
+    """A cast that drops bits rounds as it does in the clear, which is to even at a tie."""
+    make, counts = (cs.fixed64, [1, 6, 7, 13, 24, 25, 61]) if ring == 64 else (cs.fixed128, [65, 81, 97, 125])
+    for count in counts:
+        fine = make(2, count)
+        x = np.add.outer(np.arange(-2.5, 3), np.outer([-1, 0, 1], 0.5 ** np.arange(2, min(count, 50) + 1)))
+        x = np.append(x, [0.5, -1.5, 1.0])
+        cast = cs.mpc.protect(
+            lambda x: x.astype(make(4, 0)), inputs=[ALICE], output=BOB, on=TRIO, check=False
+        )
+        assert np.array_equal(cast.typed(fine["n"] @ ALICE)(x), np.rint(x))
+
+
+def test_no_mask_reaches_a_result():
+    function = protected(
+        lambda x, y: cs.softmax(np.sin(x * y) / np.sqrt(1 + y * y)), dtype=cs.fixed64(20, 10)
+    )
+    results = function(np.tile(X[0, :2], (200, 1)), np.tile(Y[0, :2], (200, 1)))
+    assert np.all(results == results[0])
 
 
 def test_truncation_does_not_fail_at_the_top_of_the_range():
@@ -179,7 +215,7 @@ def test_products_with_public_values_cost_only_their_truncation():
     assert cost_of(cs.matmul, cs.i64["n", "k"] @ TRIO, cs.i64["k", "m"] @ PUBLIC) == cs.mpc.Cost(0, {})
     product = cost_of(cs.matmul, NARROW["n", "k"] @ TRIO, NARROW["k", 1] @ PUBLIC)
     assert product == cost_of(lambda x: x * 2.0**-16, NARROW["n", 1] @ TRIO)
-    assert product.rounds == 2
+    assert product.rounds == 4
 
 
 def test_independent_messages_share_a_round():

@@ -111,7 +111,7 @@ def _size(x: Interval) -> float:
 
 
 def _on_grid(x: Interval, dtype: Fixed) -> Interval:
-    """Rounding to the nearest, rounding at random, and rounding later all stay within this."""
+    """Rounding to the nearest, and rounding later, both stay within this."""
 
     def outwards(end: float, direction: Callable[[float], int]) -> float:
         scale = 2.0**dtype.fractional

@@ -126,7 +126,7 @@ def tell(word: Word, sender: str, receiver: str) -> Word:
     return word.map(lambda limb: circuit.told(limb, sender, [receiver]))
 
 
-def mask_for(word: Word, *group: str, bits: int | None = None) -> Word:
+def mask_for(word: Word, *group: str) -> Word:
     """A fresh uniform word of the same shape, known to this group alone."""
     circuit = circuit_of(word)
-    return Word(*(circuit.drawn(group, word.shape, dtype) for dtype in limb_dtypes(bits or word.bits)))
+    return Word(*(circuit.drawn(group, word.shape, dtype) for dtype in limb_dtypes(word.bits)))

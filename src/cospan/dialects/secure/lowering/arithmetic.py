@@ -63,7 +63,7 @@ def multiplied(ctx: RuleContext, x: Held, y: Held, times: Bilinear = operator.mu
         x, y = (secret, other) if secret is x else (other, secret)
     if ctx.is_tested and may_grow:
         margins.require_small_product(ctx, x, y, count, times)
-        margins.require_in_range(ctx, ctx.number(result), ctx.format)
+        margins.require_in_range(ctx, result, ctx.format)
     return ctx.wrapped(result)
 
 
@@ -293,15 +293,19 @@ def _towards_zero(ctx: RuleContext, x: Number) -> Number:
     return _floor(x + Number(offset, x.fraction)) if x.fraction else x
 
 
-@rule("rint")
-def _rint(ctx: RuleContext, x: Number) -> Held:
+def _rint(x: Number) -> Number:
     if not x.fraction:
         return x
     odd = Number(bits.field(x.secret, x.fraction, x.fraction + 1, x.secret.bits, signed=False), x.fraction)
     return _floor(Number((x + odd).secret.plus((1 << x.fraction - 1) - 1), x.fraction))
 
 
-RULES.update(floor=lambda ctx, x: _floor(x), ceil=lambda ctx, x: -_floor(-x), trunc=_towards_zero)
+RULES.update(
+    floor=lambda ctx, x: _floor(x),
+    ceil=lambda ctx, x: -_floor(-x),
+    rint=lambda ctx, x: _rint(x),
+    trunc=_towards_zero,
+)
 
 
 @rule("cast")
@@ -319,13 +323,7 @@ def cast(ctx: RuleContext, x: Number | Secret, dtype: DType) -> Number | Secret:
     if result.is_integer:
         x = _towards_zero(ctx, x)
     elif x.fraction > target.fractional:
-        dropped, ring = x.fraction - target.fractional, x.secret.bits
-        has_room = headroom(ctx.format) >= 0
-        x = (
-            x.at(target.fractional)
-            if has_room
-            else Number(bits.field(x.secret, dropped, ring, ring), target.fractional)
-        )
+        x = _rint(x.doubled(target.fractional)).doubled(-target.fractional)
     if x.secret.bits < target.bits:
         return Number(bits.field(x.secret, 0, 64, 128, not ctx.dtype.is_unsigned), x.fraction)
     x = x.map(lambda word: word.resized(target.bits))

@@ -103,7 +103,7 @@ def require_small_product(ctx: RuleContext, x: Number, y: Number, count: Size, t
     if stages is None:
         raise _untestable(ctx, terms)
     for kept, bound in stages:
-        require_within(ctx, x.at(kept).product(y.at(kept), times), bound)
+        require_within(ctx, x.near(kept).product(y.near(kept), times), bound)
 
 
 def require_small_quotient(ctx: RuleContext, x: Number, y: Number) -> None:

@@ -1,4 +1,4 @@
-"""Between secret numbers and secret bits: carries, signs, equality, digits, and choosing by a bit.
+"""Between secret numbers and secret bits: signs, equality, digits, and choosing by a bit.
 
 A secret bit is a boolean secret of 8 bits, of which only the lowest means anything.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cospan.dialects.fixed.words import Word, width_for
+from cospan.dialects.secure.protocols.carries import carry
 from cospan.dialects.secure.protocols.shares import Secret, Shared, Split, Trio, combine
 from cospan.ir.builder import Value
 from cospan.support.caches import memoized
@@ -32,43 +33,12 @@ def either(x: Secret, y: Secret) -> Secret:
     return x + y + x * y
 
 
-def _interleaved(word: Word) -> Word:
-    """Moves each bit to the position with its digits reversed, so that neighbours lie in the two halves."""
-    digits = word.bits.bit_length() - 1
-    for low in range(digits // 2):
-        high = digits - 1 - low
-        distance = (1 << high) - (1 << low)
-        chosen = sum(1 << k for k in range(word.bits) if k >> low & 1 and not k >> high & 1)
-        change = (word >> distance ^ word) & chosen
-        word = word ^ change ^ change << distance
-    return word
-
-
 def _halved(x: Secret, width: int) -> tuple[Secret, Secret]:
     """The upper and the lower half of the low `width` bits, in narrower words."""
     narrow, shared = width_for(width // 2), x.shared()
     return shared.map(lambda word: (word >> width // 2).resized(narrow)), shared.map(
         lambda word: word.resized(narrow)
     )
-
-
-def _carry_tree(trio: Trio, third: Word, pair: Word) -> tuple[Secret, Secret]:
-    """Whether the sum of two whole words generates a carry, and whether it would pass one on."""
-    a, b = _xor_shares(trio, _interleaved(third), _interleaved(pair))
-    generates, passes, width = a * b, a + b, third.bits
-    while width > 1:
-        (upper, lower), (upper_passes, lower_passes) = _halved(generates, width), _halved(passes, width)
-        generates, passes, width = upper + upper_passes * lower, upper_passes * lower_passes, width // 2
-    return generates, passes
-
-
-def carry(trio: Trio, third: Word, pair: Word, count: int) -> Secret:
-    """The carry out of the low `count` bits of a sum. For 64 bits that takes 8 rounds."""
-    if count > 64:
-        generates, passes = _carry_tree(trio, *((word >> count - 64).resized(64) for word in (third, pair)))
-        return generates + passes * carry(trio, third, pair, count - 64)
-    width = width_for(count)
-    return _carry_tree(trio, *(word.resized(width) << width - count for word in (third, pair)))[0]
 
 
 def bit_at(x: Secret, position: int) -> Secret:

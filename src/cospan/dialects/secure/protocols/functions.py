@@ -111,7 +111,7 @@ def _exp(
     # Where x is so large in size that this overflows, `counts` is 0.
     exponent = x.times(1 / ln2, min(ring - 8 - x.fraction, working + 8)).at(working)
     whole = exponent.at(0)
-    mantissa = _series("power of two", exponent - whole, dtype)
+    mantissa = _series("power of root two", (exponent - whole).doubled(), dtype)
     shift = fraction + 1
     index, ring_size = (whole + shift).secret, 1 << dtype.bits
     digit, low = bits.looked_up(index, [range(8), [1 << k for k in range(8)]])
@@ -180,12 +180,12 @@ def erf(x: Number, dtype: Fixed) -> Number:
 
 def _periodic(name: str, x: Number, dtype: Fixed) -> Number:
     turns = x.times(1 / (2 * constant("pi")), headroom(dtype) + 2)
-    return _series(name, turns - turns.at(0), dtype)
+    return _series(name, (turns - turns.at(0)).doubled(), dtype)
 
 
 def sin(x: Number, dtype: Fixed) -> Number:
-    return _periodic("sin of turns", x, dtype)
+    return _periodic("sin of half turns", x, dtype)
 
 
 def cos(x: Number, dtype: Fixed) -> Number:
-    return _periodic("cos of turns", x, dtype)
+    return _periodic("cos of half turns", x, dtype)

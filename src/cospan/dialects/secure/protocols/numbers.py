@@ -48,6 +48,12 @@ class Number:
             self._rescaled[fraction] = Number(secret, fraction)
         return self._rescaled.get(fraction, self)
 
+    def near(self, fraction: int) -> Number:
+        """Off by less than a step, and at random: only for tests that either neighbour passes alike."""
+        if fraction >= self.fraction:
+            return self.at(fraction)
+        return Number(truncate(self.secret, self.fraction - fraction, exact=False), fraction)
+
     def shared(self) -> Number:
         if isinstance(self.secret, Shared):
             return self

@@ -21,9 +21,9 @@ _SHAPES: dict[str, Callable[[Any, Any], Any]] = {
     "log": lambda mp, t: mp.log((t + 3) / 4),
     "square root": lambda mp, t: mp.sqrt((t + 3) / 4),
     "inverse square root": lambda mp, t: 1 / mp.sqrt((t + 3) / 4),
-    "power of two": lambda mp, t: mp.mpf(2) ** t,
-    "sin of turns": lambda mp, t: mp.sinpi(2 * t),
-    "cos of turns": lambda mp, t: mp.cospi(2 * t),
+    "power of root two": lambda mp, t: mp.mpf(2) ** (t / 2),
+    "sin of half turns": lambda mp, t: mp.sinpi(t),
+    "cos of half turns": lambda mp, t: mp.cospi(t),
     "erf to 4": lambda mp, t: mp.erf(4 * t),
     "erf to 6": lambda mp, t: mp.erf(ERF_REACH * t),
 }

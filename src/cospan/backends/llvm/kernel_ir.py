@@ -15,7 +15,7 @@ REDUCTIONS = frozenset({"sum", "prod", "max", "min"})
 CUMULATIVE = frozenset({"cumsum", "cumprod"})
 SCATTERS = frozenset({"put", "put_add"})
 PRODUCTS = frozenset({"product", "packed_product"})
-SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | {"store", "argsort"}
+SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | {"store", "argsort", "attend"}
 
 _COSTS = {
     **dict.fromkeys(("load", "index", "literal", "store", "bitcast", *PRODUCTS), 0),
@@ -23,6 +23,7 @@ _COSTS = {
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 14),
     **dict.fromkeys(("sin", "cos", "power", "arctan2", "floor_divide", "remainder"), 30),
     "argsort": 400,
+    "attend": 60,
 }
 
 
@@ -33,7 +34,8 @@ class Instruction(NamedTuple):
     `literal`, `take` (a load displaced by its argument), a product of its two views. Or it is one
     of the `SINKS`, which write their first view: `put` and `put_add` take a value and a
     displacement, and `argsort` has the views result, spare and keys. The right operand of a
-    product is quantised blocks if `value` names their format.
+    product is quantised blocks if `value` names their format. `scores` is the product of the rows at its
+    first two views, and `attend` mixes the rows at its second by the softmax of its argument.
     """
 
     kind: str

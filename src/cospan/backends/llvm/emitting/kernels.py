@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
+from cospan.backends.llvm.emitting.attention import emit_attention
 from cospan.backends.llvm.emitting.loops import emit_loops
 from cospan.backends.llvm.emitting.points import Nest
 from cospan.backends.llvm.emitting.sizes import emit_size, pointer_at, word_at
@@ -61,6 +62,8 @@ def emit_kernel(
                 from cospan.backends.llvm.emitting.products import emit_product
 
                 emit_product(nest, 1 if kernel.outer or len(kernel.stages) > 1 else word_at(b, frame, tiling))
+            elif stage.code[-1].kind == "attend":
+                emit_attention(nest, word_at(b, frame, tiling))
             elif stage.code[0].kind == "argsort":
                 emit_argsort(nest)
             else:

@@ -8,7 +8,16 @@ from numpy.typing import NDArray
 from cospan.backends.llvm.complex.pairs import as_pairs
 from cospan.backends.llvm.elementwise import ELEMENTWISE
 from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, Formula, load
-from cospan.backends.llvm.lowering import blocks, control, indexing, matrices, routines, tensors, tied
+from cospan.backends.llvm.lowering import (
+    attention,
+    blocks,
+    control,
+    indexing,
+    matrices,
+    routines,
+    tensors,
+    tied,
+)
 from cospan.backends.llvm.lowering.scope import Lowering, Rule, Scope
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import Step
@@ -36,6 +45,7 @@ RULES: dict[str, Rule] = {
     "scatter": indexing.scatter,
     "update_slice": indexing.update_slice,
     "matmul": matrices.matmul,
+    attention.ATTENTION.name: attention.attention,
     "dequantize": blocks.dequantize,
     "cond": control.cond,
     "scan": control.scan,
@@ -76,7 +86,9 @@ def lower_to_stages(
         Buffer("state" if position in state else "input", type_.dtype, type_.shape, position)
         for position, type_ in enumerate(program.types[wire] for wire in program.inputs)
     ]
-    results = scope.run(program, [load(whole(buffer), buffer.shape) for buffer in inputs])
+    results = scope.run(
+        attention.with_attention(program), [load(whole(buffer), buffer.shape) for buffer in inputs]
+    )
     targets = [
         inputs[feedback[position]]
         if position in feedback

@@ -209,7 +209,8 @@ def choose_tiles(
     kernel: Kernel, extents: Sequence[int], work: int, row: int, threads: int
 ) -> tuple[int, list[int]]:
     """How many threads to use for these sizes, and the tile's extent on each outer axis."""
-    if not extents and len(kernel.stages) == 1 and kernel.stages[0].product:
+    first = kernel.stages[0]
+    if not extents and len(kernel.stages) == 1 and (first.product or first.code[-1].kind == "attend"):
         return threads, []  # The library knows better: with few rows, a product's cost is its memory.
     workers = max(1, min(threads, work // WORK_PER_THREAD))
     points = math.prod(extents)

@@ -53,7 +53,7 @@ def _are_small(steps: Sequence[Step], depth: int) -> bool:
 
 def _is_small(stage: Stage, depth: int) -> bool:
     """A row of a matrix counts, and so does a window in a nest of loops: threads would not repay either."""
-    if stage.product or stage.code[0].kind == "argsort":
+    if stage.product or stage.code[-1].kind in ("argsort", "attend"):
         return False
     if isinstance(count := element_count(stage.shape), int) and count <= _SMALL:
         return True

@@ -1,0 +1,89 @@
+"""Tiled attention, against its formula in f64."""
+
+import numpy as np
+import pytest
+
+import cospan as cs
+from cospan import f32
+
+
+def normal(*shape, dtype="f4"):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
+
+
+def softmax(x):
+    e = np.exp(x - x.max(axis=-1, keepdims=True))
+    return e / e.sum(axis=-1, keepdims=True)
+
+
+def causal(q, k, v):
+    (queries, size), keys = q.shape[-2:], k.shape[-2]
+    scores = q.astype("f8") @ k.swapaxes(-1, -2) / np.sqrt(size)
+    return softmax(np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)) @ v
+
+
+def is_tiled(compiled):
+    return any("attention (tiled)" in loop for kernel in compiled.explain().kernels for loop in kernel.loops)
+
+
+@pytest.fixture(scope="module")
+def grouped():
+    compiled = cs.attention(causal=True).compile(f32[2, 3, "t", 24], f32[2, 1, "s", 24], f32[2, 1, "s", 20])
+    assert is_tiled(compiled)
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(1, 1), (1, 33), (3, 1100), (9, 9), (70, 131), (300, 300), (0, 5)]
+)
+def test_causal_attention_of_grouped_heads(grouped, queries, keys):
+    args = 3 * normal(2, 3, queries, 24), normal(2, 1, keys, 24), normal(2, 1, keys, 20)
+    np.testing.assert_allclose(grouped(*args), causal(*args), atol=5e-6)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2, 0), (40, 0), (2, 1), (40, 20)])
+def test_a_query_that_sees_no_key_gives_zeros(grouped, queries, keys):
+    q, k, v = normal(2, 3, queries, 24), normal(2, 1, keys, 24), normal(2, 1, keys, 20)
+    assert not grouped(q, k, v)[..., : queries - keys, :].any()
+
+
+@pytest.mark.parametrize("queries", [2, 200])
+def test_what_is_not_finite_spreads_as_in_numpy(grouped, queries):
+    q, k, v = normal(2, 3, queries, 24), normal(2, 1, 200, 24), normal(2, 1, 200, 20)
+    q[0, 1, 1, 5], k[0, 0, -1, 0], v[1, 0, -1, 3], v[1, 0, 0, 4] = np.nan, np.nan, np.inf, -np.inf
+    v[1, 0, :, 7] = 3e38
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(grouped(q, k, v), causal(q, k, v), rtol=1e-5, atol=5e-6)
+
+
+def test_memory_is_linear_in_the_length():
+    compiled = cs.attention(causal=True, window=100).compile(*[f32[2, "t", 16]] * 3)
+    layout = compiled._machine._layouts.at({"t": 100_000}, 2)
+    assert sum(layout.slots) + sum(sum(tiling.scratch) for tiling in layout.tilings) < 200 * 100_000
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_attention_that_is_written_out(dtype):
+    def written(x, bias):
+        q, k, v = (each.reshape(-1, 2, 8).swapaxes(0, 1) for each in np.split(x, 3, axis=-1))
+        weights = softmax(np.tanh((q * 0.5) @ (k.swapaxes(1, 2) * 0.5)) + bias)
+        return (np.where(np.isnan(weights), 0, weights) @ v).swapaxes(0, 1).reshape(-1, 16)
+
+    x, bias = normal(150, 48, dtype=dtype), normal(150, 150, dtype=dtype)
+    bias[3], bias[64:, 48:] = -np.inf, -1e30
+    compiled = cs.trace(written).compile(x, bias)
+    assert is_tiled(compiled)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(compiled(x, bias), written(x, bias), atol=30 * np.finfo(dtype).eps)
+
+
+def test_weights_that_are_read_again_are_computed_whole():
+    def both(q, k):
+        weights = softmax(q @ k.T)
+        return weights @ k, weights
+
+    args = normal(5, 8), normal(20, 8)
+    compiled = cs.trace(both).compile(*args)
+    assert not is_tiled(compiled)
+    for got, wanted in zip(compiled(*args), both(*args), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=2e-6)

@@ -49,6 +49,7 @@ def emit_units(plan: Plan, target: Target | None = None) -> Iterator[Unit]:
             yield unit
         unit = Unit(target)
         unit.has_scalar_loops = True
+    unit.is_optimised = bool(unit.instruction_count or plan.inlined or plan.has_loops)
     unit.imports.add(TRAMPOLINE_LIBRARY)
     launcher = _define_launcher(unit)
     _Driver(unit.function(DRIVER, I64, [PTR], export=True), plan, launcher).emit()

@@ -18,7 +18,7 @@ from cospan.backends.llvm.runtime.threads import roomy_stacks
 # JITLink keeps code and constants together, so short offsets reach. Windows lacks it and needs long ones.
 USES_JITLINK = os.name != "nt"
 
-_idle_machines: dict[Target, list[llvm.TargetMachine]] = defaultdict(list)
+_idle_machines: dict[tuple[Target, bool], list[llvm.TargetMachine]] = defaultdict(list)
 
 
 @functools.cache
@@ -27,14 +27,14 @@ def initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
-    if _idle_machines[target]:
-        return _idle_machines[target].pop()
+def _machine(target: Target, optimises: bool) -> llvm.TargetMachine:
+    if idle := _idle_machines[target, optimises]:
+        return idle.pop()
     initialise()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu,
         features=target.features,
-        opt=2,
+        opt=2 if optimises else 0,
         reloc="pic",
         codemodel="small" if USES_JITLINK else "large",
     )
@@ -50,7 +50,7 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, fully: bool) 
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
-        passes.run(module, builder)
+        ffi.lib.LLVMPY_RunNewModulePassManager._cfn(passes, module, builder)
 
 
 class Translation:
@@ -58,19 +58,21 @@ class Translation:
 
     def __init__(self, unit: Unit, as_assembly: bool = False) -> None:
         self._as_assembly = as_assembly
-        self._target, self._machine = unit.target, _machine(unit.target)
+        self._kind = unit.target, unit.is_optimised
+        self._machine = _machine(*self._kind)
         self._context = llvm.create_context()
         self._module = llvm.parse_assembly(unit.text(str(self._machine.target_data)), self._context)
         self._module.verify()
-        _optimise(self._module, self._machine, unit.has_scalar_loops)
         self._buffer: object = None
         self._error = ffi.OutputString()
-        self._thread = threading.Thread(target=self._emit)
+        self._thread = threading.Thread(target=self._emit, args=(unit.is_optimised, unit.has_scalar_loops))
         with roomy_stacks():
             self._thread.start()
 
-    def _emit(self) -> None:
-        # llvmlite puts one lock around all of LLVM. This call needs none, with its own context.
+    def _emit(self, optimises: bool, fully: bool) -> None:
+        # llvmlite puts one lock around all of LLVM. The two long calls need none, with their own context.
+        if optimises:
+            _optimise(self._module, self._machine, fully)
         emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
         self._buffer = emit(self._machine, self._module, not self._as_assembly, self._error)
 
@@ -89,5 +91,5 @@ class Translation:
             )
             data = ctypes.string_at(start, size)
             ffi.lib.LLVMPY_DisposeMemoryBuffer(self._buffer)
-        _idle_machines[self._target].append(self._machine)
+        _idle_machines[self._kind].append(self._machine)
         return data

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cospan.check.checked import Checked, Typing
 from cospan.frontend.decomposition import can_decompose, decomposition
@@ -113,15 +113,6 @@ def parameter_count(loads: Mapping[str, Op]) -> Size:
 
 def _is_known(type: Type) -> bool:
     return not is_generic(type) and not isinstance(type, OpaqueType)
-
-
-def box_costs(checked: Checked) -> list[Cost]:
-    """The cost of each box of a checked graph. Work that is not known, for want of types, is given as 0."""
-    tally = Tally()
-    return [
-        replace(work or Cost(), parameters=parameter_count(typing.params))
-        for work, typing in zip(tally.boxes(checked), checked.typings)
-    ]
 
 
 class Tally:

@@ -11,7 +11,7 @@ from cospan.graph.step import Step
 from cospan.ir.op import Op
 from cospan.ir.patterns import Tree
 from cospan.passes.rewriting.nested import Types, survey
-from cospan.passes.simplify.laws import EXACT, FAST_MATH, Law
+from cospan.passes.simplify.laws import EXACT, FAST_MATH, Law, listed
 from cospan.passes.simplify.optimize import RULE_NAMES
 from cospan.passes.simplify.patterns import attribute_type, input_names, tree_of
 from cospan.support.errors import CospanError, suggestion
@@ -108,10 +108,10 @@ def laws(*names: str, fast_math: bool = False) -> tuple[Rule, ...]:
     >>> cs.laws("square by multiplying")[0]
     Rule(square by multiplying: x ** 2 = x * x)
     """
-    known = [law.name for law in (*EXACT, *FAST_MATH)]
+    known = [law.name for law in listed(EXACT, FAST_MATH)]
     for name in names:
         if name not in known:
             cause = f"the optimiser has no law {name!r:.80}{suggestion(str(name), known)}"
             raise CospanError(f"{name!r} is not a single equation" if name in RULE_NAMES else cause)
-    table = (*EXACT, *FAST_MATH) if fast_math or names else EXACT
+    table = listed(EXACT, FAST_MATH) if fast_math or names else listed(EXACT)
     return _Laws(_rule(law) for law in table if not names or law.name in names)

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401 (safetensors asks NumPy for bfloat16 by name)
 import numpy as np
 import safetensors
 from numpy.typing import NDArray

@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.types.tensors import bf16, f16
-
 Array = NDArray[Any]
 
-_HALVES = (f16.numpy, bf16.numpy)
 ERF_KNOTS_PER_UNIT = 64
 ERF_LIMIT = 6  # From here on erf rounds to 1 in f64.
 
@@ -58,7 +55,7 @@ def widened(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(*arrays: Array) -> Any:
         dtype = arrays[0].dtype
-        if dtype.itemsize == 2 and dtype in _HALVES:
+        if dtype.itemsize == 2 and dtype.kind not in "iu":
             return function(*(array.astype(np.float32) for array in arrays)).astype(dtype)
         return function(*arrays)
 

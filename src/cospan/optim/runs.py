@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401 (safetensors asks NumPy for bfloat16 by name)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open

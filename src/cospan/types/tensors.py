@@ -9,9 +9,8 @@ import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-import ml_dtypes
 import numpy as np
 
 from cospan.support.errors import CheckError, Undecidable, suggestion
@@ -132,6 +131,20 @@ class DtypeVar(_ElementType):
         return self.name
 
 
+class _BFloat16(DType):
+    """NumPy has it only through ml_dtypes, which most programs need not wait for."""
+
+    def __init__(self) -> None:
+        vars(self).update(name="bf16", kind="f", bits=16)
+        self._classify("f")
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        import ml_dtypes
+
+        return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
+
+
 def _native(name: str, scalar: type, kind: str) -> DType:
     return DType(name, np.dtype(scalar), kind, np.dtype(scalar).itemsize * 8)
 
@@ -140,7 +153,7 @@ bool_ = _native("bool", np.bool_, "b")
 i8, i16, i32, i64 = (_native(f"i{n}", getattr(np, f"int{n}"), "i") for n in (8, 16, 32, 64))
 u8, u16, u32, u64 = (_native(f"u{n}", getattr(np, f"uint{n}"), "u") for n in (8, 16, 32, 64))
 f16, f32, f64 = (_native(f"f{n}", getattr(np, f"float{n}"), "f") for n in (16, 32, 64))
-bf16 = _native("bf16", ml_dtypes.bfloat16, "f")
+bf16: DType = _BFloat16()
 c64, c128 = (_native(f"c{n}", getattr(np, f"complex{n}"), "c") for n in (64, 128))
 
 DTYPES = (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)
@@ -151,8 +164,9 @@ ALL_DTYPES = (*DTYPES, c64, c128)
 FAMILIES: dict[str, Callable[[str], DType]] = {}
 """Readers of names with arguments, such as `fixed64(24, 16)`, by the word before the bracket."""
 
-_BY_NAME = {dtype.name: dtype for dtype in ALL_DTYPES} | {dtype.numpy.name: dtype for dtype in ALL_DTYPES}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL_DTYPES}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL_DTYPES if dtype is not bf16}
+_BY_NAME = {dtype.name: dtype for dtype in ALL_DTYPES} | {"bfloat16": bf16}
+_BY_NAME |= {numpy.name: dtype for numpy, dtype in _BY_NUMPY.items()}
 
 
 def as_dtype(value: Any) -> DType:
@@ -171,10 +185,11 @@ def as_dtype(value: Any) -> DType:
             return _BY_NAME[name]  # Another library's, such as torch.float32.
         hint = suggestion(value, _BY_NAME) if isinstance(value, str) else ""
         raise CheckError(f"{value!r:.80} is not a dtype{hint}") from None
-    found = _BY_NUMPY.get(numpy) or _BY_NAME.get(numpy.name)
-    if found is None:
+    if (found := _BY_NUMPY.get(numpy)) is not None:
+        return found
+    if numpy.name not in _BY_NAME:
         raise CheckError(f"{numpy} is not supported; the dtypes are {', '.join(map(str, ALL_DTYPES))}")
-    return found
+    return _BY_NUMPY.setdefault(numpy, _BY_NAME[numpy.name])
 
 
 def promote(*dtypes: DType) -> DType:
@@ -188,13 +203,17 @@ def _promote_pair(first: DType, second: DType) -> DType:
 
 def float_limits(dtype: DType) -> Any:
     """What `np.finfo` gives, for bf16 too."""
+    if dtype is not bf16:
+        return np.finfo(dtype.numpy)
+    import ml_dtypes
+
     return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
 
 
 def integer_limits(dtype: DType) -> tuple[int, int]:
-    return (
-        (0, 2**dtype.bits - 1) if dtype.is_unsigned else (-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1)
-    )
+    if dtype.is_bool or dtype.is_unsigned:
+        return 0, 1 if dtype.is_bool else 2**dtype.bits - 1
+    return -(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1
 
 
 @dataclass(frozen=True, repr=False)

@@ -14,6 +14,7 @@ from cospan.passes.rewriting.random_testing import agree, random_arguments
 from cospan.passes.simplify import laws
 from cospan.passes.simplify.canonicalize import FAMILIES
 from cospan.passes.simplify.optimize import RULE_NAMES, optimize_program
+from cospan.passes.simplify.patterns import equation
 from tests.lowering import lowered
 from tests.random_programs.generator import random_program
 
@@ -92,9 +93,19 @@ def same_bits(a, b):
     return a[~missing].tobytes() == b[~missing].tobytes()
 
 
+def test_each_law_is_listed_under_its_last_operation():
+    for kind, listed in (*laws.EXACT.items(), *laws.FAST_MATH.items()):
+        assert {equation(law).left.kind for law in listed} == {kind}
+
+
+def test_views_of_one_width_merge():
+    before = cs.trace(lambda x: x.view(np.int32).view(np.uint32).view(np.float32), cs.f32["n"])
+    assert cs.optimize(before, report=True)[1].after.bytes == 0
+
+
 def test_every_rule_has_a_case():
     assert {case[0] for case in EXACT + REORDERING + FAST_MATH} == {*RULE_NAMES, "remove dead boxes"}
-    rough = [*laws.FAST_MATH, *(family for family in FAMILIES if family.fast_math)]
+    rough = [*laws.listed(laws.FAST_MATH), *(family for family in FAMILIES if family.fast_math)]
     assert {case[0] for case in FAST_MATH} == {law.name for law in rough}
 
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.types.tensors import DType
+from cospan.types.tensors import DType, integer_limits
 
 End = int | float | Fraction
 """An exact number, or a float that is infinite."""
@@ -107,13 +107,6 @@ def times(a: End, b: End) -> End:
 
 
 @cache
-def integer_range(dtype: DType) -> tuple[int, int]:
-    if dtype.is_bool:
-        return 0, 1
-    info = np.iinfo(dtype.numpy)
-    return int(info.min), int(info.max)
-
-
 @cache
 def float_limits(dtype: DType) -> tuple[int, Fraction, Fraction]:
     """The bits of precision, the least positive value and the greatest finite one."""
@@ -122,7 +115,7 @@ def float_limits(dtype: DType) -> tuple[int, Fraction, Fraction]:
 
 
 def everything(dtype: DType) -> Interval:
-    return Interval(-INF, INF, True) if dtype.is_float else Interval(*integer_range(dtype))
+    return Interval(-INF, INF, True) if dtype.is_float else Interval(*integer_limits(dtype))
 
 
 def _round_up(end: End, dtype: DType) -> float:
@@ -144,7 +137,7 @@ def fit(low: End, high: End, dtype: DType, nan: bool = False) -> Interval:
     if dtype.is_bool:  # Sums and products of bools saturate.
         return Interval(int(low >= 1), int(high > 0))
     ends = (-INF if infinite(low) else math.floor(low), INF if infinite(high) else math.ceil(high))
-    least, most = integer_range(dtype)
+    least, most = integer_limits(dtype)
     return Interval(*ends) if least <= ends[0] and ends[1] <= most else Interval(least, most, False, ends)
 
 

@@ -13,7 +13,6 @@ from cospan.analysis.intervals.arithmetic import (
     exact,
     fit,
     hull,
-    integer_range,
     of_array,
 )
 from cospan.analysis.intervals.relations import Relations
@@ -21,7 +20,7 @@ from cospan.analysis.intervals.rules import RULES, RuleContext, span
 from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program, refuse_complex
 from cospan.support.errors import CheckError, CospanError
-from cospan.types.tensors import DType, TensorType, f64
+from cospan.types.tensors import DType, TensorType, f64, integer_limits
 
 MAX_TRIPS = 256
 """A scan of at most so many steps is followed step by step. Other loops are widened until they settle."""
@@ -44,7 +43,7 @@ def as_interval(value: Any, dtype: DType) -> Interval:
         raise CheckError(f"a range is a pair (low, high) with low <= high, not {value!r:.80}")
     low, high = (exact(end.item() if isinstance(end, np.generic) else end) for end in ends)
     if not dtype.is_float:
-        least, most = integer_range(dtype)
+        least, most = integer_limits(dtype)
         if high < least or low > most:
             raise CheckError(f"{dtype} has no value from {ends[0]} to {ends[1]}")
         low, high = max(low, least), min(high, most)
@@ -153,7 +152,7 @@ def _join(*rows: list[Interval]) -> list[Interval]:
 
 
 def _widen(old: Interval, new: Interval, type: TensorType) -> Interval:
-    least, most = (-INF, INF) if type.dtype.is_float else integer_range(type.dtype)
+    least, most = (-INF, INF) if type.dtype.is_float else integer_limits(type.dtype)
     return Interval(
         least if new.low < old.low else old.low, most if new.high > old.high else old.high, new.nan
     )

@@ -21,7 +21,6 @@ from cospan.analysis.intervals.arithmetic import (
     float_limits,
     hull,
     infinite,
-    integer_range,
     loosen,
     magnitude,
     of_array,
@@ -31,7 +30,7 @@ from cospan.analysis.intervals.arithmetic import (
 from cospan.ir.evaluate import RuleTable
 from cospan.ir.program import Node
 from cospan.types.dims import Size, bounds, product
-from cospan.types.tensors import DType, TensorType, f32
+from cospan.types.tensors import DType, TensorType, f32, integer_limits
 
 _FUNCTION_ULPS = 16
 _LARGEST_EXPONENT = 4096
@@ -224,7 +223,7 @@ def _magnitudes(a: Interval) -> list[End]:
 
 @RULES.rule("invert")
 def _(use: RuleContext, a: Interval) -> Interval:
-    mirror = sum(integer_range(use.dtype))
+    mirror = sum(integer_limits(use.dtype))
     return Interval(mirror - a.high, mirror - a.low)
 
 
@@ -288,7 +287,7 @@ RULES["arange"] = RULES["argsort"] = RULES["argmax"] = RULES["argmin"] = lambda 
 
 
 def _clamped(low: End, high: End, dtype: DType) -> Interval:
-    least, most = integer_range(dtype)
+    least, most = integer_limits(dtype)
     return fit(max(low, least), min(high, most), dtype)
 
 

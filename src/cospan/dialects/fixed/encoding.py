@@ -29,7 +29,7 @@ def encode(x: Value, dtype: Fixed, what: str = "a value") -> Word:
         whole = (x * 2.0**dtype.fractional).apply("rint")
         x = guarded(x, whole.apply("absolute") < 2.0**dtype.magnitude_bits, dtype, what)
         return scaled(x, dtype.fractional, dtype.bits, dtype.magnitude_bits)
-    low, high = (0, 1) if x.dtype.is_bool else integer_limits(x.dtype)
+    low, high = integer_limits(x.dtype)
     largest = int(dtype.limit) - 1
     if x.dtype.is_bool and largest < 1:
         x = guarded(x, ~x, dtype, what)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from cospan.analysis.intervals.arithmetic import Interval, everything, integer_range
+from cospan.analysis.intervals.arithmetic import Interval, everything
 from cospan.analysis.intervals.domain import as_interval
 from cospan.dialects.fixed.checking import Checker, Test, complaint, in_floats, is_within, may_fail, terms
 from cospan.dialects.fixed.formats import EXP_CEILING, function_error, safe_bound
@@ -35,7 +35,7 @@ from cospan.support.errors import CheckError
 from cospan.types.dims import bounds
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Additive, Host, Mirrored, Placement, Replicated, is_secret
-from cospan.types.tensors import bool_, f64, i64
+from cospan.types.tensors import bool_, f64, i64, integer_limits
 
 TESTED = Operation("tested", None)
 """The box `op` on shares. Its second result says which elements of the first are right."""
@@ -125,7 +125,7 @@ def _nearest(x: Value, number: float) -> Value:
         return number_like(x, min(max(number, -dtype.largest), dtype.largest))
     if dtype.is_float:
         return number_like(x, number)
-    least, most = integer_range(dtype)
+    least, most = integer_limits(dtype)
     return x.like(int(min(max(number, least), most)))
 
 
@@ -182,7 +182,7 @@ class _SharesChecker(Checker):
         source = program.types[node.inputs[0]]
         given = self.format_of(source)
         if given is None:
-            return max(map(abs, integer_range(source.dtype))) >= format.limit
+            return max(map(abs, integer_limits(source.dtype))) >= format.limit
         return given.limit - given.last_place > format.limit - format.last_place
 
     def apply(self, program: Program, node: Node, args: list[Value]) -> tuple[list[Value], Test | None]:

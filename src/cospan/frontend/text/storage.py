@@ -89,6 +89,7 @@ def write_tensors(tensors: dict[str, NDArray[Any]], path: Path, metadata: dict[s
 
 def read_tensors(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
     """The tensors and the metadata of a safetensors file."""
+    import ml_dtypes  # noqa: F401 (safetensors asks NumPy for bfloat16 by name)
     from safetensors import SafetensorError, safe_open
 
     with path.open("rb") as raw:

@@ -1,8 +1,7 @@
 """The optimiser: dead code, the table of laws, constants, sharing, and then the matrix products."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from functools import cache, partial
+from functools import lru_cache, partial
 
 from cospan.graph.collector import paused_collector
 from cospan.ir.builder import Value
@@ -10,14 +9,14 @@ from cospan.ir.dce import compacted, needed
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES
 from cospan.passes.simplify.canonicalize import AROUND_A_MAP, FAMILIES
-from cospan.passes.simplify.laws import EXACT, FAST_MATH
-from cospan.passes.simplify.patterns import Equation
+from cospan.passes.simplify.laws import EXACT, FAST_MATH, Table, listed
+from cospan.passes.simplify.patterns import equation
 from cospan.passes.simplify.products import MERGE, ORDER, Recipe, chain_recipes, merge_recipes, read_counts
 from cospan.passes.simplify.simplifier import FOLD, SHARE, Rewrite, Simplifier
 from cospan.passes.simplify.stats import RewriteStats
 from cospan.support.errors import CospanError, suggestion
 
-_NAMES = [law.name for law in (*EXACT, *FAST_MATH)] + [family.name for family in FAMILIES]
+_NAMES = [law.name for law in listed(EXACT, FAST_MATH)] + [family.name for family in FAMILIES]
 RULE_NAMES = (*dict.fromkeys(_NAMES), FOLD, SHARE, ORDER, MERGE)
 """Every rule that `skip` may name."""
 
@@ -52,26 +51,24 @@ def skipped_rules(skip: Iterable[str]) -> frozenset[str]:
     return skipped
 
 
-@cache
-def _equations(fast_math: bool) -> list[Rewrite]:
-    laws = map(Equation, FAST_MATH if fast_math else EXACT)
-    return [Rewrite(each.law.name, each, each.left.kind, fast_math, each.pattern.fits) for each in laws]
+@lru_cache(1 << 12)
+def _rewrites(fast_math: bool, skip: frozenset[str], kind: str, operands: tuple[str, ...]) -> list[Rewrite]:
+    """Those that may apply to a value of this kind, given the kinds of its operands."""
 
+    def equations(table: Table) -> list[Rewrite]:
+        laws = map(equation, table.get(kind, ()))
+        return [Rewrite(each.law.name, each) for each in laws if each.pattern.fits(operands)]
 
-@cache
-def _laws_by_kind(fast_math: bool, skip: frozenset[str]) -> dict[str, list[Rewrite]]:
-    laws = defaultdict(list)
-    for law in (*_equations(False), *FAMILIES, *(_equations(True) if fast_math else ())):
-        if law.name not in skip and (fast_math or not law.fast_math):
-            laws[law.kind].append(law)
-    return dict(laws)
+    families = [each for each in FAMILIES if each.kind == kind and (fast_math or not each.fast_math)]
+    found = (*equations(EXACT), *families, *(equations(FAST_MATH) if fast_math else ()))
+    return [each for each in found if each.name not in skip]
 
 
 class _Optimiser:
     def __init__(
         self, reorder: bool, fast_math: bool, join_matrices: bool, skip: frozenset[str], stats: RewriteStats
     ) -> None:
-        self.laws = _laws_by_kind(fast_math, skip)
+        self.laws = partial(_rewrites, fast_math, skip)
         self.reorder, self.join_matrices, self.skip, self.stats = reorder, join_matrices, skip, stats
         self._bodies: dict[int, Program] = {}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -75,6 +75,9 @@ class Equation:
     @cached_property
     def _dropped(self) -> set[str]:
         return self.left.inputs() - (set() if self.right.kind == "zeros_like" else self.right.inputs())
+
+
+equation = cache(Equation)
 
 
 def _build(tree: Tree, values: Mapping[str, Value], attrs: Mapping[str, object], like: Value) -> Value:

@@ -1,14 +1,13 @@
 """Rebuilds a program node by node, applying rules, folding constants and sharing what is equal."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from cospan.backends.numpy.interpreter import Interpreter
 from cospan.ir.attributes import dims_of
 from cospan.ir.builder import Array, Builder, Impl, Value, fold, identity, infer
 from cospan.ir.op import Op
@@ -30,24 +29,23 @@ GROWN = 1 << 8
 _MAX_DEPTH = 24  # Rules fire on what rules emit, which must not recurse along a long chain.
 
 
-@dataclass(frozen=True)
-class Rewrite:
+class Rewrite(NamedTuple):
     """A law or a family of them, for values of one `kind`. `apply` gives an equal value, or None."""
 
     name: str
     apply: Callable[..., Value | None]
     kind: str = ""
     fast_math: bool = False
-    fits: Callable[[tuple[str, ...]], bool] | None = None
-    """Whether it can apply at all, given the kinds of the operands."""
+
+
+Laws = Callable[[str, tuple[str, ...]], Sequence[Rewrite]]
+"""Those to try, given the kind of a value and those of its operands."""
 
 
 class Simplifier(Builder):
     """A builder that hands out every value already simplified, and keeps account of what each rule did."""
 
-    def __init__(
-        self, laws: Mapping[str, Sequence[Rewrite]], skip: frozenset[str], stats: RewriteStats
-    ) -> None:
+    def __init__(self, laws: Laws, skip: frozenset[str], stats: RewriteStats) -> None:
         super().__init__(folds=FOLD not in skip)
         self.laws, self.stats, self.shares = laws, stats, SHARE not in skip
         self.blame: dict[int, str] = {}
@@ -57,7 +55,6 @@ class Simplifier(Builder):
         self.raising: set[int] = set()
         """Wires whose computing might raise, so that a rule which stopped reading one would hide an error."""
         self._known: dict[Hashable, Sequence[Value]] = {}
-        self._fitting: dict[tuple[str, tuple[str, ...]], Sequence[Rewrite]] = {}
         self._depth = 0
 
     def copy(self, node: Node, operands: Sequence[Value], bodies: tuple[Program, ...]) -> Sequence[Value]:
@@ -85,7 +82,7 @@ class Simplifier(Builder):
         return self.finish(outputs, signature, partial(self.stats.drop, self.blame, self.types))
 
     def _simplify(self, op: Op, operands: Sequence[Value], type: TensorType) -> Value:
-        laws = self._laws_for(op, operands) if op.kind in self.laws else ()
+        laws = self.laws(op.kind, tuple([operand.kind for operand in operands]))
         foldable = self.folds and _is_foldable(op, operands)
         if (laws or foldable) and self._depth < _MAX_DEPTH and _are_plain(type, operands):
             self._depth += 1
@@ -94,12 +91,6 @@ class Simplifier(Builder):
             if simpler is not None:
                 return simpler
         return self._shared(op, operands, (type,), ())[0]
-
-    def _laws_for(self, op: Op, operands: Sequence[Value]) -> Sequence[Rewrite]:
-        key = kind, kinds = op.kind, tuple([operand.kind for operand in operands])
-        if key not in self._fitting:
-            self._fitting[key] = [law for law in self.laws[kind] if law.fits is None or law.fits(kinds)]
-        return self._fitting[key]
 
     def _try(self, laws: Sequence[Rewrite], value: Value) -> Value | None:
         stats = self.stats
@@ -170,6 +161,8 @@ def _fold_definition(body: Program, simplifier: Simplifier, y: Value, *operands:
         return None
     if symbols_of(body.types) or any(dims_of(node.op) for node in body.steps):
         return None
+    from cospan.backends.numpy.interpreter import Interpreter
+
     return _fold(simplifier, y, *operands, impl=lambda *arrays: Interpreter(body)(arrays)[0])
 
 

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cospan.analysis.cost import Cost, node_cost, step_cost
 from cospan.graph.step import Step
 from cospan.ir.builder import Value
 from cospan.ir.op import Op
@@ -62,21 +61,18 @@ class RewriteStats:
             self.fire(PRUNE, box)
 
     def savings(self) -> dict[str, Saving]:
+        from cospan.analysis.cost import Cost, node_cost, step_cost
+
         boxes: Counter[str] = Counter()
         costs: defaultdict[str, Cost] = defaultdict(Cost)
         for rule, sign, box in self._entries:
             boxes[rule] += sign
-            costs[rule] += _cost(box).repeated(sign)
+            if isinstance(box, tuple):
+                node, types = box
+                costs[rule] += step_cost(node, [types[wire] for wire in node.inputs]).repeated(sign)
+            elif box is not None:
+                costs[rule] += node_cost(box.op, [x.type for x in box.operands], [box.type]).repeated(sign)
         return {
             rule: Saving(count, boxes[rule], costs[rule].flops, costs[rule].bytes)
             for rule, count in self.fired.most_common()
         }
-
-
-def _cost(box: Box) -> Cost:
-    if box is None:
-        return Cost()
-    if isinstance(box, tuple):
-        node, types = box
-        return step_cost(node, [types[wire] for wire in node.inputs])
-    return node_cost(box.op, [operand.type for operand in box.operands], [box.type])

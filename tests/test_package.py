@@ -43,7 +43,20 @@ def test_no_public_name_imports_an_extra():
 
 def test_the_interpreter_loads_no_compiler_and_no_algebra_system():
     code = "import cospan as cs, numpy; (cs.nn.LayerNorm(2) >> cs.tanh).check(); cs.tanh(numpy.ones(2))"
-    assert modules_after(code) & {"llvmlite", "matplotlib", "sympy"} == set()
+    assert modules_after(code) & {"llvmlite", "matplotlib", "ml_dtypes", "sympy"} == set()
+
+
+def test_the_rarer_operations_load_on_first_use_and_replace_no_others():
+    code = """
+import sys, numpy as np, cospan as cs
+from cospan.library import FUNCTIONS, registry
+cs.trace(lambda x: cs.nn.relu(x).mean(), cs.f32[2])
+assert "cospan.library.fft" not in sys.modules
+before = [dict(table.data) for table in (FUNCTIONS, registry)]
+cs.trace(np.fft.rfft, cs.f32[2])
+assert all(table[name] is old[name] for table, old in zip((FUNCTIONS, registry), before) for name in old)
+"""
+    assert "cospan.library.fft" in modules_after(code)
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,14 +36,23 @@ _ON_WIRES = (_SIZES - {"sections", "pad_width", "value"}) | {"dtype", "fill_valu
 """The required attributes that an operation reads from a wire until it is given them."""
 
 
+class _Usage:
+    """A docstring that is written when it is read, since the library declares most functions lazily."""
+
+    def __get__(self, operation: Operation | None, _: type) -> str:
+        text = "Called on arrays it runs, on wires it is traced, and on keywords alone it gives a diagram."
+        return text if operation is None else f"{operation._function.usage}\n\n{text}"
+
+
 class Operation(Configurable):
-    """Called on arrays it runs, on wires it is traced, and on keywords alone it gives a diagram."""
+    __doc__ = cast(str, _Usage())
 
     def __init__(self, name: str) -> None:
-        function = FUNCTIONS[name]
-        assert isinstance(function, Function)
-        self._name, self._function = name, function
-        self.__doc__ = f"{function.usage}\n\n{Operation.__doc__}"
+        self._name = name
+
+    @functools.cached_property
+    def _function(self) -> Function[Any]:
+        return cast("Function[Any]", FUNCTIONS[self._name or ""])
 
     @functools.cached_property
     def _term(self) -> terms.Term[Op]:  # type: ignore[override]

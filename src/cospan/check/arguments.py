@@ -33,8 +33,6 @@ from cospan.types.tensors import (
     leaf_types,
 )
 
-__all__ = ["Entry", "as_array", "leaf_types", "type_of"]
-
 Array = NDArray[Any]
 
 _MAX_REMEMBERED = 4096

@@ -35,14 +35,11 @@ class Typing(NamedTuple):
     """For each branch of a `cond`, the conditions that are tested when it is taken."""
     indexed: Sequence[tuple[int, Size]] = ()
     """The inputs that are indices, each with the length of its axis."""
-    misfits: Mapping[int, Type] = field(default_factory=dict)
-    """Of a tolerant check: each wire whose ends or label disagree, with the type that it does not have."""
     fresh: tuple[Dim, ...] = ()
     """The dims that it makes from values, which the boxes after it may use."""
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     """Why a box failed a tolerant check. `port` is its input that clashes, if the clash is on one."""
 
     message: str

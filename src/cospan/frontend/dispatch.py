@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from cospan.support.caches import LazyTable
 from cospan.support.errors import TraceError
 
 
@@ -24,7 +25,7 @@ class NumpyFunction(Protocol):
         """Computes, and also writes and aliases as NumPy's function of this name does."""
 
 
-FUNCTIONS: dict[str, NumpyFunction] = {}
+FUNCTIONS: LazyTable[str, NumpyFunction] = LazyTable()
 """The library fills this table."""
 
 

@@ -11,7 +11,7 @@ from cospan.support.errors import CheckError, Origin
 _NAMES_SHOWN = 6
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Fault:
     """Why a graph cannot be evaluated."""
 

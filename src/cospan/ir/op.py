@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cospan.graph.hypergraph import Graph
 from cospan.ir.rules import Axes, CostRule, Derivative
-from cospan.support.caches import memoized
+from cospan.support.caches import LazyTable, memoized
 from cospan.support.errors import CheckError, CospanError, suggestion
 from cospan.types.dims import Dim
 from cospan.types.tensors import Type, as_dtype
@@ -123,7 +123,7 @@ class Macro(Operation):
     outline: Callable[[Op, tuple[Type, ...]], Any] | None = None
 
 
-registry: dict[str, Operation] = {}
+registry: LazyTable[str, Operation] = LazyTable()
 
 
 def declare(operation: Operation) -> Operation:
@@ -137,6 +137,8 @@ def with_trait(traits: int) -> list[str]:
 
 
 def lookup(kind: str) -> Operation:
+    if operation := registry.data.get(kind):
+        return operation
     if kind.startswith(USER) and kind not in registry:
         raise CheckError(
             f"the primitive {kind.removeprefix(USER)!r} has to be declared in this process first"

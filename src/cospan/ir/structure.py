@@ -34,7 +34,7 @@ CALL = declare(
 """A graph closed into one box.
 
 `declared` and `results` are types whose variables are local to each use. The paths inside are under
-`prefix`. `layer` tells layer objects apart until `interpret.naming` has given each its prefix.
+`prefix`. `layer` tells layer objects apart until `check.naming` has given each its prefix.
 `spare` has the keys of an imported `state_dict` that nothing loads, each with its type, or with the path
 that it is tied to.
 """

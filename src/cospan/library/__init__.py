@@ -1,36 +1,46 @@
-"""Every operation that is not a primitive. Importing this package registers them all."""
+"""Every operation that is not a primitive. Importing this registers them, the rarer ones lazily."""
 
+from cospan.frontend.dispatch import FUNCTIONS
+from cospan.ir.op import registry
 from cospan.library import (  # noqa: F401
     assignment,
     creation,
-    edits,
-    einsum,
     elementary,
-    fft,
-    histograms,
-    indexing,
-    joining,
-    linalg,
-    losses,
-    masks,
     neural,
-    numerical,
-    packing,
     pointwise,
-    products,
-    random,
-    recurrent,
     reductions,
-    resampling,
     selecting,
-    sequences,
     shapes,
-    sorting,
-    special,
-    stateful,
     subscripts,
-    ufunc_methods,
-    updates,
-    windows,
-    writing,
 )
+
+
+def _import_the_rest() -> None:
+    from cospan.library import (  # noqa: F401
+        edits,
+        einsum,
+        fft,
+        histograms,
+        indexing,
+        joining,
+        linalg,
+        losses,
+        masks,
+        numerical,
+        packing,
+        products,
+        random,
+        recurrent,
+        resampling,
+        sequences,
+        sorting,
+        special,
+        stateful,
+        ufunc_methods,
+        updates,
+        windows,
+        writing,
+    )
+
+
+registry.complete = FUNCTIONS.complete = _import_the_rest

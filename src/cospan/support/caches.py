@@ -1,7 +1,8 @@
-"""Remembering results: on the object that they are about, or in a dict of bounded size."""
+"""Remembering results: on the object that they are about, in a dict of bounded size, or in a lazy one."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections import UserDict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
 
@@ -48,3 +49,26 @@ class BoundedCache(dict[K, V]):
             with suppress(RuntimeError, KeyError, StopIteration):  # Another thread may be making room too.
                 del self[next(iter(self))]
         super().__setitem__(key, value)
+
+
+class LazyTable(UserDict[K, V]):
+    """Gets its rarer entries from `complete`, once a key is missed or all of them are asked for."""
+
+    complete: Callable[[], None] = staticmethod(lambda: None)
+
+    def __missing__(self, key: K) -> V:
+        self.complete()
+        return self.data[key]
+
+    def __contains__(self, key: object) -> bool:
+        if key not in self.data:
+            self.complete()
+        return key in self.data
+
+    def __iter__(self) -> Iterator[K]:
+        self.complete()
+        return iter(list(self.data))
+
+    def __len__(self) -> int:
+        self.complete()
+        return len(self.data)

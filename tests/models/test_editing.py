@@ -91,15 +91,16 @@ def test_ablating_a_head(pair, mark):
     assert list(pair.lm.replace(diagram=edited).tokens(IDS[0], 4)) == expected
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_adapters_go_to_peft_and_back(pair, tmp_path):
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*embedding")
+@pytest.mark.parametrize("tables", [[], ["wte", "embed_tokens"]])
+def test_adapters_go_to_peft_and_back(pair, tables, tmp_path):
     peft, torch = pytest.importorskip("peft"), pair.torch
     options = {
         "rank_pattern": {pair.targets[1]: 3},
         "alpha_pattern": {pair.targets[0]: 5},
         "use_rslora": True,
     }
-    config = peft.LoraConfig(r=2, target_modules=pair.targets, init_lora_weights=False, **options)
+    config = peft.LoraConfig(r=2, target_modules=pair.targets + tables, init_lora_weights=False, **options)
     theirs = peft.get_peft_model(pair.theirs(), config).eval()
     theirs.save_pretrained(tmp_path / "theirs")
     adapted, params = nn.load_lora(tmp_path / "theirs", pair.lm.diagram, pair.lm.params)

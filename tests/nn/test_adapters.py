@@ -1,11 +1,16 @@
 """Low-rank adapters, against their formula."""
 
+import math
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import cospan as cs
 from cospan import f32, nn, optim
+from cospan.check.check import check
+from cospan.check.lower import lower
+from cospan.ir.program import nodes_of
 from cospan.models.gpt2 import gpt2
 
 RANDOM = np.random.default_rng(0)
@@ -17,7 +22,7 @@ def trained(diagram, params, *types):
     """The parameters with adapters that are not at zero."""
     filled = diagram.init(1, *types, params=params)
     return {
-        p: RANDOM.normal(0, 0.3, x.shape).astype(x.dtype) if "lora_B" in p else x for p, x in filled.items()
+        p: RANDOM.normal(0, 0.3, x.shape).astype(x.dtype) if "lora" in p and not x.any() else x for p, x in filled.items()
     }
 
 
@@ -45,6 +50,22 @@ def waits(x):
 
 
 W, V = cs.Load("w", f32[4, 4]), cs.Load("v", f32[4, 4])
+
+
+def looped(x):
+    w = W()
+    return cs.scan(lambda h, row: (h := np.tanh(w @ h + row), h), x[0], x)[1]
+
+
+def layers(x):
+    return cs.scan(lambda h, w: (np.tanh(h @ w.T), None), x, cs.Load("stack", f32[3, 4, 4])())[0]
+
+
+def branched(x):
+    w = W()
+    return cs.cond(x.sum() > -100, lambda: x @ w, lambda: x)
+
+
 CASES = {
     "convolution": (nn.Conv1d(4, 3, 2, name="conv"), "conv", X.T[None]),
     "attention": (nn.Attention(4, 2), "attention_0", X),
@@ -54,6 +75,13 @@ CASES = {
     "scaled": (cs.trace(lambda x: x @ (2 * W())), "w", X),
     "tied": (gpt2(11, 8, 8, 2, 1), ["lm_head", "c_attn"], IDS),
     "shared": ((layer := nn.Linear(4, 4, name="fc")) >> layer, "fc", X),
+    "embedding": (nn.Embedding(7, 4, name="table"), "table", IDS),
+    "tied embedding": (gpt2(11, 8, 8, 2, 1), ["wte", "wpe"], IDS),
+    "indexed": (cs.trace(lambda ids: cs.Load("t", f32[7, 4])()[ids]), "t", IDS),
+    "captured by a loop": (cs.trace(looped), "w", X),
+    "stacked": (cs.trace(layers), "stack", X),
+    "passed to a layer": (cs.Id() @ W >> cs.trace(lambda x, w: x @ w.T).named("apply"), "w", X),
+    "branch": (cs.trace(branched), "w", X),
     "waiting": (nn.Linear(4, 4) >> cs.trace(waits) >> nn.Linear(4, 4), "linear_1", X),
 }
 
@@ -69,11 +97,51 @@ def test_merging_and_saving_keep_the_results(name, tmp_path):
     plain, merged = nn.merge_lora(adapted, params, x)
     close(plain(x, params=merged), y)
     assert merged.keys() == plain.check(x).params.keys()
-    assert merged.keys() == base.keys() or name in ("traced", "scaled", "tied")
+    assert merged.keys() == base.keys() or name in ("traced", "scaled", "tied", "tied embedding")
     assert not any("lora" in path for path in merged)
     nn.save_lora(tmp_path, adapted, params, x)
     again, loaded = nn.load_lora(tmp_path, net.typed(x), base)
     close(again(x, params=loaded), y)
+
+
+def load(*shape):
+    return cs.Load("w", cs.f64[shape])()
+
+
+def in_loop(x):
+    w = load(13, 11)
+    return cs.while_loop(lambda h: h.sum() < 1e9, lambda h: h @ w.T @ w / 30, x, max_steps=2)
+
+
+F64 = {"dtype": cs.f64}
+FACTORED = {
+    "convolution": (nn.Conv2d(11, 13, 2, stride=2, padding=1, **F64), (2, 11, 3, 3)),
+    "grouped": (nn.Conv1d(22, 26, 2, groups=2, **F64), (2, 22, 3)),
+    "transposed": (nn.ConvTranspose1d(13, 11, 2, stride=2, **F64), (2, 13, 3)),
+    "gru": (nn.GRU(11, 13, **F64), (2, 3, 11)),
+    "cut": (cs.trace(lambda x: x @ load(26, 11)[:13].T), (2, 11)),
+    "einsum": (cs.trace(lambda x: np.einsum("oi,bti->tob", load(13, 11), x)), (2, 3, 11)),
+    "rows": (cs.trace(lambda x: load(13, 11)[(x > 0).astype(int)]), (2, 3)),
+    "stack": (cs.trace(lambda x: cs.scan(lambda h, w: (h, x @ w.T), x, load(3, 13, 11))[1]), (2, 11)),
+    "while": (cs.trace(in_loop), (2, 11)),
+}
+
+
+@pytest.mark.parametrize("name", FACTORED)
+def test_the_gradient_of_an_adapter_needs_none_of_its_weight(name):
+    net, shape = FACTORED[name]
+    x, net = RANDOM.normal(size=shape), net.typed(cs.f64[shape]).named("net")
+    loss = nn.lora(net, "net", rank=2, alpha=3) >> cs.sin >> cs.sum
+    params = trained(loss, {})
+    grad = cs.grad(loss, wrt="params", frozen=[path for path in params if "lora" not in path])
+    grads = grad(x, params=params)
+    move = {path: RANDOM.normal(size=g.shape) for path, g in grads.items()}
+    low, high = (loss(x, params=params | {p: params[p] + h * move[p] for p in move}) for h in (-1e-6, 1e-6))
+    close(sum(np.vdot(grads[path], move[path]) for path in move), (high - low) / 2e-6)
+    sizes = {value.size for path, value in params.items() if "lora" not in path and value.ndim > 1}
+    made = nodes_of(lower(check(grad.graph, [cs.f64[shape]])))
+    kinds = ("matmul", "scatter")
+    assert not {math.prod(n.types[0].shape) for n in made if n.op.kind in kinds} & {*sizes, 13 * 11}
 
 
 def test_an_imported_layer_gets_an_adapter_and_can_be_tapped():

@@ -18,7 +18,7 @@ from cospan.types.blocks import FORMATS, BlockFormat, block_format
 from cospan.types.tensors import DType, as_dtype
 
 _FOR_OTHER_ROWS = {"q4_k": "q5_0", "q5_k": "q8_0", "q6_k": "q8_0"}
-_ADAPTERS = ("lora_A.weight", "lora_B.weight")
+_ADAPTERS = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 """They stay floats, so that they still train."""
 
 

@@ -8,6 +8,7 @@ from cospan.library.basics import (
     broadcast,
     cast,
     choice,
+    count,
     dtype_of,
     float_dtype,
     last_axes,
@@ -110,8 +111,8 @@ def attention_heads(pattern: Wire, q: Wire, k: Wire, v: Wire) -> Wire:
     return cast(cast(pattern, working(dtype)) @ cast(v, working(dtype)), dtype)
 
 
-def _scale(down: Wire, alpha: float) -> float:
-    rank = ranked(down)[0] if ranked(down) else None
+def _scale(down: Wire, alpha: float, stacked: int = 0) -> float:
+    rank = ranked(down)[stacked] if len(ranked(down)) > stacked else None
     if not isinstance(rank, int) or not rank:
         raise Mismatch(f"needs an adapter of a known rank, but gets {down.type}", None)
     return float(number("alpha", alpha)) / rank
@@ -122,16 +123,18 @@ def lora(
     x: Wire, weight: Wire, down: Wire, up: Wire, bias: Wire | None = None, *, product: str, alpha: float
 ) -> Wire:
     """A product with a weight, and beside it one through `down` of `[rank, in]` and `up` of `[out, rank]`."""
-    choice("product", product, ("linear", "matmul", "dot"))
-    y = emit(product, x, weight, *([] if bias is None else [bias]))
-    return cast(y + emit("linear", emit("linear", x, down) * _scale(down, alpha), up), dtype_of(y))
+    choice("product", product, ("linear", "matmul", "dot", "gather"))
+    if product == "gather":  # `x` picks rows, as a one-hot product would.
+        y, narrow = emit("gather", weight, x), emit("gather", emit("transpose", down), x)
+    else:
+        y, narrow = emit(product, x, weight, *([] if bias is None else [bias])), emit("linear", x, down)
+    return cast(y + emit("linear", narrow * _scale(down, alpha), up), dtype_of(y))
 
 
 @definition
-def lora_weight(weight: Wire, down: Wire, up: Wire, *, alpha: float) -> Wire:
-    """A weight of `[out, ...]` with its adapter added, for the boxes that are no plain product."""
-    scale, rank = _scale(down, alpha), ranked(down)[0]
-    change = reshape(up, (ranked(weight)[0], rank)) @ reshape(
-        down * scale, (rank, size_of(ranked(weight)[1:]))
-    )
+def lora_weight(weight: Wire, down: Wire, up: Wire, *, alpha: float, stacked: int = 0) -> Wire:
+    """A weight of `[out, ...]`, or a stack of such, with its adapter added."""
+    scale, lead = _scale(down, alpha, count("stacked", stacked)), ranked(down)[: stacked + 1]
+    rows = reshape(down * scale, (*lead, size_of(ranked(weight)[stacked + 1 :])))
+    change = reshape(up, (*ranked(weight)[: stacked + 1], lead[-1])) @ rows
     return cast(weight + reshape(change, ranked(weight)), dtype_of(weight))

@@ -16,6 +16,7 @@ from cospan.ir.program import Node, Program
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.models.pretrained import Weights
+from cospan.models.registry import FAMILIES
 from cospan.nn import merge_lora
 from cospan.pipeline import opened
 from cospan.support.files import replacing, write_atomically
@@ -47,8 +48,13 @@ def save(
         diagram, params = merge_lora(diagram, params)
     if packed := [path for path, array in params.items() if array.dtype == np.uint8]:
         raise CospanError(f"transformers does not read quantised weights, as {packed[0]} is: use cs.save")
-    _require_unedited(architecture, diagram, params, types)
-    arrays = {names[path]: np.asarray(params[path], order="C") for path in original.check().params}
+    ours = opened(check(diagram.graph, types, params))
+    if len(_weights(ours)) == len(names) + 1:  # An adapter on a tied table or head has made them two.
+        build = FAMILIES[config.get("model_type", str)]
+        config = Config({**config.options, **build(config).untied}, config.source)
+        original = build(config).diagram
+    sources = _sources(config, original, ours, params, types)
+    arrays = {names.get(path, path): np.asarray(params[own], order="C") for path, own in sources.items()}
     dtypes = {array.dtype.name for array in arrays.values()}
     options = {name: value for name, value in config.options.items() if name != "torch_dtype"}
     options["dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"  # transformers loads in this one.
@@ -66,29 +72,43 @@ def save(
         write_atomically(target / name, content)
 
 
-def _require_unedited(
-    architecture: Architecture, diagram: Diagram, params: Weights, types: Sequence[TensorType]
-) -> None:
-    """An edit that leaves the same operations on the same weights is none."""
-    kind = architecture.config.get("model_type", str)
-    hint = "cs.save keeps any diagram"
+def _weights(program: Program) -> list[str]:
+    """The paths of its parameters, in the order of their first use."""
+    paths = {node.outputs[0]: node.op["path"] for node in program.steps if node.op.kind == "load"}
+    used = (paths[wire].removeprefix("/") for node in program.steps for wire in node.inputs if wire in paths)
+    return list(dict.fromkeys(used))
+
+
+def _sources(
+    config: Config, original: Diagram, program: Program, params: Weights, types: Sequence[TensorType]
+) -> dict[str, str]:
+    """For each weight of the architecture, ours. An edit that leaves the same operations on them is none."""
+    kind, hint = config.get("model_type", str), "cs.save keeps any diagram"
+    wanted, given = _weights(opened(check(original.graph, types))), _weights(program)
+    is_renamed = len(wanted) == len(given) and set(wanted) != set(given)
+    sources = dict(zip(wanted, given if is_renamed else wanted))
     numbers: dict[Hashable, int] = {}
     try:
-        theirs = _numbered(opened(check(architecture.diagram.graph, types, params)), numbers)[0]
+        weights = {path: params[own] for path, own in sources.items() if own in params}
+        theirs = _numbered(opened(check(original.graph, types, weights)), numbers, sources)[0]
     except CheckError as error:
         raise CospanError(f"the {kind} architecture cannot hold these weights; {hint}\n{error}") from None
-    ours, new = _numbered(opened(check(diagram.graph, types, params)), numbers)
+    ours, new = _numbered(program, numbers, {})
     if ours != theirs:
         where = f", which first differs at {' / '.join((*new.path, new.op.name))}" if new else ""
         raise CospanError(f"the {kind} architecture cannot express this edit{where}; {hint}")
+    return sources
 
 
-def _numbered(program: Program, numbers: dict[Hashable, int]) -> tuple[tuple[int, ...], Node | None]:
+def _numbered(
+    program: Program, numbers: dict[Hashable, int], renamed: Mapping[str, str]
+) -> tuple[tuple[int, ...], Node | None]:
     """Value numbering: those of the outputs, and the first node that computes something new."""
     values, new = {wire: -1 - port for port, wire in enumerate(program.inputs)}, None
     for node in program.steps:
-        bodies = tuple(_numbered(body, numbers)[0] for body in node.bodies)
-        what = node.op["path"] if node.op.kind == "load" else node.op
+        bodies = tuple(_numbered(body, numbers, renamed)[0] for body in node.bodies)
+        path = node.op["path"].removeprefix("/") if node.op.kind == "load" else None
+        what = node.op if path is None else renamed.get(path, path)
         for port, wire in enumerate(node.outputs):
             key = what, bodies, port, *(values[operand] for operand in node.inputs)
             if new is None and key not in numbers and node.inputs:

@@ -30,6 +30,8 @@ from cospan.ir.op import Op, make_op
 from cospan.ir.structure import call_op, joined_path
 from cospan.passes.editing.adapters import (
     DOWN,
+    TABLE_DOWN,
+    TABLE_UP,
     UP,
     Adapter,
     Size,
@@ -48,6 +50,7 @@ from cospan.types.tensors import DType, Type, as_dtype
 Params = dict[str, NDArray[Any]]
 
 _CONFIG, _WEIGHTS, _ROOT = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_FACTORS = DOWN, UP, TABLE_DOWN, TABLE_UP
 _TRANSPOSES = ("transpose", "matrix_transpose")
 _OTHER_METHODS = """
     use_dora use_qalora use_bdlora lora_bias modules_to_save layer_replication trainable_token_indices
@@ -62,6 +65,7 @@ def lora(
 
     It adds `alpha / rank * B @ A` to the weight, and `alpha` is the rank unless given. The new parameters
     are `lora_A.weight` and `lora_B.weight` under the layer: `init(params=)` makes them, with `B` at zero.
+    An embedding's are `lora_embedding_A`, which is the one at zero, and `lora_embedding_B`.
     """
     rank = whole("rank", rank)
     size = rank, float(rank if alpha is None else amount("alpha", alpha))
@@ -139,8 +143,9 @@ def merge_lora(diagram: Diagram, params: Mapping[str, object], *types: object) -
     def merged(adapter: Adapter) -> Op | None:
         weight, down, up = (model.value(adapter, each) for each in (adapter.weight, adapter.down, adapter.up))
         wide: Any = np.float64 if max(weight.itemsize, down.itemsize) > 4 else np.float32
-        change = up.astype(wide).reshape(len(up), -1) @ down.astype(wide).reshape(len(down), -1)
-        change *= adapter.op["alpha"] / len(down)
+        up, down = (x.astype(wide).reshape(*x.shape[: adapter.stacked + 1], -1) for x in (up, down))
+        change = up @ down
+        change *= adapter.op["alpha"] / up.shape[-1]
         total = weight.astype(wide) + (change.T if adapter.is_transposed else change).reshape(weight.shape)
         mine = {adapter.full(adapter.stem)}
 
@@ -186,8 +191,9 @@ def save_lora(
         path = adapter.full(adapter.stem)
         module = path if path == "lm_head" else prefix + path
         down, up = (np.ascontiguousarray(model.value(adapter, each)) for each in (adapter.down, adapter.up))
-        tensors |= {_ROOT + joined_path(module, DOWN): down, _ROOT + joined_path(module, UP): up}
-        sizes[module] = len(down), adapter.op["alpha"]
+        tensors |= {_ROOT + joined_path(module, name): x for name, x in zip(adapter.names, (down, up))}
+        sizes[module] = down.shape[adapter.stacked], adapter.op["alpha"]
+    products = [each for each in model.adapters if DOWN in each.names]
     ((rank, alpha), _), *_ = Counter(sizes.values()).most_common()
     config = {
         "peft_type": "LORA",
@@ -196,7 +202,7 @@ def save_lora(
         "target_modules": "|".join(map(re.escape, sizes)),  # A list would match the ends of other names too.
         "rank_pattern": {f"^{re.escape(name)}": own for name, (own, _) in sizes.items() if own != rank},
         "alpha_pattern": {f"^{re.escape(name)}": own for name, (_, own) in sizes.items() if own != alpha},
-        "fan_in_fan_out": all(each.is_transposed and not _is_flipped(each.weight) for each in model.adapters),
+        "fan_in_fan_out": all(each.is_transposed and not _is_flipped(each.weight) for each in products),
         "lora_dropout": 0.0,
         "bias": "none",
     }
@@ -239,9 +245,13 @@ def load_lora(
     if has_deferred(graph):
         raise CheckError(f"load_lora cannot find the layers while a function waits for its types: {DECLARE}")
     known = adaptable(graph)
-    sizes, factors = dict[str, Size](), Params()
+    sizes, factors, wanted = dict[str, Size](), Params(), set[str]()
     for key, tensor in tensors.items():
-        found = re.fullmatch(rf"{re.escape(_ROOT)}(?:(.+)\.)?({re.escape(DOWN)}|{re.escape(UP)})", key)
+        found = re.fullmatch(rf"{re.escape(_ROOT)}(?:(.+)\.)?({'|'.join(map(re.escape, _FACTORS))})", key)
+        if key.endswith(".base_layer.weight"):  # PEFT saves a table beside its adapter, in case it grew.
+            path = key.removeprefix(_ROOT).replace(".base_layer.", ".")
+            factors |= {own: tensor for own in (path, path.partition(".")[2]) if own in given}
+            continue
         if not found or tensor.ndim < 2 or not tensor.size:
             raise FormatError(
                 f"{folder} has the tensor {key!r}, which is no factor of an adapter on a product"
@@ -253,16 +263,18 @@ def load_lora(
             cause = f"this one has no weight for {module!r}{nearest(module, known)}"
             raise CheckError(f"the adapter in {folder} is of another model: {cause}")
         factors[joined_path(path, found[2])] = tensor
-        if found[2] == DOWN:
+        if found[2] in (DOWN, TABLE_DOWN):
+            wanted.add(joined_path(path, UP if found[2] == DOWN else TABLE_UP))
+            rank = tensor.shape[min(known[path], tensor.ndim - 1)]
             try:
-                sizes[path] = len(tensor), _alpha(config, module, len(tensor))
+                sizes[path] = rank, _alpha(config, module, rank)
             except (re.error, AttributeError, CospanError) as error:
                 raise FormatError(f"{folder} has no alpha that can be read: {error}") from None
     if not sizes:
         raise FormatError(f"{folder} has no adapter")
     adapted = with_adapters_at(graph, sizes)
     types = {path.removeprefix("/"): load["type"] for path, load in loads(name_layers(adapted)).items()}
-    for path in sorted({*factors, *(joined_path(stem, UP) for stem in sizes)}):
+    for path in sorted({*factors, *wanted}):
         there, here = (
             factors[path].shape if path in factors else "absent",
             getattr(types.get(path), "shape", "absent"),

@@ -12,6 +12,7 @@ from cospan.ir.program import Program
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import agree, cast, shape_of
 from cospan.ops.rules import summed
+from cospan.passes.derivatives.factors import factored
 from cospan.passes.derivatives.nodes import program_of
 from cospan.passes.derivatives.rules import is_real, or_zeros
 from cospan.support.errors import suggestion
@@ -85,7 +86,7 @@ class Variables:
         if not isinstance(self.frozen, tuple) or not all(isinstance(pattern, str) for pattern in self.frozen):
             raise Mismatch(f"needs paths as frozen, not {self.frozen!r:.80}", None)
         self.types = [_variable_type(type) if port in op["wrt"] else type for port, type in enumerate(types)]
-        self.program: Program = program_of(body, self.types)
+        self.program: Program = factored(program_of(body, self.types))
         self.paths: list[str] = []
         wires = iter(self.program.inputs)
         inputs = [self._variable(type, wires, "", port in op["wrt"]) for port, type in enumerate(self.types)]

@@ -28,13 +28,18 @@ from cospan.types.tensors import DType, TensorType, f32, f64
 DOWN, UP = "lora_A.weight", "lora_B.weight"
 """The paths of an adapter's two factors under its layer, as in PEFT."""
 
+TABLE_DOWN, TABLE_UP = "lora_embedding_A", "lora_embedding_B"
+"""The same for a table of embeddings."""
+
 _PLAIN = ("linear", "matmul", "dot")
 _OTHERS = ("einsum", "tensordot", "inner", "matvec", "vecmat", "gru", "lstm")
+_LOOKUPS = ("gather", "take", "getitem")
 _CUTS = ("split", "getitem", "slice")
+_VIEWS = (*_CUTS, "transpose", "matrix_transpose", "swapaxes", "reshape", "cast")
 _PORTS = {"lora": 1, "lora_weight": 0}
 """Where each kind of adapter has its weight, which its two factors follow."""
 
-_WIRE = mark_op("merged")
+_WIRE, _GATHER = mark_op("merged"), make_op("gather")
 
 Size = tuple[int, float]
 """A rank and an alpha."""
@@ -51,10 +56,32 @@ class _Weight(NamedTuple):
     box: int
     port: int
     source: Graph[Op]
+    stacked: int = 0
+    """How many of its first axes loops go along."""
 
     @property
     def path(self) -> str:
         return next(iter(loads(self.source)))
+
+
+def _stacking(op: Op, port: int) -> int | None:
+    """If a box multiplies by this operand, or looks rows up in it: how many loops go along it before."""
+    if op.kind in ("linear", "lora") or re.fullmatch(r"conv(_transpose)?\dd", op.kind):
+        return 0 if port < 2 else None
+    if op.kind in (*_PLAIN, *_OTHERS) or (op.kind in _LOOKUPS and not port):
+        return 0
+    is_row = op.kind == "scan" and port < op["carries"] + op["sequences"]
+    for body in op.graphs.values() if port >= op.attrs.get("carries", 0) else ():
+        at = port - (op.kind == "cond")
+        views = set(body.inputs[at : at + 1]) if body.is_function else set()
+        for inner, inputs, outputs, _ in body.steps if views else ():
+            if inner.kind in _VIEWS and inputs[0] in views and not inputs[1:]:
+                views.update(outputs)
+                continue
+            for found in (_stacking(inner, k) for k, wire in enumerate(inputs) if wire in views):
+                if found is not None:
+                    return found + is_row
+    return None
 
 
 def _weights(graph: Graph[Op]) -> Iterator[_Weight]:
@@ -64,11 +91,10 @@ def _weights(graph: Graph[Op]) -> Iterator[_Weight]:
         if varying.isdisjoint(inputs):
             continue
         varying.update(outputs)
-        is_conv = re.fullmatch(r"conv(_transpose)?\dd", op.kind)
-        if is_conv or op.kind in (*_PLAIN, *_OTHERS, "lora"):
-            for port, wire in enumerate(inputs[:2] if is_conv or op.kind in ("linear", "lora") else inputs):
-                if wire not in varying and loads(made := source(graph, wire)):
-                    yield _uncut(graph, wire) or _Weight(index, port, made)
+        for port, wire in enumerate(inputs):
+            stacked = None if wire in varying else _stacking(op, port)
+            if stacked is not None and loads(made := source(graph, wire)):
+                yield _uncut(graph, wire) or _Weight(index, port, made, stacked)
 
 
 def _uncut(graph: Graph[Op], wire: int) -> _Weight | None:
@@ -84,11 +110,14 @@ def _shape(weight: _Weight, op: Op) -> tuple[tuple[int, ...], DType] | None:
     """The shape of a weight that can have an adapter, and the dtype of that. A half's adapter is f32."""
     type = survey(weight.source, ()).outputs[0]
     if not isinstance(type, TensorType) or type.is_generic or not all(isinstance(n, int) for n in type.shape):
+        if op.graphs or op.kind in _LOOKUPS:
+            return None
         raise CheckError(
             f"an adapter needs the shape of {weight.path!r}: give its Load a type with known sizes"
         )
     shape = cast(tuple[int, ...], type.shape)
-    if len(shape) != 2 and not (len(shape) > 2 and op.kind.startswith("conv")):
+    rank, has_kernel = len(shape) - weight.stacked, op.graphs or op.kind.startswith("conv")
+    if (not type.dtype.is_float and op.kind in _LOOKUPS) or (rank != 2 and not (rank > 2 and has_kernel)):
         return None
     return shape, f64 if type.dtype is f64 else f32
 
@@ -124,7 +153,7 @@ class _Adapting:
 
     def __init__(self, size: Callable[[tuple[int, ...], str], Size | None]) -> None:
         self.size, self.used = size, set[int]()
-        self.owners: dict[str, Graph[Op]] = {}
+        self.owners: dict[str, _Weight] = {}
 
     def whole(self, graph: Graph[Op], level: Level | None = None) -> Graph[Op]:
         """With no level, all is chosen."""
@@ -168,26 +197,25 @@ class _Adapting:
                 )
             self.used.update(chosen)
             (shape, dtype), (rank, alpha) = found, size
-            is_plain = op.kind in _PLAIN and weight.port == 1
+            is_table = op == _GATHER
+            is_plain = is_table or (op.kind in _PLAIN and weight.port == 1)
+            stack, shape = shape[: weight.stacked], shape[weight.stacked :]
             out, *features = shape[::-1] if is_plain and op.kind != "linear" else shape
-            bound = max(math.prod(features), 1) ** -0.5
-            factors = (
-                (DOWN, (rank, *features), ("uniform", bound)),
-                (UP, (out, rank, *[1] * len(features[1:])), ("constant", 0.0)),
-            )
-            for wire, (name, sizes, init) in enumerate(factors, count):
-                path, type = joined_path(stem, name), TensorType(dtype, sizes)
+            starts = {DOWN: ("uniform", max(math.prod(features), 1) ** -0.5), UP: ("constant", 0.0)}
+            starts = {TABLE_DOWN: starts[UP], TABLE_UP: ("normal", 1.0)} if is_table else starts
+            factors = zip(starts.items(), ((rank, *features), (out, rank, *[1] * len(features[1:]))))
+            for wire, ((name, init), sizes) in enumerate(factors, count):
+                path, type = joined_path(stem, name), TensorType(dtype, (*stack, *sizes))
                 boxes.append(
                     Step(make_op("load", path=path, type=type, init=init, any_float=True), (), (wire,))
                 )
             down, up, count = count, count + 1, count + 2
             if is_plain:
                 op = make_op("lora", len(inputs) + 2, product=op.kind, alpha=alpha)
-                inputs = (*inputs[:2], down, up, *inputs[2:])
+                inputs = (*(inputs[::-1] if is_table else inputs[:2]), down, up, *inputs[2:])
             else:
-                boxes.append(
-                    Step(make_op("lora_weight", alpha=alpha), (inputs[weight.port], down, up), (count,))
-                )
+                added = make_op("lora_weight", alpha=alpha, stacked=weight.stacked)
+                boxes.append(Step(added, (inputs[weight.port], down, up), (count,)))
                 inputs, count = (*inputs[: weight.port], count, *inputs[weight.port + 1 :]), count + 1
             boxes[weight.box] = Step(op, inputs, outputs, origin)
         if count == graph.wire_count and all(new is old for new, old in zip(boxes, graph.boxes)):
@@ -198,7 +226,7 @@ class _Adapting:
         """The uses of one weight share an adapter, and no others do."""
         stems = itertools.chain([stem], (f"{stem or 'adapter'}_{n}" for n in itertools.count(1)))
         return next(
-            s for s in stems if self.owners.setdefault(around.full(s), weight.source) == weight.source
+            s for s in stems if self.owners.setdefault(around.full(s), weight).source == weight.source
         )
 
 
@@ -224,10 +252,10 @@ def with_adapters_at(graph: Graph[Op], sizes: Mapping[str, Size]) -> Graph[Op]:
     return _Adapting(lambda _, path: sizes.get(path)).whole(graph)
 
 
-def adaptable(graph: Graph[Op]) -> list[str]:
-    """The path of each adapter that the graph could have."""
+def adaptable(graph: Graph[Op]) -> dict[str, int]:
+    """The path of each adapter that the graph could have, and how many axes it would be stacked on."""
     (adapting := _Adapting(lambda hits, path: None)).whole(graph)
-    return list(adapting.owners)
+    return {path: weight.stacked for path, weight in adapting.owners.items()}
 
 
 def _chooses_waiting(level: Level) -> bool:
@@ -253,7 +281,15 @@ class Adapter(NamedTuple):
     @property
     def stem(self) -> str:
         """The path of its layer, relative to the prefix."""
-        return next(iter(loads(self.down))).removesuffix(DOWN).removesuffix(".")
+        return next(iter(loads(self.down))).removesuffix(self.names[0]).removesuffix(".")
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return (TABLE_DOWN, TABLE_UP) if self.op.attrs.get("product") == "gather" else (DOWN, UP)
+
+    @property
+    def stacked(self) -> int:
+        return int(self.op.attrs.get("stacked", 0))
 
     def full(self, path: str) -> str:
         return _Around(self.prefix).full(path)
@@ -281,6 +317,7 @@ def without_adapters(
                 steps.append(Step(load, (), (weight,)))
             if op.kind == "lora":
                 op, inputs = make_op(op["product"], len(inputs) - 2), (inputs[0], weight, *inputs[4:])
+                inputs = inputs[::-1] if op == _GATHER else inputs
             else:
                 op, inputs = _WIRE, (weight,)
         elif op.graphs and loads_of(op):

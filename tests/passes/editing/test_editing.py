@@ -190,9 +190,66 @@ def test_a_scan_stacks_its_taps_and_takes_its_patches_by_step():
 
     close(total.tap("term")(X)[1]["term"], X * X[0])
     close(total.patch("term")(X, {"term": X + 1}), (X + 1).sum(0))
-    branch = cs.trace(lambda x: cs.cond(x.sum() > 0, lambda: cs.mark("m")(x), lambda: -x), f64[2])
+
+
+MARK = cs.mark("m")
+INNER = cs.trace(lambda x: np.sum(MARK(np.sin(x)) * x))
+
+
+def test_a_branch_is_tapped_and_patched_where_it_is_taken():
+    both = cs.trace(lambda x: cs.cond(x[0] > 0, lambda: MARK(x * 2) + 1, lambda: -MARK(x * 3)), f64[2])
+    one = cs.trace(lambda x: cs.cond(x[0] > 0, lambda: x, lambda: -MARK(x)), f64[2])
+    x, patch = np.array([1.0, 2.0]), {"m": np.array([5.0, 6.0])}
+    close([both.tap("m")(each)[1]["m"] for each in (x, -x)], [x * 2, x * -3])
+    close([both.patch("m")(each, patch) for each in (x, -x)], [[6, 7], [-5, -6]])
+    close([one.patch("m")(each, patch) for each in (x, -x)], [x, [-5, -6]])
+    with pytest.raises(cs.CheckError, match="only one branch inside cond"):
+        one.tap("m")
     with pytest.raises(cs.CheckError, match="inside cond"):
-        branch.tap("m")
+        one.split("m")
+
+
+def test_a_while_loop_takes_one_patch_for_all_rounds():
+    loop = cs.trace(lambda x: cs.while_loop(lambda y: y < 10, lambda y: y + MARK(y), x), f64[()])
+    assert loop.patch("m")(1.0, {"m": 4.0}) == 13
+    with pytest.raises(cs.CheckError, match="how many values it has is not known"):
+        loop.tap("m")
+
+
+def test_vmap_has_a_row_of_each_tap_and_patch():
+    rows = cs.vmap(INNER, in_axes=1)
+    close(rows.tap("m")(X)[1]["m"], np.sin(X.T))
+    close(rows.patch("m")(X, {"m": X.T + 1}), ((X + 1) * X).sum(0))
+    before, after = rows.split("m")
+    close(before(X)[0], np.sin(X.T))
+    close((before >> after)(X), rows(X))
+
+
+@pytest.mark.parametrize(
+    ("outer", "more"),
+    [(cs.grad, ()), (cs.value_and_grad, ()), (cs.vjp, (2.0,)), (cs.jvp, (X + 1,)), (cs.checkpoint, ())],
+)
+def test_a_derivative_is_tapped_and_patched_in_its_forward_pass(outer, more):
+    def same(ours, theirs):
+        for pair in zip(ours, theirs if isinstance(theirs, tuple) else [theirs], strict=True):
+            close(*pair)
+
+    *results, seen = cs.from_text(outer(INNER).tap("m").to_text())(X, *more)
+    close(seen["m"], np.sin(X))
+    same(results, outer(INNER)(X, *more))
+    *results, _ = outer(INNER).patch("m").tap("m")(X, *more, {"m": X + 2})
+    same(results, outer(cs.trace(lambda x: np.sum((X + 2) * x)))(X, *more))
+
+
+def test_a_model_is_tapped_as_it_trains_and_with_its_parameters_open():
+    net = nn.Linear(4, 4, name="fc") >> nn.Dropout(0.5, name="drop") >> cs.negative
+    params = net.init(0)
+    y, _, seen = net.training().tap("drop")(X, 1, {}, params=params)
+    assert (y == 0).any()
+    close(seen["drop"], -y)
+    close(net.training().patch("drop")(X, 1, {}, {"drop": X}, params=params)[0], -X)
+    close(net.open_params().tap("fc")(params, X)[1]["fc"], -net(X, params=params))
+    close(net.open_params().patch("fc")(params, X, {"fc": X}), -X)
 
 
 def test_a_diagram_that_waits_for_its_types_is_edited_when_it_has_them():

@@ -14,6 +14,7 @@ from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.program import Program
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import broadcast, cast, concatenate, dtype_of, equals, replaced, shape_of, sliced
+from cospan.library.basics import count as as_count
 from cospan.library.selecting import checked
 from cospan.passes.derivatives.activity import active_wires
 from cospan.passes.derivatives.forward import push
@@ -60,8 +61,8 @@ def results_of(program: Program, leaves: Sequence[Wire], *others: Sequence[Wire]
     return outputs_of(program.signature, leaves, *others)
 
 
-def _cotangents(program: Program, wires: Sequence[Wire], first_port: int) -> list[Wire]:
-    types = program.signature.outputs
+def _cotangents(program: Program, wires: Sequence[Wire], first_port: int, aux: int = 0) -> list[Wire]:
+    types = program.signature.outputs[: -aux or None]
     if len(wires) != len(types):
         raise Mismatch(f"needs {len(types)} cotangents, but gets {len(wires)}", None)
     pairs = enumerate(zip(wires, types), first_port)
@@ -119,8 +120,9 @@ def _gradient(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
     return pruned(both, types, turn)
 
 
-@_box("vjp", lambda results, variables: results + variables)
+@_box("vjp", lambda results, variables: results + variables, aux=0)
 def _vjp(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
+    """The last `aux` results take no cotangent."""
     count = len(op["body"].inputs)
     variables = Variables(op, op["body"], types[:count])
     program = variables.program
@@ -132,7 +134,7 @@ def _vjp(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
         if program.signature.fresh and len(wires) - count == len(program.signature.outputs):
             cotangents = _padded_cotangents(program, wires[count:], count, tape.outputs)
         else:
-            cotangents = _cotangents(program, wires[count:], count)
+            cotangents = _cotangents(program, wires[count:], count, as_count("aux", op["aux"]))
         gradients = variables.gradients(tape.pull(cotangents, variables.wires))
         return [*results_of(program, tape.outputs), *gradients]
 

@@ -58,9 +58,10 @@ def split(graph: Graph[Op], pattern: str) -> tuple[Graph[Op], Graph[Op]]:
     if len(found) > 1:
         raise _several(pattern, found)
     for level, index in found[0].trail[:-1]:
-        if (op := level.graph.labels[index]).kind != "call":
-            hint = f": {DECLARE}" if op.kind == "deferred" else ""
-            raise CheckError(f"cannot split at {found[0].path!r}, which is inside {op.name}{hint}")
+        if (op := level.graph.labels[index]).kind not in ("call", "checkpoint", "vmap"):
+            hint = "that is not one part and then another, so use tap and patch"
+            hint = DECLARE if op.kind == "deferred" else hint
+            raise CheckError(f"cannot split at {found[0].path!r}, which is inside {op.name}: {hint}")
     before, after = _halves(found[0].trail)
     return pin_names(graph, before), pin_names(graph, after)
 
@@ -73,11 +74,13 @@ def _halves(trail: Sequence[tuple[Level, int]]) -> tuple[Graph[Op], Graph[Op]]:
     if deeper:  # The layer around the cut becomes two, under the same name.
         op, (first, second) = box.label, _halves(deeper)
         cut = tuple(range(graph.wire_count, graph.wire_count + len(first.outputs)))
-        declared = survey(first, op["declared"]).outputs if op["declared"] and free_dims(second) else None
-        head, tail = (
-            op.attrs | {"body": first, "results": None},
-            op.attrs | {"body": second, "declared": declared},
-        )
+        (name,) = op.graphs
+        head, tail = op.attrs | {name: first}, op.attrs | {name: second}
+        if op.kind == "call":
+            types = survey(first, op["declared"]).outputs if op["declared"] and free_dims(second) else None
+            head["results"], tail["declared"] = None, types
+        elif op.kind == "vmap":
+            head["out_axes"] = tail["in_axes"] = (0,) * len(cut)
         parts = [
             Step(Op(op.operation, op.inputs, len(cut), head), box.inputs, cut, box.origin),
             Step(Op(op.operation, len(cut), op.outputs, tail), cut, box.outputs, box.origin),

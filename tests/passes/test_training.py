@@ -55,6 +55,22 @@ def test_optimising_keeps_each_use_of_what_trains(layer):
     np.testing.assert_equal(got, wanted)
 
 
+def test_optimising_looks_inside_what_trains():
+    norm, drop, x = nn.BatchNorm1d(4, dtype=f64), nn.Dropout(0.5), rng.normal(size=(6, 4))
+
+    @cs.trace(f64["b", 4])
+    def net(x):
+        loops = [in_scan(drop)(x) for _ in range(2)]
+        return norm(x * 1) * drop(np.ones(4)) + loops[0] - loops[1] + cs.attention(x, x, x, dropout=0.5)
+
+    (better, report), params = cs.optimize(net, report=True), net.init()
+    assert report.before.flops - report.after.flops == 8 * cs.Dim("b")
+    np.testing.assert_equal(better(x, params=params), net(x, params=params))
+    np.testing.assert_equal(*(each.training()(x, 1, params, params=params) for each in (better, net)))
+    slope = cs.grad(cs.trace(lambda x: drop(x * 1).sum(), f64[6, 4]))
+    assert set(cs.optimize(slope, x).training()(x, 1, {})[0].flat) == {0, 2}
+
+
 def in_scan(layer):
     return lambda x: cs.scan(lambda carry, row: (carry, layer(row)), None, x)[1]
 

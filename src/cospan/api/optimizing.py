@@ -15,6 +15,8 @@ from cospan.frontend.replay import program_graph
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.program import Program
+from cospan.ir.structure import BODIES
+from cospan.library.stateful import is_modal
 from cospan.passes.derivatives.nodes import emit_again, has_own_derivative
 from cospan.passes.rewriting.nested import Types, declared_types
 from cospan.passes.simplify.optimize import optimize_program, skipped_rules
@@ -112,11 +114,19 @@ def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -
     checked = check(graph, types, params)
     if any(limit_of(dim) is None for dim in checked.signature.fresh):  # Nothing could pad such a result.
         return None
-    if may_train(checked.graph):  # Opened, its dropouts and batch norms could only evaluate.
+    is_stateful = may_train(checked.graph)
+    if is_stateful and contains(checked.graph, _hides_training):
         return None
     if any(is_generic(load["type"]) for load in checked.params.values()) or not _is_plain(checked, set()):
         return None
-    return opened(checked, keeps=has_own_derivative, nested=True)
+    return opened(
+        checked, keeps=lambda op: has_own_derivative(op) or (is_stateful and is_modal(op)), nested=True
+    )
+
+
+def _hides_training(op: Op) -> bool:
+    """Once such a box is opened, as a derivative is, the dropouts in it can no longer be told to train."""
+    return op.kind not in BODIES and any(map(may_train, op.graphs.values()))
 
 
 def _is_plain(checked: Checked, seen: set[Checked]) -> bool:

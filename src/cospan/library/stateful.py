@@ -2,11 +2,19 @@
 
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
+from cospan.ir.op import Op
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import back_axis, cast, dtype_of, insist, number, ranked, reshape, widened
 from cospan.library.reductions import average_of
 from cospan.library.updates import by_path, with_values
 from cospan.types.dims import product
+
+
+def is_modal(op: Op) -> bool:
+    """Whether it is one of these boxes, or an attention with dropout."""
+    if op.kind in ("dropout_in_training", "attention"):
+        return bool(op.attrs.get("rate") or op.attrs.get("dropout"))
+    return op.kind in ("running_batch_norm", "in_training", "seed_in_training")
 
 
 @definition

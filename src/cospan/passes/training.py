@@ -18,6 +18,7 @@ from cospan.graph.step import Step
 from cospan.ir.op import REQUIRED, Macro, Op, declare, distinct_ops, make_op
 from cospan.ir.structure import BODIES, call_op, joined_path
 from cospan.ir.type_rules import Mismatch, NeedsRank
+from cospan.library.stateful import is_modal
 from cospan.library.updates import by_path
 from cospan.passes.editing.marks import with_marks
 from cospan.support.caches import memoized
@@ -27,7 +28,6 @@ from cospan.types.tensors import UNKNOWN, RecordType, TensorType, Type, i64
 
 _STATISTICS = (1, 2, 5)
 """The inputs of `running_batch_norm` that training updates."""
-_STATEFUL = ("running_batch_norm", "in_training", "seed_in_training", "deferred")
 _DERIVATIVES = ("grad", "value_and_grad", "vjp", "jvp")
 
 Source = tuple[str, Type] | None
@@ -36,13 +36,9 @@ Source = tuple[str, Type] | None
 
 def trains(op: Op) -> bool:
     """A box that is given parameters of its own is another model, such as a teacher, and evaluates."""
-    if op.kind == "dropout_in_training":
-        return bool(op["rate"])
-    if op.kind == "attention":
-        return bool(op.attrs.get("dropout"))
     if op.operation is TRAINING or getattr(op.operation, "closed", False):
         return False
-    return op.kind in _STATEFUL or any(map(may_train, op.graphs.values()))
+    return is_modal(op) or op.kind == "deferred" or any(map(may_train, op.graphs.values()))
 
 
 @memoized

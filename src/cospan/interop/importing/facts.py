@@ -23,7 +23,7 @@ from cospan.interop.importing.symbolic import Array, Ratio, is_symbolic
 from cospan.ir.attributes import dims_of
 from cospan.ir.op import Op, Primitive
 from cospan.ir.type_rules import as_tensor
-from cospan.passes.training import trains
+from cospan.library.stateful import is_modal
 from cospan.support.errors import CheckError, FormatError
 from cospan.types.dims import Dim, Size
 from cospan.types.tensors import NatType, ScalarType, Type
@@ -104,7 +104,7 @@ def _evaluated(typing: Typing, args: Sequence[Any]) -> Sequence[Array | None]:
     if len(types) == 1 and isinstance(types[0], NatType | ScalarType):
         number = types[0].size if isinstance(types[0], NatType) else types[0].value
         return [None if number is None else np.asarray(number)]
-    if any(arg is None for arg in args) or op.graphs or trains(op) or not all(map(_is_small, types)):
+    if any(arg is None for arg in args) or op.graphs or is_modal(op) or not all(map(_is_small, types)):
         return ()
     if typing.inner and types:
         body = typing.inner[0]

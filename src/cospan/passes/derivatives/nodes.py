@@ -19,6 +19,7 @@ from cospan.ir.structure import BODIES
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import cast, dtype_of, widened, working
+from cospan.library.stateful import is_modal
 from cospan.passes.decompose import Supports, decompose
 from cospan.passes.derivatives.checkpoint import box_like
 from cospan.passes.derivatives.custom import CUSTOM, rule_graph
@@ -115,7 +116,7 @@ def emit_again(node: Node, args: Sequence[Wire]) -> list[Wire]:
         return current().add(op, args, node.origin)
     if kind == "stop_gradient":
         return [emit(kind, arg) for arg in args]
-    if has_rule(node):
+    if has_rule(node) or is_modal(op):
         args = own_arguments(node, args)
         (y,) = current().add(Op(op.operation, len(args), 1, op.attrs), args, node.origin)
         return [cast(y, node.types[0].dtype)]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
@@ -12,9 +13,10 @@ from cospan.ir.attributes import dims_of
 from cospan.ir.builder import Array, Builder, Impl, Value, fold, identity, infer
 from cospan.ir.op import Op
 from cospan.ir.patterns import small_constant
-from cospan.ir.program import Node, Program, Signature
+from cospan.ir.program import Node, Program, Signature, nodes_of
 from cospan.ir.structure import BODIES
 from cospan.ir.traits import Trait
+from cospan.library.stateful import is_modal
 from cospan.ops import BUILT_IN
 from cospan.passes.simplify.stats import RewriteStats
 from cospan.types.patterns import symbols_of
@@ -60,6 +62,10 @@ class Simplifier(Builder):
     def copy(self, node: Node, operands: Sequence[Value], bodies: tuple[Program, ...]) -> Sequence[Value]:
         """The results of an old node on new operands."""
         self.origin, self.path = node.origin, node.path
+        if bodies and any(is_modal(each.op) for each in (node, *chain(*map(nodes_of, bodies)))):
+            results = self.append(node.op, operands, node.types, bodies)  # In training, no two are equal.
+            self.raising.update(self.steps[-1].outputs)
+            return results
         if self.folds and len(node.types) == 1 and node.op.kind not in BODIES and bodies:
             value = Value(self, -1, node.types[0], node.op, operands)
             if folded := self._try([Rewrite(FOLD, partial(_fold_definition, bodies[0]))], value):

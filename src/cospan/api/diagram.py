@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import cospan.library  # noqa: F401 (declares the definitions, and what NumPy's functions do on wires)
 import cospan.pipeline as pipeline
+from cospan.api.keywords import input_names
 from cospan.backends.backend import Options
 from cospan.backends.executable import Compiled
+from cospan.check.arguments import in_order
 from cospan.check.check import check, elaborate, has_deferred
 from cospan.check.checker import Checker
 from cospan.check.naming import (
@@ -304,9 +306,7 @@ class Diagram:
     def __call__(self, *args: Any, params: Params = None, **inputs: object) -> object:
         """Runs the diagram on arrays, or adds it to the trace that the arguments are wires of."""
         if inputs:
-            from cospan.api.keywords import in_order
-
-            args = in_order(self.graph, args, inputs)
+            args = in_order(input_names(self.graph), args, inputs)
         if has_wires(args) or has_wires(params) or self._belongs_in_trace(args, params):
             graph = self.graph if params is None else self.open_params().graph
             results = inline(graph, args if params is None else (params, *args))
@@ -345,8 +345,13 @@ class Diagram:
             def later(found: Sequence[Type]) -> Compiled:
                 return compile_for(device, Source(self.graph, found, source.params), self.name, options)
 
-            return CompiledOnCall(source.checked.signature, later)
-        return compile_for(device, source, self.name, options)
+            compiled: Compiled = CompiledOnCall(source.checked.signature, later)
+        else:
+            compiled = compile_for(device, source, self.name, options)
+        compiled.names = [
+            name for port, name in enumerate(input_names(self.graph)) if port not in (state or ())
+        ]
+        return compiled
 
     def draw(
         self,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cospan.backends.backend import Params
 from cospan.backends.state import Memory, State, Tensor
-from cospan.check.arguments import Entry, converted, type_of
+from cospan.check.arguments import Entry, converted, in_order, type_of
 from cospan.ir.program import Program, Signature
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.results import Result
@@ -81,8 +81,11 @@ class Executable:
 class Compiled(Executable):
     """Compiled code for a diagram, called like the diagram but without the inputs that hold state."""
 
-    def __call__(self, *args: Any) -> Result:
-        return self.apply(args)
+    names: Sequence[str] = ()
+    """Those of its arguments, by which it also takes them."""
+
+    def __call__(self, /, *args: Any, **named: object) -> Result:
+        return self.apply(in_order(self.names, args, named) if named else args)
 
     def _fitting(self, args: Sequence[Any]) -> Compiled:
         """Itself, unless it would refuse these arguments."""

@@ -230,3 +230,17 @@ def _value(type: Any, leaves: Iterator[Any], sizes: Mapping[str, int]) -> Any:
     if isinstance(type, DtypeType):
         return type.dtype
     return float(next(leaves)) if type.value is None else type.value
+
+
+def in_order(
+    names: Sequence[str], args: Sequence[object], keywords: Mapping[str, object]
+) -> tuple[object, ...]:
+    """The arguments, with those that are given by name put in their places."""
+    names = names[len(args) :]
+    for name in keywords:
+        if name not in names:
+            raise CheckError(f"the diagram has no further input {name!r}{suggestion(name, names)}")
+    for name in names:
+        if name not in keywords:
+            raise CheckError(f"the diagram needs its input {name!r}")
+    return (*args, *(keywords[name] for name in names))

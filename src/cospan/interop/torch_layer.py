@@ -8,11 +8,11 @@ import numpy as np
 
 import cospan.pipeline as pipeline
 from cospan.api.diagram import Diagram
-from cospan.api.keywords import in_order
+from cospan.api.keywords import input_names
 from cospan.backends.array_api.finding import family_of, has_foreign, library_of, torch_library
 from cospan.backends.array_api.torch_compiler import Staged
 from cospan.backends.array_api.torch_library import torch
-from cospan.check.arguments import as_array
+from cospan.check.arguments import as_array, in_order
 from cospan.check.check import check, has_deferred
 from cospan.check.naming import contains, name_layers
 from cospan.check.parameters import spare_of
@@ -66,7 +66,7 @@ class DiagramModule(torch.nn.Module):  # type: ignore[name-defined,misc]
             raise CheckError(f"torch cannot have a parameter at {path!r}: {error.args[0]}") from None
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
-        args, params = in_order(self._diagram.graph, args, keywords) if keywords else args, {}
+        args, params = in_order(input_names(self._diagram.graph), args, keywords) if keywords else args, {}
         for path, parts in self._places.items():
             found = self
             for part in parts:

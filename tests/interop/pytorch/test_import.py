@@ -251,7 +251,8 @@ def test_edits_and_files_take_inputs_by_name(language, tmp_path):
     cs.save(diagram, tmp_path / "model.cospan")
     result, seen = diagram.tap("embed")(**given)
     patched = diagram.patch("embed")(patches=seen, **given)
-    for got in (result, patched, cs.load(tmp_path / "model.cospan")[0](**given)):
+    fast = diagram.compile(params=params)(shift=given["shift"], ids=given["ids"])
+    for got in (result, patched, fast, cs.load(tmp_path / "model.cospan")[0](**given)):
         assert_same(got["logits"], wanted)
 
 

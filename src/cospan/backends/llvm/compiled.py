@@ -19,6 +19,7 @@ from cospan.backends.llvm.runtime.pool import MAX_THREADS
 from cospan.backends.llvm.runtime.threads import require_room, this_thread
 from cospan.backends.llvm.scheduling.plan import make_plan
 from cospan.backends.state import Memory
+from cospan.check.arguments import in_order
 from cospan.graph.collector import paused_collector
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
@@ -81,7 +82,9 @@ class Native(Compiled):
     def apply(self, args: Sequence[Any], params: Params = None) -> Any:
         return self(*args)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, /, *args: Any, **named: object) -> Any:
+        if named:
+            args = in_order(self.names, args, named)
         if self._has_products and not this_thread.has_room:
             require_room()
         arrays = args if self._flattens is None else flattened(self._flattens, args)

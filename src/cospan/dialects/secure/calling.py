@@ -11,7 +11,7 @@ import numpy as np
 
 from cospan.backends.backend import Backend, Options, Params
 from cospan.backends.executable import Compiled, Executable
-from cospan.check.arguments import type_of
+from cospan.check.arguments import in_order, type_of
 from cospan.check.parameters import flatten
 from cospan.dialects.dialect import Lower, Source
 from cospan.dialects.secure.cost import Cost
@@ -66,8 +66,8 @@ class Protocol(Compiled, Generic[D]):
         plan = self._plan
         return {party: self._show(program_graph(plan.program(party)), party) for party in plan.parties}
 
-    def __call__(self, *args: Any, params: Params = None) -> Result:
-        return self.run(*args, params=params)[0]
+    def __call__(self, /, *args: Any, params: Params = None, **named: object) -> Result:
+        return self.apply(in_order(self.names, args, named) if named else args, params)
 
     def apply(self, args: Sequence[Any], params: Params = None) -> Result:
         return self.run(*args, params=params)[0]

@@ -21,9 +21,8 @@ IDS = np.array([[3, 1, 4, 1, 5]])
 def trained(diagram, params, *types):
     """The parameters with adapters that are not at zero."""
     filled = diagram.init(1, *types, params=params)
-    return {
-        p: RANDOM.normal(0, 0.3, x.shape).astype(x.dtype) if "lora" in p and not x.any() else x for p, x in filled.items()
-    }
+    zeros = {path: x for path, x in filled.items() if "lora" in path and not x.any()}
+    return filled | {path: RANDOM.normal(0, 0.3, x.shape).astype(x.dtype) for path, x in zeros.items()}
 
 
 def close(actual, expected):

@@ -15,6 +15,7 @@ from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
+from cospan.ir.dce import needed
 from cospan.ir.op import REQUIRED, Macro, Op, declare, distinct_ops, make_op
 from cospan.ir.structure import BODIES, call_op, joined_path
 from cospan.ir.type_rules import Mismatch, NeedsRank
@@ -65,9 +66,8 @@ class _Threading(GraphBuilder):
             wires.update(zip(outputs, self.box(op, [wires[wire] for wire in inputs])))
         self.outputs = [wires[wire] for wire in graph.outputs]
         self.names = {wires[wire]: name for wire, name in graph.wire_names.items() if wire in wires}
-        read = {*self.outputs, *(wire for step in self.steps for wire in step.inputs)}
-        spare = {wire for wire, source in self.sources.items() if source and source[0] in self.types} - read
-        self.steps = [step for step in self.steps if spare.isdisjoint(step.outputs)]
+        spare = {wire for wire, source in self.sources.items() if source and source[0] in self.types}
+        self.steps = needed(self.steps, self.outputs, lambda step: spare.isdisjoint(step.outputs))
 
     def fresh(self, count: int) -> list[int]:
         self.wire_count += count
@@ -99,6 +99,10 @@ class _Threading(GraphBuilder):
         if op.kind == "load":
             (wire,) = self.add(op, args)
             self.sources[wire] = joined_path(self.prefix, op["path"]).removeprefix("/"), op["type"] or UNKNOWN
+            return [wire]
+        if op.kind == "stop_gradient":  # Lowering puts one after each statistic.
+            (wire,) = self.add(op, args)
+            self.sources[wire] = self.sources.get(args[0])
             return [wire]
         if not trains(op):
             return self.add(op, args)

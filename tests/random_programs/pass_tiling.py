@@ -6,16 +6,19 @@ from cospan.backends.llvm.scheduling import kernels
 from tests.random_programs.passes import joins
 
 
-@joins(every=30)
-def native_in_tiny_tiles(program):
-    tiny = mock.patch.multiple(
+def tiny_tiles():
+    return mock.patch.multiple(
         kernels, TILE_ELEMENTS=8, WORK_PER_THREAD=1, _PRODUCT_ROWS=3, _VECTOR_MULTIPLE=2
     )
-    with tiny:
+
+
+@joins(every=30)
+def native_in_tiny_tiles(program):
+    with tiny_tiles():
         fast = program.diagram.compile(*program.types, params=program.params, threads=3)
 
     def run(*args):
-        with tiny:
+        with tiny_tiles():
             return fast(*args)
 
     return run

@@ -15,13 +15,15 @@ REDUCTIONS = frozenset({"sum", "prod", "max", "min"})
 CUMULATIVE = frozenset({"cumsum", "cumprod"})
 SCATTERS = frozenset({"put", "put_add"})
 PRODUCTS = frozenset({"product", "packed_product"})
+SEAMS = frozenset({"before", "pinned"})
 SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | {"store", "argsort", "attend"}
 
 _COSTS = {
-    **dict.fromkeys(("load", "index", "literal", "store", "bitcast", *PRODUCTS), 0),
+    **dict.fromkeys(("load", "index", "literal", "store", "bitcast", "choose", *SEAMS, *PRODUCTS), 0),
     **dict.fromkeys(("divide", "sqrt", "take", "multiply_high"), 4),
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 14),
     **dict.fromkeys(("sin", "cos", "power", "arctan2", "floor_divide", "remainder"), 30),
+    "search": 60,
     "argsort": 400,
     "attend": 60,
 }
@@ -36,6 +38,12 @@ class Instruction(NamedTuple):
     displacement, and `argsort` has the views result, spare and keys. The right operand of a
     product is quantised blocks if `value` names their format. `scores` is the product of the rows at its
     first two views, and `attend` mixes the rows at its second by the softmax of its argument.
+    `search` counts the entries of a sorted table that come before its argument, and its second view is
+    their number.
+
+    The views of the `SEAMS` have no buffer, and each changes along one axis at most. `before` is whether
+    its view is negative. `pinned` is its argument, which is 0 wherever none of its views is negative.
+    `choose` is a `where` on a `before`, and computes only the side that it takes.
     """
 
     kind: str
@@ -70,6 +78,23 @@ def cost(code: Code) -> int:
     return sum(_COSTS.get(instruction.kind, 1) for instruction in code)
 
 
+def cost_per_element(code: Code) -> int:
+    """The cost with its reads, and without what stays the same from one seam to the next."""
+    varies: list[bool] = []
+    total = 0
+    for step in code:
+        moves = any(stride != 0 for view in step.views for stride in view.strides)
+        varies.append(step.kind not in SEAMS and (moves or any(varies[arg] for arg in step.args)))
+        if varies[-1]:
+            is_read = step.kind == "load" or (step.kind == "take" and not varies[step.args[0]])
+            total += 1 if is_read else _COSTS.get(step.kind, 1)
+    return total
+
+
+def has_seams(code: Code) -> bool:
+    return any(step.kind in SEAMS for step in code)
+
+
 def views_of(code: Code) -> Iterator[View]:
     return (view for instruction in code for view in instruction.views)
 
@@ -88,6 +113,9 @@ def reshaped(code: Code, old: Shape, new: Shape) -> Code | None:
         if found is None:
             return None
         strides[view.strides] = found
+    seams = (strides[view.strides] for step in code if step.kind in SEAMS for view in step.views)
+    if any(sum(stride != 0 for stride in each) > 1 for each in seams):
+        return None
     return mapped(code, lambda view: view.restrided(strides[view.strides]))
 
 

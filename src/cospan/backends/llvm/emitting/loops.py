@@ -10,12 +10,21 @@ from typing import NamedTuple
 import numpy as np
 
 from cospan.backends.llvm.elementwise import FUSED_ADD, emit_cast, emit_elementwise
-from cospan.backends.llvm.emitting.points import Nest, Point, varying_axes
-from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, SCATTERS, Instruction, cost
+from cospan.backends.llvm.emitting.points import Nest, Point, guarded, varying_axes
+from cospan.backends.llvm.kernel_ir import (
+    CUMULATIVE,
+    REDUCTIONS,
+    SCATTERS,
+    SEAMS,
+    Code,
+    Instruction,
+    cost_per_element,
+    has_seams,
+)
 from cospan.backends.llvm.runtime import ir, memory
-from cospan.backends.llvm.runtime.builder import Builder, Index
+from cospan.backends.llvm.runtime.builder import Builder, Index, ceil_div
 from cospan.backends.llvm.steps import Stage
-from cospan.backends.llvm.views import element_count, quotient
+from cospan.backends.llvm.views import View, element_count, quotient
 from cospan.types.tensors import DType, f32, f64
 
 _COMBINE = {
@@ -29,6 +38,7 @@ _COMBINE = {
 # A float sum adds at most this many terms in one lane before it moves them to an f64 total.
 _CHAIN = 256
 _STRIDED_COST = 1.5
+_FOLD_COST = 8
 _BAND = 16
 
 
@@ -45,10 +55,17 @@ def emit_loops(nest: Nest) -> None:
     _Loops(nest).emit()
 
 
+def _in_vectors(stage: Stage) -> list[frozenset[int]]:
+    """For each instruction, the axes along which it would be a vector."""
+    scalars = guarded(stage.code, ("pinned",)) if has_seams(stage.code) else ()
+    return [frozenset() if at in scalars else axes for at, axes in enumerate(varying_axes(stage, SEAMS))]
+
+
 def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
     """The axis along which vectors cost least, or None for scalar code."""
     kinds, rank = {sink.kind for sink in stage.sinks}, len(stage.shape)
-    varying = varying_axes(stage)
+    varying, work = _in_vectors(stage), 2 + cost_per_element(stage.code)
+    terms = element_count(stage.shape[stage.free :])
     if kinds & SCATTERS:
         (sink,) = stage.sinks
         is_row = sink.views[0].strides[-1] == 1 and rank - 1 not in varying[sink.args[1]]
@@ -62,8 +79,11 @@ def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
             if step.kind == "take" and axis in varying[step.args[0]]:
                 strided += 1
             elif step.views and step.views[0].buffer and step.views[0].strides[axis] not in (0, 1):
-                strided += 0 if step.kind in REDUCTIONS else 2 if step.written else 1
-        return (2 + cost(stage.code)) / filled + _STRIDED_COST * strided
+                stride = step.views[0].strides[axis]
+                read = abs(stride) / lanes if isinstance(stride, int) and memory.is_shuffled(stride) else 1
+                strided += 0 if step.kind in REDUCTIONS else 2 if step.written else read
+        folding = _FOLD_COST / max(terms, 1) if axis >= stage.free and isinstance(terms, int) else 0
+        return work / filled + _STRIDED_COST * strided + folding
 
     if not kinds & CUMULATIVE:
         return min(reversed(range(rank)), key=price, default=None)
@@ -72,22 +92,36 @@ def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
     return min(across, key=price, default=None)
 
 
-def widths(b: Builder, stage: Stage) -> tuple[int, int]:
+def widths(b: Builder, stage: Stage, axis: int | None = None) -> tuple[int, int]:
     """The lanes of one register, and of the several that keep the processor busy in a long loop."""
-    varying = [step for step, axes in zip(stage.code, varying_axes(stage), strict=True) if axes]
+    varying = [
+        step for step, axes in zip(stage.code, _in_vectors(stage)) if (axes if axis is None else axis in axes)
+    ]
     lanes = [b.target.lanes(step.dtype) for step in varying if not step.dtype.is_bool] or [
         b.target.lanes(f32)
     ]
     narrow = min(max(lanes), 2 * min(lanes))
-    registers = 4 if cost(stage.code) <= 60 else 2
+    registers = 4 if cost_per_element(stage.code) <= 64 else 2
     return narrow, max(narrow, min(64, registers * min(lanes)))
+
+
+def _seams_along(code: Code, axis: int | None) -> list[tuple[str, View, int]]:
+    found = (
+        (step.kind, view, slope)
+        for step in code
+        if step.kind in SEAMS and axis is not None
+        for view in step.views
+        if isinstance(slope := view.strides[axis], int) and slope
+    )
+    return list(dict.fromkeys(found))
 
 
 class _Loops:
     def __init__(self, nest: Nest) -> None:
         self.nest, self.b, stage = nest, nest.b, nest.stage
-        self.narrow, self.wide = widths(nest.b, stage)
-        self.vector_axis = choose_vector_axis(stage, self.narrow)
+        self.vector_axis = choose_vector_axis(stage, widths(nest.b, stage)[0])
+        self.narrow, self.wide = widths(nest.b, stage, self.vector_axis)
+        self.seams = _seams_along(stage.code, self.vector_axis)
         self.totals = [sink for sink in stage.sinks if sink.kind in _COMBINE]
         split = stage.free if self.totals else len(stage.shape)
 
@@ -107,9 +141,10 @@ class _Loops:
             return
         with self._nested(Point(self.nest), outer) as row, self._unless_empty(axis):
             hoisted = row if self.totals else row.hoist()
-            for piece in self._pieces(axis, 0, self.nest.extents[axis]):
-                with self._walk(hoisted, axis, piece) as point:
-                    body(point)
+            with self._between_seams(hoisted, axis, 0, self.nest.extents[axis]) as (stretch, pieces):
+                for piece in pieces:
+                    with self._walk(stretch, axis, piece) as point:
+                        body(point)
 
     def _crossed_axis(self) -> int | None:
         """An axis along which some memory is contiguous, while vectors take one element from each line."""
@@ -128,9 +163,10 @@ class _Loops:
         self.wide = self.narrow
         with self._nested(Point(self.nest), outer) as plane, b.loop(0, extents[crossed], _BAND) as top:
             bottom = b.least(top + _BAND, extents[crossed])
-            for piece in self._pieces(axis, 0, extents[axis]):
-                with self._walk(plane, axis, piece) as column, b.loop(top, bottom) as row:
-                    column.at(crossed, row).compute()
+            with self._between_seams(plane, axis, 0, extents[axis]) as (stretch, pieces):
+                for piece in pieces:
+                    with self._walk(stretch, axis, piece) as column, b.loop(top, bottom) as row:
+                        column.at(crossed, row).compute()
 
     @contextmanager
     def _nested(self, point: Point, axes: Sequence[int]) -> Iterator[Point]:
@@ -148,10 +184,33 @@ class _Loops:
                 guard.enter_context(self.b.if_then(self.b.icmp(">", self.b.i64(extent), self.b.i64(0))))
             yield
 
+    @contextmanager
+    def _between_seams(
+        self, point: Point, axis: int, start: Index, stop: Index
+    ) -> Iterator[tuple[Point, list[_Piece]]]:
+        """A loop over the stretches between seams, so that one copy of the code serves them all."""
+        if axis != self.vector_axis or not self.seams:
+            yield point, self._pieces(axis, start, stop)
+            return
+        b, done = self.b, self.b.variable(start)
+        with b.repeat() as leave_unless:
+            first, last = done.get(), stop
+            leave_unless(first < stop)
+            for kind, view, slope in self.seams:
+                value = b.index(b.i64(point.at(axis, first).position(view)))
+                if kind == "pinned":
+                    below: Index = first + 1
+                else:
+                    below = first + ceil_div(-value, slope) if slope > 0 else stop
+                above = first + value // -slope + 1 if slope < 0 else stop
+                last = b.least(last, b.pick(value < 0, below, above))
+            yield point.from_seam(axis, first), self._pieces(axis, first, last)
+            done.set(last)
+
     def _pieces(self, axis: int, start: Index, stop: Index) -> list[_Piece]:
         if axis != self.vector_axis:
             return [_Piece(start, stop)]
-        if quotient(self.nest.stage.shape[axis], self.wide) is not None:
+        if not self.seams and quotient(self.nest.stage.shape[axis], self.wide) is not None:
             return [_Piece(start, stop, self.wide)]
         rest = (stop - start) % self.wide
         whole = stop - rest
@@ -194,7 +253,8 @@ class _Loops:
             if any(careful) and not (isinstance(extent, int) and extent <= chunk):
                 start = chunks.enter_context(b.loop(0, extent, chunk))
                 stop = b.least(start + chunk, extent)
-            parts = self._partial_results(hoisted, axis, self._pieces(axis, start, stop))
+            hoisted, pieces = chunks.enter_context(self._between_seams(hoisted, axis, start, stop))
+            parts = self._partial_results(hoisted, axis, pieces)
             for sink, dtype, total, part in zip(self.totals, dtypes, totals, parts, strict=True):
                 value = emit_cast(b, part, sink.dtype, dtype)
                 total.set(emit_elementwise(b, _COMBINE[sink.kind], dtype, [total.get(), value]))

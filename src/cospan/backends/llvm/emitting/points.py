@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from cospan.backends.llvm.elementwise import emit_bitcast, emit_cast, emit_elementwise
-from cospan.backends.llvm.kernel_ir import PRODUCTS, SCATTERS, SINKS, Instruction
+from cospan.backends.llvm.emitting.searching import emit_search
+from cospan.backends.llvm.kernel_ir import PRODUCTS, SCATTERS, SEAMS, SINKS, Code, Instruction, has_seams
 from cospan.backends.llvm.runtime import ir, memory
 from cospan.backends.llvm.runtime.builder import Builder, Index, lanes_of
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
@@ -39,15 +40,30 @@ class Nest:
             if view.buffer
         }
         self.axes = varying_axes(stage)
+        has_any = has_seams(stage.code)
+        self.smooth_axes = varying_axes(stage, SEAMS) if has_any else self.axes
+        """Those along which each value changes between two seams."""
+        self.guarded = guarded(stage.code) if has_any else set()
 
 
-def varying_axes(stage: Stage) -> list[frozenset[int]]:
+def guarded(code: Code, kinds: Collection[str] = ("choose", "pinned")) -> set[int]:
+    """The instructions that are computed only when one of these kinds asks for them."""
+    always = {position for position, step in enumerate(code) if step.kind in SINKS}
+    for position in reversed(range(len(code))):
+        if position in always:
+            step = code[position]
+            always.update(step.args[: step.kind == "choose"] if step.kind in kinds else step.args)
+    return set(range(len(code))) - always
+
+
+def varying_axes(stage: Stage, constant: Collection[str] = ()) -> list[frozenset[int]]:
     """For each instruction, the axes along which its value changes."""
     axes: list[frozenset[int]] = []
     for step in stage.code:
         own = (axis for view in step.views for axis, stride in enumerate(view.strides) if stride != 0)
         everywhere = range(len(stage.shape)) if step.kind in PRODUCTS else ()
-        axes.append(frozenset(own).union(everywhere, *(axes[arg] for arg in step.args)))
+        found = frozenset(own).union(everywhere, *(axes[arg] for arg in step.args))
+        axes.append(frozenset() if step.kind in constant else found)
     return axes
 
 
@@ -73,7 +89,19 @@ class Point:
         """A point that has computed all that the loops still to come cannot change."""
         point = replace(self, values=dict(self.values))
         for position, step in enumerate(self.nest.stage.code):
-            if step.kind not in SINKS and self.nest.axes[position] <= self.positions.keys():
+            is_plain = step.kind not in SINKS and position not in self.nest.guarded
+            if is_plain and self.nest.axes[position] <= self.positions.keys():
+                point.value(position)
+        return point
+
+    def from_seam(self, axis: int, start: Index) -> Point:
+        """A point that has computed what follows from the seams, and holds until the next one on the axis."""
+        point, free = self.at(axis, start), list[bool]()
+        for position, step in enumerate(self.nest.stage.code):
+            reads = any(view.buffer for view in step.views)
+            free.append(not reads and all(free[arg] for arg in step.args))
+            is_known = self.nest.axes[position] <= point.positions.keys()
+            if free[-1] and is_known and not self.nest.smooth_axes[position]:
                 point.value(position)
         return point
 
@@ -82,7 +110,7 @@ class Point:
         if self.nest.ahead and self.lanes and self.vector_axis == len(self.nest.extents) - 1:
             self._fetch_ahead(self.lanes)
         for position, step in enumerate(self.nest.stage.code):
-            if step.kind not in SINKS:
+            if step.kind not in SINKS and position not in self.nest.guarded:
                 self.value(position)
             elif step.kind == "store":
                 self.store(self.vector(step.args[0]), step.views[0])
@@ -101,6 +129,9 @@ class Point:
     def displacement(self, view: View) -> Index:
         strides = self.nest.strides[view]
         return sum(position * strides[axis] for axis, position in self.positions.items())
+
+    def position(self, view: View) -> Index:
+        return self.nest.offsets[view] + self.displacement(view)
 
     def address(self, view: View) -> ir.Value:
         return memory.address(self.nest.b, self.nest.starts[view], view.dtype, self.displacement(view))
@@ -133,15 +164,22 @@ class Point:
     def _emit(self, position: int) -> ir.Value:
         b, code = self.nest.b, self.nest.stage.code
         step = code[position]
-        lanes = self.lanes if self.vector_axis in self.nest.axes[position] else None
+        lanes = self.lanes if self.vector_axis in self.nest.smooth_axes[position] else None
         if step.kind == "literal":
             return memory.constant(step.dtype, step.number)
         if step.kind == "load":
             return self._load(self.address(step.views[0]), step.views[0], lanes)
         if step.kind == "index":
             (view,) = step.views
-            first = b.splat(b.i64(self.nest.offsets[view] + self.displacement(view)), lanes)
+            first = b.splat(b.i64(self.position(view)), lanes)
             return b.add(first, self._steps(view)) if lanes else first
+        assert step.kind not in SEAMS or self.vector_axis not in self.nest.axes[position], "not cut there"
+        if step.kind == "before":
+            return b.icmp("<", b.i64(self.position(step.views[0])), b.i64(0))
+        if step.kind == "pinned":
+            return Point(self.nest, self.positions).value(step.args[0])
+        if step.kind == "choose":
+            return self._chosen(step, lanes)
         if step.kind == "take":
             (view,), moved = step.views, self.value(step.args[0])
             if lanes_of(moved):
@@ -151,11 +189,24 @@ class Point:
             return self._load(memory.address(b, self.address(view), view.dtype, b.index(moved)), view, lanes)
         operands = [self.vector(arg) if lanes else self.value(arg) for arg in step.args]
         source = code[step.args[-1]].dtype
+        if step.kind == "search":
+            table, length = self.address(step.views[0]), self.position(step.views[1])
+            return emit_search(b, table, source, length, operands[0], step.value == b"right")
         if step.kind == "cast":
             return emit_cast(b, operands[0], source, step.dtype)
         if step.kind == "bitcast":
             return emit_bitcast(b, operands[0], source, step.dtype)
         return emit_elementwise(b, step.kind, source, operands)
+
+    def _chosen(self, step: Instruction, lanes: int | None) -> ir.Value:
+        b, (flag, *sides) = self.nest.b, step.args
+        result = b.variable(memory.constant(step.dtype, 0, lanes))
+        for branch, side in zip(b.if_else(self.value(flag)), sides, strict=True):
+            with branch:
+                inside = replace(self, values=dict(self.values))
+                result.set(inside.vector(side) if lanes else inside.value(side))
+        chosen: ir.Value = result.get()
+        return chosen
 
     def _put(self, step: Instruction) -> None:
         b, (view,) = self.nest.b, step.views

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cospan.backends.llvm.attention.job import NEVER, WHEN_HIDDEN, WHEN_NAN
-from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, load, views_of
+from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, has_seams, load, views_of
 from cospan.backends.llvm.lowering.blocks import in_rows
 from cospan.backends.llvm.lowering.scope import Scope, converted_view
 from cospan.backends.llvm.steps import stage_of
@@ -211,6 +211,7 @@ def _in_rows(scope: Scope, formula: Formula) -> View:
 def attention(scope: Scope, node: Node) -> list[Formula]:
     result, body = node.types[0], node.op["scores"]
     queries, columns, values, *others = (scope.wires[wire] for wire in node.inputs)
+    others = [load(scope.in_memory(x), x.shape) if has_seams(x.code) else x for x in others]
     rank, shape = len(result.shape), body.types[body.inputs[0]].shape
     lead, last = range(rank - 2), len(columns.shape) - 1
     keys = columns.transposed([*range(last - 1), last, last - 1])

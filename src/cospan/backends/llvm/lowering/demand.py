@@ -6,10 +6,13 @@ from typing import NamedTuple
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
+from cospan.types.claims import decide_at_most
+from cospan.types.dims import Size
 
 _REARRANGING = frozenset({"reshape", "transpose", "broadcast_to"})
 """The changes of layout that read every element of their operand."""
 _SEVERAL = -1
+_MARGIN = 64
 
 
 class Demand(NamedTuple):
@@ -25,10 +28,12 @@ class Demand(NamedTuple):
     """The position in `nodes` of each wire's last reader. The outputs are read after them all."""
     patches: set[int]
     """Updated slices that are only written back, as the row is in `a[i, j] = x`."""
+    reads: dict[int, int]
+    """How often each element of a wire is read, where overlapping slices make that more than once."""
 
 
 def demand_of(program: Program) -> Demand:
-    demand = Demand([], set(), set(), {}, {}, set())
+    demand = Demand([], set(), set(), {}, {}, set(), {})
     stage: dict[int, int] = {}
     users: dict[int, list[Node | None]] = defaultdict(list)
 
@@ -48,6 +53,8 @@ def demand_of(program: Program) -> Demand:
             is_written = user.op.kind == "update_slice" and user.inputs[1] == wire
             if is_written or (user.op.kind == "reshape" and user.outputs[0] in demand.patches):
                 demand.patches.add(wire)
+        if (reads := _reads(wire, program.types[wire].shape, users[wire], demand.reads)) > 1:
+            demand.reads[wire] = reads
         order = _order_wanted(kind, wire, users)
         if order is not None:
             demand.orders[wire] = order
@@ -62,7 +69,7 @@ def demand_of(program: Program) -> Demand:
                 demand.shared.add(wire)
                 if any(user is None for user in users[wire]):
                     demand.stored.add(wire)
-            elif wire not in demand.stored:
+            elif wire not in demand.stored and (reads < 2 or kind in ("slice", "gather")):
                 ends_in = stage[wire]
         elif node.bodies or kind == "matmul":
             demand.stored.update(node.inputs)
@@ -75,6 +82,22 @@ def demand_of(program: Program) -> Demand:
     demand.last.update((wire, at) for at, node in enumerate(demand.nodes) for wire in node.inputs)
     demand.last.update(dict.fromkeys(program.outputs, len(demand.nodes)))
     return demand
+
+
+def _reads(wire: int, shape: tuple[Size, ...], users: list[Node | None], known: dict[int, int]) -> int:
+    """Users that take no part of it all read an element at the same point, and so count as one."""
+    slices = [
+        user
+        for user in users
+        if user and user.op.kind in ("slice", "gather") and user.inputs[0] == wire
+        if len(user.types[0].shape) == len(shape)
+    ]
+    total = int(len(slices) < len(users))
+    for user in slices:
+        whole, part = shape[user.op["axis"]], user.types[0].shape[user.op["axis"]]
+        if decide_at_most(whole - part, whole // 3 if isinstance(whole, int) else _MARGIN):
+            total += known.get(user.outputs[0], 1)
+    return total
 
 
 def _order_wanted(kind: str, wire: int, users: dict[int, list[Node | None]]) -> tuple[int, ...] | None:

@@ -3,10 +3,12 @@
 import numpy as np
 
 from cospan.backends.llvm.kernel_ir import Formula, apply, index, literal, load, size_value, views_of
+from cospan.backends.llvm.lowering import piecewise
 from cospan.backends.llvm.lowering.blocks import blocks_of, unpacked
+from cospan.backends.llvm.lowering.ranges import range_of, span
 from cospan.backends.llvm.lowering.scope import Patch, Scope, converted_view
 from cospan.backends.llvm.steps import Failure, Require
-from cospan.backends.llvm.views import Shape, View, is_whole, replaced
+from cospan.backends.llvm.views import Shape, View, element_count, is_whole, replaced
 from cospan.ir.program import Node
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, maximum, minimum
@@ -22,8 +24,13 @@ def _signed(indices: Formula) -> Formula:
 def checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -> Formula:
     """The indices as i64s that count from the start. The program fails here if one is out of range."""
     shape, indices = indices.shape, _signed(indices)
-    least, greatest, early = scope.extremes(indices)
     message = f"index {{}} is out of bounds for axis {node.op['axis']} with size {{}}"
+    least, greatest = range_of(indices, scope.lowering.ranges)
+    if decide_at_most(minimum(0, extent - 1), least) and decide_at_most(greatest, maximum(extent - 1, 0)):
+        failure = Failure(IndexError, message, (least, extent), node.origin)
+        scope.require_of_sizes(minimum(element_count(shape), 1), extent, failure)
+        return indices
+    least, greatest, early = scope.extremes(indices)
     given = least + extent if node.op.attrs.get("lowered") else least
     scope.require(-extent, least, Failure(IndexError, message, (given, extent), node.origin), early)
     scope.require(greatest, extent - 1, Failure(IndexError, message, (greatest, extent), node.origin), early)
@@ -65,17 +72,46 @@ def _stretch(scope: Scope, node: Node, source: Formula, indices: Formula) -> For
     if not indices.shape and (view or scope.depth):
         part = source.sliced(axis, _position(scope, node, indices, extent), 1)
         return part.picking([other for other in range(len(source.shape)) if other != axis], shape)
-    if view is None or len(indices.shape) != 1 or not isinstance(step := view.strides[0], int):
-        return None
-    (count,), ends = indices.shape, (view.offset, view.offset + step * (indices.shape[0] - 1))
-    least, greatest = ends if step >= 0 else ends[::-1]
-    if not decide_at_most(0, least):
+    if view is None or not indices.shape:
+        return _piecewise(
+            scope, node, scope.lowering.indices.get(indices._replace(boxes=frozenset()), indices)
+        )
+    steps, ends = [step for step in view.strides if isinstance(step, int)], span(view, indices.shape)
+    if len(steps) < len(view.strides) or ends is None or not decide_at_most(0, ends[0]):
         return None
     message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
-    failure = Failure(IndexError, message, (greatest, extent), node.origin)
-    if not decide_at_most(greatest, extent - 1):  # With no indices, none is out of range.
-        scope.require_of_sizes(minimum(count, greatest - extent + 1), 0, failure)
-    return source.sliced(axis, view.offset, count, step)
+    failure = Failure(IndexError, message, (ends[1], extent), node.origin)
+    if not decide_at_most(ends[1], extent - 1):  # With no indices, none is out of range.
+        scope.require_of_sizes(minimum(element_count(indices.shape), ends[1] - extent + 1), 0, failure)
+    if len(steps) == 1:
+        return source.sliced(axis, view.offset, indices.shape[0], steps[0])
+    if not converted_view(source):  # Windows overlap.
+        source = load(scope.settle(node.inputs[0]), source.shape)
+
+    def windows(old: View) -> View:
+        stride, first = old.strides[axis], old.sliced(axis, view.offset, 1)
+        return first.restrided((*old.strides[:axis], *(stride * s for s in steps), *old.strides[axis + 1 :]))
+
+    return source.mapped(shape, windows)
+
+
+def _piecewise(scope: Scope, node: Node, indices: Formula) -> Formula | None:
+    """The gather as a formula with seams, if its indices count up but for a few jumps."""
+    table, axis = node.inputs[0], node.op["axis"]
+    source = scope.wires[table]
+    extent = source.shape[axis]
+    first, stretch = piecewise.rotation(indices, extent), piecewise.consecutive(indices)
+    if first is None and stretch is None:
+        return None
+    *before, last = source.code
+    moves = any(view.strides[axis] != 0 for view in views_of(tuple(before)))
+    if moves or last.kind not in ("load", "take"):
+        source = load(scope.settle(table), source.shape)
+    if first is not None:
+        parts = source.sliced(axis, first, extent - first), source.sliced(axis, 0, first)
+        return piecewise.concatenated(parts, axis, source.shape)
+    assert stretch is not None
+    return piecewise.gathered(source, axis, checked_indices(scope, node, indices, extent), *stretch)
 
 
 def _indexed(scope: Scope, node: Node, view: View, shape: Shape, indices: Formula) -> tuple[View, Formula]:

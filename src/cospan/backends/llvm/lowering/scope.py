@@ -9,9 +9,20 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from cospan.backends.llvm import kernel_ir
-from cospan.backends.llvm.kernel_ir import Assembler, Code, Formula, Instruction, apply, cost, load, views_of
+from cospan.backends.llvm.kernel_ir import (
+    Assembler,
+    Code,
+    Formula,
+    Instruction,
+    apply,
+    cost,
+    cost_per_element,
+    load,
+    views_of,
+)
 from cospan.backends.llvm.lowering.demand import Demand, demand_of, updated_operands
 from cospan.backends.llvm.lowering.in_place import Aliases
+from cospan.backends.llvm.lowering.ranges import Range, range_of
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import SYMBOL_PREFIX, Failure, Read, Require, Stage, Step, stage_of, touched
 from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, is_whole, whole
@@ -30,6 +41,7 @@ MAX_LENGTH = 96
 MAX_VIEWS = 16
 
 _RECOMPUTED_COST = 3
+_REREAD_COST = 8
 _HOISTED_COST = 10
 _LONG_ROW = 32
 UNLIMITED = 1 << 48
@@ -59,6 +71,10 @@ class Lowering:
     """The blocks that each buffer of quantised weights stands for."""
     limits: dict[str, Size] = field(default_factory=dict)
     """The greatest value of each symbol that is bound while running and sets the size of buffers."""
+    ranges: dict[Buffer | None, Range] = field(default_factory=dict)
+    """Of the integers in some buffers."""
+    indices: dict[Formula, Formula] = field(default_factory=dict)
+    """What each load of computed indices stands for."""
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def symbol(self) -> Dim:
@@ -79,7 +95,7 @@ class Scope:
         self.depth = depth
         self.steps: list[Step] = []
         self.wires: dict[int, Formula] = {}
-        self.demand = Demand([], set(), set(), {}, {}, set())
+        self.demand = Demand([], set(), set(), {}, {}, set(), {})
         self.position = 0
         self.carries: Sequence[Buffer] = ()
         self.patches: dict[int, Patch] = {}
@@ -190,12 +206,20 @@ class Scope:
         if wire in self.demand.stored:
             # Products and gathers convert weights as they read them.
             return not (len(code) == 1 or _is_converted_constant(formula))
+        if (
+            wire in self.demand.reads
+            and (self.demand.reads[wire] - 1) * cost_per_element(code) > _REREAD_COST
+        ):
+            return True
+        read = [view for view in views_of(code) if view.buffer]
         if wire in self.demand.shared:
-            streams = sum(_is_stream(view, formula.shape) for view in views_of(code))
+            streams = sum(_is_stream(view, formula.shape) for view in read)
             # What follows a product is free in its epilogue.
             is_epilogue = streams == 1 and any(view.buffer in self.products for view in views_of(code))
-            return cost(code) > _RECOMPUTED_COST or streams > 1 or is_epilogue
-        return len(code) > MAX_LENGTH or cost(code) > MAX_COST or len(list(views_of(code))) > MAX_VIEWS
+            work = cost_per_element(code) - 1 if streams and formula.shape else cost(code)
+            if work > _RECOMPUTED_COST or streams > 1 or is_epilogue:
+                return True
+        return len(code) > MAX_LENGTH or cost(code) > MAX_COST or len(read) > MAX_VIEWS
 
     def temporary(self, dtype: DType, shape: Shape) -> Buffer:
         return Buffer("temporary", dtype, shape, depth=self.depth)
@@ -242,7 +266,10 @@ class Scope:
         key = formula.shape, formula.code, order
         if key not in self._computed:
             self._computed[key] = self.allocate(formula.dtype, formula.shape, order)
-            self.store(formula, self._computed[key])
+            self.store(formula, view := self._computed[key])
+            if formula.dtype.is_signed and formula.shape:
+                self.lowering.ranges[view.buffer] = range_of(formula, self.lowering.ranges)
+                self.lowering.indices[load(view, formula.shape)] = formula
         return self._computed[key]
 
     def settle(self, wire: int) -> View:

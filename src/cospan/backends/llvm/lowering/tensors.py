@@ -4,8 +4,8 @@ import numpy as np
 
 from cospan.backends.llvm import kernel_ir
 from cospan.backends.llvm.elementwise import FUSED_ADD
-from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, literal, load
-from cospan.backends.llvm.lowering import affine
+from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, literal, load, views_of
+from cospan.backends.llvm.lowering import affine, piecewise
 from cospan.backends.llvm.lowering.scope import Scope
 from cospan.backends.llvm.lowering.weights import Owned
 from cospan.backends.llvm.steps import Failure
@@ -16,6 +16,8 @@ from cospan.types.dims import Size
 from cospan.types.tensors import DType, bool_, f32, f64, i64, u64
 
 _SHARED_REDUCTION = 1 << 18
+_MOST_PIECES = 3
+_SHORT_ROW = 32
 
 
 def constant(scope: Scope, node: Node) -> list[Formula]:
@@ -95,19 +97,35 @@ def broadcast_to(scope: Scope, node: Node) -> list[Formula]:
 def slice_(scope: Scope, node: Node) -> list[Formula]:
     op = node.op
     extent = node.types[0].shape[op["axis"]]
-    return [scope.wires[node.inputs[0]].sliced(op["axis"], op["start"], extent, op["step"])]
+    return [
+        piecewise.decided(scope.wires[node.inputs[0]].sliced(op["axis"], op["start"], extent, op["step"]))
+    ]
+
+
+def _is_read_in_place(scope: Scope, node: Node) -> bool:
+    """Otherwise each part is stored by a loop of its own, which may be the epilogue of its product."""
+    shape, parts = node.types[0].shape, [scope.wires[wire] for wire in node.inputs]
+    if len(parts) > _MOST_PIECES or node.outputs[0] in scope.demand.stored or 0 in shape:
+        return False
+    run = element_count(shape[node.op["axis"] :])
+    if isinstance(run, int) and run < _SHORT_ROW:
+        return False
+    return not any(view.buffer in scope.products for part in parts for view in views_of(part.code))
 
 
 def concatenate(scope: Scope, node: Node) -> list[Formula]:
     axis, result = node.op["axis"], node.types[0]
+    parts = [
+        Formula(replaced(result.shape, axis, part.shape[axis]), part.code, part.boxes | scope.box)
+        for part in map(scope.wires.__getitem__, node.inputs)
+    ]
+    if _is_read_in_place(scope, node):
+        return [piecewise.concatenated(parts, axis, result.shape)._replace(shape=result.shape)]
     target = scope.allocate(result.dtype, result.shape, scope.demand.orders.get(node.outputs[0]))
     start: Size = 0
-    for wire in node.inputs:
-        part = scope.wires[wire]
-        extent = part.shape[axis]
-        part = Formula(replaced(result.shape, axis, extent), part.code, part.boxes | scope.box)
-        scope.store(part, target.sliced(axis, start, extent))
-        start = start + extent
+    for part in parts:
+        scope.store(part, target.sliced(axis, start, part.shape[axis]))
+        start = start + part.shape[axis]
     return [load(target, result.shape)]
 
 
@@ -195,4 +213,5 @@ def argsort(scope: Scope, node: Node) -> list[Formula]:
     result, spare = scope.allocate(i64, rows.shape), scope.allocate(i64, rows.shape)
     sink = Instruction("argsort", rows.dtype, views=(result, spare, scope.contiguous(rows)))
     scope.emit(Formula(rows.shape, (sink,)), 1)
+    scope.lowering.ranges[result.buffer] = 0, rows.shape[-1] - 1
     return [load(result, rows.shape).transposed([order.index(axis) for axis in range(len(order))])]

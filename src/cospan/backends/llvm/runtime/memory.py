@@ -11,6 +11,8 @@ from cospan.backends.llvm.runtime.halves import is_half, narrow, widen
 from cospan.backends.llvm.runtime.ir import F32, F64, I1, I8, I64, PTR, VOID
 from cospan.types.tensors import DType
 
+_MOST_SHUFFLED = 8
+
 
 def itemsize(dtype: DType) -> int:
     return int(dtype.numpy.itemsize)
@@ -66,6 +68,8 @@ def load(
         if count is None:
             return repeated
         return b.select(b.lane_mask(lanes, count), repeated, constant(dtype, 0, lanes))
+    if count is None and isinstance(stride, int) and is_shuffled(stride) and lanes > 1:
+        return from_storage(b, _picked(b, pointer, dtype, lanes, stride), dtype)
     if stride != 1:
         return gather(b, pointer, dtype, _steps(b, lanes, stride), count)
 
@@ -87,6 +91,26 @@ def load(
         _copy(b, spare, pointer, dtype, count)
         stored = b.load(spare, vector)
     return from_storage(b, stored, dtype)
+
+
+def is_shuffled(stride: int) -> bool:
+    """Whether it is quicker to load all that lies between the lanes too, than to gather them."""
+    return stride != 1 and 0 < abs(stride) <= _MOST_SHUFFLED
+
+
+def _picked(b: Builder, pointer: ir.Value, dtype: DType, lanes: int, stride: int) -> ir.Value:
+    width = min(lanes, b.target.vector_bytes // itemsize(dtype))
+    vector, parts = ir.vector(storage_type(dtype), width), []
+    for first in range(0, lanes, width):
+        places, part = [(first + lane) * stride for lane in range(width)], vector.zero
+        last = max(places) + 1 - width
+        for start in (*range(min(places), last, width), last):
+            picks = [
+                width + at - start if 0 <= at - start < width else lane for lane, at in enumerate(places)
+            ]
+            part = b.shuffle(part, picks, b.load(address(b, pointer, dtype, start), vector, align=1))
+        parts.append(part)
+    return b.joined(parts)
 
 
 def store(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Generic, TypeVar
 
-from cospan.backends.llvm.kernel_ir import REDUCTIONS, Assembler, Instruction, cost, pruned
+from cospan.backends.llvm.kernel_ir import REDUCTIONS, Assembler, Instruction, cost, has_seams, pruned
 from cospan.backends.llvm.lowering.scope import MAX_COST, MAX_LENGTH, MAX_VIEWS
 from cospan.backends.llvm.scheduling.kernels import SMALL_MATRIX
 from cospan.backends.llvm.steps import Group, Stage, Step, leaves, rewritten
@@ -100,6 +100,8 @@ def _merged(first: Stage, second: Stage) -> Stage | None:
 def _fitted(first: Stage, second: Stage) -> Stage | None:
     """The second stage on the axes of the first, if it can run there."""
     if second.product or (first.sequential and not first.product):
+        return None
+    if first.product and has_seams(second.code):
         return None
     if second.sequential:
         # A reduction of everything runs on one thread, and should not hold the first stage to that.

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-from cospan.backends.llvm.attention.job import Head, Job, emit_zero_weights, headroom, shift_for
+from cospan.backends.llvm.attention.job import Fetcher, Head, Job, emit_zero_weights, headroom, shift_for
 from cospan.backends.llvm.elementwise.exponentials import exp
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import part
 from cospan.backends.llvm.products.tiles import multiply_add
 from cospan.backends.llvm.runtime import ir
-from cospan.backends.llvm.runtime.builder import Builder, Index, Variable, ceil_div
-from cospan.backends.llvm.runtime.instructions import CACHE_LINE
+from cospan.backends.llvm.runtime.builder import Builder, Index, ceil_div
 from cospan.backends.llvm.runtime.memory import address, constant, itemsize, load, store
 
 _KEYS = 32
@@ -66,23 +65,6 @@ class _Partial:
         store(self.b, value.value, self._place(vector), self.kernel.dtype)
 
 
-class _Fetcher:
-    """Fetches rows a few at a time, so that memory is busy during the turn of every query."""
-
-    def __init__(
-        self, b: Builder, head: Head, start: ir.Value, stride: Index, size: int, pace: Index
-    ) -> None:
-        self.b, self.pace, self.next = b, pace, Variable(b, start)
-        self.step, self.nbytes = (count * itemsize(head.kernel.stored) for count in (stride, size))
-
-    def advance(self) -> None:
-        b = self.b
-        with b.loop(0, self.pace):
-            for line in range(0, self.nbytes, CACHE_LINE):
-                b.prefetch(b.offset(self.next.get(), line), nearest=False)
-            self.next.set(b.offset(self.next.get(), self.step))
-
-
 def _emit_scores(
     b: Builder,
     head: Head,
@@ -91,7 +73,7 @@ def _emit_scores(
     keys: ir.Value,
     count: Index,
     to: ir.Value,
-    ahead: _Fetcher,
+    ahead: Fetcher,
 ) -> None:
     dtype, stored, lanes = head.kernel.dtype, head.kernel.stored, head.kernel.lanes
     pieces = head.pieces(head.key_size)
@@ -151,13 +133,13 @@ def _emit_part(
         count = b.least(_KEYS, first_key + key_count - key)
         own_keys = address(b, all_keys, stored, key * job.key_stride)
         values = address(b, all_values, stored, key * job.value_stride)
-        ahead = _Fetcher(b, head, values, job.value_stride, head.value_size, pace)
+        ahead = Fetcher(b, head, values, job.value_stride, head.value_size, pace)
         with b.loop(0, row_count) as row:
             query, place = b.load(b.offset(queries, 8 * row), ir.PTR), address(b, scores, dtype, row * _KEYS)
             _emit_scores(b, head, job, query, own_keys, count, place, ahead)
             b.call_with(job.adjust, job.adjust_environment, first_row + row, 1, key, count, place)
         following = address(b, own_keys, stored, _KEYS * job.key_stride)
-        ahead = _Fetcher(b, head, following, job.key_stride, head.key_size, pace)
+        ahead = Fetcher(b, head, following, job.key_stride, head.key_size, pace)
         with b.loop(0, row_count) as row:
             own, weights = _Partial(b, head, partials, row), address(b, scores, dtype, row * _KEYS)
             kept = _emit_weights(b, head, own, weights, count, unit)

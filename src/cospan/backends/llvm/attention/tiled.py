@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from cospan.backends.llvm.attention.job import Head, Job, emit_zero_weights, headroom, shift_for
+from cospan.backends.llvm.attention.job import Fetcher, Head, Job, emit_zero_weights, headroom, shift_for
 from cospan.backends.llvm.elementwise.exponentials import exp
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import part
@@ -18,7 +18,7 @@ from cospan.backends.llvm.runtime.memory import address, constant, load, store
 
 _KEYS = 48
 """Those of a tile: a multiple of each height, and few enough for its scores to stay in the nearest cache."""
-_STRIPS_BYTES = 160 << 10
+_STRIPS_BYTES = 288 << 10
 _PRODUCTS_WORTH_A_THREAD = 1 << 18
 _TASKS_A_THREAD = 3
 _WEIGHTLESS = {32: -110.0, 64: -750.0}
@@ -80,11 +80,17 @@ class _Strip:
 
 
 def _define_score(unit: Unit, head: Head, vectors: int) -> ir.Function:
-    """score(strip, keys, their count, scores): a line for each key, and for the padding of the last tile."""
-    b = unit.function("score", VOID, [PTR, PTR, I64, PTR])
-    start, keys, count, scores = b.args
+    """score(strip, keys, their count, scores, ...): a line for each key, and for the last tile's padding.
+
+    Then come the keys and the values to fetch, each with its stride, and how many for each register tile.
+    """
+    b = unit.function("score", VOID, [PTR, PTR, I64, PTR, PTR, I64, PTR, I64, I64])
+    start, keys, count, scores, *ahead, pace = b.args
+    fetchers = [Fetcher(b, head, *each, pace) for each in zip(ahead[::2], ahead[1::2], head[1:])]
     strip, height, step = _Strip(b, head, start), head.kernel.height, _Strip.padded(head, head.key_size)
     with b.loop(0, count, height) as key:
+        for fetcher in fetchers:
+            fetcher.advance()
         left = address(b, keys, head.kernel.dtype, key * step)
         for row, line in enumerate(
             strip.products(left, (step, 1), height, strip.queries, head.key_size, vectors)
@@ -153,6 +159,9 @@ def _begin(strip: _Strip, head: Head, queries: ir.Value, stride: Index, rows: In
         starts = [address(b, queries, dtype, b.least(row + lane, rows - 1) * stride) for lane in range(lanes)]
 
         def features(first: Index, count: Index | None) -> None:
+            for i in range(lanes // 4):  # Four turns share a line, and fetch it for all the next rows.
+                later = row + lanes + first // side % 4 * (lanes // 4) + i
+                b.prefetch(address(b, queries, dtype, later * stride + first))
             pieces = [load(b, address(b, start, dtype, first), dtype, side, count) for start in starts]
             for i, vector in enumerate(transposed(b, pieces)):
                 store(b, vector, strip.line(strip.queries, first + i, row), dtype)
@@ -170,12 +179,14 @@ def _end(strip: _Strip, head: Head, results: ir.Value, stride: Index, rows: Inde
         # Backwards, so that the last row is written after the lanes that stand in its place.
         own = [top + i for i in reversed(range(side))]
         places = [address(b, results, dtype, b.least(row, rows - 1) * stride) for row in own]
-        totals = [Lanes(b, b.splat(load(b, strip.line(strip.totals, 0, row), dtype), lanes)) for row in own]
+        totals = [Lanes(b, load(b, strip.line(strip.totals, 0, row), dtype)) for row in own]
+        shares = [Lanes(b, b.splat((total.like(1) / total).value, lanes)) for total in totals]
 
         def features(first: Index, count: Index | None) -> None:
             pieces = [load(b, strip.line(strip.sums, first + i, top), dtype, side) for i in range(lanes)]
-            for vector, place, total in zip(transposed(b, pieces)[::-1], places, totals):
-                store(b, (Lanes(b, vector) / total).value, address(b, place, dtype, first), dtype, count)
+            for vector, place, share in zip(transposed(b, pieces)[::-1], places, shares):
+                b.prefetch(address(b, place, dtype, first + 3 * side * stride))
+                store(b, (Lanes(b, vector) * share).value, address(b, place, dtype, first), dtype, count)
 
         b.vector_loop(0, head.value_size, lanes, features)
 
@@ -192,7 +203,6 @@ def _copy(
         )
         own = Lanes(b, constant(dtype, 0, lanes))
         for first, length in head.pieces(size):
-            b.prefetch(address(b, row, stored, _KEYS * stride + first), nearest=False)
             vector = load(b, address(b, row, stored, first), stored, lanes, length)
             store(b, vector, address(b, place, dtype, first), dtype)
             own = Lanes(b, vector).times_plus(0, own)
@@ -212,6 +222,8 @@ def _emit_task(b: Builder, head: Head, job: Job, first_row: Index, rows: Index) 
     with b.loop(0, kernel.height * ceil_div(b.least(job.keys, _KEYS), kernel.height) * key_bytes, 16) as at:
         b.store(ir.vector(I64, 2).zero, b.offset(key_tile, at))  # Padding must be no slow subnormals.
 
+    pace = ceil_div(kernel.height, count)
+
     def strip_of(number: Int) -> tuple[_Strip, Index, Index]:
         strip = _Strip(b, head, b.offset(strips, number * _Strip.nbytes(head)))
         return strip, *part(b, rows, kernel.lanes, count, number)
@@ -228,7 +240,7 @@ def _emit_task(b: Builder, head: Head, job: Job, first_row: Index, rows: Index) 
         _copy(b, head, own_keys, job.key_stride, some, head.key_size, key_tile)
         check = _copy(b, head, own_values, job.value_stride, some, head.value_size, value_tile)
         # A weight of zero still makes NaN of a value that is not finite, so such a tile is never skipped.
-        is_finite = b.not_(check.is_nan().any())
+        is_finite, fetched = b.not_(check.is_nan().any()), b.variable(0)
         with b.loop(0, count) as number:
             strip, row, length = strip_of(number)
             region = first_row + row, length, key, some
@@ -238,7 +250,16 @@ def _emit_task(b: Builder, head: Head, job: Job, first_row: Index, rows: Index) 
                 b.call_with(job.is_hidden, job.is_hidden_environment, *region, flag)
             with b.if_then(b.icmp("==", b.load(flag, I64), I64(0))):
                 score, mix = (_fitting(b, each, length, kernel.lanes) for each in functions)
-                b.call_with(score, strip.queries, key_tile, some, scores)
+                later = _KEYS + fetched.get()
+                fetched.set(fetched.get() + pace * (_KEYS // kernel.height))
+                ahead = (
+                    address(b, own_keys, kernel.stored, later * job.key_stride),
+                    job.key_stride,
+                    address(b, own_values, kernel.stored, later * job.value_stride),
+                    job.value_stride,
+                    b.pick(later < 2 * _KEYS, pace, 0),
+                )
+                b.call_with(score, strip.queries, key_tile, some, scores, *ahead)
                 b.call_with(job.adjust, job.adjust_environment, *region, scores)
                 b.call_with(mix, strip.queries, value_tile, some, scores, job.keys, is_finite)
     with b.loop(0, count) as number:

@@ -195,7 +195,7 @@ def _order_of(node: Node, users: Users) -> tuple[int, ...]:
 
 def _in_rows(scope: Scope, formula: Formula) -> View:
     """It is computed in the order of what it reads, which lets a product before it do that."""
-    first = next((view for view in views_of(formula.code) if view.buffer), None)
+    first = min(views_of(formula.code), key=lambda view: view.strides.count(0), default=None)
     if first is None or formula.view:
         return in_rows(scope, formula)
 

@@ -145,6 +145,13 @@ def test_a_tied_table_is_held_once_and_its_rows_keep_their_bits(format):
     assert sum(array.nbytes for array in compiled._machine._constants) < 1.2 * packed.nbytes
 
 
+def test_weights_stay_packed_under_vmap(tied):
+    _, small, packed = tied
+    compiled, ids = cs.vmap(small).compile(i64[3, 2], params=packed), np.arange(6).reshape(3, 2)
+    assert_close_after_rounding(compiled(ids), small(ids, params=packed))
+    assert max(bytes_of_temporaries(compiled)) < 3000 * 64
+
+
 def test_a_quantised_diagram_is_drawn_saved_and_loaded(tied, tmp_path):
     _, small, packed = tied
     assert "dequantize" in small.draw(None, i64[2], params=packed, depth=3).svg

@@ -8,6 +8,7 @@ import numpy as np
 from cospan.ir.op import REQUIRED, Primitive, declare
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, Use, as_tensor, need_dtype, need_rank
+from cospan.ops.rules import ALONG_ROWS
 from cospan.types.blocks import FORMATS, Factor, Run, block_format
 from cospan.types.tensors import TensorType, Type, f32, u8
 
@@ -72,6 +73,7 @@ declare(
         traits=Trait.FLAT,
         infer=_infer,
         impl=lambda format: partial(_on_arrays, format),
+        axes=ALONG_ROWS,
         decompose=unpacked,
     )
 )

@@ -1,16 +1,26 @@
 """The discrete Fourier transforms along the last axis, with no scaling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cospan.ir.op import REQUIRED, Primitive, declare
-from cospan.ir.rules import Axes, Label, Labels, Shape, Value, Work
+from cospan.ir.rules import Label, Value, Work
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, Use, as_tensor, axis_of, need_dtype
-from cospan.ops.rules import FIRST, Context, Tangents, Types, conjugate, elements, equal, transposed
+from cospan.ops.rules import (
+    ALONG_ROWS,
+    FIRST,
+    Context,
+    Tangents,
+    Types,
+    conjugate,
+    elements,
+    equal,
+    transposed,
+)
 from cospan.types.claims import Condition
 from cospan.types.dims import bounds
 from cospan.types.tensors import DType, TensorType, Type, c64, c128, f32, f64
@@ -51,10 +61,6 @@ def _pull_inverse_real(ctx: Context, d: Value) -> Tangents:
     ]
 
 
-def _rows(op: Label, operands: Sequence[Shape], result: Shape) -> list[Labels]:
-    return [[*range(len(result) - 1), None]]
-
-
 def _butterflies(op: Label, operands: Types, results: Types) -> Work:
     """5 n log n, where a length with no bound has 32 bits."""
     longest = bounds(results[0].shape[-1])[1]
@@ -76,7 +82,7 @@ def _transform(
             traits=Trait.MACHINE_DEPENDENT,
             infer=infer,
             impl=impl,
-            axes=Axes(_rows, lambda op, size: {}),
+            axes=ALONG_ROWS,
             cost=_butterflies,
             derivative=transposed(pull),
             linear=FIRST,

@@ -31,6 +31,11 @@ def _across_axis(op: Label, operands: Sequence[Shape], result: Shape) -> list[La
     return [[None if axis == op["axis"] else axis for axis in range(len(shape))] for shape in operands]
 
 
+def _across_last_axis(op: Label, operands: Sequence[Shape], result: Shape) -> list[Labels]:
+    return [[*range(len(result) - 1), None]]
+
+
+ALONG_ROWS = Axes(_across_last_axis, lambda op, size: {})
 BROADCAST = Axes(_from_last_axes, lambda op, size: {}, broadcasts=True)
 ALONG_AXIS = Axes(_across_axis, lambda op, size: {"axis": op["axis"] + 1})
 

@@ -26,6 +26,11 @@ class Dot:
         self.b, self.start = b, start
         self.sums = start if b.target.is_x86 else None
 
+    def begun(self) -> ir.Value:
+        """The running sums, even before any term."""
+        lanes = self.b.target.lanes(f32)
+        return self.sums or ir.vector(I32, lanes if self.b.target.is_x86 else 2 * lanes).zero
+
     def add(self, x: ir.Value, y: ir.Value) -> None:
         b, target, lanes = self.b, self.b.target, x.type.count // 2
         words = ir.vector(I32, lanes)
@@ -69,10 +74,10 @@ class Group(NamedTuple):
     def after(self, count: Index) -> Group:
         return self._replace(start=self.b.offset(self.start, count * self.nbytes(self.format)))
 
-    def _word(self, number: int) -> ir.Value:
+    def _word(self, number: Index) -> ir.Value:
         return self.b.offset(self.start, 4 * number)
 
-    def _splat(self, number: int, element: ir.Type) -> ir.Value:
+    def _splat(self, number: Index, element: ir.Type) -> ir.Value:
         return self.b.splat(self.b.load(self._word(number), element), self.b.target.lanes(f32))
 
     def write(self, x: Lanes) -> None:
@@ -94,7 +99,7 @@ class Group(NamedTuple):
     def dot(self) -> Dot:
         return Dot(self.b, self._splat(self.format.group // 2 + 1, I32) if self.format.zero else None)
 
-    def pair(self, number: int) -> ir.Value:
+    def pair(self, number: Index) -> ir.Value:
         words = self._splat(number, I32)
         return self.b.bitcast(words, ir.vector(I16, 2 * words.type.count))
 

@@ -52,10 +52,10 @@ class _Library:
         is_roomy = unit.target.registers > 16 and unit.target.is_x86
         self.heights = (2, 4, 8, 12) if is_roomy else (2, 4, 6) if unit.target.has("avx2") else (2, 4)
 
-    def _unpacked(self, b: Builder, start: ir.Value, group: Index, item: int, vector: Index) -> ir.Value:
+    def _unpacked(self, b: Builder, start: ir.Value, group: Index, item: Index, vector: Index) -> ir.Value:
         return b.offset(start, group * self.unpacked_bytes + 4 * (item * self.width + vector * self.lanes))
 
-    def _read_unpacked(self, b: Builder, start: ir.Value, item: int, type: ir.Type) -> list[ir.Value]:
+    def _read_unpacked(self, b: Builder, start: ir.Value, item: Index, type: ir.Type) -> list[ir.Value]:
         return [b.load(self._unpacked(b, start, 0, item, vector), type) for vector in range(2)]
 
     def _blocks(
@@ -87,14 +87,19 @@ class _Library:
                 _fetch(b, b.offset(ahead, group * pace), pace)
             first = Group(b, format, left).after(group * step)
             rows = [first.after(row) for row in range(height)]
-            dots = [[row.dot() for _ in range(2)] for row in rows]
             read = partial(self._read_unpacked, b, b.offset(unpacked, group * self.unpacked_bytes))
-            for pair in range(pairs):
+            dots = [[row.dot() for _ in range(2)] for row in rows]
+            flat = [dot for its in dots for dot in its]
+            # Written out, this loop would outgrow the processor's cache of decoded instructions.
+            with b.carrying(0, pairs, 1, [dot.begun() for dot in flat]) as (pair, running):
+                for dot, sums_so_far in zip(flat, running):
+                    dot.sums = sums_so_far
                 weights = read(pair, ir.vector(I16, 2 * lanes))
                 for row, its in zip(rows, dots):
                     x = row.pair(pair)
                     for dot, y in zip(its, weights):
                         dot.add(y, x)
+                running[:] = [dot.begun() for dot in flat]
             factors = [read(pairs + item, ir.vector(F32, lanes)) for item in range(1 + bool(format.minimum))]
             for number, (row, its) in enumerate(zip(rows, dots)):
                 for vector, dot in enumerate(its):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from cospan import CheckError, CospanError, Diagram, RecordType, TensorType, ops
+from cospan import CheckError, CospanError, Diagram, TensorType, ops
 from cospan.analysis.cost import Cost, program_cost
 from cospan.analysis.intervals.arithmetic import Interval
 from cospan.analysis.intervals.domain import as_interval, program_ranges
@@ -27,7 +27,7 @@ from cospan.passes.decompose import Supports, decompose
 from cospan.pipeline import opened
 from cospan.support.tables import Table, Tabular
 from cospan.types.results import Result
-from cospan.types.tensors import Type, leaf_types
+from cospan.types.tensors import leaf_names
 
 if TYPE_CHECKING:
     import sympy
@@ -160,7 +160,7 @@ def formulas(
     inputs = program.signature.inputs
     if len(given) != len(inputs) or len(set(given)) != len(given):
         raise CheckError(f"names= takes {len(inputs)} different names, not {names!r:.80}")
-    leaves = [leaf for name, type in zip(given, inputs) for leaf in _leaf_names(name, type)]
+    leaves = [leaf for name, type in zip(given, inputs) for leaf in leaf_names(name, type)]
     return _results(program, program_formulas(program, leaves))
 
 
@@ -172,12 +172,6 @@ def _input_names(diagram: Diagram) -> list[str]:
     if all(names) and len(set(names)) == len(names):
         return names
     return ["x"] if len(names) == 1 else [f"x_{position}" for position in range(len(names))]
-
-
-def _leaf_names(name: str, type: Type) -> list[str]:
-    if isinstance(type, RecordType):
-        return [leaf for field, part in type.fields.items() for leaf in _leaf_names(f"{name}.{field}", part)]
-    return [name] * len(leaf_types(type))
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ def is_linear(op: Op, varying: Collection[int], zeros: Collection[int]) -> bool:
     )
 
 
-def keeps_zero(op: Op) -> bool:
-    """Whether it has one operand, and gives zeros for zeros."""
-    return op.inputs == 1 and bool(addends(op))
+def gives_zeros(op: Op, gets_zeros: bool) -> bool:
+    """Whether its result is all zeros, given whether its operands are."""
+    if op.kind == "constant":
+        return not op["value"].array.any()
+    return gets_zeros and op.inputs == 1 and bool(addends(op))

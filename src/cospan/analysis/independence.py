@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cospan.analysis.axes import is_linear, keeps_zero, labels_of
+from cospan.analysis.axes import gives_zeros, is_linear, labels_of
 from cospan.ir.attributes import dims_of
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Constant, make_op
@@ -165,8 +165,7 @@ class Proof:
             return self._result(node, None)
         if "share" in roles or "total" in roles:
             return "share" if "share" in roles else "total"
-        is_zero = not node.op["value"].array.any() if kind == "constant" else keeps_zero(node.op)
-        return "zero" if is_zero and set(roles) <= {"zero"} else "same"
+        return "zero" if gives_zeros(node.op, set(roles) <= {"zero"}) else "same"
 
     def _result(self, node: Node, run: Size | None) -> Rows:
         axis, *others = self._row_axes(node.types[0])

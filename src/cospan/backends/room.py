@@ -47,18 +47,16 @@ def _limited(program: Program) -> Program:
     if not any(map(_is_unlimited, nodes_of(program))):
         return program
     builder = Builder(folds=False)
-    values: dict[int, Value] = {wire: builder.input(program.types[wire]) for wire in program.inputs}
-    for node in program.steps:
-        builder.stand_for(node)
-        op, args = node.op, [values[wire] for wire in node.inputs]
+
+    def write(node: Node, args: list[Value]) -> list[Value]:
+        op = node.op
         if _is_unlimited(node):
             fits = args[0].apply("less_equal", builder.size(ROOM))
             args[0] = guard(args[0], fits, f"the size {op['symbol']} is too large", OutOfRoom.__name__)
             op = op.replace(limit=ROOM)
-        values.update(
-            zip(node.outputs, builder.append(op, args, node.types, tuple(map(_limited, node.bodies))))
-        )
-    return builder.finish([values[wire] for wire in program.outputs], program.signature)
+        return builder.append(op, args, node.types, tuple(map(_limited, node.bodies)))
+
+    return builder.finish(builder.inline(program, builder.inputs_of(program), write), program.signature)
 
 
 class Growing(Compiled):

@@ -15,7 +15,7 @@ from cospan.check.lower import assemble
 from cospan.ir.program import Signature
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.patterns import Bindings, symbols_of
-from cospan.types.tensors import DType, RecordType, TensorType, Type, leaf_types
+from cospan.types.tensors import DType, TensorType, Type, leaf_types, named_parts
 
 Tensor = Any
 """An array of whichever library the back end computes with."""
@@ -189,18 +189,12 @@ def _checked_feedback(signature: Signature, state: object) -> dict[int, int]:
         taken, given = signature.inputs[pair[0]], signature.outputs[pair[1]]
         if taken != given:
             raise CheckError(f"state feeds output {pair[1]}, {given}, to input {pair[0]}, which is {taken}")
-        if not _holds_only_tensors(taken):
+        if not all(isinstance(part, TensorType) for _, part in named_parts(taken)):
             raise CheckError(f"state holds tensors and records of them, but input {pair[0]} is {taken}")
         if pair[1] in feedback.values():
             raise CheckError(f"state feeds output {pair[1]} to two inputs: return it twice")
         feedback[pair[0]] = pair[1]
     return dict(sorted(feedback.items()))
-
-
-def _holds_only_tensors(type: Type) -> bool:
-    if isinstance(type, RecordType):
-        return all(map(_holds_only_tensors, type.fields.values()))
-    return isinstance(type, TensorType)
 
 
 def _leaf_ranges(types: Sequence[Type]) -> list[range]:

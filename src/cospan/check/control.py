@@ -29,6 +29,7 @@ from cospan.types.tensors import (
     bool_,
     f64,
     i64,
+    map_parts,
     plain,
 )
 
@@ -45,9 +46,7 @@ _BOOL = TensorType(bool_, ())
 
 
 def _each_tensor(type: Type, change: Callable[[TensorType], Type], port: int = 0) -> Type:
-    if isinstance(type, RecordType):
-        return RecordType({name: _each_tensor(part, change, port) for name, part in type.fields.items()})
-    return type if type is UNKNOWN else change(as_tensor(type, port))
+    return map_parts(lambda part: part if part is UNKNOWN else change(as_tensor(part, port)), type)
 
 
 def _agreed(use: Use, first: Type, second: Type, cause: str) -> Type:
@@ -311,7 +310,7 @@ def _with_symbol(graph: Graph[Op], name: str, symbol: Dim) -> Graph[Op]:
 def _outside(type: Type, name: str) -> Type:
     """The type of a result, where the dim of this name has no meaning."""
     if isinstance(type, RecordType):
-        return RecordType({field: _outside(part, name) for field, part in type.fields.items()})
+        return map_parts(lambda part: _outside(part, name), type)
     if isinstance(type, WeakType):
         return WeakType(type.dtype)
     if isinstance(type, ScalarType):

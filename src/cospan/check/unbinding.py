@@ -38,26 +38,27 @@ def can_open(body: Program, name: str) -> bool:
 
 def opened(builder: Builder, body: Program, args: Sequence[Value], name: str, value: Value) -> list[Value]:
     """Writes the body's nodes, with `value` in place of the dim."""
-    values, place = dict(zip(body.inputs, args, strict=True)), (builder.origin, builder.path)
-    for node in body.steps:
-        builder.origin, builder.path = node.origin, (*place[1], *node.path)
-        operands, op, bodies = [values[wire] for wire in node.inputs], node.op, node.bodies
+    place = builder.origin, builder.path
+
+    def write(node: Node, operands: list[Value]) -> list[Value]:
+        builder.path, op, bodies = (*place[1], *node.path), node.op, node.bodies
         if _uses(node, name):
             at = number(op["value" if op.kind == "size" else "start"], name, value)
-            values[node.outputs[0]] = at if op.kind == "size" else _slice(node, operands[0], at)
-            continue
+            return [at if op.kind == "size" else _slice(node, operands[0], at)]
         if any(_uses(inner, name) for each in bodies for inner in nodes_of(each)):
             operands.append(value)
             bodies = tuple(_taking(each, name) for each in bodies)
-        values.update(zip(node.outputs, builder.append(op, operands, node.types, bodies)))
+        return builder.append(op, operands, node.types, bodies)
+
+    results = builder.inline(body, args, write)
     builder.origin, builder.path = place
-    return [values[wire] for wire in body.outputs]
+    return results
 
 
 def _taking(body: Program, name: str) -> Program:
     """The body with the dim as one more input."""
     builder = Builder(folds=False)
-    args = [builder.input(body.types[wire]) for wire in body.inputs]
+    args = builder.inputs_of(body)
     results = opened(builder, body, args, name, builder.input(i64[()]))
     program = builder.finish(results, keeps=lambda dead: True)
     conditions = [each for each in body.signature.conditions if name not in map(str, each.symbols)]
@@ -103,16 +104,12 @@ def unrolled(program: Program) -> Program:
     if not any(map(_binds, program.steps)):
         return program
     builder = Builder(MAX_UNROLLED)
-    results = _written_out(builder, program, [builder.input(program.types[wire]) for wire in program.inputs])
+    results = _written_out(builder, program, builder.inputs_of(program))
     return replace(builder.finish(results, program.signature), unlowered=program.unlowered)
 
 
 def _written_out(builder: Builder, program: Program, args: Sequence[Value]) -> list[Value]:
-    values = dict(zip(program.inputs, args, strict=True))
-    for node in program.steps:
-        builder.stand_for(node)
-        values.update(zip(node.outputs, _rounds(builder, node, [values[wire] for wire in node.inputs])))
-    return [values[wire] for wire in program.outputs]
+    return builder.inline(program, args, partial(_rounds, builder))
 
 
 def _rounds(builder: Builder, node: Node, args: list[Value]) -> list[Value]:
@@ -146,6 +143,6 @@ def _rounds(builder: Builder, node: Node, args: list[Value]) -> list[Value]:
 
 def _given(body: Program, args: Sequence[Value]) -> Program:
     builder = Builder(MAX_UNROLLED)
-    inputs = [builder.input(body.types[wire]) for wire in body.inputs]
+    inputs = builder.inputs_of(body)
     known = [own if x.known is None or x.shape else builder.constant(x.known) for own, x in zip(inputs, args)]
     return builder.finish(_written_out(builder, body, known), body.signature)

@@ -17,7 +17,7 @@ from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph, Step
 from cospan.ir.op import Macro, Op, Primitive, distinct_ops
 from cospan.ir.structure import BODIES, is_scope, joined_path
-from cospan.passes.derivatives.halves import FORWARD_BOXES
+from cospan.passes.derivatives.halves import GradientGraph
 from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import UNKNOWN, TensorType, Type, i64, u64
@@ -173,7 +173,10 @@ class _Flattener:
         graph = checked.graph
         wires = self.gluing.fresh(graph.wire_count)
         self.is_ordered &= graph.is_ordered
-        was_backward, turn = self.is_backward, graph.memo.get(FORWARD_BOXES, len(graph.boxes))
+        was_backward, turn = (
+            self.is_backward,
+            graph.forward_boxes if isinstance(graph, GradientGraph) else len(graph.boxes),
+        )
         self.misfits.update({wires[own]: type for own, type in checked.misfits.items()})
         for own, type in enumerate(checked.types):
             self.facts.append((wires[own], type, wire_key(path, own), graph.wire_names.get(own, "")))

@@ -6,11 +6,11 @@ from dataclasses import replace
 from cospan.check.checked import Checked, Failure
 from cospan.check.lower import Tensors
 from cospan.dialects.ragged.analysis import Conflict, follow_rows
-from cospan.dialects.ragged.boundary import is_ragged_type
 from cospan.draw.flattening import MOST_CHECKED
 from cospan.ir.program import Node, Program, nodes_of
 from cospan.pipeline import opened
 from cospan.support.errors import CheckError
+from cospan.types.patterns import is_ragged_type
 
 _Where = tuple[int, ...]
 """The indices of the boxes that lead to a box or a graph."""

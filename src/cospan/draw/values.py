@@ -12,7 +12,7 @@ from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.arguments import Entry
 from cospan.check.checked import Checked
 from cospan.check.lower import Tensors
-from cospan.dialects.ragged.boundary import Boundary, is_ragged_type, pack
+from cospan.dialects.ragged.boundary import Boundary, pack
 from cospan.draw.explorer import Values
 from cospan.draw.flattening import path_key, wire_key
 from cospan.draw.sheet import Sheet
@@ -21,6 +21,7 @@ from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program
 from cospan.pipeline import opened
 from cospan.support.progress import progress_bar
+from cospan.types.patterns import is_ragged_type
 
 _MOST_WIRES = 10_000
 """The page holds the values of this many wires, outermost first."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
 
-from cospan.graph.hypergraph import Graph
+from cospan.graph.hypergraph import Graph, renumbered
 from cospan.graph.step import Step
 from cospan.ir.dce import needed
 from cospan.ir.op import Op
@@ -56,16 +56,7 @@ class GraphBuilder:
         if self.updates:
             self._refuse_lost_updates(results)
         kept = needed(self.steps, results, lambda dead: dead.label.kind not in _DROPPED_IF_UNUSED)
-        order = [*inputs] + [wire for step in kept for wire in step.outputs]
-        number = dict(zip(order, range(len(order))))
-        move = number.__getitem__
-        boxes = [
-            Step(op, tuple(map(move, reads)), tuple(map(move, writes)), at) for op, reads, writes, at in kept
-        ]
-        names = {number[wire]: name for wire, name in self.names.items() if wire in number}
-        return Graph(
-            len(order), boxes, tuple(range(len(inputs))), tuple(map(move, results)), None, names, True
-        )
+        return renumbered(kept, inputs, results, self.names)
 
     def _refuse_lost_updates(self, results: Sequence[int]) -> None:
         steps = needed([step for step in self.steps if step.label.kind not in _ABOUT_TYPES], results)

@@ -176,3 +176,15 @@ def _unpack(
 ) -> Graph[L]:
     labels, sources, targets, origins = boxes
     return Graph(wire_count, list(map(Step, labels, sources.rows(), targets.rows(), origins)), *rest)
+
+
+def renumbered(
+    steps: Sequence[Step[L]], inputs: Sequence[int], outputs: Iterable[int], names: Mapping[int, str]
+) -> Graph[L]:
+    """The function of these steps, which are in SSA order, with no gaps in the numbers of its wires."""
+    wires = [*inputs, *[wire for step in steps for wire in step.outputs]]
+    number = dict(zip(wires, range(len(wires))))
+    move = number.__getitem__
+    boxes = [Step(op, tuple(map(move, ins)), tuple(map(move, outs)), at) for op, ins, outs, at in steps]
+    kept = {number[wire]: name for wire, name in names.items() if wire in number}
+    return Graph(len(wires), boxes, tuple(map(move, inputs)), tuple(map(move, outputs)), None, kept, True)

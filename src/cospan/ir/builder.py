@@ -188,6 +188,9 @@ class Value:
         return self.apply("invert")
 
 
+Write = Callable[[Node, list[Value]], Sequence[Value]]
+
+
 class Builder:
     """A program under construction, of at most `limit` nodes. `folds` allows constant folding."""
 
@@ -201,6 +204,7 @@ class Builder:
         """With `origin`: the user's box that new nodes come from."""
         self.is_exact = False
         self._written: dict[Hashable, Value] = {}
+        self._nodes: dict[Hashable, list[Value]] = {}
 
     @contextmanager
     def exactly(self) -> Iterator[None]:
@@ -239,12 +243,32 @@ class Builder:
 
     def emit(self, op: Op, inputs: Sequence[Value], type: TensorType | None = None) -> Value:
         """A pure node with one result, whose type is inferred unless it is given. Equal nodes are shared."""
-        key = identity(op, inputs)
+        key = identity(op, [value.wire for value in inputs])
         value = self._written.get(key)
         if value is None:
             type = type or infer(op, *[value.type for value in inputs])
             value = self._written[key] = self.create(op, inputs, type)
         return value
+
+    def share(
+        self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType], bodies: tuple[Program, ...] = ()
+    ) -> list[Value]:
+        """As `append`, unless an equal node has come this way."""
+        known = self._nodes.get(key := (identity(op, [value.wire for value in inputs]), bodies))
+        if known is None or any(old.type != new for old, new in zip(known, types)):
+            known = self._nodes[key] = self.append(op, inputs, types, bodies)
+        return known
+
+    def inline(self, program: Program, args: Sequence[Value], write: Write) -> list[Value]:
+        """A program's results on these arguments, where `write` gives those of each of its nodes."""
+        values = dict(zip(program.inputs, args, strict=True))
+        for node in program.steps:
+            self.stand_for(node)
+            values.update(zip(node.outputs, write(node, [values[wire] for wire in node.inputs])))
+        return [values[wire] for wire in program.outputs]
+
+    def inputs_of(self, program: Program) -> list[Value]:
+        return [self.input(program.types[wire]) for wire in program.inputs]
 
     def create(self, op: Op, inputs: Sequence[Value], type: TensorType) -> Value:
         """What `emit` makes of a node that is new: a constant, if every machine would compute the same."""
@@ -289,13 +313,19 @@ class Builder:
         inputs, results = tuple(self.inputs), tuple([value.wire for value in outputs])
         takes, gives = (tuple([self.types[wire] for wire in side]) for side in (inputs, results))
         self._written.clear()  # Values refer to their builder, and a cycle would keep large constants alive.
+        self._nodes.clear()
         steps = needed(self.steps, results, keeps)
         return verified(Program(steps, inputs, results, self.types, signature or Signature(takes, gives)))
 
 
-def identity(op: Op, inputs: Sequence[Value]) -> Hashable:
-    """What equal nodes have in common, for CSE."""
-    wires = [value.wire for value in inputs]
+def untransposed(x: Value, axes: Sequence[int]) -> Value | None:
+    """What `x` is a transpose of, if taking its axes in this order gives that back."""
+    is_undone = x.kind == "transpose" and [x.op["axes"][axis] for axis in axes] == sorted(axes)
+    return x.operands[0] if is_undone else None
+
+
+def identity(op: Op, wires: list[int]) -> Hashable:
+    """What equal boxes have in common, for CSE. It may reorder the list of their inputs."""
     if op.traits & Trait.COMMUTATIVE:
         wires.sort()
     elif op.kind == "constant" and op["value"].array.size > SMALL:

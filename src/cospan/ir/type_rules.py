@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from cospan.ir.evaluate import RuleTable
 from cospan.ir.op import Op, Primitive, declare
 from cospan.support.errors import CheckError, Origin, Undecidable, place, quote
 from cospan.types.claims import Condition, decide_equal, equal_under
@@ -25,6 +26,9 @@ from cospan.types.tensors import (
 )
 
 R = TypeVar("R", bound=Callable[..., Any])
+
+SHAPE_RULES = RuleTable[Any]()
+"""The cases that a primitive's rule leaves to a dialect. Importing `cospan.dialects` fills it."""
 
 
 def _show_as_public(error: type[CheckError]) -> None:

@@ -10,6 +10,7 @@ from cospan.ir.op import REQUIRED, Primitive, declare
 from cospan.ir.rules import Axes, Label, Labels, Piece, Scattered, Shape, Value, Work
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import (
+    SHAPE_RULES,
     BoundsMismatch,
     EmptyReshape,
     Mismatch,
@@ -38,7 +39,7 @@ from cospan.ops.rules import (
 )
 from cospan.types.claims import Condition, decide_equal
 from cospan.types.dims import Dim, Size, exact_quotient, is_ragged, joined, minimum, product, same
-from cospan.types.ragged_shapes import has_ragged, ragged_reshape
+from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import MAX_RANK, NatType, ShapeVar, TensorType, Type, has_rank, i64
 
 
@@ -62,7 +63,7 @@ def _reshape(use: Use, operand: Type) -> Type:
     if sum(same(size, -1) for size in target) > 1:
         raise Mismatch("can have only one -1 in its shape", None)
     if has_ragged(old) or has_ragged(target):
-        target, have, need = ragged_reshape(old, target)
+        target, have, need = SHAPE_RULES["ragged reshape"](old, target)
     else:
         have = product(old)
         target = tuple(_missing(use, have, target) if same(size, -1) else size for size in target)

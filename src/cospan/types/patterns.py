@@ -21,6 +21,8 @@ from cospan.types.tensors import (
     TensorType,
     Type,
     has_rank,
+    map_parts,
+    map_sizes,
 )
 
 
@@ -54,9 +56,7 @@ class Bindings:
             return ShapeType(self.shape(type.shape), type.placement)
         if isinstance(type, DtypeType):
             return DtypeType(self.dtypes.get(type.dtype, type.dtype))
-        if isinstance(type, RecordType):
-            return RecordType({name: self.apply(part) for name, part in type.fields.items()})
-        return type
+        return map_parts(self.apply, type) if isinstance(type, RecordType) else type
 
 
 def parts(type: Type) -> Iterator[Any]:
@@ -77,11 +77,11 @@ def parts(type: Type) -> Iterator[Any]:
 
 def with_zero_as(symbol: Dim, type: Type) -> Type:
     """The type with a symbol for each axis of length 0."""
-    if isinstance(type, RecordType):
-        return RecordType({name: with_zero_as(symbol, part) for name, part in type.fields.items()})
-    if isinstance(type, TensorType):
-        return type.with_shape(symbol if dims.same(size, 0) else size for size in type.shape)
-    return type
+    return map_sizes(lambda size: symbol if dims.same(size, 0) else size, type)
+
+
+def is_ragged_type(type: Type) -> bool:
+    return any(map(dims.is_ragged, parts(type)))
 
 
 def symbols_of(types: Iterable[Type]) -> dict[str, Dim]:

@@ -367,7 +367,7 @@ def plain(type: Type) -> Type:
     if isinstance(type, WeakType):
         return TensorType(type.dtype, ())
     if isinstance(type, RecordType):
-        return RecordType({name: plain(part) for name, part in type.fields.items()})
+        return map_parts(plain, type)
     return ScalarType() if isinstance(type, ScalarType) and type.ratio else type
 
 
@@ -513,3 +513,27 @@ def leaf_types(type: Type) -> list[TensorType]:
     if isinstance(type, RecordType):
         return [leaf for field in type.fields.values() for leaf in leaf_types(field)]
     return [TensorType(f64, ())] if isinstance(type, ScalarType) and type.value is None else []
+
+
+def map_parts(change: Callable[[Type], Type], type: Type) -> Type:
+    """The changed type, or for a record, that with each field changed at any depth."""
+    if isinstance(type, RecordType):
+        return RecordType({name: map_parts(change, part) for name, part in type.fields.items()})
+    return change(type)
+
+
+def map_sizes(change: Callable[[Size], Size], type: Type) -> Type:
+    """The type with each axis of its tensors changed."""
+    return map_parts(lambda x: x.with_shape(map(change, x.shape)) if isinstance(x, TensorType) else x, type)
+
+
+def named_parts(type: Type, name: str = "") -> list[tuple[str, Type]]:
+    """The type itself, or for a record, each field at any depth with its dotted path."""
+    if not isinstance(type, RecordType):
+        return [(name, type)]
+    return [each for field, part in type.fields.items() for each in named_parts(part, f"{name}.{field}")]
+
+
+def leaf_names(name: str, type: Type) -> list[str]:
+    """A name for each of `leaf_types`."""
+    return [path for path, part in named_parts(type, name) if leaf_types(part)]

@@ -3,10 +3,11 @@ import pickle
 import numpy as np
 import pytest
 
+from cospan.dialects.ragged.type_rules import ragged_reshape
 from cospan.dialects.ragged.values import Ragged
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, RaggedDim, total
-from cospan.types.ragged_shapes import element_count, ragged_reshape, strides
+from cospan.types.ragged_shapes import element_count, strides
 
 b, d, j0 = Dim("b"), Dim("d"), RaggedDim("j0")
 

@@ -88,9 +88,7 @@ def _typeset(name: str) -> str:
 
 
 def _literal(value: Any) -> Expr:
-    if value.dtype.kind == "b":
-        return sympy.Integer(int(value))
-    if value.dtype.kind in "iu" or (float(value).is_integer() and abs(float(value)) < 2**53):
+    if value.dtype.kind in "biu" or (float(value).is_integer() and abs(float(value)) < 2**53):
         return sympy.Integer(int(value))
     # The shortest decimal that names the value in its own dtype, so that f32's 0.1 reads as 0.1.
     return sympy.Float(str(value)) if np.isfinite(value) else sympy.sympify(float(value))

@@ -107,7 +107,6 @@ def times(a: End, b: End) -> End:
 
 
 @cache
-@cache
 def float_limits(dtype: DType) -> tuple[int, Fraction, Fraction]:
     """The bits of precision, the least positive value and the greatest finite one."""
     info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]

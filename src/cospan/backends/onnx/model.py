@@ -1,6 +1,6 @@
 """The whole model: its named inputs and outputs, its weights and its opset."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,17 @@ from cospan.ir.program import Program, refuse_complex
 from cospan.ir.structure import is_scope
 from cospan.library.basics import Shape
 from cospan.support.errors import CospanError
-from cospan.types.tensors import DType, NatType, RecordType, ShapeType, TensorType, Type, f64, i64, leaf_types
+from cospan.types.tensors import (
+    DType,
+    NatType,
+    ShapeType,
+    TensorType,
+    Type,
+    f64,
+    i64,
+    leaf_types,
+    named_parts,
+)
 
 
 def backend_for(graph: Graph[Op], name: str | None) -> Backend[ModelProto]:
@@ -86,19 +96,11 @@ def _ports(graph: Graph[Op], side: str, types: Sequence[Type]) -> list[tuple[str
         graph.wire_names.get(wire, side if len(wires) == 1 else f"{side}_{port}")
         for port, wire in enumerate(wires)
     ]
-    return [port for pair in zip(names, types) for port in _fields(*pair)]
+    return [port for pair in zip(types, names) for port in named_parts(*pair)]
 
 
 def _is_whole(graph: Graph[Op]) -> bool:
     return (graph.boxes[0].inputs, graph.boxes[0].outputs) == (graph.inputs, graph.outputs)
-
-
-def _fields(name: str, type: Type) -> Iterator[tuple[str, Type]]:
-    if isinstance(type, RecordType):
-        for field, part in type.fields.items():
-            yield from _fields(f"{name}.{field}", part)
-    else:
-        yield name, type
 
 
 def _tensor(type: Type) -> tuple[DType, Shape]:

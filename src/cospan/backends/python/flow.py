@@ -1,15 +1,16 @@
-"""The steps of one generated function: small definitions opened, equal steps shared, dead ones dropped."""
+"""The steps of one generated function, with its small definitions opened."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
 from cospan.backends.python.rules import is_view
-from cospan.ir.dce import live_steps, needed
+from cospan.ir import builder as ir
+from cospan.ir.dce import live_steps
 from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
@@ -33,7 +34,7 @@ class Value:
     """What the user called it."""
     hint: str | None = None
     """What to call it if it needs a name."""
-    step: Step | None = None
+    is_computed: bool = False
     uses: int = 0
     is_new: bool = False
     """Whether it shares no memory with an argument or a constant."""
@@ -41,48 +42,50 @@ class Value:
 
 class Step(NamedTuple):
     node: Node
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
+    inputs: list[Value]
+    outputs: list[Value]
 
 
-class Flow:
-    def __init__(self, load: Callable[[str, TensorType], Value]) -> None:
-        self._load = load
-        self._steps: dict[Hashable, Step] = {}
+def flow(
+    program: Program, inputs: Sequence[Value], load: Callable[[str, TensorType], Value]
+) -> tuple[list[Step], list[Value]]:
+    """The steps and the outputs, with the uses of each value counted."""
+    opener = _Opener()
+    flat = opener.finish(opener.opened(program, opener.inputs_of(program)))
+    values, steps = dict(zip(flat.inputs, inputs)), []
+    for node in flat.steps:
+        if node.op.kind == "load":
+            values[node.outputs[0]] = load(node.op["path"], node.types[0])
+            continue
+        values.update((wire, Value(type, is_computed=True)) for wire, type in zip(node.outputs, node.types))
+        steps.append(Step(node, [values[w] for w in node.inputs], [values[w] for w in node.outputs]))
+    for wire in opener.names.keys() & values.keys():
+        values[wire].name = opener.names[wire]
+    outputs = [values[wire] for wire in flat.outputs]
+    for value in chain(outputs, *(step.inputs for step in steps)):
+        value.uses += 1
+    return steps, outputs
 
-    def run(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
+
+class _Opener(ir.Builder):
+    def __init__(self) -> None:
+        super().__init__(folds=False)
+        self.names: dict[int, str] = {}
+
+    def opened(self, program: Program, args: Sequence[ir.Value]) -> list[ir.Value]:
         values: list[Any] = [None] * program.wire_count
-        outputs = evaluate(program, self, inputs, values)
-        for wire, name in program.names.items():
-            if values[wire] is not None:  # A named wire may be dead.
-                values[wire].name = name
+        outputs = evaluate(program, self, args, values)
+        self.names |= {values[w].wire: name for w, name in program.names.items() if values[w] is not None}
         return outputs
 
-    def apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-        if node.op.kind == "load":
-            return [self._load(node.op["path"], node.types[0])]
-        if node.bodies and not node.op.has(Trait.CONTROL) and _is_opened(node):
-            return self.run(node.bodies[0], args)
-        if node.op.kind == "transpose" and (first := args[0].step) and _undoes(node, first.node):
-            return first.inputs
-        key = node.bodies, None if node.op.kind == "call" else node.op, *args
-        if key not in self._steps:
-            self._steps[key] = step = Step(node, tuple(args), tuple(map(Value, node.types)))
-            for value in step.outputs:
-                value.step = step
-        return self._steps[key].outputs
-
-    def live(self, outputs: Sequence[Value]) -> list[Step]:
-        """The steps that the outputs need. It counts the uses of each value."""
-        steps = needed(list(self._steps.values()), outputs)
-        for value in chain(outputs, *(step.inputs for step in steps)):
-            value.uses += 1
-        return steps
-
-
-def _undoes(transpose: Node, first: Node) -> bool:
-    axes = transpose.op["axes"]
-    return first.op.kind == "transpose" and [first.op["axes"][axis] for axis in axes] == sorted(axes)
+    def apply(self, node: Node, args: Sequence[ir.Value]) -> Sequence[ir.Value]:
+        op = node.op
+        if node.bodies and not op.has(Trait.CONTROL) and _is_opened(node):
+            return self.opened(node.bodies[0], args)
+        if op.kind == "transpose" and (source := ir.untransposed(args[0], op["axes"])):
+            return [source]
+        self.stand_for(node)
+        return (self.append if op.kind == "load" else self.share)(op, args, node.types, node.bodies)
 
 
 def _is_opened(node: Node) -> bool:

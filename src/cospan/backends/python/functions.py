@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cospan.backends.python import literals, syntax
-from cospan.backends.python.flow import Flow, Step, Value
+from cospan.backends.python.flow import Step, Value, flow
 from cospan.backends.python.rules import RULES, Operand, RuleContext, has_own_form, is_view, written
 from cospan.backends.python.syntax import Names, assign, call, item, name, numpy, one_or_tuple
 from cospan.backends.python.variables import Variables
@@ -140,11 +140,10 @@ class Writer:
         self, program: Program, inputs: Sequence[Value], hints: Sequence[str | None] = ()
     ) -> list[Value]:
         """Gives the outputs, for which `hints` has names."""
-        flow = Flow(self.param)
-        outputs = flow.run(program, inputs)
+        steps, outputs = flow(program, inputs, self.param)
         for value, hint in zip(outputs, hints):
             value.hint = hint
-        for step in flow.live(outputs):
+        for step in steps:
             kind = step.node.op.kind
             if kind in _WRITERS:
                 _WRITERS[kind](self, step)
@@ -293,7 +292,7 @@ def _hints(step: Step) -> list[str | None]:
     types = step.node.bodies[0].written.inputs
     if len(known) >= len(types):
         return [title for title, type in zip(known, types) if leaf_types(type)]
-    return [value.hint if value.step is None else None for value in step.inputs]
+    return [None if value.is_computed else value.hint for value in step.inputs]
 
 
 def _shared_prefix(paths: Sequence[str], values: Sequence[Value]) -> str | None:

@@ -1,6 +1,6 @@
 """Turns a program over ragged tensors into one over packed, dense ones."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,20 +9,14 @@ from cospan.analysis.axes import axes_of
 from cospan.backends.backend import Backend
 from cospan.dialects.dialect import Dialect, Lower, Source
 from cospan.ir.program import Node, Program
-from cospan.types.dims import is_ragged
-from cospan.types.patterns import parts
-from cospan.types.tensors import Type
-
-
-def _has_ragged(types: Iterable[Type]) -> bool:
-    return any(is_ragged(part) for type in types for part in parts(type))
+from cospan.types.patterns import is_ragged_type
 
 
 class _Ragged(Dialect):
     name = "ragged"
 
     def applies(self, source: Source) -> bool:
-        return _has_ragged(source.checked.inputs)
+        return any(map(is_ragged_type, source.checked.inputs))
 
     def lower(self, source: Source, lower: Lower) -> Program:
         from cospan.dialects.ragged.calling import with_named_batch
@@ -45,7 +39,7 @@ class _Ragged(Dialect):
         return source
 
     def enter(self, source: Source, args: Sequence[Any]) -> tuple[Source, Sequence[Any]]:
-        if not _has_ragged(source.types):
+        if not any(map(is_ragged_type, source.types)):
             return source, args
         from cospan.dialects.ragged.calling import at_any_lengths
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from cospan.analysis.axes import is_linear, keeps_zero, labels_of
+from cospan.analysis.axes import gives_zeros, is_linear, labels_of
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program
 from cospan.ir.rules import Labels
@@ -75,13 +75,11 @@ class Analysis:
         return self.program.types[wire].shape
 
     def run(self) -> "Analysis":
-        pass
-
         self.learned.update(wire for wire in self.program.inputs if self._is_float(wire))
         for node in live_steps(self.program):
             if node.op.kind == "load" or not self.learned.isdisjoint(node.inputs):
                 self.learned.update(filter(self._is_float, node.outputs))
-            if self._is_zero(node):
+            if gives_zeros(node.op, self.zeros.issuperset(node.inputs)):
                 self.zeros.update(node.outputs)
             step = _control_step(self, node) if node.op.has(Trait.CONTROL) else self._primitive(node)
             for wire, rows in zip(node.outputs, step.results):
@@ -98,11 +96,6 @@ class Analysis:
 
     def _is_float(self, wire: int) -> bool:
         return self.program.types[wire].dtype.is_float
-
-    def _is_zero(self, node: Node) -> bool:
-        if node.op.kind == "constant":
-            return bool(node.op["value"].array.size <= 1 and not node.op["value"].array.any())
-        return keeps_zero(node.op) and node.inputs[0] in self.zeros
 
     def _note(self, node: Node, wire: int, rows: Rows) -> None:
         if self.one_row or has_ragged(self.shape(wire)):

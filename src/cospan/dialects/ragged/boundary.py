@@ -27,13 +27,19 @@ from cospan.types.dims import (
     symbols,
     totalled,
 )
-from cospan.types.patterns import Clash, match, parts, symbols_of
+from cospan.types.patterns import Clash, is_ragged_type, match, symbols_of
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import NatType, RecordType, ShapeType, TensorType, Type, as_dtype, i64
-
-
-def is_ragged_type(type_: Type) -> bool:
-    return any(map(is_ragged, parts(type_)))
+from cospan.types.tensors import (
+    NatType,
+    RecordType,
+    ShapeType,
+    TensorType,
+    Type,
+    as_dtype,
+    i64,
+    map_parts,
+    map_sizes,
+)
 
 
 @dataclass(frozen=True)
@@ -85,9 +91,7 @@ def _is_about_rows(condition: Condition) -> bool:
 
 
 def _each_leaf(type_: Type, change: Callable[[Any], Type]) -> Type:
-    if isinstance(type_, RecordType):
-        return RecordType({name: _each_leaf(part, change) for name, part in type_.fields.items()})
-    return change(type_) if is_ragged_type(type_) else type_
+    return map_parts(lambda part: change(part) if is_ragged_type(part) else part, type_)
 
 
 def _batch_of(type_: Type, batches: Mapping[str, Size]) -> Size:
@@ -99,10 +103,6 @@ def _packed_type(type_: Type, batches: Mapping[str, Size]) -> Type:
         return NatType(0)  # A ragged Nat or Shape has no tensor, and its value is known on entry.
     batch = _batch_of(type_, batches)
     return packed_type(type_, Rows(batch, None if same(batch, 1) else 0))
-
-
-def _outline(type_: TensorType) -> Type:
-    return type_.with_shape(0 if is_ragged(size) else size for size in type_.shape)
 
 
 def _outline_of(value: Any) -> Type:
@@ -143,7 +143,7 @@ class Boundary:
         self.packed, signature, state = packed, packed.signature, state or {}
         self.gives = [type_ for port, type_ in enumerate(signature.outputs) if port not in state.values()]
         self.declared = tuple(type_ for port, type_ in enumerate(signature.inputs) if port not in state)
-        self.outlines = tuple(_each_leaf(type_, _outline) for type_ in self.declared)
+        self.outlines = tuple(map_sizes(lambda s: 0 if is_ragged(s) else s, type_) for type_ in self.declared)
         self.symbols = list(symbols_of(self.declared).values())
         self.conditions = list(filter(_is_about_rows, signature.conditions))
         for symbol in filter(is_ragged, self.symbols):

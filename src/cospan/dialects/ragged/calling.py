@@ -13,7 +13,7 @@ from cospan.check.check import check
 from cospan.check.checked import Checked
 from cospan.check.lower import lower
 from cospan.dialects.ragged.analysis import Conflict, analyse, follow_rows
-from cospan.dialects.ragged.boundary import Boundary, is_ragged_type, pack
+from cospan.dialects.ragged.boundary import Boundary, pack
 from cospan.dialects.ragged.values import for_any_lengths
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
@@ -22,7 +22,7 @@ from cospan.passes.decompose import decompose
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, TraceError
 from cospan.types.dims import Dim, Size, same
-from cospan.types.patterns import is_generic, symbols_of, with_zero_as
+from cospan.types.patterns import is_generic, is_ragged_type, symbols_of, with_zero_as
 from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
 

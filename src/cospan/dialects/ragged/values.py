@@ -12,10 +12,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from cospan.support.errors import CheckError
-from cospan.types.dims import Dim, RaggedDim, Size, is_ragged
-from cospan.types.patterns import parts
+from cospan.types.dims import Dim, RaggedDim, Size
+from cospan.types.patterns import is_ragged_type
 from cospan.types.ragged_shapes import strides
-from cospan.types.tensors import RecordType, TensorType, Type, as_type
+from cospan.types.tensors import Type, as_type, map_sizes
 
 Lengths: TypeAlias = NDArray[np.int64]
 RowShape: TypeAlias = tuple[int | Lengths, ...]
@@ -332,21 +332,16 @@ def _integers(data: ArrayLike, what: str) -> Lengths:
 
 def for_any_lengths(type_: Type, names: dict[Dim, Dim]) -> Type:
     """An argument's type with its ragged dims named j0, j1, ... and unbounded. Equal lengths share a name."""
-    if isinstance(type_, RecordType):
-        return RecordType({name: for_any_lengths(part, names) for name, part in type_.fields.items()})
-    if not isinstance(type_, TensorType):
-        return type_
-    return type_.with_shape(
-        names.setdefault(size, RaggedDim(f"j{len(names)}"))
-        if isinstance(size, Dim) and is_ragged(size)
-        else size
-        for size in type_.shape
-    )
+
+    def renamed(size: Size) -> Size:
+        return names.setdefault(size, RaggedDim(f"j{len(names)}")) if isinstance(size, RaggedDim) else size
+
+    return map_sizes(renamed, type_)
 
 
 def of_examples(given: Sequence[Any]) -> Sequence[Any]:
     """A Ragged that stands for a type stands for rows of any lengths, unless other types are ragged."""
-    if any(is_ragged(part) for each in given if isinstance(each, Type) for part in parts(each)):
+    if any(is_ragged_type(each) for each in given if isinstance(each, Type)):
         return given
     names: dict[Dim, Dim] = {}
     return [for_any_lengths(as_type(each), names) if isinstance(each, Ragged) else each for each in given]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 from weakref import WeakKeyDictionary, proxy
@@ -20,7 +21,7 @@ from cospan.frontend.wire import Recorder, Wire
 from cospan.graph.step import Step
 from cospan.interop.importing import symbolic
 from cospan.interop.importing.symbolic import Array, Ratio, is_symbolic
-from cospan.ir.attributes import dims_of
+from cospan.ir.builder import fold
 from cospan.ir.op import Op, Primitive
 from cospan.ir.type_rules import as_tensor
 from cospan.library.stateful import is_modal
@@ -113,19 +114,20 @@ def _evaluated(typing: Typing, args: Sequence[Any]) -> Sequence[Array | None]:
             box = body.graph.boxes[index]
             values.update(zip(box.outputs, _evaluated(body.typings[index], [*map(values.get, box.inputs)])))
         return [values.get(wire) for wire in body.graph.outputs]
-    if not isinstance(op.operation, Primitive) or not op.operation.impl or dims_of(op) or not types:
+    if not isinstance(op.operation, Primitive) or not op.operation.impl:
         return ()
+    result, impl = as_tensor(types[0]), partial(_primitive, typing, op.operation.impl)
     try:
-        with np.errstate(all="ignore"):
-            return [_primitive(typing, op.operation.impl(**op.attrs), args)]
-    except (CheckError, IndexError, ValueError, ArithmeticError):  # Its branch may never be taken.
+        return [fold(op, args, result, _MOST_ELEMENTS, impl)]
+    except (CheckError, ArithmeticError):  # Its branch may never be taken.
         return ()
 
 
-def _primitive(typing: Typing, impl: Callable[..., Array], args: Sequence[Array]) -> Array:
-    result = as_tensor(typing.outputs[0])
-    dtypes = typing.operands or [None] * len(args)
-    args = [x if dtype is None else symbolic.converted(x, dtype) for x, dtype in zip(args, dtypes)]
+def _primitive(typing: Typing, make: Callable[..., Callable[..., Array]], *given: Array) -> Array:
+    """As NumPy computes it, on arrays that may hold dims."""
+    result, impl = as_tensor(typing.outputs[0]), make(**typing.op.attrs)
+    dtypes = typing.operands or [None] * len(given)
+    args = [x if dtype is None else symbolic.converted(x, dtype) for x, dtype in zip(given, dtypes)]
     if not any(map(is_symbolic, args)):
         return symbolic.settled(impl(*args), result.dtype)
     value = symbolic.apply(typing.op, impl, args, dtypes[-1] or result.dtype, result.dtype)

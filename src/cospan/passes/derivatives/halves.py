@@ -39,8 +39,9 @@ class Halves:
         return [(port, Scattered(shape, axis, next(rest), next(rest))) for port, shape, axis in self.scatters]
 
 
-FORWARD_BOXES = "forward boxes"
-"""In the memo of a gradient's graph, for pictures: how many boxes come before the backward half."""
+class GradientGraph(Graph[Op]):
+    forward_boxes: int
+    """For pictures: how many boxes come before the backward half."""
 
 
 def subgraph(
@@ -64,11 +65,11 @@ def subgraph(
         boxes.append(Step(op, tuple([number[wire] for wire in reads]), fresh, origin))
         number.update(zip(writes, fresh))
         count += len(writes)
-    graph = Graph(
+    graph = (GradientGraph if turn else Graph)(
         count, boxes, tuple(range(len(inputs))), tuple([number[wire] for wire in outputs]), ordered=True
     )
-    if turn:
-        graph.memo[FORWARD_BOXES] = sum(min(step.outputs, default=0) < turn[0] for step in kept)
+    if isinstance(graph, GradientGraph):
+        graph.forward_boxes = sum(min(step.outputs, default=0) < turn[0] for step in kept)
     return graph
 
 

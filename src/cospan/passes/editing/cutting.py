@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cospan.check.parameters import loads_of
 from cospan.frontend.building import DESCRIPTIONS
-from cospan.graph.hypergraph import Graph
+from cospan.graph.hypergraph import Graph, renumbered
 from cospan.graph.step import Step
 from cospan.graph.wiring import single
 from cospan.ir.attributes import dims_of, free_dims
@@ -104,10 +104,4 @@ def _halves(trail: Sequence[tuple[Level, int]]) -> tuple[Graph[Op], Graph[Op]]:
 
 
 def part(graph: Graph[Op], steps: list[Step[Op]], inputs: Sequence[int], outputs: Sequence[int]) -> Graph[Op]:
-    number = {wire: at for at, wire in enumerate([*inputs, *(w for step in steps for w in step.outputs)])}
-    move = number.__getitem__
-    boxes = [
-        Step(op, tuple(map(move, reads)), tuple(map(move, writes)), at) for op, reads, writes, at in steps
-    ]
-    names = {number[wire]: name for wire, name in graph.wire_names.items() if wire in number}
-    return Graph(len(number), boxes, tuple(map(move, inputs)), tuple(map(move, outputs)), None, names, True)
+    return renumbered(steps, inputs, outputs, graph.wire_names)

@@ -6,7 +6,7 @@ type, or None. The laws that are single equations are in `laws.py`.
 
 from collections.abc import Callable
 
-from cospan.ir.builder import Value
+from cospan.ir.builder import Value, untransposed
 from cospan.ir.patterns import splat
 from cospan.ir.traits import Trait
 from cospan.passes.simplify.laws import NO_MOVE
@@ -57,16 +57,11 @@ def _(s: Simplifier, y: Value, x: Value) -> Value | None:
 def _(s: Simplifier, y: Value, x: Value) -> Value | None:
     if not x.kind or not x.op.has(Trait.ELEMENTWISE) or s.readers[x.wire] != 1:
         return None
-    undone = [_untransposed(operand, y.op["axes"]) for operand in x.operands]
+    if any(len(each.shape) not in (0, len(x.shape)) for each in x.operands):
+        return None
+    undone = [untransposed(each, y.op["axes"]) if each.shape else each for each in x.operands]
     operands = [operand for operand in undone if operand is not None]
     return s.emit(x.op, operands, y.type) if len(operands) == len(undone) else None
-
-
-def _untransposed(x: Value, axes: tuple[int, ...]) -> Value | None:
-    """`x` with its axes in this order, if that takes no work."""
-    if x.kind != "transpose" or len(x.shape) != len(axes):
-        return None if x.shape else x
-    return x.operands[0] if [x.op["axes"][axis] for axis in axes] == sorted(axes) else None
 
 
 @family("merge slices", "slice")

@@ -1,7 +1,7 @@
 """Rebuilds a program node by node, applying rules, folding constants and sharing what is equal."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from math import prod
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cospan.ir.attributes import dims_of
-from cospan.ir.builder import Array, Builder, Impl, Value, fold, identity, infer
+from cospan.ir.builder import Array, Builder, Impl, Value, fold, infer
 from cospan.ir.op import Op
 from cospan.ir.patterns import small_constant
 from cospan.ir.program import Node, Program, Signature, nodes_of
@@ -56,7 +56,6 @@ class Simplifier(Builder):
         """How often the old program read each wire. Rebuilding one that is read twice doubles its work."""
         self.raising: set[int] = set()
         """Wires whose computing might raise, so that a rule which stopped reading one would hide an error."""
-        self._known: dict[Hashable, Sequence[Value]] = {}
         self._depth = 0
 
     def copy(self, node: Node, operands: Sequence[Value], bodies: tuple[Program, ...]) -> Sequence[Value]:
@@ -84,7 +83,6 @@ class Simplifier(Builder):
         return self.emit(value.op.replace(**attrs), operands, value.type)
 
     def finish_rewriting(self, outputs: Sequence[Value], signature: Signature) -> Program:
-        self._known.clear()
         return self.finish(outputs, signature, partial(self.stats.drop, self.blame, self.types))
 
     def _simplify(self, op: Op, operands: Sequence[Value], type: TensorType) -> Value:
@@ -114,13 +112,12 @@ class Simplifier(Builder):
     def _shared(
         self, op: Op, operands: Sequence[Value], types: tuple[TensorType, ...], bodies: tuple[Program, ...]
     ) -> Sequence[Value]:
-        key = identity(op, operands), bodies
-        known = self._known.get(key)
-        if known and self.shares and all(old.type == new for old, new in zip(known, types)):
+        count = len(self.steps)
+        results = (self.share if self.shares else self.append)(op, operands, types, bodies)
+        if len(self.steps) == count:
             inputs = tuple([operand.wire for operand in operands])
             self.stats.fire(SHARE, (Node(op, inputs, (), types, bodies), self.types))
-            return known
-        results = self._known[key] = self.append(op, operands, types, bodies)
+            return results
         node = self.steps[-1]
         may_raise = bodies or op.traits & Trait.MAY_RAISE or op.kind not in BUILT_IN
         if may_raise or not self.raising.isdisjoint(node.inputs):

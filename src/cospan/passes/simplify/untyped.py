@@ -10,10 +10,11 @@ from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.check import check
 from cospan.check.lower import lower
 from cospan.graph.collector import paused_collector
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph, Step, renumbered
 from cospan.ir.attributes import dims_of, relabelled
-from cospan.ir.builder import SMALL
+from cospan.ir.builder import SMALL, identity
 from cospan.ir.dce import needed
+from cospan.ir.objects import with_labels, written
 from cospan.ir.op import Constant, Op, make_op
 from cospan.ops import BUILT_IN
 from cospan.passes.rewriting.nested import keep_names
@@ -64,20 +65,10 @@ class _Pass:
         boxes = needed(self.boxes, outputs, self.keeps)
         if self.stats.fired.total() == before:
             return graph
+        result = renumbered(boxes, graph.inputs, outputs, graph.wire_names)
         wires = [*graph.inputs, *(wire for box in boxes for wire in box.outputs)]
-        number = {wire: position for position, wire in enumerate(wires)}
-        move = number.__getitem__
-        return Graph.build(
-            len(wires),
-            (
-                Step(op, tuple(map(move, reads)), tuple(map(move, writes)), at)
-                for op, reads, writes, at in boxes
-            ),
-            map(move, graph.inputs),
-            map(move, outputs),
-            graph.wire_labels and [graph.wire_labels[wire] for wire in wires],
-            {number[wire]: name for wire, name in graph.wire_names.items() if wire in number},
-        )
+        labels = written(graph)
+        return with_labels(result, {new: labels[old] for new, old in enumerate(wires) if old in labels})
 
     def add(self, box: Step[Op]) -> None:
         if trains(box.label):  # Each use draws a mask of its own, or updates its statistics again.
@@ -91,7 +82,7 @@ class _Pass:
                 self.same[box.outputs[0]] = simpler
                 return
             box = simpler
-        earlier = self.known.setdefault((box.label, box.inputs), box.outputs)
+        earlier = self.known.setdefault(identity(box.label, [*box.inputs]), box.outputs)
         if earlier is not box.outputs and SHARE not in self.skip:
             self.stats.note(SHARE, boxes=1)
             self.same.update(zip(box.outputs, earlier))

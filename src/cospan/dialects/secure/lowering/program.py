@@ -34,7 +34,7 @@ from cospan.support.errors import CheckError
 from cospan.types.dims import same_shape
 from cospan.types.fixed import Fixed
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import RecordType, TensorType, Type, bool_, i64, leaf_types
+from cospan.types.tensors import TensorType, Type, bool_, i64, leaf_names
 
 WHOLE = ("sigmoid", "silu", "softmax")
 """Definitions with a protocol of their own, which is right where their formulas would overflow."""
@@ -103,12 +103,6 @@ def parameter_name(path: str) -> str:
     return f"the parameter {path!r}"
 
 
-def _leaf_names(name: str, type: Type) -> list[str]:
-    if isinstance(type, RecordType):
-        return [leaf for field, part in type.fields.items() for leaf in _leaf_names(f"{name}.{field}", part)]
-    return [name] * len(leaf_types(type))
-
-
 def lower_placed(
     program: Program, floats: Fixed | None, in_the_open: bool = False, check: bool = True
 ) -> Joint:
@@ -128,7 +122,7 @@ def lower_placed(
         program = with_tests(finite, floats, in_the_open, check and wants_tests(program))
 
     def ports(side: str, whole: Sequence[Type], wires: Sequence[int]) -> list[Port]:
-        names = [leaf for k, type in enumerate(whole) for leaf in _leaf_names(f"{side} {k}", type)]
+        names = [leaf for k, type in enumerate(whole) for leaf in leaf_names(f"{side} {k}", type)]
         return [lowering.port(name, program.types[wire]) for name, wire in zip(names, wires, strict=True)]
 
     takes = ports("input", signature.inputs, program.inputs)

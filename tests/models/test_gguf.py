@@ -38,7 +38,7 @@ CASES = {
         {"embedding_scale": 3.0, "residual_scale": 0.5, "attention.scale": 0.1, "logit_scale": 2.0},
         "attn_q.bias attn_k.bias attn_v.bias attn_output.bias",
     ),
-    "smollm3": ({"block_count": 4}, ""),
+    "smollm3": ({"block_count": 4, "attention.rope_pattern": [True, True, True, False]}, ""),
 }
 
 

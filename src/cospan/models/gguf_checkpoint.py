@@ -107,6 +107,10 @@ def _granite(keys: Config, file: File, common: Options) -> Options:
     }
 
 
+def _smollm3(keys: Config, file: File, common: Options) -> Options:
+    return _biases(file, mlp=True) | {"no_rope_layers": keys.get("attention.rope_pattern", list, None)}
+
+
 _ARCHITECTURES: dict[str, Callable[[Config, File, Options], Options]] = {
     "llama": _llama,
     "qwen2": lambda keys, file, common: {},
@@ -116,7 +120,7 @@ _ARCHITECTURES: dict[str, Callable[[Config, File, Options], Options]] = {
     "phi3": _phi3,
     "olmo2": lambda keys, file, common: _biases(file, mlp=False),
     "granite": _granite,
-    "smollm3": lambda keys, file, common: _biases(file, mlp=True),
+    "smollm3": _smollm3,
 }
 """What each adds to the options that all have."""
 

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOAK_SECONDS ?= 600
 
-.PHONY: demo test test-slow test-frameworks test-models test-architectures test-windows test-arm test-oldest lint soak benchmarks diagrams
+.PHONY: demo test test-slow test-frameworks test-models test-architectures test-gpu benchmarks-gpu test-windows test-arm test-oldest lint soak benchmarks diagrams
 
 demo: .venv/.library
 	$(BIN)/cospan demo
@@ -22,6 +22,16 @@ test-models: .venv/.frameworks
 
 test-architectures: .venv/.frameworks
 	$(BIN)/python -m tests.interop.pytorch.architectures $(ARCHITECTURES)
+
+# These two install nothing: they use $(PYTHON), whose torch or JAX must see the GPU.
+AS_IT_IS := HF_HUB_OFFLINE=1 PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON)
+
+test-gpu:
+	$(AS_IT_IS) -c 'import cospan as cs; print(cs.tanh.compile(cs.f32["n"], device="cuda"))'
+	$(AS_IT_IS) -m pytest -q -rs -m gpu tests/backends/array_api
+
+benchmarks-gpu:
+	$(AS_IT_IS) -m benchmarks gpu-read gpu-write gpu-resnet50 gpu-train
 
 test-windows test-arm:
 	nice scripts/$@ -q $(PYTEST_ARGS)

@@ -1,15 +1,10 @@
-"""Diagrams in other systems, beside what a user of each would write by hand.
+"""Diagrams in other systems, beside what a user of each would write by hand."""
 
-`gpu-decode` is a workload only where NVIDIA's driver is installed.
-"""
-
-import shutil
 from functools import partial
 
 import numpy as np
 
 from benchmarks.harness import Workload, measure
-from benchmarks.workloads.language import GPT2, NEW_TOKENS, PROMPT
 
 WIDTH, HIDDEN = 256, 1024
 
@@ -94,37 +89,9 @@ def on_dask(peer):
     return _checked(lazy.compute, x, params)
 
 
-def gpu_decode(peer):
-    """Greedy generation with GPT-2 in f32. Each must write what native code does."""
-    import cospan as cs
-
-    native = cs.models.load(GPT2)
-    ids = native.encode(PROMPT)
-    expected = list(native.tokens(ids, NEW_TOKENS, ignore_eos=True))
-    if peer == "transformers":
-        import torch
-        from transformers import AutoModelForCausalLM
-
-        theirs = AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32).eval().cuda()
-        counts = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
-
-        def tokens():
-            written = theirs.generate(torch.tensor([ids]).cuda(), do_sample=False, pad_token_id=0, **counts)
-            return written[0, len(ids) :].tolist()
-    else:
-        tokens = partial(cs.models.load(GPT2, device="cuda").tokens, ids, NEW_TOKENS, ignore_eos=True)
-
-    def write():
-        assert list(tokens()) == expected
-
-    return measure(write)
-
-
 WORKLOADS = {
     "to-torch": Workload(in_torch, ["torch"]),
     "to-jax": Workload(in_jax, ["jax.jit"]),
     "to-python": Workload(standalone, ["numpy"]),
     "map-rows": Workload(on_dask, ["numpy in map_blocks"]),
 }
-if shutil.which("nvidia-smi"):
-    WORKLOADS["gpu-decode"] = Workload(gpu_decode, ["transformers"])

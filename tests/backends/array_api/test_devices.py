@@ -10,10 +10,15 @@ import cospan as cs
 from cospan import f32, i64, nn, optim
 from cospan.backends.array_api.devices import compiler_for
 from cospan.cli import main
+from cospan.types.tensors import DTYPES
+from tests.backends.array_api.cases import assert_agrees
 from tests.models.test_language import GPT2, LLAMA, assert_greedy, write_model
+from tests.random_programs.passes import Pass
+
+GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("jax:cuda", "torch:cuda")]
 
 
-@pytest.fixture(params=["jax:cpu", "torch:cpu", "jax:cuda", "torch:cuda"])
+@pytest.fixture(params=["jax:cpu", "torch:cpu", *GPUS])
 def device(request):
     framework = pytest.importorskip(request.param.partition(":")[0])
     if request.param.endswith("cuda"):
@@ -94,6 +99,38 @@ def test_the_frameworks_arrays_stay_there(device):
 def test_generation(device, tmp_path):
     config = GPT2 | {"n_layer": 1} if device.startswith("torch") else LLAMA
     assert_greedy(cs.models.load(write_model(tmp_path, config), device=device), [3, 1, 4, 1, 5], 20)
+
+
+@pytest.mark.frameworks
+def test_a_convolutional_net_and_its_gradient(device):
+    net = nn.Conv2d(2, 4, 3, padding=1) >> nn.BatchNorm2d(4) >> cs.relu >> nn.MaxPool2d(2) >> cs.sum
+    gradient, params = cs.grad(net, wrt="params"), net.init(0)
+    x = np.random.default_rng(0).standard_normal((3, 2, 6, 6), "f4")
+    got = gradient.compile(f32["b", 2, 6, 6], params=params, device=device)(x)
+    for path, expected in gradient(x, params=params).items():
+        # Operands that were rounded to TF32 would miss this.
+        np.testing.assert_allclose(got[path], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("device", GPUS, indirect=True)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_awkward_values_on_a_gpu(device, dtype):
+    compiler = compiler_for(device)
+    with compiler.scope():
+        assert_agrees(dtype, compiler.library.from_numpy(np.zeros((), "f4")))
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("device", GPUS, indirect=True)
+@pytest.mark.parametrize("seed", range(20))
+def test_random_programs_on_a_gpu(device, seed):
+    def compiled(program):
+        return program.diagram.compile(*program.types, params=program.params, device=device)
+
+    each = Pass(compiled, 1, (), {}, inexact=("sqrt",))
+    program = each.program(seed)
+    assert each.disagreement(program) is None, each.report(program)
 
 
 @pytest.mark.frameworks

@@ -15,6 +15,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from cospan import CospanError, FormatError, TensorType
+from cospan.graph.collector import paused_collector
 from cospan.models.config import Config
 from cospan.support.extras import require
 from cospan.types.tensors import as_dtype
@@ -56,10 +57,16 @@ class Checkpoint:
 
     def _from_hub(self, filename: str) -> Path | None:
         hub = require("huggingface_hub", extra="models")
+        # The client's own look in its cache would import an HTTP library, which takes as long as loading.
+        cache = Path(require("huggingface_hub.constants", extra="models").HF_HUB_CACHE)
+        store = cache / f"models--{self.name.replace('/', '--')}"
+        with contextlib.suppress(OSError, ValueError):
+            commit = self._revision or (store / "refs" / "main").read_text()
+            if (store / ".no_exist" / commit / filename).is_file():
+                return None
+            if (path := store / "snapshots" / commit / filename).is_file():
+                return path
         try:
-            cached = hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
-            if cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
             if self._revision and self._is_unlisted(filename):
                 return None
             return Path(hub.hf_hub_download(self.name, filename, revision=self._revision))
@@ -130,7 +137,8 @@ class Checkpoint:
         """The content of a JSON file. With a `default`, the file may be absent."""
         path = self.path(filename) if default is None else self.find(filename)
         try:
-            return default if path is None else json.loads(path.read_bytes())
+            with paused_collector():  # A vocabulary has many lists, and no garbage.
+                return default if path is None else json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise FormatError(f"the {filename} of {self.name} is not JSON: {error}") from None
         except OSError as error:

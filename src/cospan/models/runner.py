@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 import cospan as cs
 from cospan import CheckError, Compiled, Diagram, Dim, TensorType
 from cospan.check.check import check
+from cospan.graph.collector import paused_collector
+from cospan.ir.program import Program
 from cospan.models.incremental import Step, derive_step
 from cospan.models.pretrained import Weights
 from cospan.models.tables import Tables
@@ -72,7 +74,10 @@ class Runner:
         self._step: Step | None = None
         self.why_uncached: str | None = None
         self._tables: Tables | None = None
-        program = opened(check(diagram.graph, types, params))
+        with paused_collector():
+            self._derive(opened(check(diagram.graph, types, params)))
+
+    def _derive(self, program: Program) -> None:
         with suppress(CheckError):
             self._step = derive_step(program, self._dim)
             return

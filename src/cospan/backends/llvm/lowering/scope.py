@@ -124,6 +124,7 @@ class Scope:
     def _evaluate(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
         self.demand = demand_of(program)
         self.wires = dict(zip(program.inputs, inputs, strict=True))
+        self._live = list(self.wires)
         for position, node in enumerate(self.demand.nodes):
             self.position = position
             if node.op.kind not in ("reshape", "guard") and node.outputs[0] not in self.demand.patches:
@@ -133,6 +134,7 @@ class Scope:
             self.lowering.boxes.append(node)
             for wire, result in zip(node.outputs, self.lowering.rule(self, node), strict=True):
                 self.wires[wire] = result
+                self._live.append(wire)
                 if wire not in self.patches and self._should_keep(wire, result):
                     self.settle(wire)
         self.box = frozenset()
@@ -182,8 +184,10 @@ class Scope:
             old = None if port is None else self.wires[node.inputs[port]]
             if old is None or old.view is None or not old.shape or not is_whole(old.view, old.shape):
                 continue
-            for wire, formula in list(self.wires.items()):
-                is_needed = self.demand.last.get(wire, -1) >= self.position + (not node.bodies)
+            self._live = [wire for wire in self._live if self.demand.last.get(wire, -1) >= self.position]
+            for wire in self._live:
+                formula = self.wires[wire]
+                is_needed = node.bodies or self.demand.last[wire] > self.position
                 if not is_needed or wire in self.patches or len(formula.shape) > len(old.shape):
                     continue
                 is_part = not (formula.view and is_whole(formula.view, formula.shape))

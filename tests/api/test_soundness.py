@@ -255,6 +255,52 @@ def test_a_proof_keeps_the_objects_that_are_written_and_no_others():
         assert cs.prove((f >> a >> g) @ other, (f >> g) @ other, Rule(a, Id()), budget=30).replay()
 
 
+def test_a_wire_between_untyped_boxes_keeps_its_object():
+    rules, on_a = [Rule(a, Id()), Rule(b, Id())], f >> Id("A") >> g
+    assert (f >> a >> g).rewrite(rules) == on_a and Rule(Id("A") >> g, h).matches(on_a)
+    assert not cs.prove(f >> a >> g, f >> b >> g, rules, budget=100)
+    assert cs.prove(f >> a >> g, f >> h, [*rules, Rule(Id("A") >> g, h)], budget=100).replay()
+    assert (a >> a).rewrite(Rule(a, cs.relu)) == cs.relu >> cs.relu
+    for proof in (
+        cs.prove(f >> g, f >> a >> g, rules, budget=100),
+        cs.Proof(f >> a >> g).by(rules[0], to=f >> g).qed(f >> g).reversed(),
+    ):
+        assert proof.as_rule().matches(on_a) and not proof.as_rule().matches(f >> Id("B") >> g)
+    steps = [cs.ProofStep(rules[0], False, f >> a >> g, f >> g, ())]
+    with pytest.raises(cs.CospanError, match="step 1 does not follow"):
+        cs.Proof(f >> a >> g, f >> g, steps).replay()
+
+
+def test_objects_pass_into_named_boxes_and_through_them():
+    def boxed(d):
+        return d.named("inner").named("outer")
+
+    def wiring(d):
+        return cs.Proof(d).unfold().goal
+
+    about_a = Rule(Id("A") >> f, g)
+    assert wiring((a >> boxed(f)).rewrite(about_a)) == a >> g and not about_a.matches(b >> boxed(f))
+    assert wiring(about_a.matches(a >> boxed(Id()) >> f)[0].apply()) == a >> g
+    assert cs.prove(a >> boxed(f), a >> boxed(g), about_a, budget=30).replay()
+    assert not cs.prove(b >> boxed(f), b >> boxed(g), about_a, budget=30)
+    assert not Rule(f, Id()).matches(a >> boxed(f) >> b)
+    assert wiring((f >> boxed(a) >> g).rewrite(Rule(a, Id()))) == f >> Id("A") >> g
+    assert Id("A") >> boxed(Id()) == boxed(Id()) >> Id("A")
+
+
+def test_the_type_of_an_inner_wire_is_a_pattern():
+    def through(type, last=g):
+        return f >> Id(type) >> last
+
+    rule = Rule(through(f32["n"]), through(f32["n", 2], h))
+    assert through(f32[4]).rewrite(rule) == through(f32[4, 2], h)
+    assert cs.prove(through(f32[4, 2], h), through(f32[4]), rule, budget=30).replay()
+    assert not cs.prove(through(f32[3]), through(f32[4]), rule, budget=30)
+    assert not any(map(rule.matches, [f >> g, through("A"), through(f32[4, 4]), through(cs.i32[4])]))
+    twice = Rule(cs.tanh >> Id(f32["n"]) >> cs.tanh, cs.tanh)
+    assert [len(twice.matches((cs.tanh >> cs.tanh).typed(t))) for t in (f32[4], f32[4, 4])] == [1, 0]
+
+
 def test_a_rule_does_not_join_wires_of_different_tensor_types():
     def between(first, second):
         return Box("start", 0, first) >> f >> Box("end", second, 0)

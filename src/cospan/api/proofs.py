@@ -17,6 +17,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.search import Link
 from cospan.ir.op import Op
 from cospan.passes.rewriting.equations import require_same_wires
+from cospan.passes.rewriting.nested import redeclare
 from cospan.passes.rewriting.rules import as_rules
 from cospan.passes.rewriting.steps import (
     Move,
@@ -24,6 +25,7 @@ from cospan.passes.rewriting.steps import (
     census,
     definitions,
     follows,
+    is_instance,
     opened,
     rewrites,
     search,
@@ -160,7 +162,7 @@ class Proof:
         goal = None if to is None else opened(as_diagram(to, "a proof").graph, self.start.graph)[0]
         seen: dict[Graph[Op], None] = {}
         for move, result in ways:
-            if result == goal or (goal is None and result not in seen and len(seen) == at):
+            if is_instance(result, goal) if goal else result not in seen and len(seen) == at:
                 return self._with(_step(Link(here, result, move, False), setting))
             seen[result] = None
         if goal is not None:
@@ -197,6 +199,8 @@ class Proof:
         goal, here, theory = as_diagram(goal, "a proof"), self._end("finish"), as_theory(self.theory)
         require_same_wires(self.start.graph, goal.graph, "an equation")
         end, proof = opened(goal.graph, self.start.graph)[0], self
+        if self.steps and is_instance(here, end):
+            end = here
         if normal_form(here, theory) != normal_form(end, theory):
             raise ProofError(f"the steps have not reached the goal, {_line(goal)}", Diagram(here))
         if here != end:
@@ -240,7 +244,11 @@ class Proof:
     def as_rule(self, name: str | None = None) -> Rule:
         """The equation `start = goal`, which holds in this theory and any that assumes more."""
         self.replay()
-        rule = Rule(self.start, self.goal, name=name)
+        sides, plain = [self.start, self.goal], opened(self.start.graph, self.goal.graph)
+        for at, reached in enumerate((self.steps[0].before, self.steps[-1].after) if self.steps else ()):
+            if reached.graph != plain[at]:  # It knows the objects of more wires, and holds only at those.
+                sides[at] = Diagram(redeclare(sides[at].graph, reached.graph))
+        rule = Rule(sides[0], sides[1], name=name)
         rule._needs = as_theory(self.theory)
         return rule
 
@@ -251,10 +259,11 @@ class Proof:
         current = start
         for number, step in enumerate(self.steps, 1):
             before, after = (opened(side.graph, start)[0] for side in (step.before, step.after))
-            if before != current or not follows(before, after, step.rule, step.backward, setting):
+            is_next = before == current or (number == 1 and is_instance(before, start))
+            if not is_next or not follows(before, after, step.rule, step.backward, setting):
                 raise CospanError(f"step {number} does not follow by {step}")
             current = after
-        if current != goal:
+        if not is_instance(current, goal):
             raise CospanError("the steps do not end at the goal")
         return self.goal
 

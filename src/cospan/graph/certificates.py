@@ -26,7 +26,7 @@ def context_of(graph: Graph[L], rule: Production[L], site: Site) -> Graph[L]:
     hole = without_wires(wide, unused, [Step(HOLE, reads, (*fresh.values(),))], rhs.inputs, outputs)
     renamed = dict(zip(rhs.outputs, hole.outputs))
     site = site._replace(
-        types=None, labels=None, shares={end: renamed[wire] for end, wire in site.shares.items()}
+        types=None, sides=None, shares={end: renamed[wire] for end, wire in site.shares.items()}
     )
     return rewrite_at(graph, Production(rule.name, rule.lhs, hole), site)
 
@@ -57,5 +57,10 @@ def certifies(
         part = without_wires(side, idle, side.boxes, inputs, [side.outputs[port] for port in gives])
         return normal(substitute(context, lambda _, box: part if box.label is HOLE else None))
 
-    lhs, rhs = map(Graph.relabel, (rule.lhs, rule.rhs), site.labels or (rule.lhs.labels, rule.rhs.labels))
+    lhs, rhs = site.sides or (rule.lhs, rule.rhs)
+    if before.wire_labels:  # An inner wire with no label stands for one of any object.
+        labels = list(lhs.wire_labels or [None] * lhs.wire_count)
+        for wire in set(rule.inner).difference(rule.bare):
+            labels[wire] = labels[wire] or before.wire_labels[site.wires[wire]]
+        lhs = Graph.build(lhs.wire_count, lhs.boxes, lhs.inputs, lhs.outputs, labels)
     return filled(lhs) == normal(before) and filled(rhs) == normal(after)

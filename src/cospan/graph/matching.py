@@ -21,8 +21,10 @@ from cospan.graph.workspace import End, Workspace
 Admit = Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any] | None]
 """From the types of a match's inputs and outputs to those of the right side's wires, or None to decline."""
 
-Bind = Callable[[Sequence[Any]], tuple[Sequence[Any], Sequence[Any]] | None]
-"""For a rule with variables: from the labels that a match found to those of both sides, or None."""
+Sides = tuple[Graph[Any], Graph[Any]]
+Bind = Callable[[Sequence[Any], Sequence[tuple[Any, Any]]], Sides | None]
+"""For a rule with variables: from the labels of the boxes that a match found, and the type and the label of
+each of its wires, to both sides at those values, or None."""
 
 UNBOUND = -1
 
@@ -43,8 +45,8 @@ class Site(NamedTuple):
     """Whether it replaces a function by a function, inside one."""
     shares: Mapping[End, int] = MappingProxyType({})
     """Where the left side copies a result: the wire of the right side that each reader gets."""
-    labels: tuple[Sequence[Any], Sequence[Any]] | None = None
-    """Those of both sides' boxes, if the rule has variables."""
+    sides: Sides | None = None
+    """Both sides as they are here, if the rule has variables."""
 
 
 class _Visit(NamedTuple):
@@ -283,10 +285,13 @@ def _site(space: Workspace[L], rule: Production[L], boxes: list[int], wires: lis
         types = rule.admit(inputs, outputs)
         if types is None:
             return None
-    labels = rule.bind and rule.bind([space.labels[box] for box in boxes])
-    if rule.bind and labels is None:
+    sides = rule.bind and rule.bind(
+        [space.labels[box] for box in boxes],
+        [(None, None) if wire == UNBOUND else (space.types[wire], space.wire_labels[wire]) for wire in wires],
+    )
+    if rule.bind and sides is None:
         return None
-    return Site(tuple(boxes), tuple(wires), kept, types, is_convex, labels=labels)
+    return Site(tuple(boxes), tuple(wires), kept, types, is_convex, sides=sides)
 
 
 def _is_sealed(space: Workspace[L], rule: Production[L], wires: list[int]) -> bool:

@@ -119,15 +119,14 @@ def replace(space: Workspace[L], rule: Production[L], site: Site) -> list[int]:
     space.dropped.update(site.wires[wire] for wire in rule.inner if not space.ends[WRITE][site.wires[wire]])
 
     image = _join(space, [seam for seam in seams if seam[1] != UNBOUND], touched)
-    for wire in range(rule.rhs.wire_count):
-        if wire not in image and wire not in rule.rhs.inputs:
+    rhs = site.sides[1] if site.sides else rule.rhs
+    for wire in range(rhs.wire_count):
+        if wire not in image and wire not in rhs.inputs:
             image[wire] = space.add_wire(site.types and site.types[wire])
-        if wire in image and rule.rhs.wire_labels and space.wire_labels[image[wire]] is None:
-            space.wire_labels[image[wire]] = rule.rhs.wire_labels[wire]
+        if wire in image and rhs.wire_labels and space.wire_labels[image[wire]] is None:
+            space.wire_labels[image[wire]] = rhs.wire_labels[wire]
     move = image.__getitem__
-    for label, (_, inputs, outputs, _) in zip(
-        site.labels[1] if site.labels else rule.rhs.labels, rule.rhs.boxes
-    ):
+    for label, inputs, outputs, _ in rhs.boxes:
         touched.append(space.add_box(label, map(move, inputs), map(move, outputs), origin))
     if not site.is_convex:
         space.tangle(image.values())

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
+from operator import eq
 from typing import Generic, TypeVar
 
 State = TypeVar("State", bound=Hashable)
@@ -43,10 +44,12 @@ def connect(
     offers: Callable[[State, State], Iterable[Offer[Move, State]]],
     budget: int,
     advance: Callable[[], object] = lambda: None,
+    stands_for: Callable[[State, State], bool] = eq,
 ) -> Outcome[State, Move]:
     """Best-first search with partial expansion, of at most `budget` moves.
 
     Moves that lead away cost nothing until all better ones are tried, however many there are.
+    The chain may stop at a state that `stands_for` an end.
     """
     if start == goal:
         return Outcome([], 0)
@@ -72,6 +75,8 @@ def connect(
             if reached in trails[side]:
                 continue
             trails[side][reached] = state, reached, move
+            if reached not in trails[1 - side] and stands_for(reached, (goal, start)[side]):
+                trails[1 - side][reached] = None
             if reached in trails[1 - side]:
                 there = [Link(old, new, move, False) for old, new, move in _unwind(trails[0], reached)]
                 back = [Link(new, old, move, True) for old, new, move in _unwind(trails[1], reached)]

@@ -5,6 +5,7 @@ A label is a name, a tensor type, or a tuple of those where wires with different
 
 from collections.abc import Hashable, Iterable, Mapping
 
+from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.support.caches import memoized
@@ -41,6 +42,25 @@ def _ports(op: Op) -> tuple[Iterable[Hashable], Iterable[Hashable]]:
 
 
 @memoized
+def _threaded(graph: Graph[Op]) -> Gluing[Op]:
+    """Its wires, with those merged that are one wire inside a named box."""
+    wires: Gluing[Op] = Gluing(graph.wire_count)
+    for op, inputs, outputs, _ in graph.boxes:
+        if op.kind == "call":
+            body, outer = op["body"], dict[int, int]()
+            for inner, wire in zip(body.inputs + body.outputs, inputs + outputs):
+                wires.merge(outer.setdefault(_threaded(body).root(inner), wire), wire)
+    return wires
+
+
+def _spread(graph: Graph[Op], labels: Labels) -> Labels:
+    """With each name carried along its wire, through named boxes."""
+    names = {_threaded(graph).root(wire): label for wire, label in labels.items() if isinstance(label, str)}
+    roots = map(_threaded(graph).root, range(graph.wire_count)) if names else ()
+    return {**{wire: names[root] for wire, root in enumerate(roots) if root in names}, **labels}
+
+
+@memoized
 def implied(graph: Graph[Op]) -> Labels:
     """What the free boxes say of their wires, through the named boxes around them too."""
     found: dict[int, Hashable] = {}
@@ -49,12 +69,12 @@ def implied(graph: Graph[Op]) -> Labels:
         for wire, label in (*zip(inputs, takes), *zip(outputs, gives)):
             if label is not None:
                 found.setdefault(wire, label)
-    return found
+    return _spread(graph, found)
 
 
 @memoized
 def objects(graph: Graph[Op]) -> Labels:
-    return {**implied(graph), **written(graph)}
+    return {**implied(graph), **_spread(graph, written(graph))}
 
 
 def clash(graph: Graph[Op]) -> tuple[str, str] | None:
@@ -81,7 +101,12 @@ def with_labels(graph: Graph[Op], labels: Labels) -> Graph[Op]:
 
 def with_boundary(graph: Graph[Op], other: Graph[Op]) -> Graph[Op]:
     """With the objects of the other side of an equation, on each boundary wire that has none of its own."""
-    pairs = zip(graph.inputs + graph.outputs, map(objects(other).get, other.inputs + other.outputs))
+    return _with_ends(graph, tuple(map(objects(other).get, other.inputs + other.outputs)))
+
+
+@memoized
+def _with_ends(graph: Graph[Op], labels: tuple[Hashable, ...]) -> Graph[Op]:
+    pairs = zip(graph.inputs + graph.outputs, labels)
     gained = {wire: label for wire, label in pairs if label is not None and wire not in objects(graph)}
     return with_labels(graph, gained | written(graph))
 
@@ -93,7 +118,7 @@ def canonical(graph: Graph[Op]) -> Graph[Op]:
     said.update(
         pair for op, reads, _, _ in graph.boxes for pair in zip(reads, op.attrs.get("declared") or ())
     )
-    return with_labels(graph, dict(pair for pair in written(graph).items() if pair not in said))
+    return with_labels(graph, _spread(graph, dict(set(written(graph).items()) - said)))
 
 
 @memoized
@@ -102,29 +127,60 @@ def saturated(graph: Graph[Op]) -> Graph[Op]:
     return with_labels(graph, objects(graph))
 
 
+@memoized
+def _computed(graph: Graph[Op]) -> set[int]:
+    """The wires that a tensor operation touches, at any depth. Those get their types from it."""
+    found: set[int] = set()
+    for op, inputs, outputs, _ in graph.boxes:
+        if op.kind == "call":
+            ports = zip(op["body"].inputs + op["body"].outputs, inputs + outputs)
+            found.update(wire for inner, wire in ports if inner in _computed(op["body"]))
+        elif op.kind != "box":
+            found.update(inputs + outputs)
+    return found
+
+
+def _untold(full: Graph[Op]) -> dict[int, Hashable]:
+    """The labels of a saturated graph that none of its boxes could tell."""
+    return {w: x for w, x in written(full).items() if w not in implied(full) and w not in _computed(full)}
+
+
 def unsaturated(graph: Graph[Op], had_labels: bool) -> Graph[Op]:
-    """After rewriting a saturated graph. If nobody wrote labels, only closed loops keep theirs."""
+    """After rewriting a saturated graph. If nobody wrote labels, the boundary gets none."""
     if graph.wire_labels is None or had_labels:
         return canonical(graph) if graph.wire_labels else graph
-    return with_labels(graph, loops(graph))
-
-
-def _bare(graph: Graph[Op]) -> dict[int, Hashable]:
-    touched = {wire for box in graph.boxes for wire in box.inputs + box.outputs}
-    return {wire: label for wire, label in written(graph).items() if wire not in touched}
+    ends = {*graph.inputs, *graph.outputs}
+    return with_labels(graph, {wire: label for wire, label in _untold(graph).items() if wire not in ends})
 
 
 def loops(graph: Graph[Op]) -> dict[int, Hashable]:
     """The labels of the closed loops."""
-    ends = {*graph.inputs, *graph.outputs}
-    return {wire: label for wire, label in _bare(graph).items() if wire not in ends}
+    touched = {*graph.inputs, *graph.outputs, *(w for box in graph.boxes for w in box.inputs + box.outputs)}
+    return {wire: label for wire, label in written(graph).items() if wire not in touched}
 
 
-def outlasting(full: Graph[Op], own: Labels, is_body: bool = False) -> Graph[Op]:
+def outlasting(full: Graph[Op], own: Labels) -> Graph[Op]:
     """One side of an equation, from its saturated form. It keeps the labels that somebody wrote, which are
-    `own`, those of wires that touch no box, and the names on the equation's boundary."""
+    `own`, those that no box tells, and the names on its boundary."""
     if full.wire_labels is None:
         return full
-    ends = () if is_body else full.inputs + full.outputs
-    names = {wire: label for wire in ends if isinstance(label := full.wire_labels[wire], str)}
-    return canonical(with_labels(full, {**_bare(full), **names, **own}))
+    names = {w: label for w in full.inputs + full.outputs if isinstance(label := full.wire_labels[w], str)}
+    return canonical(with_labels(full, {**_untold(full), **names, **own}))
+
+
+def entered(graph: Graph[Op], index: int, name: str) -> Graph[Op]:
+    """A body of a box. That of a named box gets the objects of the wires outside it."""
+    op, inputs, outputs, _ = graph.boxes[index]
+    if op.kind != "call" or not objects(graph):
+        return op.graphs[name]
+    return _with_ends(op[name], tuple(map(objects(graph).get, inputs + outputs)))
+
+
+def left(op: Op, name: str, body: Graph[Op]) -> Op:
+    """The box with a body that was `entered` and changed. The wires outside it keep their own objects."""
+    if op.kind == "call" and body.wire_labels:
+        ends, old = body.inputs + body.outputs, op[name]
+        labels = {wire: label for wire, label in written(body).items() if wire not in ends}
+        labels |= {w: x for w, x in zip(ends, map(written(old).get, old.inputs + old.outputs)) if x}
+        body = canonical(with_labels(body, labels))
+    return op.replace(**{name: body})

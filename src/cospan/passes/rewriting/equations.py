@@ -92,7 +92,7 @@ class Equation:
         typed = [side for side in self.opened if any(isinstance(x, Type) for x in written(side).values())]
         declared = map(declared_types, [*filter(has_scopes, self.sides), *typed])
         self.patterns = [types for types in declared if any(type is not UNKNOWN for type in types)]
-        self.is_conditional = when is not None or bool(self.patterns)
+        self.is_conditional = when is not None or bool(self.patterns or typed)
         self._admitted: dict[Any, Sequence[Type] | None] = {}
         if lhs.is_function and rhs.is_function and not is_trusted:
             self._require_same_types()

@@ -10,7 +10,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import Production, Site, sites
 from cospan.graph.rewriting import normalise
 from cospan.graph.workspace import Workspace
-from cospan.ir.objects import saturated, unsaturated
+from cospan.ir.objects import entered, left, saturated, unsaturated
 from cospan.ir.op import MAX_NESTING, Op, distinct_ops
 from cospan.ir.structure import is_scope
 from cospan.passes.rewriting.nested import (
@@ -54,12 +54,20 @@ def _is_wrapper(graph: Graph[Op]) -> bool:
     )
 
 
-def bodies(graph: Graph[Op], checked: Checked | None) -> Iterator[tuple[int, Op, str, Types | None]]:
-    """Each graph inside a box: the box's index and label, the graph's name, and the types that enter it."""
+def bodies(graph: Graph[Op], checked: Checked | None) -> Iterator[tuple[int, str, Graph[Op], Types | None]]:
+    """Each graph inside a box, after the box's index and its own name, with the types that enter it."""
     if any(op.graphs for op in distinct_ops(graph)):
         for index, op in enumerate(graph.labels):
             for name in op.graphs:
-                yield index, op, name, None if checked is None else body_types(checked, index, name)
+                types = None if checked is None else body_types(checked, index, name)
+                yield index, name, entered(graph, index, name), types
+
+
+def with_body(graph: Graph[Op], index: int, name: str, body: Graph[Op]) -> Graph[Op]:
+    """The graph with one of its `bodies` changed, and saturated, since the old one may have told objects."""
+    labels = list(graph.labels)
+    labels[index] = left(labels[index], name, body)
+    return saturated(graph).relabel(labels)
 
 
 class _Rewriter:
@@ -91,24 +99,23 @@ class _Rewriter:
             return graph
         wire_types = None if types is None else survey(graph, types).types
         result = normalise(saturated(graph), self.rules, wire_types, self.max_steps)
-        return (
-            graph
-            if result is saturated(graph)
-            else unsaturated(result, self.has_labels or bool(graph.wire_labels))
-        )
+        return graph if result is saturated(graph) else self.unsaturated(result, graph)
+
+    def unsaturated(self, result: Graph[Op], graph: Graph[Op]) -> Graph[Op]:
+        return unsaturated(result, self.has_labels or bool(graph.wire_labels))
 
     def inside(self, graph: Graph[Op], types: Types | None, depth: int) -> Graph[Op]:
         if not any(op.graphs for op in distinct_ops(graph)):
             return graph
         labels, made = list(graph.labels), {}
-        for index, op, name, entering in bodies(graph, None if types is None else survey(graph, types)):
-            body = self.graph(op[name], entering, depth + 1, bool(op.attrs.get("declared")))
-            if body is not op[name]:
+        for index, name, old, entering in bodies(graph, None if types is None else survey(graph, types)):
+            body = self.graph(old, entering, depth + 1, bool(labels[index].attrs.get("declared")))
+            if body is not old:
                 key = id(labels[index]), id(body)
                 if key not in made:
-                    made[key] = labels[index].replace(**{name: body})
+                    made[key] = left(labels[index], name, body)
                 labels[index] = made[key]
-        return graph.relabel(labels) if made else graph
+        return self.unsaturated(saturated(graph).relabel(labels), graph) if made else graph
 
     def across(self, graph: Graph[Op], types: Types | None, declared: bool) -> Graph[Op]:
         """Scopes are opened only if a match lies across their edges."""
@@ -144,14 +151,12 @@ def _find(
     def rebuild(new: Graph[Op]) -> Graph[Op]:
         return outer(new if opened is graph else redeclare(graph, new))
 
-    def with_body(index: int, name: str, body: Graph[Op]) -> Graph[Op]:
-        labels = list(opened.labels)
-        labels[index] = labels[index].replace(**{name: body})
-        return rebuild(opened.relabel(labels))
+    def around(index: int, name: str, body: Graph[Op]) -> Graph[Op]:
+        return rebuild(unsaturated(with_body(opened, index, name, body), bool(opened.wire_labels)))
 
     if rule.lhs.boxes or not _is_wrapper(graph):  # The wires of a wrapper are found inside it.
         for site in sites(Workspace(saturated(opened), None if checked is None else checked.types), rule):
             yield Found(opened, site, path, rebuild)
-    for index, op, name, entering in bodies(opened, checked):
-        inner = path if is_scope(op) else (*path, title(op))
-        yield from _find(op[name], rule, entering, inner, partial(with_body, index, name))
+    for index, name, body, entering in bodies(opened, checked):
+        inner = path if is_scope(op := opened.labels[index]) else (*path, title(op))
+        yield from _find(body, rule, entering, inner, partial(around, index, name))

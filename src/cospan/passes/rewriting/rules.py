@@ -8,16 +8,17 @@ from cospan.check.networks import labels_agree
 from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import Production
 from cospan.graph.theory import Theory
-from cospan.ir.objects import saturated, with_labels, written
+from cospan.ir.objects import loops, saturated, with_labels, written
 from cospan.ir.op import Op, distinct_ops
 from cospan.passes.rewriting import matching
 from cospan.passes.rewriting.deferred import change_all
 from cospan.passes.rewriting.equations import Equation
 from cospan.passes.rewriting.nested import Types, see_through
-from cospan.passes.rewriting.symbols import bind, has_symbols
+from cospan.passes.rewriting.symbols import bind, has_variables
 from cospan.passes.rewriting.theories import DECLARED, TheoryName, as_theory, implies
 from cospan.support.errors import CheckError
 from cospan.support.settings import whole
+from cospan.types.tensors import Type
 
 
 class RewriteRule:
@@ -40,11 +41,7 @@ class RewriteRule:
                 )
             lhs, rhs = self._equation.opened[:: -1 if backward else 1]
             # The matcher compares names, and the types of loops. The equation admits the other types.
-            loose = {
-                w: label
-                for w, label in written(lhs).items()
-                if isinstance(label, str) or w not in lhs.inputs + lhs.outputs
-            }
+            loose = {w: x for w, x in written(lhs).items() if not isinstance(x, Type)} | loops(lhs)
             admit = partial(self._equation.admit, 0 if backward else 1)
             self._productions[key] = Production(
                 self.name,
@@ -52,7 +49,7 @@ class RewriteRule:
                 saturated(rhs),
                 admit,
                 theory,
-                partial(bind, lhs, rhs) if has_symbols(lhs) else None,
+                partial(bind, lhs, saturated(rhs)) if has_variables(lhs, rhs) else None,
                 labels_agree,
             )
         return self._productions[key]

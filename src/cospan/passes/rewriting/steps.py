@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from cospan.check.parameters import loads_of
-from cospan.graph.certificates import certifies
-from cospan.graph.hypergraph import Graph
+from cospan.graph.certificates import HOLE, certifies
+from cospan.graph.hypergraph import Graph, Step
 from cospan.graph.matching import Production, Site, sites
 from cospan.graph.rewriting import rewrite_at
 from cospan.graph.search import Offer, Outcome, connect
@@ -26,7 +26,7 @@ from cospan.ir.objects import (
 )
 from cospan.ir.op import Op, distinct_ops
 from cospan.passes.rewriting.equations import listed
-from cospan.passes.rewriting.matching import bodies
+from cospan.passes.rewriting.matching import bodies, with_body
 from cospan.passes.rewriting.nested import Types, declared_types, declares_types, see_through, survey
 from cospan.passes.rewriting.rules import RewriteRule
 from cospan.passes.rewriting.theories import DECLARED, TheoryName, as_theory, normal_form
@@ -163,7 +163,7 @@ def search(
     guided, short, tried = Offers(rules, setting), budget // 20, 0
     with progress_bar("searching for a proof", budget) as bar:
         for offers, share in (guided, short), (_Lemmas(rules, setting), 3 * short), (guided, budget):
-            outcome = connect(start, goal, offers, min(share, budget - tried), bar.advance)
+            outcome = connect(start, goal, offers, min(share, budget - tried), bar.advance, is_instance)
             tried += outcome.tried
             if outcome.chain is not None or (outcome.exhausted and offers is guided):
                 break
@@ -187,7 +187,7 @@ def _matches(
 
 
 def rewrites(
-    graph: Graph[Op], rules: Sequence[Directed], setting: Setting, types: Types | None, is_body: bool = False
+    graph: Graph[Op], rules: Sequence[Directed], setting: Setting, types: Types | None
 ) -> Iterator[tuple[Move, Graph[Op]]]:
     """Each use of a rule, at any depth."""
     for directed, production, site in _matches(graph, rules, setting.theory, types):
@@ -195,9 +195,9 @@ def rewrites(
         added = range(len(result.boxes) - len(production.rhs.boxes), len(result.boxes))
         bare = tuple(site.wires[wire] for wire in production.bare)
         move = Move(*directed, tuple(sorted(set(site.boxes))), tuple(added), bare)
-        yield move, outlasting(result, _written_after(graph, directed[0], production, site), is_body)
-    for index, op, name, entering in _bodies(graph, types):
-        for move, body in rewrites(op[name], rules, setting, entering, True):
+        yield move, outlasting(result, _written_after(graph, directed[0], production, site))
+    for index, name, old, entering in _bodies(graph, types):
+        for move, body in rewrites(old, rules, setting, entering):
             yield move._replace(old=(index,), new=(index,), wires=()), _with_body(graph, index, name, body)
 
 
@@ -207,20 +207,37 @@ def _written_after(
     """The labels of a rewrite's result that the graph or the inside of the rule spells out."""
     if not graph.wire_labels and not rule._equation.has_labels:
         return {}
-    rhs = production.rhs
+    rhs = site.sides[1] if site.sides else production.rhs
     inner = {w: x for w, x in written(canonical(rhs)).items() if w not in rhs.inputs + rhs.outputs}
-    return written(rewrite_at(graph, Production(rule.name, production.lhs, with_labels(rhs, inner)), site))
+    return written(
+        rewrite_at(graph, production, site._replace(sides=(production.lhs, with_labels(rhs, inner))))
+    )
 
 
-def _bodies(graph: Graph[Op], types: Types | None) -> Iterator[tuple[int, Op, str, Types | None]]:
+def _bodies(graph: Graph[Op], types: Types | None) -> Iterator[tuple[int, str, Graph[Op], Types | None]]:
     is_typed = types is not None and any(op.graphs for op in graph.labels)
     return bodies(graph, survey(graph, types or ()) if is_typed else None)
 
 
 def _with_body(graph: Graph[Op], index: int, name: str, body: Graph[Op]) -> Graph[Op]:
-    labels = list(graph.labels)
-    labels[index] = labels[index].replace(**{name: body})
-    return graph.relabel(labels)
+    return outlasting(with_body(graph, index, name, body), written(graph))
+
+
+def is_instance(graph: Graph[Op], general: Graph[Op]) -> bool:
+    """Whether it is the other, but for labels on wires of which that says nothing.
+
+    So `f >> g`, of two untyped boxes, is an end of a proof that reaches `f >> Id("A") >> g`.
+    """
+    if graph.wire_labels is None or with_labels(graph, {}) != with_labels(general, {}):
+        return graph == general
+    # With the boundary as one more box, a match is an isomorphism.
+    pattern, host = (
+        Graph(each.wire_count, [*each.boxes, Step(HOLE, each.outputs, each.inputs)], (), (), each.wire_labels)
+        for each in (general, graph)
+    )
+    site = next(sites(Workspace(host), Production("", pattern, pattern)), None)
+    told = {own: graph.wire_labels[wire] for own, wire in enumerate(site.wires if site else ())}
+    return with_labels(general, {w: x for w, x in told.items() if x} | written(general)) == graph
 
 
 def follows(before: Graph[Op], after: Graph[Op], rule: RewriteRule, backward: bool, setting: Setting) -> bool:
@@ -240,10 +257,10 @@ def _follows(
     for _, production, site in _matches(before, [rule], setting.theory, types):
         if certifies(saturated(before), after, production, site, normal, setting.theory.bends):
             return True
-    for index, op, name, entering in _bodies(before, types):
-        for body in {other.graphs[name] for other in after.labels if name in other.graphs} - {op[name]}:
+    for index, name, old, entering in _bodies(before, types):
+        for body in {new for _, same, new, _ in _bodies(after, None) if same == name} - {old}:
             if _with_body(before, index, name, body) == after and _follows(
-                op[name], body, rule, setting, entering
+                old, body, rule, setting, entering
             ):
                 return True
     return False

@@ -7,7 +7,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.theory import Theory, reduced
 from cospan.ir.adjoints import is_adjoint
 from cospan.ir.attributes import relabelled
-from cospan.ir.objects import objects, outlasting, saturated, written
+from cospan.ir.objects import left, objects, outlasting, saturated, written
 from cospan.ir.op import Op
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
@@ -76,14 +76,14 @@ def stronger(first: TheoryName | None, second: TheoryName | None) -> TheoryName 
 
 
 @memoized
-def normal_form(graph: Graph[Op], theory: Theory, is_body: bool = False) -> Graph[Op]:
+def normal_form(graph: Graph[Op], theory: Theory) -> Graph[Op]:
     """The graph reduced at every depth; itself, if it is so already."""
 
     def inside(op: Op) -> Op:
-        bodies = {name: normal_form(body, theory, True) for name, body in op.graphs.items()}
-        return op if all(bodies[name] is body for name, body in op.graphs.items()) else op.replace(**bodies)
+        for name, body in op.graphs.items():
+            op = op if normal_form(body, theory) is body else left(op, name, normal_form(body, theory))
+        return op
 
-    graph = relabelled(graph, inside)
-    if (smaller := reduced(graph, theory)) is graph or not objects(graph):
+    if (smaller := reduced(flat := relabelled(graph, inside), theory)) is graph or not objects(graph):
         return smaller
-    return outlasting(reduced(saturated(graph), theory), written(smaller), is_body)
+    return outlasting(reduced(saturated(graph).relabel(flat.labels), theory), written(smaller))

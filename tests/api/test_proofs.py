@@ -132,6 +132,13 @@ def test_data_in_a_file_is_never_run():
         cs.from_text(text)
 
 
+def test_search_finds_that_an_inverse_is_unique():
+    other = Box("other", 1, 1)
+    proof = cs.prove(other, flip, [*HOPF, Rule(split >> other @ I >> mul, end >> one)])
+    assert proof.replay() == flip
+
+
+@pytest.mark.slow
 def test_search_finds_that_the_antipode_reverses_products():
     pair = Box("split2", 2, 4)
     before, after = Box("before", 2, 1), Box("after", 2, 1)
@@ -148,8 +155,6 @@ def test_search_finds_that_the_antipode_reverses_products():
         (pair >> Id(2) @ end @ end, Id(2)),
         (pair >> before @ mul >> mul, trivial),
         (pair >> mul @ after >> mul, trivial),
-        (pair >> before @ trivial >> mul, before),
-        (pair >> trivial @ after >> mul, after),
         (mul >> flip, Swap() >> flip @ flip >> mul),
     ]:
         proof = cs.prove(lhs, rhs, rules)

@@ -260,13 +260,14 @@ def test_a_wire_between_untyped_boxes_keeps_its_object():
     assert (f >> a >> g).rewrite(rules) == on_a and Rule(Id("A") >> g, h).matches(on_a)
     assert not cs.prove(f >> a >> g, f >> b >> g, rules, budget=100)
     assert cs.prove(f >> a >> g, f >> h, [*rules, Rule(Id("A") >> g, h)], budget=100).replay()
-    assert (a >> a).rewrite(Rule(a, cs.relu)) == cs.relu >> cs.relu
+    start, layer = Box("start", 0, f32[3]) >> cs.tanh, Box("layer", f32[3], f32[3])
+    assert (start >> layer >> cs.tanh).rewrite(Rule(layer, Id())) == start >> cs.tanh
     for proof in (
         cs.prove(f >> g, f >> a >> g, rules, budget=100),
         cs.Proof(f >> a >> g).by(rules[0], to=f >> g).qed(f >> g).reversed(),
     ):
         assert proof.as_rule().matches(on_a) and not proof.as_rule().matches(f >> Id("B") >> g)
-    steps = [cs.ProofStep(rules[0], False, f >> a >> g, f >> g, ())]
+    steps = [dataclasses.replace(cs.Proof(f >> a >> g).by(rules[0])[0], after=f >> g)]
     with pytest.raises(cs.CospanError, match="step 1 does not follow"):
         cs.Proof(f >> a >> g, f >> g, steps).replay()
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import islice
 from typing import NamedTuple
 
 from cospan.check.parameters import loads_of
@@ -156,14 +157,56 @@ class _Lemmas(Offers):
         return boxes.total()
 
 
+@memoized
+def _units(graph: Graph[Op]) -> Counter[str]:
+    """The boxes with no inputs or with no outputs."""
+    return Counter(op.name for op in graph.labels if not op.inputs or not op.outputs)
+
+
+class _Inverses(Offers):
+    """For a proof like that an inverse is unique. A law such as `x⁻¹ x = 1` must be used backwards, on units
+    that unit laws first make from bare wires. So it makes only those `wanted`, and else does not grow."""
+
+    def __init__(self, offers: Offers, wanted: Counter[str], given: Counter[str]) -> None:
+        super().__init__(offers.rules, offers.setting)
+        self.wanted, self.given = wanted, given
+
+    def __call__(self, graph: Graph[Op], target: Graph[Op]) -> Iterator[Offer[Move, Graph[Op]]]:
+        own, spare = census(graph), _units(graph) - self.given
+        for (rule, back), (old, new) in zip(self.rules, self.sides):
+            moves = rewrites(graph, [(rule, back)], self.setting, self.setting.types)
+            if old:
+                if old == spare == self.wanted if spare else old <= own and new.total() <= old.total():
+                    yield 0, moves
+            elif (made := _units(rule._equation.opened[not back])) and spare + made <= self.wanted:
+                # It grows from the smallest graph first, and in as few steps as it can.
+                yield (
+                    4 * ((self.wanted - spare - made).total() if spare else own.total() - made.total()),
+                    moves,
+                )
+
+
+def _guides(guided: Offers, ends: Sequence[Graph[Op]]) -> Iterator[tuple[Offers, int]]:
+    """Each with its twentieths of the budget, since each finds at once what the others never would."""
+    yield guided, 1
+    yield _Lemmas(guided.rules, guided.setting), 3
+    sides = [rule._equation.opened[:: -1 if back else 1] for rule, back in reversed(guided.rules)]
+    wanted = (
+        _units(old) for old, new in sides if old.boxes and _units(old) == census(old) and not _units(new)
+    )
+    for units in islice({frozenset(each.items()): each for each in wanted}.values(), 2):  # The latest lemmas.
+        yield _Inverses(guided, units, _units(ends[0]) | _units(ends[1])), 5
+    yield guided, 20
+
+
 def search(
     start: Graph[Op], goal: Graph[Op], rules: Sequence[Directed], setting: Setting, budget: int
 ) -> Outcome[Graph[Op], Move]:
-    """Two guides each get a short try, since either finds at once what the other never would."""
-    guided, short, tried = Offers(rules, setting), budget // 20, 0
+    guided, tried = Offers(rules, setting), 0
     with progress_bar("searching for a proof", budget) as bar:
-        for offers, share in (guided, short), (_Lemmas(rules, setting), 3 * short), (guided, budget):
-            outcome = connect(start, goal, offers, min(share, budget - tried), bar.advance, is_instance)
+        for offers, share in _guides(guided, (start, goal)):
+            most = min(share * budget // 20, budget - tried)
+            outcome = connect(start, goal, offers, most, bar.advance, is_instance)
             tried += outcome.tried
             if outcome.chain is not None or (outcome.exhausted and offers is guided):
                 break

@@ -69,7 +69,9 @@ def argsort(x: Any, *, axis: int | None = -1, descending: bool = False) -> Wire:
 @defined("a|x; axis kind order stable descending")
 def sort(x: Wire, *, axis: int | None = -1, descending: bool = False) -> Wire:
     x, axis = (flattened(x), -1) if axis is None else (x, axis)
-    return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
+    if descending:
+        return reversed_along(sort(reversed_along(x, back_axis(x, axis)), axis=axis), back_axis(x, axis))
+    return take_along_axis(x, argsort(x, axis=axis), axis=axis)
 
 
 @defined("a; kth axis kind order")
@@ -155,11 +157,23 @@ def searchsorted(table: Any, values: Any, *, side: str = "left", sorter: Any = N
 
 @definition(name="searchsorted")
 def _searchsorted(table: Wire, values: Wire, *, side: str = "left") -> Wire:
-    """Sorts the values in among the table, stably, and counts the table's entries before each."""
     choice("side", side, ("left", "right"))
-    (length,), dtype = exact_axes(table, 1, "a sorted vector"), result_dtype(table, tensor(values))
-    queries = flattened(cast(values, dtype))
-    (wanted,) = ranked(queries)
+    exact_axes(table, 1, "a sorted vector")
+    dtype = result_dtype(table, tensor(values))
+    table, values = cast(table, dtype), tensor(cast(values, dtype))
+    return _merged_counts(table, values, side) if dtype.is_complex else count_before(table, values, side=side)
+
+
+@definition
+def count_before(table: Wire, values: Wire, *, side: str) -> Wire:
+    """Native code keeps this closed, and bisects."""
+    return _merged_counts(table, values, side)
+
+
+def _merged_counts(table: Wire, values: Wire, side: str) -> Wire:
+    """Sorts the values in among the table, stably, and counts the table's entries before each."""
+    queries = flattened(values)
+    (length,), (wanted,) = ranked(table), ranked(queries)
     order = argsort(concatenate([queries, table] if side == "left" else [table, queries], 0))
     passed = emit("cumsum", order >= wanted if side == "left" else order < length)
     in_place = emit("scatter", passed, order, passed, mode="set")

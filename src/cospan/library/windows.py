@@ -252,10 +252,20 @@ def _correlated(signal: Wire, taps: Wire, mode: str) -> Wire:
     insist(1, size, "needs arrays that are not empty", 1)
     insist(size, length, "needs its first array to be the longer")
     widths = {"full": (size - 1, size - 1), "same": (size // 2, size - 1 - size // 2), "valid": (0, 0)}[mode]
-    windows = _windows_along(padded(signal, 0, widths, (0, 0)), -1, -2, size, 1, 1)
     if mode == "valid" or not dtype_of(taps).is_float:
-        return taps @ windows
-    # An infinite tap must not meet the padding, or it would give NaN.
+        return taps @ _windows_along(padded(signal, 0, widths, (0, 0)), -1, -2, size, 1, 1)
+    if is_ragged(length):
+        return _over_the_edge(signal, taps, widths)
+    head = _over_the_edge(sliced(signal, 0, 0, size), taps, (widths[0], 0))
+    tail = _over_the_edge(sliced(signal, 0, length - size, size), taps, (0, widths[1]))
+    middle = _correlated(signal, taps, "valid")
+    return concatenate([sliced(head, 0, 0, widths[0]), middle, sliced(tail, 0, 1, widths[1])], 0)
+
+
+def _over_the_edge(signal: Wire, taps: Wire, widths: tuple[Size, Size]) -> Wire:
+    """An infinite tap must not meet the padding, or it would give NaN."""
+    (length,), (size,) = ranked(signal), ranked(taps)
+    windows = _windows_along(padded(signal, 0, widths, (0, 0)), -1, -2, size, 1, 1)
     place = column(size) + positions(shape_of(windows)[1]) - widths[0]
     inside = (place >= 0) & (place < length)
     return rounded_once(lambda a, b: total(where(inside, a * b, 0), 0), reshape(taps, (size, 1)), windows)

@@ -16,7 +16,8 @@ CUMULATIVE = frozenset({"cumsum", "cumprod"})
 SCATTERS = frozenset({"put", "put_add"})
 PRODUCTS = frozenset({"product", "packed_product"})
 SEAMS = frozenset({"before", "pinned"})
-SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | {"store", "argsort", "attend"}
+SORTS = frozenset({"sort", "argsort"})
+SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | SORTS | {"store", "attend"}
 
 _COSTS = {
     **dict.fromkeys(("load", "index", "literal", "store", "bitcast", "choose", *SEAMS, *PRODUCTS), 0),
@@ -24,7 +25,7 @@ _COSTS = {
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 14),
     **dict.fromkeys(("sin", "cos", "power", "arctan2", "floor_divide", "remainder"), 30),
     "search": 60,
-    "argsort": 400,
+    **dict.fromkeys(SORTS, 100),
     "attend": 60,
 }
 
@@ -35,9 +36,10 @@ class Instruction(NamedTuple):
     The kind is an elementwise primitive, or a source: `load`, `index` (a view's own position),
     `literal`, `take` (a load displaced by its argument), a product of its two views. Or it is one
     of the `SINKS`, which write their first view: `put` and `put_add` take a value and a
-    displacement, and `argsort` has the views result, spare and keys. The right operand of a
-    product is quantised blocks if `value` names their format. `scores` is the product of the rows at its
-    first two views, and `attend` mixes the rows at its second by the softmax of its argument.
+    displacement, and `SORTS` view their result, their keys and the range of places to get right.
+    The right operand of a product is quantised blocks if `value` names their format.
+    `scores` is the product of the rows at its first two views, and `attend` mixes the rows at its
+    second by the softmax of its argument.
     `search` counts the entries of a sorted table that come before its argument, and its second view is
     their number.
 
@@ -60,9 +62,7 @@ class Instruction(NamedTuple):
 
     @property
     def written(self) -> tuple[View, ...]:
-        if self.kind not in SINKS:
-            return ()
-        return self.views[:2] if self.kind == "argsort" else self.views[:1]
+        return self.views[:1] if self.kind in SINKS else ()
 
     @property
     def number(self) -> Any:

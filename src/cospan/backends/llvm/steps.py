@@ -4,19 +4,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from cospan.backends.llvm import kernel_ir
-from cospan.backends.llvm.kernel_ir import PRODUCTS, SINKS, Code, Formula, Instruction
-from cospan.backends.llvm.views import Buffer, Shape, View, follows
+from cospan.backends.llvm.kernel_ir import PRODUCTS, REDUCTIONS, SINKS, Code, Formula, Instruction
+from cospan.backends.llvm.views import Buffer, Shape, View, element_count, follows
 from cospan.support.errors import Origin
 from cospan.types.dims import Dim, Size
 
 SYMBOL_PREFIX = "_cospan_"
 """Starts the name of every size that the compiler itself introduces."""
+_CACHED = 1 << 14
 
 
 class Stage(NamedTuple):
     """Code that runs at every point of a shape.
 
     The last `sequential` axes are reduced, scanned or scattered along; the others are independent.
+    But a stage that `is_in_blocks` also reduces each tile of its first axis, to a result of the tile's own.
     A product's last two axes are its columns and the axis that it contracts.
     """
 
@@ -38,6 +40,22 @@ class Stage(NamedTuple):
     @property
     def sinks(self) -> list[Instruction]:
         return [step for step in self.code if step.kind in SINKS]
+
+    @property
+    def is_reduction(self) -> bool:
+        return bool(self.sequential) and self.code[-1].kind in REDUCTIONS
+
+    @property
+    def is_in_blocks(self) -> bool:
+        return self.code[-1].kind in REDUCTIONS and self.code[-1].views[0].indirect
+
+    @property
+    def streamed(self) -> list[Buffer]:
+        """The buffers that bring new memory for every element, if that may be more than a cache holds."""
+        if isinstance(count := element_count(self.shape), int) and count < _CACHED:
+            return []
+        loaded = (step.views[0] for step in self.code if step.kind == "load")
+        return [view.buffer for view in loaded if view.buffer and view.strides and 0 not in view.strides]
 
     @property
     def views(self) -> Iterator[View]:

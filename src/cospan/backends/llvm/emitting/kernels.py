@@ -9,17 +9,19 @@ from cospan.backends.llvm.emitting.attention import emit_attention
 from cospan.backends.llvm.emitting.loops import emit_loops
 from cospan.backends.llvm.emitting.points import Nest
 from cospan.backends.llvm.emitting.sizes import emit_size, pointer_at, word_at
-from cospan.backends.llvm.emitting.sorting import emit_argsort
-from cospan.backends.llvm.kernel_ir import cost
+from cospan.backends.llvm.emitting.sorting import emit_sort
+from cospan.backends.llvm.kernel_ir import SORTS, cost
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.ir import PTR, VOID
 from cospan.backends.llvm.scheduling.kernels import Kernel, tile_extent, tile_origin
 from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER
+from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import Buffer, View
 from cospan.types.dims import Size, substitute
 
 _MAX_FETCHED = 3
+_AHEAD = 2048
 
 
 def emit_kernel(
@@ -64,8 +66,8 @@ def emit_kernel(
                 emit_product(nest, 1 if kernel.outer or len(kernel.stages) > 1 else word_at(b, frame, tiling))
             elif stage.code[-1].kind == "attend":
                 emit_attention(nest, word_at(b, frame, tiling))
-            elif stage.code[0].kind == "argsort":
-                emit_argsort(nest)
+            elif stage.code[0].kind in SORTS:
+                emit_sort(nest, 1 if kernel.outer else word_at(b, frame, tiling))
             else:
                 emit_loops(nest)
     b.ret_void()
@@ -82,13 +84,14 @@ def _remembering(emit: Callable[[Size], Index]) -> Callable[[Size], Index]:
     return size
 
 
-def fetched_ahead(kernel: Kernel) -> list[list[View]]:
-    """For each stage, views with its shape: those of a later stage, or of an earlier one in the next tile.
+def fetched_ahead(kernel: Kernel) -> list[dict[View, bool]]:
+    """For each stage, the views that it prefetches, and whether into the nearest cache.
 
-    The stage prefetches them, so that its arithmetic hides the wait for memory.
+    Where it can, a stage's arithmetic hides the wait for a later stage, or for an earlier one in the next
+    tile. Other streams are fetched a little ahead, since the processor stops doing that at each page.
     """
     stages = kernel.stages
-    fetched: list[list[View]] = [[] for _ in stages]
+    fetched: list[dict[View, bool]] = [{} for _ in stages]
     if not kernel.outer:
         return fetched
     origin, extent = tile_origin(len(kernel.outer) - 1), tile_extent(len(kernel.outer) - 1)
@@ -99,18 +102,23 @@ def fetched_ahead(kernel: Kernel) -> list[list[View]]:
             for host, other in enumerate(stages)
             if host != user and other.shape == stage.shape and not other.product
         ]
-        for view in () if stage.product else stage.views:
-            if not _is_streamed(view) or view.buffer in seen:
-                continue
-            seen.add(view.buffer)
-            following = substitute(view.offset, {str(origin): origin + extent})
+        for view in _streams(stage):
+            following = view._replace(offset=substitute(view.offset, {str(origin): origin + extent}))
             free = [host for host in hosts if len(fetched[host]) < _MAX_FETCHED]
-            if free and following != view.offset:
+            if view.buffer in seen:
+                if stage.is_in_blocks:  # It finds its rows in cache, and so has time to spare.
+                    fetched[user][following] = False
+            elif free and following != view:
                 host = max(free, key=lambda host: cost(stages[host].code) / (1 + len(fetched[host])))
-                fetched[host].append(view if host < user else view._replace(offset=following))
+                fetched[host][view if host < user else following] = False
+            elif 0 not in view.strides and len(fetched[user]) < 2 * _MAX_FETCHED:
+                fetched[user][view._replace(offset=view.offset + _AHEAD // view.dtype.numpy.itemsize)] = True
+            seen.add(view.buffer)
     return fetched
 
 
-def _is_streamed(view: View) -> bool:
-    is_operand = view.buffer is not None and view.buffer.role == "operand"
-    return is_operand and not view.indirect and view.strides[-1:] == (1,)
+def _streams(stage: Stage) -> list[View]:
+    """Those that it writes come first."""
+    views = [step.views[0] for kind in ("store", "load") for step in stage.code if step.kind == kind]
+    operands = (view for view in views if view.buffer and view.buffer.role == "operand")
+    return [] if stage.product else [view for view in operands if 1 in view.strides]

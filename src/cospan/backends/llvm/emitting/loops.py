@@ -65,7 +65,7 @@ def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
     """The axis along which vectors cost least, or None for scalar code."""
     kinds, rank = {sink.kind for sink in stage.sinks}, len(stage.shape)
     varying, work = _in_vectors(stage), 2 + cost_per_element(stage.code)
-    terms = element_count(stage.shape[stage.free :])
+    terms = math.prod(size if isinstance(size, int) else _CHAIN for size in stage.shape[stage.free :])
     if kinds & SCATTERS:
         (sink,) = stage.sinks
         is_row = sink.views[0].strides[-1] == 1 and rank - 1 not in varying[sink.args[1]]
@@ -82,7 +82,7 @@ def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
                 stride = step.views[0].strides[axis]
                 read = abs(stride) / lanes if isinstance(stride, int) and memory.is_shuffled(stride) else 1
                 strided += 0 if step.kind in REDUCTIONS else 2 if step.written else read
-        folding = _FOLD_COST / max(terms, 1) if axis >= stage.free and isinstance(terms, int) else 0
+        folding = _FOLD_COST / max(terms, 1) if axis >= stage.free else 0
         return work / filled + _STRIDED_COST * strided + folding
 
     if not kinds & CUMULATIVE:

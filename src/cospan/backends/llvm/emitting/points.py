@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from cospan.backends.llvm.elementwise import emit_bitcast, emit_cast, emit_elementwise
@@ -25,13 +25,13 @@ class Nest:
         stage: Stage,
         size: Callable[[Size], Index],
         base: Callable[[Buffer], ir.Value],
-        ahead: Sequence[View] = (),
+        ahead: Mapping[View, bool] | None = None,
     ) -> None:
         self.b = b
         self.stage = stage
         self.extents = [size(extent) for extent in stage.shape]
-        self.ahead = ahead
-        views = [*stage.views, *ahead]
+        self.ahead = ahead or {}
+        views = [*stage.views, *self.ahead]
         self.offsets = {view: size(view.offset) for view in views}
         self.strides = {view: [size(stride) for stride in view.strides] for view in views}
         self.starts = {
@@ -107,7 +107,7 @@ class Point:
 
     def compute(self) -> None:
         """Runs the code in order, with its stores and scatters but not its reductions."""
-        if self.nest.ahead and self.lanes and self.vector_axis == len(self.nest.extents) - 1:
+        if self.nest.ahead and self.lanes:
             self._fetch_ahead(self.lanes)
         for position, step in enumerate(self.nest.stage.code):
             if step.kind not in SINKS and position not in self.nest.guarded:
@@ -141,10 +141,11 @@ class Point:
 
     def _fetch_ahead(self, lanes: int) -> None:
         b = self.nest.b
-        for view in self.nest.ahead:
-            first = self.address(view)
-            for line in range(0, lanes * view.dtype.numpy.itemsize, CACHE_LINE):
-                b.prefetch(b.offset(first, line), nearest=False)
+        for view, nearest in self.nest.ahead.items():
+            if self._stride(view) == 1:
+                first = self.address(view)
+                for line in range(0, lanes * view.dtype.numpy.itemsize, CACHE_LINE):
+                    b.prefetch(b.offset(first, line), nearest)
 
     def _stride(self, view: View) -> Index:
         return 0 if self.vector_axis is None else self.nest.strides[view][self.vector_axis]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cospan.backends.llvm.kernel_ir import Formula, apply, index, literal, load, size_value, views_of
-from cospan.backends.llvm.lowering import piecewise
+from cospan.backends.llvm.lowering import piecewise, sorting
 from cospan.backends.llvm.lowering.blocks import blocks_of, unpacked
 from cospan.backends.llvm.lowering.ranges import range_of, span
 from cospan.backends.llvm.lowering.scope import Patch, Scope, converted_view
@@ -130,8 +130,8 @@ def _indexed(scope: Scope, node: Node, view: View, shape: Shape, indices: Formul
 def gather(scope: Scope, node: Node) -> list[Formula]:
     table, indices = node.inputs
     source = scope.wires[table]
-    if (part := _stretch(scope, node, source, scope.wires[indices])) is not None:
-        return [part]
+    if part := sorting.as_sort(scope, node) or _stretch(scope, node, source, scope.wires[indices]):
+        return [piecewise.decided(part)]
     if (sizes := source.affine) and not node.op["batch"]:  # Positions are computed, and never looked up.
         base, displacement = _indexed(scope, node, sizes, source.shape, scope.wires[indices])
         return [apply("add", i64, index(base.offset, base.strides, displacement.shape), displacement)]

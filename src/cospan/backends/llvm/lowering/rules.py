@@ -15,6 +15,7 @@ from cospan.backends.llvm.lowering import (
     indexing,
     matrices,
     routines,
+    sorting,
     tensors,
     tied,
 )
@@ -40,7 +41,8 @@ RULES: dict[str, Rule] = {
     "concatenate": tensors.concatenate,
     "argmax": tensors.arg_extremum,
     "argmin": tensors.arg_extremum,
-    "argsort": tensors.argsort,
+    "argsort": sorting.argsort,
+    "count_before": sorting.count_before,
     "gather": tied.gather,
     "scatter": indexing.scatter,
     "update_slice": indexing.update_slice,

@@ -75,6 +75,8 @@ class Lowering:
     """Of the integers in some buffers."""
     indices: dict[Formula, Formula] = field(default_factory=dict)
     """What each load of computed indices stands for."""
+    orders: dict[View | None, Formula] = field(default_factory=dict)
+    """The rows that each argsort is of."""
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def symbol(self) -> Dim:
@@ -97,6 +99,7 @@ class Scope:
         self.wires: dict[int, Formula] = {}
         self.demand = Demand([], set(), set(), {}, {}, set(), {})
         self.position = 0
+        self.results: Sequence[Formula] = ()
         self.carries: Sequence[Buffer] = ()
         self.patches: dict[int, Patch] = {}
         self.bound: set[Dim] = set()
@@ -116,7 +119,7 @@ class Scope:
         return Scope(self.lowering, self.depth + 1)
 
     def run(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
-        results = self._evaluate(program, inputs)
+        self.results = results = self._evaluate(program, inputs)
         if self._deferred:
             self._fill_what_is_read(results)
         return results
@@ -150,7 +153,8 @@ class Scope:
         while self._deferred:
             position, buffer, fill = self._deferred.pop()
             if buffer in read:
-                self.steps[position:position] = fill()
+                self.steps[position:position] = filling = fill()
+                read.update(buffer for step in filling for buffer in touched(step))
 
     def run_inside(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
         """Runs a body as a part of this scope."""

@@ -1,21 +1,22 @@
 """How sources, elementwise operations, changes of layout and reductions become formulas and stages."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from cospan.backends.llvm import kernel_ir
 from cospan.backends.llvm.elementwise import FUSED_ADD
-from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, literal, load, views_of
+from cospan.backends.llvm.kernel_ir import Formula, apply, literal, load, views_of
 from cospan.backends.llvm.lowering import affine, piecewise
 from cospan.backends.llvm.lowering.scope import Scope
 from cospan.backends.llvm.lowering.weights import Owned
 from cospan.backends.llvm.steps import Failure
-from cospan.backends.llvm.views import Shape, element_count, quotient, replaced
+from cospan.backends.llvm.views import Shape, element_count, replaced
 from cospan.ir.program import Node
 from cospan.ir.traits import Trait
 from cospan.types.dims import Size
-from cospan.types.tensors import DType, bool_, f32, f64, i64, u64
+from cospan.types.tensors import DType, bool_, f32, f64, i64
 
-_SHARED_REDUCTION = 1 << 18
 _MOST_PIECES = 3
 _SHORT_ROW = 32
 
@@ -102,6 +103,17 @@ def slice_(scope: Scope, node: Node) -> list[Formula]:
     ]
 
 
+def _as_windows(parts: Sequence[Formula], axis: int, shape: Shape) -> Formula | None:
+    """A stack of evenly spaced slices of one buffer is a view of it."""
+    views = [part.view for part in parts if part.view and part.shape[axis] == 1]
+    if len(views) != len(parts) or len(views) < 2:
+        return None
+    step = views[1].offset - views[0].offset
+    if any(view != views[0]._replace(offset=views[0].offset + k * step) for k, view in enumerate(views)):
+        return None
+    return load(views[0].restrided(replaced(views[0].strides, axis, step)), shape)
+
+
 def _is_read_in_place(scope: Scope, node: Node) -> bool:
     """Otherwise each part is stored by a loop of its own, which may be the epilogue of its product."""
     shape, parts = node.types[0].shape, [scope.wires[wire] for wire in node.inputs]
@@ -119,6 +131,8 @@ def concatenate(scope: Scope, node: Node) -> list[Formula]:
         Formula(replaced(result.shape, axis, part.shape[axis]), part.code, part.boxes | scope.box)
         for part in map(scope.wires.__getitem__, node.inputs)
     ]
+    if windows := _as_windows(parts, axis, result.shape):
+        return [windows]
     if _is_read_in_place(scope, node):
         return [piecewise.concatenated(parts, axis, result.shape)._replace(shape=result.shape)]
     target = scope.allocate(result.dtype, result.shape, scope.demand.orders.get(node.outputs[0]))
@@ -146,30 +160,10 @@ def reduced(scope: Scope, kind: str, operand: Formula, axes: tuple[int, ...]) ->
     """A reduction that keeps its axes, with extent 1."""
     shape = _without(operand.shape, axes)
     working = operand.cast(_working_dtype(operand.dtype))
-    if element_count(shape) == 1 and (rows := _in_rows(working)):
-        # Threads can share out rows, but not a single reduction.
-        total = _reduced(scope, kind, _reduced(scope, kind, rows, (1,)), (0, 1))
-        return total.picking([None] * len(shape), shape).cast(operand.dtype)
-    return _reduced(scope, kind, working, axes).cast(operand.dtype)
-
-
-def _in_rows(formula: Formula) -> Formula | None:
-    """A tensor that may be large as a matrix with long rows, if its sizes and layout allow that."""
-    count = element_count(formula.shape)
-    if isinstance(count, int) and count < _SHARED_REDUCTION:
-        return None
-    for length in (*formula.shape[1:][-1:], 4096, 1000, 256):
-        if isinstance(length, int) and length >= 256 and (rows := quotient(count, length)) is not None:
-            return formula.reshaped((rows, length))
-    return None
-
-
-def _reduced(scope: Scope, kind: str, working: Formula, axes: tuple[int, ...]) -> Formula:
-    shape = _without(working.shape, axes)
     target = scope.allocate(working.dtype, shape)
     sink = apply(kind, working.dtype, working, views=(target,))
     scope.emit(sink._replace(boxes=sink.boxes | scope.box).transposed(_last(axes, len(shape))), len(axes))
-    return load(target, shape)
+    return load(target, shape).cast(operand.dtype)
 
 
 def _as_result(formula: Formula, node: Node, axes: tuple[int, ...]) -> list[Formula]:
@@ -203,15 +197,3 @@ def cumulative(scope: Scope, node: Node) -> list[Formula]:
     order = _last((node.op["axis"],), len(result.shape))
     scope.emit(sink._replace(boxes=sink.boxes | scope.box).transposed(order), 1)
     return [load(target, result.shape).cast(result.dtype)]
-
-
-def argsort(scope: Scope, node: Node) -> list[Formula]:
-    operand = scope.wires[node.inputs[0]]
-    dtype, order = operand.dtype, _last((node.op["axis"],), len(operand.shape))
-    keys = _working_dtype(dtype) if dtype.is_float else u64 if dtype.is_unsigned else i64
-    rows = operand.cast(keys).transposed(order)
-    result, spare = scope.allocate(i64, rows.shape), scope.allocate(i64, rows.shape)
-    sink = Instruction("argsort", rows.dtype, views=(result, spare, scope.contiguous(rows)))
-    scope.emit(Formula(rows.shape, (sink,)), 1)
-    scope.lowering.ranges[result.buffer] = 0, rows.shape[-1] - 1
-    return [load(result, rows.shape).transposed([order.index(axis) for axis in range(len(order))])]

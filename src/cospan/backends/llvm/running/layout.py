@@ -53,7 +53,8 @@ class Layouts:
     def _prepared(self, kernel: Kernel) -> tuple[list[str], Callable[..., Tiling]]:
         own = {str(tile_extent(axis)) for axis in range(len(kernel.outer))}
         sizes = [
-            largest(size, self._limits) for size in (kernel.work, kernel.row, *kernel.outer, *kernel.scratch)
+            largest(size, self._limits)
+            for size in (kernel.work, kernel.row, kernel.block, *kernel.outer, *kernel.scratch)
         ]
         names = sorted({str(symbol) for size in sizes for symbol in symbols(size)} - own)
         return names, lru_cache(maxsize=64)(partial(_tiling, kernel, sizes, names))
@@ -73,10 +74,10 @@ def _tiling(
     kernel: Kernel, sizes: Sequence[Size], names: Sequence[str], threads: int, *values: int
 ) -> Tiling:
     known = dict(zip(names, values, strict=True))
-    count = 2 + len(kernel.outer)
-    work, row, *extents = (max(0, value_of(size, known)) for size in sizes[:count])
+    count = 3 + len(kernel.outer)
+    work, row, block, *extents = (max(0, value_of(size, known)) for size in sizes[:count])
     if max(work, math.prod(extents)) > _MAX_WORK:
         raise MemoryError(f"a tensor of this program would take about {work:.3g} operations to compute")
-    workers, tiles = choose_tiles(kernel, extents, work, row, threads)
+    workers, tiles = choose_tiles(kernel, extents, work, row, block, threads)
     known |= {str(tile_extent(axis)): tile for axis, tile in enumerate(tiles)}
     return Tiling(workers, tiles, [max(0, value_of(size, known)) for size in sizes[count:]], work)

@@ -78,6 +78,13 @@ class Module:
             self.exports.append(export_as)
         return Value(PTR, f'@"{name}"')
 
+    def table(self, contents: bytes) -> Value:
+        name, escaped = f'@"table.{next(self.numbers)}"', "".join([f"\\{byte:02X}" for byte in contents])
+        self._data.append(
+            f'{name} = private constant [{len(contents)} x i8] c"{escaped}", align {CACHE_LINE}'
+        )
+        return Value(PTR, name)
+
     def text(self, data_layout: str) -> str:
         width = f'"min-legal-vector-width"="{8 * self.target.vector_bytes}"'
         haste = "" if self.is_optimised else "optnone noinline"

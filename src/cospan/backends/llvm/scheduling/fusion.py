@@ -1,5 +1,7 @@
 """Fusion of two kinds, by one scheduler that brings a stage next to one that it depends on.
 
+Failing that, it tries one that streams the same memory.
+
 In registers: stages over the same elements become one loop, or a product's epilogue.
 In cache: stages that pass whole rows to each other run together, a tile of rows at a time. This one rule
 covers chained row reductions (norms, softmax), and attention's product, softmax and product. What passes
@@ -14,7 +16,7 @@ from typing import Generic, TypeVar
 
 from cospan.backends.llvm.kernel_ir import REDUCTIONS, Assembler, Instruction, cost, has_seams, pruned
 from cospan.backends.llvm.lowering.scope import MAX_COST, MAX_LENGTH, MAX_VIEWS
-from cospan.backends.llvm.scheduling.kernels import SMALL_MATRIX
+from cospan.backends.llvm.scheduling.kernels import SMALL_MATRIX, block_of
 from cospan.backends.llvm.steps import Group, Stage, Step, leaves, rewritten
 from cospan.backends.llvm.views import Buffer, Shape, View, element_count, quotient
 from cospan.types.dims import Size, bounds
@@ -37,7 +39,7 @@ class _Place(Generic[Fused]):
 def fuse(
     steps: Sequence[Step], alone: Callable[[Stage], Fused], join: Callable[[Fused, Stage], Fused | None]
 ) -> list[Step]:
-    """Offers each stage to those that produce what it touches. Other steps are barriers."""
+    """Offers each stage to those that produce what it touches, or read it too. Other steps are barriers."""
     result: list[Step] = []
     for is_stage, run in itertools.groupby(steps, lambda step: isinstance(step, Stage)):
         stretch = list(run)
@@ -52,17 +54,19 @@ def _fuse(
     places: list[_Place[Fused]] = []
     writer: dict[Buffer, _Place[Fused]] = {}
     readers: dict[Buffer, set[_Place[Fused]]] = {}
+    streamer: dict[Buffer, _Place[Fused]] = {}
     for time, stage in enumerate(stages):
-        touched, written = stage.touched, stage.written
+        touched, written, streamed = stage.touched, stage.written, stage.streamed
         producers = {writer[buffer] for buffer in touched if buffer in writer}
         before = producers.union(*(readers.get(buffer, ()) for buffer in written))
         latest = max((place.time for place in before), default=-1)
         # The stage can go up to the last thing that it waits for, or a producer can come down to it.
-        reachable = [place for place in producers if place.time == latest or not place.followed]
-        for place in sorted(reachable, key=lambda place: -place.time)[:_ATTEMPTS]:
+        near = producers.union(streamer[buffer] for buffer in streamed if buffer in streamer)
+        reachable = [place for place in near if place.time >= latest or not place.followed]
+        for place in sorted(reachable, key=lambda place: (place not in producers, -place.time))[:_ATTEMPTS]:
             joined = join(place.fused, stage)
             if joined is not None:
-                place.fused, place.time = joined, place.time if place.time == latest else time
+                place.fused, place.time = joined, place.time if place.time >= latest else time
                 break
         else:
             place = _Place(alone(stage), time)
@@ -71,6 +75,7 @@ def _fuse(
             other.followed = True
         for buffer in touched:
             readers.setdefault(buffer, set()).add(place)
+        streamer.update(dict.fromkeys(streamed, place))
         for buffer in written:
             writer[buffer], readers[buffer] = place, set()
     return [place.fused for place in sorted(places, key=lambda place: place.time)]
@@ -87,6 +92,8 @@ def _merged(first: Stage, second: Stage) -> Stage | None:
     fitted = _fitted(first, second)
     if fitted is None or not _meet_elementwise(first, fitted):
         return None
+    if set(first.written).isdisjoint(second.touched) and not _read_alike(first, fitted):
+        return None
     assembler = Assembler()
     assembler.include(first.code)
     assembler.include(fitted.code)
@@ -99,12 +106,16 @@ def _merged(first: Stage, second: Stage) -> Stage | None:
 
 def _fitted(first: Stage, second: Stage) -> Stage | None:
     """The second stage on the axes of the first, if it can run there."""
+    if first.is_reduction and second.is_reduction:
+        totals = {sink.views[0].buffer for sink in (*first.sinks, *second.sinks) if sink.kind in REDUCTIONS}
+        is_apart = totals.isdisjoint(set(first.touched) & set(second.touched))
+        return second if is_apart and (first.shape, first.free) == (second.shape, second.free) else None
     if second.product or (first.sequential and not first.product):
         return None
     if first.product and has_seams(second.code):
         return None
     if second.sequential:
-        # A reduction of everything runs on one thread, and should not hold the first stage to that.
+        # A reduction of everything may run on one thread, and should not hold the first stage to that.
         reduces_rows = second.free > 0 and all(sink.kind in REDUCTIONS for sink in second.sinks)
         return second if reduces_rows and not first.product and first.shape == second.shape else None
     shape = first.shape[:-1] if first.product else first.shape
@@ -114,6 +125,12 @@ def _fitted(first: Stage, second: Stage) -> Stage | None:
     if fitted and first.product:
         return fitted.mapped(lambda view: view.restrided((*view.strides, 0)), first.shape)
     return fitted
+
+
+def _read_alike(first: Stage, second: Stage) -> bool:
+    streamed = second.streamed
+    walks = {(view.buffer, view.strides) for view in first.views}
+    return any((view.buffer, view.strides) in walks for view in second.views if view.buffer in streamed)
 
 
 def _meet_elementwise(first: Stage, second: Stage) -> bool:
@@ -160,6 +177,8 @@ def group_stages(steps: Sequence[Step]) -> list[Step]:
 
 
 def _alone(stage: Stage) -> Group:
+    if stage.is_in_blocks:
+        return Group(stage.shape[:1], (stage,))
     return Group(stage.shape[: stage.free] if _can_be_tiled(stage) else (), (stage,))
 
 
@@ -177,6 +196,13 @@ def _can_be_tiled(stage: Stage) -> bool:
 def _joined(group: Group, stage: Stage) -> Group | None:
     if len(group.stages) >= MAX_STAGES or not _can_be_tiled(stage):
         return None
+    if stage.is_in_blocks:
+        led = [_led_by(each, stage.shape[:1]) for each in group.stages]
+        if not group.outer or None in led or block_of(group.stages) not in (0, block_of([stage])):
+            return None
+        if element_count(group.outer) != stage.shape[0] and group.outer[0] != stage.shape[0]:
+            return None
+        group = Group(stage.shape[:1], tuple(each for each in led if each))
     for count in range(len(group.outer), 0, -1):
         outer = group.outer[:count]
         fitted = _led_by(stage, outer)
@@ -193,7 +219,7 @@ def _led_by(stage: Stage, outer: Shape) -> Stage | None:
     if stage.shape[: len(outer)] == outer and len(outer) <= stage.free:
         return stage
     rows = element_count(outer)
-    for count in range(1, stage.free + 1):
+    for count in () if stage.is_in_blocks else range(1, stage.free + 1):
         rest = quotient(element_count(stage.shape[:count]), rows)
         if rest is not None:
             return stage.reshaped((*outer, *([] if rest == 1 else [rest]), *stage.shape[count:]))
@@ -219,6 +245,7 @@ def _passes_rows(outer: Shape, earlier: Sequence[Stage], stage: Stage) -> bool:
     written = {buffer for other in earlier for buffer in other.written}
     touched = {buffer for other in earlier for buffer in other.touched}
     links: set[Buffer | None] = {*written.intersection(stage.touched), *touched.intersection(stage.written)}
+    links = links or {*touched.intersection(stage.streamed)}
     steps: dict[Buffer | None, Shape] = {}
     for member in (*earlier, stage):
         for view in member.views:

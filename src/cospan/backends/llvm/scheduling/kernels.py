@@ -22,6 +22,7 @@ _WORK_OF_A_ROW = 400
 """Totalling the lanes at the end of a row, which is most of the work in a short one."""
 _ROWS_WORTH_A_COPY = 8
 _PRODUCT_ROWS = 96
+_BLOCK_TILES, _BLOCK_ROWS = 4, 32
 _VECTOR_MULTIPLE = 64
 _TASKS_PER_THREAD = 4
 
@@ -38,6 +39,8 @@ class Kernel(NamedTuple):
     work: Size
     row: Size
     """The most elements that a stage produces for one point of the outer axes."""
+    block: Size = 0
+    """The extent that tiles must have on the first axis, if a stage is in blocks."""
 
 
 @cache
@@ -148,15 +151,33 @@ def is_direct(stage: Stage) -> bool:
     return not (is_copied and isinstance(rows, int) and rows < _ROWS_WORTH_A_COPY)
 
 
+def block_rows(row: Shape, free: int) -> Size:
+    """How many rows make a block of a reduction. With enough, its results take little memory."""
+    return maximum(_BLOCK_TILES * TILE_ELEMENTS // maximum(element_count(row), 1), _BLOCK_ROWS if free else 1)
+
+
+def block_of(stages: Sequence[Stage]) -> Size:
+    return next((block_rows(stage.shape[1:], stage.free - 1) for stage in stages if stage.is_in_blocks), 0)
+
+
+def _reducing_its_tile(stage: Stage) -> Stage:
+    if not stage.is_in_blocks:
+        return stage
+    axes = [*range(1, stage.free), 0, *range(stage.free, len(stage.shape))]
+    return stage.picking(axes)._replace(sequential=stage.sequential + 1)
+
+
 def kernel_of(template: Template) -> Kernel:
     stages = template.group.stages
-    work = sum(map(work_of, stages))
-    if len(stages) == 1:
+    work, block = sum(map(work_of, stages)), block_of(stages)
+    if block != 0:
+        count = min(stages[0].free, 2) if len(stages) == 1 else 1
+    elif len(stages) == 1:
         stages = (stages[0].coalesced(),)
         count = 0 if stages[0].product and not is_direct(stages[0]) else stages[0].free
     else:
         stages, count = _jointly_coalesced(stages, len(template.group.outer))
-    if isinstance(work, int) and work < 2 * WORK_PER_THREAD:
+    if block == 0 and isinstance(work, int) and work < 2 * WORK_PER_THREAD:
         count = 0
     # An axis that always fits a tile stays whole, so that its extent is known when compiling.
     while count > 1 and isinstance(row := _row(stages, count - 1), int) and row <= TILE_ELEMENTS:
@@ -168,11 +189,11 @@ def kernel_of(template: Template) -> Kernel:
         share = quotient(elements, element_count(outer))
         assert share is not None
         scratch.append(share * element_count(extents) * dtype.numpy.itemsize)
-    tiles = tuple(
-        stage.mapped(lambda view: _in_tile(view, outer), (*extents, *stage.shape[count:])).coalesced()
-        for stage in stages
+    tiles = (
+        stage.mapped(lambda view: _in_tile(view, outer), (*extents, *stage.shape[count:])) for stage in stages
     )
-    return Kernel(outer, tiles, tuple(scratch), work, _row(stages, count))
+    loops = tuple(_reducing_its_tile(stage).coalesced() for stage in tiles)
+    return Kernel(outer, loops, tuple(scratch), work, _row(stages, count), block)
 
 
 def _row(stages: Sequence[Stage], count: int) -> Size:
@@ -206,13 +227,20 @@ def _in_tile(view: View, outer: Shape) -> View:
 
 
 def choose_tiles(
-    kernel: Kernel, extents: Sequence[int], work: int, row: int, threads: int
+    kernel: Kernel, extents: Sequence[int], work: int, row: int, block: int, threads: int
 ) -> tuple[int, list[int]]:
     """How many threads to use for these sizes, and the tile's extent on each outer axis."""
     first = kernel.stages[0]
     if not extents and len(kernel.stages) == 1 and (first.product or first.code[-1].kind == "attend"):
         return threads, []  # The library knows better: with few rows, a product's cost is its memory.
     workers = max(1, min(threads, work // WORK_PER_THREAD))
+    if block:
+        pieces = _share(workers * _TASKS_PER_THREAD, max(_share(extents[0], block), 1))
+        across = (
+            _share(_share(max(extent, 1), pieces), _VECTOR_MULTIPLE) * _VECTOR_MULTIPLE
+            for extent in extents[1:]
+        )
+        return workers, [max(1, min(block, extents[0])), *across]
     points = math.prod(extents)
     if len(kernel.stages) == 1:
         wanted = _share(points, workers * _TASKS_PER_THREAD if workers > 1 else 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from cospan.backends.llvm.kernel_ir import SORTS
 from cospan.backends.llvm.steps import (
     SYMBOL_PREFIX,
     Branch,
@@ -46,14 +47,14 @@ def _are_small(steps: Sequence[Step], depth: int) -> bool:
     for step in steps:
         if isinstance(step, ExternalCall) or not _are_small(inside(step), depth + isinstance(step, Repeat)):
             return False
-        if isinstance(step, Group) and not all(_is_small(stage.coalesced(), depth) for stage in step.stages):
+        if isinstance(step, Group) and not all(is_small(stage.coalesced(), depth) for stage in step.stages):
             return False
     return True
 
 
-def _is_small(stage: Stage, depth: int) -> bool:
+def is_small(stage: Stage, depth: int) -> bool:
     """A row of a matrix counts, and so does a window in a nest of loops: threads would not repay either."""
-    if stage.product or stage.code[-1].kind in ("argsort", "attend"):
+    if stage.product or stage.code[-1].kind in (*SORTS, "attend"):
         return False
     if isinstance(count := element_count(stage.shape), int) and count <= _SMALL:
         return True

@@ -19,6 +19,7 @@ from cospan.backends.llvm.scheduling.kernels import (
     template_of,
 )
 from cospan.backends.llvm.scheduling.nests import hoisted_tests, inline_small_stages, is_nest, scalar_cells
+from cospan.backends.llvm.scheduling.partials import products_as_sums, split_reductions
 from cospan.backends.llvm.scheduling.slots import Lives, Slot, share_slots
 from cospan.backends.llvm.steps import (
     Branch,
@@ -149,7 +150,8 @@ class Plan:
 
 
 def make_plan(lowered: Lowered, symbols: Sequence[str], share_memory: bool = True) -> Plan:
-    steps = inline_small_stages(group_stages(merge_stages(lowered.steps)))
+    steps = split_reductions(merge_stages(products_as_sums(lowered.steps)), lowered.limits)
+    steps = inline_small_stages(group_stages(steps))
     planner = _Planner(Plan(lowered), steps)
     plan = planner.plan
     names: list[Buffer | str] = [*symbols, *lowered.inputs, *lowered.outputs]

@@ -1,0 +1,88 @@
+"""Sorts and searches. A gather by an argsort of the same rows is a sort of their values."""
+
+from cospan.backends.llvm.kernel_ir import Formula, Instruction, load
+from cospan.backends.llvm.lowering.ranges import span
+from cospan.backends.llvm.lowering.scope import Scope
+from cospan.backends.llvm.steps import Stage, Step, leaves, stage_of
+from cospan.backends.llvm.views import Buffer, Shape, View, quotient, whole
+from cospan.ir.program import Node
+from cospan.types.claims import decide_at_most
+from cospan.types.dims import Size, maximum, minimum, symbols
+from cospan.types.tensors import DType, f32, i32, i64, u64
+
+
+def _widened(dtype: DType) -> DType:
+    return dtype if dtype.bits >= 32 else f32 if dtype.is_float else i32
+
+
+def argsort(scope: Scope, node: Node) -> list[Formula]:
+    operand, axis = scope.wires[node.inputs[0]], node.op["axis"]
+    order = [*(other for other in range(len(operand.shape)) if other != axis), axis]
+    rows, dtype = operand.transposed(order), operand.dtype
+    keys = rows.cast(_widened(dtype) if dtype.is_float else u64 if dtype == u64 else i64)
+    result = _sorted(scope, "argsort", keys, i64)
+    assert result.view
+    scope.lowering.ranges[result.view.buffer] = 0, rows.shape[-1] - 1
+    scope.lowering.orders[result.view] = rows
+    return [result.transposed([order.index(each) for each in range(len(order))])]
+
+
+def as_sort(scope: Scope, node: Node) -> Formula | None:
+    table, indices = (scope.wires[wire] for wire in node.inputs)
+    rows, last = scope.lowering.orders.get(indices.view), len(table.shape) - 1
+    if rows is None or node.op["axis"] != last or node.op["batch"] != last:
+        return None
+    if rows.code != table.code or not rows.shape == table.shape == indices.shape:
+        return None
+    dtype = _widened(table.dtype)
+    return _sorted(scope, "sort", table.cast(dtype), dtype).cast(table.dtype)
+
+
+def _sorted(scope: Scope, kind: str, keys: Formula, dtype: DType) -> Formula:
+    """The stage waits until it is known which places of each row are read, if any."""
+    shape, source, box = keys.shape, scope.contiguous(keys), scope.box
+    result = scope.temporary(dtype, shape)
+
+    def fill() -> list[Step]:
+        wanted = (View(None, i64, end, (0,) * len(shape)) for end in _places_read(scope, result))
+        sink = Instruction(kind, keys.dtype, views=(whole(result), source, *wanted))
+        return [] if 0 in shape else [stage_of(Formula(shape, (sink,), box), 1)]
+
+    scope.defer(result, fill)
+    return load(whole(result), shape)
+
+
+def _places_read(scope: Scope, rows: Buffer) -> tuple[Size, Size]:
+    length = rows.shape[-1]
+    readers: list[Formula | Stage] = list(scope.results)
+    for leaf in leaves(scope.steps):
+        if rows in leaf.touched:
+            if not isinstance(leaf, Stage):
+                return 0, length
+            readers.append(leaf)
+    first, last = length, 0
+    for reader in readers:
+        for step in reader.code:
+            for view in (view for view in step.views if view.buffer is rows):
+                ends = _in_row(view, reader.shape, length) if step.kind == "load" else None
+                if ends is None:
+                    return 0, length
+                first, last = minimum(first, ends[0]), maximum(last, ends[1] + 1)
+    return first, last
+
+
+def _in_row(view: View, shape: Shape, length: Size) -> tuple[Size, Size] | None:
+    strides = (stride if quotient(stride, length) is None else 0 for stride in view.strides)
+    ends = span(view.restrided(strides), shape)
+    if ends is None or not symbols(ends[0]) | symbols(ends[1]) <= symbols(length):
+        return None
+    return ends if decide_at_most(0, ends[0]) and decide_at_most(ends[1], length - 1) else None
+
+
+def count_before(scope: Scope, node: Node) -> list[Formula]:
+    table, values = (scope.wires[wire] for wire in node.inputs)
+    dtype, nowhere = _widened(table.dtype), (0,) * len(values.shape)
+    start = scope.contiguous(table.cast(dtype))._replace(strides=nowhere, indirect=True)
+    code, views = values.cast(dtype).code, (start, View(None, i64, table.shape[0], nowhere))
+    search = Instruction("search", i64, (len(code) - 1,), views, node.op["side"].encode())
+    return [Formula(values.shape, (*code, search), values.boxes | scope.box)]

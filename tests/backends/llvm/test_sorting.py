@@ -1,0 +1,87 @@
+"""The native sorts and searches against NumPy's stable ones, bit for bit."""
+
+import os
+
+import numpy as np
+import pytest
+
+import cospan as cs
+from cospan.types.tensors import as_dtype
+from tests.backends.llvm.compiled_tools import compiled
+
+LENGTHS = [*range(36), 63, 64, 65, 127, 129, 256, 257, 300, 1000, 4099, 70_001]
+
+
+def _rows(rng, dtype, length):
+    """Wide keys, few distinct ones, keys that differ only in their last bits, and regular orders."""
+    wide = rng.integers(0, 256, length * dtype.itemsize, "u1").view(dtype)
+    limits = (np.finfo if dtype.kind == "f" else np.iinfo)(dtype)
+    ends = [limits.min, limits.max, 0, 1, *[-0.0, np.nan, -np.nan, np.inf, -np.inf] * (dtype.kind == "f")]
+    few = rng.choice(np.array(ends, dtype), length)
+    bits = few.view(f"u{dtype.itemsize}")
+    close = (bits ^ rng.integers(0, 8, length, bits.dtype)).view(dtype)
+    rising = np.arange(length).astype(dtype)
+    return wide, few, close, rising, np.minimum(rising, rising[::-1]), np.ones(length, dtype)
+
+
+def _assert_bits(got, wanted):
+    assert got.dtype == wanted.dtype
+    np.testing.assert_array_equal(got.view(f"u{got.itemsize}"), wanted.view(f"u{got.itemsize}"))
+
+
+def _orders(x):
+    def sort(y):
+        return np.sort(y, stable=True)
+
+    def argsort(y):
+        return np.argsort(y, stable=True)
+
+    other = x[::-1]
+    return sort(x), argsort(x), sort(other)[:5], argsort(other)[-7:], argsort(x[1:])[:3]
+
+
+def _cases():
+    for target in "host", "avx2", "sse2":
+        for dtype in "f4", "f8", "i4", "i8", "u4", "u8", "i2":
+            is_quick = (target, dtype) in (("host", "f4"), ("host", "f8"), ("avx2", "i8"))
+            marks = [pytest.mark.emulated] * (target == "host" and is_quick) + [pytest.mark.slow] * (
+                not is_quick
+            )
+            yield pytest.param(target, np.dtype(dtype), marks=marks, id=f"{target}-{dtype}")
+
+
+@pytest.mark.parametrize(("target", "dtype"), list(_cases()))
+def test_sorts_are_stable_and_stay_in_their_arrays(target, dtype, monkeypatch):
+    from cospan.backends.llvm.runtime.target import named_target, runs_here
+
+    if not runs_here(named_target(target)):
+        pytest.skip(f"this CPU has no {target}")
+    monkeypatch.setenv("COSPAN_TARGET", target)
+    if os.name == "posix":
+        monkeypatch.setenv("COSPAN_GUARD_PAGES", "before" if dtype.itemsize == 8 else "after")
+    fast, rng = compiled(_orders, as_dtype(dtype)["n"], threads=3), np.random.default_rng(0)
+    with np.errstate(all="ignore"):
+        for x in (row for length in LENGTHS for row in _rows(rng, dtype, length)):
+            for got, wanted in zip(fast(x), _orders(x), strict=True):
+                _assert_bits(got, wanted)
+
+
+def test_a_sort_of_values_finds_no_positions():
+    fast = compiled(lambda x: np.sort(x, axis=0), cs.f32["n", 3])
+    kinds = [
+        step.kind for kernel in fast._machine.plan.kernels for each in kernel.stages for step in each.code
+    ]
+    assert "sort" in kinds and "argsort" not in kinds
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("f8"), np.dtype("u4")])
+def test_bisection_puts_ties_and_nans_where_numpy_does(dtype):
+    def search(table, x):
+        return np.searchsorted(table, x), np.searchsorted(table, x, "right"), np.searchsorted(table, x[0])
+
+    fast, rng = compiled(search, as_dtype(dtype)["n"], as_dtype(dtype)[77]), np.random.default_rng(0)
+    with np.errstate(all="ignore"):
+        for length in LENGTHS[:-2]:
+            for table, x in zip(_rows(rng, dtype, length), _rows(rng, dtype, 77)):
+                for got, wanted in zip(fast(np.sort(table), x), search(np.sort(table), x), strict=True):
+                    np.testing.assert_array_equal(got, wanted)

@@ -1,9 +1,10 @@
 """Convolution and pooling, in PyTorch's layouts: sliding windows, then one product or one reduction."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from cospan.frontend.definitions import require
+from cospan.frontend.definitions import definition, require
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
@@ -47,6 +48,7 @@ from cospan.types.dims import Size, is_ragged, maximum, minimum, product
 _MOST_SLICES = 16
 """A longer window is gathered. A shorter one is copied slice by slice, which is quicker."""
 
+Ints = Sequence[int]
 Padding = list[tuple[Size, Size]]
 
 
@@ -112,6 +114,30 @@ def sliding_patches(
     return x
 
 
+def by_patches(x: Wire, weight: Wire, *, stride: Ints, padding: Padding, dilation: Ints, groups: int) -> Wire:
+    filters, share, *kernel = shape_of(weight)
+    patches = sliding_patches(x, kernel, stride, padding, dilation, 0)
+    batch, windows = shape_of(x)[: -len(kernel) - 1], shape_of(patches)[-len(kernel) :]
+    grouped, depth = (groups,) if groups > 1 else (), share * product(kernel)
+    columns = reshape(patches, (*batch, *grouped, depth, product(windows)))
+    rows = reshape(weight, (*grouped, filters // groups, depth))
+    return reshape(rows @ columns, (*batch, filters, *windows))
+
+
+def over_patches(
+    x: Wire, *, reduce: str, kernel: Ints, stride: Ints, padding: Padding, dilation: Ints
+) -> Wire:
+    lowest = extreme(dtype_of(x), -1) if dtype_of(x).is_integral else -float("inf")
+    choice("reduce", reduce, ("max", "sum"))
+    patches = sliding_patches(x, kernel, stride, padding, dilation, lowest if reduce == "max" else 0)
+    return emit(reduce, patches, axis=tuple(range(-2 * len(kernel), -len(kernel))))
+
+
+# Their attributes have an item for each spatial axis. Native code keeps them closed, and makes no patches.
+convolution = definition(name="convolution")(by_patches)
+pooling = definition(name="pooling")(over_patches)
+
+
 def _convolved(
     axes: int, x: Wire, weight: Wire, bias: Wire | None, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Wire:
@@ -124,19 +150,16 @@ def _convolved(
     for size in kernel:
         insist(1, size, "needs a kernel that is not empty", 1)
     strides, dilations = counts_for("stride", stride, axes), counts_for("dilation", dilation, axes)
-    patches = sliding_patches(x, kernel, strides, _padding(padding, kernel, strides, dilations), dilations, 0)
-    batch, windows = shape_of(x)[: -axes - 1], shape_of(patches)[-axes:]
-    grouped, depth = (groups,) if groups > 1 else (), share * product(kernel)
-    columns = reshape(patches, (*batch, *grouped, depth, product(windows)))
-    rows, shape = reshape(weight, (*grouped, filters // groups, depth)), (*batch, filters, *windows)
+    widths = _padding(padding, kernel, strides, dilations)
+    window = partial(convolution, stride=strides, padding=widths, dilation=dilations, groups=groups)
     if bias is None:
-        return reshape(rows @ columns, shape)
+        return rounded_once(window, x, weight)
     agree(exact_axes(bias, 1, "a bias of [out]", 2)[0], filters, "a bias of length", 2)
-    bias = reshape(bias, (filters, *[1] * axes))
-    return rounded_once(lambda w, x, b: reshape(w @ x, shape) + b, rows, columns, bias)
+    return rounded_once(lambda x, w, b: window(x, w) + b, x, weight, reshape(bias, (filters, *[1] * axes)))
 
 
-def _pooling_patches(
+def _pooled(
+    reduce: str,
     axes: int,
     x: Wire,
     kernel_size: Any,
@@ -144,9 +167,9 @@ def _pooling_patches(
     padding: Any,
     dilation: Any,
     ceil_mode: bool,
-    fills: tuple[Any, Any],
+    fill: int | None = None,
 ) -> Wire:
-    """`fills` are for the padding, and for what a last window overhangs."""
+    """A `fill` is for the padding, but not for what a last window overhangs."""
     last_axes(x, axes)
     kernel, dilations = counts_for("kernel_size", kernel_size, axes), counts_for("dilation", dilation, axes)
     strides = kernel if stride is None else counts_for("stride", stride, axes)
@@ -159,21 +182,20 @@ def _pooling_patches(
                 f"cannot pad by {width}: a window would hold nothing but padding",
                 None,
             )
-    if not ceil_mode:
-        return sliding_patches(x, kernel, strides, widths, dilations, fills[0])
-    overhangs: Padding = []
+    reach: Padding = []
     for axis, ends, size, step, gap in zip(range(-axes, 0), widths, kernel, strides, dilations):
         span, length = (size - 1) * gap + 1, shape_of(x)[axis] + ends[0]
-        # The last window may overhang, but starts before the padding at the end does.
-        last = minimum((length + ends[1] - span + step - 1) // step, (length - 1) // step)
-        overhangs.append((0, maximum(last * step + span - length - ends[1], 0)))
-        x = padded(x, axis, ends, (fills[0], fills[0]))
-    return sliding_patches(x, kernel, strides, overhangs, dilations, fills[1])
+        overhang: Size = 0
+        if ceil_mode:  # The last window may overhang, but starts before the padding at the end does.
+            last = minimum((length + ends[1] - span + step - 1) // step, (length - 1) // step)
+            overhang = maximum(last * step + span - length - ends[1], 0)
+        if fill is not None:
+            x, ends = padded(x, axis, ends, (fill, fill)), (0, 0)
+        reach.append((ends[0], ends[1] + overhang))
+    return pooling(x, reduce=reduce, kernel=kernel, stride=strides, padding=reach, dilation=dilations)
 
 
 def _define(axes: int) -> None:
-    within = tuple(range(-2 * axes, -axes))
-
     def conv(
         x: Wire,
         weight: Wire,
@@ -195,11 +217,7 @@ def _define(axes: int) -> None:
         dilation: Any = 1,
         ceil_mode: bool = False,
     ) -> Wire:
-        lowest = extreme(dtype_of(x), -1) if dtype_of(x).is_integral else -float("inf")
-        patches = _pooling_patches(
-            axes, x, kernel_size, stride, padding, dilation, ceil_mode, (lowest, lowest)
-        )
-        return emit("max", patches, axis=within)
+        return _pooled("max", axes, x, kernel_size, stride, padding, dilation, ceil_mode)
 
     def avg_pool(
         x: Wire,
@@ -210,16 +228,14 @@ def _define(axes: int) -> None:
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> Wire:
-        def sums(y: Wire, fill: int) -> Wire:
-            return total(
-                _pooling_patches(axes, y, kernel_size, stride, padding, 1, ceil_mode, (fill, 0)), within
-            )
+        def sums(y: Wire, fill: int | None = None) -> Wire:
+            return _pooled("sum", axes, y, kernel_size, stride, padding, 1, ceil_mode, fill)
 
         floats = cast(x, working(mean_dtype(x)))
         divisor: Any = product(counts_for("kernel_size", kernel_size, axes))
         if ceil_mode or not count_include_pad:
             divisor = sums(broadcast(cast(1, dtype_of(floats)), last_axes(x, axes)), int(count_include_pad))
-        return cast(sums(floats, 0) / divisor, mean_dtype(x))
+        return cast(sums(floats) / divisor, mean_dtype(x))
 
     signatures: dict[Callable[..., Wire], str] = {
         conv: "x weight bias?; stride padding dilation groups",

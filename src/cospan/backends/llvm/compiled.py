@@ -9,6 +9,7 @@ import numpy as np
 
 from cospan.backends.backend import Backend, Options, Params
 from cospan.backends.executable import Compiled
+from cospan.backends.llvm.convolution.layouts import is_kept
 from cospan.backends.llvm.explain import Explanation, explain
 from cospan.backends.llvm.lowering.routines import is_called
 from cospan.backends.llvm.lowering.rules import RULES, lower_to_stages
@@ -181,5 +182,9 @@ def _checked_threads(threads: object) -> int | None:
 
 
 NATIVE = Backend(
-    "LLVM", Native, supports=lambda node: node.op.kind in RULES or is_called(node), binds_sizes=True
+    "LLVM",
+    Native,
+    supports=lambda node: node.op.kind in RULES or is_called(node),
+    keeps=is_kept,
+    binds_sizes=True,
 )

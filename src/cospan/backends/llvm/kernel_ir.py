@@ -14,7 +14,9 @@ from cospan.types.tensors import DType, i64
 REDUCTIONS = frozenset({"sum", "prod", "max", "min"})
 CUMULATIVE = frozenset({"cumsum", "cumprod"})
 SCATTERS = frozenset({"put", "put_add"})
-PRODUCTS = frozenset({"product", "packed_product"})
+WINDOWED = frozenset({"convolution", "filter_gradient"})
+"""Products whose left operand is the windows of an image. Further views hold a `Window`'s sizes."""
+PRODUCTS = WINDOWED | {"product", "packed_product"}
 SEAMS = frozenset({"before", "pinned"})
 SORTS = frozenset({"sort", "argsort"})
 SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | SORTS | {"store", "attend"}

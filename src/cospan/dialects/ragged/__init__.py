@@ -29,7 +29,7 @@ class _Ragged(Dialect):
         def supports(node: Node) -> bool:
             return axes_of(node.op) is not None and backend.supports(node)
 
-        return replace(backend, compile=partial(OnRows, backend.compile), supports=supports)
+        return replace(backend, compile=partial(OnRows, backend.compile), supports=supports, keeps=None)
 
     def check(self, source: Source) -> Source:
         if self.applies(source):

@@ -180,7 +180,7 @@ def halves_of(
     return replace(both, gives=both.gives[: len(inputs)], scatters=tuple(scatters))
 
 
-def _ruled_halves(node: Node, inputs: Flags, outputs: Flags) -> Halves:
+def _ruled_halves(node: Node, inputs: Flags, outputs: Flags, masked: bool) -> Halves:
     def linearise(args: Sequence[Wire]) -> Linearised:
         results = emit_again(node, args)
 
@@ -188,6 +188,7 @@ def _ruled_halves(node: Node, inputs: Flags, outputs: Flags) -> Halves:
             if node.op.kind in CUSTOM:
                 return apply_rule(node, "custom_vjp", [*args, *results], cotangents, inputs)
             ctx = definition_context(node, args, results[0], inputs)
+            ctx.masked = masked
             pull: Any = rule_of(node).pull
             pulled = pull(ctx, cast(cotangents[0], dtype_of(ctx.y)))
             pairs = zip(chosen(pulled, tensor_ports(node)), args, inputs)
@@ -196,7 +197,7 @@ def _ruled_halves(node: Node, inputs: Flags, outputs: Flags) -> Halves:
         return results, pullback
 
     program = node.bodies[0]
-    if (key := (_ruled_halves, inputs, outputs)) not in program.memo:
+    if (key := (_ruled_halves, inputs, outputs, masked)) not in program.memo:
         program.memo[key] = split(linearise, types_of(program, program.inputs), outputs)
     halves: Halves = program.memo[key]
     return halves
@@ -213,7 +214,7 @@ def _definition(
         forward = call_op(halves.forward, name=node.op.name)
         results = emit_again(node, args) if recomputes else current().add(forward, args)
     else:
-        halves = _ruled_halves(node, inputs, outputs)
+        halves = _ruled_halves(node, inputs, outputs, masked)
         results = emit_again(node, args)
     known = [*args, *results]
 

@@ -10,7 +10,7 @@ from cospan.backends.llvm.emitting.loops import emit_loops
 from cospan.backends.llvm.emitting.points import Nest
 from cospan.backends.llvm.emitting.sizes import emit_size, pointer_at, word_at
 from cospan.backends.llvm.emitting.sorting import emit_sort
-from cospan.backends.llvm.kernel_ir import SORTS, cost
+from cospan.backends.llvm.kernel_ir import SORTS, WINDOWED, cost
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.ir import PTR, VOID
@@ -59,7 +59,11 @@ def emit_kernel(
                 local[str(tile_extent(axis))] = b.least(lengths[axis], extents[axis] - origin)
         for stage, ahead in zip(kernel.stages, fetched_ahead(kernel), strict=True):
             nest = Nest(b, stage, _remembering(lambda size: emit_size(b, size, symbol)), base, ahead)
-            if stage.product:
+            if stage.code[0].kind in WINDOWED:
+                from cospan.backends.llvm.emitting.windows import emit_windowed
+
+                emit_windowed(nest, word_at(b, frame, tiling))
+            elif stage.product:
                 # Imported here, so that a program with no product compiles sooner.
                 from cospan.backends.llvm.emitting.products import emit_product
 

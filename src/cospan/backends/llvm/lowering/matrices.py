@@ -31,7 +31,7 @@ def matmul(scope: Scope, node: Node) -> list[Formula]:
     axes = [*range(rank - 2), rank - 1, rank - 2, rank]
     if not _is_quantised(scope, right) and _is_quantised(scope, weights := left.transposed(axes)):
         target = scope.allocate(result.dtype, result.shape, axes[:-1])
-        _multiply(scope, right.transposed(axes), weights, target.picking(axes[:-1]))
+        multiply(scope, right.transposed(axes), weights, target.picking(axes[:-1]))
         return [load(target, result.shape)]
     if columns == 1 or depth == 1:
         return [_summed(scope, left, right).picking(range(rank), result.shape)]
@@ -43,9 +43,9 @@ def matmul(scope: Scope, node: Node) -> list[Formula]:
     target = scope.allocate(result.dtype, result.shape, order)
     scope.products.add(target.buffer)
     if flipped:
-        _multiply(scope, right.transposed(axes), left.transposed(axes), target.picking(axes[:-1]))
+        multiply(scope, right.transposed(axes), left.transposed(axes), target.picking(axes[:-1]))
     else:
-        _multiply(scope, left, right, target)
+        multiply(scope, left, right, target)
     return [load(target, result.shape)]
 
 
@@ -79,7 +79,7 @@ def _is_quantised(scope: Scope, right: Formula) -> bool:
     return _blocks(scope, right) is not None
 
 
-def _multiply(scope: Scope, left: Formula, right: Formula, target: View) -> None:
+def multiply(scope: Scope, left: Formula, right: Formula, target: View) -> None:
     shape, dtype = left.shape, target.dtype
     if 0 in shape[:-1]:
         return

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from cospan.backends.llvm.complex.pairs import as_pairs
+from cospan.backends.llvm.convolution.layouts import channels_last
 from cospan.backends.llvm.elementwise import ELEMENTWISE
 from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, Formula, load
 from cospan.backends.llvm.lowering import (
@@ -48,6 +49,7 @@ RULES: dict[str, Rule] = {
     "update_slice": indexing.update_slice,
     "matmul": matrices.matmul,
     attention.ATTENTION.name: attention.attention,
+    **dict.fromkeys(KEPT, _windowed),
     "dequantize": blocks.dequantize,
     "cond": control.cond,
     "scan": control.scan,
@@ -76,7 +78,7 @@ def lower_to_stages(
     program: Program, params: Mapping[str, NDArray[Any]], feedback: Mapping[int, int], fast_math: bool = False
 ) -> Lowered:
     """`feedback` maps the position of an output tensor to that of the input which it replaces."""
-    written = program
+    written, program = program, channels_last(program)
     if has_complex(program):
         from cospan.backends.llvm.complex.splitting import split_complex
 

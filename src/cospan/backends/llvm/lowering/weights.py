@@ -4,6 +4,7 @@ A read-only array proves nothing: its flag can be set again, and a mapped file c
 """
 
 import io
+import math
 import mmap
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -129,6 +130,28 @@ def packed_blocks(
         return all(_same_bytes(old[place], panels) for panels, place in parts())
 
     return _shared(array, (format.name, offset, rows, depth, stride, width), copy, is_current)
+
+
+def derived(
+    slabs: Slabs,
+    array: Array,
+    layout: tuple[object, ...],
+    dtype: np.dtype[Any],
+    shape: Sequence[int],
+    fill: Callable[[Array, Array], None],
+) -> Array:
+    """What `fill(array, result)` writes. With the type of the result, `layout` tells one such from another."""
+
+    def copy() -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        fill(array, result := slabs.take(1, nbytes)[:nbytes].view(dtype).reshape(shape))
+        return result
+
+    def is_current(old: Array) -> bool:
+        fill(array, fresh := np.empty(shape, dtype))
+        return _same_bytes(old, fresh)
+
+    return _shared(array, (*layout, dtype, *shape), copy, is_current)
 
 
 def is_packed(array: Array) -> bool:

@@ -61,4 +61,10 @@ def _build_packer(unit: Unit, name: str) -> None:
     b.ret_void()
 
 
-FAMILIES.update(product=_build_product, pack=_build_packer)
+def _build_tile(unit: Unit, *arguments: str) -> None:
+    from cospan.backends.llvm.convolution.tiles import build_tile
+
+    build_tile(unit, *arguments)
+
+
+FAMILIES.update(product=_build_product, pack=_build_packer, tile=_build_tile)

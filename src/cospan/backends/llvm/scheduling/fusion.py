@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Generic, TypeVar
 
-from cospan.backends.llvm.kernel_ir import REDUCTIONS, Assembler, Instruction, cost, has_seams, pruned
+from cospan.backends.llvm.kernel_ir import REDUCTIONS, WINDOWED, Assembler, Instruction, cost, has_seams, pruned
 from cospan.backends.llvm.lowering.scope import MAX_COST, MAX_LENGTH, MAX_VIEWS
 from cospan.backends.llvm.scheduling.kernels import SMALL_MATRIX, block_of
 from cospan.backends.llvm.steps import Group, Stage, Step, leaves, rewritten
@@ -184,8 +184,8 @@ def _alone(stage: Stage) -> Group:
 
 def _can_be_tiled(stage: Stage) -> bool:
     """A product with one large right operand is better off sharing out its columns."""
-    if stage.product is None:
-        return True
+    if stage.product is None or stage.product.kind in WINDOWED:
+        return stage.product is None
     size = element_count(stage.shape[-2:])
     batched = any(stride != 0 for stride in stage.product.views[1].strides[:-2])
     if isinstance(size, int):

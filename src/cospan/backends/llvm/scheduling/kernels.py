@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from functools import cache, reduce
 from typing import NamedTuple
 
-from cospan.backends.llvm.kernel_ir import cost
+from cospan.backends.llvm.kernel_ir import WINDOWED, cost
 from cospan.backends.llvm.steps import SYMBOL_PREFIX, Group, Stage
 from cospan.backends.llvm.views import Buffer, Role, Shape, View, element_count, quotient
 from cospan.types.dims import Dim, Size, maximum
@@ -143,7 +143,7 @@ def is_direct(stage: Stage) -> bool:
     product, size = stage.code[0], element_count(stage.shape[-2:])
     if product.dtype not in (f32, f64) or not isinstance(size, int) or not 0 < size <= SMALL_MATRIX:
         return False
-    if product.views[1].dtype == u8:  # Quantised blocks.
+    if product.kind in WINDOWED or product.views[1].dtype == u8:  # Bytes are quantised blocks.
         return False
     *across, along, _ = product.views[1].strides
     rows = element_count(tuple(extent for extent, stride in zip(stage.shape, across) if stride == 0))

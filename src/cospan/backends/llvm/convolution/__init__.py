@@ -1,0 +1,1 @@
+"""Convolution without a matrix of patches, on images whose channels are last."""

@@ -1,0 +1,104 @@
+"""What lowering and the kernels agree on: how a window moves, which method suits it, and the tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from cospan.backends.llvm.products.job import Kernel
+from cospan.backends.llvm.runtime.target import Target
+from cospan.types.tensors import DType
+
+S = TypeVar("S")
+"""A `Size` while lowering, and an `Index` while emitting."""
+
+MOST_TAPS = 1024
+"""A kernel keeps a pointer for each tap of each row that it works on, on the stack."""
+TALLEST = 8
+
+
+@dataclass(frozen=True)
+class Axis(Generic[S]):
+    """Tap `t` of window `i` reads position `i * stride + t * dilation - before`, or else zero."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: S
+    length: S
+    windows: S
+
+
+@dataclass(frozen=True)
+class Window(Generic[S]):
+    """Windows over a contiguous `[batch, *lengths, pitch]`. Each is a row of a product's left operand.
+
+    At each tap, group `g` reads `run` elements from `g * run` on, and it has `filters` columns.
+    """
+
+    batch: S
+    pitch: int
+    run: int
+    groups: int
+    filters: int
+    axes: tuple[Axis[S], ...]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.run == self.filters == 1
+
+    def numbers(self) -> Iterator[S | int]:
+        yield from (self.batch, self.pitch, self.run, self.groups, self.filters)
+        for axis in self.axes:
+            yield from (axis.taps, axis.stride, axis.dilation, axis.before, axis.length, axis.windows)
+
+    @staticmethod
+    def of(numbers: Iterable[S]) -> Window[S]:
+        """The inverse of `numbers`."""
+        batch, *rest = numbers
+        rows = [rest[start : start + 6] for start in range(4, len(rest), 6)]
+        axes = tuple(Axis(*_known(row[:3]), *row[3:]) for row in rows)  # type: ignore[call-arg]
+        return Window(batch, *_known(rest[:4]), axes)  # type: ignore[call-arg]
+
+
+def _known(numbers: Iterable[object]) -> list[int]:
+    return [number for number in numbers if isinstance(number, int)]
+
+
+class Tile(NamedTuple):
+    """A block of sums that fits the registers. Filters are packed in panels of its width."""
+
+    target: Target
+    dtype: DType
+    height: int
+    vectors: int
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.dtype)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def size(self) -> int:
+        return self.dtype.bits // 8
+
+
+def tile_for(target: Target, dtype: DType, filters: int) -> Tile:
+    """The widest of the tiles that leave about the fewest lanes idle."""
+    kernel = Kernel(target, dtype, dtype)
+    across = -(-filters // kernel.lanes)
+
+    def cost(vectors: int) -> float:  # Narrow tiles load more for each product.
+        return -(-across // vectors) * (vectors + (0.3 if vectors == 1 else 0.1))
+
+    vectors = min(range(kernel.vectors, 0, -1), key=cost)
+    return Tile(target, dtype, min(TALLEST, kernel.height * kernel.vectors // vectors), vectors)

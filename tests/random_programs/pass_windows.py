@@ -10,7 +10,7 @@ import cospan as cs
 from tests.library.test_windows import convolved, windows
 from tests.random_programs.passes import joins
 
-_CHANNELS = (1, 3, 4, 5, 8, 16, 17, 24, 32, 33, 48, 70, 96)
+_CHANNELS = (1, 3, 4, 5, 8, 16, 17, 24, 32, 33, 48, 70, 96, 133)
 
 
 def _within(x):
@@ -37,7 +37,7 @@ class Network:
         pick, self.layers, self.weights = self.rng.choice, [], []
         self.axes, self.dtype = pick((1, 2, 2, 2, 3)), pick(("f4", "f4", "f8"))
         lengths = [self.rng.randint(1, (150, 24, 7)[self.axes - 1]) for _ in range(self.axes)]
-        self.input = self.x = self.normal(pick((1, 1, 2, 3)), pick(_CHANNELS), *lengths)
+        self.input = self.x = self.normal(pick((1, 1, 2, 3)), pick(_CHANNELS + _CHANNELS[-6:]), *lengths)
         for move in [self.conv, *self.rng.choices([self.conv] * 2 + [self.pool, self.other], k=3)]:
             self.layers.append(move())
             self.x = self.layers[-1](NUMPY, self.x, self.weights)
@@ -64,11 +64,13 @@ class Network:
         pick, channels = self.rng.choice, self.x.shape[1]
         groups = pick([1, 1, channels, pick([g for g in range(1, 9) if channels % g == 0])])
         filters = groups * (
-            pick((1, 1, 1, 4)) if groups == channels > 1 else pick(_CHANNELS[: 13 // groups + 3])
+            pick((1, 1, 1, 4)) if groups == channels > 1 else pick(_CHANNELS[: 14 // groups + 3])
         )
         kernel, *window = self.window()
-        if self.rng.random() < 0.4:  # The common ones have methods of their own.
+        if self.rng.random() < 0.5:  # The common ones have methods of their own.
             taps = pick((1, 3, 3))
+            if channels >= 32 and groups < channels:
+                groups, filters = 1, pick(_CHANNELS[-6:])
             kernel, *window = ((each,) * self.axes for each in (taps, 1, taps // 2, 1))
         weight, port = self.normal(filters, channels // groups, *kernel), len(self.weights)
         self.weights += [weight / weight[0].size ** 0.5, self.normal(filters)]

@@ -9,10 +9,9 @@ import numpy as np
 
 from cospan.backends.backend import Backend, Options, Params
 from cospan.backends.executable import Compiled
-from cospan.backends.llvm.convolution.layouts import is_kept
 from cospan.backends.llvm.explain import Explanation, explain
 from cospan.backends.llvm.lowering.routines import is_called
-from cospan.backends.llvm.lowering.rules import RULES, lower_to_stages
+from cospan.backends.llvm.lowering.rules import KEPT, RULES, lower_to_stages
 from cospan.backends.llvm.running.machine import Machine, Trampoline
 from cospan.backends.llvm.running.memory import Array, guards_pages
 from cospan.backends.llvm.running.records import flattened, outline_of, rebuilt
@@ -185,6 +184,6 @@ NATIVE = Backend(
     "LLVM",
     Native,
     supports=lambda node: node.op.kind in RULES or is_called(node),
-    keeps=is_kept,
+    keeps=lambda op: op.kind in KEPT,
     binds_sizes=True,
 )

@@ -13,7 +13,6 @@ from cospan.frontend.wire import Wire, emit
 from cospan.ir.program import Program
 from cospan.ir.rules import Derivative, RuleContext, Shape
 from cospan.library.basics import absolute, broadcast, cast, dtype_of, reshape, shape_of, total, where
-from cospan.library.windows import Ints, Padding, by_patches, over_patches
 from cospan.ops.rules import has_infinities, summed, tangent
 from cospan.passes.derivatives.activity import active_in_body
 from cospan.passes.derivatives.forward import push
@@ -22,6 +21,15 @@ from cospan.passes.derivatives.reverse import Tape
 from cospan.passes.derivatives.rules import RULES, Tangents, or_zeros
 
 Context = RuleContext[Wire]
+Ints = Sequence[int]
+Padding = Sequence[Shape]
+
+
+def _formula(**attrs: object) -> Callable[..., Wire]:
+    from cospan.library.windows import by_patches, over_patches  # Most derivatives start sooner without.
+
+    formula: Callable[..., Wire] = by_patches if "groups" in attrs else over_patches
+    return partial(formula, **attrs)
 
 
 def _active(formula: Callable[..., Wire], args: Sequence[Wire], port: int) -> tuple[Program, set[int]]:
@@ -45,7 +53,7 @@ def convolution_by_input(
     d: Wire, weight: Wire, *, shape: Shape, stride: Ints, padding: Padding, dilation: Ints, groups: int
 ) -> Wire:
     """The cotangent of an input of this `shape`."""
-    formula = partial(by_patches, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    formula = _formula(stride=stride, padding=padding, dilation=dilation, groups=groups)
     return _pulled(formula, [broadcast(cast(0, dtype_of(d)), shape), weight], 0, d)
 
 
@@ -54,7 +62,7 @@ def convolution_by_weight(
     x: Wire, d: Wire, *, shape: Shape, stride: Ints, padding: Padding, dilation: Ints, groups: int
 ) -> Wire:
     """The cotangent of a weight of this `shape`."""
-    formula = partial(by_patches, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    formula = _formula(stride=stride, padding=padding, dilation=dilation, groups=groups)
     return _pulled(formula, [x, broadcast(cast(0, dtype_of(d)), shape)], 1, d)
 
 
@@ -62,8 +70,8 @@ def convolution_by_weight(
 def pooling_by_input(
     x: Wire, d: Wire, *, reduce: str, kernel: Ints, stride: Ints, padding: Padding, dilation: Ints
 ) -> Wire:
-    formula = partial(over_patches, kernel=kernel, stride=stride, padding=padding, dilation=dilation)
-    return _pulled(partial(formula, reduce=reduce), [x], 0, d)
+    formula = _formula(reduce=reduce, kernel=kernel, stride=stride, padding=padding, dilation=dilation)
+    return _pulled(formula, [x], 0, d)
 
 
 def _window(ctx: Context) -> dict[str, object]:
@@ -115,7 +123,7 @@ def _push_bilinear(ctx: Context, tangents: Tangents) -> Wire | None:
 def _push_pooling(ctx: Context, dx: Wire) -> Wire | None:
     if ctx.op["reduce"] == "sum":
         return emit("pooling", dx, **ctx.op.attrs)
-    return _pushed(partial(over_patches, **ctx.op.attrs), ctx.x, dx)
+    return _pushed(_formula(**ctx.op.attrs), ctx.x, dx)
 
 
 RULES.update(

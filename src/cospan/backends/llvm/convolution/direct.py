@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-
-from cospan.backends.llvm.convolution.site import Site, Table, count_of
-from cospan.backends.llvm.convolution.tiles import fastest_pace, tile_function
+from cospan.backends.llvm.convolution.site import Pieces, Site, Table, count_of
+from cospan.backends.llvm.convolution.tiles import Ahead, Left, multiply, pace_for
 from cospan.backends.llvm.products.job import part
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Index, ceil_div
@@ -12,6 +11,7 @@ from cospan.backends.llvm.runtime.memory import address
 
 _CHUNK_BYTES = 32 << 10
 """Of a panel, for all the rows of a block to use while it is in the nearest cache."""
+_DEEPEST = 512
 _LEFT_BYTES = 384 << 10
 _TABLE_BYTES = 64 << 10
 _FEWEST_ROWS, _MOST_ROWS = 48, 240
@@ -31,9 +31,9 @@ def emit_direct(site: Site, filters: ir.Value) -> None:
     dtype, height, width, size = tile.dtype, tile.height, tile.width, tile.size
     rows, taps, run = count_of(window), window.taps, window.run
     panels, depth = -(-window.filters // width), taps * run
-    all_panels, deepest = window.groups * panels, min(512, _CHUNK_BYTES // (width * size))
+    all_panels, deepest = window.groups * panels, min(_DEEPEST, _CHUNK_BYTES // (width * size)) * 5 // 4
     # A chunk is some whole taps, or a part of one.
-    chunk_taps, chunk_run = _even(taps, max(1, deepest * 5 // 4 // run)), _even(run, deepest * 5 // 4)
+    chunk_taps, chunk_run = _even(taps, max(1, deepest // run)), _even(run, deepest)
     is_one_chunk = (chunk_taps, chunk_run) == (taps, run)
 
     is_small = all_panels * depth * width * size <= _SMALL_FILTERS
@@ -47,14 +47,12 @@ def emit_direct(site: Site, filters: ir.Value) -> None:
     together = all_panels if is_small else 1
     across = all_panels // together
 
-    full = tile_function(b, tile, "rows")
-    rest = rows % height if isinstance(rows, int) else 0
     with b.parallel_for(down * across, team) as (task, _):
         first_row, count = part(b, rows, height, down, task // across)
         table, sums = Table(site, window, most), b.stack((height if is_one_chunk else most) * width * size)
         table.fill(first_row, count)
         strips = ceil_div(count, height)
-        pace = b.least(ceil_div(width * size, strips), fastest_pace(tile))
+        pace = pace_for(b, tile, strips)
         first_panel: Index = task % across * together
         with (
             b.loop(first_panel, first_panel + together) as panel,
@@ -62,19 +60,28 @@ def emit_direct(site: Site, filters: ir.Value) -> None:
             b.loop(0, run, chunk_run) as done,
         ):
             group = panel // panels if window.groups > 1 else 0
+            first_column, column = group * window.filters, (panel - group * panels) * width
             own_taps, own_run = b.least(chunk_taps, taps - tap), b.least(chunk_run, run - done)
-            before, steps = tap * run + done, own_taps * own_run
-            chunk = address(b, filters, dtype, (panel * depth + before) * width)
-            with b.loop(0, strips) as strip:
-                row = strip * height
+            before, steps, offset = tap * run + done, own_taps * own_run, (group * run + done) * size
+            chunk, is_last = (
+                address(b, filters, dtype, (panel * depth + before) * width),
+                before + steps >= depth,
+            )
+            with b.loop(0, count, height) as row:
+                # While it computes, a tile fetches what the epilogue of the next one will touch.
+                pieces, is_bottom = Pieces(b, height * len(site.streams)), row + height >= count
+                turns = b.and_(is_bottom, panel + 1 < all_panels if is_small else True)
+                next_row = first_row + b.pick(turns, 0, row + height)
+                next_column = b.pick(is_bottom, b.pick(turns, width, 0 - column), 0) + first_column + column
+                with b.if_then(is_last), b.loop(0, height) as i:
+                    pieces.add([stream(next_row + i, next_column) for stream in site.streams])
                 own_sums = sums if is_one_chunk else address(b, sums, dtype, row * width)
-                function = full
-                if rest:
-                    short = tile_function(b, tile._replace(height=rest), "rows")
-                    function = b.select(count - row < height, short, full)
-                left = table.at(tap, row), table.stride, own_taps, (group * run + done) * size, own_run
-                ahead = b.offset(chunk, steps * (width * size + strip * pace))
-                b.call_with(function, *left, chunk, own_sums, before, ahead, pace)
-                with b.if_then(before + steps >= depth), b.loop(0, b.least(height, count - row)) as i:
-                    place = first_row + row + i, group * window.filters, (panel - group * panels) * width
-                    site.finish(address(b, own_sums, dtype, i * width), *place)
+                left = Left(table.at(tap, row), offset, own_run, own_taps, table.stride)
+                ahead = pieces.beside(
+                    Ahead(b.offset(chunk, steps * (width * size + row // height * pace)), pace)
+                )
+                multiply(b, tile, left, chunk, own_sums, before, ahead, count - row, rows)
+                with b.if_then(is_last), b.loop(0, b.least(height, count - row)) as i:
+                    site.finish(
+                        address(b, own_sums, dtype, i * width), first_row + row + i, first_column, column
+                    )

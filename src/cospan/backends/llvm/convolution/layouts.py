@@ -31,13 +31,13 @@ _MOST_CHANNELS = 1 << 16
 Order = tuple[int, ...]
 
 
-def is_kept(op: Op) -> bool:
+def _is_kept(op: Op) -> bool:
     return op.kind in CONVOLUTIONS or op.kind in POOLINGS
 
 
 def channels_last(program: Program) -> Program:
     """The program with each kept definition either opened, or made a node with no body on such operands."""
-    if not any(is_kept(node.op) and node.bodies for node in nodes_of(program)):
+    if not any(_is_kept(node.op) for node in nodes_of(program)):
         return program
     builder = _Propagation(folds=False)
     results = builder.run(program, [_plain(builder.input(program.types[wire])) for wire in program.inputs])
@@ -127,7 +127,7 @@ class _Propagation(Builder):
 
     def _node(self, node: Node, args: list[_Held]) -> list[_Held]:
         op = node.op
-        if is_kept(op):
+        if _is_kept(op):
             result = self._convolution(node, args) if op.kind in CONVOLUTIONS else self._pooling(node, args)
             return [result] if result else self.run(node.bodies[0], [_plain(x.logical) for x in args], True)
         if op.kind == "transpose":

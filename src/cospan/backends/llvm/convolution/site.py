@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import mul
 
+from cospan.backends.llvm.convolution.tiles import Ahead
 from cospan.backends.llvm.convolution.window import TALLEST, Tile, Window
 from cospan.backends.llvm.products.calls import unravel
 from cospan.backends.llvm.runtime import ir
@@ -34,6 +35,8 @@ class Site:
     tile: Tile
     image: ir.Value
     epilogue: Callable[[Index, Index, ir.Value, Index | None], object]
+    streams: Sequence[Callable[[Index, Index], ir.Value]]
+    """From a row and a column, each gives an address that the epilogue will read or write there."""
     threads: Index
 
     def team(self, products: Index) -> Index:
@@ -57,6 +60,22 @@ class Site:
         if rest:
             with b.if_then(b.index(b.i64(whole)) < columns):
                 vector(whole, rest)
+
+
+class Pieces:
+    """A list of addresses, for a tile to fetch as it computes."""
+
+    def __init__(self, b: Builder, capacity: int) -> None:
+        self.b, self.pointer, self.count = b, b.stack(8 * capacity), b.variable(0)
+
+    def add(self, addresses: Sequence[ir.Value]) -> None:
+        count = self.count.get()
+        for place, each in enumerate(addresses):
+            self.b.store(each, self.b.offset(self.pointer, 8 * (count + place)))
+        self.count.set(count + len(addresses))
+
+    def beside(self, ahead: Ahead) -> Ahead:
+        return ahead._replace(pieces=self.pointer, count=self.count.get())
 
 
 class Table:

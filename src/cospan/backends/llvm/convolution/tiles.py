@@ -3,52 +3,92 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from cospan.backends.llvm.convolution.window import Tile
 from cospan.backends.llvm.products.tiles import multiply_add
 from cospan.backends.llvm.runtime import ir
-from cospan.backends.llvm.runtime.builder import Builder, Index, Unit
+from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, constant, load, store
 from cospan.types.tensors import as_dtype
 
 _UNROLL = 4
-_PARAMETERS = [PTR, I64, I64, I64, I64, PTR, PTR, I64, PTR, I64]
+_PARAMETERS = [PTR, I64, I64, I64, I64, PTR, PTR, I64, PTR, I64, PTR, I64]
+
+
+class Left(NamedTuple):
+    """Where a tile's rows lie. Strides and offsets are in bytes.
+
+    The kind `rows` has a pointer for each tap and row, and reads `run` elements from `offset` on at each.
+    The kind `steps` has one tap, a pointer for each of `run` steps, and its rows side by side at `offset`.
+    """
+
+    table: ir.Value
+    offset: Index
+    run: Index
+    taps: Index = 1
+    table_stride: Index = 0
+    kind: str = "rows"
+
+
+class Ahead(NamedTuple):
+    """What a tile fetches as it goes: `pace` bytes a step from `start` on, and a list of `count` pieces."""
+
+    start: ir.Value = PTR.zero
+    pace: Index = 0
+    pieces: ir.Value = PTR.zero
+    count: Index = 0
+
+
+def _fetches(tile: Tile) -> int:
+    """In a round of the unrolled loop."""
+    return 2 if tile.width * tile.size > CACHE_LINE else 1
+
+
+def pace_for(b: Builder, tile: Tile, strips: Index) -> Index:
+    """A tile that fetched faster would skip lines."""
+    return b.least(ceil_div(tile.width * tile.size, strips), _fetches(tile) * CACHE_LINE // _UNROLL)
 
 
 def _name(tile: Tile, kind: str) -> str:
     return f"tile/{tile.target.name}/{tile.dtype.name}/{kind}/{tile.height}/{tile.vectors}"
 
 
-def _steps_between_fetches(tile: Tile) -> int:
-    return 1 if tile.width * tile.size > 128 else 2
+def multiply(
+    b: Builder,
+    tile: Tile,
+    left: Left,
+    panel: ir.Value,
+    sums: ir.Value,
+    adds: Index,
+    ahead: Ahead | None = None,
+    remaining: Index = 0,
+    total: Index = 0,
+) -> None:
+    """Into `sums`, or onto them if `adds` is not 0. The last of a known `total` of rows get a lower tile."""
 
+    def library(height: int) -> ir.Value:
+        name = _name(tile._replace(height=height), left.kind)
+        return b.unit.declare(name, VOID, _PARAMETERS, library=name)
 
-def fastest_pace(tile: Tile) -> int:
-    """A tile that fetched faster would skip lines."""
-    return CACHE_LINE // _steps_between_fetches(tile)
-
-
-def tile_function(b: Builder, tile: Tile, kind: str) -> ir.Value:
-    """f(table, its stride, taps, offset, run, panel, sums, adds, ahead, pace), with strides in bytes.
-
-    The kind `rows` has a pointer for each tap and row, and reads `run` elements from `offset` on at each.
-    The kind `steps` has one tap, a pointer for each of `run` steps, and its rows side by side at `offset`.
-    Both fetch memory from `ahead` on, `pace` bytes at each step.
-    """
-    return b.unit.declare(_name(tile, kind), VOID, _PARAMETERS, library=_name(tile, kind))
+    function = library(tile.height)
+    if isinstance(total, int) and total % tile.height:
+        function = b.select(remaining < tile.height, library(total % tile.height), function)
+    place = left.table, left.table_stride, left.taps, left.offset, left.run
+    b.call_with(function, *place, panel, sums, adds, *(ahead or Ahead(panel)))
 
 
 def build_tile(unit: Unit, dtype_name: str, kind: str, height: str, vectors: str) -> None:
     tile = Tile(unit.target, dtype := as_dtype(dtype_name), int(height), int(vectors))
     b = unit.function(_name(tile, kind), VOID, _PARAMETERS, export=True)
-    table, table_stride, taps, offset, run, panel, sums, adds, first_ahead, pace = b.args
-    lanes, rows = tile.lanes, range(tile.height)
+    table, table_stride, taps, offset, run, panel, sums, adds, start, pace, pieces, count = b.args
+    lanes, rows, between = tile.lanes, range(tile.height), _UNROLL // _fetches(tile)
     totals = [[b.variable(constant(dtype, 0, lanes)) for _ in range(tile.vectors)] for _ in rows]
-    between = _steps_between_fetches(tile)
-    right, ahead = b.variable(panel), b.variable(first_ahead)
     places = [address(b, sums, dtype, i * lanes) for i in range(tile.height * tile.vectors)]
+    right, ahead, piece = b.variable(panel), b.variable(start), b.variable(pieces)
+    last_piece = b.offset(pieces, 8 * count)
 
     def pointer(line: ir.Value, position: Index) -> ir.Value:
         return b.offset(b.load(b.offset(line, 8 * position), PTR), offset)
@@ -70,6 +110,10 @@ def build_tile(unit: Unit, dtype_name: str, kind: str, height: str, vectors: str
     def walk(lefts: Callable[[Index], Sequence[ir.Value]]) -> None:
         unrolled = run - run % _UNROLL
         with b.loop(0, unrolled, _UNROLL) as p:
+            with b.if_then(b.icmp("!=", entry := piece.get(), last_piece)):
+                for line in range(0, tile.width * tile.size, CACHE_LINE):
+                    b.prefetch(b.offset(b.load(entry, PTR), line), nearest=False)
+                piece.set(b.offset(entry, 8))
             advance(lefts, p, _UNROLL)
         with b.loop(unrolled, run) as p:
             advance(lefts, p, 1)

@@ -17,6 +17,7 @@ S = TypeVar("S")
 MOST_TAPS = 1024
 """A kernel keeps a pointer for each tap of each row that it works on, on the stack."""
 TALLEST = 8
+_FEWEST_SQUARES = _FEWEST_CHANNELS = 32
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,17 @@ class Window(Generic[S]):
     @property
     def is_depthwise(self) -> bool:
         return self.run == self.filters == 1
+
+    @property
+    def suits_winograd(self) -> bool:
+        """With few squares of 2x2 results, reading larger filters costs more than the products that they save."""
+        sizes = [self.batch, *(axis.windows for axis in self.axes)]
+        batch, *lengths = known = _known(sizes) or [0]
+        is_few = len(known) == len(sizes) and batch * math.prod(-(-n // 2) for n in lengths) < _FEWEST_SQUARES
+        is_plain = [(axis.taps, axis.stride, axis.dilation) for axis in self.axes] == [(3, 1, 1)] * 2
+        return (
+            is_plain and self.groups == 1 and min(self.run, self.filters) >= _FEWEST_CHANNELS and not is_few
+        )
 
     def numbers(self) -> Iterator[S | int]:
         yield from (self.batch, self.pitch, self.run, self.groups, self.filters)
@@ -97,8 +109,10 @@ def tile_for(target: Target, dtype: DType, filters: int) -> Tile:
     kernel = Kernel(target, dtype, dtype)
     across = -(-filters // kernel.lanes)
 
+    loads = 2 if target.vector_bytes == 64 else 1.1
+
     def cost(vectors: int) -> float:  # Narrow tiles load more for each product.
-        return -(-across // vectors) * (vectors + (0.3 if vectors == 1 else 0.1))
+        return -(-across // vectors) * (max(vectors, loads + vectors / 4) + 0.1)
 
     vectors = min(range(kernel.vectors, 0, -1), key=cost)
     return Tile(target, dtype, min(TALLEST, kernel.height * kernel.vectors // vectors), vectors)

@@ -7,27 +7,30 @@ directly, since the transforms would turn an infinity into NaN.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cospan.backends.llvm.convolution.site import Site, Table, count_of
-from cospan.backends.llvm.convolution.tiles import fastest_pace, tile_function
+from cospan.backends.llvm.convolution.tiles import Ahead, Left, multiply, pace_for
 from cospan.backends.llvm.convolution.window import Window
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.calls import unravel
 from cospan.backends.llvm.products.job import part
 from cospan.backends.llvm.runtime import ir
-from cospan.backends.llvm.runtime.builder import Builder, Index, ceil_div
+from cospan.backends.llvm.runtime.builder import Index, ceil_div
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import PTR
 from cospan.backends.llvm.runtime.memory import address, constant, load, store
 
+Transform = Callable[[Sequence[Lanes]], list[Lanes]]
+
 _BLOCK_BYTES = 800 << 10
 """For the transformed inputs and the sums of a block of squares."""
-_MOST_SQUARES = 54
-_FEW_SQUARES = 24
+_FEW_SQUARES, _MOST_SQUARES = 24, 54
 _SMALL_FILTERS = 512 << 10
-_DEEPEST = 128
+_DEEPEST_BYTES = 512
+_PASS_BYTES, _GROUP_BYTES = 256, 512
+"""More channels than the deepest are transformed so many at a time, again for each group of so many filters."""
 
 
 def squares_of(window: Window[Index]) -> Window[Index]:
@@ -36,7 +39,7 @@ def squares_of(window: Window[Index]) -> Window[Index]:
     return replace(window, axes=tuple(axes))
 
 
-def _spread(d: Sequence[Lanes]) -> list[Lanes]:
+def spread(d: Sequence[Lanes]) -> list[Lanes]:
     return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
 
 
@@ -44,81 +47,138 @@ def _gathered(m: Sequence[Lanes]) -> list[Lanes]:
     return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
 
 
-def transform_inputs(
-    site: Site, table: Table, square: Index, first: Index, channels: Index, to: ir.Value, plane: int
-) -> None:
-    """Some channels of one square, into sixteen places that lie `plane` elements apart."""
-    b, dtype, lanes = site.b, site.tile.dtype, site.tile.lanes
+def _both_ways(transform: Transform, square: Sequence[Lanes]) -> list[Lanes]:
+    side = round(len(square) ** 0.5)
+    return [
+        value for row in zip(*(transform(square[j::side]) for j in range(side))) for value in transform(row)
+    ]
 
-    def vector(channel: Index, count: Index | None) -> None:
-        places = [address(b, b.load(table.at(tap, square), PTR), dtype, first + channel) for tap in range(16)]
-        d = [Lanes(b, load(b, place, dtype, lanes, count)) for place in places]
-        for i, row in enumerate(zip(*(_spread(d[j::4]) for j in range(4)))):
-            for j, value in enumerate(_spread(row)):
-                store(b, value.value, address(b, to, dtype, (4 * i + j) * plane + channel), dtype)
 
-    b.vector_loop(0, channels, lanes, vector)
+class Planes:
+    """Sixteen matrices on the stack. A line lies between two, so that they do not share cache sets."""
+
+    def __init__(self, site: Site, rows: int, columns: int) -> None:
+        self.b, self.tile = site.b, site.tile
+        self.pitch = -(-columns // site.tile.lanes) * site.tile.lanes
+        self.area = rows * self.pitch + CACHE_LINE // site.tile.size
+        self.pointer = site.b.stack(16 * self.area * site.tile.size)
+        self.rows = rows
+
+    def at(self, plane: Index, row: Index, column: Index = 0) -> ir.Value:
+        return address(self.b, self.pointer, self.tile.dtype, plane * self.area + row * self.pitch + column)
+
+    def pointers(self) -> ir.Value:
+        """A table of the first plane's rows."""
+        table = self.b.stack(8 * self.rows)
+        with self.b.loop(0, self.rows) as row:
+            self.b.store(self.at(0, row), self.b.offset(table, 8 * row))
+        return table
+
+    def offset(self, plane: Index, column: Index) -> Index:
+        return (plane * self.area + column) * self.tile.size
+
+    def fill(
+        self, transform: Transform, table: Table, which: Index, first: Index, columns: Index, row: Index
+    ) -> None:
+        """A row of each plane, from some channels of one of the table's squares."""
+        b, dtype, lanes = self.b, self.tile.dtype, self.tile.lanes
+
+        def vector(column: Index, count: Index | None) -> None:
+            pixels = (b.load(table.at(tap, which), PTR) for tap in range(table.window.taps))
+            square = [
+                Lanes(b, load(b, address(b, x, dtype, first + column), dtype, lanes, count)) for x in pixels
+            ]
+            to = self.at(0, row, column)
+            for plane, value in enumerate(_both_ways(transform, square)):
+                store(b, value.value, address(b, to, dtype, plane * self.area), dtype)
+
+        b.vector_loop(0, columns, lanes, vector)
+
+    def drain(self, transform: Transform, row: Index, to: ir.Value, stride: int) -> ir.Value:
+        """From a row of each plane to rows of results `stride` apart. It tells whether all are finite."""
+        b, dtype, lanes = self.b, self.tile.dtype, self.tile.lanes
+        with b.carrying(0, self.pitch, lanes, [constant(dtype, 0, lanes)]) as (column, zeros):
+            top = self.at(0, row, column)
+            square = [
+                Lanes(b, load(b, address(b, top, dtype, k * self.area), dtype, lanes)) for k in range(16)
+            ]
+            for k, value in enumerate(results := _both_ways(transform, square)):
+                store(b, value.value, address(b, to, dtype, k * stride + column), dtype)
+            zeros[0] = sum(results[1:], results[0]).times_plus(0, Lanes(b, zeros[0])).value
+        return b.not_(Lanes(b, zeros[0]).is_nan().any())
 
 
 def emit_winograd(site: Site, filters: ir.Value, transformed: ir.Value) -> None:
     """`filters` is `[panels, 9, run, width]`, and `transformed` the same with 16."""
     b, window, tile, squares = site.b, site.window, site.tile, squares_of(site.window)
     dtype, height, width, size, run = tile.dtype, tile.height, tile.width, tile.size, window.run
-    total, panels, gap = count_of(squares), -(-window.filters // width), CACHE_LINE // size
-    pitch = -(-run // tile.lanes) * tile.lanes
-    is_small = 16 * run * panels * width * size <= _SMALL_FILTERS
-    fitting = _BLOCK_BYTES // (16 * size * (pitch + width))
-    most = max(1, min(fitting, _FEW_SQUARES if is_small else _MOST_SQUARES) // height) * height
-    # Planes a power of two apart would share cache sets.
-    input_plane, sums_plane = most * pitch + gap, most * width + gap
+    total, panels = count_of(squares), -(-window.filters // width)
+    deep, together = run, 1
+    if run * size > _DEEPEST_BYTES:
+        deep, together = _PASS_BYTES // size, min(panels, max(1, _GROUP_BYTES // (width * size)))
+    is_small, groups = 16 * run * panels * width * size <= _SMALL_FILTERS, -(-panels // together)
+    fitting = _BLOCK_BYTES // (16 * size * (deep + together * width))
+    most = min(fitting, _FEW_SQUARES if is_small else _MOST_SQUARES) // height * height
     team, down = site.team(total * (16 * run * panels * width)), ceil_div(total, most)
     is_few = b.index(b.i64(down)) < team
-    across = b.pick(is_few, b.least(panels, team // b.most(down, 1)), 1)
-    down = b.pick(is_few, down, b.least(ceil_div(down, team) * team, ceil_div(total, height)))
-    chunk, rest = -(-run // -(-run // _DEEPEST)), total % height if isinstance(total, int) else 0
+    across = groups if deep < run else b.pick(is_few, b.least(groups, team // b.most(down, 1)), 1)
+    is_shared = b.or_(is_few, b.equal(across % team, 0))
+    down = b.pick(is_shared, down, b.least(ceil_div(down, team) * team, ceil_div(total, height)))
 
     with b.parallel_for(down * across, team) as (task, _):
         first, count = part(b, total, height, down, task // across)
-        first_panel, own_panels = part(b, panels, 1, across, task % across)
-        table, rows = Table(site, squares, most), b.stack(8 * most)
-        inputs, sums = b.stack(16 * input_plane * size), b.stack(16 * sums_plane * size)
+        first_panel, own_panels = part(b, panels, together, across, task % across)
+        table, inputs, sums = (
+            Table(site, squares, most),
+            Planes(site, most, deep),
+            Planes(site, together * most, width),
+        )
         table.fill(first, count)
-        strips = ceil_div(count, height)
-        with b.loop(0, strips * height) as square:
-            b.store(row := address(b, inputs, dtype, square * pitch), b.offset(rows, 8 * square))
-            transform_inputs(site, table, square, 0, run, row, input_plane)
-        pace = b.least(ceil_div(width * size, strips), fastest_pace(tile))
-        with b.loop(first_panel, first_panel + own_panels) as panel:
-            with b.loop(0, 16) as plane, b.loop(0, run, chunk) as done, b.loop(0, strips) as strip:
-                steps, row = b.least(chunk, run - done), strip * height
-                right = address(b, transformed, dtype, ((panel * 16 + plane) * run + done) * width)
-                function = tile_function(b, tile, "rows")
-                if rest:
-                    short = tile_function(b, tile._replace(height=rest), "rows")
-                    function = b.select(count - row < height, short, function)
-                left = b.offset(rows, 8 * row), 0, 1, (plane * input_plane + done) * size, steps
-                ahead = b.offset(right, steps * (width * size + strip * pace))
-                to = address(b, sums, dtype, plane * sums_plane + row * width)
-                b.call_with(function, *left, right, to, done, ahead, pace)
-            with b.loop(0, count) as square:
-                own_filters = address(b, filters, dtype, panel * (9 * run * width))
-                results, is_finite = _results(b, site, address(b, sums, dtype, square * width), sums_plane)
-                with b.if_then(b.not_(is_finite), likely=False):
-                    _directly(site, table, square, own_filters, results)
-                _finish(site, squares, first + square, panel * width, results)
+        strips, rows, results = ceil_div(count, height), inputs.pointers(), b.stack(4 * width * size)
+        pace = pace_for(b, tile, strips)
 
+        def chunk(panel: Index, plane: Index, done: Index) -> ir.Value:
+            return address(b, transformed, dtype, ((panel * 16 + plane) * run + done) * width)
 
-def _results(b: Builder, site: Site, sums: ir.Value, plane: int) -> tuple[ir.Value, ir.Value]:
-    """The four rows of one square and panel, and whether all of them are finite."""
-    dtype, lanes, width = site.tile.dtype, site.tile.lanes, site.tile.width
-    results = b.stack(4 * width * site.tile.size)
-    with b.carrying(0, width, lanes, [constant(dtype, 0, lanes)]) as (at, zeros):
-        m = [Lanes(b, load(b, address(b, sums, dtype, k * plane + at), dtype, lanes)) for k in range(16)]
-        y = [value for row in zip(*(_gathered(m[j::4]) for j in range(4))) for value in _gathered(row)]
-        for k, value in enumerate(y):
-            store(b, value.value, address(b, results, dtype, k * width + at), dtype)
-        zeros[0] = ((y[0] + y[1]) + (y[2] + y[3])).times_plus(0, Lanes(b, zeros[0])).value
-    return results, b.not_(Lanes(b, zeros[0]).is_nan().any())
+        with b.loop(first_panel, first_panel + own_panels, together) as start, b.loop(0, run, deep) as done:
+            steps = b.least(deep, run - done) if run % deep else deep
+            stop, is_last = b.least(start + together, panels), done + deep >= run
+            with b.if_then(deep < run or b.equal(start, first_panel)), b.loop(0, strips * height) as square:
+                inputs.fill(spread, table, square, done, steps, square)
+            with b.loop(start, stop) as panel:
+                own = (panel - start) * most
+                is_turning = b.and_(b.equal(panel + 1, stop), b.not_(is_last))
+                onward = b.select(
+                    is_turning,
+                    chunk(start, 0, done + deep),
+                    chunk(panel + 1, 0, b.pick(panel + 1 < stop, done, 0)),
+                )
+                with b.loop(0, 16) as plane, b.loop(0, strips) as strip:
+                    row = strip * height
+                    coming = b.select(plane < 15, chunk(panel, plane + 1, done), onward)
+                    ahead = Ahead(b.offset(coming, strip * steps * pace), pace)
+                    left = Left(b.offset(rows, 8 * row), inputs.offset(plane, 0), steps)
+                    multiply(
+                        b,
+                        tile,
+                        left,
+                        chunk(panel, plane, done),
+                        sums.at(plane, own + row),
+                        done,
+                        ahead,
+                        count - row,
+                        total,
+                    )
+                with b.if_then(is_last), b.loop(0, count) as square:
+                    with b.if_then(b.not_(sums.drain(_gathered, own + square, results, width)), likely=False):
+                        _directly(
+                            site,
+                            table,
+                            square,
+                            address(b, filters, dtype, panel * (9 * run * width)),
+                            results,
+                        )
+                    _finish(site, squares, first + square, panel * width, results)
 
 
 def _directly(site: Site, table: Table, square: Index, filters: ir.Value, results: ir.Value) -> None:
@@ -126,8 +186,9 @@ def _directly(site: Site, table: Table, square: Index, filters: ir.Value, result
     with b.loop(0, 9) as tap, b.loop(0, 4) as pixel:
         source = table.at((tap // 3 + pixel // 2) * 4 + tap % 3 + pixel % 2, square)
         b.store(b.load(source, PTR), b.offset(pointers, 8 * (4 * tap + pixel)))
-    function = tile_function(b, site.tile._replace(height=4), "rows")
-    b.call_with(function, pointers, 8 * 4, 9, 0, site.window.run, filters, results, 0, filters, 0)
+    multiply(
+        b, site.tile._replace(height=4), Left(pointers, 0, site.window.run, 9, 8 * 4), filters, results, 0
+    )
 
 
 def _finish(site: Site, squares: Window[Index], square: Index, column: Index, results: ir.Value) -> None:

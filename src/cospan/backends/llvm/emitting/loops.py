@@ -38,6 +38,8 @@ _COMBINE = {
 # A float sum adds at most this many terms in one lane before it moves them to an f64 total.
 _CHAIN = 256
 _STRIDED_COST = 1.5
+_FEWEST_GATHERED = 6
+"""A strided read of fewer lanes takes as long."""
 _FOLD_COST = 8
 _BAND = 16
 
@@ -81,6 +83,7 @@ def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
             elif step.views and step.views[0].buffer and step.views[0].strides[axis] not in (0, 1):
                 stride = step.views[0].strides[axis]
                 read = abs(stride) / lanes if isinstance(stride, int) and memory.is_shuffled(stride) else 1
+                read *= max(1, _FEWEST_GATHERED / filled)
                 strided += 0 if step.kind in REDUCTIONS else 2 if step.written else read
         folding = _FOLD_COST / max(terms, 1) if axis >= stage.free else 0
         return work / filled + _STRIDED_COST * strided + folding

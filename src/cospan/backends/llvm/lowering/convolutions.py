@@ -15,11 +15,10 @@ from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import Shape, View, element_count, replaced, whole
 from cospan.ir.program import Node
 from cospan.types.dims import Size
-from cospan.types.tensors import DType, i64
+from cospan.types.tensors import i64
 
 _SHORT_RUN = 16
 """With fewer channels, it pays to pad the image so that a window's pixels in a line are one run."""
-_WINOGRAD_CHANNELS, _WINOGRAD_BYTES, _WINOGRAD_SQUARES = 32, 4096, 32
 _MOST_CUTS, _PARTIAL_ELEMENTS, _PIXELS_A_CUT = 16, 1 << 19, 256
 
 
@@ -28,8 +27,7 @@ def convolution(scope: Scope, node: Node) -> list[Formula]:
     shape, count = node.types[0].shape, len(node.op["stride"])
     filters = _grouped(weight, node.op["groups"]).transposed([0, *range(3, count + 3), 2, 1])
     window = _window(x, filters.shape, axes_of(node.op, weight.shape[2:], x.shape[:-1], shape[:-1]))
-    if not _suits_winograd(window, x.dtype):
-        x, window = _in_runs(scope, x, window, node.op["padding"][-1])
+    x, window = _in_runs(scope, x, window, node.op["padding"][-1])
     return [_convolved(scope, x, filters, window, shape)]
 
 
@@ -130,6 +128,8 @@ def _in_runs(
     is_padded = (before, after) != (0, 0)
     if window.groups > 1 or last.taps == 1 or last.dilation > 1 or (is_padded and window.run >= _SHORT_RUN):
         return x, window
+    if window.suits_winograd:
+        return x, window
     length = last.length + before + after
     if is_padded:
         target = scope.allocate(x.dtype, shape := replaced(x.shape, axis, length))
@@ -141,21 +141,9 @@ def _in_runs(
     return x, replace(window, run=run, axes=(*outer, last))
 
 
-def _suits_winograd(window: Window[Size], dtype: DType) -> bool:
-    """With few squares, reading larger filters costs more than the products that they save."""
-    squares = element_count((window.batch, *((axis.windows + 1) // 2 for axis in window.axes)))
-    return (
-        [(axis.taps, axis.stride, axis.dilation) for axis in window.axes] == [(3, 1, 1)] * 2
-        and window.groups == 1
-        and min(window.run, window.filters) >= _WINOGRAD_CHANNELS
-        and window.run * dtype.bits // 8 <= _WINOGRAD_BYTES
-        and not (isinstance(squares, int) and squares < _WINOGRAD_SQUARES)
-    )
-
-
 def _convolved(scope: Scope, x: Formula, filters: Formula, window: Window[Size], shape: Shape) -> Formula:
     operands = [scope.contiguous(x), packed_filters(scope, filters, window.is_depthwise)]
-    if _suits_winograd(window, x.dtype):
+    if window.suits_winograd:
         operands.append(winograd_filters(scope, operands[1]))
     sizes = element_count(shape[:-1]), shape[-1], window.taps * window.run
     return _reshaped(scope, _stage(scope, "convolution", operands, window, sizes), shape)
@@ -175,3 +163,6 @@ def _stage(scope: Scope, kind: str, operands: Sequence[View], window: Window[Siz
     if shape[0] != 0:
         scope.steps.append(Stage(shape, code, 1, scope.box).squeezed())
     return load(target, shape[:2])
+
+
+RULES = {"convolution": convolution, "convolution_by_input": by_input, "convolution_by_weight": by_weight}

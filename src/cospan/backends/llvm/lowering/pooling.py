@@ -125,3 +125,6 @@ def by_input(scope: Scope, node: Node) -> list[Formula]:
         "where", dtype, counts, _at(scope.in_memory(d), positions, inside), literal(0, dtype, shape)
     )
     return [_over_taps(scope, "sum", terms, rank)]
+
+
+RULES = {"pooling": pooling, "pooling_by_input": by_input}

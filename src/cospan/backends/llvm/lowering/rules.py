@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from cospan.backends.llvm.complex.pairs import as_pairs
-from cospan.backends.llvm.convolution.layouts import channels_last
 from cospan.backends.llvm.elementwise import ELEMENTWISE
 from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, Formula, load
 from cospan.backends.llvm.lowering import (
@@ -24,8 +23,18 @@ from cospan.backends.llvm.lowering.scope import Lowering, Rule, Scope
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import Step
 from cospan.backends.llvm.views import Buffer, whole
-from cospan.ir.program import Node, Program, has_complex
+from cospan.ir.program import Node, Program, has_complex, nodes_of
 from cospan.types.dims import Size
+
+KEPT = ("convolution", "convolution_by_input", "convolution_by_weight", "pooling", "pooling_by_input")
+"""The definitions that reach this back end closed."""
+
+
+def _windowed(scope: Scope, node: Node) -> Sequence[Formula]:
+    from cospan.backends.llvm.lowering import convolutions, pooling  # Most programs start sooner without.
+
+    return (convolutions.RULES | pooling.RULES)[node.op.kind](scope, node)
+
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys((*ELEMENTWISE, "cast", "bitcast"), tensors.elementwise),
@@ -78,7 +87,11 @@ def lower_to_stages(
     program: Program, params: Mapping[str, NDArray[Any]], feedback: Mapping[int, int], fast_math: bool = False
 ) -> Lowered:
     """`feedback` maps the position of an output tensor to that of the input which it replaces."""
-    written, program = program, channels_last(program)
+    written = program
+    if any(node.op.kind in KEPT for node in nodes_of(program)):
+        from cospan.backends.llvm.convolution.layouts import channels_last
+
+        program = channels_last(program)
     if has_complex(program):
         from cospan.backends.llvm.complex.splitting import split_complex
 

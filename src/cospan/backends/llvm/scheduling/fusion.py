@@ -14,7 +14,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Generic, TypeVar
 
-from cospan.backends.llvm.kernel_ir import REDUCTIONS, WINDOWED, Assembler, Instruction, cost, has_seams, pruned
+from cospan.backends.llvm.kernel_ir import (
+    REDUCTIONS,
+    WINDOWED,
+    Assembler,
+    Instruction,
+    cost,
+    has_seams,
+    pruned,
+)
 from cospan.backends.llvm.lowering.scope import MAX_COST, MAX_LENGTH, MAX_VIEWS
 from cospan.backends.llvm.scheduling.kernels import SMALL_MATRIX, block_of
 from cospan.backends.llvm.steps import Group, Stage, Step, leaves, rewritten

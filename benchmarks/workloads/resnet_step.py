@@ -42,7 +42,7 @@ def _data():
 
 def _torch(params, statistics, images, labels, compiles, channels_last):
     import torch
-    from torch.nn import functional as F  # noqa: N812
+    from torch.nn import functional as F
 
     def tensor(array):
         layout = torch.channels_last if channels_last and array.ndim == 4 else torch.contiguous_format

@@ -122,7 +122,7 @@ def check_forwards(seed):
 
 
 def check_gradients(seed):
-    """Against the interpreter, which differentiates patches. Rounding may break ties, so maxima are in f64."""
+    """Against the interpreter, which differentiates patches. Rounding may break ties, so maxima use f64."""
     net = Network(seed)
     net.dtype = (
         "f4"

@@ -22,8 +22,13 @@ SLICE = 80
 def _case(name):
     is_framework = not {"torch", "jax"}.isdisjoint(PASSES[name].needs)
     is_emulated = name in ("native", "native_large", "saved")
+    marks = {
+        "frameworks": is_framework,
+        "emulated": is_emulated,
+        "slow": name == "native_convolution_gradients",
+    }
     return pytest.param(
-        name, marks=[pytest.mark.frameworks] * is_framework + [pytest.mark.emulated] * is_emulated
+        name, marks=[getattr(pytest.mark, mark) for mark, applies in marks.items() if applies]
     )
 
 

@@ -111,7 +111,7 @@ def _suits_tiles(node: Node, args: Sequence[_Held], weight: Shape) -> bool:
 
 
 def _has_pixels(op: Op, kernel: Shape) -> bool:
-    """Whether the padding is too narrow for a window. Loops read a pixel in its place, so there must be one."""
+    """Whether the padding is too narrow for a window. Loops read a pixel in its place, so need one."""
     spans = ((size - 1) * step for size, step in zip(kernel, op["dilation"]))
     return all(decide_at_most(before + after, span) for (before, after), span in zip(op["padding"], spans))
 
@@ -134,9 +134,9 @@ class _Propagation(Builder):
             order = tuple(op["axes"].index(axis) for axis in args[0].order)
             if not args[0].is_plain or (len(order) > 2 and order == _last(len(order), len(order) - 2)):
                 return [_held(args[0].value, order)]
-        elif not node.bodies and len(node.types) == 1 and not all(arg.is_plain for arg in args):
-            if result := self._in_order(node, args):
-                return [result]
+        is_moved = not node.bodies and len(node.types) == 1 and not all(arg.is_plain for arg in args)
+        if is_moved and (result := self._in_order(node, args)):
+            return [result]
         operands, bodies = [arg.logical for arg in args], tuple(map(channels_last, node.bodies))
         return list(map(_plain, self.append(op, operands, node.types, bodies)))
 

@@ -118,15 +118,17 @@ def build_tile(unit: Unit, dtype_name: str, kind: str, height: str, vectors: str
         with b.loop(unrolled, run) as p:
             advance(lefts, p, 1)
 
-    with b.if_then(adds > 0):
-        for place, total in zip(places, (total for row in totals for total in row)):
-            total.set(load(b, place, dtype, lanes))
     if kind == "rows":
         with b.carrying(0, taps, 1, []) as (tap, _):
             starts = [pointer(b.offset(table, tap * table_stride), i) for i in rows]
             walk(lambda p: [address(b, start, dtype, p) for start in starts])
     else:
         walk(lambda p: [address(b, start, dtype, i) for start in [pointer(table, p)] for i in rows])
-    for place, total in zip(places, (total for row in totals for total in row)):
-        store(b, total.get(), place, dtype)
+    results = [total.get() for row in totals for total in row]
+    with b.if_then(adds > 0):  # Each chunk has a sum of its own, which rounds better than one long chain.
+        for place, result in zip(places, results):
+            store(b, b.fadd(result, load(b, place, dtype, lanes)), place, dtype)
+        b.ret_void()
+    for place, result in zip(places, results):
+        store(b, result, place, dtype)
     b.ret_void()

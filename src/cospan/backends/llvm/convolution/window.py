@@ -56,7 +56,7 @@ class Window(Generic[S]):
 
     @property
     def suits_winograd(self) -> bool:
-        """With few squares of 2x2 results, reading larger filters costs more than the products that they save."""
+        """With few squares of 2x2 results, reading larger filters costs more than they save."""
         sizes = [self.batch, *(axis.windows for axis in self.axes)]
         batch, *lengths = known = _known(sizes) or [0]
         is_few = len(known) == len(sizes) and batch * math.prod(-(-n // 2) for n in lengths) < _FEWEST_SQUARES

@@ -30,7 +30,7 @@ _FEW_SQUARES, _MOST_SQUARES = 24, 54
 _SMALL_FILTERS = 512 << 10
 _DEEPEST_BYTES = 512
 _PASS_BYTES, _GROUP_BYTES = 256, 512
-"""More channels than the deepest are transformed so many at a time, again for each group of so many filters."""
+"""More channels than the deepest are transformed so many at a time, for each group of so many filters."""
 
 
 def squares_of(window: Window[Index]) -> Window[Index]:

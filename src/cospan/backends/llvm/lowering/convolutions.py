@@ -70,7 +70,7 @@ def by_weight(scope: Scope, node: Node) -> list[Formula]:
         return [_reshaped(scope, _by_depthwise(scope, x, d, axes), shape)]
     x, window = _in_runs(scope, x, window, node.op["padding"][-1])
     pixels, rows = element_count(d.shape[:-1]), groups * window.run * window.taps
-    # Threads share out the pixels of a small result. The cuts depend on sizes alone, so its rounding does too.
+    # Threads share out the pixels of a small result. The cuts, and so the rounding, depend on sizes alone.
     cuts = min(_MOST_CUTS, _PARTIAL_ELEMENTS // (rows * window.filters))
     cuts = (
         1 << max(min(cuts, pixels // _PIXELS_A_CUT if isinstance(pixels, int) else cuts), 1).bit_length() - 1

@@ -140,7 +140,7 @@ def derived(
     shape: Sequence[int],
     fill: Callable[[Array, Array], None],
 ) -> Array:
-    """What `fill(array, result)` writes. With the type of the result, `layout` tells one such from another."""
+    """What `fill(array, result)` writes. `layout` tells it from others of the same type."""
 
     def copy() -> Array:
         nbytes = math.prod(shape) * dtype.itemsize

@@ -255,7 +255,7 @@ class Builder:
     ) -> list[Value]:
         """As `append`, unless an equal node has come this way."""
         known = self._nodes.get(key := (identity(op, [value.wire for value in inputs]), bodies))
-        if known is None or any(old.type != new for old, new in zip(known, types)):
+        if known is None or [value.type for value in known] != list(types):
             known = self._nodes[key] = self.append(op, inputs, types, bodies)
         return known
 

@@ -1,5 +1,6 @@
 """Dead code elimination, for the nodes of a program or any other steps in SSA order."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
@@ -32,6 +33,10 @@ def needed(
 
 def live_steps(program: Program) -> list[Node]:
     return needed(program.steps, program.outputs)
+
+
+def read_counts(program: Program) -> Counter[int]:
+    return Counter([*program.outputs, *(wire for node in program.steps for wire in node.inputs)])
 
 
 @memoized

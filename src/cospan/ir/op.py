@@ -54,6 +54,14 @@ class Constant:
 
         return array.dtype.name, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
 
+    @cached_property
+    def splat(self) -> float | None:
+        """The one real number that all its elements are, if there is one."""
+        array = self.array
+        if array.size == 0 or (first := array.flat[0]).imag:
+            return None
+        return float(first.real) if array.tobytes() == first.tobytes() * array.size else None
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._key == other._key
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product, repeat
 from math import copysign
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar, cast
 
 from cospan.ir.builder import SMALL, Array
-from cospan.ir.op import Op, lookup
+from cospan.ir.op import Constant, Op, lookup
 from cospan.ir.program import Node
 from cospan.ir.traits import Trait
 
@@ -126,10 +126,5 @@ def small_constant(x: Term) -> Array | None:
 
 def splat(x: Term) -> float | None:
     """The one number that all the elements of a small constant are, whether or not it is broadcast."""
-    array = small_constant(x.operands[0] if x.kind == "broadcast_to" else x)
-    if array is None or array.size == 0:
-        return None
-    first: Any = array.flat[0]
-    if first.imag:
-        return None
-    return float(first.real) if array.size == 1 or array.tobytes() == first.tobytes() * array.size else None
+    source = x.operands[0] if x.kind == "broadcast_to" else x
+    return None if small_constant(source) is None else cast(Constant, source.op["value"]).splat

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from cospan.support.errors import CheckError
-from cospan.types.dims import Size, is_ragged, product, same, total
+from cospan.types.dims import RaggedDim, Size, is_ragged, product, same, total
 
 Shape = tuple[Size, ...]
 
 
 def has_ragged(shape: Sequence[object]) -> bool:
-    return any(map(is_ragged, shape))
+    return RaggedDim in map(type, shape)
 
 
 def strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:

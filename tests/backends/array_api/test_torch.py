@@ -27,6 +27,22 @@ def torch():
     return pytest.importorskip("torch")
 
 
+@pytest.mark.parametrize("shape", [(4,), (2, 4), (3, 2, 4)])
+def test_a_product_and_its_bias_are_one_operation_unless_the_product_is_read(torch, shape):
+    x, w, b = (torch.randn(size, dtype=torch.float64, requires_grad=True) for size in (shape, (4, 4), (4,)))
+    cases = (
+        lambda x, w, b: b + x @ w.T,
+        lambda x, w, b: (y := x @ w.T) * (y + b),
+        lambda x, w, b: b @ w.T + b,
+    )
+    for function in cases:
+        got, wanted = cs.trace(function)(x, w, b), function(x, w, b)
+        torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (w, b)) for y in (got, wanted)))
+    if len(shape) == 2:
+        assert cs.trace(cases[0])(x, w, b).grad_fn.name() == "AddmmBackward0"
+
+
 def twin(torch, module):
     """The same model from torch's own layers, with the module's weights."""
     layers = {

@@ -11,6 +11,7 @@ from cospan.backends.array_api.domain import Arrays, Autograd, require_rules, su
 from cospan.backends.array_api.finding import carried, family_of
 from cospan.backends.array_api.library import Library
 from cospan.backends.array_api.narrowed import needs_all_bits, positions
+from cospan.backends.array_api.peepholes import with_linear_layers
 from cospan.backends.backend import Backend, Options
 from cospan.backends.executable import Executable
 from cospan.check.arguments import Entry, param_type_of, type_of
@@ -30,7 +31,7 @@ class OnArrays(Executable):
     def __init__(self, library: Library, autograd: Autograd, program: Program, options: Options) -> None:
         require_rules(program, library)
         super().__init__(program.signature)
-        self._program, self._library, self._autograd = program, library, autograd
+        self._program, self._library, self._autograd = with_linear_layers(program), library, autograd
 
     def run(
         self, args: Sequence[Any], params: Mapping[str, Any], sizes: Mapping[str, Any], check_values: bool

@@ -5,14 +5,14 @@ from functools import lru_cache, partial
 
 from cospan.graph.collector import paused_collector
 from cospan.ir.builder import Value
-from cospan.ir.dce import compacted, needed
+from cospan.ir.dce import compacted, needed, read_counts
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES
 from cospan.passes.simplify.canonicalize import AROUND_A_MAP, FAMILIES
 from cospan.passes.simplify.laws import EXACT, FAST_MATH, Table, listed
 from cospan.passes.simplify.patterns import equation
-from cospan.passes.simplify.products import MERGE, ORDER, Recipe, chain_recipes, merge_recipes, read_counts
-from cospan.passes.simplify.simplifier import FOLD, SHARE, Rewrite, Simplifier
+from cospan.passes.simplify.products import MERGE, ORDER, Recipe, chain_recipes, merge_recipes
+from cospan.passes.simplify.simplifier import FOLD, SHARE, Rewrite, Simplifier, is_plain
 from cospan.passes.simplify.stats import RewriteStats
 from cospan.support.errors import CospanError, suggestion
 
@@ -103,7 +103,8 @@ class _Optimiser:
     def _rebuild(self, program: Program, rule: str, recipes: Mapping[int, Recipe]) -> Program:
         """Passes every node through the simplifier. A wire with a recipe is computed by that instead."""
         simplifier = Simplifier(self.laws, self.skip, self.stats)
-        values = {wire: simplifier.input(program.types[wire]) for wire in program.inputs}
+        simplifier.is_plain = all(map(is_plain, {id(type): type for type in program.types}.values()))
+        values = dict(zip(program.inputs, simplifier.inputs_of(program)))
         makers = {wire: node for node in program.steps for wire in node.outputs} if recipes else {}
         reads, before = read_counts(program), self.stats.fired.total()
 

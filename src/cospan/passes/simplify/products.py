@@ -1,12 +1,13 @@
 """The optimiser's two rules that look at many matrix products at once: ordering chains, and merging."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from typing import TypeVar
 
 from cospan.ir.builder import SMALL, Value
+from cospan.ir.dce import read_counts
 from cospan.ir.program import Node, Program
 from cospan.ir.rules import Shape
 from cospan.passes.simplify.simplifier import is_plain
@@ -48,10 +49,6 @@ def _products(program: Program) -> dict[int, Node]:
         if node.op.kind == "matmul"
         and all(is_plain(program.types[wire]) for wire in node.inputs + node.outputs)
     }
-
-
-def read_counts(program: Program) -> Counter[int]:
-    return Counter([*program.outputs, *(wire for node in program.steps for wire in node.inputs)])
 
 
 def chain_recipes(program: Program, floats: bool) -> dict[int, Recipe]:

@@ -56,6 +56,8 @@ class Simplifier(Builder):
         """How often the old program read each wire. Rebuilding one that is read twice doubles its work."""
         self.raising: set[int] = set()
         """Wires whose computing might raise, so that a rule which stopped reading one would hide an error."""
+        self.is_plain = False
+        """Whether all the types of the old program are."""
         self._depth = 0
 
     def copy(self, node: Node, operands: Sequence[Value], bodies: tuple[Program, ...]) -> Sequence[Value]:
@@ -88,7 +90,7 @@ class Simplifier(Builder):
     def _simplify(self, op: Op, operands: Sequence[Value], type: TensorType) -> Value:
         laws = self.laws(op.kind, tuple([operand.kind for operand in operands]))
         foldable = self.folds and _is_foldable(op, operands)
-        if (laws or foldable) and self._depth < _MAX_DEPTH and _are_plain(type, operands):
+        if (laws or foldable) and self._depth < _MAX_DEPTH and (self.is_plain or _are_plain(type, operands)):
             self._depth += 1
             simpler = self._try([_FOLDING, *laws] if foldable else laws, Value(self, -1, type, op, operands))
             self._depth -= 1

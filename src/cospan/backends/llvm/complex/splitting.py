@@ -142,6 +142,8 @@ class _Splitter(Builder):
             return [args[0][kind == "imag_part"]]
         if kind == "cast":
             return self._cast(args[0], type.dtype)
+        if kind == "reshape" and type.shape and args[0][0].shape and (pairs := _source(args[0])) is not None:
+            return _unpaired(pairs.reshape(paired(type).shape), type)  # They stay as they lie in memory.
         if kind in _BY_PLANES or op.has(Trait.LAYOUT | Trait.INDEXING):
             return [self.emit(op, [arg[side] for arg in args], plane) for side in (0, -1)]
         if kind == "matmul":

@@ -5,6 +5,18 @@ import ctypes
 import numpy as np
 
 
+def gguf_path(name, format):
+    """The file is written on first use, into `gguf/` in the user's cache folder."""
+    from platformdirs import user_cache_path
+
+    path = user_cache_path("cospan") / "gguf" / f"{name.split('/')[-1]}-{format}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_gguf(name, partly := path.with_suffix(".part"), format)
+        partly.replace(path)
+    return path
+
+
 def write_gguf(name, path, format):
     """llama.cpp's own quantiser writes the `format`, such as F16 or Q4_0, from a file in f32."""
     import llama_cpp as llama

@@ -1,12 +1,8 @@
-"""Greedy generation with a key-value cache, a long prefill, and the time to the first token.
-
-llama.cpp is the build that `pip install llama-cpp-python` compiles for this CPU.
-"""
+"""Greedy generation with a key-value cache, a long prefill, and the time to the first token."""
 
 import json
 import subprocess
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -40,8 +36,6 @@ def _transformers(name):
 
 def decode(name, peer):
     case = _reference(name)
-    if peer.startswith("llama.cpp"):
-        return _llama_cpp(name, case, peer.split()[1])
     if peer == "transformers":
         import torch
 
@@ -70,67 +64,11 @@ def decode(name, peer):
     }
 
 
-def quantised(name, format, peer):
-    """Both read the file that llama.cpp's quantiser writes."""
-    import cospan as cs
-    from benchmarks.workloads.gguf_file import write_gguf
-
-    case = _reference(name)
-    if peer == "llama.cpp":
-        return _llama_cpp(name, case, format)
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(name, path := Path(folder, "model.gguf"), format)
-        model = cs.models.load(path)
-
-        def write():
-            return list(model.tokens(case["prompt_ids"], NEW_TOKENS, ignore_eos=True))
-
-        def check(written):
-            assert len(written) == NEW_TOKENS and written[0] in case["first_top5"]["ids"]
-
-        return measure(write, seconds=5, check=check) | {"megabytes of weights": path.stat().st_size / 1e6}
-
-
 def _streaming(name):
     from benchmarks.limits import streaming_bandwidth
 
     size = _weight_bytes(name)
     return NEW_TOKENS * size / streaming_bandwidth(size), "to stream the weights once a token"
-
-
-def _llama_cpp(name, case, format):
-    """The same prompt and the same greedy loop, on the weights in one of its formats."""
-    import llama_cpp as llama
-
-    import cospan as cs
-    from benchmarks.workloads.gguf_file import write_gguf
-
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(name, path := Path(folder, "model.gguf"), format)
-        llama.llama_backend_init()
-        model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
-        options = llama.llama_context_default_params()
-        options.n_threads = options.n_threads_batch = cs.thread_count()
-        context = llama.llama_init_from_model(model, options)
-        vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-
-        def write():
-            llama.llama_memory_clear(llama.llama_get_memory(context), False)
-            pending, written = case["prompt_ids"], []
-            while len(written) < NEW_TOKENS:
-                ids = (llama.llama_token * len(pending))(*pending)
-                assert llama.llama_decode(context, llama.llama_batch_get_one(ids, len(pending))) == 0
-                logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocabulary,))
-                pending = [int(logits.argmax())]
-                written += pending
-            return written
-
-        def check(written):
-            """It rounds its cache and its activations, so its text parts from the reference in time."""
-            assert written[0] in case["first_top5"]["ids"]
-            assert format.startswith("Q") or written[:8] == case["greedy_ids"][:8]
-
-        return measure(write, seconds=5, check=check) | {"megabytes of weights": path.stat().st_size / 1e6}
 
 
 def prefill(peer):
@@ -224,15 +162,7 @@ def first_token(peer):
 
 WORKLOADS = {
     "gpt2": Workload(partial(decode, GPT2), ["transformers"], limit=partial(_streaming, GPT2)),
-    "smollm2": Workload(
-        partial(decode, SMOLLM2),
-        ["transformers", "llama.cpp F16", "llama.cpp BF16"],
-        limit=partial(_streaming, SMOLLM2),
-    ),
-    **{
-        f"smollm2_quantised{suffix}": Workload(partial(quantised, SMOLLM2, format), ["llama.cpp"])
-        for suffix, format in (("", "Q8_0"), ("_q4_0", "Q4_0"), ("_q4_k_m", "Q4_K_M"))
-    },
+    "smollm2": Workload(partial(decode, SMOLLM2), ["transformers"], limit=partial(_streaming, SMOLLM2)),
     "prefill": Workload(prefill, ["torch", "jax.jit", "onnxruntime"], limit=_prefill_limit),
     "first_token": Workload(first_token, ["transformers"]),
 }

@@ -91,6 +91,17 @@ def test_logits_and_greedy_tokens(tmp_path, kind):
     assert_like_transformers(write_random(tmp_path, {"model_type": kind} | SIZES | CASES[kind]))
 
 
+def test_a_cache_in_halves_rounds_the_logits_a_little(tmp_path):
+    folder, ids = write_random(tmp_path, {"model_type": "olmo2"} | SIZES), list(range(20))
+    model = cs.models.load(folder, cache_dtype="f16")
+    with model._runner().writing([ids[:-1]], 2) as following:
+        logits = [following([ids[:-1]])[0], following([ids])[0]]
+    assert {field.dtype.name for field in model._runner()._idle[0].compiled.state[0].values()} == {"float16"}
+    np.testing.assert_allclose(logits, model.diagram(np.array([ids]), params=model.params)[0, -2:], atol=0.02)
+    with pytest.raises(cs.CospanError, match="cache_dtype is a float"):
+        cs.models.load(folder, cache_dtype="i8")
+
+
 @pytest.mark.parametrize(
     ("kind", "change", "message"),
     [

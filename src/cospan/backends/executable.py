@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from cospan.backends.backend import Params
-from cospan.backends.state import Memory, State, Tensor
+from cospan.backends.state import Memory, Region, State, Tensor
 from cospan.check.arguments import Entry, converted, in_order, type_of
 from cospan.ir.program import Program, Signature
 from cospan.support.errors import CheckError, CospanError
 from cospan.types.results import Result
+from cospan.types.tensors import Type
 
 if TYPE_CHECKING:
     from cospan.backends.llvm.explain import Explanation
@@ -108,6 +109,10 @@ class Compiled(Executable):
         """Copies values into the state, by input position. The other positions stay as they are."""
         with self._state.lock:
             self._state.set(values)
+
+    def _resize_state(self, port: int, type: Type, kept: Region | None) -> None:
+        with self._state.lock:
+            self._state.resize(port, type, kept)
 
     def reset_state(self) -> None:
         """Makes the state zeros again, shaped by the next call."""

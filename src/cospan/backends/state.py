@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from cospan.types.tensors import DType, TensorType, Type, leaf_types, named_part
 
 Tensor = Any
 """An array of whichever library the back end computes with."""
+Region = tuple[EllipsisType | slice, ...]
 
 
 class Memory:
@@ -36,6 +38,13 @@ class Memory:
 
     def copy_out(self, tensor: Tensor, dtype: DType) -> Any:
         return np.array(tensor)
+
+    def resized(self, old: Tensor | None, type: TensorType, kept: Region | None) -> Tensor:
+        """Zeros, but for a region of a tensor that is needed no more."""
+        array = Memory.zeros(self, type.shape, type.dtype)
+        if kept:
+            array[kept] = self.copy_out(old, type.dtype)[kept]
+        return self.owned(type, array)[0]
 
     def use_state(self, tensors: Sequence[Tensor]) -> None:
         """Is told when the state moves to other tensors, and gets none while some are missing."""
@@ -144,6 +153,14 @@ class State:
         new = {port: _Held(types[port], self._memory.owned(types[port], x)) for port, x in values.items()}
         self._hold(new if self.is_spoiled else self._held | new)
         self.is_spoiled = False
+
+    def resize(self, port: int, type: Type, kept: Region | None) -> None:
+        """Gives one position other sizes, a tensor at a time, so that it is never in memory twice."""
+        old = self._held[port].tensors if port in self._held else []
+        self._hold({other: each for other, each in self._held.items() if other != port})
+        tensors = [self._memory.resized(old.pop(0) if old else None, x, kept) for x in leaf_types(type)]
+        self._hold(self._held | {port: _Held(type, tensors)})
+        self.is_spoiled &= bool(kept) or len(self.feedback) > 1
 
     def reset(self) -> None:
         self._hold({})

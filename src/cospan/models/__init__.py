@@ -12,10 +12,11 @@ from cospan.models import bert, families, gpt2
 from cospan.models.checkpoint import Checkpoint
 from cospan.models.config import Config
 from cospan.models.decoder import Decoder
-from cospan.models.language import LanguageModel, Prompt
+from cospan.models.language import LanguageModel, Prompt, cache_dtype_of
 from cospan.models.registry import FAMILIES, register
 from cospan.models.transformer import Transformer
 from cospan.types.blocks import block_format
+from cospan.types.tensors import DType
 
 if TYPE_CHECKING:
     from cospan import Ragged
@@ -35,17 +36,28 @@ if TYPE_CHECKING:
 __all__ = ["Config", "Decoder", "LanguageModel", "Transformer", "families", "gpt2", "load", "register"]
 
 
-def load(name: str | os.PathLike[str], *, device: str | None = None, quantize: str | None = None) -> Model:
+def load(
+    name: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    quantize: str | None = None,
+    cache_dtype: str | DType | None = None,
+) -> Model:
     """The model in a folder or a .gguf file, or on the Hugging Face hub under this name.
 
     Its diagram is checked against the checkpoint's header, and its weights are mapped into memory.
-    `quantize` packs its matrices in a format of `cs.quantize`.
+    `quantize` packs its matrices in a format of `cs.quantize`. `cache_dtype` is that of `LanguageModel`.
     """
-    if quantize is None:
-        return _as_stored(name, device)
-    format, model = block_format(quantize).name, _as_stored(name, device)
+    format, stored = None if quantize is None else block_format(quantize).name, cache_dtype_of(cache_dtype)
+    model = _as_stored(name, device)
     if not isinstance(cast(object, model), LanguageModel):
-        model._quantize(format)
+        if stored:
+            raise CospanError(f"{name} writes no text, so it has no cache for cache_dtype")
+        if format:
+            model._quantize(format)
+        return model
+    model._cache_dtype = stored
+    if format is None:
         return model
     packings, blocks = packed_matrices(model.diagram, model.params, format)
     model = model.replace(diagram=unpacking(model.diagram, packings), params=blocks)

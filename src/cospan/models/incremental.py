@@ -18,7 +18,9 @@ from cospan.frontend.replay import emit_node
 from cospan.frontend.tracing import trace_graph
 from cospan.ir.dce import needed
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.types.dims import Size, substitute
+from cospan.types.tensors import DType
 
 Span = Literal["new", "keys", "last"]
 Part = tuple[int, tuple[Span, ...]]
@@ -39,16 +41,19 @@ class Step(NamedTuple):
     """From the model's other inputs to all that follows from them alone."""
 
 
-def derive_step(program: Program, dim: Dim) -> Step:
-    """The tokens are the last input, and the logits the first output. A `CheckError` says why it fails."""
+def derive_step(program: Program, dim: Dim, stored: DType | None = None) -> Step:
+    """The tokens are the last input, and the logits the first output. A `CheckError` says why it fails.
+
+    The cache keeps as `stored` the wider floats that only products read, which are the keys and the values.
+    """
     program = replace(program, outputs=program.outputs[:1])
     proof = Causality(program, dim, -1)
     proof.run()
-    return _Derivation(proof).step()
+    return _Derivation(proof, stored).step()
 
 
 class _Derivation:
-    def __init__(self, proof: Causality) -> None:
+    def __init__(self, proof: Causality, stored: DType | None) -> None:
         self.proof, self.types, self.program = proof, proof.types, proof.program
         self.sizes: dict[Span, Size] = {"new": proof.dim, "keys": _WINDOW, "last": 1}
         self.others, self.ids = self.program.inputs[:-1], self.program.inputs[-1]
@@ -57,6 +62,9 @@ class _Derivation:
         self.computed: dict[Node, list[tuple[Span, ...]]] = {}
         self.cached: list[int] = []
         self._find_spans()
+        self.narrowed = {
+            wire: stored for wire in self._multiplied() if stored and self._narrows(wire, stored)
+        }
 
     def _apart_from_others(self) -> tuple[list[Node], list[int]]:
         """The nodes of the step, and the wires that they read which are the same at every step."""
@@ -110,13 +118,26 @@ class _Derivation:
                 wanted[wire].add(spans)
         self.cached += [self.ids] * (("keys",) in wanted[self.ids])
 
+    def _multiplied(self) -> set[int]:
+        """The wires that reach nothing but products, through changes of layout at most."""
+        others = set(self.program.outputs)
+        for node in reversed(self.nodes):
+            if node.op.kind != "matmul" and not (
+                node.op.has(Trait.LAYOUT) and others.isdisjoint(node.outputs)
+            ):
+                others.update(node.inputs)
+        return set(self.cached) - others
+
+    def _narrows(self, wire: int, stored: DType) -> bool:
+        return self.types[wire].dtype.is_float and self.types[wire].dtype.bits > stored.bits
+
     def _has_other_dims(self, wire: int) -> bool:
         return sum(not isinstance(size, int) for size in self.types[wire].shape) > 1
 
     def _cache_type(self, wire: int) -> TensorType:
         type, (axis,) = self.types[wire], self.proof.axes(wire)
         *others, last = [1, *type.shape[:axis], *type.shape[axis + 1 :]]
-        return type.with_shape((*others, _CAPACITY, last))
+        return TensorType(self.narrowed.get(wire, type.dtype), (*others, _CAPACITY, last))
 
     def step(self) -> Step:
         cache = RecordType({str(wire): self._cache_type(wire) for wire in self.cached})
@@ -152,8 +173,12 @@ class _Derivation:
                     values[part] = cs.gather(new, last, axis=axis)
                 else:
                     stored = cs.moveaxis(new[None], axis + 1, -2)
+                    stored = cs.cast(stored, dtype=self.narrowed[wire]) if wire in self.narrowed else stored
                     stored = written[str(wire)] = cs.update_slice(cache[str(wire)], stored, start, axis=-2)
                     stored = cs.moveaxis(cs.slice(stored, axis=-2, size=_WINDOW), -2, axis + 1)
+                    stored = (
+                        cs.cast(stored, dtype=self.types[wire].dtype) if wire in self.narrowed else stored
+                    )
                     values[part] = cs.reshape(stored, stored.shape[1:])
             return values[part]
 

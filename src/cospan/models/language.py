@@ -37,6 +37,7 @@ from cospan.models.saving import Architecture, save
 from cospan.models.switching import SwitchingRunner
 from cospan.support.errors import suggestion
 from cospan.support.progress import progress_bar
+from cospan.types.tensors import DType, as_dtype
 
 Prompt = str | Messages
 
@@ -62,6 +63,13 @@ def _fitted(checkpoint: Checkpoint, build: Callable[[Config], Decoder]) -> tuple
     return decoder, config, stored
 
 
+def cache_dtype_of(given: str | DType | None) -> DType | None:
+    dtype = None if given is None else as_dtype(given)
+    if dtype is not None and not dtype.is_float:
+        raise CospanError(f'cache_dtype is a float, such as "f16", not {given!r:.80}')
+    return dtype
+
+
 class Choosing(TypedDict, total=False):
     """The keywords of `LanguageModel.tokens`."""
 
@@ -80,6 +88,7 @@ class LanguageModel:
     `tokenizer` is another model's `tokenizer`, a model's name, or any object with `encode` and `decode`.
     `context` limits a text more than the diagram does. With a `start` token, the diagram is an
     encoder-decoder: it takes the ids of the prompt, and then those of the text, which begins with that token.
+    `cache_dtype` rounds the keys and values that are kept, to f16 or bf16.
     """
 
     def __init__(
@@ -91,7 +100,9 @@ class LanguageModel:
         context: int | None = None,
         start: int | None = None,
         device: str | None = None,
+        cache_dtype: str | DType | None = None,
     ) -> None:
+        self._cache_dtype = cache_dtype_of(cache_dtype)
         require_number("context", context, int, 1)
         require_number("start", start, int, 0)
         self.tokenizer = as_codec(tokenizer)
@@ -321,7 +332,9 @@ class LanguageModel:
             for path, array in params.items()
         )
         if self._compiled is None or self._compiled[0] != key:
-            runner = partial(Runner, params=params, types=self._types, device=self._device)
+            runner = partial(
+                Runner, params=params, types=self._types, device=self._device, cache_dtype=self._cache_dtype
+            )
             short, diagram = self._short, self._logits
             self._compiled = (
                 key,

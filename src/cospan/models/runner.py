@@ -20,6 +20,7 @@ from cospan.models.pretrained import Weights
 from cospan.models.tables import Tables
 from cospan.nn.layer import body_of
 from cospan.pipeline import opened
+from cospan.types.tensors import DType
 
 Texts = Sequence[Sequence[int]]
 Logits = Sequence[NDArray[np.float32]] | NDArray[np.float32]
@@ -49,15 +50,11 @@ class _Cache:
         return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(self.ids, text)))
 
     def resize(self, step: Step, rows: int, filled: int, capacity: int) -> None:
-        old, cache = self.compiled.state[0] if filled else {}, {}
-        self.compiled.reset_state()  # Frees it before the next one is made.
-        for name, field in step.cache.fields.items():
-            type = cast(TensorType, field)
-            shape = [*[rows] * self.is_batched, *type.shape[:-2], capacity, type.shape[-1]]
-            cache[name] = np.zeros(cast("list[int]", shape), type.dtype.numpy)
-            if filled:
-                cache[name][..., :filled, :] = old.pop(name)[..., :filled, :]
-        self.compiled.set_state({0: cache})
+        def sized(type: TensorType) -> TensorType:
+            return type.with_shape((*[rows] * self.is_batched, *type.shape[:-2], capacity, type.shape[-1]))
+
+        fields = {name: sized(cast(TensorType, field)) for name, field in step.cache.fields.items()}
+        self.compiled._resize_state(0, cs.RecordType(fields), np.s_[..., :filled, :] if filled else None)
         self.capacity = capacity
 
 
@@ -65,10 +62,16 @@ class Runner:
     """The last of `types` is that of the text. An encoder-decoder's source comes before it."""
 
     def __init__(
-        self, diagram: Diagram, params: Weights, types: Sequence[TensorType], device: str | None
+        self,
+        diagram: Diagram,
+        params: Weights,
+        types: Sequence[TensorType],
+        device: str | None,
+        cache_dtype: DType | None = None,
     ) -> None:
         self._diagram, self._params, self._types, self._device = diagram, params, types, device
         self._dim = cast(Dim, types[-1].shape[-1])
+        self._cache_dtype = cache_dtype
         self._idle: list[_Cache] = []
         self._lock = threading.Lock()
         self._step: Step | None = None
@@ -79,11 +82,11 @@ class Runner:
 
     def _derive(self, program: Program) -> None:
         with suppress(CheckError):
-            self._step = derive_step(program, self._dim)
+            self._step = derive_step(program, self._dim, self._cache_dtype)
             return
         self._tables = Tables(program, self._dim)
         try:
-            self._step = derive_step(self._tables.program, self._dim)
+            self._step = derive_step(self._tables.program, self._dim, self._cache_dtype)
         except CheckError as error:
             self.why_uncached = str(error)
 

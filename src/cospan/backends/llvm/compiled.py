@@ -3,7 +3,7 @@
 import operator
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from cospan.backends.llvm.running.records import flattened, outline_of, rebuilt
 from cospan.backends.llvm.runtime.pool import MAX_THREADS
 from cospan.backends.llvm.runtime.threads import require_room, this_thread
 from cospan.backends.llvm.scheduling.plan import make_plan
-from cospan.backends.state import Memory
+from cospan.backends.state import Memory, Region
 from cospan.check.arguments import in_order
 from cospan.graph.collector import paused_collector
 from cospan.ir.program import Program
@@ -53,6 +53,12 @@ class _Frames(Memory):
             copies.append(self.machine.new_state(array.shape, array.dtype))
             copies[-1][...] = array
         return copies
+
+    def resized(self, old: Array | None, type: TensorType, kept: Region | None) -> Array:
+        if old is None or kept or old.shape != type.shape:
+            return cast(Array, super().resized(old, type, kept))
+        old[...] = 0  # New pages would cost several times as much.
+        return old
 
     def use_state(self, tensors: Sequence[Array]) -> None:
         self.shortcut[:] = _no_shortcut, {}

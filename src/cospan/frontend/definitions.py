@@ -37,8 +37,9 @@ def definition(function: Any = None, /, *, name: str | None = None, outputs: Out
         return trace_graph(functools.partial(function, **op.attrs), types, definition=True)
 
     inputs = None if variadic or least < code.co_argcount else least
+    defaults = keyword_defaults(function)
     macro = declare(
-        Macro(name or function.__name__, inputs, outputs, keyword_defaults(function), expand=expand)
+        Macro(name or function.__name__, inputs, outputs, defaults, expand=expand, function=function)
     )
 
     @functools.wraps(function)

@@ -17,7 +17,7 @@ from cospan.frontend import aliasing, classes, dispatch
 from cospan.frontend.building import GraphBuilder, insisting, open_builder
 from cospan.frontend.dispatch import FUNCTIONS, NAMESPACE, forward
 from cospan.frontend.methods import ArrayMethods
-from cospan.ir.op import Constant, Op, Operand, Operation, lookup, make_op, registry
+from cospan.ir.op import Constant, NumpyFloat, Op, Operand, Operation, lookup, make_op, registry
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import NeedsRank, as_tensor, need_axes, need_dtype, need_rank, size_of
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, place
@@ -728,6 +728,8 @@ def attribute(value: Any, operands: list[Wire] | None = None) -> Any:
         return tuple([attribute(part, operands) for part in value])
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.ndim <= 1:
         return attribute(value.tolist())
+    if isinstance(value, np.floating):
+        return NumpyFloat(value)
     if isinstance(value, np.generic):
         return operator.index(value) if isinstance(value, np.integer) else value.item()
     if isinstance(value, np.dtype | type) and not isinstance(value, DtypeVar):

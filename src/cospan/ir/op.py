@@ -35,6 +35,14 @@ class Operand:
     port: int
 
 
+class NumpyFloat(float):
+    """An option that was given as a NumPy number, and so may be a weight. It equals Python's own."""
+
+
+class NumpyInt(int):
+    """Likewise, where an integer is data and not a size."""
+
+
 class Constant:
     """A private, read-only copy of an array, compared bit for bit."""
 
@@ -124,11 +132,13 @@ class Macro(Operation):
 
     One that is `closed` hides the parameters of the graphs in its attributes from the diagram around it.
     `outline(op, types)` gives its typing during inference, while the types are too open to expand it.
+    `function(*wires, **attrs)` is what it traces, if it is one of the library's.
     """
 
     expand: Callable[[Op, tuple[Type, ...]], Graph[Op]]
     closed: bool = False
     outline: Callable[[Op, tuple[Type, ...]], Any] | None = None
+    function: Callable[..., object] | None = None
 
 
 registry: LazyTable[str, Operation] = LazyTable()
@@ -248,7 +258,7 @@ def _key(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_key, value))
     if isinstance(value, float | bool):
-        return type(value), repr(value)
+        return isinstance(value, bool), repr(value)
     return (Dim, value.poly) if isinstance(value, Dim) else value
 
 

@@ -167,6 +167,11 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def scalar(name: str, value: Any) -> float | Wire:
+    """An option that is only computed with. It is a wire where it is a secret."""
+    return value if isinstance(value, Wire) else number(name, value)
+
+
 def choice(name: str, value: Any, known: Sequence[Any]) -> None:
     if isinstance(value, Dim) or value not in known:
         raise Mismatch(f"does not support {name}={value!r:.80}, only {', '.join(map(repr, known))}", None)

@@ -37,6 +37,7 @@ from cospan.library.basics import (
     reshape,
     result_dtype,
     rounded_once,
+    scalar,
     shape_of,
     sqrt,
     total,
@@ -63,12 +64,12 @@ def relu(x: Wire) -> Wire:
 
 @defined("x; negative_slope")
 def leaky_relu(x: Wire, *, negative_slope: float = 0.01) -> Wire:
-    return where(x > 0, x, x * number("negative_slope", negative_slope))
+    return where(x > 0, x, x * scalar("negative_slope", negative_slope))
 
 
 @defined("x; alpha")
 def elu(x: Wire, *, alpha: float = 1.0) -> Wire:
-    return in_floats(lambda x: where(x > 0, x, number("alpha", alpha) * expm1(x)), x)
+    return in_floats(lambda x: where(x > 0, x, scalar("alpha", alpha) * expm1(x)), x)
 
 
 @defined("x")
@@ -157,7 +158,7 @@ def _normalised(x: Wire, weight: Wire | None, bias: Wire | None, eps: float, cen
     dtype = mean_dtype(x)
     y = cast(x, working(dtype))
     y = y - average_of(y, axes, keepdims=True) if centre else y
-    y = y * inverse_root(average_of(y * y, axes, keepdims=True) + number("eps", eps))
+    y = y * inverse_root(average_of(y * y, axes, keepdims=True) + scalar("eps", eps))
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     given = [x, *(parameter for parameter in (weight, bias) if parameter is not None)]
@@ -205,7 +206,7 @@ def group_norm(x: Wire, weight: Wire, bias: Wire, *, groups: int, eps: float = 1
 @defined("x mean variance weight bias; eps")
 def batch_norm(x: Wire, mean: Wire, variance: Wire, weight: Wire, bias: Wire, *, eps: float = 1e-5) -> Wire:
     def formula(x: Wire, mean: Wire, variance: Wire, weight: Wire, bias: Wire) -> Wire:
-        return (x - mean) * (weight / sqrt(variance + number("eps", eps))) + bias
+        return (x - mean) * (weight / sqrt(variance + scalar("eps", eps))) + bias
 
     return rounded_once(formula, x, *_by_channel(x, mean, variance, weight, bias))
 
@@ -255,7 +256,7 @@ def masked_scores(
     (queries, width), (keys, key_width) = last_axes(q, 2), last_axes(k, 2, port=1)
     agree(key_width, width, "keys as wide as its queries,", 1)
     if scale is not None:
-        factor: Any = number("scale", scale)
+        factor: Any = scalar("scale", scale)
     elif isinstance(width, int):
         factor = 1 / math.sqrt(max(width, 1))
     else:

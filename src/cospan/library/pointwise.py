@@ -27,7 +27,6 @@ from cospan.library.basics import (
     is_complex,
     is_integer,
     least,
-    number,
     parts,
     positions,
     power,
@@ -35,6 +34,7 @@ from cospan.library.basics import (
     real_only,
     result_dtype,
     rint,
+    scalar,
     shape_of,
     tensor,
     trunc,
@@ -355,9 +355,9 @@ def nan_to_num(
     if not need_dtype(dtype_of(x)).is_float:
         return tensor(x)
     largest, x = float(float_limits(dtype_of(x)).max), tensor(x)
-    high = largest if posinf is None else number("posinf", posinf)
-    low = -largest if neginf is None else number("neginf", neginf)
-    return where(isnan(x), number("nan", nan), where(isposinf(x), high, where(isneginf(x), low, x)))
+    high = largest if posinf is None else scalar("posinf", posinf)
+    low = -largest if neginf is None else scalar("neginf", neginf)
+    return where(isnan(x), scalar("nan", nan), where(isposinf(x), high, where(isneginf(x), low, x)))
 
 
 @defined("a b; rtol atol equal_nan")
@@ -365,7 +365,7 @@ def isclose(a: Wire, b: Wire, *, rtol: float = 1e-5, atol: float = 1e-8, equal_n
     b = b * 1.0 if is_integer(b) else b
     dtype = working(result_dtype(a, b))
     a, b = cast(a, dtype), cast(b, dtype)
-    near = absolute(a - b) <= number("atol", atol) + number("rtol", rtol) * absolute(b)
+    near = absolute(a - b) <= scalar("atol", atol) + scalar("rtol", rtol) * absolute(b)
     close: Wire = near & isfinite(b) | equals(a, b)
     return close | isnan(a) & isnan(b) if equal_nan else close
 

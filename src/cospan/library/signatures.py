@@ -10,7 +10,7 @@ from cospan.frontend import numpy_calls
 from cospan.frontend.definitions import definition, keyword_defaults
 from cospan.frontend.dispatch import FUNCTIONS
 from cospan.frontend.wire import Wire, emit, emit_many
-from cospan.ir.op import REQUIRED, lookup
+from cospan.ir.op import REQUIRED, NumpyFloat, NumpyInt, lookup
 from cospan.support.errors import TraceError, suggestion
 from cospan.types.tensors import DtypeVar, as_dtype
 
@@ -149,15 +149,19 @@ def _lacks(operands: list[Any], port: int) -> bool:
     return port >= len(operands) or operands[port] is None
 
 
-def plain(value: Any) -> Any:
-    """An option as an attribute holds it: Python's own numbers, and tuples."""
+def plain(value: Any, is_data: bool = False, from_numpy: bool = False) -> Any:
+    """An option as an attribute holds it: Python's numbers, and tuples. Ints are sizes unless `is_data`."""
     if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    return tuple(map(plain, value)) if type(value) in (list, tuple, range) else value
+        value, from_numpy = value.tolist(), True
+    if type(value) in (list, tuple, range):
+        return tuple(plain(part, is_data, from_numpy) for part in value)
+    if from_numpy and type(value) is float:
+        return NumpyFloat(value)
+    return NumpyInt(value) if from_numpy and is_data and type(value) is int else value
 
 
 def attributes(options: Mapping[str, Any]) -> dict[str, Any]:
-    attrs = {name: plain(value) for name, value in options.items()}
+    attrs = {name: plain(value, name == "constant_values") for name, value in options.items()}
     if attrs.get("dtype") is not None and not isinstance(attrs["dtype"], Wire | DtypeVar):
         attrs["dtype"] = as_dtype(attrs["dtype"])
     return attrs

@@ -37,6 +37,7 @@ from cospan.library.basics import (
     reshape,
     result_dtype,
     reversed_along,
+    scalar,
     shape_of,
     sized,
     sliced,
@@ -217,6 +218,6 @@ def interp(
     # An infinity spoils neither the knot beside it, nor what can be reached from the other end.
     y = where(isnan(y), where(equals(x, x0) | equals(y0, y1), y0, slope * (x - x1) + y1), y)
     y = where(equals(before, after), y0, y)
-    y = y if left is None else where(x < x0, number("left", left), y)
-    y = y if right is None else where(x > x1, number("right", right), y)
+    y = y if left is None else where(x < x0, scalar("left", left), y)
+    y = y if right is None else where(x > x1, scalar("right", right), y)
     return where(isnan(x), x, y)

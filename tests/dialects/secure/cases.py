@@ -51,6 +51,11 @@ CASES = {
     "statistics": (lambda x: (x.mean(), x.var(0), x.cumsum(1), x[0, :3].prod()), X),
     "sorting": (lambda x: (np.sort(x), np.argsort(np.floor(x), axis=0)), X),
     "secret indices": (lambda x, k: np.take(x, k, axis=1), X, WHOLE[0]),
+    "secret writes": (
+        lambda x, k: cs.scatter(x, k, x[::-1] + 1, axis=1, mode="set"),
+        X,
+        np.array([2, -4, 0, 5, 2, 0]),
+    ),
     "joins": (lambda x, y: np.concatenate([x, y * y, np.ones((1, 6))])[::-2], X, Y),
     "integers": (lambda i, k: (i * k + 3, i < k, (i * 50).astype("int8"), i**2), WHOLE, WHOLE[::-1]),
     "bytes": (lambda i, k: (i * k, i - k, i < k, ~i), WHOLE.astype("uint8"), WHOLE[::-1].astype("uint8")),

@@ -106,3 +106,46 @@ def test_scalars_and_integers_of_an_imported_model():
     protected = private(diagram, params=params)
     assert_hidden(protected, BIAS, np.array([7919, 3]), np.array([7919.0, 3.0]))
     np.testing.assert_allclose(protected(X), X * [7919, 3] + BIAS, atol=1e-6)
+
+
+SECRET = np.float64(0.73125)
+OPTIONS = {
+    "pad": lambda x: np.pad(x, 1, constant_values=np.array([SECRET, 2])),
+    "pad of integers": lambda x: np.pad(x.astype(int), 1, constant_values=np.int64(73125)),
+    "slope": cs.leaky_relu(negative_slope=SECRET),
+    "temperature": lambda x: cs.attention(x, x, x, scale=SECRET),
+    "gradient": cs.grad(lambda x: cs.elu(x, alpha=np.array(SECRET)).sum()),
+    "mask": lambda x: cs.softmax(x + np.array([[SECRET, -np.inf], [0, 1]])),
+    "in a loop": lambda x: cs.while_loop(
+        lambda c: ~c[0], lambda c: (np.True_, c[1] * np.int64(73125)), (np.False_, x)
+    )[1],
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options_masks_and_numbers_in_loops_are_the_owners(name):
+    protected = private(OPTIONS[name], check=False).typed(f64[2, 2])
+    text = protected.to_text()
+    assert "73125" not in text and SECRET.tobytes() not in pickle.dumps(protected)
+    got = cs.from_text(text)(X, params=protected.params)
+    np.testing.assert_allclose(got, cs.trace(OPTIONS[name])(X), atol=1e-6)
+
+
+def test_an_option_that_must_be_known_is_refused():
+    with pytest.raises(cs.CheckError, match="cannot hide the q of quantile"):
+        private(lambda x: np.quantile(x, SECRET))(X)
+
+
+def test_the_program_is_the_same_for_any_weights():
+    def text(gain, bias, offset, keep):
+        def model(x):
+            y = x * gain + bias + offset
+            y[keep] = 0
+            return y
+
+        protected = private(model)
+        np.testing.assert_allclose(protected(X), model(X), atol=1e-6)
+        return protected.to_text()
+
+    blank = text(np.ones(2), np.zeros(2), np.zeros(2), np.array([False, True]))
+    assert blank == text(W[0], W[1], X[0], np.array([True, False]))

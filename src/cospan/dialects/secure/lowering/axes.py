@@ -57,8 +57,8 @@ def _positions(x: Number, size: Size, ring: int = 64) -> Number:
 def _with_secret_indices(ctx: RuleContext, x: Held, indices: Any, updates: Held | None = None) -> Held:
     """A product with one-hot rows, so the cost grows with the axis."""
     op = ctx.node.op
-    if op.kind == "update_slice" or op.attrs.get("mode") == "set":
-        raise ctx.refusal("cannot write at a secret index: add there, or choose with np.where")
+    if op.kind == "update_slice":
+        raise ctx.refusal("cannot write from a secret start: write at an array of indices, or use np.where")
     table, axis, batch = ctx.number(x), op["axis"], op["batch"]
     shape = table.shape
     outer, middle, inner = map(product, (shape[:batch], shape[batch:axis], shape[axis + 1 :]))
@@ -73,8 +73,18 @@ def _with_secret_indices(ctx: RuleContext, x: Held, indices: Any, updates: Held 
     if updates is None:
         return _reshaped(one_hot.product(_reshaped(table, outer, middle, length, inner), matmul), *ctx.shape)  # type: ignore[no-any-return]
     rows = _reshaped(ctx.number(updates), outer, middle, count, inner)
+    if op["mode"] == "set":
+        one_hot = _last_writers(hits, one_hot)
+        written = one_hot.map(lambda word: word.sum([-2]).map(lambda v: v.reshape((outer, 1, length, 1))))
+        table -= _reshaped(written * _reshaped(table, outer, middle, length, inner), *shape)
     added = mapped(one_hot, lambda value: value.transpose((0, 1, 3, 2))).product(rows, matmul)
     return ctx.wrapped(table + _reshaped(added, *shape))
+
+
+def _last_writers(hits: Secret, one_hot: Number) -> Number:
+    """Of the rows that point to one place, only the last."""
+    later = one_hot.map(lambda word: word.sum([-2], True) - word.summed(lambda v: v.apply("cumsum", axis=2)))
+    return Number(bits.as_number(hits * bits.is_zero(later.secret), one_hot.secret.bits), 0).shared()
 
 
 def _along_last(ctx: RuleContext, x: Any, axes: Sequence[int]) -> Any:

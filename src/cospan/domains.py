@@ -16,7 +16,7 @@ from cospan.api.diagram import Params, declared_types
 from cospan.api.rules import require_diagram
 from cospan.check.arguments import leaves_of_values
 from cospan.check.check import check
-from cospan.check.lower import assemble
+from cospan.check.lower import Keep, assemble
 from cospan.check.parameters import flatten
 from cospan.ir.dce import without_dead_code
 from cospan.ir.evaluate import evaluate
@@ -114,11 +114,15 @@ def _is_listed(node: Node) -> bool:
 
 
 def _program(
-    diagram: Diagram, types: Sequence[Any], params: Params, supports: Supports = _is_listed
+    diagram: Diagram,
+    types: Sequence[Any],
+    params: Params,
+    supports: Supports = _is_listed,
+    keeps: Keep | None = None,
 ) -> Program:
     graph = require_diagram(diagram, "a domain").graph
-    program = opened(check(graph, declared_types(diagram, types) if types else (), params))
-    return without_dead_code(decompose(program, supports))
+    program = opened(check(graph, declared_types(diagram, types) if types else (), params), keeps)
+    return without_dead_code(decompose(program, supports, keeps))
 
 
 def _results(program: Program, leaves: Sequence[Any]) -> Any:
@@ -155,7 +159,7 @@ def formulas(
     """
     from cospan.analysis.formulas.domain import program_formulas
 
-    program = _program(diagram, types, params)
+    program = _program(diagram, types, params, keeps=lambda op: op.kind == "norm_scale")
     given = _input_names(diagram) if names is None else list(map(str, names))
     inputs = program.signature.inputs
     if len(given) != len(inputs) or len(set(given)) != len(given):

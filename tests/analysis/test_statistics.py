@@ -87,3 +87,15 @@ def test_an_update_by_hand_does_not_decay_them(optimizer):
     gradient = cs.grad(loss, "params")(X, 3 * X, params=params)
     new, _ = optimizer.update(params, optimizer.init(params), gradient)
     assert {path for path in params if (new[path] != params[path]).any()} == {"norm.bias", "norm.weight"}
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_nor_those_of_other_names(is_open):
+    loss, optimizer = NORM @ cs.Id() >> nn.mse_loss, optim.AdamW(0.1)
+    if is_open:
+        gradient = cs.grad(loss.open_params())(PARAMS, X, 3 * X)
+    else:
+        gradient = cs.grad(loss, "params")(X, 3 * X, params=PARAMS)
+        assert list(cs.grad(loss, "params").check().outputs[0].fields) == ["b", "w"]
+    new, _ = optimizer.update(PARAMS, optimizer.init(PARAMS), gradient)
+    assert {path for path in PARAMS if (new[path] != PARAMS[path]).any()} == {"b", "w"}

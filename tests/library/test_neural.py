@@ -158,10 +158,15 @@ def test_a_label_that_is_no_class_is_named_as_given(label):
     "norm",
     [cs.layer_norm, cs.rms_norm, lambda x: cs.group_norm(x, np.ones(4, "f4"), np.zeros(4, "f4"), groups=1)],
 )
-def test_a_norm_whose_squares_overflow_is_nan_and_not_zero(norm):
-    x = np.array([1, -2, 3, 0.5], np.float32) * np.array([[1e6], [1e18], [1e20]], np.float32)
-    diagram = cs.trace(lambda x: norm(x))
-    for y in (diagram(x), diagram.compile(x)(x)):
-        np.testing.assert_allclose(y[1], y[0], rtol=1e-5)
-        assert np.isnan(y[2]).all()
-    assert np.isnan(cs.grad(diagram >> cs.sum)(x)).any(-1).tolist() == [False, False, True]
+def test_a_norm_is_right_where_its_squares_overflow(norm):
+    scales = np.array([[1e6], [1e18], [1e20], [1e38]], np.float32)
+    x, diagram = np.array([1, 2, 3, -0.5], np.float32) * scales, cs.trace(lambda x: norm(x))
+    for y in (diagram(x), diagram.compile(x)(x), diagram(x.astype("f8") * 1e269)):
+        np.testing.assert_allclose(y, diagram(x.astype("f8")), rtol=1e-5)
+    slope = cs.grad(lambda x: diagram(x)[:, 0].sum())
+    np.testing.assert_allclose(slope(x) * scales, slope(x.astype("f8")) * scales, atol=1e-5)
+
+
+def test_a_norm_with_no_eps_is_right_where_its_squares_underflow():
+    x = np.array([3, -4], np.float32) * np.array([[1], [1e-25], [2.0**-149]], np.float32)
+    np.testing.assert_allclose(cs.rms_norm(x, eps=0), [np.array([3, -4]) / 12.5**0.5] * 3, rtol=1e-6)

@@ -367,7 +367,7 @@ class _Lowering(Builder):
 
     def without_gradient(self, x: Value) -> Held:
         """`stop_gradient` is a definition that does nothing, so it is a node only for those who keep it."""
-        op = make_op("stop_gradient", 1)
+        op = make_op("stop_gradient", 1, statistic=True)
         if not self.keep or not self.keep(op):
             return x
         return self.closed(Checker().typing(op, (x.type,)), [x], "")[0]

@@ -76,3 +76,8 @@ def _inside(match: Match, names: tuple[str | None, ...]) -> Match:
         reached |= positions
     # The next name starts with a dot, so a match that stops inside a part can go no further.
     return Match(pattern, frozenset(at for at in reached if pattern[at : at + 1] in ".*"))
+
+
+def is_named_as_statistic(path: str) -> bool:
+    """An update sees only paths and gradients, so these are the running statistics that it can tell."""
+    return path.rpartition(".")[2] in ("running_mean", "running_var")

@@ -25,6 +25,7 @@ from cospan.library.basics import (
     greatest,
     in_floats,
     last_axes,
+    least,
     log,
     log1p,
     mean_dtype,
@@ -49,7 +50,7 @@ from cospan.library.signatures import box, defined, offered
 from cospan.ops.rules import has_infinities
 from cospan.types.claims import Condition
 from cospan.types.dims import product, same
-from cospan.types.tensors import bool_, f64
+from cospan.types.tensors import DtypeVar, bool_, f64, float_limits
 
 SATURATED = 1000
 """From here on the exponential of minus this is 0, even in f64."""
@@ -141,10 +142,24 @@ def logsumexp(x: Wire, *, axis: Axes = None, keepdims: bool = False) -> Wire:
     return in_floats(formula, x)
 
 
-def inverse_root(variance: Wire) -> Wire:
-    """`1 / sqrt(variance)`, but NaN where the squares overflowed: a 0 there would pass for a result."""
-    result: Wire = sqrt(variance) / variance if has_infinities(variance) else 1 / sqrt(variance)
-    return result
+@definition
+def norm_scale(x: Wire, *, axis: Axes, has_eps: bool = True) -> Wire:
+    """A factor for each row that keeps its squares in range, and does not change what a norm layer gives.
+
+    It is exactly 1 but for huge rows, which stay so large that `eps` is nothing beside them, and for tiny
+    ones if there is no `eps`.
+    """
+    sizes, reach = absolute(emit("stop_gradient", x)), 2.0 ** (float_limits(dtype_of(x)).maxexp * 3 // 8)
+    factor = 1 / greatest(total(sizes * (1 / reach), axis, keepdims=True), 1)
+    return factor if has_eps else factor / least(total(sizes, axis, keepdims=True) * math.sqrt(reach), 1)
+
+
+def rescaled(x: Wire, axes: Axes, eps: float | Wire) -> tuple[Wire, Wire | float]:
+    """The rows times their `norm_scale`, and that."""
+    if not has_infinities(x) or isinstance(dtype_of(x), DtypeVar):  # An open dtype is only ever checked.
+        return x, 1.0
+    factor = norm_scale(x, axis=axes, has_eps=isinstance(eps, Wire) or eps != 0)
+    return x * factor, factor
 
 
 def _normalised(x: Wire, weight: Wire | None, bias: Wire | None, eps: float, centre: bool) -> Wire:
@@ -156,9 +171,9 @@ def _normalised(x: Wire, weight: Wire | None, bias: Wire | None, eps: float, cen
         for got, wanted in zip(sizes[::-1], () if parameter is None else ranked(parameter)[::-1]):
             agree(got, wanted, "a last axis of" if port == 1 else "an axis as long as its bias,")
     dtype = mean_dtype(x)
-    y = cast(x, working(dtype))
+    y, _ = rescaled(cast(x, working(dtype)), axes, scalar("eps", eps))
     y = y - average_of(y, axes, keepdims=True) if centre else y
-    y = y * inverse_root(average_of(y * y, axes, keepdims=True) + scalar("eps", eps))
+    y = y * (1 / sqrt(average_of(y * y, axes, keepdims=True) + eps))
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     given = [x, *(parameter for parameter in (weight, bias) if parameter is not None)]

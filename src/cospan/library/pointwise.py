@@ -117,7 +117,8 @@ def conjugate(x: Wire) -> Wire:
 
 
 @defined("x")
-def stop_gradient(x: Wire) -> Wire:
+def stop_gradient(x: Wire, *, statistic: bool = False) -> Wire:
+    """`statistic` says that it is a running statistic, which a gradient may leave out."""
     return x
 
 

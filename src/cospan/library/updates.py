@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from cospan.check.paths import is_under
+from cospan.check.paths import is_named_as_statistic, is_under
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit, lift
 from cospan.ir.type_rules import Mismatch, NeedsRank
@@ -34,9 +34,6 @@ Update = Callable[..., Sequence[Wire]]
 
 COPIES = "f32_params"
 """The field of an optimiser's state with master weights: f32 copies of f16 and bf16 parameters."""
-
-_STATISTICS = ("running_mean", "running_var")
-"""A batch norm's buffers. An update sees only their names and a zero gradient, and must not decay them."""
 
 
 def by_path(wire: Wire, prefix: str = "") -> dict[str, Wire]:
@@ -136,7 +133,7 @@ def _updated(
             raise Mismatch(f"can only update floats, but {path!r} is {values[path].type}")
         value = _widened(values[path], copies.get(path))
         kept = [cast(table[path], dtype) for table in tables[1:]]
-        is_spared = path.rpartition(".")[2] in _STATISTICS or any(is_under(path, each) for each in no_decay)
+        is_spared = is_named_as_statistic(path) or any(is_under(path, each) for each in no_decay)
         own_decay = 0 if is_spared else decay
         for result, new in zip(
             results, update(value, cast(gradient, dtype), cast(rate, dtype), own_decay, *kept)

@@ -115,8 +115,9 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
         values, statistics = flatten(_as_wires(params)), running_statistics(checked)
 
         def param(path: str) -> Wire:
-            value = _as_declared(values[path.removeprefix("/")], checked.params[path]["type"])
-            return emit("stop_gradient", value) if path.removeprefix("/") in statistics else value
+            value = values[name := path.removeprefix("/")]
+            value = emit("stop_gradient", value, statistic=True) if name in statistics else value
+            return _as_declared(value, checked.params[path]["type"])
 
         return _Opener().inline(checked, wires, param)
 

@@ -271,6 +271,9 @@ def _(node: Node, at: list[Expr], x: Element) -> Expr:
     return running(number(x.at(*_put(at, axis, variable))), (variable, 0, at[axis]))
 
 
+RULES["norm_scale"] = lambda node, at, x: sympy.Integer(1)  # Exact arithmetic does not overflow.
+
+
 def cast(expr: Expr, source: str, target: str) -> Expr:
     """A change between two kinds of dtype."""
     if target == "b":

@@ -93,9 +93,7 @@ class Relations:
             if (reciprocal := self._made_by(scale, "divide")) is None:
                 return None
             above, scale = reciprocal.inputs
-            if (root := self._made_by(above, "sqrt")) and root.inputs == (scale,):  # As the layers write it.
-                scale = above
-            elif self.ranges[above].ends != (1, 1):
+            if self.ranges[above].ends != (1, 1):
                 return None
         root = self._made_by(scale, "sqrt")
         padded = root and self._made_by(root.inputs[0], "add")

@@ -136,6 +136,9 @@ class Torch(Library):
         if op.kind in ("softmax", "log_softmax") and isinstance(op["axis"], int) and x.ndim:
             return getattr(functional, op.kind)(x, op["axis"])
         if op.kind == "layer_norm" and len(rest) == 2 and all(w.shape == x.shape[-1:] != () for w in rest):
+            if x.numel() and (bits := math.frexp(torch.finfo(x.dtype).max)[1]) > 16:
+                reach = 2.0 ** (bits * 3 // 8)  # As in the definition: torch's squares would overflow.
+                x = x * (reach / torch.linalg.vector_norm(x.detach(), math.inf, -1, True).clamp(min=reach))
             return functional.layer_norm(x, x.shape[-1:], *rest, eps=float(op["eps"]))
         return None
 

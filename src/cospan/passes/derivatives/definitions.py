@@ -29,7 +29,7 @@ from cospan.library.basics import (
     where,
 )
 from cospan.library.losses import by_label
-from cospan.library.neural import GELU_CUBIC, GELU_LINEAR, SATURATED, inverse_root, sigmoid
+from cospan.library.neural import GELU_CUBIC, GELU_LINEAR, SATURATED, rescaled, sigmoid
 from cospan.library.reductions import average_of
 from cospan.ops.reductions import weighted
 from cospan.ops.rules import (
@@ -263,9 +263,10 @@ class _Normalisation:
         self.weight = ctx.inputs[1] if len(ctx.inputs) > 1 else None
         self.axes = tuple(range(-max(len(ranked(self.weight)) if self.weight is not None else 1, 1), 0))
         self.centres = ctx.op.kind == "layer_norm"
-        centred = self.centred(ctx.x)
-        self.scale = inverse_root(self.mean(centred * centred) + float(ctx.op["eps"]))
-        self.unit = centred * self.scale
+        rows, factor = rescaled(ctx.x, self.axes, eps := float(ctx.op["eps"]))
+        centred = self.centred(rows)
+        inverse = 1 / sqrt(self.mean(centred * centred) + eps)
+        self.unit, self.scale = centred * inverse, inverse * factor
 
     def mean(self, x: Wire) -> Wire:
         return average_of(x, self.axes, keepdims=True)

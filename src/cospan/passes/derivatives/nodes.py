@@ -115,7 +115,7 @@ def emit_again(node: Node, args: Sequence[Wire]) -> list[Wire]:
     if not node.bodies:
         return current().add(op, args, node.origin)
     if kind == "stop_gradient":
-        return [emit(kind, arg) for arg in args]
+        return [emit(kind, arg, **op.attrs) for arg in args]
     if has_rule(node) or is_modal(op):
         args = own_arguments(node, args)
         (y,) = current().add(Op(op.operation, len(args), 1, op.attrs), args, node.origin)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from cospan.check.check import check_body, has_deferred
 from cospan.check.checked import Checked, Typing
-from cospan.check.paths import is_under
+from cospan.check.paths import is_named_as_statistic, is_under
+from cospan.check.statistics import running_statistics
 from cospan.ir.op import Op
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.passes.derivatives.rules import is_real
@@ -65,7 +66,14 @@ def _params(op: Op, body: Checked) -> Type:
     types = body.signature.params
     if not types or any(type.is_generic for type in types.values()):
         return UNKNOWN
-    floats = {path: type for path, type in types.items() if all(map(is_real, leaf_types(type)))}
+    absent = {
+        path for path in running_statistics(body) if not is_named_as_statistic(path) and op.kind != "jvp"
+    }
+    floats = {
+        path: type
+        for path, type in types.items()
+        if path not in absent and all(map(is_real, leaf_types(type)))
+    }
     return RecordType(
         {
             path: type

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cospan.check.checker import active
-from cospan.check.paths import is_under
+from cospan.check.paths import is_named_as_statistic, is_under
 from cospan.frontend.wire import Wire, lift
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
@@ -149,15 +149,22 @@ class Variables:
         """One wire for each variable, from a cotangent for each of `wires`.
 
         With `skip_unused`, a field that no cotangent reaches is left out, where it would be zeros.
+        So is a running statistic that an optimiser could not tell by its name, and would decay.
         """
         by_wire = dict(zip(self.wires, cotangents))
 
-        def is_kept(variable: Variable) -> bool:
-            return not skip_unused or any(by_wire[wire] is not None for wire in _wires(variable))
+        stops = (node for node in self.program.steps if node.op.kind == "stop_gradient")
+        statistics = {wire for node in stops if node.op["statistic"] for wire in node.inputs}
+
+        def is_kept(name: str, variable: Variable) -> bool:
+            if any(by_wire[wire] is not None for wire in _wires(variable)):
+                return True
+            is_statistic = isinstance(variable, list) and not statistics.isdisjoint(variable)
+            return not skip_unused and (not is_statistic or is_named_as_statistic(name))
 
         def gradient(variable: Variable) -> Any:
             if isinstance(variable, dict):
-                return {name: gradient(part) for name, part in variable.items() if is_kept(part)}
+                return {name: gradient(part) for name, part in variable.items() if is_kept(name, part)}
             return or_zeros(summed(by_wire[wire] for wire in variable), self.program.types[variable[0]])
 
         return [lift(gradient(variable)) for variable in self.chosen]

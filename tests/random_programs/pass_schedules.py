@@ -47,6 +47,12 @@ _STEPS = [
     "np.argsort({x}, 1, stable=True)[:, -2:].sum(1, keepdims=True) + {y}",
     "np.searchsorted(np.sort({y}[0]), {x}, '{side}')",
     "{x}.argmax({axis}, keepdims=True) + {y}",
+    "{x}.argmin() + {y}",
+    "np.maximum.accumulate({x}, {axis}) - np.minimum.accumulate({y}, {axis})",
+    "np.where(np.isin({x}, {y}[0] * 2), {x}, {y})",
+    "np.stack([{x}, {y} + 1, {x} * 2], -1).reshape(n, -1)[:, 1 : m + 1]",
+    "np.repeat({x}, 2, 1)[:, :m]",
+    "np.stack([{x}[:, k : m - 2 + k] for k in range(3)]).max((0, 2))[:, None] + {y}",
 ]
 
 

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+from cospan.backends.llvm.running import variants
 from cospan.backends.llvm.scheduling import kernels
 from tests.random_programs.passes import joins
 
@@ -19,6 +20,17 @@ def native_in_tiny_tiles(program):
 
     def run(*args):
         with tiny_tiles():
+            return fast(*args)
+
+    return run
+
+
+@joins(every=30, symbolic=True, params=False)
+def native_specialised(program):
+    fast = program.diagram.compile(*program.types)
+
+    def run(*args):
+        with mock.patch.multiple(variants, PATIENCE=0):
             return fast(*args)
 
     return run

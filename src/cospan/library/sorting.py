@@ -193,8 +193,19 @@ def digitize(x: Wire, bins: Wire, *, right: bool = False) -> Wire:
 
 @defined("element test_elements; assume_unique invert kind")
 def isin(x: Wire, known: Wire, *, assume_unique: bool = False, invert: bool = False) -> Wire:
-    found = emit("any", equals(reshape(x, (*shape_of(x), 1)), flattened(known)), axis=-1)
+    is_plain = dtype_of(x) is dtype_of(known) and not is_complex(x)
+    found = is_among(tensor(x), flattened(known)) if is_plain else _equals_any(x, flattened(known))
     return ~found if invert else found
+
+
+@definition
+def is_among(x: Wire, known: Wire) -> Wire:
+    """Native code keeps this closed, and searches if there are many."""
+    return _equals_any(x, known)
+
+
+def _equals_any(x: Wire, known: Wire) -> Wire:
+    return emit("any", equals(reshape(x, (*shape_of(x), 1)), known), axis=-1)
 
 
 @defined("x xp fp; left right period")

@@ -10,6 +10,7 @@ from cospan.frontend.wire import Wire, emit
 from cospan.library.basics import (
     back_axis,
     choice,
+    dtype_of,
     gather,
     greatest,
     insist,
@@ -39,8 +40,20 @@ _LONGEST_UNBOUNDED = 2**32
 
 @definition
 def accumulate(x: Wire, *, ufunc: str, axis: int = 0) -> Wire:
-    """A running maximum or the like, by doubling how far back each entry has looked."""
     choice("ufunc", ufunc, _IDEMPOTENT)
+    if ufunc in ("maximum", "minimum") and not dtype_of(x).is_complex:
+        return running_extreme(x, ufunc=ufunc, axis=back_axis(x, axis) + len(ranked(x)))
+    return _by_doubling(x, ufunc, axis)
+
+
+@definition
+def running_extreme(x: Wire, *, ufunc: str, axis: int) -> Wire:
+    """Native code keeps this closed, and takes one pass."""
+    return _by_doubling(x, ufunc, axis)
+
+
+def _by_doubling(x: Wire, ufunc: str, axis: int) -> Wire:
+    """A running maximum or the like, by doubling how far back each entry has looked."""
     axis = back_axis(x, axis)
     length = shape_of(x)[axis]
     longest = bounds(length)[1]

@@ -210,11 +210,39 @@ def test_landmarks_are_exact(dtype):
             assert_same(got, reference(kind)(x), kind)
 
 
-def test_small_whole_powers_are_exact():
-    x, y = (grid.ravel() for grid in np.meshgrid(np.arange(-10, 11, dtype="f4"), np.arange(8, dtype="f4")))
-    assert_same(
-        evaluate(f32, [primitive("power", f32)], x, y)[0], (x.astype(int) ** y.astype(int)).astype("f4"), ""
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_small_whole_powers_are_exact(dtype):
+    x, y = (
+        grid.ravel()
+        for grid in np.meshgrid(*(np.arange(*ends, dtype=dtype.numpy) for ends in ((-10, 11), (8,))))
     )
+    assert_same(
+        evaluate(dtype, [primitive("power", dtype)], x, y)[0],
+        (x.astype(int) ** y.astype(int)).astype(x.dtype),
+        "",
+    )
+
+
+def test_powers_near_the_ends_of_the_doubles_keep_their_bound():
+    """There an error in the logarithm counts for the most."""
+    if np.finfo(np.longdouble).nmant <= 52:
+        pytest.skip("needs a long double that is wider than f64")
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0.7, 1.42, 50_000)
+    y = rng.choice([-700, 700], len(x)) * rng.uniform(0.8, 1, len(x)) / np.log(x)
+    (got,) = evaluate(f64, [primitive("power", f64)], x, y)
+    assert largest_error(got, exact("power", f64, [x, y])) <= ULPS["power"]
+
+
+@pytest.mark.parametrize("dtype", [f32, f64], ids=name_of)
+def test_remainders_beside_whole_quotients_are_exact(dtype):
+    rng = np.random.default_rng(0)
+    y = (rng.standard_normal(9000) * 2.0 ** rng.integers(-140, 90, 9000)).astype(dtype.numpy)
+    x = y * rng.integers(-(2**22), 2**22, 9000).astype(y.dtype)
+    x = np.nextafter(x, x * rng.integers(3, size=9000).astype(y.dtype))
+    kinds = ["remainder", "floor_divide"]
+    for kind, got in zip(kinds, evaluate(dtype, [primitive(kind, dtype) for kind in kinds], x, y)):
+        assert_same(got, reference(kind)(x, y), kind)
 
 
 @pytest.mark.parametrize("target", FOREIGN_TARGETS, ids=name_of)

@@ -115,3 +115,47 @@ def test_a_kernel_of_many_products_fits_a_small_stack():
             assert_same(pool.submit(fast, x, w).result(), function(x, w))
     finally:
         threading.stack_size(before)
+
+
+@pytest.mark.parametrize("size", [1500, cs.Dim("n")])
+def test_a_matrix_is_read_once_by_two_vector_products(size):
+    def function(a, x, y):
+        return a.T @ (a @ x), y @ a
+
+    types = f32[size, 300], f32[300], f32[size]
+    fast = check(function, normal(1500, 300) / 20, normal(300), normal(1500), types=types)
+    (matrix, *_), launches = fast._machine.plan.lowered.inputs, fast._machine.plan.launches
+    assert sum((matrix, 0) in launch.operands for launch in launches) == 1
+
+
+def test_long_reductions_give_the_same_bits_on_any_number_of_threads():
+    def function(x):
+        return x.sum(), x.sum(axis=0), x.argmax(), x.argmin(axis=0)
+
+    x = normal(30_001, 21)
+    x[[29_000, 9000], 4] = x[20_000, 2] = np.nan
+    one, many = (compiled(function, f32["n", "m"], threads=threads)(x) for threads in (1, 5))
+    assert_same(one, function(x), 1e-3)
+    assert_same(many, one, 0)
+
+
+def test_a_periodic_stencil_copies_nothing():
+    def function(u):
+        return np.roll(u, 1, 0) + np.roll(u, (-1, 2), (0, 1)) + np.pad(u, 1, mode="edge")[2:, :-2]
+
+    for declared in f32[40, 50], f32[cs.Dim("h", min=1), cs.Dim("w", min=1)]:
+        assert len(loops_of(check(function, normal(40, 50), types=[declared]))) == 1
+
+
+def test_short_axes_that_recur_get_code_of_their_own():
+    def nearest(points, centres, table):
+        return table[((points[:, None] - centres) ** 2).sum(axis=-1).argmin(axis=1)]
+
+    fast = compiled(nearest, f32["n", "d"], f32[cs.Dim("k", min=1), "d"], f32["t"])
+    centres, table = rng.integers(9, size=(12, 3)).astype("f4"), normal(12)
+    for rows in (60_000, 60_001, 60_002, 60_003, 5):
+        points = rng.integers(9, size=(rows, 3)).astype("f4")
+        assert_same(fast(points, centres, table), nearest(points, centres, table))
+    assert list(fast._variants._machines) == [(("d", 3), ("k", 12))]
+    with pytest.raises(IndexError, match="with size 0"):
+        fast(points, centres, table[:0])

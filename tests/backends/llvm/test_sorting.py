@@ -7,7 +7,7 @@ import pytest
 
 import cospan as cs
 from cospan.types.tensors import as_dtype
-from tests.backends.llvm.compiled_tools import compiled
+from tests.backends.llvm.compiled_tools import compiled, loops_of
 
 LENGTHS = [*range(36), 63, 64, 65, 127, 129, 256, 257, 300, 1000, 4099, 70_001]
 
@@ -77,9 +77,11 @@ def test_a_sort_of_values_finds_no_positions():
 @pytest.mark.parametrize("dtype", [np.dtype("f8"), np.dtype("u4")])
 def test_bisection_puts_ties_and_nans_where_numpy_does(dtype):
     def search(table, x):
-        return np.searchsorted(table, x), np.searchsorted(table, x, "right"), np.searchsorted(table, x[0])
+        places = np.searchsorted(table, x), np.searchsorted(table, x, "right"), np.searchsorted(table, x[0])
+        return *places, np.isin(x, table[::-1]), np.isin(x, x[:3])
 
     fast, rng = compiled(search, as_dtype(dtype)["n"], as_dtype(dtype)[77]), np.random.default_rng(0)
+    assert "count_before" in str(loops_of(fast))
     with np.errstate(all="ignore"):
         for length in LENGTHS[:-2]:
             for table, x in zip(_rows(rng, dtype, length), _rows(rng, dtype, 77)):

@@ -3,6 +3,7 @@
 import operator
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, SupportsIndex, cast
 
 import numpy as np
@@ -12,9 +13,10 @@ from cospan.backends.executable import Compiled
 from cospan.backends.llvm.explain import Explanation, explain
 from cospan.backends.llvm.lowering.routines import is_called
 from cospan.backends.llvm.lowering.rules import KEPT, RULES, lower_to_stages
-from cospan.backends.llvm.running.machine import Machine, Trampoline
+from cospan.backends.llvm.running.machine import Machine, Trampoline, fail, frame_of, spoiled_state
 from cospan.backends.llvm.running.memory import Array, guards_pages
 from cospan.backends.llvm.running.records import flattened, outline_of, rebuilt
+from cospan.backends.llvm.running.variants import Variants, can_vary
 from cospan.backends.llvm.runtime.pool import MAX_THREADS
 from cospan.backends.llvm.runtime.threads import require_room, this_thread
 from cospan.backends.llvm.scheduling.plan import make_plan
@@ -69,11 +71,17 @@ class Native(Compiled):
     def __init__(self, program: Program, options: Options) -> None:
         super().__init__(program.signature, options.state, memory := _Frames(), program)
         threads, gives = _checked_threads(options.threads), self._entry.signature.outputs
-        with paused_collector(len(program.steps) + _BOXES_OF_LLVM):
-            weights = self._entry.bind_params(options.params)
-            lowered = lower_to_stages(program, weights, self._state.fed, options.fast_math)
-            plan = make_plan(lowered, sorted(self._entry.dims), share_memory=not guards_pages())
-            self._machine = memory.machine = Machine(plan, threads)
+        dims, fed, fast_math = sorted(self._entry.dims), self._state.fed, options.fast_math
+
+        def build(program: Program, weights: Mapping[str, Array]) -> Machine:
+            with paused_collector(len(program.steps) + _BOXES_OF_LLVM):
+                lowered = lower_to_stages(program, weights, fed, fast_math)
+                return Machine(make_plan(lowered, dims, share_memory=not guards_pages()), threads)
+
+        self._machine = memory.machine = build(program, self._entry.bind_params(options.params))
+        plan, self._variants = self._machine.plan, None
+        if dims and not fed and can_vary(program):
+            self._variants = Variants(program, self._machine, partial(build, weights={}))
         self._shortcut, self._rules = memory.shortcut, options.fired
         self._is_pure = not self._state.feedback
         self._has_products = any(stage.product for kernel in plan.kernels for stage in kernel.stages)
@@ -98,14 +106,14 @@ class Native(Compiled):
             trampoline, sizes = self._shortcut
             outcome = trampoline(arrays)
             if type(outcome) is not tuple:
-                outcome, sizes = self._finish_call(args, outcome)
+                outcome, sizes = self._finish_call(args, trampoline, outcome)
         else:
             with self._state.lock:
                 trampoline, sizes = self._shortcut
                 try:
                     outcome = trampoline(arrays)
                     if type(outcome) is not tuple:
-                        outcome, sizes = self._finish_call(args, outcome)
+                        outcome, sizes = self._finish_call(args, trampoline, outcome)
                 except BaseException:
                     self._note_failure(trampoline)
                     raise
@@ -117,13 +125,13 @@ class Native(Compiled):
         return values[0] if len(values) == 1 else values
 
     def _finish_call(
-        self, args: Sequence[Any], outcome: object
+        self, args: Sequence[Any], shortcut: Trampoline, outcome: object
     ) -> tuple[tuple[Array, ...], Mapping[str, int]]:
         """The long way, for arguments that the shortcut did not take, and for failures."""
         if isinstance(outcome, bytes):
-            self._machine.fail(outcome)
+            fail(shortcut, outcome)
         arrays, sizes = self._prepared(args)
-        for trampoline in self._machine.trampolines(arrays, sizes):
+        for trampoline in self._machine_for(sizes).trampolines(arrays, sizes):
             try:
                 outcome = trampoline(arrays)
             except BaseException:
@@ -133,15 +141,19 @@ class Native(Compiled):
                 break
         if isinstance(outcome, bytes):
             self._note_failure(trampoline)
-            self._machine.fail(outcome)
+            fail(trampoline, outcome)
         if not isinstance(outcome, tuple):
             raise CheckError("another thread reshaped an argument during the call")
-        if self._arguments is not None and not self._machine.guards:
+        is_counted = self._variants is not None and self._variants.count(sizes, frame_of(trampoline).work)
+        if self._arguments is not None and not self._machine.guards and not is_counted:
             self._shortcut[:] = trampoline, sizes
         return outcome, sizes
 
+    def _machine_for(self, sizes: Mapping[str, int]) -> Machine:
+        return self._variants.machine_for(sizes) if self._variants else self._machine
+
     def _note_failure(self, trampoline: Trampoline) -> None:
-        if not self._is_pure and trampoline is not _no_shortcut and self._machine.spoiled_state(trampoline):
+        if not self._is_pure and trampoline is not _no_shortcut and spoiled_state(trampoline):
             self._state.is_spoiled = True
             self._shortcut[:] = _no_shortcut, {}
 
@@ -156,7 +168,8 @@ class Native(Compiled):
             require_room()
         with self._state.lock, self._state.borrowed() as restore:
             arrays, sizes = self._prepared(args)
-            trampoline, ticks = self._machine.profiler(arrays, sizes)
+            machine = self._machine_for(sizes)
+            trampoline, ticks = machine.profiler(arrays, sizes)
             seconds: list[float] = []
             samples = []
             while len(seconds) < 3 or (sum(seconds) < _PROFILE_SECONDS and len(seconds) < _PROFILE_CALLS):
@@ -167,10 +180,10 @@ class Native(Compiled):
                 seconds.append(time.perf_counter() - start)
                 samples.append(ticks.copy())
                 if isinstance(outcome, bytes):
-                    self._machine.fail(outcome)
+                    fail(trampoline, outcome)
                 del outcome  # The next call then reuses its memory, as it would in a loop.
         return explain(
-            self._machine.plan, self._rules, np.median(samples, axis=0).tolist(), float(np.median(seconds))
+            machine.plan, self._rules, np.median(samples, axis=0).tolist(), float(np.median(seconds))
         )
 
 

@@ -11,8 +11,8 @@ from cospan.ir.dce import needed
 from cospan.types.dims import Size
 from cospan.types.tensors import DType, i64
 
-REDUCTIONS = frozenset({"sum", "prod", "max", "min"})
-CUMULATIVE = frozenset({"cumsum", "cumprod"})
+REDUCTIONS = frozenset({"sum", "prod", "max", "min", "argmax", "argmin"})
+CUMULATIVE = frozenset({"cumsum", "cumprod", "cummax", "cummin"})
 SCATTERS = frozenset({"put", "put_add"})
 WINDOWED = frozenset({"convolution", "filter_gradient"})
 """Products whose left operand is the windows of an image. Further views hold a `Window`'s sizes."""
@@ -42,6 +42,7 @@ class Instruction(NamedTuple):
     The right operand of a product is quantised blocks if `value` names their format.
     `scores` is the product of the rows at its first two views, and `attend` mixes the rows at its
     second by the softmax of its argument.
+    `argmax` and `argmin` take a value and its place.
     `search` counts the entries of a sorted table that come before its argument, and its second view is
     their number.
 

@@ -34,9 +34,22 @@ def integer_divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     return overshot.choose(quotient - 1, quotient), overshot.choose(remainder + divisor, remainder)
 
 
+def _truncated_remainder(x: Lanes, y: Lanes) -> Lanes:
+    """C's fmod. One fused multiply-add gives it exactly, while a float can hold the whole quotient."""
+    b, size = x.b, abs(y)
+    if not b.target.has_fma:
+        return x.apply("frem", y)
+    quotient = (abs(x) / size).call("floor")
+    rest = (-quotient).call("fma", size, abs(x))
+    result = b.variable((rest < 0).choose(rest + size, rest).call("copysign", x).value)
+    with b.if_then((~(quotient < 2.0 ** (23 if x.bits == 32 else 52)) | rest.is_nan()).any(), likely=False):
+        result.set(x.apply("frem", y).value)
+    return Lanes(b, result.get())
+
+
 def float_divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     """Python's divmod, from the exact remainder, except that division by zero follows IEEE."""
-    remainder = x.apply("frem", y)
+    remainder = _truncated_remainder(x, y)
     quotient = (x - remainder) / y
     overshot = remainder.differs(0) & ((y < 0) ^ (remainder < 0))
     quotient = overshot.choose(quotient - 1, quotient)

@@ -1,15 +1,16 @@
-"""Branch-free exp, expm1, tanh, erf, log, log1p and power, for f32 and f64."""
+"""Branch-free exp, expm1, tanh, erf, log and log1p, for f32 and f64."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cospan.backends.llvm.elementwise import coefficients
 from cospan.backends.llvm.elementwise.lanes import Lanes, Operand
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import lanes_of
-from cospan.backends.llvm.runtime.ir import F32, F64, I32
+from cospan.backends.llvm.runtime.ir import I32
 
 
 class Format(NamedTuple):
@@ -37,11 +38,15 @@ LN2 = math.log(2)
 
 
 def _split(x: Lanes, offset: int) -> tuple[Lanes, Lanes, Lanes]:
-    """x = n ln(2) + r. Gives an integer whose low bits are n + offset, then n and r."""
+    """x = n ln2_high + r. Gives an integer whose low bits are n + offset, then n and r."""
     form = FORMATS[x.bits]
     shifted = x.times_plus(1 / LN2, form.shifter + offset)
     n = shifted - (form.shifter + offset)
-    return shifted.as_bits(), n, n.times_plus(-form.ln2_low, n.times_plus(-form.ln2_high, x))
+    return shifted.as_bits(), n, n.times_plus(-form.ln2_high, x)
+
+
+def _corrected(n: Lanes, r: Lanes) -> Lanes:
+    return n.times_plus(-FORMATS[n.bits].ln2_low, r)
 
 
 def _power_of_two(biased: Lanes) -> Lanes:
@@ -61,23 +66,30 @@ def _scaled(x: Lanes, exponent: Lanes) -> Lanes:
 
 
 def exp(x: Lanes, precision: int | None = None) -> Lanes:
+    return times_exp(
+        x, lambda n, r: _corrected(n, r).polynomial((1, 1, *coefficients.EXP[precision or x.bits]))
+    )
+
+
+def times_exp(x: Lanes, series: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+    """2^n times the series of n and r."""
     form = FORMATS[x.bits]
-    series = (1, 1, *coefficients.EXP[precision or x.bits])
     # Far below the subnormals the result is an exact zero, so that masked scores meet no slow arithmetic.
     lowest, highest = -2 * form.bias * LN2, (form.bias + 2) * LN2
     if x.b.target.has("avx512f") and (lanes_of(x.value) or 0) * x.bits >= 512:
         _, n, r = _split(x.at_most(highest), 0)
-        return (x < lowest).choose(0, _scaled(r.polynomial(series), n))
-    biased, _, r = _split(x.at_least(lowest).at_most(highest), 2 * form.bias)
+        return (x < lowest).choose(0, _scaled(series(n, r), n))
+    biased, n, r = _split(x.at_least(lowest).at_most(highest), 2 * form.bias)
     # Scaling in two halves reaches the subnormals and infinity with one rounding.
     half = biased.apply("lshr", 1)
-    return r.polynomial(series) * _power_of_two(half) * _power_of_two(biased - half)
+    return series(n, r) * _power_of_two(half) * _power_of_two(biased - half)
 
 
 def expm1(x: Lanes) -> Lanes:
     form = FORMATS[x.bits]
     limited = x.at_least(-(form.mantissa + 4) * LN2).at_most((form.bias + 1.25) * LN2)
-    biased, _, r = _split(limited, form.bias - 1)
+    biased, n, r = _split(limited, form.bias - 1)
+    r = _corrected(n, r)
     half_scale = _power_of_two(biased)  # The whole scale would overflow before the result does.
     series = (r * r).times_plus(r.polynomial(coefficients.EXP[x.bits]), r)
     result = half_scale.times_plus(series, half_scale - 0.5) * 2
@@ -101,19 +113,24 @@ def erf(x: Lanes) -> Lanes:
     form = FORMATS[x.bits]
     size = abs(x).at_most(form.erf_saturates)
     near = size.times_plus((size * size).polynomial(coefficients.ERF_NEAR[x.bits]), size)
-    biased, _, r = _split((size - 1).polynomial(coefficients.ERF_FAR[x.bits]), form.bias)
+    biased, n, r = _split((size - 1).polynomial(coefficients.ERF_FAR[x.bits]), form.bias)
+    r = _corrected(n, r)
     far = (-r.polynomial((1, 1, *coefficients.EXP[x.bits]))).times_plus(_power_of_two(biased), 1)
     return (size > 1).choose(far, near).call("copysign", x)
 
 
-def _log_of_normal(x: Lanes, exponent_shift: Operand = 0, correction: Operand = 0) -> Lanes:
-    """log(x) + exponent_shift ln(2) + correction, for a positive normal x and a tiny correction."""
+def mantissa_and_exponent(x: Lanes, exponent_shift: Operand) -> tuple[Lanes, Lanes]:
+    """f and k + exponent_shift, where x = 2^k (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)."""
     form = FORMATS[x.bits]
-    # x = 2^k (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
     moved = x.as_bits() + ((form.bias << form.mantissa) - form.sqrt_half_bits)
     biased = moved.apply("lshr", form.mantissa).convert("trunc", I32)
     k = (biased - form.bias).convert("sitofp", x.value.type.element) + exponent_shift
-    f = ((moved & (1 << form.mantissa) - 1) + form.sqrt_half_bits).as_float() - 1
+    return ((moved & (1 << form.mantissa) - 1) + form.sqrt_half_bits).as_float() - 1, k
+
+
+def log_of_normal(x: Lanes, exponent_shift: Operand = 0, correction: Operand = 0) -> Lanes:
+    """log(x) + exponent_shift ln(2) + correction, for a positive normal x and a tiny correction."""
+    form, (f, k) = FORMATS[x.bits], mantissa_and_exponent(x, exponent_shift)
     s = f / (f + 2)
     z, half_square = s * s, f * f * 0.5
     tail = z.times_plus(z.polynomial(coefficients.LOG[x.bits]), half_square)
@@ -121,7 +138,7 @@ def _log_of_normal(x: Lanes, exponent_shift: Operand = 0, correction: Operand = 
     return k.times_plus(form.ln2_high, f - (half_square - small))
 
 
-def _with_log_limits(x: Lanes, result: Lanes) -> Lanes:
+def with_log_limits(x: Lanes, result: Lanes) -> Lanes:
     limit = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(result, limit)
 
@@ -130,31 +147,10 @@ def log(x: Lanes) -> Lanes:
     form = FORMATS[x.bits]
     subnormal = x < 2.0 ** (1 - form.bias)
     normal = x * subnormal.choose(x.like(2.0**form.mantissa), 1)
-    return _with_log_limits(x, _log_of_normal(normal, subnormal.choose(x.like(-form.mantissa), 0)))
+    return with_log_limits(x, log_of_normal(normal, subnormal.choose(x.like(-form.mantissa), 0)))
 
 
 def log1p(x: Lanes) -> Lanes:
     whole = x + 1
-    result = _log_of_normal(whole, correction=(x - (whole - 1)) / whole)
-    return x.equals(0).choose(x, _with_log_limits(whole, result))
-
-
-def power(x: Lanes, y: Lanes) -> Lanes:
-    if y.known == 2:
-        return x * x
-    if y.known == 3:
-        return x * x * x
-    if y.known == -1:
-        return x.like(1) / x
-    if x.bits == 64:
-        return x.call("pow", y)  # The C library's: it needs a logarithm wider than f64.
-
-    size = abs(x).convert("fpext", F64)
-    logarithm = _with_log_limits(size, _log_of_normal(size))
-    result = exp(logarithm * y.convert("fpext", F64), precision=32).convert("fptrunc", F32)
-    result = (abs(x).equals(1) & abs(y).equals(math.inf)).choose(1, result)
-    is_whole = y.call("trunc").equals(y)
-    is_odd = is_whole & (y * 0.5).call("trunc").differs(y * 0.5)
-    result = is_odd.choose(result.call("copysign", x), result)
-    result = ((x < 0) & (x > -math.inf) & ~is_whole).choose(math.nan, result)
-    return (x.equals(1) | y.equals(0)).choose(1, result)
+    result = log_of_normal(whole, correction=(x - (whole - 1)) / whole)
+    return x.equals(0).choose(x, with_log_limits(whole, result))

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cospan.backends.llvm.elementwise import angles, arithmetic, exponentials
+from cospan.backends.llvm.elementwise import angles, arithmetic, exponentials, powers
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder
@@ -78,7 +78,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "divide": Rule(operator.truediv),
     "floor_divide": _division(0),
     "remainder": _division(1),
-    "power": Rule(exponentials.power, arithmetic.integer_power),
+    "power": Rule(powers.power, arithmetic.integer_power),
     "maximum": _extreme(">"),
     "minimum": _extreme("<"),
     "arctan2": Rule(angles.arctan2),

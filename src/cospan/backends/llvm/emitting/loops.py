@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-import numpy as np
-
-from cospan.backends.llvm.elementwise import FUSED_ADD, emit_cast, emit_elementwise
+from cospan.backends.llvm.elementwise import emit_cast
 from cospan.backends.llvm.emitting.points import Nest, Point, guarded, varying_axes
+from cospan.backends.llvm.emitting.totals import COMBINE, Total, identity, total_for
 from cospan.backends.llvm.kernel_ir import (
     CUMULATIVE,
     REDUCTIONS,
@@ -21,20 +20,12 @@ from cospan.backends.llvm.kernel_ir import (
     cost_per_element,
     has_seams,
 )
-from cospan.backends.llvm.runtime import ir, memory
+from cospan.backends.llvm.runtime import memory
 from cospan.backends.llvm.runtime.builder import Builder, Index, ceil_div
 from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import View, element_count, quotient
 from cospan.types.tensors import DType, f32, f64
 
-_COMBINE = {
-    "sum": FUSED_ADD,
-    "cumsum": "add",
-    "prod": "multiply",
-    "cumprod": "multiply",
-    "max": "maximum",
-    "min": "minimum",
-}
 # A float sum adds at most this many terms in one lane before it moves them to an f64 total.
 _CHAIN = 256
 _STRIDED_COST = 1.5
@@ -84,7 +75,7 @@ def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
                 stride = step.views[0].strides[axis]
                 read = abs(stride) / lanes if isinstance(stride, int) and memory.is_shuffled(stride) else 1
                 read *= max(1, _FEWEST_GATHERED / filled)
-                strided += 0 if step.kind in REDUCTIONS else 2 if step.written else read
+                strided += 0 if step.kind in REDUCTIONS else 2 * read if step.written else read
         folding = _FOLD_COST / max(terms, 1) if axis >= stage.free else 0
         return work / filled + _STRIDED_COST * strided + folding
 
@@ -125,7 +116,7 @@ class _Loops:
         self.vector_axis = choose_vector_axis(stage, widths(nest.b, stage)[0])
         self.narrow, self.wide = widths(nest.b, stage, self.vector_axis)
         self.seams = _seams_along(stage.code, self.vector_axis)
-        self.totals = [sink for sink in stage.sinks if sink.kind in _COMBINE]
+        self.totals = [sink for sink in stage.sinks if sink.kind in COMBINE]
         split = stage.free if self.totals else len(stage.shape)
 
         def order(axes: range) -> list[int]:
@@ -244,10 +235,9 @@ class _Loops:
         terms = element_count(self.nest.stage.shape[self.nest.stage.free :])
         is_long = not isinstance(terms, int) or terms > (_CHAIN if outer else chunk)
         careful = [is_long and sink.kind == "sum" and sink.dtype.is_float for sink in self.totals]
-        dtypes = [f64 if wanted else sink.dtype for sink, wanted in zip(self.totals, careful, strict=True)]
         totals = [
-            b.variable(_identity(sink.kind, dtype, point.lanes))
-            for sink, dtype in zip(self.totals, dtypes, strict=True)
+            self._total(sink, point.lanes, f64 if wanted else None)
+            for sink, wanted in zip(self.totals, careful)
         ]
         with self._nested(point, outer) as row, self._unless_empty(axis), ExitStack() as chunks:
             hoisted = row.hoist()
@@ -258,100 +248,37 @@ class _Loops:
                 stop = b.least(start + chunk, extent)
             hoisted, pieces = chunks.enter_context(self._between_seams(hoisted, axis, start, stop))
             parts = self._partial_results(hoisted, axis, pieces)
-            for sink, dtype, total, part in zip(self.totals, dtypes, totals, parts, strict=True):
-                value = emit_cast(b, part, sink.dtype, dtype)
-                total.set(emit_elementwise(b, _COMBINE[sink.kind], dtype, [total.get(), value]))
-        for sink, dtype, total in zip(self.totals, dtypes, totals, strict=True):
+            for total, part in zip(totals, parts, strict=True):
+                first, *others = part.result()
+                total.include([emit_cast(b, first, part.dtype, total.dtype), *others])
+        for sink, total, wanted in zip(self.totals, totals, careful, strict=True):
             if sink.kind in REDUCTIONS:
-                value = total.get() if dtype == sink.dtype else emit_cast(b, total.get(), dtype, sink.dtype)
-                point.store(value, sink.views[0])
+                value = total.result()[-1]
+                point.store(emit_cast(b, value, f64, sink.dtype) if wanted else value, sink.views[0])
 
-    def _partial_results(self, row: Point, axis: int, pieces: Sequence[_Piece]) -> list[ir.Value]:
+    def _total(
+        self, sink: Instruction, lanes: int | None, dtype: DType | None, is_inner: bool = False
+    ) -> Total:
+        dtype = dtype or self.nest.stage.code[sink.args[0]].dtype
+        return total_for(sink.kind, dtype, is_inner)(self.b, sink.kind, dtype, lanes)
+
+    def _partial_results(self, row: Point, axis: int, pieces: Sequence[_Piece]) -> list[Total]:
         """The pieces get no wider, so each goes on from the totals of the one before."""
         b = self.b
-        parts = [_running(b, sink, pieces[0].lanes or row.lanes) for sink in self.totals]
+        parts = [self._total(sink, pieces[0].lanes or row.lanes, None, is_inner=True) for sink in self.totals]
         for piece in pieces:
             for part in parts if piece.lanes else ():
                 part.fold(piece.lanes)
             with self._walk(row, axis, piece) as point:
                 point.compute()
                 for sink, part in zip(self.totals, parts, strict=True):
-                    value = point.vector(sink.args[0])
+                    value, *others = map(point.vector, sink.args)
                     if piece.lanes and point.count is not None:
-                        idle = _identity(sink.kind, sink.dtype, piece.lanes)
+                        idle = identity(sink.kind, part.dtype, piece.lanes)
                         value = b.select(b.lane_mask(piece.lanes, point.count), value, idle)
-                    part.include(value)
+                    part.include([value, *others])
                     if sink.kind in CUMULATIVE:
-                        point.store(part.result(), sink.views[0])
+                        point.store(part.result()[0], sink.views[0])
         for part in parts if pieces[0].lanes else ():
             part.fold(None)
-        return [part.result() for part in parts]
-
-
-def _folded(
-    b: Builder, vector: ir.Value, lanes: int | None, combine: Callable[[ir.Value, ir.Value], ir.Value]
-) -> ir.Value:
-    while (count := vector.type.count) > (lanes or 1):
-        vector = combine(b.shuffle(vector, range(count // 2)), b.shuffle(vector, range(count // 2, count)))
-    return vector if lanes else b.first_lane(vector)
-
-
-class _Running:
-    """A total so far, in each lane."""
-
-    def __init__(self, b: Builder, sink: Instruction, lanes: int | None) -> None:
-        self.b, self.sink = b, sink
-        self.total = b.variable(_identity(sink.kind, sink.dtype, lanes))
-
-    def combined(self, x: ir.Value, y: ir.Value) -> ir.Value:
-        return emit_elementwise(self.b, _COMBINE[self.sink.kind], self.sink.dtype, [x, y])
-
-    def include(self, value: ir.Value) -> None:
-        self.total.set(self.combined(self.total.get(), value))
-
-    def fold(self, lanes: int | None) -> None:
-        """Combines the lanes into fewer, or into a scalar."""
-        self.total = self.b.variable(_folded(self.b, self.total.get(), lanes, self.combined))
-
-    def result(self) -> ir.Value:
-        total: ir.Value = self.total.get()
-        return total
-
-
-class _RunningExtreme(_Running):
-    """NaN is kept on the side, which leaves one instruction in the chain of comparisons."""
-
-    def __init__(self, b: Builder, sink: Instruction, lanes: int | None) -> None:
-        super().__init__(b, sink, lanes)
-        self.nans = b.variable(memory.constant(sink.dtype, 0, lanes))
-
-    def combined(self, x: ir.Value, y: ir.Value) -> ir.Value:
-        return self.b.select(self.b.fcmp(">" if self.sink.kind == "max" else "<", x, y), x, y)
-
-    def include(self, value: ir.Value) -> None:
-        super().include(value)
-        self.nans.set(self.b.select(self.b.fcmp("!=", value, value), value, self.nans.get()))
-
-    def fold(self, lanes: int | None) -> None:
-        super().fold(lanes)
-        self.nans = self.b.variable(_folded(self.b, self.nans.get(), lanes, self.b.fadd))
-
-    def result(self) -> ir.Value:
-        nans = self.nans.get()
-        return self.b.select(self.b.fcmp("!=", nans, nans), nans, super().result())
-
-
-def _running(b: Builder, sink: Instruction, lanes: int | None) -> _Running:
-    is_extreme = sink.kind in ("max", "min") and sink.dtype.is_float
-    return (_RunningExtreme if is_extreme else _Running)(b, sink, lanes)
-
-
-def _identity(kind: str, dtype: DType, lanes: int | None) -> ir.Value:
-    if kind in ("max", "min"):
-        if dtype.is_integer:
-            limits = np.iinfo(dtype.numpy)
-            return memory.constant(dtype, limits.min if kind == "max" else limits.max, lanes)
-        least, greatest = (0, 1) if dtype.is_bool else (-math.inf, math.inf)
-        return memory.constant(dtype, least if kind == "max" else greatest, lanes)
-    # A running sum starts with its first term as it is, and only -0.0 leaves a -0.0 alone.
-    return memory.constant(dtype, {"sum": 0.0, "cumsum": -0.0}.get(kind, 1.0), lanes)
+        return parts

@@ -73,8 +73,6 @@ def demand_of(program: Program) -> Demand:
                 ends_in = stage[wire]
         elif node.bodies or kind == "matmul":
             demand.stored.update(node.inputs)
-        elif node.op.has(Trait.ARG_REDUCTION):
-            ends_in = _SEVERAL
         for port, operand in enumerate(node.inputs):
             # Indices are read twice: to check them, and to follow them.
             use(operand, node, _SEVERAL if port == 1 and kind in ("gather", "scatter") else ends_in)

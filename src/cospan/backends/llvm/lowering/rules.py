@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cospan.backends.llvm.complex.pairs import as_pairs
 from cospan.backends.llvm.elementwise import ELEMENTWISE
-from cospan.backends.llvm.kernel_ir import CUMULATIVE, REDUCTIONS, Formula, load
+from cospan.backends.llvm.kernel_ir import REDUCTIONS, Formula, load
 from cospan.backends.llvm.lowering import (
     attention,
     blocks,
@@ -26,7 +26,8 @@ from cospan.backends.llvm.views import Buffer, whole
 from cospan.ir.program import Node, Program, has_complex, nodes_of
 from cospan.types.dims import Size
 
-KEPT = ("convolution", "convolution_by_input", "convolution_by_weight", "pooling", "pooling_by_input")
+_WINDOWED = ("convolution", "convolution_by_input", "convolution_by_weight", "pooling", "pooling_by_input")
+KEPT = (*_WINDOWED, "count_before", "is_among", "running_extreme")
 """The definitions that reach this back end closed."""
 
 
@@ -39,7 +40,7 @@ def _windowed(scope: Scope, node: Node) -> Sequence[Formula]:
 RULES: dict[str, Rule] = {
     **dict.fromkeys((*ELEMENTWISE, "cast", "bitcast"), tensors.elementwise),
     **dict.fromkeys(REDUCTIONS, tensors.reduction),
-    **dict.fromkeys(CUMULATIVE, tensors.cumulative),
+    **dict.fromkeys(("cumsum", "cumprod", "running_extreme"), tensors.cumulative),
     "constant": tensors.constant,
     "load": tensors.parameter,
     "size": tensors.size,
@@ -53,12 +54,13 @@ RULES: dict[str, Rule] = {
     "argmin": tensors.arg_extremum,
     "argsort": sorting.argsort,
     "count_before": sorting.count_before,
+    "is_among": sorting.is_among,
     "gather": tied.gather,
     "scatter": indexing.scatter,
     "update_slice": indexing.update_slice,
     "matmul": matrices.matmul,
     attention.ATTENTION.name: attention.attention,
-    **dict.fromkeys(KEPT, _windowed),
+    **dict.fromkeys(_WINDOWED, _windowed),
     "dequantize": blocks.dequantize,
     "cond": control.cond,
     "scan": control.scan,
@@ -88,7 +90,7 @@ def lower_to_stages(
 ) -> Lowered:
     """`feedback` maps the position of an output tensor to that of the input which it replaces."""
     written = program
-    if any(node.op.kind in KEPT for node in nodes_of(program)):
+    if any(node.op.kind in _WINDOWED for node in nodes_of(program)):
         from cospan.backends.llvm.convolution.layouts import channels_last
 
         program = channels_last(program)

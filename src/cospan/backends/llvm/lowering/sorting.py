@@ -1,6 +1,6 @@
 """Sorts and searches. A gather by an argsort of the same rows is a sort of their values."""
 
-from cospan.backends.llvm.kernel_ir import Formula, Instruction, load
+from cospan.backends.llvm.kernel_ir import SORTS, Formula, Instruction, apply, literal, load, size_value
 from cospan.backends.llvm.lowering.ranges import span
 from cospan.backends.llvm.lowering.scope import Scope
 from cospan.backends.llvm.steps import Stage, Step, leaves, stage_of
@@ -8,7 +8,10 @@ from cospan.backends.llvm.views import Buffer, Shape, View, quotient, whole
 from cospan.ir.program import Node
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size, maximum, minimum, symbols
-from cospan.types.tensors import DType, f32, i32, i64, u64
+from cospan.types.tensors import DType, bool_, f32, i32, i64, u64
+
+_FEW = 64
+"""Up to so many values are compared with one by one, and not searched."""
 
 
 def _widened(dtype: DType) -> DType:
@@ -64,7 +67,7 @@ def _places_read(scope: Scope, rows: Buffer) -> tuple[Size, Size]:
     for reader in readers:
         for step in reader.code:
             for view in (view for view in step.views if view.buffer is rows):
-                ends = _in_row(view, reader.shape, length) if step.kind == "load" else None
+                ends = _in_row(view, reader.shape, length) if step.kind in ("load", *SORTS) else None
                 if ends is None:
                     return 0, length
                 first, last = minimum(first, ends[0]), maximum(last, ends[1] + 1)
@@ -81,8 +84,27 @@ def _in_row(view: View, shape: Shape, length: Size) -> tuple[Size, Size] | None:
 
 def count_before(scope: Scope, node: Node) -> list[Formula]:
     table, values = (scope.wires[wire] for wire in node.inputs)
-    dtype, nowhere = _widened(table.dtype), (0,) * len(values.shape)
-    start = scope.contiguous(table.cast(dtype))._replace(strides=nowhere, indirect=True)
-    code, views = values.cast(dtype).code, (start, View(None, i64, table.shape[0], nowhere))
-    search = Instruction("search", i64, (len(code) - 1,), views, node.op["side"].encode())
-    return [Formula(values.shape, (*code, search), values.boxes | scope.box)]
+    start = scope.contiguous(table.cast(_widened(table.dtype)))
+    return [_search(scope, start, table.shape[0], values, node.op["side"])]
+
+
+def _search(scope: Scope, table: View, length: Size, values: Formula, side: str) -> Formula:
+    code, nowhere = values.cast(table.dtype).code, (0,) * len(values.shape)
+    views = table._replace(strides=nowhere, indirect=True), View(None, i64, length, nowhere)
+    search = Instruction("search", i64, (len(code) - 1,), views, side.encode())
+    return Formula(values.shape, (*code, search), values.boxes | scope.box)
+
+
+def is_among(scope: Scope, node: Node) -> list[Formula]:
+    values, known = (scope.wires[wire] for wire in node.inputs)
+    (count,), dtype = known.shape, _widened(known.dtype)
+    if decide_at_most(count, _FEW):
+        return scope.run_inside(node.bodies[0], [values, known])
+    # One more entry gives a value that is past the end something to read.
+    table = scope.allocate(dtype, (count + 1,))
+    scope.store(_sorted(scope, "sort", known.cast(dtype), dtype), table.sliced(0, 0, count))
+    scope.store(literal(0, dtype, (1,)), table.sliced(0, count, 1))
+    place = _search(scope, table, count, values, "left")
+    entry = apply("take", dtype, place, views=place.code[-1].views[:1])
+    is_inside = apply("less", bool_, place, size_value(count, values.shape))
+    return [apply("bitwise_and", bool_, is_inside, apply("equal", bool_, entry, values.cast(dtype)))]

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from cospan.backends.llvm import kernel_ir
 from cospan.backends.llvm.elementwise import FUSED_ADD
 from cospan.backends.llvm.kernel_ir import Formula, apply, literal, load, views_of
@@ -15,7 +13,7 @@ from cospan.backends.llvm.views import Shape, element_count, replaced
 from cospan.ir.program import Node
 from cospan.ir.traits import Trait
 from cospan.types.dims import Size
-from cospan.types.tensors import DType, bool_, f32, f64, i64
+from cospan.types.tensors import DType, bool_, f32, f64, i64, u8
 
 _MOST_PIECES = 3
 _SHORT_ROW = 32
@@ -177,23 +175,23 @@ def reduction(scope: Scope, node: Node) -> list[Formula]:
 
 
 def arg_extremum(scope: Scope, node: Node) -> list[Formula]:
-    """Two reductions, both in vectors: the extreme value, then the first place that holds it."""
     operand, axis = scope.wires[node.inputs[0]], node.op["axis"]
-    shape = operand.shape
-    best = reduced(scope, node.op.kind.removeprefix("arg"), operand, (axis,)).broadcast(shape)
-    found = apply("equal", bool_, operand, best)
-    if operand.dtype.is_float:
-        found = apply("bitwise_or", bool_, found, apply("not_equal", bool_, operand, operand))
+    shape, kept = operand.shape, _without(operand.shape, (axis,))
+    values = operand.cast(u8 if operand.dtype.is_bool else _working_dtype(operand.dtype))
     place = kernel_ir.index(0, replaced((0,) * len(shape), axis, int(shape[axis] != 1)), shape)
-    places = apply("where", i64, found, place, literal(np.iinfo(np.int64).max, i64, shape))
-    return _as_result(reduced(scope, "min", places, (axis,)), node, (axis,))
+    target = scope.allocate(i64, kept)
+    sink = apply(node.op.kind, i64, values, place, views=(target,))
+    scope.emit(sink._replace(boxes=sink.boxes | scope.box).transposed(_last((axis,), len(shape))), 1)
+    scope.lowering.ranges[target.buffer] = 0, shape[axis] - 1
+    return _as_result(load(target, kept), node, (axis,))
 
 
 def cumulative(scope: Scope, node: Node) -> list[Formula]:
     operand, result = scope.wires[node.inputs[0]], node.types[0]
     working = _working_dtype(result.dtype)
+    kind = f"cum{node.op['ufunc'][:3]}" if node.bodies else node.op.kind
     target = scope.allocate(working, result.shape)
-    sink = apply(node.op.kind, working, operand.cast(working), views=(target,))
+    sink = apply(kind, working, operand.cast(working), views=(target,))
     order = _last((node.op["axis"],), len(result.shape))
     scope.emit(sink._replace(boxes=sink.boxes | scope.box).transposed(order), 1)
     return [load(target, result.shape).cast(result.dtype)]

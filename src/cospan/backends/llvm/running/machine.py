@@ -21,7 +21,7 @@ from cospan.backends.llvm.running.layout import Layout, Layouts, value_of
 from cospan.backends.llvm.running.memory import Arena, Array, address_of
 from cospan.backends.llvm.runtime.jit import load_cached, shared_library
 from cospan.backends.llvm.runtime.threads import LOCK, thread_count, usable_cpus
-from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER, Plan
+from cospan.backends.llvm.scheduling.plan import LAUNCH_HEADER, Exit, Plan
 from cospan.backends.llvm.views import Buffer
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CospanError, located
@@ -70,6 +70,8 @@ class Registers(np.ndarray[Any, Any]):
     """A frame, which keeps alive all that it points to."""
 
     kept: list[object]
+    exits: list[Exit]
+    work: int
 
 
 @dataclass
@@ -196,6 +198,7 @@ class Machine:
         layout = self._layouts.at(sizes, self._threads or max(thread_count(), self._cpus))
         registers = self._blank.copy().view(Registers)
         registers.kept = [self._library, self._launches, self._constants, self._state, self._callbacks]
+        registers.exits, registers.work = self.plan.exits, layout.work
         for name in self._symbols:
             registers[self.plan.registers[name]] = sizes.get(name, 0)
         registers[frame.RELEASES_LOCK] = self.plan.has_loops or layout.work > _WORK_WITH_LOCK
@@ -253,14 +256,21 @@ class Machine:
         registers.kept.append(description := np.array(words, np.int64))
         registers[frame.ARRAYS] = address_of(description)
 
-    def spoiled_state(self, trampoline: Any) -> bool:
-        """Whether the trampoline's call stopped after it had begun to write state. It tells that once."""
-        registers = trampoline.__self__
-        status, registers[frame.STATUS] = int(registers[frame.STATUS]), 0
-        return status > 0 and self.plan.exits[status - 1].spoils_state
 
-    def fail(self, report: bytes) -> NoReturn:
-        failure = self.plan.exits[struct.unpack_from("=q", report)[0] - 1].failure
-        assert failure is not None
-        details = struct.unpack_from(f"={frame.MAX_DETAILS}q", report, 8)
-        raise failure.error(located(failure.message.format(*details), failure.origin))
+def frame_of(trampoline: Trampoline) -> Registers:
+    registers: Registers = trampoline.__self__  # type: ignore[attr-defined]
+    return registers
+
+
+def spoiled_state(trampoline: Trampoline) -> bool:
+    """Whether the trampoline's call stopped after it had begun to write state. It tells that once."""
+    registers = frame_of(trampoline)
+    status, registers[frame.STATUS] = int(registers[frame.STATUS]), 0
+    return status > 0 and registers.exits[status - 1].spoils_state
+
+
+def fail(trampoline: Trampoline, report: bytes) -> NoReturn:
+    failure = frame_of(trampoline).exits[struct.unpack_from("=q", report)[0] - 1].failure
+    assert failure is not None
+    details = struct.unpack_from(f"={frame.MAX_DETAILS}q", report, 8)
+    raise failure.error(located(failure.message.format(*details), failure.origin))

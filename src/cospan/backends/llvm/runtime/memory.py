@@ -131,10 +131,30 @@ def store(
     elif stride == 1 and count is not None and _masks_well(b, dtype):
         mask = b.lane_mask(lanes, count)
         b.intrinsic("llvm.masked.store", VOID, [stored, pointer, mask], [stored.type, PTR])
+    elif count is None and isinstance(stride, int) and is_shuffled(stride):
+        _spread(b, stored, pointer, dtype, stride)
     else:
         spare = b.slot(stored.type)
         b.store(stored, spare)
         _copy(b, pointer, spare, dtype, lanes if count is None else count, stride)
+
+
+def _spread(b: Builder, stored: ir.Value, pointer: ir.Value, dtype: DType, stride: int) -> None:
+    lanes = stored.type.count
+    if not b.target.has("avx512bw") and stride != -1:  # Masked stores are slow, or missing.
+        for lane in range(lanes):
+            item = b.first_lane(b.shuffle(stored, [lane]))
+            b.store(item, address(b, pointer, dtype, lane * stride), align=itemsize(dtype))
+        return
+    width = min(lanes, b.target.vector_bytes // itemsize(dtype))
+    owners = {lane * stride for lane in range(lanes)}
+    for start in range(min(owners), max(owners) + 1, width):
+        places = range(start, start + width)
+        part = b.shuffle(stored, [min(max(at // stride, 0), lanes - 1) for at in places])
+        mask = ir.listed(I1, [int(at in owners) for at in places])
+        b.intrinsic(
+            "llvm.masked.store", VOID, [part, address(b, pointer, dtype, start), mask], [part.type, PTR]
+        )
 
 
 def gather(

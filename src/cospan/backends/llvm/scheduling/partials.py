@@ -99,16 +99,22 @@ def _in_blocks(stage: Stage, axis: int, depth: int) -> list[Stage]:
     rows, others = block_rows(moved.shape[1:], len(free)), stage.sequential - 1
     blocks = (moved.shape[0] + rows - 1) // rows
     first, second = list(moved.code), list[Instruction]()
+    across = range(1, len(free) + 1)
+
+    def in_parts(sink: Instruction) -> Instruction:
+        """The sink for one block. The second stage loads what it wrote."""
+        parts = whole(Buffer("temporary", sink.dtype, (blocks, *free), depth=depth))
+        second.append(Instruction("load", sink.dtype, (), (parts.picking([*across, 0]),)))
+        offset, strides = tile_origin(0) // rows * element_count(free), (0, *parts.strides[1:], *[0] * others)
+        return sink.viewing([View(parts.buffer, sink.dtype, offset, strides, indirect=True)])
+
     for at, sink in enumerate(moved.code):
         if sink.kind in REDUCTIONS:
-            parts = whole(Buffer("temporary", sink.dtype, (blocks, *free), depth=depth))
-            offset = tile_origin(0) // rows * element_count(free)
-            own = View(
-                parts.buffer, sink.dtype, offset, (0, *parts.strides[1:], *[0] * others), indirect=True
-            )
-            first[at], across = sink.viewing([own]), range(1, len(free) + 1)
-            second.append(Instruction("load", sink.dtype, (), (parts.picking([*across, 0]),)))
-            second.append(sink.taking([len(second) - 1]).viewing([sink.views[0].picking([*across, None])]))
+            if len(sink.args) > 1:  # Places are compared by their values.
+                first.append(in_parts(Instruction(sink.kind[-3:], first[sink.args[0]].dtype, sink.args[:1])))
+            first[at] = in_parts(sink)
+            loads = range(len(second) - len(sink.args), len(second))
+            second.append(sink.taking(loads).viewing([sink.views[0].picking([*across, None])]))
     return [
         Stage(moved.shape, tuple(first), others, stage.boxes),
         Stage((*free, blocks), tuple(second), 1, stage.boxes),

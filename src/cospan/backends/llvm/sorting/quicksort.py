@@ -7,7 +7,7 @@ import math
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.emitting.sizes import WORD, set_word, word_at
 from cospan.backends.llvm.runtime import ir, memory
-from cospan.backends.llvm.runtime.builder import Builder, Index, Unit
+from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.ir import I64, PTR, VOID
 from cospan.backends.llvm.sorting.network import ordered_pair, sorted_vectors
 from cospan.backends.llvm.sorting.partition import as_lanes, define_partition, network_size
@@ -19,7 +19,8 @@ IN_PLACE = [PTR, I64, I64, I64, I64]
 _SHARE = 4096
 """A thread is given no fewer elements, on average."""
 _TASKS_PER_THREAD, _MOST_TASKS = 8, 512
-_GOLDEN = 0x9E3779B97F4A7C15
+_SAMPLES, _MARGIN = 128, 6
+_GOLDEN = 0x1E3779B97F4A7C15
 
 
 def _define_networks(unit: Unit, dtype: DType) -> ir.Function:
@@ -51,24 +52,39 @@ def _median(x: Lanes, y: Lanes, z: Lanes) -> Lanes:
     return ordered_pair(low, ordered_pair(high, z)[0])[1]
 
 
-def _pivot(b: Builder, dtype: DType, array: ir.Value, count: Index) -> ir.Value:
-    """A median of medians of nine, from places that no regular pattern in the data follows."""
-    step, samples = count // 9, []
-    for k in range(9):
-        noise = b.index(b.lshr(b.i64(count * (_GOLDEN * (2 * k + 1) % 2**63)), I64(48)))
-        place = memory.address(b, array, dtype, step * k + noise * step // 65536)
-        samples.append(as_lanes(b, memory.load(b, place, dtype), dtype))
-    return _median(*(_median(*samples[k::3]) for k in range(3))).value
+def _define_pivot(unit: Unit, dtype: DType, sort: ir.Function) -> ir.Function:
+    """`(array, count, first, last)`. Its samples lie at places that no regular pattern in the data follows.
+
+    In a long array it aims at the middle, or just past the wanted places if they all lie to one side.
+    """
+    b = unit.function("pivot", memory.register_type(dtype), IN_PLACE[:-1])
+    array, count, first, last = b.args
+
+    def sample(number: Index, samples: int) -> ir.Value:
+        step, noise = count // samples, b.index(b.lshr(b.i64((count + number) * count * _GOLDEN), I64(48)))
+        return memory.load(b, memory.address(b, array, dtype, step * number + noise * step // 65536), dtype)
+
+    with b.if_then(count < _SAMPLES * _SAMPLES):
+        nine = [as_lanes(b, sample(number, 9), dtype) for number in range(9)]
+        b.ret(_median(*(_median(*nine[k::3]) for k in range(3))).value)
+    samples = b.stack(_SAMPLES * WORD)
+    with b.loop(0, _SAMPLES) as number:
+        memory.store(b, sample(number, _SAMPLES), memory.address(b, samples, dtype, number), dtype)
+    below, above = b.most(first, 0) * _SAMPLES // count - _MARGIN, last * _SAMPLES // count + _MARGIN
+    rank = b.most(b.least(_SAMPLES // 2, above), below)
+    b.call_with(sort, samples, _SAMPLES, rank, rank + 1)
+    b.ret(memory.load(b, memory.address(b, samples, dtype, rank), dtype))
+    return b.function
 
 
 def _is_wanted(b: Builder, count: Index, first: Index, last: Index) -> ir.Value:
     return b.icmp("<", b.i64(b.most(first, 0)), b.i64(b.least(last, count)))
 
 
-def _define_recursion(unit: Unit, dtype: DType, partition: ir.Function) -> ir.Function:
+def _emit_recursion(b: Builder, dtype: DType, partition: ir.Function, find_pivot: ir.Function) -> None:
     """It calls itself on the shorter part, so that its depth is logarithmic."""
+    unit = b.unit
     network, inclusive = _define_networks(unit, dtype), define_partition(unit, dtype, is_inclusive=True)
-    b = unit.function("quicksort", VOID, IN_PLACE[:-1])
     array, length, first, last = b.args
     begin, end = b.variable(0), b.variable(length)
     with b.repeat() as leave_unless:
@@ -78,7 +94,7 @@ def _define_recursion(unit: Unit, dtype: DType, partition: ir.Function) -> ir.Fu
         with b.if_then(count <= network_size(unit.target) * unit.target.lanes(dtype)):
             b.call_with(network, part, count)
             b.ret_void()
-        pivot = _pivot(b, dtype, part, count)
+        pivot = b.call_with(find_pivot, part, count, first - start, last - start)
         lows = b.index(b.call_with(partition, part, count, pivot))
         if_least, otherwise = b.if_else(b.equal(lows, 0))
         with if_least:  # All that equal the pivot are then in their places.
@@ -90,13 +106,14 @@ def _define_recursion(unit: Unit, dtype: DType, partition: ir.Function) -> ir.Fu
             begin.set(b.pick(is_left, middle, start))
             end.set(b.pick(is_left, stop, middle))
     b.ret_void()
-    return b.function
 
 
 def define_in_place(unit: Unit, name: str, dtype: DType) -> ir.Function:
     """Threads halve the parts in rounds until there are enough, and then take whole ones."""
     partition = define_partition(unit, dtype, is_inclusive=False)
-    quicksort = _define_recursion(unit, dtype, partition)
+    recursion = unit.function("quicksort", VOID, IN_PLACE[:-1])
+    quicksort, find_pivot = recursion.function, _define_pivot(unit, dtype, recursion.function)
+    _emit_recursion(recursion, dtype, partition, find_pivot)
     b = unit.function(name, VOID, IN_PLACE, export=True)
     array, length, first, last, threads = b.args
     with b.if_then(b.or_(threads < 2, length < 4 * _SHARE)):
@@ -118,7 +135,8 @@ def define_in_place(unit: Unit, name: str, dtype: DType) -> ir.Function:
             middle = task * gap + gap // 2
             set_word(b, cuts, middle, start)
             with b.if_then(b.and_(count > _SHARE, _is_wanted(b, count, first - start, last - start))):
-                lows = b.index(b.call_with(partition, part, count, _pivot(b, dtype, part, count)))
+                pivot = b.call_with(find_pivot, part, count, first - start, last - start)
+                lows = b.index(b.call_with(partition, part, count, pivot))
                 set_word(b, cuts, middle, start + lows)
         leave_unless(tasks < enough)
         spacing.set(gap // 2)
@@ -126,11 +144,10 @@ def define_in_place(unit: Unit, name: str, dtype: DType) -> ir.Function:
     return b.function
 
 
-def define_sort(unit: Unit, name: str, dtype: DType, in_place: ir.Function) -> None:
-    """`(result, source, ...)`. A NaN is sorted as infinity. Then NaNs and zeros are put as they came."""
-    b = unit.function(name, VOID, [PTR, *IN_PLACE], export=True)
-    result, source, length, *others = b.args
-    lanes = unit.target.lanes(dtype)
+def _define_copy(unit: Unit, dtype: DType) -> ir.Function:
+    """`(result, source, start, stop, flag)`. It sets the flag if it meets a NaN or a negative zero."""
+    b = unit.function("copy", VOID, [PTR, PTR, I64, I64, PTR])
+    (result, source, start, stop, flag), lanes = b.args, unit.target.lanes(dtype)
     is_odd = b.variable(ir.vector(ir.I1, lanes)(0))
 
     def copy(at: Index, count: Index | None) -> None:
@@ -140,10 +157,27 @@ def define_sort(unit: Unit, name: str, dtype: DType, in_place: ir.Function) -> N
             x = (x < math.inf).choose(x, math.inf)
         memory.store(b, x.value, memory.address(b, result, dtype, at), dtype, count)
 
-    b.vector_loop(0, length, lanes, copy)
-    b.call_with(in_place, result, length, *others)
+    b.vector_loop(start, stop, lanes, copy)
+    with b.if_then(Lanes(b, is_odd.get()).any(), likely=False):
+        b.store_atomic(I64(1), flag, "monotonic")
+    b.ret_void()
+    return b.function
+
+
+def define_sort(unit: Unit, name: str, dtype: DType, in_place: ir.Function) -> None:
+    """`(result, source, ...)`. A NaN is sorted as infinity. Then NaNs and zeros are put as they came."""
+    b = unit.function(name, VOID, [PTR, *IN_PLACE], export=True)
+    result, source, length, first, last, threads = b.args
+    copy, needs_order = _define_copy(unit, dtype), b.stack(WORD)
+    set_word(b, needs_order, 0, 0)
+    if_short, otherwise = b.if_else(b.or_(threads < 2, length < 4 * _SHARE))
+    with if_short:
+        b.call_with(copy, result, source, 0, length, needs_order)
+    with otherwise, b.parallel_for(ceil_div(length, _SHARE), threads) as (task, _):
+        b.call_with(copy, result, source, task * _SHARE, b.least((task + 1) * _SHARE, length), needs_order)
+    b.call_with(in_place, result, length, first, last, threads)
     if dtype.is_float:
-        with b.if_then(Lanes(b, is_odd.get()).any()):
+        with b.if_then(word_at(b, needs_order, 0) > 0):
             _restore_order(b, dtype, result, source, length)
     b.ret_void()
 

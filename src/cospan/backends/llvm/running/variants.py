@@ -1,0 +1,66 @@
+"""Code for the short axes that a program with dims keeps seeing, since general loops do poorly on those."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from cospan.backends.llvm.running.machine import Machine
+from cospan.ir.program import Program, nodes_of, substituted
+from cospan.support.caches import BoundedCache
+from cospan.support.errors import CheckError
+from cospan.types.dims import symbols
+
+SHORT = 256
+LEAST_WORK = 2_000_000
+"""A call that does less is not counted. The unit is that of a kernel's work."""
+PATIENCE = 40_000_000
+"""The work that is done in general code first, over three calls or more."""
+_MOST_VARIANTS, _MOST_NODES, _REMEMBERED = 8, 500, 64
+
+_Key = tuple[tuple[str, int], ...]
+
+
+class Variants:
+    """Calls are counted and never timed, so the same calls give the same bits in every run."""
+
+    def __init__(self, program: Program, general: Machine, build: Callable[[Program], Machine]) -> None:
+        self._program, self._general, self._build = program, general, build
+        self._machines: dict[_Key, Machine] = {}
+        self._work: BoundedCache[_Key, int] = BoundedCache(_REMEMBERED)
+        # What only sets the number of tiles is left out, so one variant serves every batch.
+        inner = {
+            size
+            for kernel in general.plan.kernels
+            for stage in kernel.stages
+            for size in stage.shape
+            if not isinstance(size, int)
+        }
+        self._dims = sorted({str(symbol) for size in inner for symbol in symbols(size)})
+
+    def _key(self, sizes: Mapping[str, int]) -> _Key:
+        return tuple((name, sizes[name]) for name in self._dims if 1 < sizes.get(name, 0) <= SHORT)
+
+    def machine_for(self, sizes: Mapping[str, int]) -> Machine:
+        key = self._key(sizes)
+        if self._is_open(key) and self._work.get(key, 0) >= PATIENCE:
+            try:
+                self._machines[key] = self._build(substituted(self._program, dict(key)))
+            except CheckError:  # A size is divided by zero, in a branch that is not taken.
+                self._machines[key] = self._general
+        return self._machines.get(key, self._general)
+
+    def _is_open(self, key: _Key) -> bool:
+        return bool(key) and key not in self._machines and len(self._machines) < _MOST_VARIANTS
+
+    def count(self, sizes: Mapping[str, int], work: int) -> bool:
+        """Notes a call, and says whether later ones like it have to be noted too."""
+        if work < LEAST_WORK or not self._is_open(key := self._key(sizes)):
+            return False
+        self._work[key] = self._work.get(key, 0) + min(work, PATIENCE // 2)
+        return True
+
+
+def can_vary(program: Program) -> bool:
+    """Parameters would have to be kept for a second compilation, and a large program would take too long."""
+    if program.signature.params or os.environ.get("COSPAN_SPECIALISE") == "off":
+        return False
+    return sum(1 for _ in nodes_of(program)) <= _MOST_NODES

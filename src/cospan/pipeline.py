@@ -40,7 +40,6 @@ from cospan.types.tensors import UNKNOWN, Type
 
 if TYPE_CHECKING:
     from cospan.backends.array_api.calling import OnArrays
-    from cospan.backends.executable import Compiled
 
 T = TypeVar("T")
 
@@ -89,18 +88,10 @@ def compile(source: Source, backend: Backend[T], options: Options) -> T:
     program = _lowering(target, dialects)(source)
     if options.optimize and not any(dialect.is_final for dialect in dialects):
         program, options = simplified(program, options)
-    if (
-        not dialects
-        and backend.binds_sizes
-        and any(node.op.kind == "with_size" for node in nodes_of(program))
-    ):
-        from cospan.backends import room
+    if target.binds_sizes and any(node.op.kind == "with_size" for node in nodes_of(program)):
+        from cospan.backends.room import growing
 
-        if room.needs_room(program, plans_memory=backend is not NUMPY):
-            if options.state:
-                raise CheckError("code with state= needs a limit on each size that values decide")
-            inner = cast("Compiled", target.compile(verified(room.with_room(program)), options))
-            return cast(T, room.Growing(program.signature, inner))
+        target = growing(target, plans_memory=backend is not NUMPY)
     return target.compile(verified(program), options)
 
 

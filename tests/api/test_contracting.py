@@ -11,7 +11,8 @@ from scipy.special import logsumexp
 
 import cospan as cs
 from cospan import Box, Copy, Discard, Id, Spider, Swap
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 
 f, g = Box("f", "A", "B"), Box("g", "B", "A")
 RINGS = {

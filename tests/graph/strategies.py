@@ -7,7 +7,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from cospan.graph import terms
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 widths = st.integers(0, 3)

@@ -7,7 +7,8 @@ import pytest
 
 from cospan.graph import terms
 from cospan.graph.functor import substitute
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.graph.wiring import copy, discard, identity, single, spider, swap
 from cospan.support.errors import CheckError, CospanError
 from tests.graph.strategies import assert_same, beside, shuffled, then

@@ -4,7 +4,8 @@ import random
 from collections import Counter
 from itertools import combinations, permutations, product
 
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.graph.wiring import single
 from tests.graph.strategies import assert_same, random_graph, shuffled, then
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import Production, sites
 from cospan.graph.rewriting import normalise, replace, rewrite_at
-from cospan.graph.step import WRITE
+from cospan.graph.step import WRITE, Step
 from cospan.graph.wiring import copy, discard, identity, single, spider, swap
 from cospan.graph.workspace import Workspace
 from cospan.support.errors import CospanError

@@ -36,8 +36,6 @@ class Claim(NamedTuple):
 Fills = dict[Fill, frozenset[Claim]]
 """What a wire holds in the future, if any one of the claims is true."""
 
-_MOVES = ("reshape", "broadcast_to", "transpose")
-
 
 class Causality(Proof):
     """The program's input `port` has the tokens."""
@@ -113,15 +111,15 @@ class Causality(Proof):
     def _note_values(self, node: Node) -> None:
         """Which wires hold one number throughout, and which the positions themselves."""
         kind, result = node.op.kind, node.outputs[0]
-        if kind == "constant" and node.op["value"].array.size == 1 and node.types[0].dtype.kind in "biuf":
+        if kind == "constant" and node.op["value"].array.size == 1 and not node.types[0].dtype.is_complex:
             self._numbers[result] = float(node.op["value"].array.reshape(()))
         elif kind == "cast" and node.types[0].dtype.is_float and node.inputs[0] in self._numbers:
             with np.errstate(over="ignore"):
                 number = np.asarray(self._numbers[node.inputs[0]]).astype(node.types[0].dtype.numpy)
             self._numbers[result] = float(number)
-        elif kind in _MOVES and node.inputs[0] in self._numbers:
+        elif node.op.has(Trait.REARRANGES) and node.inputs[0] in self._numbers:
             self._numbers[result] = self._numbers[node.inputs[0]]
-        is_moved = kind in _MOVES and node.inputs[0] in self._places
+        is_moved = node.op.has(Trait.REARRANGES) and node.inputs[0] in self._places
         if (kind == "arange" or is_moved) and len(self.axes(result)) == 1 and self.is_plain(result):
             self._places.add(result)
 
@@ -206,7 +204,8 @@ class Causality(Proof):
             return {"zero": claims("zero", 0)}
         if kind == "exp":
             return {"zero": claims("low", 0)}
-        if kind in (*_MOVES, "slice") or (node.op.has(Trait.CONVERSION) and node.types[0].dtype.is_float):
+        is_float_cast = node.op.has(Trait.CONVERSION) and node.types[0].dtype.is_float
+        if node.op.has(Trait.REARRANGES) or kind == "slice" or is_float_cast:
             return {fill: claims(fill, 0) for fill in every}
         return {}
 

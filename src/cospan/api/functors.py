@@ -15,7 +15,8 @@ from cospan.check.naming import contains, is_free
 from cospan.check.networks import agree
 from cospan.check.paths import looks_like_path
 from cospan.graph.functor import substitute, widen, with_copies
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.graph.wiring import single
 from cospan.ir.adjoints import adjoint, adjoint_box, is_adjoint
 from cospan.ir.objects import (

@@ -6,7 +6,8 @@ from cospan.api.diagram import Diagram, without_scopes
 from cospan.api.wiring import as_box
 from cospan.check.networks import agree
 from cospan.graph.functor import substitute
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.adjoints import adjoint_box, is_adjoint
 from cospan.ir.objects import label_of, types_of, with_labels, written
 from cospan.ir.op import Op, distinct_ops

@@ -9,8 +9,8 @@ from cospan.api.arrays import Declared
 from cospan.api.diagram import Diagram
 from cospan.api.generators import only_box
 from cospan.api.wiring import Box
-from cospan.graph.hypergraph import Graph, Step
-from cospan.graph.step import Ports, Wires
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Ports, Step, Wires
 from cospan.graph.wiring import identity, single
 from cospan.ir.objects import canonical, label_of
 from cospan.ir.op import Op

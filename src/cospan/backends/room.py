@@ -4,12 +4,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from cospan.backends.backend import Params
+from cospan.backends.backend import Backend, Options, Params
 from cospan.backends.executable import Compiled
 from cospan.ir.builder import Builder, Value
 from cospan.ir.program import Node, Program, Signature, nodes_of
+from cospan.ir.verify import verified
 from cospan.ops.assertions import OutOfRoom, guard
 from cospan.support.caches import BoundedCache
+from cospan.support.errors import CheckError
 from cospan.types.fresh import ROOM, has_symbol
 from cospan.types.results import Result
 from cospan.types.tensors import NatType
@@ -31,13 +33,13 @@ def _is_unlimited(node: Node) -> bool:
     )
 
 
-def needs_room(program: Program, plans_memory: bool) -> bool:
+def _needs_room(program: Program, plans_memory: bool) -> bool:
     if any(has_symbol(program.types[wire], str(ROOM)) for wire in program.outputs):
         return True
     return plans_memory and any(map(_is_unlimited, nodes_of(program)))
 
 
-def with_room(program: Program) -> Program:
+def _with_room(program: Program) -> Program:
     """The program with the room as its last input. It raises `OutOfRoom` if a size is more than that."""
     signature = replace(program.signature, inputs=(*program.signature.inputs, NatType(ROOM)))
     return replace(_limited(program), signature=signature)
@@ -59,8 +61,21 @@ def _limited(program: Program) -> Program:
     return builder.finish(builder.inline(program, builder.inputs_of(program), write), program.signature)
 
 
+def growing(backend: Backend[Any], plans_memory: bool) -> Backend[Any]:
+    """The target that gives room to the programs that need it."""
+
+    def compile(program: Program, options: Options) -> object:
+        if not _needs_room(program, plans_memory):
+            return backend.compile(program, options)
+        if options.state:
+            raise CheckError("code with state= needs a limit on each size that values decide")
+        return Growing(program.signature, backend.compile(verified(_with_room(program)), options))
+
+    return replace(backend, compile=compile)
+
+
 class Growing(Compiled):
-    """Calls a program `with_room`. It remembers how much was enough for arguments of each shape."""
+    """Calls a program that takes its room. It remembers how much was enough for arguments of each shape."""
 
     def __init__(self, signature: Signature, inner: Compiled) -> None:
         super().__init__(signature)

@@ -21,6 +21,7 @@ from cospan.ir.attributes import free_dims, relabelled, resolve, with_sizes
 from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Constant, Macro, Op, Operand, Primitive, make_op
 from cospan.ir.structure import BODIES, joined_path
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import BoundsMismatch, Mismatch, NeedsRank, Use, refutation
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, is_unforeseen
@@ -42,7 +43,6 @@ from cospan.types.tensors import (
 )
 
 _MAX_SHOWN = 8
-_SAME_ELEMENTS = ("reshape", "transpose", "broadcast_to")
 _shared: BoundedCache[tuple[Op, tuple[Type, ...]], Typing] = BoundedCache(20_000)
 """Typings that depend on nothing but the label and the argument types, and that hold no user's data."""
 
@@ -385,7 +385,7 @@ class _Walk:
         op = step[0]
         if op.kind == "constant":
             self.sources[step.outputs[0]] = op["value"]
-        elif op.kind in _SAME_ELEMENTS and step.inputs[0] in self.sources:
+        elif op.traits & Trait.REARRANGES and step.inputs[0] in self.sources:
             shape = typing.op.attrs.get("shape") if op.kind == "broadcast_to" else ()
             if all(isinstance(size, int | Dim) and decide_at_most(1, size) for size in shape or ()):
                 self.sources[step.outputs[0]] = self.sources[step.inputs[0]]

@@ -8,6 +8,7 @@ from typing import Any
 from cospan.graph.hypergraph import Graph
 from cospan.ir.objects import types_of, written
 from cospan.ir.op import Op
+from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 from cospan.types.dims import Dim, Size, same_shape, symbols
 from cospan.types.patterns import Bindings, is_generic, parts, symbols_of
@@ -26,7 +27,7 @@ def declared_inputs(graph: Graph[Op]) -> list[tuple[Type, object]]:
         body = op.attrs.get("body")
         if own:
             offers: list[tuple[Type, object]] = [(type, None) for type in own]
-        elif op.kind not in ("scan", "while_loop", "with_size") and isinstance(body, Graph):
+        elif not op.has(Trait.CONTROL) and isinstance(body, Graph):
             offers = declared_inputs(body)
         elif op.kind == "vmap" and isinstance(op["rows"], Graph) and isinstance(op["in_axes"], tuple):
             offers = _batched(declared_inputs(op["rows"]), op["in_axes"])

@@ -55,7 +55,7 @@ def _results(typing: Typing, args: _Parts, prefix: str, found: set[str]) -> _Par
     if kind == "load":
         found.update([joined_path(prefix, op["path"])] if op["buffer"] else [])
         return [_Part(joined_path(prefix, op["path"]))]
-    if kind in ("constant", "scalar"):
+    if op.has(Trait.LITERAL):
         return [_CONSTANT]
     if not typing.params and not any(args):
         return []
@@ -70,7 +70,7 @@ def _results(typing: Typing, args: _Parts, prefix: str, found: set[str]) -> _Par
         prefix = joined_path(prefix, op["prefix"])
     if kind in ("cond", "with_size"):
         args = args[1:]
-    elif kind in ("scan", "while_loop"):
+    elif op.has(Trait.LOOP):
         args = [*[None] * op["carries"], *args[op["carries"] :]]
     results = [_follow(body, args, prefix, found) for body in typing.inner]
     return results[0] if len(results) == 1 and kind != "scan" else []

@@ -14,7 +14,8 @@ from cospan.check.checker import unknown
 from cospan.check.inference import declared_inputs
 from cospan.frontend.tracing import trace_graph
 from cospan.graph.gluing import Gluing
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.op import Macro, Op, Primitive, distinct_ops
 from cospan.ir.structure import BODIES, is_scope, joined_path
 from cospan.passes.derivatives.halves import GradientGraph

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from cospan.draw.flattening import Flat, Item
 from cospan.draw.wording import literal
-from cospan.graph.hypergraph import Step
+from cospan.graph.step import Step
 from cospan.ir.structure import joined_path
+from cospan.ir.traits import Trait
 from cospan.types.tensors import DtypeType, NatType, ScalarType, ShapeType, Type
 
 _TRANSPOSES = ("transpose", "matrix_transpose")
@@ -66,7 +67,7 @@ def _results(step: Step[Item], flat: Flat, known: Mapping[int, Inline]) -> list[
 def _fixed_ports(step: Step[Item]) -> int:
     """How many of a box's first inputs have to be wires."""
     op = step.label.op
-    if op.kind in ("scan", "while_loop"):
+    if op.has(Trait.LOOP):
         counts = [op["carries"], op.attrs.get("sequences", 0)]
         return sum(counts) if all(type(count) is int for count in counts) else op.inputs
     return int(op.kind in ("cond", "with_size"))

@@ -26,10 +26,11 @@ from cospan.draw.fonts import checked_latex, legible
 from cospan.draw.inlining import Inline, inlined, is_statistic
 from cospan.draw.sheet import Box, Facts, Role, Sheet, Wire, amount
 from cospan.graph.collector import paused_collector
-from cospan.graph.hypergraph import Step
+from cospan.graph.step import Step
 from cospan.ir.adjoints import is_adjoint
 from cospan.ir.op import Macro, Op, Operand, distinct_ops, flat
 from cospan.ir.structure import BODIES, is_scope, joined_path
+from cospan.ir.traits import Trait
 from cospan.support.errors import CospanError
 from cospan.types.dims import Size, product
 from cospan.types.fixed import Fixed
@@ -211,7 +212,7 @@ class _Reading:
             latex=_latex(op),
             meaning=None if op.graphs else op,
             backward=item.backward,
-            loops=op["carries"] if op.kind in ("scan", "while_loop") and not failure else 0,
+            loops=op["carries"] if op.has(Trait.LOOP) and not failure else 0,
             body=self.body(item, written, tied),
             transparent=role == "control" and bool(failure or not is_scope(op)),
             basic=is_basic(item.typing),

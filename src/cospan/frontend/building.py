@@ -11,14 +11,18 @@ from cospan.graph.hypergraph import Graph, renumbered
 from cospan.graph.step import Step
 from cospan.ir.dce import needed
 from cospan.ir.op import Op
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import NeedsRank
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
 
-LITERALS = ("nat", "scalar", "constant", "dtype")
 _ABOUT_TYPES = ("size_of", "shape_of", "dtype_of")
 DESCRIPTIONS = (*_ABOUT_TYPES, "pack", "unpack")
-_DROPPED_IF_UNUSED = (*LITERALS, *DESCRIPTIONS, "field")
+_DROPPED_IF_UNUSED = (*DESCRIPTIONS, "field")
 open_builder: ContextVar[GraphBuilder | None] = ContextVar("builder", default=None)
+
+
+def _stays(dead: Step[Op]) -> bool:
+    return not dead.label.has(Trait.LITERAL) and dead.label.kind not in _DROPPED_IF_UNUSED
 
 
 class GraphBuilder:
@@ -55,7 +59,7 @@ class GraphBuilder:
             raise self.unanswered
         if self.updates:
             self._refuse_lost_updates(results)
-        kept = needed(self.steps, results, lambda dead: dead.label.kind not in _DROPPED_IF_UNUSED)
+        kept = needed(self.steps, results, _stays)
         return renumbered(kept, inputs, results, self.names)
 
     def _refuse_lost_updates(self, results: Sequence[int]) -> None:

@@ -221,7 +221,7 @@ def _note_sharing(
 
 
 def _may_be_complex(array: Wire) -> bool:
-    return not isinstance(array.type, TensorType) or array.type.dtype.kind in "c?"
+    return not isinstance(array.type, TensorType) or array.type.dtype.may_be_complex
 
 
 def _note_identity(view: Wire, array: Wire, keeps_layout: bool) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from cospan.check.checker import Checker, active
 from cospan.check.diagnostics import locate
 from cospan.frontend import classes
-from cospan.frontend.building import DESCRIPTIONS, LITERALS
+from cospan.frontend.building import DESCRIPTIONS
 from cospan.frontend.wire import (
     Promotion,
     Recorder,
@@ -29,6 +29,7 @@ from cospan.frontend.wire import (
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, size_of
 from cospan.ops.assertions import CHECKS
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller
@@ -138,7 +139,7 @@ class Tracer(Recorder):
             )
         )
         outputs = [self.wire(type, static) for type in results]
-        if op.kind in LITERALS:
+        if op.traits & Trait.LITERAL:
             self.literals.add(outputs[0].index)
         self.steps.append(Step(op, inputs, tuple([wire.index for wire in outputs]), origin))
         if fresh:

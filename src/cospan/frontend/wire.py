@@ -66,7 +66,7 @@ _IN_PLACE = {"partition": "np.partition(x, kth)"}
 def _is_real(wire: Wire) -> bool:
     """Whether it is known not to be complex."""
     return (wire.static and wire.type is UNKNOWN) or (
-        wire.type is not UNKNOWN and as_tensor(wire.type).dtype.kind not in "c?"
+        wire.type is not UNKNOWN and not as_tensor(wire.type).dtype.may_be_complex
     )
 
 

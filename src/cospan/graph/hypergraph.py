@@ -9,8 +9,6 @@ from cospan.graph.isomorphism import Outline, isomorphic, outline, structural_ha
 from cospan.graph.step import L, Ports, Step, Wires
 from cospan.support.errors import CheckError, Origin
 
-__all__ = ["Graph", "Step"]
-
 M = TypeVar("M")
 
 

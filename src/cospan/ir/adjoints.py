@@ -1,6 +1,7 @@
 """Adjoints: a diagram read backwards, with each free box turned round."""
 
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.op import Op, distinct_ops
 from cospan.ir.structure import call_op
 from cospan.support.caches import memoized

@@ -293,7 +293,7 @@ class Builder:
             if dtype.is_unsigned and isinstance(number, int):
                 number %= 1 << dtype.bits
             with np.errstate(all="ignore"):
-                array = np.asarray(float(number) if dtype.kind in "fc" else number).astype(dtype.numpy)
+                array = np.asarray(float(number) if dtype.is_inexact else number).astype(dtype.numpy)
             self._written[key] = self.constant(array)
         return self._written[key]
 

@@ -81,7 +81,7 @@ COND = declare(
 SCAN = declare(
     Operation(
         "scan",
-        traits=Trait.CONTROL,
+        traits=Trait.CONTROL | Trait.LOOP,
         outputs=_results_of("body"),
         defaults={"body": REQUIRED, "carries": 1, "sequences": 1, "reverse": False},
     )
@@ -90,7 +90,7 @@ SCAN = declare(
 WHILE_LOOP = declare(
     Operation(
         "while_loop",
-        traits=Trait.CONTROL,
+        traits=Trait.CONTROL | Trait.LOOP,
         outputs=_results_of("body"),
         defaults={"test": REQUIRED, "body": REQUIRED, "carries": 1, "max_steps": None},
     )

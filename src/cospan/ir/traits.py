@@ -39,6 +39,12 @@ class Trait:
     """On floats, its last bit differs between processors and libraries."""
     FLAT = 1 << 18
     """Its derivative is zero."""
+    LOOP = 1 << 19
+    """Its first `carries` operands go round its body."""
+    LITERAL = 1 << 20
+    """Its result is its attribute `value`: an array, a number or a dtype."""
+    REARRANGES = 1 << 21
+    """Its result has all the elements of its one operand, unless it is empty, and no others."""
     REAL_ONLY = 1 << 24
     """It orders its operands, or has no meaning for complex numbers for another reason."""
     TRANSFER = 1 << 30

@@ -89,7 +89,7 @@ def _body_faults(node: Node, operands: Types) -> Iterator[str]:
     if len(node.bodies) != (2 if kind in ("cond", "while_loop") else 1):
         yield f"has {len(node.bodies)} bodies"
     carries, flag = node.op.attrs.get("carries", 0), [TensorType(bool_, ())]
-    if kind in ("scan", "while_loop") and not _agree(operands[:carries], node.types[:carries]):
+    if node.op.has(Trait.LOOP) and not _agree(operands[:carries], node.types[:carries]):
         yield f"starts from {operands[:carries]}, but ends with {node.types[:carries]}"
     if kind == "cond":
         if not _agree(operands[:1], flag):

@@ -48,7 +48,7 @@ def _source(
     def impl(**attrs: Any) -> Callable[[], object]:
         return partial(make, attrs[attribute])
 
-    traits = Trait.SOURCE | Trait.FLAT
+    traits = Trait.SOURCE | Trait.FLAT | (Trait.LITERAL if name == "constant" else 0)
     declare(Primitive(name, 0, 1, {attribute: REQUIRED}, traits, infer=infer, impl=impl, cost=cost))
 
 
@@ -57,19 +57,19 @@ _source("size", "value", _size, lambda value: np.asarray(value, np.int64), free)
 _source("arange", "size", _arange, lambda size: np.arange(size, dtype=np.int64), copies)
 
 
-@primitive("nat", 0, value=REQUIRED)
+@primitive("nat", 0, traits=Trait.LITERAL, value=REQUIRED)
 def _nat(use: Use) -> Type:
     return NatType(use.size("value", use["value"], None))
 
 
-@primitive("scalar", 0, value=REQUIRED)
+@primitive("scalar", 0, traits=Trait.LITERAL, value=REQUIRED)
 def _scalar(use: Use) -> Type:
     if not isinstance(use["value"], float):
         raise Mismatch(f"needs a float as its value, not {use['value']!r:.80}", None)
     return ScalarType(use["value"])
 
 
-@primitive("dtype", 0, value=REQUIRED)
+@primitive("dtype", 0, traits=Trait.LITERAL, value=REQUIRED)
 def _dtype(use: Use) -> Type:
     return DtypeType(as_dtype(use["value"]))
 

@@ -18,6 +18,7 @@ from cospan.graph.step import Step
 from cospan.ir.dce import needed
 from cospan.ir.op import REQUIRED, Macro, Op, declare, distinct_ops, make_op
 from cospan.ir.structure import BODIES, call_op, joined_path
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.stateful import is_modal
 from cospan.library.updates import by_path
@@ -117,7 +118,7 @@ class _Threading(GraphBuilder):
             return self.add(call_op(staged.finish(()), name=op.name), [*args, self.reserve(staged.draws)])
         if op.kind == "running_batch_norm":
             return self.batch_norm(op, args)
-        if op.kind in ("scan", "while_loop"):
+        if op.has(Trait.LOOP):
             return self.loop(op, args)
         if op.kind in BODIES or op.kind == "checkpoint":
             return self.call(op, args)

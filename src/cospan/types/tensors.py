@@ -35,6 +35,7 @@ _QUESTIONS = {
     "is_complex": "c",
     "is_inexact": "fxc",
     "is_unknown": "?",
+    "may_be_complex": "c?",
 }
 
 
@@ -53,6 +54,7 @@ class _ElementType:
     is_inexact: bool
     """Whether its values can vary smoothly, as real and complex numbers do."""
     is_unknown: bool
+    may_be_complex: bool
 
     def _classify(self, kind: str) -> None:
         """Plain attributes, since passes ask these of every wire."""
@@ -194,7 +196,9 @@ def as_dtype(value: Any) -> DType:
 
 def promote(*dtypes: DType) -> DType:
     """Floats go first, as in NumPy: f32 holds both a u16 and an i16, but not the i32 that those meet in."""
-    return functools.reduce(_promote_pair, sorted(dtypes, key=lambda dtype: dtype.kind not in "fc"))
+    return functools.reduce(
+        _promote_pair, sorted(dtypes, key=lambda dtype: not (dtype.is_float or dtype.is_complex))
+    )
 
 
 def _promote_pair(first: DType, second: DType) -> DType:

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import cospan as cs
 from cospan import Box, Id, Spider, f32, i64, nn
 from cospan.api.diagram import boxed
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.op import Constant, make_op
 from cospan.types.tensors import DTYPES, as_type
 from tests.library.cases import CASES

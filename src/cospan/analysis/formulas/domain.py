@@ -24,6 +24,7 @@ from cospan.ir.evaluate import evaluate
 from cospan.ir.program import Node, Program, refuse_complex
 from cospan.support.errors import CospanError
 from cospan.types.dims import Size
+from cospan.types.tensors import DType
 
 MAX_WEIGHT = 200
 """The most operations that a formula may have. It repeats shared values, so it can double at each box."""
@@ -94,8 +95,8 @@ def _literal(value: Any) -> Expr:
     return sympy.Float(str(value)) if np.isfinite(value) else sympy.sympify(float(value))
 
 
-def variable(name: str, shape: tuple[Size, ...], kind: str) -> Element:
-    assumptions = {"real": True} if kind == "f" else {"integer": True}
+def variable(name: str, shape: tuple[Size, ...], dtype: DType) -> Element:
+    assumptions = {"real": True} if dtype.is_float else {"integer": True}
     if not shape:
         return Element(sympy.Symbol(name, **assumptions), shape)
     return Element(sympy.IndexedBase(name, **assumptions)[tuple(indices(len(shape)))], shape)
@@ -134,19 +135,19 @@ class Formulas:
         if kind in RULES:
             return RULES[kind](node, at, *args)
         if kind == "load":
-            return variable(node.op["path"], type.shape, type.dtype.kind).expr
+            return variable(node.op["path"], type.shape, type.dtype).expr
         if kind == "constant":
-            return self._constant(node.op["value"].array, type.dtype.kind)
+            return self._constant(node.op["value"].array, type.dtype)
         if kind == "cast":
-            return cast(args[0].at(*at), self.types[node.inputs[0]].dtype.kind, type.dtype.kind)
+            return cast(args[0].at(*at), self.types[node.inputs[0]].dtype, type.dtype)
         if kind in ON_BOOLS and type.dtype.is_bool:
             return ON_BOOLS[kind](*(truth(arg.at(*at)) for arg in args))
         return ON_NUMBERS[kind](*(number(arg.at(*at)) for arg in args)) if kind in ON_NUMBERS else None
 
-    def _constant(self, array: NDArray[Any], kind: str) -> Expr:
+    def _constant(self, array: NDArray[Any], dtype: DType) -> Expr:
         if array.size and (array.ndim == 0 or (array == array.flat[0]).all()):
             return _literal(array.flat[0])
-        expr = variable(f"c_{len(self.constants)}", array.shape, kind).expr
+        expr = variable(f"c_{len(self.constants)}", array.shape, dtype).expr
         self.constants[expr.base] = array
         return expr
 
@@ -165,7 +166,7 @@ def program_formulas(program: Program, names: Sequence[str]) -> list[Formula]:
     refuse_complex(program, "a formula")
     constants: dict[Any, NDArray[Any]] = {}
     types = [program.types[wire] for wire in program.inputs]
-    inputs = [variable(name, type.shape, type.dtype.kind) for name, type in zip(names, types, strict=True)]
+    inputs = [variable(name, type.shape, type.dtype) for name, type in zip(names, types, strict=True)]
     results = evaluate(program, Formulas(program, constants), inputs)
     letter = "f" if any(name.partition("_")[0] == "y" for name in names) else "y"
     return [

@@ -12,6 +12,7 @@ from cospan.ir.evaluate import RuleTable
 from cospan.ir.program import Node
 from cospan.types import dims
 from cospan.types.dims import Size
+from cospan.types.tensors import DType
 
 Expr = Any
 _INDEX_NAMES = "ijklpq"
@@ -274,8 +275,7 @@ def _(node: Node, at: list[Expr], x: Element) -> Expr:
 RULES["norm_scale"] = lambda node, at, x: sympy.Integer(1)  # Exact arithmetic does not overflow.
 
 
-def cast(expr: Expr, source: str, target: str) -> Expr:
-    """A change between two kinds of dtype."""
-    if target == "b":
+def cast(expr: Expr, source: DType, target: DType) -> Expr:
+    if target.is_bool:
         return truth(expr)
-    return _trunc(expr) if source == "f" and target != "f" else number(expr)
+    return _trunc(expr) if source.is_float and not target.is_float else number(expr)

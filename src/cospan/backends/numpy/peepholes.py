@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 import cospan.ops  # noqa: F401 (declares the primitives that patterns name)
-from cospan import ops  # noqa: F401  # Patterns look their primitives up.
 from cospan.backends.numpy.blocking import BLOCK, Shapes
 from cospan.ir.patterns import Definition, Pattern, tree
 from cospan.ir.program import Node

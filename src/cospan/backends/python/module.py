@@ -18,6 +18,7 @@ from cospan.check.parameters import flatten
 from cospan.graph.collector import paused_collector
 from cospan.ir.op import Macro, Op
 from cospan.ir.program import Program
+from cospan.ir.traits import Trait
 from cospan.types.tensors import RecordType, Type
 
 MAX_EMBEDDED_BYTES = 4 << 20
@@ -63,7 +64,7 @@ def _is_definition(op: Op) -> bool:
 def unwrapping(backend: Backend[str], program: Program) -> Backend[str]:
     """A diagram that is one named box is written as what is in that box."""
     calls = [node for node in program.steps if node.op.kind != "load"]
-    if len(calls) != 1 or not calls[0].bodies or calls[0].op.kind in ("cond", "scan", "while_loop"):
+    if len(calls) != 1 or not calls[0].bodies or calls[0].op.has(Trait.CONTROL):
         return backend
     name = calls[0].op.name
     return replace(backend, keeps=lambda op: _is_definition(op) and op.name != name)

@@ -163,7 +163,7 @@ def _update_slice(ctx: RuleContext, x: Operand, update: Operand, start: Operand)
 
 
 def _cast(ctx: RuleContext, x: Operand) -> ast.expr:
-    drops_a_part = x.type.dtype.is_complex and ctx.dtype.kind not in "cb"
+    drops_a_part = x.type.dtype.is_complex and not (ctx.dtype.is_complex or ctx.dtype.is_bool)
     return method(attribute(x.tree, "real") if drops_a_part else x.tree, "astype", dtype_of(ctx.dtype))
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from cospan.check.checker import Checker
 from cospan.frontend.tracer import Tracer
 from cospan.frontend.wire import Wire
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.dce import needed
 from cospan.ir.op import Op
 from cospan.support.errors import Origin, TraceError

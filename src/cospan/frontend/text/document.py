@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.op import Op
 from cospan.ir.structure import call_op, is_scope
 from cospan.support.errors import Origin

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from cospan.frontend.text.tokens import NAME, RESERVED
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.op import Op
 
 

@@ -18,7 +18,8 @@ from cospan.frontend.text.tokens import NAME, RESERVED, WORDS, Cursor
 from cospan.frontend.text.value_reader import BARE_NAMES, ValueReader
 from cospan.frontend.text.versions import VERSION
 from cospan.graph.collector import paused_collector
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.op import Constant, Op, Operand
 from cospan.support.errors import FormatError, suggestion
 from cospan.types.tensors import UNKNOWN, Type

@@ -17,7 +17,8 @@ from cospan.frontend.text.value_reader import BARE_NAMES
 from cospan.frontend.text.value_writer import ValueWriter, name_or_quoted, quoted, write_array
 from cospan.frontend.text.versions import name_of, oldest_version
 from cospan.graph.collector import paused_collector
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.ir.op import Constant, Op, Operand, distinct_ops, flat
 from cospan.support.errors import FormatError
 

@@ -44,7 +44,7 @@ def _results(node: Node, args: list[Degree]) -> list[Degree]:
     kind = node.op.kind
     if kind in ("cond", "with_size") and not _varies(args[0]):
         return list(map(_sum, *(degrees(branch, args[1:]) for branch in node.bodies)))
-    if kind in ("scan", "while_loop"):
+    if node.op.has(Trait.LOOP):
         carries = node.op["carries"]
         while True:
             results = degrees(node.bodies[-1], args)

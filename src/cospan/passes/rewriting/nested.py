@@ -9,7 +9,8 @@ from cospan.check.checker import Checker
 from cospan.check.inference import Guess, declared_inputs
 from cospan.check.naming import contains, name_layers
 from cospan.graph.functor import substitute
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 from cospan.graph.wiring import single
 from cospan.ir.attributes import free_dims, relabelled
 from cospan.ir.objects import objects, types_of

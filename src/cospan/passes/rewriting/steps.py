@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from cospan.check.parameters import loads_of
 from cospan.graph.certificates import HOLE, certifies
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
 from cospan.graph.matching import Production, Site, sites
 from cospan.graph.rewriting import rewrite_at
 from cospan.graph.search import Offer, Outcome, connect
+from cospan.graph.step import Step
 from cospan.graph.theory import Theory
 from cospan.graph.workspace import Workspace
 from cospan.ir.objects import (

@@ -10,12 +10,14 @@ from cospan.backends.numpy.interpreter import Interpreter
 from cospan.check.check import check
 from cospan.check.lower import lower
 from cospan.graph.collector import paused_collector
-from cospan.graph.hypergraph import Graph, Step, renumbered
+from cospan.graph.hypergraph import Graph, renumbered
+from cospan.graph.step import Step
 from cospan.ir.attributes import dims_of, relabelled
 from cospan.ir.builder import SMALL, identity
 from cospan.ir.dce import needed
 from cospan.ir.objects import with_labels, written
 from cospan.ir.op import Constant, Op, make_op
+from cospan.ir.traits import Trait
 from cospan.ops import BUILT_IN
 from cospan.passes.rewriting.nested import keep_names
 from cospan.passes.simplify.simplifier import FOLD, GROWN, SHARE
@@ -23,8 +25,6 @@ from cospan.passes.simplify.stats import RewriteStats
 from cospan.passes.training import trains
 from cospan.support.errors import CheckError
 from cospan.types.tensors import TensorType
-
-_LITERALS = ("constant", "nat", "scalar", "dtype")
 
 
 def optimize_graph(graph: Graph[Op], skip: frozenset[str], stats: RewriteStats) -> Graph[Op]:
@@ -114,7 +114,7 @@ class _Pass:
     def folded(self, box: Step[Op]) -> Any:
         """The result of a box that reads only small literals, if it is a small tensor."""
         makers = [self.makers.get(wire) for wire in box.inputs]
-        labels = [maker.label for maker in makers if maker and maker.label.kind in _LITERALS]
+        labels = [maker.label for maker in makers if maker and maker.label.has(Trait.LITERAL)]
         if len(labels) < len(makers) or any(map(dims_of, (box.label, *labels))):
             return None
         sizes = [op["value"].array.size for op in labels if op.kind == "constant"]

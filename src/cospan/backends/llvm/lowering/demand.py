@@ -129,4 +129,4 @@ def updated_operands(node: Node) -> list[int | None]:
     if node.op.kind in ("cond", "with_size"):
         sides = zip(*map(updated_inputs, node.bodies))
         return [next((port + 1 for port in ports if port is not None), None) for ports in sides]
-    return list(range(node.op["carries"])) if node.op.kind in ("scan", "while_loop") else []
+    return list(range(node.op["carries"])) if node.op.has(Trait.LOOP) else []

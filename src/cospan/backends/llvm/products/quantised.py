@@ -5,6 +5,7 @@ One row meets the weights in registers. For more, a piece of a panel is unpacked
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial, reduce
 from operator import add
 
@@ -28,6 +29,8 @@ _LEFT_BYTES = 384 << 10
 _SUMS_BYTES = 192 << 10
 _PRODUCTS_WORTH_A_THREAD = 32 << 10
 _FETCHED_AHEAD = 4096
+_STREAMS = 6
+_STREAMED_AHEAD = 1024
 
 
 def _factors(blocks: Blocks, group: int) -> list[Lanes]:
@@ -62,16 +65,13 @@ class _Library:
         self, b: Builder, job: Job, right: ir.Value, column: Index, vector: Index, at: Index
     ) -> Blocks:
         """Block number `at` of a vector of the panel that starts at a column."""
-        format = self.format
         if self.is_packed:
-            place = (column * (job.k // format.size) + at * self.width) * format.nbytes
-            return PanelBlocks(b, format, b.offset(right, place), vector)
+            return PanelBlocks(b, self.format, self._place(b, job, right, column, at), vector)
         first = column + vector * self.lanes
         return Rows.at(b, self.kernel, right, job.right_column_stride, first, job.n).blocks(at)
 
-    def _ahead(self, b: Builder, job: Job, right: ir.Value, column: Index, at: Index) -> ir.Value:
-        place = (column * (job.k // self.format.size) + at * self.width) * self.format.nbytes
-        return b.offset(right, place + _FETCHED_AHEAD)
+    def _place(self, b: Builder, job: Job, panels: ir.Value, column: Index, at: Index) -> ir.Value:
+        return b.offset(panels, (column * (job.k // self.format.size) + at * self.width) * self.format.nbytes)
 
     def _define_tile(self, height: int) -> ir.Function:
         """tile(left, its groups between two of a row, unpacked, groups, sums, what to fetch)."""
@@ -147,72 +147,80 @@ class _Library:
             lambda taller, h: b.pick(rows <= h, h, taller), self.heights[-2::-1], b.index(self.heights[-1])
         )
 
-    def _define_block(self, is_one_row: bool, round_left: ir.Function) -> ir.Function:
-        """block(job, batch, first row, rows, first column, columns, depth of a pass)"""
-        format, width, lanes = self.format, self.width, self.lanes
-        tiles = {} if is_one_row else {height: self._define_tile(height) for height in self.heights}
-        b = self.unit.function("block", VOID, [PTR] + [I64] * 6)
-        record, batch, first_row, rows, first_column, columns, pass_depth = b.args
-        job = Job.read(b, record)
-        left, right = job.operands(b, batch)
-        height = 1 if is_one_row else self._height_for(b, rows)
+    def _emit_row(
+        self, b: Builder, job: Job, batch: Index, first: Index, columns: Index, most: Index
+    ) -> None:
+        """Several runs of panels are read in turn, since one alone leaves memory partly idle."""
+        format, width, lanes, round_left = self.format, self.width, self.lanes, self._define_round_left()
+        (left, right), panels = job.operands(b, batch), ceil_div(columns, width)
+        rounded, sums = b.stack(most // format.group * Group.nbytes(format)), b.stack(4 * panels * width)
+        run = ceil_div(panels, _STREAMS) if self.is_packed else panels
+        self._clear(b, sums, panels * width)
+        with b.loop(0, job.k, most) as done:
+            depth = b.least(most, job.k - done)
+            b.call_with(round_left, address(b, left, f32, done), 0, 1, 1, depth, 1, rounded)
+            with b.loop(0, run) as turn, b.loop(0, depth // format.size) as number:
+                at, own = done // format.size + number, Group(b, format, rounded).after(number * self.groups)
+                with b.loop(turn * width, columns, run * width) as column:
+                    if self.is_packed:
+                        _fetch(
+                            b,
+                            b.offset(self._place(b, job, right, first + column, at), _STREAMED_AHEAD),
+                            width * format.nbytes,
+                        )
+                    with b.loop(0, 2) as vector:
+                        blocks = self._blocks(b, job, right, first + column, vector, at)
+                        self._add_block(blocks, own, address(b, sums, f32, column + vector * lanes))
+        b.call_with(job.finish, job.finish_environment, batch, 0, 1, first, columns, sums, 0)
+
+    def _clear(self, b: Builder, sums: ir.Value, count: Index) -> None:
+        with b.loop(0, count, self.lanes) as i:
+            store(b, constant(f32, 0, self.lanes), address(b, sums, f32, i), f32)
+
+    def _emit_rows(self, b: Builder, job: Job, batch: Index, region: Sequence[Index], most: Index) -> None:
+        format, width, round_left = self.format, self.width, self._define_round_left()
+        tiles = {height: self._define_tile(height) for height in self.heights}
+        (first_row, rows, first_column, columns), (left, right) = region, job.operands(b, batch)
+        height = self._height_for(b, rows)
         last = (rows - 1) // height * height
-        padded = 1 if is_one_row else last + self._height_for(b, rows - last)
-        rounded = b.stack((last + height) * (pass_depth // format.group) * Group.nbytes(format))
+        padded = last + self._height_for(b, rows - last)
+        rounded = b.stack((last + height) * (most // format.group) * Group.nbytes(format))
         # After a single pass each panel is finished at once, so all of them share one panel of sums.
-        is_kept = True if is_one_row else job.k > pass_depth
-        all_sums = b.stack(4 * padded * b.pick(is_kept, ceil_div(columns, width) * width, width))
-        unpacked = rounded if is_one_row else b.stack(_PIECE // format.group * self.unpacked_bytes)
-        with b.loop(0, b.most(job.k, 1), pass_depth) as done:
-            depth = b.least(pass_depth, job.k - done)
+        all_sums = b.stack(4 * padded * b.pick(job.k > most, ceil_div(columns, width) * width, width))
+        unpacked = b.stack(_PIECE // format.group * self.unpacked_bytes)
+        with b.loop(0, b.most(job.k, 1), most) as done:
+            depth = b.least(most, job.k - done)
             source = address(b, left, f32, first_row * job.left_row_stride + done)
             b.call_with(round_left, source, job.left_row_stride, rows, padded, depth, height, rounded)
             with b.loop(0, columns, width) as offset:
-                column, sums = (
-                    first_column + offset,
-                    address(b, all_sums, f32, b.pick(is_kept, offset * padded, 0)),
-                )
-                with b.if_then(b.equal(done, 0)), b.loop(0, padded * width, lanes) as i:
-                    store(b, constant(f32, 0, lanes), address(b, sums, f32, i), f32)
-                if is_one_row:
-                    with b.loop(0, depth // format.size) as number:
-                        at = done // format.size + number
-                        if self.is_packed:
-                            _fetch(b, self._ahead(b, job, right, column, at), width * format.nbytes)
-                        own = Group(b, format, rounded).after(number * self.groups)
-                        with b.loop(0, 2) as vector:
-                            blocks = self._blocks(b, job, right, column, vector, at)
-                            self._add_block(blocks, own, address(b, sums, f32, vector * lanes))
-                else:
-                    with b.loop(0, depth, _PIECE) as p:
-                        count, at = b.least(_PIECE, depth - p) // format.size, (done + p) // format.size
-                        with b.loop(0, count) as number, b.loop(0, 2) as vector:
-                            blocks = self._blocks(b, job, right, column, vector, at + number)
-                            self._unpack(blocks, self._unpacked(b, unpacked, number * self.groups, 0, vector))
-                        ahead = self._ahead(b, job, right, column, at + count)
-                        with b.loop(0, rows, height) as row:
-                            tile: ir.Value = tiles[self.heights[-1]]
-                            for each in self.heights[-2::-1]:
-                                tile = b.select(rows - row <= each, tiles[each], tile)
-                            own = Group(b, format, rounded).after(
-                                row * (depth // format.group) + p // format.group * height
-                            )
-                            place = address(b, sums, f32, row * width)
-                            b.call_with(tile, own.start, height, unpacked, count * self.groups, place, ahead)
-                    with b.if_then(done + depth >= job.k):
-                        region = first_row, rows, column, b.least(width, columns - offset)
-                        b.call_with(job.finish, job.finish_environment, batch, *region, sums, width)
-        if is_one_row:
-            b.call_with(job.finish, job.finish_environment, batch, 0, 1, first_column, columns, all_sums, 0)
-        b.ret_void()
-        return b.function
+                column = first_column + offset
+                sums = address(b, all_sums, f32, b.pick(job.k > most, offset * padded, 0))
+                with b.if_then(b.equal(done, 0)):
+                    self._clear(b, sums, padded * width)
+                with b.loop(0, depth, _PIECE) as p:
+                    count, at = b.least(_PIECE, depth - p) // format.size, (done + p) // format.size
+                    with b.loop(0, count) as number, b.loop(0, 2) as vector:
+                        blocks = self._blocks(b, job, right, column, vector, at + number)
+                        self._unpack(blocks, self._unpacked(b, unpacked, number * self.groups, 0, vector))
+                    ahead = b.offset(self._place(b, job, right, column, at + count), _FETCHED_AHEAD)
+                    with b.loop(0, rows, height) as row:
+                        tile: ir.Value = tiles[self.heights[-1]]
+                        for each in self.heights[-2::-1]:
+                            tile = b.select(rows - row <= each, tiles[each], tile)
+                        start = row * (depth // format.group) + p // format.group * height
+                        own, place = (
+                            Group(b, format, rounded).after(start),
+                            address(b, sums, f32, row * width),
+                        )
+                        b.call_with(tile, own.start, height, unpacked, count * self.groups, place, ahead)
+                with b.if_then(done + depth >= job.k):
+                    finished = first_row, rows, column, b.least(width, columns - offset)
+                    b.call_with(job.finish, job.finish_environment, batch, *finished, sums, width)
 
     def define(self, name: str, is_one_row: bool) -> None:
         format, width, tallest = self.format, self.width, self.heights[-1]
-        block = self._define_block(is_one_row, self._define_round_left())
         b = self.unit.function(name, VOID, [PTR], export=True)
-        (record,) = b.args
-        job = Job.read(b, record)
+        job = Job.read(b, b.args[0])
         team = job.team(b, job.m * job.n * job.k, _PRODUCTS_WORTH_A_THREAD)
         down = 1 if is_one_row else ceil_div(job.m, _MOST_ROWS)
         rows = 1 if is_one_row else ceil_div(ceil_div(job.m, tallest), down) * tallest
@@ -227,9 +235,12 @@ class _Library:
         )
         across = b.least(across, ceil_div(job.n, width))
         with b.parallel_for(job.batches * down * across, team) as (task, worker):
-            own = (0, 1) if is_one_row else part(b, job.m, tallest, down, task // across % down)
-            columns = part(b, job.n, width, across, task % across)
-            b.call_with(block, record, task // across // down, *own, *columns, depth)
+            batch, columns = task // across // down, part(b, job.n, width, across, task % across)
+            if is_one_row:
+                self._emit_row(b, job, batch, *columns, depth)
+            else:
+                own = part(b, job.m, tallest, down, task // across % down)
+                self._emit_rows(b, job, batch, (*own, *columns), depth)
             if self.is_packed:
                 nbytes = ceil_div(job.n, width) * width * (job.k // format.size) * format.nbytes
                 expect_next_weights(b, b.offset(job.right, nbytes), worker, team)

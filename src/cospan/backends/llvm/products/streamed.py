@@ -18,7 +18,9 @@ _MOST_COLUMNS = 1536
 _BYTES_WORTH_A_THREAD = 64 << 10
 _SUMS_IN_FLIGHT = 8
 _STREAMS = 6
-_FETCHED_AHEAD = 6144
+_PARTS = 8
+_FETCHED_AHEAD = 768
+_TASKS_A_THREAD = 8
 
 
 class _Task(NamedTuple):
@@ -47,30 +49,43 @@ class _Task(NamedTuple):
         return self.b.fadd(x, y) if self.kernel.work.is_float else self.b.add(x, y)
 
 
-def _through_panels(task: _Task) -> None:
-    """Reads packed weights as long runs of memory.
+def _has_wide_panels(kernel: Kernel) -> bool:
+    return kernel.target.vector_bytes >= CACHE_LINE
 
-    With narrow panels, one run alone leaves memory a third idle. Wide ones are quickest as one run that is
-    fetched ahead, since every run is slow to start.
+
+def _through_panels(task: _Task) -> None:
+    """Reads packed weights as several runs at once, since one alone leaves memory partly idle.
+
+    The runs are panels, or if those are wide and so few, the parts of one.
     """
     b, kernel, k = task.b, task.kernel, task.job.k
     stored, width, vectors = kernel.stored, kernel.width, kernel.vectors
-    panels = ceil_div(task.columns, width)
-    streams = 1 if kernel.target.vector_bytes >= CACHE_LINE else _STREAMS
-    run = ceil_div(panels, streams)
-    with b.loop(0, run) as panel:
+    together, parts = (1, _PARTS) if _has_wide_panels(kernel) else (_STREAMS, 1)
+    panels, row_bytes = ceil_div(task.columns, width), width * itemsize(stored)
+    turns, length, lead = ceil_div(panels, together), k // parts, ceil_div(_FETCHED_AHEAD, row_bytes)
+    with b.loop(0, turns) as turn:
         # Runs that would pass the end repeat the last panel, which is then in cache.
-        columns = [b.least(panel + stream * run, panels - 1) * width for stream in range(streams)]
+        columns = [b.least(turn + stream * turns, panels - 1) * width for stream in range(together)]
         starts = [address(b, task.right, stored, column * k) for column in columns]
         sets = [task.zeros(vectors) for _ in starts]
-        with b.loop(0, k) as p:
-            x, along = task.factor(0, p), p * width
+
+        def add_row(p: Index, ahead: Index, starts: list[ir.Value], sets: list[list[Variable]]) -> None:
+            x = task.factor(0, p)
             for start, sums in zip(starts, sets):
-                row = address(b, start, stored, along)
-                for line in range(0, width * itemsize(stored), CACHE_LINE) if streams == 1 else ():
-                    b.prefetch(b.offset(row, _FETCHED_AHEAD + line))
+                row = b.offset(start, p * row_bytes)
+                for line in range(0, row_bytes, CACHE_LINE):
+                    b.prefetch(b.offset(row, ahead * row_bytes + line))
                 for y, running in zip(read_panel_row(b, kernel, row, stored, vectors), sums):
                     running.set(multiply_add(b, x, y, running.get()))
+
+        with b.loop(0, length) as p:
+            # A part goes on in the next panel.
+            ahead = lead if parts == 1 else b.pick(p + lead < length, lead, lead + k - length)
+            for number in range(parts):
+                add_row(p + number * length, ahead, starts, sets)
+        if parts > 1:
+            with b.loop(parts * length, k) as p:
+                add_row(p, 0, starts, sets)
         for column, sums in zip(columns, sets):
             for v, running in enumerate(sums):
                 store(b, running.get(), task.place(0, column + v * kernel.lanes), kernel.work)
@@ -152,6 +167,11 @@ def define_streamed(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
     # As few tasks as keep every thread equally busy, since each cut shortens the runs of memory.
     across = ceil_div(ceil_div(job.n, _MOST_COLUMNS) * job.batches, team) * team
     across = b.least(ceil_div(across, job.batches), ceil_div(job.n, width))
+    if layout == "packed" and _has_wide_panels(kernel):
+        # A few panels do not divide evenly, so a thread that is ahead takes over some of the others'.
+        across = b.pick(
+            team > 1, b.most(across, b.least(ceil_div(job.n, width), _TASKS_A_THREAD * team)), across
+        )
     with b.parallel_for(job.batches * across, team) as (task, worker):
         batch = task // across
         left, right = job.operands(b, batch)

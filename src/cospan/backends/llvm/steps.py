@@ -1,13 +1,13 @@
 """The steps of a lowered program: stages, which are loop nests, and the control flow around them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from cospan.backends.llvm import kernel_ir
 from cospan.backends.llvm.kernel_ir import PRODUCTS, REDUCTIONS, SINKS, Code, Formula, Instruction
-from cospan.backends.llvm.views import Buffer, Shape, View, element_count, follows
+from cospan.backends.llvm.views import Buffer, Shape, View, element_count, follows, whole
 from cospan.support.errors import Origin
-from cospan.types.dims import Dim, Size
+from cospan.types.dims import Dim, Size, substitute
 
 SYMBOL_PREFIX = "_cospan_"
 """Starts the name of every size that the compiler itself introduces."""
@@ -120,6 +120,12 @@ def stage_of(formula: Formula, sequential: int = 0) -> Stage:
     return Stage(formula.shape, formula.code, sequential, formula.boxes).squeezed()
 
 
+def copying(source: Buffer, target: Buffer) -> Stage:
+    views = [View(buffer, source.dtype, 0, (1,)) for buffer in (source, target)]
+    values = kernel_ir.load(views[0], (element_count(source.shape),))
+    return stage_of(kernel_ir.apply("store", source.dtype, values, views=(views[1],)))
+
+
 class Group(NamedTuple):
     """Stages that run one after another on each tile of the leading axes that they share."""
 
@@ -183,8 +189,29 @@ class Require(NamedTuple):
     low: Size
     high: Size
     failure: Failure
-    is_index: bool = False
-    """Whether it asks for `0 <= low < high` instead, which takes one unsigned comparison."""
+
+
+class Locate(NamedTuple):
+    """Binds a symbol to an index that counts from the start. Fails unless `-extent <= index < extent`."""
+
+    symbol: Dim
+    index_given: Size
+    extent: Size
+    failure: Failure
+
+
+class Swap(NamedTuple):
+    """Exchanges the addresses of two temporaries of one size."""
+
+    first: Buffer
+    second: Buffer
+
+    @property
+    def touched(self) -> list[Buffer]:
+        return [self.first, self.second]
+
+    def mapped(self, change: Callable[[View], View]) -> "Swap":
+        return Swap(*(change(whole(buffer)).buffer or buffer for buffer in self))
 
 
 class LeaveUnless(NamedTuple):
@@ -207,8 +234,8 @@ class Branch(NamedTuple):
     if_false: "list[Step]"
 
 
-Leaf: TypeAlias = Stage | Read | ExternalCall
-Step: TypeAlias = Leaf | Group | Require | LeaveUnless | Repeat | Branch
+Leaf: TypeAlias = Stage | Read | ExternalCall | Swap
+Step: TypeAlias = Leaf | Group | Require | Locate | LeaveUnless | Repeat | Branch
 
 
 def inside(step: Step) -> list[Step]:
@@ -252,3 +279,36 @@ def rewritten(steps: Sequence[Step], change: Callable[[list[Step]], list[Step]])
         else:
             result.append(step)
     return change(result)
+
+
+def with_views(steps: Sequence[Step], change: Callable[[View], View]) -> list[Step]:
+    def changed(step: Step) -> Step:
+        if isinstance(step, Group):
+            return step._replace(stages=tuple(stage.mapped(change) for stage in step.stages))
+        return step.mapped(change) if isinstance(step, Leaf) else step
+
+    return rewritten(steps, lambda block: list(map(changed, block)))
+
+
+def redirected(steps: Sequence[Step], buffers: Mapping[Buffer, Buffer]) -> list[Step]:
+    return with_views(
+        steps, lambda view: view._replace(buffer=view.buffer and buffers.get(view.buffer, view.buffer))
+    )
+
+
+def sizes_of(test: Require | Locate) -> tuple[Size, ...]:
+    ends = (test.low, test.high) if isinstance(test, Require) else (test.index_given, test.extent)
+    return *ends, *test.failure.details
+
+
+def resized(steps: Sequence[Step], values: Mapping[str, Size]) -> list[Step]:
+    """The steps with other values for some symbols, which are in offsets and tests only."""
+
+    def changed(step: Step) -> Step:
+        if not isinstance(step, Require):
+            return step
+        low, high, *details = (substitute(size, values) for size in sizes_of(step))
+        return Require(low, high, step.failure._replace(details=tuple(details)))
+
+    moved = with_views(steps, lambda view: view._replace(offset=substitute(view.offset, values)))
+    return rewritten(moved, lambda block: list(map(changed, block)))

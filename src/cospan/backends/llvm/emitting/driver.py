@@ -16,14 +16,25 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Int, Unit
 from cospan.backends.llvm.runtime.ir import I32, I64, PTR, VOID
 from cospan.backends.llvm.runtime.target import Target
-from cospan.backends.llvm.scheduling.plan import Action, Choice, Fetch, Inline, Invoke, Loop, Plan, Run, Test
+from cospan.backends.llvm.scheduling.nests import CELL_ELEMENTS
+from cospan.backends.llvm.scheduling.plan import (
+    Action,
+    Choice,
+    Exchange,
+    Fetch,
+    Inline,
+    Invoke,
+    Loop,
+    Plan,
+    Run,
+    Test,
+)
 from cospan.backends.llvm.views import Buffer
 from cospan.types.dims import Size
 
 DRIVER = "driver"
 _UNIT_INSTRUCTIONS = 300
 _ROUNDS = 4096
-_CELL = 16
 
 
 def kernel_name(number: int) -> str:
@@ -111,13 +122,14 @@ class _Driver:
         self.pointers: dict[Buffer, ir.Value] = {}
         self.symbols: dict[str, Index] = {}
         """In a nest, symbols are never written to the frame."""
-        self.clock: ir.Value = b.args[1] if launcher is None else b.stack(2 * WORD)
-        """When signals were last looked for, and how many rounds may pass before the time is read again."""
+        self.clock: ir.Value = b.args[1] if launcher is None else b.stack(WORD)
+        """When signals were last looked for."""
+        self.rounds = b.variable(_ROUNDS)
+        """How many may pass before the time is read again."""
 
     def emit(self) -> None:
         if self.plan.has_loops:
             set_word(self.b, self.clock, 0, _ticks(self.b))
-            set_word(self.b, self.clock, 1, _ROUNDS)
         self._actions(self.plan.actions, None)
         self.b.ret(I64(0))
 
@@ -134,7 +146,7 @@ class _Driver:
 
     def _base(self, buffer: Buffer) -> ir.Value:
         if buffer not in self.pointers and buffer.role == "scratch":
-            self.pointers[buffer] = self.b.stack(_CELL)
+            self.pointers[buffer] = self.b.stack(CELL_ELEMENTS * WORD)
         return self.pointers.get(buffer) or pointer_at(self.b, self.registers, buffer.position)
 
     def _nest(self, loop: Loop) -> None:
@@ -144,6 +156,10 @@ class _Driver:
         inner.function.parameters = [f"ptr noalias {arg.text}" for arg in inner.args]
         nest = _Driver(inner, self.plan, None)
         nest.pointers = dict(zip(buffers, inner.args[2:], strict=True))
+        names = (name for name in self.plan.registers if isinstance(name, str))
+        nest.symbols = {
+            name: nest._symbol(name) for name in names
+        }  # LLVM would not lift them out of branches.
         nest._loop(loop, is_outermost=True)
         inner.ret(I64(0))
         status = b.call_with(inner.function, self.registers, self.clock, *map(self._base, buffers))
@@ -171,6 +187,10 @@ class _Driver:
                 self._bind(action.symbol, word_at(b, self._base(action.buffer), self._size(action.offset)))
             elif isinstance(action, Test):
                 self._test(action)
+            elif isinstance(action, Exchange):
+                words = [word_at(b, self.registers, register) for register in action]
+                for register, word in zip(action, words[::-1]):
+                    set_word(b, self.registers, register, word)
             elif isinstance(action, Loop):
                 (self._nest if action.is_nest and self.launcher else self._loop)(action)
             elif isinstance(action, Choice):
@@ -200,7 +220,18 @@ class _Driver:
     def _test(self, test: Test) -> None:
         b = self.b
         low, high = b.i64(self._size(test.low)), b.i64(self._size(test.high))
-        fails = b.icmp(">=", low, high, signed=False) if test.is_index else b.icmp(">", low, high)
+        if test.binds is None:
+            self._fail_if(b.icmp(">", low, high), test)
+            return
+        # An index that counts from the start costs one comparison, and its address waits for nothing.
+        position = b.variable(b.index(low))
+        with b.if_then(b.icmp(">=", low, high, signed=False), likely=False):
+            position.set(wrapped := b.add(low, high))
+            self._fail_if(b.icmp(">=", wrapped, high, signed=False), test)
+        self._bind(test.binds, position.get())
+
+    def _fail_if(self, fails: ir.Value, test: Test) -> None:
+        b = self.b
         with b.if_then(fails, likely=False):
             for position, detail in enumerate(test.details):
                 set_word(b, self.registers, frame.DETAILS + position, self._size(detail))
@@ -210,8 +241,14 @@ class _Driver:
         b = self.b
         if loop.times is None:
             with b.repeat() as leave_unless:
-                self._actions(loop.body, leave_unless)
-                self._count(loop.status, 1)
+
+                def go_on(flag: ir.Value) -> None:
+                    leave_unless(flag)
+                    self._count(
+                        loop.status, 1
+                    )  # Here it does not part the end of a round from the next test.
+
+                self._actions(loop.body, go_on)
             return
         times = b.i64(self._size(loop.times))
         with b.if_then(b.icmp(">", times, I64(0))), ExitStack() as loops:
@@ -237,9 +274,9 @@ class _Driver:
         if self.launcher is not None:
             self._poll(status)
             return
-        set_word(b, self.clock, 1, left := word_at(b, self.clock, 1) - rounds)
+        self.rounds.set(left := self.rounds.get() - rounds)
         with b.if_then(left <= 0, likely=False):
-            set_word(b, self.clock, 1, _ROUNDS)
+            self.rounds.set(_ROUNDS)
             self._poll(status)
 
     def _poll(self, status: int) -> None:

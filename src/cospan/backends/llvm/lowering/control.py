@@ -28,6 +28,16 @@ def _start(scope: Scope, initial: Sequence[Formula], carries: Sequence[Buffer]) 
         scope.store(formula.broadcast(carry.shape), whole(carry))
 
 
+def _unless_known(
+    results: list[Formula], firsts: Sequence[Formula], others: Sequence[Formula]
+) -> list[Formula]:
+    """A result is a literal if it is that on one way, and the same or unchanged on the other."""
+    for port, (result, first, other) in enumerate(zip(results, firsts, others)):
+        if first.code[-1].kind == "literal" and not result.shape and other.code in (first.code, result.code):
+            results[port] = first
+    return results
+
+
 def _item(sequence: Formula, position: Size) -> Formula:
     return sequence.sliced(0, position, 1).picking(range(1, len(sequence.shape)), sequence.shape[1:])
 
@@ -46,12 +56,13 @@ def cond(scope: Scope, node: Node) -> list[Formula]:
         ):
             _start(scope, [args[port - 1]], [result])
             (args[port - 1],) = _loads([result])
-    branches = []
+    branches, sides = [], []
     for body in node.bodies:
         inner = scope.inner()
-        branches.append(inner.finish(inner.run(body, args), results))
+        sides.append(inner.run(body, args))
+        branches.append(inner.finish(sides[-1], results))
     scope.steps.append(Branch(symbol, *branches))
-    return _loads(results)
+    return _unless_known(_loads(results), *sides)
 
 
 def with_size(scope: Scope, node: Node) -> list[Formula]:
@@ -89,7 +100,7 @@ def scan(scope: Scope, node: Node) -> list[Formula]:
         assert target is not None
         inner.store(output, target)
     scope.steps.append(Repeat(counter, count, inner.finish(outputs[:carried], carries)))
-    return _loads(results)
+    return _unless_known(_loads(results), operands[:carried], outputs)
 
 
 def while_loop(scope: Scope, node: Node) -> list[Formula]:
@@ -101,9 +112,10 @@ def while_loop(scope: Scope, node: Node) -> list[Formula]:
     test, step = scope.inner(), scope.inner()
     step.carries = carries
     symbol = test.read(test.run(node.bodies[0], args)[0])
-    body = [*test.finish(), LeaveUnless(symbol), *step.finish(step.run(node.bodies[1], args), carries)]
+    asking, outputs = test.finish(), step.run(node.bodies[1], args)
+    body = [*asking, LeaveUnless(symbol), *step.finish(outputs, carries)]
     scope.steps.append(Repeat(scope.lowering.symbol(), None, body))
-    return _loads(carries)
+    return _unless_known(_loads(carries), operands, outputs)
 
 
 def guard(scope: Scope, node: Node) -> list[Formula]:

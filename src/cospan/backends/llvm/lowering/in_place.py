@@ -50,7 +50,7 @@ class Aliases:
                 lives[target] = [(-math.inf, needed), (write, math.inf)]
         fixed = set(targets)
         for step in steps:
-            ends = _ends_of_copy(step)
+            ends = ends_of_copy(step)
             if ends is None:
                 continue
             kept, dropped = map(self.root, ends)
@@ -90,7 +90,7 @@ class Aliases:
             for step in block:
                 if isinstance(step, Leaf) and any(buffer in self._same for buffer in step.touched):
                     step = step.mapped(self.resolved)
-                    if (ends := _ends_of_copy(step)) and ends[0] is ends[1]:
+                    if (ends := ends_of_copy(step)) and ends[0] is ends[1]:
                         continue
                 result.append(step)
             return result
@@ -98,7 +98,7 @@ class Aliases:
         return rewritten(steps, change)
 
 
-def _ends_of_copy(step: Step) -> tuple[Buffer, Buffer] | None:
+def ends_of_copy(step: Step) -> tuple[Buffer, Buffer] | None:
     """The source and the target, if the step copies one whole buffer to another."""
     if not isinstance(step, Stage) or [instruction.kind for instruction in step.code] != ["load", "store"]:
         return None

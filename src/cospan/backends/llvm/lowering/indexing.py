@@ -2,12 +2,21 @@
 
 import numpy as np
 
-from cospan.backends.llvm.kernel_ir import Formula, apply, index, literal, load, size_value, views_of
+from cospan.backends.llvm.kernel_ir import (
+    Formula,
+    apply,
+    has_seams,
+    index,
+    literal,
+    load,
+    size_value,
+    views_of,
+)
 from cospan.backends.llvm.lowering import piecewise, sorting
 from cospan.backends.llvm.lowering.blocks import blocks_of, unpacked
 from cospan.backends.llvm.lowering.ranges import range_of, span
 from cospan.backends.llvm.lowering.scope import Patch, Scope, converted_view
-from cospan.backends.llvm.steps import Failure, Require
+from cospan.backends.llvm.steps import Failure, Locate
 from cospan.backends.llvm.views import Shape, View, element_count, is_whole, replaced
 from cospan.ir.program import Node
 from cospan.types.claims import decide_at_most
@@ -44,23 +53,21 @@ def checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) ->
 def _position(scope: Scope, node: Node, index: Formula, extent: Size) -> Size:
     """One index as a size that counts from the start. The program fails here if it is out of range."""
     message = f"index {{}} is out of bounds for axis {node.op['axis']} with size {{}}"
-    if index.affine is None:
-        if (index.code, extent) not in scope.positions:
-            held = load(scope.copy(_signed(index)), ())  # It is read once, so no other thread can change it.
-            negative = apply("less", bool_, held, literal(0, i64))
-            wrapped = apply("where", i64, negative, apply("add", i64, held, size_value(extent)), held)
-            asked = scope.read(wrapped if node.op.attrs.get("lowered") else held)
-            scope.positions[index.code, extent] = position = scope.bind(wrapped, extent - 1)
-            failure = Failure(IndexError, message, (asked, extent), node.origin)
-            scope.steps.append(Require(position, extent, failure, is_index=True))
-        return scope.positions[index.code, extent]
-    at = index.affine.offset
-    given = at + extent if node.op.attrs.get("lowered") else at
-    scope.require_of_sizes(at, extent - 1, Failure(IndexError, message, (at, extent), node.origin))
-    if decide_at_most(0, at):
-        return at
-    scope.require_of_sizes(-extent, at, Failure(IndexError, message, (given, extent), node.origin))
-    return at + extent * minimum(maximum(-at, 0), 1)
+    at, is_lowered = index.affine.offset if index.affine else None, node.op.attrs.get("lowered")
+    if at is not None and (not scope.depth or decide_at_most(0, at) is not None):
+        scope.require_of_sizes(at, extent - 1, Failure(IndexError, message, (at, extent), node.origin))
+        if decide_at_most(0, at):
+            return at
+        details = at + extent if is_lowered else at, extent
+        scope.require_of_sizes(-extent, at, Failure(IndexError, message, details, node.origin))
+        return at + extent * minimum(maximum(-at, 0), 1)
+    if (index.code, extent) not in scope.positions:
+        at = scope.read(_signed(index)) if at is None else at  # Once, so no other thread can change it.
+        scope.positions[index.code, extent] = position = scope.lowering.size(extent - 1)
+        scope.bound.add(position)
+        failure = Failure(IndexError, message, (at + extent if is_lowered else at, extent), node.origin)
+        scope.steps.append(Locate(position, at, extent, failure))
+    return scope.positions[index.code, extent]
 
 
 def _stretch(scope: Scope, node: Node, source: Formula, indices: Formula) -> Formula | None:
@@ -216,7 +223,20 @@ def _patched(scope: Scope, patch: Patch) -> Formula:
     """One store into a copy of a whole buffer, which copy elision then makes a store in place."""
     original, region, values, _ = patch
     assert region is not None
-    values = _apart_from(scope, values._replace(boxes=values.boxes | scope.box), original)
+    code = list(values.code)
+    for position, step in enumerate(code):
+        # A row or a column that is spread over the region is set aside, so that the rest is read in place.
+        view = step.views[0] if step.kind == "load" else region
+        if (
+            view.buffer is region.buffer
+            and view != region
+            and 0 in view.strides
+            and not has_seams(values.code)
+        ):
+            shape = tuple(1 if stride == 0 else size for stride, size in zip(view.strides, values.shape))
+            if shape != values.shape:
+                code[position] = step.viewing([scope.copy(load(view, shape))])
+    values = _apart_from(scope, Formula(values.shape, tuple(code), values.boxes | scope.box), original)
     target = scope.copy(original)
     scope.store(values, region._replace(buffer=target.buffer))
     return load(target, original.shape)

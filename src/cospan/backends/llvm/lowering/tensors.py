@@ -45,6 +45,8 @@ def elementwise(scope: Scope, node: Node) -> list[Formula]:
         return operands
     if result.dtype == i64 and (sizes := affine.folded(kind, operands)):
         return [sizes]
+    if kind == "bitwise_and" and (true := literal(True, bool_).code) in (each.code for each in operands):
+        return [operands[operands[0].code == true]]  # As when a check has passed.
     if kind == "add" and scope.lowering.fast_math:
         kind = FUSED_ADD  # Never a subtraction, so that `x * s - max(x * s)` stays at most 0.
     elif kind == "power":

@@ -9,19 +9,24 @@ from cospan.backends.llvm.steps import (
     ExternalCall,
     Group,
     LeaveUnless,
+    Locate,
     Read,
     Repeat,
     Require,
     Stage,
     Step,
+    Swap,
     flattened,
     inside,
     leaves,
+    resized,
+    sizes_of,
 )
 from cospan.backends.llvm.views import Buffer, element_count
 from cospan.types import polynomial as ring
-from cospan.types.dims import Size, as_poly, substitute, symbols
+from cospan.types.dims import as_poly, symbols
 
+CELL_ELEMENTS = 16
 _SMALL = 256
 _MAX_INSTRUCTIONS = 4000
 
@@ -65,19 +70,20 @@ def is_small(stage: Stage, depth: int) -> bool:
 
 def is_nest(loop: Repeat) -> bool:
     return all(
-        step.is_inline if isinstance(step, Group) else not isinstance(step, ExternalCall)
+        step.is_inline if isinstance(step, Group) else not isinstance(step, ExternalCall | Swap)
         for step in flattened(loop.body)
     )
 
 
 def scalar_cells(steps: Sequence[Step]) -> Collection[Buffer]:
-    """The temporaries of one element that no kernel sees, which can live in registers."""
+    """The temporaries of a few elements that no kernel sees, which can live in registers."""
     cells: dict[Buffer, bool] = {}
     for step in flattened(steps):
         is_local = isinstance(step, Read) or (isinstance(step, Group) and step.is_inline)
         for buffer in (buffer for leaf in leaves([step]) for buffer in leaf.touched):
-            is_scalar = buffer.role == "temporary" and element_count(buffer.shape) == 1
-            cells[buffer] = is_local and is_scalar and cells.get(buffer, True)
+            count = element_count(buffer.shape)
+            is_small = buffer.role == "temporary" and isinstance(count, int) and count <= CELL_ELEMENTS
+            cells[buffer] = is_local and is_small and cells.get(buffer, True)
     return [buffer for buffer, is_cell in cells.items() if is_cell]
 
 
@@ -88,24 +94,20 @@ def hoisted_tests(loop: Repeat) -> tuple[list[Require], list[Step]]:
     """
     if loop.times is None or any(isinstance(step, LeaveUnless) for step in loop.body):
         return [], loop.body
-    read = {str(step.symbol) for step in flattened(loop.body) if isinstance(step, Read)}
-    tests, body = [], []
+    read = {str(step.symbol) for step in flattened(loop.body) if isinstance(step, Read | Locate)}
+    tests, body = list[Step](), []
     for step in loop.body:
-        if not isinstance(step, Require) or not _is_linear(step, str(loop.counter), read):
+        if isinstance(step, Require) and _is_linear(step, str(loop.counter), read):
+            tests += [
+                test for end in (0, loop.times - 1) for test in resized([step], {str(loop.counter): end})
+            ]
+        else:
             body.append(step)
-            continue
-        for end in (0, loop.times - 1):
-            sizes = [substitute(size, {str(loop.counter): end}) for size in _sizes(step)]
-            tests.append(Require(sizes[0], sizes[1], step.failure._replace(details=tuple(sizes[2:]))))
-    return list(dict.fromkeys(tests)), body
-
-
-def _sizes(test: Require) -> tuple[Size, ...]:
-    return test.low, test.high, *test.failure.details
+    return [test for test in dict.fromkeys(tests) if isinstance(test, Require)], body
 
 
 def _is_linear(test: Require, counter: str, varying: Collection[str]) -> bool:
-    if test.is_index or any(str(symbol) in varying for size in _sizes(test) for symbol in symbols(size)):
+    if any(str(symbol) in varying for size in sizes_of(test) for symbol in symbols(size)):
         return False
     for monomial, _ in as_poly(test.high - test.low):
         inner = (each for atom in monomial for part in atom.operands for each in ring.nested_atoms(part))

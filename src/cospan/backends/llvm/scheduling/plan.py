@@ -21,18 +21,22 @@ from cospan.backends.llvm.scheduling.kernels import (
 from cospan.backends.llvm.scheduling.nests import hoisted_tests, inline_small_stages, is_nest, scalar_cells
 from cospan.backends.llvm.scheduling.partials import products_as_sums, split_reductions
 from cospan.backends.llvm.scheduling.slots import Lives, Slot, share_slots
+from cospan.backends.llvm.scheduling.swaps import swap_copies
 from cospan.backends.llvm.steps import (
     Branch,
     ExternalCall,
     Failure,
     Group,
     LeaveUnless,
+    Locate,
     Read,
     Repeat,
     Require,
     Stage,
     Step,
+    Swap,
     flattened,
+    inside,
     leaves,
 )
 from cospan.backends.llvm.views import Buffer, View
@@ -84,7 +88,15 @@ class Test(NamedTuple):
     high: Size
     details: tuple[Size, ...]
     status: int
-    is_index: bool
+    binds: str | None = None
+    """If there is a symbol to bind, `low` is an index on an axis of `high`."""
+
+
+class Exchange(NamedTuple):
+    """Of the contents of two registers."""
+
+    first: int
+    second: int
 
 
 class Loop(NamedTuple):
@@ -105,7 +117,7 @@ class Choice(NamedTuple):
     if_false: "list[Action]"
 
 
-Action: TypeAlias = Run | Inline | Invoke | Fetch | Test | LeaveUnless | Loop | Choice
+Action: TypeAlias = Run | Inline | Invoke | Fetch | Test | Exchange | LeaveUnless | Loop | Choice
 
 LAUNCH_HEADER = 3
 """A launch's record holds its kernel's address, its own length and its number; then, for each
@@ -150,8 +162,13 @@ class Plan:
 
 
 def make_plan(lowered: Lowered, symbols: Sequence[str], share_memory: bool = True) -> Plan:
-    steps = split_reductions(merge_stages(products_as_sums(lowered.steps)), lowered.limits)
-    steps = inline_small_stages(group_stages(steps))
+    steps = products_as_sums(lowered.steps)
+    if any(map(inside, steps)):
+        from cospan.backends.llvm.scheduling.widening import widen_loops
+
+        steps = widen_loops(steps)
+    steps = split_reductions(merge_stages(steps), lowered.limits)
+    steps = swap_copies(inline_small_stages(group_stages(steps)))
     planner = _Planner(Plan(lowered), steps)
     plan = planner.plan
     names: list[Buffer | str] = [*symbols, *lowered.inputs, *lowered.outputs]
@@ -243,7 +260,7 @@ class _Planner:
         )
 
     def _test(self, step: Require) -> Test:
-        return Test(step.low, step.high, step.failure.details, self._exit(step.failure), step.is_index)
+        return Test(step.low, step.high, step.failure.details, self._exit(step.failure))
 
     def _control(self, step: Step) -> Action:
         if isinstance(step, Group):
@@ -255,6 +272,13 @@ class _Planner:
             return Fetch(self._symbol(step.symbol), self._placed(step.view.buffer), step.view.offset)
         if isinstance(step, Require):
             return self._test(step)
+        if isinstance(step, Locate):
+            status = self._exit(step.failure)
+            return Test(
+                step.index_given, step.extent, step.failure.details, status, self._symbol(step.symbol)
+            )
+        if isinstance(step, Swap):
+            return Exchange(*map(self.plan.register, step))
         if isinstance(step, Repeat):
             self.plan.has_loops = True
             hoisted, body = hoisted_tests(step)

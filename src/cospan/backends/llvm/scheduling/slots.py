@@ -1,10 +1,11 @@
 """The memory plan: temporaries whose lives do not overlap share a slot."""
 
 import heapq
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from cospan.backends.llvm.steps import Branch, Repeat, Step, inside, touched
+from cospan.backends.llvm.steps import Branch, Repeat, Step, Swap, inside, touched
 from cospan.backends.llvm.views import Buffer
 from cospan.types.dims import Size, symbols
 
@@ -29,6 +30,8 @@ class Lives:
             nested = isinstance(step, Repeat | Branch)
             if nested:
                 self.note(inside(step), ignored, depth + 1)
+            if isinstance(step, Swap):  # No other buffer may count on the size of their slots.
+                self.spans.update(dict.fromkeys(step, (0, sys.maxsize)))
             # What a loop uses from outside must last for all of its rounds.
             for buffer in touched(step):
                 if (
@@ -36,7 +39,8 @@ class Lives:
                     and buffer not in ignored
                     and (not nested or buffer.depth <= depth)
                 ):
-                    self.spans[buffer] = min(start, self.spans.get(buffer, (start,))[0]), self._now
+                    first, last = self.spans.get(buffer, (start, start))
+                    self.spans[buffer] = min(start, first), max(last, self._now)
 
 
 def share_slots(lives: Lives, share: bool) -> list[Slot]:

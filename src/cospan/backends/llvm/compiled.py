@@ -15,7 +15,7 @@ from cospan.backends.llvm.lowering.routines import is_called
 from cospan.backends.llvm.lowering.rules import KEPT, RULES, lower_to_stages
 from cospan.backends.llvm.running.machine import Machine, Trampoline, fail, frame_of, spoiled_state
 from cospan.backends.llvm.running.memory import Array, guards_pages
-from cospan.backends.llvm.running.records import flattened, outline_of, rebuilt
+from cospan.backends.llvm.running.records import flattened, is_plain, outline_of, rebuilt, taking_numbers
 from cospan.backends.llvm.running.variants import Variants, can_vary
 from cospan.backends.llvm.runtime.pool import MAX_THREADS
 from cospan.backends.llvm.runtime.threads import require_room, this_thread
@@ -86,6 +86,7 @@ class Native(Compiled):
         self._is_pure = not self._state.feedback
         self._has_products = any(stage.product for kernel in plan.kernels for stage in kernel.stages)
         self._arguments, self._outputs = outline_of(enumerate(self._takes)), outline_of(enumerate(gives))
+        self._has_numbers = self._is_pure and self._arguments is None and all(map(is_plain, self._takes))
         # Records, and tensors that may come as NumPy scalars, are made into arrays before the shortcut.
         is_flat = all(type(declared) is TensorType and declared.shape for declared in self._takes)
         self._flattens = None if is_flat else self._arguments
@@ -147,6 +148,8 @@ class Native(Compiled):
         is_counted = self._variants is not None and self._variants.count(sizes, frame_of(trampoline).work)
         if self._arguments is not None and not self._machine.guards and not is_counted:
             self._shortcut[:] = trampoline, sizes
+        elif self._has_numbers and not self._machine.guards and not is_counted:
+            self._shortcut[:] = taking_numbers(trampoline, self._takes, args), sizes
         return outcome, sizes
 
     def _machine_for(self, sizes: Mapping[str, int]) -> Machine:

@@ -1,11 +1,11 @@
 """The quick way between a call's values and its flat arrays. What does not fit is left to the checked way."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from cospan.types.tensors import RecordType, TensorType, Type
+from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type
 
 Outline: TypeAlias = "list[tuple[Any, Outline | None]]"
 """The keys of a tuple or a record, each with the outline of its record, or None for a tensor."""
@@ -38,3 +38,24 @@ def flattened(outline: Outline, values: Any) -> tuple[Any, ...]:
 
 def rebuilt(outline: Outline, leaves: Iterator[Any]) -> dict[Any, Any]:
     return {key: next(leaves) if inner is None else rebuilt(inner, leaves) for key, inner in outline}
+
+
+def is_plain(declared: Type) -> bool:
+    return type(declared) in (TensorType, NatType) or declared == ScalarType()
+
+
+def taking_numbers(
+    trampoline: Callable[[tuple[Any, ...]], object], takes: Sequence[Type], args: Sequence[object]
+) -> Callable[[tuple[Any, ...]], object]:
+    """The trampoline for calls with Python's numbers. Its frame holds the sizes that these arguments give."""
+    sizes = [(port, args[port]) for port, declared in enumerate(takes) if isinstance(declared, NatType)]
+    ports = [port for port, declared in enumerate(takes) if not isinstance(declared, NatType)]
+    scalars = (float, np.generic)
+
+    def call(given: tuple[Any, ...]) -> object:
+        if len(given) != len(takes) or any(type(given[k]) is not int or given[k] != n for k, n in sizes):
+            return None
+        return trampoline(tuple([np.asarray(x) if isinstance(x := given[k], scalars) else x for k in ports]))
+
+    vars(call)["__self__"] = getattr(trampoline, "__self__", None)  # A failure is looked up in the frame.
+    return call

@@ -128,3 +128,25 @@ def test_a_scalar_is_not_taken_for_iterable():
     np.testing.assert_array_equal(cs.trace(lambda x: x * isinstance(x, Iterable))(x), x)
     with pytest.raises(cs.TraceError, match="ndim"):
         cs.trace(lambda x: x * isinstance(x[0], Iterable))(x)
+
+
+@pytest.mark.parametrize("types", [(), (cs.f64["n"],)])
+@pytest.mark.parametrize(
+    ("factor", "bad"),
+    [(lambda n: 1 / n, 0), (lambda n: 2.0 / (n - 1), 1), (lambda n: n**-0.5, 0), (lambda n: 1 / n**0.5, 0)],
+)
+def test_a_number_is_not_divided_by_a_size_of_zero(factor, bad, types):
+    diagram = cs.trace(lambda x: x.sum() + factor(x.size if bad else x.shape[0]), *types)
+    assert diagram(np.zeros(4)) == factor(4)
+    with pytest.raises((cs.CheckError, ZeroDivisionError)):
+        diagram(np.zeros(bad))
+
+
+def test_hasattr_answers_for_the_value_and_memory_is_not_read():
+    def answers(x):
+        names = ("strides", "flags", "index", "shape", "__len__")
+        return x * np.array([hasattr(each, name) for each in (x, x[0], x.shape[0]) for name in names])
+
+    assert np.array_equal(cs.trace(answers, np.ones(15))(np.ones(15)), answers(np.ones(15)))
+    with pytest.raises(cs.TraceError, match=r"\.strides cannot be read"):
+        cs.trace(lambda x: x * getattr(x, "strides", (1,))[0])

@@ -24,6 +24,9 @@ _TELL_SCALARS_FROM_ARRAYS = frozenset(
     ("ndarray", "generic", "number", "floating", "integer", "float", "Number", "Real", "Integral")
 )
 
+OF_MEMORY = ("strides", "flags", "base", "data", "ctypes")
+"""Every array has these, and no wire can give them."""
+
 
 def seen_class(wire: aliasing.Array, frame: FrameType) -> type:
     """The class of a wire, to the code in this frame."""
@@ -40,7 +43,7 @@ def _class(wire: aliasing.Array, frame: FrameType) -> type:
     package = _package(frame)
     if package == "einops" and isinstance(wire.type, NatType):
         return type(wire)  # It leaves what is no int to the checker, and does not branch on it.
-    if package == "cospan" or package in sys.stdlib_module_names or not building.is_tracing():
+    if not is_users(frame):
         return type(wire)
     # NumPy's dispatch also asks for the class, in the frame of any call, and must not make a trace wait.
     is_asking = "isinstance" in frame.f_code.co_names
@@ -61,6 +64,12 @@ def _class(wire: aliasing.Array, frame: FrameType) -> type:
 def wants_dims(frame: FrameType) -> bool:
     """Whether code gets Dims in a shape. einops keeps shapes in a cache, which no wire may outlive."""
     return _package(frame) == "einops"
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether this is code that is being traced, and not a tool that looks at objects."""
+    package = _package(frame)
+    return building.is_tracing() and package != "cospan" and package not in sys.stdlib_module_names
 
 
 def _package(frame: FrameType) -> str:

@@ -20,6 +20,7 @@ from cospan.frontend.wire import (
     Recorder,
     Wire,
     emit,
+    emit_many,
     escaped,
     is_number,
     is_operator,
@@ -33,6 +34,7 @@ from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, as_tensor, size_of
 from cospan.ops.assertions import CHECKS
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller
+from cospan.types.claims import Condition
 from cospan.types.dims import Dim, Size, fold, same, symbols
 from cospan.types.tensors import (
     UNKNOWN,
@@ -46,6 +48,22 @@ from cospan.types.tensors import (
 
 _COUNTED = ("span", "repeated_positions", "bin_count", "fresh_size")
 """The boxes whose fresh dims come from the user's integers, which may well add up to another size."""
+
+
+_AXES = {"size_of", "element_count"}
+_WHOLE = {*_AXES, "nat", "add", "subtract", "multiply", "floor_divide"}
+
+
+def _size_boxes(wire: Wire) -> set[str]:
+    """The kinds of box that compute an untyped wire, if it is a size that comes from shapes."""
+    wanted, kinds = {wire.index}, set[str]()
+    for op, inputs, outputs, _ in reversed(wire.builder.steps if wire.type is UNKNOWN else ()):
+        if not wanted.isdisjoint(outputs):
+            kinds.add(op.kind)
+            wanted = wanted.difference(outputs).union(() if op.kind in _AXES else inputs)
+            if not wanted or op.kind not in _WHOLE:
+                break
+    return kinds if not wanted and kinds & _AXES and kinds <= _WHOLE else set()
 
 
 class Tracer(Recorder):
@@ -192,21 +210,22 @@ class Tracer(Recorder):
 
     def require_defined(self, kind: str, left: Any, right: Any) -> None:
         wires = [x for x in (left, right) if isinstance(x, Wire)]
-        if self.definition or not all(is_number(x) and x.type is not UNKNOWN for x in wires):
+        if self.definition or not all(is_number(x) or _size_boxes(x) for x in wires):
             return
-        kinds = [type(x.dtype.type(0).item() if isinstance(x, Wire) else x) for x in (left, right)]
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename == emit.__code__.co_filename:
             frame = frame.f_back
-        if frame.f_code.co_filename.startswith(classes.OUR_FOLDER) or set(kinds) - {
-            bool,
-            int,
-            float,
-            complex,
-        }:
+        plain = {type(x) for x in (left, right) if not isinstance(x, Wire)}
+        if frame.f_code.co_filename.startswith(classes.OUR_FOLDER) or plain - {bool, int, float, complex}:
             return
-        if not self.tests_sizes and all(x.static for x in wires):
+        is_open = any(x.type is UNKNOWN for x in wires)
+        if is_open or (not self.tests_sizes and all(x.static for x in wires)):
+            if kind == "divide" or (kind != "power" and isinstance(left, float)):
+                self._require_nonzero(right)
+            elif kind == "power" and isinstance(right, int | float) and right < 0:
+                self._require_nonzero(left)
             return
+        kinds = [type(x.dtype.type(0).item() if isinstance(x, Wire) else x) for x in (left, right)]
 
         def require(message: str, error: str, *ways: Callable[[], Any]) -> None:
             count, flags = len(self.steps), []
@@ -238,6 +257,28 @@ class Tracer(Recorder):
                     lambda: abs(left) == np.inf,
                     lambda: abs(right) == np.inf,
                 )
+
+    def _require_nonzero(self, divisor: Any) -> None:
+        """Makes it a condition of the signature, if the divisor is a size."""
+        if not isinstance(divisor, Wire):
+            return
+        builder, size = divisor.builder, size_of(divisor.type)
+        maker = next((step for step in reversed(builder.steps) if divisor.index in step.outputs), None)
+        if size is None and maker and maker.label.kind == "power" and maker.inputs[1] in builder.literals:
+            divisor = Wire(builder, maker.inputs[0], UNKNOWN, divisor.static)  # A root is 0 where it is.
+        kinds = _size_boxes(divisor)
+        if size is not None:
+            is_signed = not Condition.at_most(0, size).decide()
+            if Condition.at_most(1, size).decide() or Condition.at_most(size, -1).decide():
+                return
+        elif not kinds:
+            return
+        else:
+            is_signed = bool(kinds & {"subtract", "nat"})
+        length = emit("maximum", divisor, -divisor) if is_signed else divisor
+        emit_many(
+            "require", claim="at_most", left=1, right=length, cause="finds a division by a size that is 0"
+        )
 
     def passed(self) -> Wire:
         """A true bool that depends on all the checks so far, which it takes over."""

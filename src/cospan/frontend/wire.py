@@ -350,6 +350,8 @@ class Wire(aliasing.Array, ArrayMethods):
                 return self[name]
             if callable(getattr(np.ndarray, name, None)):
                 return cast(Wire, partial(_method, name, self))  # ArrayMethods has its true type.
+            if name in classes.OF_MEMORY and classes.is_users(sys._getframe(1)):
+                raise TraceError(f"a wire has no memory while it is traced, so its .{name} cannot be read")
         raise AttributeError(f"a wire has no attribute {name!r}")
 
     @_only_if(_is_record)

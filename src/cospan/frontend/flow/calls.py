@@ -71,6 +71,15 @@ def _type(x: Any, *rest: Any) -> Any:
     return type(scalar(0).item()) if is_number(x) else scalar
 
 
+def _hasattr(x: Any, name: str) -> bool:
+    """What the value that a wire stands for would say."""
+    if not isinstance(x, Wire) or isinstance(_typed(x).type, RecordType):
+        return hasattr(x, name)
+    if aliasing.is_either(x) and hasattr(np.ndarray, name) == hasattr(np.generic, name):
+        return hasattr(np.ndarray, name)
+    return hasattr(_type(x), name)
+
+
 def _len(x: Any) -> Any:
     if isinstance(x, Counted):
         return emit("maximum", x.count, 0)
@@ -199,6 +208,7 @@ _ON_WIRES: dict[Any, Function] = {
     bool: _bool,
     complex: _complex,
     len: _len,
+    hasattr: _hasattr,
     type: _type,
     max: functools.partial(_extreme, max, "maximum", operator.gt),
     min: functools.partial(_extreme, min, "minimum", operator.lt),

@@ -46,6 +46,14 @@ def test_the_interpreter_loads_no_compiler_and_no_algebra_system():
     assert modules_after(code) & {"llvmlite", "matplotlib", "ml_dtypes", "sympy"} == set()
 
 
+def test_a_first_compile_loads_only_the_kernels_that_it_needs():
+    loaded = modules_after("import cospan as cs; (cs.tanh >> cs.sum).compile(cs.f32['n'])")
+    spare = (
+        "convolution|explain|lowering.routines|emitting.(attention|sorting)|interpreter|library.fft|ml_dtypes"
+    )
+    assert [name for name in loaded if re.search(spare, name)] == []
+
+
 def test_the_rarer_operations_load_on_first_use_and_replace_no_others():
     code = """
 import sys, numpy as np, cospan as cs

@@ -4,15 +4,13 @@ import operator
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, SupportsIndex, cast
+from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
 import numpy as np
 
 from cospan.backends.backend import Backend, Options, Params
 from cospan.backends.executable import Compiled
-from cospan.backends.llvm.explain import Explanation, explain
-from cospan.backends.llvm.lowering.routines import is_called
-from cospan.backends.llvm.lowering.rules import KEPT, RULES, lower_to_stages
+from cospan.backends.llvm.lowering.rules import KEPT, lower_to_stages, supports
 from cospan.backends.llvm.running.machine import Machine, Trampoline, fail, frame_of, spoiled_state
 from cospan.backends.llvm.running.memory import Array, guards_pages
 from cospan.backends.llvm.running.records import flattened, is_plain, outline_of, rebuilt, taking_numbers
@@ -26,6 +24,9 @@ from cospan.graph.collector import paused_collector
 from cospan.ir.program import Program
 from cospan.support.errors import CheckError
 from cospan.types.tensors import DType, TensorType, Type
+
+if TYPE_CHECKING:
+    from cospan.backends.llvm.explain import Explanation
 
 _BOXES_OF_LLVM = 2_000
 """The IR of even a small program has as many objects as a graph of this many boxes."""
@@ -164,7 +165,9 @@ class Native(Compiled):
         leaves, sizes = self._bind(args)
         return self._machine.prepared(leaves), sizes
 
-    def explain(self, *args: Any) -> Explanation:
+    def explain(self, *args: Any) -> "Explanation":
+        from cospan.backends.llvm.explain import explain
+
         if not args and (self._takes or not self._state.is_ready):
             return explain(self._machine.plan, self._rules)
         if self._has_products:
@@ -205,7 +208,7 @@ def _checked_threads(threads: object) -> int | None:
 NATIVE = Backend(
     "LLVM",
     Native,
-    supports=lambda node: node.op.kind in RULES or is_called(node),
+    supports=supports,
     keeps=lambda op: op.kind in KEPT,
     binds_sizes=True,
 )

@@ -16,7 +16,6 @@ from cospan.ir.patterns import small_constant
 from cospan.ir.program import Node, Program, Signature, nodes_of
 from cospan.ir.structure import BODIES
 from cospan.ir.traits import Trait
-from cospan.library.stateful import is_modal
 from cospan.ops import BUILT_IN
 from cospan.passes.simplify.stats import RewriteStats
 from cospan.types.patterns import symbols_of
@@ -63,7 +62,7 @@ class Simplifier(Builder):
     def copy(self, node: Node, operands: Sequence[Value], bodies: tuple[Program, ...]) -> Sequence[Value]:
         """The results of an old node on new operands."""
         self.origin, self.path = node.origin, node.path
-        if bodies and any(is_modal(each.op) for each in (node, *chain(*map(nodes_of, bodies)))):
+        if bodies and _may_train(node, bodies):
             results = self.append(node.op, operands, node.types, bodies)  # In training, no two are equal.
             self.raising.update(self.steps[-1].outputs)
             return results
@@ -125,6 +124,12 @@ class Simplifier(Builder):
         if may_raise or not self.raising.isdisjoint(node.inputs):
             self.raising.update(node.outputs)
         return results
+
+
+def _may_train(node: Node, bodies: Sequence[Program]) -> bool:
+    from cospan.library.stateful import is_modal
+
+    return any(is_modal(each.op) for each in (node, *chain(*map(nodes_of, bodies))))
 
 
 def is_plain(type: TensorType) -> bool:

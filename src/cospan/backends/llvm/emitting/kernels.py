@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
-from cospan.backends.llvm.emitting.attention import emit_attention
 from cospan.backends.llvm.emitting.loops import emit_loops
 from cospan.backends.llvm.emitting.points import Nest
 from cospan.backends.llvm.emitting.sizes import emit_size, pointer_at, word_at
-from cospan.backends.llvm.emitting.sorting import emit_sort
 from cospan.backends.llvm.kernel_ir import SORTS, WINDOWED, cost
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Index, Unit, ceil_div
@@ -69,8 +67,12 @@ def emit_kernel(
 
                 emit_product(nest, 1 if kernel.outer or len(kernel.stages) > 1 else word_at(b, frame, tiling))
             elif stage.code[-1].kind == "attend":
+                from cospan.backends.llvm.emitting.attention import emit_attention
+
                 emit_attention(nest, word_at(b, frame, tiling))
             elif stage.code[0].kind in SORTS:
+                from cospan.backends.llvm.emitting.sorting import emit_sort
+
                 emit_sort(nest, 1 if kernel.outer else word_at(b, frame, tiling))
             else:
                 emit_loops(nest)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from cospan.backends.llvm.complex.pairs import as_pairs
 from cospan.backends.llvm.elementwise import ELEMENTWISE
 from cospan.backends.llvm.kernel_ir import REDUCTIONS, Formula, load
 from cospan.backends.llvm.lowering import (
@@ -14,7 +13,6 @@ from cospan.backends.llvm.lowering import (
     control,
     indexing,
     matrices,
-    routines,
     sorting,
     tensors,
     tied,
@@ -72,7 +70,19 @@ RULES: dict[str, Rule] = {
 
 
 def _lower(scope: Scope, node: Node) -> Sequence[Formula]:
-    return RULES.get(node.op.kind, routines.call)(scope, node)
+    if node.op.kind in RULES:
+        return RULES[node.op.kind](scope, node)
+    from cospan.backends.llvm.lowering import routines
+
+    return routines.call(scope, node)
+
+
+def supports(node: Node) -> bool:
+    if node.op.kind in RULES:
+        return True
+    from cospan.backends.llvm.lowering import routines
+
+    return routines.is_called(node)
 
 
 class Lowered(NamedTuple):
@@ -95,6 +105,7 @@ def lower_to_stages(
 
         program = channels_last(program)
     if has_complex(program):
+        from cospan.backends.llvm.complex.pairs import as_pairs
         from cospan.backends.llvm.complex.splitting import split_complex
 
         program, params = split_complex(program), {path: as_pairs(array) for path, array in params.items()}

@@ -1,11 +1,14 @@
 """Settings for every test: seeded properties, verified programs, and a code cache that is not the user's."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("COSPAN_VERIFY", "1")
+# A shell's background jobs ignore Ctrl-C, and the tests that send it would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

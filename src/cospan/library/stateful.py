@@ -73,6 +73,12 @@ def batch_moments(x: Wire) -> tuple[Wire, Wire]:
     return reshape(mean, (channels,)), average_of(centred * centred, axes, keepdims=False)
 
 
+@definition
+def own_batch_norm(x: Wire, weight: Wire, bias: Wire, *, eps: float = 1e-5) -> Wire:
+    """`x` normalised by its own moments."""
+    return emit("batch_norm", x, *batch_moments(x), weight, bias, eps=eps)
+
+
 @definition(outputs=3)
 def training_batch_norm(
     x: Wire,
@@ -98,7 +104,7 @@ def training_batch_norm(
         return cast((1 - share) * widened(old) + share * emit("stop_gradient", new), dtype_of(old))
 
     values = cast(product((ranked(x)[0], *ranked(x)[2:])), dtype_of(own_variance))
-    y = emit("batch_norm", x, own_mean, own_variance, weight, bias, eps=eps)
+    y = own_batch_norm(x, weight, bias, eps=eps)
     dtype = dtype_of(emit("batch_norm", x, mean, variance, weight, bias, eps=eps))
     return (
         cast(y, dtype),

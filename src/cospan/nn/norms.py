@@ -6,7 +6,7 @@ from typing import Any
 
 import cospan as cs
 from cospan import CheckError, Wire, f32, i64
-from cospan.frontend.wire import emit, emit_many
+from cospan.frontend.wire import emit
 from cospan.nn.layer import ONES, ZEROS, Layer, body_of, count, flag, parameter
 from cospan.support.settings import amount
 from cospan.types.tensors import as_dtype
@@ -114,7 +114,7 @@ class _BatchNorm(Layer):
             else:
                 weight, bias = (emit(kind, shape=shape, dtype=as_dtype(dtype)) for kind in ("ones", "zeros"))
             if not flag("track_running_stats", track_running_stats):
-                return emit("batch_norm", x, *emit_many("batch_moments", x), weight, bias, eps=eps)
+                return emit("own_batch_norm", x, weight, bias, eps=eps)
             mean = parameter("running_mean", dtype, shape, ZEROS)
             variance = parameter("running_var", dtype, shape, ONES)
             # As in PyTorch, a checkpoint may lack the count, which only a plain average needs.

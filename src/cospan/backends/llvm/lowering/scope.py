@@ -243,6 +243,8 @@ class Scope:
         """Adds the stage for a formula that ends in a sink."""
         if 0 not in formula.shape[: len(formula.shape) - sequential]:
             self.steps.append(stage_of(formula._replace(boxes=formula.boxes or self.box), sequential))
+        if sequential:  # What comes now may wait for this, and then cannot be an epilogue.
+            self.products.difference_update(view.buffer for view in views_of(formula.code))
 
     def store(self, formula: Formula, target: View) -> None:
         self.emit(apply("store", formula.dtype, formula, views=(target,)))

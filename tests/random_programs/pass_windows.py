@@ -3,10 +3,12 @@
 import random
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
 import cospan as cs
+from cospan.backends.llvm.scheduling import bands
 from tests.library.test_windows import convolved, windows
 from tests.random_programs.passes import joins
 
@@ -38,7 +40,10 @@ class Network:
         self.axes, self.dtype = pick((1, 2, 2, 2, 3)), pick(("f4", "f4", "f8"))
         lengths = [self.rng.randint(1, (150, 24, 7)[self.axes - 1]) for _ in range(self.axes)]
         self.input = self.x = self.normal(pick((1, 1, 2, 3)), pick(_CHANNELS + _CHANNELS[-6:]), *lengths)
-        for move in [self.conv, *self.rng.choices([self.conv] * 2 + [self.pool, self.other], k=3)]:
+        moves = [self.conv, *self.rng.choices([self.conv] * 2 + [self.pool, self.other], k=3)]
+        if seed % 4 == 0:  # These run in bands.
+            moves[1:3] = partial(self.conv, is_depthwise=True), partial(self.conv, taps=1)
+        for move in moves:
             self.layers.append(move())
             self.x = self.layers[-1](NUMPY, self.x, self.weights)
 
@@ -60,15 +65,17 @@ class Network:
             rows.append((taps, stride, padding, dilation) if length + 2 * padding >= span else (1, 1, 0, 1))
         return tuple(zip(*rows))
 
-    def conv(self):
+    def conv(self, is_depthwise=False, taps=None):
         pick, channels = self.rng.choice, self.x.shape[1]
         groups = pick([1, 1, channels, pick([g for g in range(1, 9) if channels % g == 0])])
         filters = groups * (
             pick((1, 1, 1, 4)) if groups == channels > 1 else pick(_CHANNELS[: 14 // groups + 3])
         )
         kernel, *window = self.window()
-        if self.rng.random() < 0.5:  # The common ones have methods of their own.
-            taps = pick((1, 3, 3))
+        if is_depthwise:
+            groups = filters = channels
+        elif taps or self.rng.random() < 0.5:  # The common ones have methods of their own.
+            taps = taps or pick((1, 3, 3))
             if channels >= 32 and groups < channels:
                 groups, filters = 1, pick(_CHANNELS[-6:])
             kernel, *window = ((each,) * self.axes for each in (taps, 1, taps // 2, 1))
@@ -112,10 +119,15 @@ class Network:
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=error, strict=True)
 
 
+def in_narrow_bands(seed):
+    return mock.patch.multiple(bands, LARGE_IMAGE=0, BAND_BYTES=1 << seed % 15)
+
+
 def check_forwards(seed):
     net = Network(seed)
     types = net.types()
-    fast = cs.trace(lambda x: net(OURS, x, *net.weights), types[0]).compile()
+    with in_narrow_bands(seed):
+        fast = cs.trace(lambda x: net(OURS, x, *net.weights), types[0]).compile()
     net.assert_close(fast(net.input), net.x)
     if not isinstance(types[0].shape[0], int):
         assert fast(net.input[:0]).shape == (0, *net.x.shape[1:])
@@ -132,7 +144,9 @@ def check_gradients(seed):
     types, args = net.types(), [array.astype(net.dtype) for array in (net.input, *net.weights)]
     loss = cs.trace(lambda *args: np.sin(net(OURS, *args)).sum(), *types)
     gradient = cs.grad(loss, wrt=tuple(range(len(args))))
-    for ours, theirs in zip(gradient.compile(*types)(*args), gradient(*args), strict=True):
+    with in_narrow_bands(seed):
+        fast = gradient.compile(*types)
+    for ours, theirs in zip(fast(*args), gradient(*args), strict=True):
         net.assert_close(ours, theirs)
 
 

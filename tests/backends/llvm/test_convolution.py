@@ -67,15 +67,16 @@ def test_both_gradients_are_the_transposes(name, monkeypatch):
         assert_same(fast(x, weight, d), gradient(x, weight, d))
 
 
-def test_a_network_is_one_kernel_for_each_convolution():
-    first, second = normal(16, 16, 1, 1), normal(16, 1, 3, 3)
+def test_a_depthwise_convolution_and_its_neighbours_are_one_kernel(monkeypatch):
+    monkeypatch.setenv("COSPAN_GUARD_PAGES", "after")
+    first, second, third = normal(70, 16, 1, 1) / 4, normal(70, 1, 3, 3), normal(16, 70, 1, 1) / 8
 
     def block(x):
         y = cs.relu(cs.conv2d(np.moveaxis(x, -1, 1), first, first[:, 0, 0, 0]))
-        return x + np.moveaxis(cs.conv2d(y, second, padding=1, groups=16), 1, -1)
+        return x + np.moveaxis(cs.conv2d(cs.conv2d(y, second, padding=1, groups=70), third), 1, -1)
 
-    x, fast = normal(2, 5, 6, 16), compiled(block, f32["b", "h", "w", 16])
-    assert len(fast.explain().kernels) == 2
+    x, fast = normal(3, 19, 90, 16), compiled(block, f32["b", "h", "w", 16])
+    assert len(fast.explain().kernels) == 1
     assert_same(fast(x), cs.trace(block)(x))
 
 

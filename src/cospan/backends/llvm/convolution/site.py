@@ -35,6 +35,8 @@ class Site:
     tile: Tile
     image: ir.Value
     epilogue: Callable[[Index, Index, ir.Value, Index | None], object]
+    is_light: bool
+    """Whether the epilogue is short enough to be written out several times."""
     streams: Sequence[Callable[[Index, Index], ir.Value]]
     """From a row and a column, each gives an address that the epilogue will read or write there."""
     threads: Index

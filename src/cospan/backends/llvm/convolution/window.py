@@ -17,6 +17,7 @@ S = TypeVar("S")
 MOST_TAPS = 1024
 """A kernel keeps a pointer for each tap of each row that it works on, on the stack."""
 TALLEST = 8
+_SMALL_FILTERS = 128 << 10
 _FEWEST_SQUARES = _FEWEST_CHANNELS = 32
 
 
@@ -30,6 +31,10 @@ class Axis(Generic[S]):
     before: S
     length: S
     windows: S
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,18 @@ class Window(Generic[S]):
     @property
     def is_depthwise(self) -> bool:
         return self.run == self.filters == 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        plain = (
+            (axis.taps, axis.stride, axis.before, axis.length) == (1, 1, 0, axis.windows)
+            for axis in self.axes
+        )
+        return all(plain)
+
+    def has_small_filters(self, dtype: DType) -> bool:
+        """Whether they stay in cache, so that a block need not have many rows to repay reading them."""
+        return self.groups * self.taps * self.run * self.filters * dtype.bits // 8 <= _SMALL_FILTERS
 
     @property
     def suits_winograd(self) -> bool:

@@ -101,6 +101,8 @@ def multiply_high(x: Lanes, y: Lanes) -> Lanes:
 
 def extreme(relation: str, x: Lanes, y: Lanes) -> Lanes:
     """The maximum for `>` and the minimum for `<`. A NaN wins."""
+    if y.known is not None and y.known == y.known:  # Only zeros tell which of two equal ones was taken.
+        return y.compare(relation if y.known else f"{relation}=", x).choose(y, x)
     result = x.compare(relation, y).choose(x, y)
     return x.is_nan().choose(x, result) if x.is_float else result
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 
 from cospan.backends.llvm.emitting.loops import emit_loops
 from cospan.backends.llvm.emitting.points import Nest
@@ -34,13 +35,19 @@ def emit_kernel(
     def symbol(name: str) -> Index:
         return local[name] if name in local else word_at(b, frame, registers[name])
 
-    def base(buffer: Buffer) -> ir.Value:
+    def base(buffer: Buffer, worker: Index) -> ir.Value:
         if buffer.role == "scratch":
             register = tiling + 1 + len(kernel.outer) + 2 * buffer.position
             return b.offset(pointer_at(b, frame, register), worker * word_at(b, frame, register + 1))
         word = LAUNCH_HEADER + 2 * buffer.position
         return b.offset(pointer_at(b, frame, word_at(b, record, word)), word_at(b, record, word + 1))
 
+    if len(kernel.stages) > 1 and kernel.stages[0].code[0].kind in WINDOWED:
+        from cospan.backends.llvm.emitting.windows import emit_bands
+
+        emit_bands(b, kernel.stages, partial(emit_size, b, symbol=symbol), base, word_at(b, frame, tiling))
+        b.ret_void()
+        return
     with ExitStack() as tiles:
         if kernel.outer:
             extents = [emit_size(b, extent, symbol) for extent in kernel.outer]
@@ -56,7 +63,13 @@ def emit_kernel(
                 local[str(tile_origin(axis))] = origin
                 local[str(tile_extent(axis))] = b.least(lengths[axis], extents[axis] - origin)
         for stage, ahead in zip(kernel.stages, fetched_ahead(kernel), strict=True):
-            nest = Nest(b, stage, _remembering(lambda size: emit_size(b, size, symbol)), base, ahead)
+            nest = Nest(
+                b,
+                stage,
+                _remembering(lambda size: emit_size(b, size, symbol)),
+                partial(base, worker=worker),
+                ahead,
+            )
             if stage.code[0].kind in WINDOWED:
                 from cospan.backends.llvm.emitting.windows import emit_windowed
 

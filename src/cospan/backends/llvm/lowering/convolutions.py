@@ -114,10 +114,10 @@ def _window(x: Formula, filters: Shape, axes: Sequence[Axis[Size]]) -> Window[Si
     """`filters` is the shape `[groups, *taps, run, filters]`."""
     groups, *_, run, count = (size for size in filters if isinstance(size, int))
     batch = element_count(x.shape[: -1 - len(axes)])
-    if all((axis.taps, axis.stride, axis.before, axis.length) == (1, 1, 0, axis.windows) for axis in axes):
-        pixels = element_count(x.shape[:-1])
-        batch, axes = 1, [Axis(1, 1, 1, 0, pixels, pixels)]
-    return Window(batch, groups * run, run, groups, count, tuple(axes))
+    window, pixels = Window(batch, groups * run, run, groups, count, tuple(axes)), element_count(x.shape[:-1])
+    return (
+        replace(window, batch=1, axes=(Axis(1, 1, 1, 0, pixels, pixels),)) if window.is_pointwise else window
+    )
 
 
 def _in_runs(

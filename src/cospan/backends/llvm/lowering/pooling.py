@@ -101,16 +101,15 @@ def by_input(scope: Scope, node: Node) -> list[Formula]:
     """Each pixel gathers from the few windows that may hold it. Tied maxima share evenly."""
     x, d = (scope.wires[wire] for wire in node.inputs)
     dtype, rank, axes = x.dtype, len(x.shape), _axes(node.op, x.shape, d.shape)
-    spans = [(axis.taps - 1) * axis.dilation + 1 for axis in axes.values()]
-    shape = (*x.shape, *(-(-span // axis.stride) for span, axis in zip(spans, axes.values())))
+    shape = (*x.shape, *(-(-axis.span // axis.stride) for axis in axes.values()))
     positions, tests = {}, []
-    for back, ((place, axis), span) in enumerate(zip(axes.items(), spans), rank):
+    for back, (place, axis) in enumerate(axes.items(), rank):
         pixel = _counting(shape, axis.before, {place: 1}).cast(u64)
         window = apply(
             "subtract", u64, _by("floor_divide", pixel, axis.stride), _counting(shape, 0, {back: 1}).cast(u64)
         )
         tap = apply("subtract", u64, pixel, _by("multiply", window, axis.stride))
-        tests += [_by("less", window, axis.windows), _by("less", tap, span)]
+        tests += [_by("less", window, axis.windows), _by("less", tap, axis.span)]
         tests += [_by("equal", _by("remainder", tap, axis.dilation), 0)] if axis.dilation > 1 else []
         positions[place] = window.cast(i64)
     counts = inside = reduce(_both, tests)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.blocks import define_unpack_right
 from cospan.backends.llvm.products.job import Job, Kernel, part
-from cospan.backends.llvm.products.panels import define_pack_left, define_pack_right
+from cospan.backends.llvm.products.panels import define_pack_left, define_pack_right, is_paired
 from cospan.backends.llvm.products.tiles import define_tile
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
@@ -58,9 +58,9 @@ class _Tiles:
         # A tile with fewer than eight vectors of sums would wait on their latency, and be no quicker.
         heights = [h for h in (2, 4) if h < kernel.height and h * kernel.vectors >= 8] + [kernel.height]
         self.wide = {h: define_tile(unit, kernel, self.panel_dtype, h, kernel.vectors) for h in heights}
-        has_narrow = not packed and kernel.vectors > 1
+        has_narrow = kernel.vectors > (2 if is_paired(self.panel_dtype) else 1)
         self.narrow = has_narrow and define_tile(
-            unit, kernel, kernel.work, kernel.height, kernel.vectors // 2
+            unit, kernel, self.panel_dtype, kernel.height, kernel.vectors // 2
         )
 
     def choose(self, b: Builder, rows: Index, columns: Index) -> ir.Value:

@@ -9,6 +9,7 @@ between the stages of a group then needs only a tile of memory.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -181,7 +182,18 @@ def _without_dead_stores(steps: list[Step]) -> list[Step]:
 
 
 def group_stages(steps: Sequence[Step]) -> list[Step]:
-    return rewritten(steps, lambda block: fuse(block, _alone, _joined))
+    uses: Counter[Buffer] = Counter()
+
+    def join(group: Group, stage: Stage) -> Group | None:
+        if stage.code[0].kind not in WINDOWED:
+            return _joined(group, stage)
+        from cospan.backends.llvm.scheduling.bands import chained
+
+        if not uses:
+            uses.update(buffer for leaf in leaves(steps) for buffer in set(leaf.touched))
+        return chained(group, stage, uses)
+
+    return rewritten(steps, lambda block: fuse(block, _alone, join))
 
 
 def _alone(stage: Stage) -> Group:

@@ -18,6 +18,7 @@ WORK_PER_THREAD = 250_000
 """The least work that repays another thread. A unit is one simple operation on one element."""
 SMALL_MATRIX = 32 * 1024
 """Elements of a right operand that stays in cache while the rows of the left go by."""
+_WORK_OF_TRANSPOSING = 3
 _WORK_OF_A_ROW = 400
 """Totalling the lanes at the end of a row, which is most of the work in a short one."""
 _ROWS_WORTH_A_COPY = 8
@@ -135,7 +136,13 @@ def work_of(stage: Stage) -> Size:
         return element_count(stage.shape[:-1]) * (stage.shape[-1] // 2 + cost(stage.code) + 2)
     along_rows = stage.sequential and any(view.strides[-1] == 1 for view in stage.views)
     rows = element_count(stage.shape[: stage.free]) if along_rows else 0
-    return element_count(stage.shape) * (cost(stage.code) + len(stage.touched)) + rows * _WORK_OF_A_ROW
+    transposes = len({view.strides.index(1) for view in stage.views if _is_dense(view)}) > 1
+    each = cost(stage.code) + len(stage.touched) + transposes * _WORK_OF_TRANSPOSING
+    return element_count(stage.shape) * each + rows * _WORK_OF_A_ROW
+
+
+def _is_dense(view: View) -> bool:
+    return view.buffer is not None and 1 in view.strides and 0 not in view.strides
 
 
 def is_direct(stage: Stage) -> bool:
@@ -170,6 +177,10 @@ def _reducing_its_tile(stage: Stage) -> Stage:
 def kernel_of(template: Template) -> Kernel:
     stages = template.group.stages
     work, block = sum(map(work_of, stages)), block_of(stages)
+    if len(stages) > 1 and stages[0].code[0].kind in WINDOWED:
+        from cospan.backends.llvm.scheduling.bands import band_bytes
+
+        return Kernel((), stages, band_bytes(stages), work, 1, block)
     if block != 0:
         count = min(stages[0].free, 2) if len(stages) == 1 else 1
     elif len(stages) == 1:

@@ -51,9 +51,19 @@ _STEPS = [
     "np.maximum.accumulate({x}, {axis}) - np.minimum.accumulate({y}, {axis})",
     "np.where(np.isin({x}, {y}[0] * 2), {x}, {y})",
     "np.stack([{x}, {y} + 1, {x} * 2], -1).reshape(n, -1)[:, 1 : m + 1]",
+    "{x}.reshape(m, n).T + {y}",
+    "np.stack([{x}, {y}], -1).transpose(2, 0, 1).reshape(n, -1)[:, m:]",
+    "iterated({x}, {y})",
     "np.repeat({x}, 2, 1)[:, :m]",
     "np.stack([{x}[:, k : m - 2 + k] for k in range(3)]).max((0, 2))[:, None] + {y}",
 ]
+
+
+def iterated(x, y):
+    """Longer than one loop may be."""
+    for _ in range(15):
+        x, y = np.maximum(x, y) + 1, np.minimum(x + 2, 9) - np.minimum(y, 3 - x) // 2
+    return x + y
 
 
 def source_of(rng, dtype):
@@ -77,7 +87,7 @@ def source_of(rng, dtype):
             fold=rng.choice(["sum", "max", "min"]),
             side=rng.choice(["left", "right"]),
         )
-        is_growing = any(word in step for word in ("sum", "@", "convolve", "arg", "search"))
+        is_growing = any(word in step for word in ("sum", "@", "convolve", "arg", "search", "iterated"))
         lines.append(f"v{made} = (({step}) % 7).astype('{dtype}')" if is_growing else f"v{made} = {step}")
     return "\n    ".join([*lines, f"return v{count + 1}, v{rng.randint(2, count + 1)}"])
 
@@ -85,7 +95,7 @@ def source_of(rng, dtype):
 @joins(every=8, length=1)
 def native_schedules(program):
     rng, numbers = random.Random(program.seed), np.random.default_rng(program.seed)
-    dtype, names = rng.choice(["f4", "f8", "i4", "u1"]), {"np": np}
+    dtype, names = rng.choice(["f4", "f8", "i4", "u1"]), {"np": np, "iterated": iterated}
     exec(source := source_of(rng, dtype), names)
     shape = rng.choice([4, 5, 37, 130]), rng.choice([4, 9, 33, 64, 150])
     declared = as_dtype(np.dtype(dtype))[

@@ -94,3 +94,15 @@ def test_a_chain_of_products_is_reordered_only_on_request(option):
     chain = cs.trace(lambda a, b, v: a @ b @ v, a, b, v)
     np.testing.assert_allclose(chain.compile()(a, b, v), a @ b @ v, rtol=1e-5)
     assert np.isinf(chain.compile(**{option: True})(a, b, v)).all()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_whole_numbers_over_constants_have_the_bits_of_a_division(dtype):
+    def function(x):
+        return tuple(x.astype(dtype) / divisor for divisor in (255, 127.5, 3, 65535, 1000, 49))
+
+    x = np.concatenate(
+        [np.arange(-70_000, 70_000), np.random.default_rng(0).integers(-(2**62), 2**62, 99_999)]
+    )
+    for got, wanted in zip(cs.trace(function).compile(cs.i64["n"])(x), function(x), strict=True):
+        assert got.tobytes() == wanted.tobytes()

@@ -159,3 +159,15 @@ def test_short_axes_that_recur_get_code_of_their_own():
     assert list(fast._variants._machines) == [(("d", 3), ("k", 12))]
     with pytest.raises(IndexError, match="with size 0"):
         fast(points, centres, table[:0])
+
+
+def test_cutting_a_chain_of_several_values_repeats_no_work():
+    def oscillate(x, v):
+        for _ in range(15):
+            x, v = x + v / 8, v - np.tanh(x) / 8
+        return x, v
+
+    fast = check(oscillate, normal(50), normal(50))
+    kernels, launches = fast._machine.plan.kernels, fast._machine.plan.launches
+    stages = [stage for launch in launches for stage in kernels[launch.kernel].stages]
+    assert sum(step.kind == "tanh" for stage in stages for step in stage.code) == 15

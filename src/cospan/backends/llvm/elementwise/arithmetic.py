@@ -34,6 +34,15 @@ def integer_divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     return overshot.choose(quotient - 1, quotient), overshot.choose(remainder + divisor, remainder)
 
 
+def whole_quotient(x: Lanes, y: Lanes) -> Lanes:
+    """The bits of x / y, by a reciprocal and one correction. With so short a y, no quotient is near a tie."""
+    if not x.b.target.has_fma:
+        return x / y
+    inverse = x.like(1) / y
+    guess = x * inverse
+    return (-guess).call("fma", y, x).call("fma", inverse, guess)
+
+
 def _truncated_remainder(x: Lanes, y: Lanes) -> Lanes:
     """C's fmod. One fused multiply-add gives it exactly, while a float can hold the whole quotient."""
     b, size = x.b, abs(y)

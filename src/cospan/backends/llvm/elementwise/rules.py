@@ -118,7 +118,13 @@ ELEMENTWISE: dict[str, Rule] = {
 FUSED_ADD = "fused_add"
 """An addition that may take a product before that is rounded: in sums, and with `fast_math`."""
 
-_RULES = ELEMENTWISE | {FUSED_ADD: ELEMENTWISE["add"]._replace(floats=_fusable("fadd"))}
+WHOLE_DIVIDE = "whole_divide"
+"""A division of a whole number by a small constant, as of pixels by 255."""
+
+_RULES = ELEMENTWISE | {
+    FUSED_ADD: ELEMENTWISE["add"]._replace(floats=_fusable("fadd")),
+    WHOLE_DIVIDE: Rule(arithmetic.whole_quotient),
+}
 
 
 def emit_elementwise(b: Builder, kind: str, dtype: DType, operands: Sequence[ir.Value]) -> ir.Value:

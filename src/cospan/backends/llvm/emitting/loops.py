@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from cospan.backends.llvm.elementwise import emit_cast
+from cospan.backends.llvm.emitting import transposing
 from cospan.backends.llvm.emitting.points import Nest, Point, guarded, varying_axes
 from cospan.backends.llvm.emitting.totals import COMBINE, Total, identity, total_for
 from cospan.backends.llvm.kernel_ir import (
@@ -32,7 +33,7 @@ _STRIDED_COST = 1.5
 _FEWEST_GATHERED = 6
 """A strided read of fewer lanes takes as long."""
 _FOLD_COST = 8
-_BAND = 16
+_SEAM_COST = 30
 
 
 class _Piece(NamedTuple):
@@ -77,7 +78,12 @@ def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
                 read *= max(1, _FEWEST_GATHERED / filled)
                 strided += 0 if step.kind in REDUCTIONS else 2 * read if step.written else read
         folding = _FOLD_COST / max(terms, 1) if axis >= stage.free else 0
-        return work / filled + _STRIDED_COST * strided + folding
+        cutting = (
+            _SEAM_COST * len(_seams_along(stage.code, axis)) / max(extent, 1)
+            if isinstance(extent, int)
+            else 0
+        )
+        return work / filled + _STRIDED_COST * strided + folding + cutting
 
     if not kinds & CUMULATIVE:
         return min(reversed(range(rank)), key=price, default=None)
@@ -130,7 +136,10 @@ class _Loops:
             body(Point(self.nest))
             return
         *outer, axis = self.independent
-        if (crossed := self._crossed_axis()) is not None:
+        if (
+            not self.nest.stage.sequential
+            and (crossed := transposing.crossed_axis(self.nest.stage, axis)) is not None
+        ):
             self._in_bands([other for other in outer if other != crossed], crossed, axis)
             return
         with self._nested(Point(self.nest), outer) as row, self._unless_empty(axis):
@@ -140,27 +149,20 @@ class _Loops:
                     with self._walk(stretch, axis, piece) as point:
                         body(point)
 
-    def _crossed_axis(self) -> int | None:
-        """An axis along which some memory is contiguous, while vectors take one element from each line."""
-        stage, axis = self.nest.stage, self.vector_axis
-        if stage.sequential or axis is None:
-            return None
-        for view in stage.views:
-            stride = view.strides[axis]
-            if view.buffer and 1 in view.strides and not (isinstance(stride, int) and abs(stride) < _BAND):
-                return view.strides.index(1)
-        return None
-
     def _in_bands(self, outer: Sequence[int], crossed: int, axis: int) -> None:
-        """A transposing loop, which uses up the lines that it has fetched before it goes on to others."""
-        b, extents = self.b, self.nest.extents
+        b, extents, band = self.b, self.nest.extents, transposing.BAND
         self.wide = self.narrow
-        with self._nested(Point(self.nest), outer) as plane, b.loop(0, extents[crossed], _BAND) as top:
-            bottom = b.least(top + _BAND, extents[crossed])
-            with self._between_seams(plane, axis, 0, extents[axis]) as (stretch, pieces):
-                for piece in pieces:
-                    with self._walk(stretch, axis, piece) as column, b.loop(top, bottom) as row:
-                        column.at(crossed, row).compute()
+        with (
+            self._nested(Point(self.nest), outer) as plane,
+            b.loop(0, extents[crossed], band) as top,
+            self._between_seams(plane, axis, 0, extents[axis]) as (stretch, pieces),
+        ):
+            for piece in pieces:
+                with self._walk(stretch, axis, piece) as column:
+                    if transposing.is_interleaved(self.nest.stage, axis, crossed):
+                        transposing.emit_interleaved(column, crossed)
+                    else:
+                        transposing.emit_band(column, crossed, top, b.least(top + band, extents[crossed]))
 
     @contextmanager
     def _nested(self, point: Point, axes: Sequence[int]) -> Iterator[Point]:

@@ -42,6 +42,7 @@ MAX_VIEWS = 16
 
 _RECOMPUTED_COST = 3
 _REREAD_COST = 8
+_SHARED_LENGTH, _MOST_SHARED = 12, 128
 _HOISTED_COST = 10
 _LONG_ROW = 32
 UNLIMITED = 1 << 48
@@ -112,6 +113,8 @@ class Scope:
         self._first: list[Step] = []
         self._computed: dict[tuple[Shape, Code, tuple[int, ...] | None], View] = {}
         self._extremes: dict[tuple[Shape, Code], tuple[Size, Size, bool]] = {}
+        self._chains: list[int] = []
+        """The wires of the current program that had long formulas."""
         self._required: set[tuple[Size, Size]] = set()
         self._deferred: list[tuple[int, Buffer, Callable[[], list[Step]]]] = []
 
@@ -125,7 +128,7 @@ class Scope:
         return results
 
     def _evaluate(self, program: Program, inputs: Sequence[Formula]) -> list[Formula]:
-        self.demand = demand_of(program)
+        self.demand, self._chains = demand_of(program), []
         self.wires = dict(zip(program.inputs, inputs, strict=True))
         self._live = list(self.wires)
         for position, node in enumerate(self.demand.nodes):
@@ -139,7 +142,12 @@ class Scope:
                 self.wires[wire] = result
                 self._live.append(wire)
                 if wire not in self.patches and self._should_keep(wire, result):
+                    count = len(self.steps)
                     self.settle(wire)
+                    if _is_long(result.code) and len(self.steps) > count:
+                        self._keep_what_it_shares(result)
+                elif len(result.code) > _SHARED_LENGTH:
+                    self._chains.append(wire)
         self.box = frozenset()
         return [self.wires[wire] for wire in program.outputs]
 
@@ -162,6 +170,7 @@ class Scope:
         self.patches = {}
         results = self._evaluate(program, inputs)
         self.demand, self.wires, self.patches, self.position, self.box = saved
+        self._chains = []
         return results
 
     def _keep_old_carries(self, node: Node) -> Node:
@@ -219,15 +228,39 @@ class Scope:
             and (self.demand.reads[wire] - 1) * cost_per_element(code) > _REREAD_COST
         ):
             return True
-        read = [view for view in views_of(code) if view.buffer]
         if wire in self.demand.shared:
-            streams = sum(_is_stream(view, formula.shape) for view in read)
+            streams = sum(_is_stream(view, formula.shape) for view in views_of(code))
             # What follows a product is free in its epilogue.
             is_epilogue = streams == 1 and any(view.buffer in self.products for view in views_of(code))
             work = cost_per_element(code) - 1 if streams and formula.shape else cost(code)
             if work > _RECOMPUTED_COST or streams > 1 or is_epilogue:
                 return True
-        return len(code) > MAX_LENGTH or cost(code) > MAX_COST or len(read) > MAX_VIEWS
+        return _is_long(code)
+
+    def _keep_what_it_shares(self, cut: Formula) -> None:
+        """Where a long chain is cut, its loop stores the other values that go on, which would start again."""
+        stage, joint = self.steps[-1], Assembler()
+        if not isinstance(stage, Stage) or stage.shape != stage_of(cut).shape:
+            return
+        chains, self._chains = self._chains[-_MOST_SHARED:], []
+        joint.include(stage.code)
+        for wire in chains:
+            other = self.wires[wire]
+            if self.demand.last.get(wire, -1) <= self.position or other.view or wire in self.patches:
+                continue
+            trial = Assembler()
+            trial.include(cut.code)
+            trial.include(other.code)
+            if other.shape != cut.shape or 2 * (len(trial.code) - len(cut.code)) > len(other.code):
+                self._chains.append(wire)
+                continue
+            target = self.allocate(other.dtype, other.shape)
+            joint.include(stage_of(apply("store", other.dtype, other, views=(target,))).code)
+            self.wires[wire], stage = (
+                load(target, other.shape),
+                stage._replace(boxes=stage.boxes | other.boxes),
+            )
+        self.steps[-1] = stage._replace(code=joint.code)
 
     def temporary(self, dtype: DType, shape: Shape) -> Buffer:
         return Buffer("temporary", dtype, shape, depth=self.depth)
@@ -375,6 +408,11 @@ class Scope:
             return self.constant(key, dtype, stored).transposed(back)
         buffer = self.lowering.constants.setdefault(key, Buffer("constant", dtype, array.shape, array=array))
         return load(whole(buffer), array.shape)
+
+
+def _is_long(code: Code) -> bool:
+    reads = sum(view.buffer is not None for view in views_of(code))
+    return len(code) > MAX_LENGTH or cost(code) > MAX_COST or reads > MAX_VIEWS
 
 
 def _moved(old: Buffer | None, new: Buffer | None, formula: Formula) -> Formula:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cospan.backends.llvm import kernel_ir
-from cospan.backends.llvm.elementwise import FUSED_ADD
+from cospan.backends.llvm.elementwise import FUSED_ADD, WHOLE_DIVIDE
 from cospan.backends.llvm.kernel_ir import Formula, apply, literal, load, views_of
 from cospan.backends.llvm.lowering import affine, piecewise
 from cospan.backends.llvm.lowering.scope import Scope
@@ -16,7 +16,7 @@ from cospan.types.dims import Size
 from cospan.types.tensors import DType, bool_, f32, f64, i64, u8
 
 _MOST_PIECES = 3
-_SHORT_ROW = 32
+_FEW_ELEMENTS = 32
 
 
 def constant(scope: Scope, node: Node) -> list[Formula]:
@@ -49,6 +49,8 @@ def elementwise(scope: Scope, node: Node) -> list[Formula]:
         return [operands[operands[0].code == true]]  # As when a check has passed.
     if kind == "add" and scope.lowering.fast_math:
         kind = FUSED_ADD  # Never a subtraction, so that `x * s - max(x * s)` stays at most 0.
+    elif kind == "divide" and _is_whole_by_constant(*operands):
+        kind = WHOLE_DIVIDE
     elif kind == "power":
         base, exponent = operands
         known = exponent.code[0].number if exponent.code[-1].kind == "literal" else None
@@ -67,6 +69,18 @@ def elementwise(scope: Scope, node: Node) -> list[Formula]:
             scope.require(0, least, Failure(ValueError, message, (), node.origin), early)
     formula = apply(kind, result.dtype, *operands)
     return [formula._replace(boxes=formula.boxes | scope.box)]
+
+
+def _is_whole_by_constant(dividend: Formula, divisor: Formula) -> bool:
+    last = dividend.code[-1]
+    if (
+        last.kind != "cast"
+        or not dividend.code[last.args[0]].dtype.is_integer
+        or last.dtype not in (f32, f64)
+    ):
+        return False
+    number = divisor.code[-1].number if divisor.code[-1].kind == "literal" else 0
+    return bool(1 <= number < 1 << 16 and (2 * number).is_integer())
 
 
 def reshape(scope: Scope, node: Node) -> list[Formula]:
@@ -119,8 +133,7 @@ def _is_read_in_place(scope: Scope, node: Node) -> bool:
     shape, parts = node.types[0].shape, [scope.wires[wire] for wire in node.inputs]
     if len(parts) > _MOST_PIECES or node.outputs[0] in scope.demand.stored or 0 in shape:
         return False
-    run = element_count(shape[node.op["axis"] :])
-    if isinstance(run, int) and run < _SHORT_ROW:
+    if isinstance(count := element_count(shape), int) and count < _FEW_ELEMENTS:
         return False
     return not any(view.buffer in scope.products for part in parts for view in views_of(part.code))
 

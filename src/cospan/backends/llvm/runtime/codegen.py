@@ -7,6 +7,7 @@ import functools
 import os
 import threading
 from collections import defaultdict
+from contextlib import ExitStack
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
@@ -40,41 +41,45 @@ def _machine(target: Target, optimises: bool) -> llvm.TargetMachine:
     )
 
 
-def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, fully: bool) -> None:
+def _passes(
+    machine: llvm.TargetMachine, fully: bool, owner: ExitStack
+) -> tuple[llvm.ModulePassManager, llvm.PassBuilder]:
     """A few cheap passes are enough where the loops were vectorised and unrolled as written."""
-    with (
-        llvm.create_pipeline_tuning_options(speed_level=2) as options,
-        llvm.create_pass_builder(machine, options) as builder,
-        builder.getModulePassManager() if fully else llvm.create_new_module_pass_manager() as passes,
-    ):
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        ffi.lib.LLVMPY_RunNewModulePassManager._cfn(passes, module, builder)
+    options = owner.enter_context(llvm.create_pipeline_tuning_options(speed_level=2))
+    builder = owner.enter_context(llvm.create_pass_builder(machine, options))
+    passes = builder.getModulePassManager() if fully else llvm.create_new_module_pass_manager()
+    owner.enter_context(passes)
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes, builder
 
 
 class Translation:
     """One unit on its way to an object file. Whoever makes or awaits one holds the JIT's lock."""
 
     def __init__(self, unit: Unit, as_assembly: bool = False) -> None:
-        self._as_assembly = as_assembly
         self._kind = unit.target, unit.is_optimised
         self._machine = _machine(*self._kind)
-        self._context = llvm.create_context()
-        self._module = llvm.parse_assembly(unit.text(str(self._machine.target_data)), self._context)
-        self._module.verify()
+        self._owner = owner = ExitStack()
+        context = owner.enter_context(llvm.create_context())
+        module = owner.enter_context(llvm.parse_assembly(unit.text(str(self._machine.target_data)), context))
+        module.verify()
+        passes = _passes(self._machine, unit.has_scalar_loops, owner) if unit.is_optimised else None
         self._buffer: object = None
-        self._error = ffi.OutputString()
-        self._thread = threading.Thread(target=self._emit, args=(unit.is_optimised, unit.has_scalar_loops))
+        self._error = owner.enter_context(ffi.OutputString())
+        # llvmlite puts one lock around all of LLVM. These calls need none, with their own context.
+        optimise, emit = ffi.lib.LLVMPY_RunNewModulePassManager, ffi.lib.LLVMPY_TargetMachineEmitToMemory
+
+        def run() -> None:
+            """It makes no other call, since after each it would wait for the GIL."""
+            if passes:
+                optimise._cfn(passes[0], module, passes[1])
+            self._buffer = emit._cfn(self._machine, module, not as_assembly, self._error)
+
+        self._thread = threading.Thread(target=run)
         with roomy_stacks():
             self._thread.start()
-
-    def _emit(self, optimises: bool, fully: bool) -> None:
-        # llvmlite puts one lock around all of LLVM. The two long calls need none, with their own context.
-        if optimises:
-            _optimise(self._module, self._machine, fully)
-        emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
-        self._buffer = emit(self._machine, self._module, not self._as_assembly, self._error)
 
     def wait(self) -> None:
         self._thread.join()
@@ -82,7 +87,7 @@ class Translation:
     def object_file(self) -> bytes:
         """Waits for the result, and frees what LLVM holds. It is given once."""
         self.wait()
-        with self._context, self._module, self._error:
+        with self._owner:
             if not self._buffer:
                 raise RuntimeError(f"LLVM failed: {self._error}")
             start, size = (

@@ -75,3 +75,26 @@ def test_a_write_to_an_input_reaches_the_caller():
 def test_an_unknown_operator_is_refused_by_name():
     with pytest.raises(Exception, match=r"aten\.digamma\.default .* cospan does not have"):
         torch.compile(lambda x: x.digamma(), backend="cospan")(torch.ones(3))
+
+
+def test_backward_operators_with_no_decomposition():
+    def many(x):
+        grid = x.reshape(-1, 4, 4, 2).tanh()
+        results = (
+            F.grid_sample(x, grid, align_corners=False), torch.cdist(x, x.flip(-1) + 1), F.softshrink(x),
+            F.pad(x, (1, 2, 0, 1), mode="replicate"), F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+            torch._weight_norm(x, x[:, :1, :1, :1].contiguous()),
+        )  # fmt: skip
+        return sum(each.sin().sum() for each in results)
+
+    x = torch.randn(2, 2, 4, 4, requires_grad=True)
+    assert_same(*(torch.autograd.grad(f(x), x) for f in (torch.compile(many, backend="cospan"), many)), 1e-3)
+
+
+def test_sizes_that_cannot_be_proved_are_compiled_as_they_come():
+    def folded(x):
+        return F.fold(F.unfold(x[:, None], 2), 4, 2)
+
+    fast = torch.compile(folded, backend="cospan", dynamic=True)
+    for x in (torch.randn(3, 4, 4), torch.randn(5, 4, 4)):
+        assert_same(fast(x), folded(x))

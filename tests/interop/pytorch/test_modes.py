@@ -131,7 +131,7 @@ def test_dropout_of_channels_trains_at_fixed_sizes_too():
 @pytest.mark.parametrize(
     ("training", "message"),
     [
-        (lambda module, x: x if torch.rand([]) < 0.5 else -x, "cannot follow '0'"),
+        (lambda module, x: x if torch.rand([]) < 0.5 else -x, "'0' cannot be exported"),
         (lambda module, x: x + module.seen.add_(1), "writes to '0.seen'"),
         (lambda module, x: torch.poisson(x), "random operator"),
         (lambda module, x: x + np.random.rand(), "outside torch"),
@@ -143,3 +143,59 @@ def test_training_that_cannot_be_imported_is_reported(training, message):
     with pytest.warns(UserWarning, match=message):
         diagram, params = cs.from_torch(module, f32["b", 4])
     assert_same(diagram(floats(9, 4), params=params), floats(9, 4))
+
+
+def test_layers_are_not_doubled_where_training_changes_their_shapes():
+    fewer = Modal(lambda module, x: x[:, :2] if module.training else x)
+    noisy = DropPath()
+    noisy.forward = lambda x: x * torch.empty_like(x).bernoulli_(0.5) if noisy.training else x
+    with pytest.warns(UserWarning, match="'0' changes the shapes"):
+        diagram, params = cs.from_torch(nn.Sequential(fewer, nn.Linear(2, 2), noisy), f32["b", 4, 2])
+    assert list(diagram.tap("1")(floats(3, 4, 2), params=params)[1]) == ["1"]
+    assert not diagram.training()(floats(3, 4, 2), 0, {}, params=params)[0].all()
+
+
+class Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope, scale):
+        ctx.save_for_backward(None, scale)
+        ctx.slope, ctx.inside, ctx.shape = slope, x.abs() < 1, x.shape
+        return x.round() * scale, x.argmax(-1)
+
+    @staticmethod
+    def backward(ctx, d, _):
+        return (d * ctx.slope * ctx.inside).view(ctx.shape), None, d.sum(0) + ctx.saved_tensors[1]
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, d):
+        return -d
+
+
+def test_a_function_keeps_its_own_backward():
+    reverse = Reversal.apply
+    module = Modal(lambda module, x: Rounding.apply(reverse(x), 3.0, module.scale)[0] * x)
+    module.scale = nn.Parameter(torch.randn(4))
+    diagram, params = cs.from_torch(module, f32["b", 4])
+    x = torch.randn(5, 4, requires_grad=True)
+    wanted = torch.autograd.grad(module(x).sum(), (x, module.scale))
+    slopes = cs.grad(cs.from_text(diagram.to_text()) >> cs.sum, wrt=(0, "params"))
+    dx, grads = slopes(x.detach().numpy(), params=params)
+    assert_same((dx, grads["scale"]), wanted)
+
+
+def test_what_is_frozen_in_torch_stays_frozen_unless_all_is():
+    module = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+    for wanted in (2, 4):
+        back = cs.to_torch(cs.from_torch(module, f32[2])[0])
+        assert sum(each.requires_grad for each in back.parameters()) == wanted
+        module.requires_grad_(False)

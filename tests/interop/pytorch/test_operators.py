@@ -72,6 +72,7 @@ ARITHMETIC = {
     "branch": lambda x, i: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)),
 }
 LAYOUT = {
+    "hidden views": lambda x, i: (written(x, lambda y: torch.einsum("bij->bji", y).add_(1)), x.data),
     "views": lambda x, i: (
         x[:, -1],
         x[..., 1::2],
@@ -104,6 +105,12 @@ LAYOUT = {
     "writes": lambda x, i: [written(x, write) for write in (filled, indexed, strided, torch.Tensor.relu_)],
 }
 LAYERS = {
+    "rare": lambda x, i: (F.bilinear(x, x, x[0, :2, :, None] * x[1, 0], x[0, 0, :2]), F.rrelu(x)),
+    "linear algebra": lambda x, i: (
+        torch.linalg.solve(square := x @ x.mT + torch.eye(4), x[..., 0]),
+        torch.linalg.solve(square, x),
+        *(f(square) for f in (torch.inverse, torch.det, torch.linalg.cholesky, torch.linalg.svdvals)),
+    ),
     "pools": lambda x, i: (
         *F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
         *F.adaptive_max_pool2d(x, (3, 4), return_indices=True),

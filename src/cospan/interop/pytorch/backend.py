@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,8 @@ aten = torch.ops.aten
 
 Values = Mapping[str, int]
 
+_MOST_SIZES = 64
+
 _DRAWS = frozenset((
     "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "uniform",
     "exponential", "normal_functional", "bernoulli.p",
@@ -49,11 +51,30 @@ def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **unknown: ob
     return compiled
 
 
-def _compiled(module: torch.fx.GraphModule, examples: Sequence[Any]) -> _Native:
+def _compiled(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:
+    """One program for all sizes. Where that cannot be proved well typed, one for each size that comes."""
+    sources = _sources([node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")])
+
+    @lru_cache(_MOST_SIZES)
+    def native(*sizes: Size) -> _Native:
+        try:
+            return _Native(module.graph, dict(zip(sources, sizes)))
+        except Refusal as error:
+            raise FormatError(f"the model {error.cause}") from None
+
     try:
-        return _Native(module.graph)
-    except Refusal as error:
-        raise FormatError(f"the model {error.cause}") from None
+        general = native(*(Dim(str(symbol), min=1) for symbol in sources))
+    except CheckError:
+        if not sources:
+            raise
+        general = None
+
+    def run(args: list[Any]) -> list[Any]:
+        sizes = [args[place] if axis is None else args[place].shape[axis] for place, axis in sources.values()]
+        return (general or native(*sizes))(args, dict(zip(map(str, sources), sizes)))
+
+    run._boxed_call = True  # type: ignore[attr-defined]  # Tells torch to pass the arguments as one list.
+    return run
 
 
 def _at(size: Size, values: Values) -> int:
@@ -120,12 +141,9 @@ class _Drawing(Translation):
 class _Native:
     """A graph as machine code. An output that is a view is made by torch, of an input or of a result."""
 
-    def __init__(self, graph: torch.fx.Graph) -> None:
-        self._boxed_call = True  # Tells torch to pass the arguments as one list.
+    def __init__(self, graph: torch.fx.Graph, dims: Mapping[Any, Size]) -> None:
         fakes = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
         mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes]) or FakeTensorMode()
-        self.sources = _sources(fakes)
-        dims = {symbol: Dim(str(symbol), min=1) for symbol in self.sources}
         sizes = Sizes(mode.shape_env, dims)
         self.orders = {
             place: sizes.memory_order(fake) or list(range(fake.ndim))
@@ -177,11 +195,7 @@ class _Native:
         layout = translation.layout(fake, fake.storage_offset() - base.storage_offset())
         return lambda tensors, values: layout.view(tensors[place], values)
 
-    def __call__(self, args: list[Any]) -> list[Any]:
-        values = {
-            str(symbol): args[place] if axis is None else args[place].shape[axis]
-            for symbol, (place, axis) in self.sources.items()
-        }
+    def __call__(self, args: list[Any], values: Values) -> list[Any]:
         arrays = [_array(args[place].permute(order)) for place, order in self.orders.items()]
         draws = [_array(draw(values)) for draw in self.draws]
         results: Any = self.run(*arrays, *values.values(), *draws) if self.run else ()

@@ -8,7 +8,7 @@ import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import replace
 from itertools import chain
 from traceback import walk_tb
@@ -17,6 +17,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from cospan.interop.pytorch.functions import marking, resolve
+from cospan.interop.pytorch.modes import reshaping
 from cospan.interop.pytorch.operators.recurrent import without_unrolling
 from cospan.interop.pytorch.program import Program, Tree, by_name, of_exported, positional_names, tree_of
 from cospan.support.errors import CheckError, TraceError
@@ -67,14 +69,8 @@ def _numbered(value: Any, found: list[Any], *numbers: type) -> Tree:
 class Call:
     """The user's call of a module, as a function from a flat list of tensors to another."""
 
-    def __init__(
-        self,
-        module: torch.nn.Module,
-        args: Sequence[Any],
-        keywords: Mapping[str, Any],
-        within: Callable[[], AbstractContextManager[object]] = nullcontext,
-    ) -> None:
-        self.module, self.arguments, self.within = module, (tuple(args), dict(keywords)), within
+    def __init__(self, module: torch.nn.Module, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        self.module, self.arguments = module, (tuple(args), dict(keywords))
         self.types = types_in(self.arguments)
         self.outputs: Tree = None
         first = next(chain(module.parameters(), module.buffers()), None)
@@ -83,7 +79,7 @@ class Call:
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         remaining, results = iter(tensors), list[torch.Tensor]()
         args, keywords = with_tensors(self.arguments, lambda _: next(remaining))
-        with self.within():
+        with _Habits():
             returned = self.module(*args, **keywords)
         self.outputs = _numbered(returned, results, int, float, torch.SymInt, torch.SymFloat)
         return results
@@ -160,25 +156,28 @@ def exported(call: Call, tries: Sequence[dict[str, int]] = ()) -> tuple[Program,
             for type, shape in zip(call.types, call.shapes(sizes))
         )
         try:
-            with _quiet(), torch.enable_grad(), without_unrolling():
+            with _quiet(), torch.enable_grad(), without_unrolling(), marking() as backwards:
                 found = torch.export.export(_Root(call), examples, dynamic_shapes=(axes,) if sizes else None)
         except Exception as error:  # It runs the user's code, which may raise anything.
             failures.append(error)
             if "DataDependent" in type(error).__name__:
                 break
         else:
+            resolve(found.graph_module, backwards)
             return _unwrapped(of_exported(found), call), sizes
     cause = f"{type(failures[0]).__name__}: {str(failures[0]).strip().partition(chr(10))[0]:.400}"
     where = f"{type(call.module).__name__} on {', '.join(map(str, call.types))}"
     raise TraceError(f"torch.export cannot follow {where}", details=[cause]) from failures[0]
 
 
-class _NeverSkipping(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """LayerDrop branches on `torch.rand([]) < p`, which no export can follow, even where p is 0."""
+class _Habits(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """What an export cannot follow: `x.data`, and LayerDrop's `if torch.rand([]) < p`, even where p is 0."""
 
     drawn = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == torch.Tensor.data.__get__:
+            return args[0].detach()
         is_test = function in (torch.Tensor.lt, torch.Tensor.__lt__) and args[0] is self.drawn
         if is_test and isinstance(args[1], int | float) and args[1] <= 0:
             return False
@@ -193,7 +192,7 @@ def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[
     A module whose training cannot be exported evaluates, and those in it still train.
     """
     paths = {module: path for path, module in call.module.named_modules()}
-    trying, causes = Call(call.module, *call.arguments, within=_NeverSkipping), list[str]()
+    trying, causes = Call(call.module, *call.arguments), list[str]()
     host = random.getstate(), np.random.get_state()
     with evaluating(call.module):
         call.module.train()
@@ -202,18 +201,20 @@ def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[
         while True:
             try:
                 program, _ = exported(trying, [sizes])
-                break
+                if (path := reshaping(own, program)) is None:
+                    break
+                culprit, cause = call.module.get_submodule(path), "changes the shapes that layers get"
             except TraceError as error:
                 frames = [frame for frame, _ in walk_tb(cast(Exception, error.__cause__).__traceback__)]
                 selves = (frame.f_locals.get("self") for frame in reversed(frames))
                 modules = (each for each in selves if isinstance(each, torch.nn.Module) and each in paths)
-                culprit = next((each for each in modules if each.training), None)
-                where = repr(paths[culprit]) if paths.get(culprit) else "it"
-                causes.append(f"torch.export cannot follow {where} ({error.details[0]:.120})")
-                if culprit is None:
-                    return None, causes
-                for module in paths:
-                    module.training &= type(module) is not type(culprit)
+                culprit = next((each for each in modules if each.training), call.module)
+                cause = f"cannot be exported ({error.details[0]:.120})"
+            causes.append(f"{repr(paths[culprit]) if paths[culprit] else 'it'} {cause}")
+            if not culprit.training:
+                return None, causes
+            for module in paths:
+                module.training &= type(module) is not type(culprit)
     if pickle.dumps(host) != pickle.dumps((random.getstate(), np.random.get_state())):
         return None, ["it draws random numbers outside torch"]
     if not program.guards() <= own.guards():
@@ -226,13 +227,15 @@ def _unwrapped(program: Program, call: Call) -> Program:
         return path.removeprefix("module.")
 
     module, state = call.module, call.module.state_dict()
+    weights = dict(module.named_parameters(remove_duplicate=False))
+    frozen = [path for path, weight in weights.items() if not weight.requires_grad]
     return replace(
         program,
         name=type(module).__name__,
         stored={name: own(path) for name, path in program.stored.items()},
         state={path: value for path, value in state.items() if isinstance(value, torch.Tensor)},
         constants={own(path): value for path, value in (program.state | program.constants).items()},
-        buffers=set(map(own, program.buffers)),
+        buffers={*map(own, program.buffers), *(() if len(frozen) == len(weights) else frozen)},
         inputs=call.inputs,
         outputs=call.outputs,
         prefix="module.",

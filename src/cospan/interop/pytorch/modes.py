@@ -6,7 +6,7 @@ a node of both reads different values, it reads `either` of them.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from difflib import SequenceMatcher
 from operator import attrgetter
@@ -54,10 +54,13 @@ def _described(value: Any) -> str:
     return str(shown)
 
 
+def _modules(node: Node) -> list[str]:
+    return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+
+
 def _key(node: Node) -> Hashable:
-    place = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     given = [value for name, value in _arguments(node).items() if name != _flag(node)]
-    return node.op, node.target, *place, str(map_arg(given, _described))
+    return node.op, node.target, *_modules(node), str(map_arg(given, _described))
 
 
 def _is_tensor(node: Node) -> bool:
@@ -130,18 +133,36 @@ def _set(node: Node, name: str | int, value: Any) -> None:
         node.update_kwarg(name, value)
 
 
-def merged(evaluating: Program, training: Program) -> Program:
-    """The program that evaluates, with the nodes that make it train."""
-    merger = _Merger(evaluating, training)
+def _blocks(evaluating: Program, training: Program) -> Iterator[tuple[bool, list[Node], list[Node]]]:
+    """Runs of nodes of each, and whether they are equal."""
     ours, theirs = ([n for n in each.graph.nodes if n.op != "placeholder"] for each in (evaluating, training))
     keys = list(map(_key, ours)), list(map(_key, theirs))
     for tag, a, b, c, d in SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
-        if tag == "equal":
-            for pair in zip(ours[a:b], theirs[c:d]):
-                merger.both(*pair)
-            continue
-        for node in theirs[c:d]:
+        yield tag == "equal", ours[a:b], theirs[c:d]
+
+
+def reshaping(evaluating: Program, training: Program) -> str | None:
+    """The module after which layers have other shapes in training, so that each would be there twice."""
+
+    def products(program: Program, nodes: list[Node]) -> set[tuple[object, str]]:
+        reads = ((n.target, program.stored.get(x.name, "")) for n in nodes for x in n.all_input_nodes)
+        return {(target, path) for target, path in reads if path in program.state}
+
+    for is_equal, ours, theirs in _blocks(evaluating, training):
+        if not is_equal and products(evaluating, ours) & products(training, theirs):
+            first = next(node for node in theirs if _is_tensor(node))
+            return f"{['', *_modules(first)][-1]}.".removeprefix(training.prefix).strip(".")
+    return None
+
+
+def merged(evaluating: Program, training: Program) -> Program:
+    """The program that evaluates, with the nodes that make it train."""
+    merger = _Merger(evaluating, training)
+    for is_equal, ours, theirs in _blocks(evaluating, training):
+        for pair in zip(ours, theirs) if is_equal else ():
+            merger.both(*pair)
+        for node in () if is_equal else theirs:
             merger.training(node)
-        for node in ours[a:b]:
+        for node in () if is_equal else ours:
             merger.copy(node, False)
     return replace(evaluating, graph=merger.graph)

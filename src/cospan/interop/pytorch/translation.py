@@ -21,15 +21,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cospan.check.arguments import as_array
 from cospan.frontend.control import cond
 from cospan.frontend.tracer import Tracer, current
-from cospan.frontend.wire import Wire, emit, lift
+from cospan.frontend.tracing import trace_graph
+from cospan.frontend.wire import Wire, emit, emit_many, lift
+from cospan.graph.hypergraph import Graph
 from cospan.interop.importing.arranging import Scope, note_scope
 from cospan.interop.importing.facts import Refusal
 from cospan.interop.pytorch.aliasing import Either, Tensor, by_mode
+from cospan.interop.pytorch.functions import Backward, own_backward
 from cospan.interop.pytorch.modes import MODE, either
+from cospan.interop.pytorch.operators.backward import pulled_through_forward
 from cospan.interop.pytorch.operators.draws import DRAWS, IN_TRAINING
 from cospan.interop.pytorch.operators.recurrent import without_unrolling
 from cospan.interop.pytorch.sizes import Sizes, dtype_of_torch, expression
 from cospan.interop.pytorch.table import Rule, find_rule, named_arguments
+from cospan.ir.op import Op
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import cast, insist, shape_of, sliced
 from cospan.support.errors import CheckError, CospanError, FormatError, Undecidable
@@ -168,6 +173,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
                 result = self.call(target, args, keywords, node.meta.get("val"))
             elif isinstance(target, torch._ops.HigherOrderOperator):
                 result = self._higher_order(name, args)
+            elif target is own_backward:
+                result = self._with_backward(*args)
             elif target is either:
                 result = self._either(*args)
             elif target in ON_NUMBERS:
@@ -223,6 +230,39 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
             self.bind(fake, Tensor(wire))
         return fakes
 
+    def traced(self, function: Callable[..., Sequence[Any]], fakes: Sequence[torch.Tensor]) -> Graph[Op]:
+        """The graph of a function of tensors like these. Where it gives None, the graph gives 0."""
+
+        def on_wires(*wires: Wire) -> list[Wire]:
+            for fake, wire in zip(copies := list(map(torch.empty_like, fakes)), wires):
+                self.bind(fake, Tensor(wire))
+            with self:
+                results = function(*copies)
+            return [lift(0) if each is None else self.tensor(each).get() for each in results]
+
+        return trace_graph(on_wires, list(map(self.sizes.type, fakes)), definition=True)
+
+    def _with_backward(self, tensors: Sequence[torch.Tensor], backward: Backward) -> list[torch.Tensor]:
+        """A box that gives its first operands back, and whose derivative is the function's own."""
+        count, results = len(tensors), tensors[: backward.results]
+
+        def pulled(*given: torch.Tensor) -> list[torch.Tensor | None]:
+            own = [*[None] * len(results), *backward(*given[:count], *given[count + len(results) :])]
+            return own + [None] * (count - len(own))
+
+        wires = list(self.operand(tensors))
+        try:
+            rule = self.traced(pulled, [*tensors, *results, *results])
+        except Exception as error:  # It runs the user's code.
+            self.left_out.append(f"the backward of {backward} fails: {getattr(error, 'cause', error)!s:.200}")
+            return list(results)
+        body = self.traced(lambda *given: given[: len(results)], tensors)
+        wires[: len(results)] = (emit("stop_gradient", each) for each in wires[: len(results)])
+        fakes = list(map(torch.empty_like, results))
+        for fake, wire in zip(fakes, emit_many("custom_vjp", *wires, body=body, rule=rule)):
+            self.bind(fake, Tensor(wire))
+        return fakes
+
     def _detached(self, value: Any) -> Any:
         return self.call(aten.detach.default, [value], {}) if isinstance(value, torch.Tensor) else value
 
@@ -254,6 +294,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
                 result = self._decomposed(key, args, keywords)
                 if result is not NotImplemented:
                     return result
+        if (result := pulled_through_forward(self, op, args, keywords)) is not None:
+            return result
         if torch.Tag.nondeterministic_seeded in op.tags:
             return self.draw(op, args, keywords)
         lacking = f"needs {op}, which is" if self._opening and self._opening[0][0] is not op else "is"
@@ -270,7 +312,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
             self._opening.pop()
 
     def _in_place(self, op: Any, pure: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        target, result = args[0], self.call(pure, args, keywords)
+        rest = dict(list(named_arguments(op, args, keywords).items())[len(args) :])  # Defaults may differ.
+        target, result = args[0], self.call(pure, args, rest)
         if torch.Tag.inplace_view in op.tags:
             if not self._opening:  # From here on a graph names the result, but a decomposition does not.
                 return result

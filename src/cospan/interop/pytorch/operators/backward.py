@@ -1,15 +1,18 @@
 """The operators of torch's backward graphs that it has no decomposition for: derivatives of our own boxes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from cospan.api.derivatives import vjp
 from cospan.api.diagram import Diagram
 from cospan.frontend.tracer import inline
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, emit
-from cospan.interop.pytorch.operators.layers import attention, avg_pool, convolution
-from cospan.interop.pytorch.table import rule
+from cospan.interop.pytorch.aliasing import Tensor
+from cospan.interop.pytorch.operators.layers import attention, convolution
+from cospan.interop.pytorch.table import named_arguments, rule
 from cospan.library.basics import broadcast, cast, reshape, shape_of, total
 from cospan.types.dims import product
 from cospan.types.tensors import TensorType
@@ -24,6 +27,32 @@ def _pulled_back(
     return inline(vjp(forward, tuple(range(len(args)))).graph, [*given, cotangent])[1:]
 
 
+def pulled_through_forward(context: Any, op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """The results of a backward operator, if its arguments name those of its forward one. Else None."""
+    stem, given = op._opname.removesuffix("_backward"), named_arguments(op, args, keywords)
+    packet = getattr(torch.ops.aten, stem, None) or getattr(torch.ops.aten, f"{stem}_forward", None)
+    if stem == op._opname or (forward := getattr(packet, "default", None)) is None:
+        return None
+    if "input_size" in given:  # It is linear, so any input will do.
+        with context:
+            given["self"] = args[0].new_zeros(given["input_size"])
+    given = {"compute_mode": None} | {name.removeprefix("saved_"): value for name, value in given.items()}
+    if not given.keys() >= set(names := [each.name for each in forward._schema.arguments]):
+        return None
+    tensors = {name: given[name] for name in names if isinstance(given[name], torch.Tensor)}
+
+    def first_result(*fakes: torch.Tensor) -> list[torch.Tensor]:
+        result = forward(*map((given | dict(zip(tensors, fakes))).__getitem__, names))
+        return [result[0] if isinstance(result, tuple) else result]
+
+    results = op(*args, **keywords)
+    fakes = results if isinstance(results, tuple) else (results,)
+    both = vjp(Diagram(context.traced(first_result, list(tensors.values()))), tuple(range(len(fakes))))
+    for fake, wire in zip(fakes, inline(both.graph, context.operand([*tensors.values(), args[0]]))[1:]):
+        context.bind(fake, Tensor(wire))
+    return results
+
+
 @rule("convolution_backward")
 def _convolution_backward(
     grad: Wire, input: Wire, weight: Wire, bias_sizes: Any, stride: Any, padding: Any, dilation: Any,
@@ -36,14 +65,6 @@ def _convolution_backward(
 
 
 def _define_pools(axes: int) -> None:
-    @rule(f"avg_pool{axes}d_backward")
-    def _avg(
-        grad: Wire, self: Wire, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool,
-        count_include_pad: bool,
-    ) -> Wire:  # fmt: skip
-        options = {"padding": padding, "ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-        return _pulled_back(lambda x: avg_pool(axes, x, kernel_size, stride, **options), grad, self)[0]
-
     @rule(f"_adaptive_avg_pool{axes}d_backward")
     def _adaptive_avg(grad: Wire, self: Wire) -> Wire:
         sizes = shape_of(grad)[-axes:]

@@ -192,6 +192,11 @@ def _leaky_relu(x: Wire, negative_slope: float) -> Wire:
     return emit("leaky_relu", x, negative_slope=float(negative_slope))
 
 
+@rule("rrelu")
+def _random_relu(x: Wire, lower: float, upper: float, training: bool) -> Any:
+    return NotImplemented if training else _leaky_relu(x, (lower + upper) / 2)
+
+
 @rule("elu")
 def _elu(x: Wire, alpha: float) -> Wire:
     return emit("elu", x, alpha=float(alpha))

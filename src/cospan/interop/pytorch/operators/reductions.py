@@ -184,4 +184,12 @@ def _einsum(equation: str, tensors: tuple[Wire, ...], path: Any) -> Any:
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     if arrow and "..." in inputs and "..." not in output:  # torch sums over these axes, and NumPy refuses.
         return NotImplemented
+    if len(tensors) == 1:  # Its result may be a view.
+        return NotImplemented
     return emit("einsum", *tensors, subscripts=inputs + arrow + output)
+
+
+@rule("bilinear")
+def _bilinear(x: Wire, input2: Wire, weight: Wire, bias: Wire | None) -> Wire:
+    y = emit("einsum", x, weight, input2, subscripts="...i,oij,...j->...o")
+    return y if bias is None else y + bias

@@ -1,10 +1,12 @@
-"""Fourier transforms."""
+"""Fourier transforms and linear algebra."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from cospan.frontend.dispatch import forward
 from cospan.frontend.wire import Wire
 from cospan.interop.pytorch.table import rule
+from cospan.library.basics import reshape, shape_of
 from cospan.types.tensors import TensorType
 
 
@@ -28,3 +30,14 @@ def _from_real(x: Wire, dim: Sequence[int], normalization: int, onesided: bool) 
 @rule("_fft_c2r")
 def _to_real(x: Wire, out: TensorType, dim: Sequence[int], normalization: int, **_: object) -> Wire:
     return _transform("irfftn", x, dim, normalization, s=tuple(out.shape[axis] for axis in dim))
+
+
+@rule("linalg_solve")
+def _solve(a: Wire, out: TensorType, B: Wire) -> Wire:
+    """torch also takes a batch of vectors, where NumPy would see one matrix."""
+    is_vectors = len(out.shape) < len(shape_of(a))
+    return reshape(forward("linalg.solve", a, B[..., None] if is_vectors else B), out.shape)
+
+
+for _name in ("inv", "det", "cholesky", "svdvals"):
+    rule(f"linalg_{_name}")(partial(lambda name, a: forward(f"linalg.{name}", a), _name))

@@ -53,6 +53,8 @@ _STEPS = [
     "np.stack([{x}, {y} + 1, {x} * 2], -1).reshape(n, -1)[:, 1 : m + 1]",
     "{x}.reshape(m, n).T + {y}",
     "np.stack([{x}, {y}], -1).transpose(2, 0, 1).reshape(n, -1)[:, m:]",
+    "({x}[:, None, :3] * {y}.T[:, :3]).sum(-1)",
+    "{x}[:, :12].argmin(1, keepdims=True) + {y}[:, -20:].{fold}(1, keepdims=True) + {x}",
     "iterated({x}, {y})",
     "np.repeat({x}, 2, 1)[:, :m]",
     "np.stack([{x}[:, k : m - 2 + k] for k in range(3)]).max((0, 2))[:, None] + {y}",

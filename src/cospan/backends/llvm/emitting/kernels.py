@@ -9,6 +9,7 @@ from functools import partial
 from cospan.backends.llvm.emitting.loops import emit_loops
 from cospan.backends.llvm.emitting.points import Nest
 from cospan.backends.llvm.emitting.sizes import emit_size, pointer_at, word_at
+from cospan.backends.llvm.emitting.transposing import AHEAD
 from cospan.backends.llvm.kernel_ir import SORTS, WINDOWED, cost
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Index, Unit, ceil_div
@@ -20,7 +21,6 @@ from cospan.backends.llvm.views import Buffer, View
 from cospan.types.dims import Size, substitute
 
 _MAX_FETCHED = 3
-_AHEAD = 2048
 
 
 def emit_kernel(
@@ -131,7 +131,7 @@ def fetched_ahead(kernel: Kernel) -> list[dict[View, bool]]:
                 host = max(free, key=lambda host: cost(stages[host].code) / (1 + len(fetched[host])))
                 fetched[host][view if host < user else following] = False
             elif 0 not in view.strides and len(fetched[user]) < 2 * _MAX_FETCHED:
-                fetched[user][view._replace(offset=view.offset + _AHEAD // view.dtype.numpy.itemsize)] = True
+                fetched[user][view._replace(offset=view.offset + AHEAD // view.dtype.numpy.itemsize)] = True
             seen.add(view.buffer)
     return fetched
 

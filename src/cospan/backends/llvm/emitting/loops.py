@@ -23,6 +23,7 @@ from cospan.backends.llvm.kernel_ir import (
 )
 from cospan.backends.llvm.runtime import memory
 from cospan.backends.llvm.runtime.builder import Builder, Index, ceil_div
+from cospan.backends.llvm.runtime.target import Target
 from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import View, element_count, quotient
 from cospan.types.tensors import DType, f32, f64
@@ -32,6 +33,7 @@ _CHAIN = 256
 _STRIDED_COST = 1.5
 _FEWEST_GATHERED = 6
 """A strided read of fewer lanes takes as long."""
+_TURN_COST = 0.3
 _FOLD_COST = 8
 _SEAM_COST = 30
 
@@ -55,11 +57,12 @@ def _in_vectors(stage: Stage) -> list[frozenset[int]]:
     return [frozenset() if at in scalars else axes for at, axes in enumerate(varying_axes(stage, SEAMS))]
 
 
-def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
+def choose_vector_axis(stage: Stage, lanes: int, target: Target) -> int | None:
     """The axis along which vectors cost least, or None for scalar code."""
     kinds, rank = {sink.kind for sink in stage.sinks}, len(stage.shape)
     varying, work = _in_vectors(stage), 2 + cost_per_element(stage.code)
     terms = math.prod(size if isinstance(size, int) else _CHAIN for size in stage.shape[stage.free :])
+    fold = _FOLD_COST * sum(len(sink.args) ** 2 for sink in stage.sinks if sink.kind in REDUCTIONS)
     if kinds & SCATTERS:
         (sink,) = stage.sinks
         is_row = sink.views[0].strides[-1] == 1 and rank - 1 not in varying[sink.args[1]]
@@ -75,9 +78,11 @@ def choose_vector_axis(stage: Stage, lanes: int) -> int | None:
             elif step.views and step.views[0].buffer and step.views[0].strides[axis] not in (0, 1):
                 stride = step.views[0].strides[axis]
                 read = abs(stride) / lanes if isinstance(stride, int) and memory.is_shuffled(stride) else 1
+                if axis < stage.free < rank and transposing.can_turn(target, step, rank - 1, lanes):
+                    read = min(read, _TURN_COST * max(lanes / max(terms, 1), 1))
                 read *= max(1, _FEWEST_GATHERED / filled)
                 strided += 0 if step.kind in REDUCTIONS else 2 * read if step.written else read
-        folding = _FOLD_COST / max(terms, 1) if axis >= stage.free else 0
+        folding = fold / max(terms, 1) if axis >= stage.free else 0
         cutting = (
             _SEAM_COST * len(_seams_along(stage.code, axis)) / max(extent, 1)
             if isinstance(extent, int)
@@ -119,7 +124,7 @@ def _seams_along(code: Code, axis: int | None) -> list[tuple[str, View, int]]:
 class _Loops:
     def __init__(self, nest: Nest) -> None:
         self.nest, self.b, stage = nest, nest.b, nest.stage
-        self.vector_axis = choose_vector_axis(stage, widths(nest.b, stage)[0])
+        self.vector_axis = choose_vector_axis(stage, widths(nest.b, stage)[0], nest.b.target)
         self.narrow, self.wide = widths(nest.b, stage, self.vector_axis)
         self.seams = _seams_along(stage.code, self.vector_axis)
         self.totals = [sink for sink in stage.sinks if sink.kind in COMBINE]
@@ -129,6 +134,9 @@ class _Loops:
             return sorted(axes, key=lambda axis: axis == self.vector_axis)
 
         self.independent, self.sequential = order(range(split)), order(range(split, len(stage.shape)))
+        is_across = self.vector_axis in self.independent and self.sequential
+        if is_across and transposing.turned(nest, self.independent[-1], self.sequential[-1], self.narrow):
+            self.wide = self.narrow
 
     def emit(self) -> None:
         body: Callable[[Point], None] = self._accumulate if self.totals else Point.compute
@@ -161,8 +169,11 @@ class _Loops:
                 with self._walk(stretch, axis, piece) as column:
                     if transposing.is_interleaved(self.nest.stage, axis, crossed):
                         transposing.emit_interleaved(column, crossed)
-                    else:
-                        transposing.emit_band(column, crossed, top, b.least(top + band, extents[crossed]))
+                        continue
+                    with transposing.walk(
+                        column, crossed, top, b.least(top + band, extents[crossed])
+                    ) as point:
+                        point.compute()
 
     @contextmanager
     def _nested(self, point: Point, axes: Sequence[int]) -> Iterator[Point]:
@@ -219,8 +230,8 @@ class _Loops:
     def _walk(self, point: Point, axis: int, piece: _Piece) -> Iterator[Point]:
         start, stop, lanes, partial = piece
         if lanes is None:
-            with self.b.loop(start, stop) as position:
-                yield point.at(axis, position)
+            with transposing.walk(point, axis, start, stop) as following:
+                yield following
         elif isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= lanes:
             yield point.across(axis, start, lanes, stop - start if partial else None)
         else:

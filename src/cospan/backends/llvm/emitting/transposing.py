@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from cospan.backends.llvm.emitting.points import Point
+from cospan.backends.llvm.emitting.points import Nest, Point
+from cospan.backends.llvm.kernel_ir import Instruction
 from cospan.backends.llvm.runtime import ir, memory
 from cospan.backends.llvm.runtime.builder import Builder, Index
+from cospan.backends.llvm.runtime.instructions import CACHE_LINE
+from cospan.backends.llvm.runtime.target import Target
 from cospan.backends.llvm.steps import Stage
 
+AHEAD = 2048
+"""How many bytes ahead a stream is prefetched."""
 BAND = 64
 """How many points of the crossed axis a vector visits before it moves on."""
 
@@ -35,7 +41,10 @@ def emit_interleaved(column: Point, crossed: int) -> None:
     count = None if column.count is None else column.count * extent
     for sink, vectors in [(sink, [point.vector(sink.args[0]) for point in points]) for sink in sinks]:
         joined = b.joined((vectors * 2)[: 1 << (extent - 1).bit_length()])
-        memory.store(b, b.shuffle(joined, picks), points[0].address(sink.views[0]), sink.dtype, count)
+        place = points[0].address(sink.views[0])
+        memory.store(b, b.shuffle(joined, picks), place, sink.dtype, count)
+        for line in range(0, len(picks) * memory.itemsize(sink.dtype), CACHE_LINE):
+            b.prefetch(b.offset(place, AHEAD + line))
 
 
 def _transposed(b: Builder, rows: Sequence[ir.Value]) -> list[ir.Value]:
@@ -50,33 +59,51 @@ def _transposed(b: Builder, rows: Sequence[ir.Value]) -> list[ir.Value]:
     return rows
 
 
-def emit_band(column: Point, crossed: int, top: Index, bottom: Index) -> None:
-    """Where it can, it reads squares along their lines and turns them in registers, and does not gather."""
-    nest, b, lanes, axis = column.nest, column.nest.b, column.lanes, column.vector_axis
-    assert lanes and axis is not None
-    is_short = isinstance(extent := nest.extents[crossed], int) and extent < lanes
-    squares = {
-        position: b.stack(lanes * b.target.vector_bytes)
+def can_turn(target: Target, step: Instruction, crossed: int, lanes: int) -> bool:
+    """Whether a load can read squares along their lines and turn them in registers, and need not gather."""
+    if step.kind != "load" or step.views[0].strides[crossed] != 1 or not target.has("avx2"):
+        return False
+    return step.dtype.bits >= 32 and target.lanes(step.dtype) >= lanes
+
+
+def turned(nest: Nest, axis: int, crossed: int, lanes: int) -> list[int]:
+    """The loads for which that is quickest. A very short stride takes fewer shuffles as it is."""
+    return [
+        position
         for position, step in enumerate(nest.stage.code)
-        if step.kind == "load" and position not in nest.guarded and column.count is None and not is_short
-        if step.views[0].strides[crossed] == 1 and step.views[0].strides[axis] != 0
-        if step.dtype.bits >= 32 and b.target.lanes(step.dtype) >= lanes and b.target.has("avx2")
-    }
-    with b.loop(top, bottom, lanes) as corner:
-        end = b.least(corner + lanes, bottom)
-        for position, square in squares.items():
-            (view,) = nest.stage.code[position].views
+        if can_turn(nest.b.target, step, crossed, lanes) and position not in nest.guarded
+        if not isinstance(stride := step.views[0].strides[axis], int) or abs(stride) > min(lanes // 2, 6)
+    ]
+
+
+@contextmanager
+def walk(column: Point, crossed: int, start: Index, stop: Index) -> Iterator[Point]:
+    """The points along the crossed axis, for one vector."""
+    nest, b, lanes, axis = column.nest, column.nest.b, column.lanes, column.vector_axis
+    loads = turned(nest, axis, crossed, lanes) if lanes and axis is not None and column.count is None else []
+    if not loads:
+        with b.loop(start, stop) as at:
+            yield column.at(crossed, at)
+        return
+    assert lanes and axis is not None
+    width, extent = b.target.vector_bytes, nest.extents[crossed]
+    squares = [(position, nest.stage.code[position].views[0], b.stack(lanes * width)) for position in loads]
+    with b.loop(start, stop, lanes) as corner:
+        end = b.least(corner + lanes, stop)
+        for _, view, square in squares:
             first, step = column.at(crossed, corner).address(view), nest.strides[view][axis]
             lines = [memory.address(b, first, view.dtype, lane * step) for lane in range(lanes)]
-            loaded = [memory.load(b, line, view.dtype, lanes, end - corner) for line in lines]
-            for row, vector in enumerate(_transposed(b, loaded)):
-                b.store(vector, b.offset(square, row * b.target.vector_bytes))
+            vectors = _transposed(
+                b, [memory.load(b, line, view.dtype, lanes, end - corner) for line in lines]
+            )
+            for row, vector in enumerate(vectors[:extent] if isinstance(extent, int) else vectors):
+                b.store(vector, b.offset(square, row * width))
         with b.loop(corner, end) as at:
             point = column.at(crossed, at)
-            for position, square in squares.items():
-                (view,) = nest.stage.code[position].views
-                place = b.offset(square, (at - corner) * b.target.vector_bytes)
-                point.values[position] = memory.load(b, place, view.dtype, lanes)
-                later = column.at(crossed, end - 1).at(axis, column.positions[axis] + lanes + at - corner)
+            later = column.at(crossed, end - 1).at(axis, column.positions[axis] + lanes + at - corner)
+            for position, view, square in squares:
+                point.values[position] = memory.load(
+                    b, b.offset(square, (at - corner) * width), view.dtype, lanes
+                )
                 b.prefetch(later.address(view))
-            point.compute()
+            yield point

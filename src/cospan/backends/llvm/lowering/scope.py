@@ -297,15 +297,16 @@ class Scope:
             size if _may_be_empty(size, views) or any(view.strides[axis] != 0 for view in views) else 1
             for axis, size in enumerate(formula.shape)
         )
-        return self._remembered(formula._replace(shape=shape), order)
+        return self.rearranged(formula._replace(shape=shape), order)
 
     def contiguous(self, formula: Formula) -> View:
         view = formula.view
         if view and view.strides == contiguous_strides(formula.shape):
             return view
-        return self._remembered(formula, None)
+        return self.rearranged(formula, None)
 
-    def _remembered(self, formula: Formula, order: tuple[int, ...] | None) -> View:
+    def rearranged(self, formula: Formula, order: tuple[int, ...] | None) -> View:
+        """The formula in memory of its own, with its axes in this order. That is done only once."""
         key = formula.shape, formula.code, order
         if key not in self._computed:
             self._computed[key] = self.allocate(formula.dtype, formula.shape, order)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cospan.backends.llvm import kernel_ir
 from cospan.backends.llvm.elementwise import FUSED_ADD, WHOLE_DIVIDE
-from cospan.backends.llvm.kernel_ir import Formula, apply, literal, load, views_of
+from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, has_seams, literal, load, views_of
 from cospan.backends.llvm.lowering import affine, piecewise
 from cospan.backends.llvm.lowering.scope import Scope
 from cospan.backends.llvm.lowering.weights import Owned
@@ -17,6 +17,7 @@ from cospan.types.tensors import DType, bool_, f32, f64, i64, u8
 
 _MOST_PIECES = 3
 _FEW_ELEMENTS = 32
+_FEW_TERMS, _FEW_RESULTS = 64, 8
 
 
 def constant(scope: Scope, node: Node) -> list[Formula]:
@@ -169,10 +170,42 @@ def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
 
 
+def _across_results(scope: Scope, terms: Formula, axes: tuple[int, ...]) -> Formula:
+    """In short sums over all pairs, as in distances, one side is transposed once, for vectors of results."""
+    shape, count = terms.shape, element_count(tuple(terms.shape[axis] for axis in axes))
+    kept = [axis for axis, size in enumerate(shape) if axis not in axes and size != 1]
+    if (
+        len(kept) < 2
+        or not isinstance(count, int)
+        or count > _FEW_TERMS
+        or has_seams(terms.code)
+        or 0 in shape
+    ):
+        return terms
+    *others, last = kept
+
+    def is_long(size: Size) -> bool:
+        return not isinstance(size, int) or size >= _FEW_RESULTS
+
+    def turned(step: Instruction) -> Instruction:
+        if (
+            step.kind != "load"
+            or (strides := step.views[0].strides)[last] in (0, 1)
+            or not is_long(shape[last])
+        ):
+            return step
+        if not any(strides[axis] == 0 and is_long(shape[axis]) for axis in others):
+            return step
+        own = Formula(tuple(1 if stride == 0 else size for size, stride in zip(shape, strides)), (step,))
+        return step.viewing([scope.rearranged(own, tuple(_last((last,), len(shape))))])
+
+    return terms._replace(code=tuple(map(turned, terms.code)))
+
+
 def reduced(scope: Scope, kind: str, operand: Formula, axes: tuple[int, ...]) -> Formula:
     """A reduction that keeps its axes, with extent 1."""
     shape = _without(operand.shape, axes)
-    working = operand.cast(_working_dtype(operand.dtype))
+    working = _across_results(scope, operand, axes).cast(_working_dtype(operand.dtype))
     target = scope.allocate(working.dtype, shape)
     sink = apply(kind, working.dtype, working, views=(target,))
     scope.emit(sink._replace(boxes=sink.boxes | scope.box).transposed(_last(axes, len(shape))), len(axes))

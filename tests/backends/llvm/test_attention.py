@@ -5,6 +5,10 @@ import pytest
 
 import cospan as cs
 from cospan import f32
+from cospan.backends.llvm.runtime.jit import library_unit
+from tests.backends.llvm.kernel_tools import assembly
+
+pytestmark = pytest.mark.emulated
 
 
 def normal(*shape, dtype="f4"):
@@ -82,8 +86,13 @@ def test_weights_that_are_read_again_are_computed_whole():
         weights = softmax(q @ k.T)
         return weights @ k, weights
 
-    args = normal(5, 8), normal(20, 8)
+    args = normal(2, 8), normal(200, 8)
     compiled = cs.trace(both).compile(*args)
     assert not is_tiled(compiled)
     for got, wanted in zip(compiled(*args), both(*args), strict=True):
         np.testing.assert_allclose(got, wanted, atol=2e-6)
+
+
+@pytest.mark.parametrize("method", ["tiled", "streamed"])
+def test_the_libraries_are_emitted_for_arm(method):
+    assert "fmla" in assembly(library_unit(f"attention/arm64/f32/f16/6/5/{method}"))

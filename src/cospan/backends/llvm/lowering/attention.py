@@ -22,7 +22,8 @@ ATTENTION = Operation("attention (tiled)")
 
 _FEATURES = range(4, 513)
 """The sizes of a query and of a value that suit the tiles."""
-_FEWEST_KEYS = 16
+_SMALL = 128
+_FEW_QUERIES = 4
 _MOST_NODES = 32
 
 Makers = Mapping[int, Node]
@@ -91,12 +92,19 @@ def _scores_of(weights: Definition, shape: Shape) -> tuple[int, int] | None:
     return None
 
 
+def _is_small(queries: Size, keys: Size) -> bool:
+    """Whether products that are written out for these very sizes are quicker."""
+    if isinstance(queries, int) and isinstance(keys, int) and queries > _FEW_QUERIES:
+        return keys < _SMALL or queries * keys < _SMALL**2
+    return isinstance(keys, int) and keys < _SMALL
+
+
 def _fused(program: Program, node: Node, makers: Makers, users: Users) -> Node | None:
     (weights, values), result = node.inputs, node.types[0]
     shape = program.types[weights].shape
     if result.dtype not in (f32, f64) or result.shape[:-1] != shape[:-1] or result.shape[-1] not in _FEATURES:
         return None
-    if isinstance(shape[-1], int) and shape[-1] < _FEWEST_KEYS:
+    if _is_small(*shape[-2:]):
         return None
     if not (found := _scores_of(Definition(weights, makers), shape)):
         return None

@@ -290,3 +290,34 @@ def test_a_generator_made_inside_needs_a_seed():
     assert_agrees(cs.jit(lambda x: x + np.random.default_rng(0).random(3)), np.ones(3))
     with pytest.raises(cs.TraceError, match="another program each time"):
         cs.jit(lambda x: x + np.random.default_rng().random(3))(np.ones(3))
+
+
+VIEWS = {
+    "slices": lambda x: (x[1:, ::-2].T, x[0, 1, ...], x[:0], x[None, 1][:, 1:]),
+    "of results": lambda x: (y := x * 2, y[1], y, x + 1),
+    "values decide": lambda x: (x[int(x[0, 1] > 0) :], np.broadcast_to(x[0], (2, 4)), np.diagonal(x)),
+    "reshaped": lambda x: (x.reshape(2, -1)[1], np.split(x, 2, axis=1)[1], x[[0, 1]]),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("step", [1, -2])
+def test_results_share_memory_as_in_numpy(name, step):
+    def observed(function):
+        x = np.arange(1.0, 25).reshape(6, 4)[::step]
+        results = function(x)
+        pairs = [np.shares_memory(a, b) for a in (x, *results) for b in results]
+        return [(y.tolist(), y.flags.writeable) for y in results], pairs
+
+    assert observed(cs.jit(VIEWS[name])) == observed(VIEWS[name])
+
+
+def test_no_write_to_a_view_in_another_dtype_is_lost():
+    results = cs.jit(lambda x: (x.view(np.int64)[1:], (z := x * 1j), z.imag, (x * 2j).imag))(np.ones(2))
+    assert [y.flags.writeable for y in results] == [False, True, False, True]
+
+
+def test_the_diagram_of_a_function_that_gives_a_view_has_only_its_results():
+    fast, x = cs.jit(lambda x: x[1:]), np.arange(3.0)
+    fast(x)[0] = 7
+    assert fast.diagram(x)(x).tolist() == [7, 2]

@@ -16,6 +16,7 @@ import numpy as np
 from cospan.api.diagram import Diagram
 from cospan.api.specializing import Guess
 from cospan.api.tracing import require_function
+from cospan.api.views import View, views_among
 from cospan.backends.executable import Compiled
 from cospan.check.arguments import Entry, as_array
 from cospan.dialects.ragged.values import Ragged
@@ -95,7 +96,7 @@ class _Call(NamedTuple):
 
 @dataclass
 class _Variant:
-    """One trace. The graph gives the wires in the result, then the arguments that were written."""
+    """One trace. The graph gives the wires in the result, the arguments that were written, and `views`."""
 
     graph: Graph[Op]
     types: Sequence[Type]
@@ -107,6 +108,7 @@ class _Variant:
     """The arguments that had to be constants."""
     constants: list[Any]
     """The parts of the result that are no wires."""
+    views: Sequence[View] = ()
     effects: Sequence[Effect] = ()
     compiled: Compiled | None = None
 
@@ -157,12 +159,15 @@ class Jitted(Generic[P, R]):
         leaves = [make(outputs, call.leaves) for make in variant.makers]
         for port, content in zip(variant.written, outputs):
             call.leaves[port][...] = content
+        for view, corner in zip(variant.views, list(outputs)[-len(variant.views) :] if variant.views else ()):
+            leaves[view.leaf] = view.among([*call.leaves, *leaves], leaves[view.leaf], corner)
         result = rebuilt(variant.result, iter(leaves))
         return result
 
     def diagram(self, *args: P.args, **keywords: P.kwargs) -> Diagram:
         """The pure diagram for such arguments: it gives the results, then each argument that is written."""
-        variant = self._variant(args, keywords, compiles=False)[2]
+        call, family, variant = self._variant(args, keywords, compiles=False)
+        variant = self._new_variant(call, family, compiles=False) if variant.views else variant
         return Diagram(variant.graph, name_of(self._reads)).typed(*variant.types)
 
     def _variant(
@@ -195,7 +200,7 @@ class Jitted(Generic[P, R]):
 
         def attempt() -> _Variant:
             before.restore()
-            variant = _Tracing(self._reads, call, guess, names).variant(promoted)
+            variant = _Tracing(self._reads, call, guess, names, compiles).variant(promoted)
             diagram = Diagram(variant.graph, name_of(self._reads))
             _require_fit(diagram, variant.types, call.leaves)
             if compiles and not variant.effects:
@@ -215,7 +220,7 @@ class Jitted(Generic[P, R]):
                 before.restore()
             return variant
         if before.is_opaque:  # It may read a clock, or a generator that it makes itself.
-            again = _Tracing(self._reads, call, guess, names).variant(promoted)
+            again = _Tracing(self._reads, call, guess, names, compiles).variant(promoted)
             numbers = [[repr(x) for x in each.constants if is_leaf(x)] for each in (variant, again)]
             if not is_same_trace(variant.graph, again.graph) or numbers[0] != numbers[1]:
                 cause = f"{name_of(self._reads)} gives another program each time that it is traced"
@@ -276,7 +281,10 @@ def _overlaps_itself(array: Any) -> bool:
 
 
 class _Tracing:
-    def __init__(self, function: Callable[..., Any], call: _Call, guess: Guess, names: list[str]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], call: _Call, guess: Guess, names: list[str], gives_views: bool
+    ) -> None:
+        self.gives_views = gives_views
         self.function, self.call, self.types, self.names = function, call, list(guess.types), names
         fixes = guess.fixes_floats
         self.floats = {port: x for port, x in enumerate(call.leaves) if fixes and type(x) is float}
@@ -328,9 +336,10 @@ class _Tracing:
             outputs += [lift(own[port]) for port in written]
             if tracer.checks and not any(type(wire.type) is TensorType for wire in outputs):
                 outputs.append(tracer.passed())
+            views, corners = views_among(leaves if self.gives_views else (), own)
             tracer.names |= {wire.index: name for wire, name in zip(tracer.inputs, self.names)}
             tracer.name(variables)
-            graph = tracer.finish(outputs)
+            graph = tracer.finish([*outputs, *corners])
         constants = [*others, *(leaf for leaf in leaves if not isinstance(leaf, Wire))]
         self._found = _Variant(
             graph,
@@ -340,6 +349,7 @@ class _Tracing:
             written,
             self.floats,
             constants,
+            views,
         )
         return graph
 

@@ -28,9 +28,8 @@ _BLOCK_BYTES = 800 << 10
 """For the transformed inputs and the sums of a block of squares."""
 _FEW_SQUARES, _MOST_SQUARES = 24, 54
 _SMALL_FILTERS = 512 << 10
-_DEEPEST_BYTES = 512
 _PASS_BYTES, _GROUP_BYTES = 256, 512
-"""More channels than the deepest are transformed so many at a time, for each group of so many filters."""
+"""Many channels are transformed in passes, again for each group of filters."""
 
 
 def squares_of(window: Window[Index]) -> Window[Index]:
@@ -114,8 +113,9 @@ def emit_winograd(site: Site, filters: ir.Value, transformed: ir.Value) -> None:
     dtype, height, width, size, run = tile.dtype, tile.height, tile.width, tile.size, window.run
     total, panels = count_of(squares), -(-window.filters // width)
     deep, together = run, 1
-    if run * size > _DEEPEST_BYTES:
-        deep, together = _PASS_BYTES // size, min(panels, max(1, _GROUP_BYTES // (width * size)))
+    a_pass = _PASS_BYTES // size * (1 if width * size > CACHE_LINE else 2)  # Small tiles are soon done.
+    if run > 2 * a_pass:
+        deep, together = a_pass, min(panels, max(1, _GROUP_BYTES // (width * size)))
     is_small, groups = 16 * run * panels * width * size <= _SMALL_FILTERS, -(-panels // together)
     fitting = _BLOCK_BYTES // (16 * size * (deep + together * width))
     most = min(fitting, _FEW_SQUARES if is_small else _MOST_SQUARES) // height * height

@@ -10,7 +10,12 @@ from cospan.backends.llvm.views import Buffer, Shape, View
 from cospan.ir.program import Node
 from cospan.types.blocks import BlockFormat
 from cospan.types.dims import Size
-from cospan.types.tensors import bf16, f16, f32, u8
+from cospan.types.tensors import bf16, f16, f32, f64, u8
+
+_FEW_COLUMNS = 4
+_SHORTEST_DOT, _LONGEST_DOT = 5, 64
+_MANY_ROWS = 64
+_SMALL_SIDE, _DEEP, _BLOCK = 32, 4096, 512
 
 
 def matmul(scope: Scope, node: Node) -> list[Formula]:
@@ -33,6 +38,8 @@ def matmul(scope: Scope, node: Node) -> list[Formula]:
         target = scope.allocate(result.dtype, result.shape, axes[:-1])
         multiply(scope, right.transposed(axes), weights, target.picking(axes[:-1]))
         return [load(target, result.shape)]
+    if depth != 1 and (thin := _thin(scope, left, right)):
+        return [thin]
     if columns == 1 or depth == 1:
         return [_summed(scope, left, right).picking(range(rank), result.shape)]
 
@@ -47,6 +54,64 @@ def matmul(scope: Scope, node: Node) -> list[Formula]:
     else:
         multiply(scope, left, right, target)
     return [load(target, result.shape)]
+
+
+def are_dots(shape: Shape, left: View, right: View) -> bool:
+    """Whether a product is of short rows and a few columns, all contiguous."""
+    is_narrow = _is_within(shape[-2], 1, _FEW_COLUMNS) and _is_within(shape[-1], _SHORTEST_DOT, _LONGEST_DOT)
+    return is_narrow and left.strides[-1] == right.strides[-1] == 1 and left.dtype == right.dtype
+
+
+def _is_within(size: Size, least: int, most: int) -> bool:
+    return isinstance(size, int) and least <= size <= most
+
+
+def _thin(scope: Scope, left: Formula, right: Formula) -> Formula | None:
+    """The product, if a side of it is too short to fill the tiles of the library."""
+    *batch, rows, columns, depth = shape = left.shape
+    if left.dtype not in (f32, f64) or not left.view or 0 in shape or _is_quantised(scope, right):
+        return None
+    is_small = _is_within(rows, 2, _SMALL_SIDE) and _is_within(columns, 2, _SMALL_SIDE)
+    if is_small and not batch and not _is_within(depth, 0, _DEEP) and right.view and not _is_constant(right):
+        return _in_blocks(scope, left, right)
+    is_tall = not _is_within(rows, 0, _MANY_ROWS) and left.view.strides[-1] == 1
+    if not is_tall or not _is_within(columns, 1, _FEW_COLUMNS) or _is_within(depth, 0, _SHORTEST_DOT - 1):
+        return None
+    along = right.view
+    if along is None or along.strides[-1] != 1:
+        along = in_rows(scope, right)
+    if not are_dots(shape, left.view, along):
+        return _summed(scope, left, load(along, shape)).picking(range(len(shape) - 1), shape[:-1])
+    target = scope.allocate(left.dtype, shape[:-1])
+    scope.products.add(target.buffer)
+    _emit(scope, shape, Instruction("product", left.dtype, views=(left.view, along)), target)
+    return load(target, shape[:-1])
+
+
+def _in_blocks(scope: Scope, left: Formula, right: Formula) -> Formula:
+    """A small result of long sums, as a batch of products of a known size for threads to share."""
+    *shape, depth = left.shape
+    blocks, rest = depth // _BLOCK, depth % _BLOCK
+    parts = scope.allocate(left.dtype, (blocks, *shape))
+
+    def split(x: Formula) -> Formula:
+        return x.mapped(
+            (blocks, *shape, _BLOCK),
+            lambda v: v.restrided((v.strides[-1] * _BLOCK * (blocks != 1), *v.strides)),
+        )
+
+    is_along = all(x.view and x.view.strides[-1] == 1 for x in (left, right))
+    if is_along and _is_within(shape[1], 0, _SMALL_SIDE // 2 - 1):
+        terms = _summed(scope, split(left), split(right)).picking(range(3), (blocks, *shape))
+    else:
+        multiply(scope, split(left), split(right), parts)
+        terms = load(parts, (blocks, *shape))
+    total = reduced(scope, "sum", terms, (0,)).picking((1, 2), tuple(shape))
+    if rest == 0:
+        return total
+    last = scope.allocate(left.dtype, total.shape)
+    multiply(scope, left.sliced(2, blocks * _BLOCK, rest), right.sliced(2, blocks * _BLOCK, rest), last)
+    return apply("add", left.dtype, total, load(last, total.shape))
 
 
 def _summed(scope: Scope, left: Formula, right: Formula) -> Formula:
@@ -96,10 +161,17 @@ def multiply(scope: Scope, left: Formula, right: Formula, target: View) -> None:
         packed = packed_view(scope, weights, shape[-2], shape[-1])
         operands = scope.in_memory(left), packed or weights
         product = Instruction("packed_product" if packed else "product", dtype, views=operands)
-    code = product, Instruction("store", dtype, (0,), (target.picking([*range(rank - 1), None]),))
+    _emit(scope, shape, product, target)
+
+
+def _emit(scope: Scope, shape: Shape, product: Instruction, target: View) -> None:
+    code = (
+        product,
+        Instruction("store", target.dtype, (0,), (target.picking([*range(len(shape) - 1), None]),)),
+    )
     stage = Stage(shape, code, 1, scope.box)
     # With one right operand for the whole batch, the batch is just more rows.
-    shared = all(stride == 0 for stride in weights.strides[:-2])
+    shared = all(stride == 0 for stride in product.views[1].strides[:-2])
     scope.steps.append(stage.coalesced() if shared else stage.squeezed())
 
 

@@ -17,6 +17,8 @@ from benchmarks.programs import PROGRAMS
 
 SECONDS = 0.2
 """For each program and peer."""
+WARM_UP = 21
+"""After so many calls, a program with dims has whatever code it will get for these sizes."""
 PEERS, OURS = ("numpy", "jax.jit"), ("cospan", "cospan, symbolic")
 
 
@@ -43,7 +45,10 @@ def timed(peer, name):
     if peer in PEERS:
         return measure(_jax(program, args) if peer == "jax.jit" else lambda: program.function(*args), SECONDS)
     fast = program.compiled(program.sizes if peer == "cospan" else {})
-    return measure(lambda: fast(*args), SECONDS, check=lambda got: assert_close(got, program.function(*args)))
+    for _ in range(WARM_UP):
+        got = fast(*args)
+    assert_close(got, program.function(*args))
+    return measure(lambda: fast(*args), SECONDS)
 
 
 def _times(peer, names):

@@ -156,7 +156,8 @@ def test_short_axes_that_recur_get_code_of_their_own():
     for rows in (60_000, 60_001, 60_002, 60_003, 5):
         points = rng.integers(9, size=(rows, 3)).astype("f4")
         assert_same(fast(points, centres, table), nearest(points, centres, table))
-    assert list(fast._variants._machines) == [(("d", 3), ("k", 12))]
+    (key,) = fast._variants._machines
+    assert {("d", 3), ("k", 12)} <= set(key)
     with pytest.raises(IndexError, match="with size 0"):
         fast(points, centres, table[:0])
 

@@ -82,7 +82,7 @@ class Native(Compiled):
         self._machine = memory.machine = build(program, self._entry.bind_params(options.params))
         plan, self._variants = self._machine.plan, None
         if dims and not fed and can_vary(program):
-            self._variants = Variants(program, self._machine, partial(build, weights={}))
+            self._variants = Variants(program, self._machine, dims, partial(build, weights={}))
         self._shortcut, self._rules = memory.shortcut, options.fired
         self._is_pure = not self._state.feedback
         self._has_products = any(stage.product for kernel in plan.kernels for stage in kernel.stages)

@@ -7,8 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
-from cospan.types.dims import Size, exact_quotient, product
+from cospan.support.errors import CheckError
+from cospan.types.dims import Size, exact_quotient, product, substitute, symbols
 from cospan.types.tensors import DType, TensorType, c64
+
+_TYPICAL = 1 << 10
 
 Shape = tuple[Size, ...]
 Role = Literal["input", "output", "state", "constant", "temporary", "operand", "scratch"]
@@ -93,6 +96,16 @@ def replaced(sizes: Shape, axis: int, size: Size) -> Shape:
 @lru_cache(maxsize=4096)
 def element_count(shape: Shape) -> Size:
     return product(shape)
+
+
+@lru_cache(maxsize=4096)
+def typical(size: Size) -> int:
+    """A guess at its magnitude, for choices that cannot make a result wrong."""
+    try:
+        value = substitute(size, dict.fromkeys(map(str, symbols(size)), _TYPICAL))
+    except CheckError:  # That divides by zero.
+        return _TYPICAL
+    return abs(value) if isinstance(value, int) else _TYPICAL
 
 
 @lru_cache(maxsize=4096)

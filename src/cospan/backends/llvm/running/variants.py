@@ -1,13 +1,17 @@
-"""Code for the short axes that a program with dims keeps seeing, since general loops do poorly on those."""
+"""Code for the short axes that a program with dims keeps seeing, since general loops do poorly on those.
+
+Where stages fuse only over many rows, a variant also takes it that there are many.
+"""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from cospan.backends.llvm.running.machine import Machine
+from cospan.backends.llvm.scheduling.fusion import MANY_ROWS
 from cospan.ir.program import Program, nodes_of, substituted
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError
-from cospan.types.dims import symbols
+from cospan.types.dims import Dim, Size, symbols
 
 SHORT = 256
 LEAST_WORK = 2_000_000
@@ -16,13 +20,16 @@ PATIENCE = 40_000_000
 """The work that is done in general code first, over three calls or more."""
 _MOST_VARIANTS, _MOST_NODES, _REMEMBERED = 8, 500, 64
 
-_Key = tuple[tuple[str, int], ...]
+_Key = tuple[tuple[str, Size], ...]
+"""For some dims, their value, or the same dim with a greater minimum."""
 
 
 class Variants:
     """Calls are counted and never timed, so the same calls give the same bits in every run."""
 
-    def __init__(self, program: Program, general: Machine, build: Callable[[Program], Machine]) -> None:
+    def __init__(
+        self, program: Program, general: Machine, dims: Collection[str], build: Callable[[Program], Machine]
+    ) -> None:
         self._program, self._general, self._build = program, general, build
         self._machines: dict[_Key, Machine] = {}
         self._work: BoundedCache[_Key, int] = BoundedCache(_REMEMBERED)
@@ -35,9 +42,16 @@ class Variants:
             if not isinstance(size, int)
         }
         self._dims = sorted({str(symbol) for size in inner for symbol in symbols(size)})
+        self._long: dict[str, Size] = {
+            str(dim): Dim(str(dim), MANY_ROWS, dim.max)
+            for dim in sorted(general.plan.doubts, key=str)
+            if str(dim) in dims and (dim.min or 0) < MANY_ROWS <= (MANY_ROWS if dim.max is None else dim.max)
+        }
 
     def _key(self, sizes: Mapping[str, int]) -> _Key:
-        return tuple((name, sizes[name]) for name in self._dims if 1 < sizes.get(name, 0) <= SHORT)
+        long = {name: dim for name, dim in self._long.items() if sizes.get(name, 0) >= MANY_ROWS}
+        short = {name: sizes[name] for name in self._dims if 1 < sizes.get(name, 0) <= SHORT}
+        return tuple((long | short).items())
 
     def machine_for(self, sizes: Mapping[str, int]) -> Machine:
         key = self._key(sizes)

@@ -27,15 +27,16 @@ from cospan.backends.llvm.kernel_ir import (
 from cospan.backends.llvm.lowering.scope import MAX_COST, MAX_LENGTH, MAX_VIEWS
 from cospan.backends.llvm.scheduling.kernels import SMALL_MATRIX, block_of
 from cospan.backends.llvm.steps import Group, Stage, Step, leaves, rewritten
-from cospan.backends.llvm.views import Buffer, Shape, View, element_count, quotient
-from cospan.types.dims import Size, bounds
+from cospan.backends.llvm.views import Buffer, Shape, View, element_count, quotient, typical
+from cospan.types.dims import Dim, Size, bounds, symbols
 
 Fused = TypeVar("Fused", bound=Step)
 
 _ATTEMPTS = 3
 MAX_STAGES = 24
 _SMALL_ROW = 4096
-_MANY_ROWS = 64
+MANY_ROWS = 64
+_HEAVIER = 16
 
 
 @dataclass(eq=False)
@@ -181,12 +182,13 @@ def _without_dead_stores(steps: list[Step]) -> list[Step]:
 # Fusion in cache
 
 
-def group_stages(steps: Sequence[Step]) -> list[Step]:
+def group_stages(steps: Sequence[Step], doubts: set[Dim]) -> list[Step]:
+    """`doubts` gains the dims that keep stages apart only because they may be small."""
     uses: Counter[Buffer] = Counter()
 
     def join(group: Group, stage: Stage) -> Group | None:
         if stage.code[0].kind not in WINDOWED:
-            return _joined(group, stage)
+            return _joined(group, stage, doubts)
         from cospan.backends.llvm.scheduling.bands import chained
 
         if not uses:
@@ -213,7 +215,7 @@ def _can_be_tiled(stage: Stage) -> bool:
     return batched
 
 
-def _joined(group: Group, stage: Stage) -> Group | None:
+def _joined(group: Group, stage: Stage, doubts: set[Dim]) -> Group | None:
     if len(group.stages) >= MAX_STAGES or not _can_be_tiled(stage):
         return None
     if stage.is_in_blocks:
@@ -229,8 +231,11 @@ def _joined(group: Group, stage: Stage) -> Group | None:
         if fitted is None:
             continue
         stages = (*group.stages, fitted)
-        if _keeps_parallelism(outer, stages) and _passes_rows(outer, group.stages, fitted):
+        if not _suit_blocks(stages) or not _passes_rows(outer, group.stages, fitted):
+            continue
+        if _keeps_parallelism(outer, stages):
             return Group(outer, stages)
+        doubts.update(symbols(element_count(outer)))
     return None
 
 
@@ -246,6 +251,14 @@ def _led_by(stage: Stage, outer: Shape) -> Stage | None:
     return None
 
 
+def _suit_blocks(stages: Sequence[Stage]) -> bool:
+    """Blocks that were sized for short rows would leave threads too few tiles of a stage with long ones."""
+    blocked = [typical(element_count(stage.shape[1:])) for stage in stages if stage.is_in_blocks]
+    return not blocked or all(
+        typical(element_count(each.shape[1:])) <= _HEAVIER * blocked[0] for each in stages
+    )
+
+
 def _keeps_parallelism(outer: Shape, stages: Sequence[Stage]) -> bool:
     """Only the outer axes are shared among threads, so no stage may leave much besides one row out."""
     rows = element_count(outer)
@@ -255,7 +268,7 @@ def _keeps_parallelism(outer: Shape, stages: Sequence[Stage]) -> bool:
         if isinstance(size, int) and size <= _SMALL_ROW:
             continue
         is_row = len(inner) == 1 and not stage.sequential
-        if not is_row and not (isinstance(rows, int) and rows >= _MANY_ROWS):
+        if not is_row and (bounds(rows)[0] or 0) < MANY_ROWS:
             return False
     return True
 

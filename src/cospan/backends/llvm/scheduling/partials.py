@@ -12,8 +12,8 @@ from cospan.backends.llvm.scheduling import kernels
 from cospan.backends.llvm.scheduling.kernels import block_rows, tile_origin, work_of
 from cospan.backends.llvm.scheduling.nests import is_small
 from cospan.backends.llvm.steps import SYMBOL_PREFIX, Branch, Repeat, Stage, Step, rewritten
-from cospan.backends.llvm.views import Buffer, View, element_count, whole
-from cospan.types.dims import Size, substitute, symbols
+from cospan.backends.llvm.views import Buffer, View, element_count, typical, whole
+from cospan.types.dims import symbols
 from cospan.types.tensors import f32, f64
 
 _FEW_RESULTS = 8
@@ -65,12 +65,6 @@ def split_reductions(
     return result
 
 
-def _typical(size: Size) -> int:
-    value = substitute(size, dict.fromkeys(map(str, symbols(size)), 1 << 10))
-    assert isinstance(value, int)
-    return abs(value)
-
-
 def _long_axis(stage: Stage, varying: Collection[str]) -> int | None:
     """The reduced axis that is outermost in memory, if the stage would gain by blocks of it."""
     work, results = work_of(stage), element_count(stage.shape[: stage.free])
@@ -79,7 +73,7 @@ def _long_axis(stage: Stage, varying: Collection[str]) -> int | None:
     is_narrow = isinstance(results, int) and results < _FEW_RESULTS
     axis = stage.free if is_narrow else None
     if stream := next((view for view in stage.views if view.buffer and 0 not in view.strides), None):
-        distances = list(map(_typical, stream.strides))
+        distances = list(map(typical, stream.strides))
         outermost, innermost = distances.index(max(distances)), distances.index(min(distances))
         axis = outermost if outermost >= stage.free and (is_narrow or innermost < stage.free) else axis
     if axis is None:
@@ -90,7 +84,7 @@ def _long_axis(stage: Stage, varying: Collection[str]) -> int | None:
     ):
         return None
     extent, rows = stage.shape[axis], block_rows(row, stage.free)
-    return None if isinstance(extent, int) and extent < 2 * _typical(rows) else axis
+    return None if isinstance(extent, int) and extent < 2 * typical(rows) else axis
 
 
 def _in_blocks(stage: Stage, axis: int, depth: int) -> list[Stage]:

@@ -40,7 +40,7 @@ from cospan.backends.llvm.steps import (
     leaves,
 )
 from cospan.backends.llvm.views import Buffer, View
-from cospan.types.dims import Size
+from cospan.types.dims import Dim, Size
 
 
 class Launch(NamedTuple):
@@ -148,6 +148,8 @@ class Plan:
     distance between threads for each scratch buffer."""
     register_count: int = frame.FIRST_FREE
     has_loops: bool = False
+    doubts: set[Dim] = field(default_factory=set)
+    """The dims that would let more stages fuse, if they were known to be large."""
     inlined: list[tuple[frozenset[int], ...]] = field(default_factory=list)
     """The boxes of the stages of each inlined group."""
 
@@ -168,8 +170,9 @@ def make_plan(lowered: Lowered, symbols: Sequence[str], share_memory: bool = Tru
 
         steps = widen_loops(steps)
     steps = split_reductions(merge_stages(steps), lowered.limits)
-    steps = swap_copies(inline_small_stages(group_stages(steps)))
-    planner = _Planner(Plan(lowered), steps)
+    doubts: set[Dim] = set()
+    steps = swap_copies(inline_small_stages(group_stages(steps, doubts)))
+    planner = _Planner(Plan(lowered, doubts=doubts), steps)
     plan = planner.plan
     names: list[Buffer | str] = [*symbols, *lowered.inputs, *lowered.outputs]
     for name in names:

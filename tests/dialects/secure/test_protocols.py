@@ -146,8 +146,11 @@ def test_a_product_shows_nothing_below_its_last_place(dtype):
     x, y = random.integers(-(2**24), 2**24, (2, 2000)) >> random.integers(10, 24, (2, 2000))
     x, y = np.append(x, [1, 1, -1, 3]), np.append(y, [2 ** (dtype.fractional - 1) + k for k in (-1, 0, 0, 0)])
     y[:1000] <<= max(dtype.fractional - 12, 0)
-    results = unchecked(cs.multiply, dtype=dtype)(x * dtype.last_place, y * dtype.last_place)
-    assert np.array_equal(results / dtype.last_place, x * y + 2 ** (dtype.fractional - 1) >> dtype.fractional)
+    y[:200] = 2 ** (dtype.fractional - 1)
+    x, y = x * dtype.last_place, y * dtype.last_place
+    assert np.array_equal(
+        unchecked(cs.multiply, dtype=dtype)(x, y), cs.multiply.typed(*[dtype["n"]] * 2)(x, y)
+    )
 
 
 @pytest.mark.parametrize("ring", [64, 128])

@@ -296,8 +296,8 @@ def _towards_zero(ctx: RuleContext, x: Number) -> Number:
 def _rint(x: Number) -> Number:
     if not x.fraction:
         return x
-    odd = Number(bits.field(x.secret, x.fraction, x.fraction + 1, x.secret.bits, signed=False), x.fraction)
-    return _floor(Number((x + odd).secret.plus((1 << x.fraction - 1) - 1), x.fraction))
+    ring, raised = x.secret.bits, x.secret.plus((1 << x.fraction - 1) - 1)
+    return Number(bits.field(raised, x.fraction, ring, ring, to_even=True), 0)
 
 
 RULES.update(

@@ -96,8 +96,8 @@ def select(bit: Secret, if_true: Secret, if_false: Secret) -> Secret:
     return otherwise + gated(bit, if_true - otherwise)
 
 
-def field(x: Secret, low: int, high: int, ring: int, signed: bool = True) -> Secret:
-    """The number in bits `low` to `high` of x, exactly, in a ring of any width."""
+def field(x: Secret, low: int, high: int, ring: int, signed: bool = True, to_even: bool = False) -> Secret:
+    """The number in bits `low` to `high` of x, exactly, in a ring of any width. `to_even` is a `carry`'s."""
     offset = 1 << high - 1 if signed else 0
     halves = x.plus(offset).shared().halves()
     third, pair = (((half & (1 << high) - 1) >> low).resized(ring) for half in halves)
@@ -105,7 +105,7 @@ def field(x: Secret, low: int, high: int, ring: int, signed: bool = True) -> Sec
         pair - (offset >> low), x.trio
     )
     if low:
-        result += as_number(carry(x.trio, *halves, low), ring)
+        result += as_number(carry(x.trio, *halves, low, to_even), ring)
     if high - low < ring:
         result -= as_number(carry(x.trio, *halves, high), ring).map(lambda word: word << high - low)
     return result

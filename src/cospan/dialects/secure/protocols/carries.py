@@ -6,6 +6,7 @@ under masks that the third party knows, which poses a problem of the same kind w
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cospan.dialects.fixed.words import Word, limb_dtypes, width_for
 from cospan.dialects.secure.protocols.shares import Secret, Split, Trio
@@ -20,7 +21,7 @@ _Flags = dict[str, tuple[Value, Value]]
 """Each of the first two parties' shares of what the digits generate and propagate."""
 
 
-def _lookahead() -> np.ndarray[tuple[int], np.dtype[np.uint32]]:
+def _lookahead() -> NDArray[np.uint32]:
     """For a byte with 4 propagate bits p over 4 generate bits g: p as a one-hot row, over a row of parities.
 
     Parity i is that of the generate bits above which i equals p. A group's carry is the parity of its
@@ -28,17 +29,20 @@ def _lookahead() -> np.ndarray[tuple[int], np.dtype[np.uint32]]:
     """
     byte, i, j = np.ogrid[:256, :16, :_RADIX]
     parities = ((i >> j + 1 == byte >> j + 5) & byte >> j).sum(-1) & 1
-    rows: np.ndarray[tuple[int], np.dtype[np.uint32]] = (parities << i[..., 0]).sum(-1).astype(np.uint32)
+    rows: NDArray[np.uint32] = (parities << i[..., 0]).sum(-1).astype(np.uint32)
     return rows | (1 << 16 + (np.arange(256) >> 4)).astype(np.uint32)
 
 
 _LOOKAHEAD = _lookahead()
 
 
-def carry(trio: Trio, third: Word, pair: Word, count: int) -> Secret:
-    """The carry out of the low `count` bits. Up to 24 bits take 2 rounds, and up to 96 take 3."""
+def carry(trio: Trio, third: Word, pair: Word, count: int, to_even: bool = False) -> Secret:
+    """The carry out of the low `count` bits. Up to 24 bits take 2 rounds, and up to 96 take 3.
+
+    With `to_even`, a sum whose low bits are all ones carries too, if its next bit is set.
+    """
     levels = next(k for k in range(4) if count <= _WIDEST_DIGIT * _RADIX**k)
-    mine, theirs = (_digits(word, count, levels) for word in (third, pair))
+    mine, theirs = _digits(third, count, levels, 0), _digits(pair, count, levels, 1)
     entries = 1 << -(-count // _RADIX**levels)
     # Entry i says whether a digit i on the other side would at least propagate.
     reaches = mine.like(-1).apply("left_shift", mine ^ entries - 1)
@@ -46,19 +50,37 @@ def carry(trio: Trio, third: Word, pair: Word, count: int) -> Secret:
     for party, table in _dealt(trio, reaches).items():
         generates = _bit(table << 1, theirs)
         flags[party] = generates, generates ^ _bit(table, theirs)
+    if to_even:  # That bit is a carry into the lowest digit, which generates one if it propagates.
+        is_lowest = mine.builder.constant(_starts(levels, len(third.shape)) == 0).cast(u8)
+        equals = third.bit(count).cast(mine.dtype).apply("left_shift", _first(mine, levels) ^ entries - 1)
+        for party, table in _dealt(trio, equals).items():
+            generates, propagates = flags[party]
+            more = _bit(table, _first(theirs, levels)) ^ propagates & pair.bit(count)
+            flags[party] = generates ^ more & is_lowest, propagates
     for _ in range(levels):
         flags = _of_groups(trio, flags)
     return Split(trio, True, {party: Word(generates) for party, (generates, _) in flags.items()})
 
 
-def _digits(word: Word, count: int, levels: int) -> Value:
-    """The low bits, with zeros after them, on a new axis for each level. Each has the dtype of its table."""
+def _starts(levels: int, rank: int) -> NDArray[np.int64]:
+    """The digits' numbers, on an axis for each level, before so many more axes."""
+    return np.arange(_RADIX**levels).reshape((1,) * rank + (_RADIX,) * levels).T
+
+
+def _first(digits: Value, levels: int) -> Value:
+    for axis in range(levels):
+        digits = digits.slice(axis, 0, 1)
+    return digits
+
+
+def _digits(word: Word, count: int, levels: int, fill: int) -> Value:
+    """The low bits, filled up from below, on a new axis for each level. Each has the dtype of its table."""
     circuit, number = word.low.builder, _RADIX**levels
     width = -(-count // number)
     total = width * number
     word = (word.resized(width_for(total)) & (1 << count) - 1) << total - count
-    starts = width * np.arange(number).reshape((_RADIX,) * levels).T
-    starts, limb = starts.reshape(starts.shape + (1,) * len(word.shape)), word.low
+    word = word ^ (1 << total - count) - 1 if fill and total > count else word
+    starts, limb = width * _starts(levels, len(word.shape)), word.low
     if total > 64:
         limb = circuit.constant(starts < total // 2).where(limb, (word >> total // 2).low)
         starts = starts % (total // 2)

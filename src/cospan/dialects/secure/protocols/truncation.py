@@ -8,7 +8,7 @@ from cospan.dialects.secure.protocols.shares import Secret, Shared, Split
 
 
 def truncate(x: Secret, count: int, exact: bool = True) -> Secret:
-    """To the nearest, with ties up. It needs `abs(x) < 2**(ring - 2)`.
+    """To the nearest, with ties to even. It needs `abs(x) < 2**(ring - 2)`.
 
     The value is moved up to be positive, and written as a + b, where the first two parties know a and the
     third knows b. That sum wraps just when a or b has its top bit set. So shifting each by its sign is right
@@ -21,13 +21,13 @@ def truncate(x: Secret, count: int, exact: bool = True) -> Secret:
     if count > ring - 3:
         return truncate(truncate(x, ring - 3, exact), count - ring + 3, exact)
     b, a = _halves(x.latest())
-    a += (1 << ring - 2) + (1 << count - 1 if exact else (1 << count) - 1)
+    a += (1 << ring - 2) + (1 << count - exact) - 1
     top_of_a, top_of_b = ((word >> ring - 1).resized(width_for(count)) for word in (a, b))
     both = Split(trio, False, {trio[2]: top_of_b}) * Shared.known_to_pair(top_of_a, trio)
     correction = (both if exact else both.shared()).map(lambda part: part.resized(ring) << ring - count)
     from_a = Shared.known_to_pair(a.shift_signed(count) - (1 << ring - 2 - count), trio)
     result = Split(trio, False, {trio[2]: b.shift_signed(count)}).shared() + from_a + correction
-    return result + as_number(carry(trio, b, a, count), ring) if exact else result
+    return result + as_number(carry(trio, b, a, count, to_even=True), ring) if exact else result
 
 
 def _halves(x: Secret) -> tuple[Word, Word]:

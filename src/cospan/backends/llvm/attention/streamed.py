@@ -155,8 +155,8 @@ def _emit_part(
                         for running, (feature, length) in zip(sums, some):
                             y = load(b, address(b, value, stored, feature), stored, lanes, length)
                             running.set(multiply_add(b, x, y, running.get()))
-                for vector, running in enumerate(sums, own.SUMS + start):
-                    own[vector] = own[vector].times_plus(kept, Lanes(b, running.get()))
+                for line, running in enumerate(sums, own.SUMS + start):
+                    own[line] = own[line].times_plus(kept, Lanes(b, running.get()))
 
 
 def _emit_result(
@@ -176,8 +176,8 @@ def _emit_result(
         job.addresses(b, row)[3],
         head.kernel.dtype,
     )
-    for vector, (feature, length) in enumerate(pieces, first.SUMS):
-        store(b, (first[vector] / total).value, address(b, result, dtype, feature), dtype, length)
+    for line, (feature, length) in enumerate(pieces, first.SUMS):
+        store(b, (first[line] / total).value, address(b, result, dtype, feature), dtype, length)
     emit_zero_weights(b, head, job, row, Lanes(b, b.first_lane(total.value)))
 
 

@@ -130,7 +130,7 @@ def _fused(program: Program, node: Node, makers: Makers, users: Users) -> Node |
 
 def _masking(scores: int, makers: Makers) -> list[Node]:
     """What is done to each score, in order. Cheap masks are part of it, so that they take no memory."""
-    shape, nodes, seen = makers[scores].types[0].shape if scores in makers else (), [], set()
+    shape, nodes, seen = makers[scores].types[0].shape if scores in makers else (), [], set[int]()
 
     def visit(wire: int) -> None:
         node = makers.get(wire)

@@ -18,8 +18,8 @@ _LARGE = 1 << 16
 
 def gather(scope: Scope, node: Node) -> list[Formula]:
     table, indices = (scope.wires[wire] for wire in node.inputs)
-    if (rows := _from_block_panels(scope, node)) is not None:
-        return [rows]
+    if (picked := _from_block_panels(scope, node)) is not None:
+        return [picked]
     view = converted_view(table) or table.view
     array = view.buffer.array if view and view.buffer else None
     is_tied = (

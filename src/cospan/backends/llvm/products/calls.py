@@ -159,7 +159,8 @@ def emit_matmul(
     tiled_layout = "packed" if layout == "packed" else "strided"
     few = 1 if format or layout is None else FEW_ROWS[layout]
     if format and layout:
-        layout, tiled_layout = None if layout == "rows" else layout, layout
+        tiled_layout = layout
+        layout = None if layout == "rows" else layout
     if layout is not None and isinstance(m, Int):
         function = b.select(m <= few, library("streamed", layout), library("tiled", tiled_layout))
     elif layout is not None and m <= few:

@@ -8,6 +8,7 @@ from cospan.backends.array_api.devices import Compiler, compiler_for
 from cospan.backends.array_api.domain import Arrays, require_rules, supports
 from cospan.backends.array_api.finding import carried, family_of, foreign_arrays, has_foreign
 from cospan.backends.array_api.library import Array, Fault
+from cospan.backends.array_api.windows import WINDOWS
 from cospan.backends.backend import Backend, Options, Params
 from cospan.backends.executable import Compiled, Sizes
 from cospan.backends.state import Memory
@@ -109,6 +110,5 @@ def backend_for(device: object) -> Backend[Compiled]:
         return OnDevice(program, options, compiler_for(device))
 
     alone = f'diagram compiles for the device "cpu" alone, not {device!r:.80}'
-    return Backend(
-        str(device), compile, supports, refusals={k: f"a {k} {alone}" for k in ("placed", "ragged")}
-    )
+    refusals = {kind: f"a {kind} {alone}" for kind in ("placed", "ragged")}
+    return Backend(str(device), compile, supports, lambda op: op.kind in WINDOWS, refusals)

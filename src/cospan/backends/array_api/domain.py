@@ -10,6 +10,7 @@ from cospan.backends.array_api import axes, elementwise
 from cospan.backends.array_api.context import Faults, RuleContext, holds, size_at
 from cospan.backends.array_api.library import LAYERS, Array, Body, Library
 from cospan.backends.array_api.routines import ROUTINES
+from cospan.backends.array_api.windows import CONVOLUTIONS, WINDOWS, by_kernel
 from cospan.ir.dce import live_steps, without_dead_code
 from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Op
@@ -20,8 +21,13 @@ from cospan.support.errors import CospanError
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
 
-_SMOOTH = frozenset(("multiply", "square", "exp", "tanh", "erf", "sin", "cos", "gelu", *LAYERS))
+_SMOOTH = frozenset(
+    ("multiply", "square", "exp", "tanh", "erf", "sin", "cos", "gelu", *LAYERS, *CONVOLUTIONS)
+)
 """Where these stay moderate, a library's own slopes are finite and equal to ours, so they make no NaN."""
+
+_ONE = frozenset((*LAYERS, *WINDOWS))
+"""The definitions that a library may have as one operation."""
 
 Linear = Callable[[tuple[bool, ...], bool], Program]
 """`linear(wanted, backwards)` is the program of a node's `Derivative`."""
@@ -92,7 +98,7 @@ class Arrays:
         library, kind = self.library, node.op.kind
         if kind not in _SMOOTH or not library.can_inspect():
             return None
-        y = _as_one_operation(self, node, args) if kind in LAYERS else self._plain()._compute(node, args)[0]
+        y = _as_one_operation(self, node, args) if kind in _ONE else self._plain()._compute(node, args)[0]
         # A gelu hides an operand that is far below 0.
         is_safe = (
             y is not None and library.is_moderate(y) and (kind != "gelu" or library.is_moderate(args[0]))
@@ -167,7 +173,7 @@ def require_rules(program: Program, library: Library) -> None:
 
 def _is_fresh(op: Op) -> bool:
     """Whether the result never shares memory with an operand."""
-    return op.has(Trait.COMPARISON | Trait.FLOATING) or op.kind in (*_ARITHMETIC, "where", "matmul", *LAYERS)
+    return op.has(Trait.COMPARISON | Trait.FLOATING) or op.kind in (*_ARITHMETIC, "where", "matmul", *_ONE)
 
 
 @memoized
@@ -235,6 +241,8 @@ def _definition(run: Arrays, node: Node, args: Sequence[Array]) -> list[Array]:
 
 def _as_one_operation(run: Arrays, node: Node, args: Sequence[Array]) -> Array | None:
     """None if the body of the definition must run."""
+    if node.op.kind in WINDOWS:
+        return by_kernel(run.ctx(node), args)
     dtype = node.types[0].dtype
     is_uniform = dtype.is_float and all(run.program.types[wire].dtype is dtype for wire in node.inputs)
     return run.library.layer(node.op, args) if is_uniform else None
@@ -253,7 +261,7 @@ _STRUCTURE: dict[str, Callable[[Arrays, Node, Sequence[Array]], list[Array]]] = 
     "scan": _scan,
     "while_loop": _while_loop,
     "stop_gradient": lambda run, node, args: _definition(run, node, list(map(run.library.detached, args))),
-    **dict.fromkeys(LAYERS, _layer),
+    **dict.fromkeys(_ONE, _layer),
     **dict.fromkeys(ROUTINES, lambda run, node, args: list(ROUTINES[node.op.kind](run.ctx(node), *args))),
 }
 

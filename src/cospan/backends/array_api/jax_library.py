@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cospan.backends.array_api.jax_rules import attach
-from cospan.backends.array_api.library import Array, Body, Derivative, Fault, Library
+from cospan.backends.array_api.library import Array, Body, Derivative, Fault, Library, Window
 from cospan.support.extras import require
 from cospan.types.tensors import DType, as_dtype, f32, i64
 
@@ -128,6 +128,28 @@ class Jax(Library):
         # By default, accelerators round the operands of a product to fewer bits.
         summed = f32.numpy if dtype.is_float and dtype.bits == 16 else None
         return self.xp.matmul(a, b, precision="highest", preferred_element_type=summed).astype(a.dtype)
+
+    def convolve(self, x: Array, weight: Array, window: Window, groups: int) -> Array:
+        stride, padding, dilation = window
+        return lax.conv_general_dilated(
+            x, weight, stride, padding, None, dilation, feature_group_count=groups, precision="highest"
+        )
+
+    def convolve_back(
+        self, x: Array, weight: Array, d: Array, port: int, window: Window, groups: int
+    ) -> Array:
+        def forwards(operand: Array) -> Array:
+            return self.convolve(*((x, operand) if port else (operand, weight)), window, groups)
+
+        # An operand that is the same on all devices would have its cotangent summed over them.
+        x, weight, d = self.varying([x, weight, d], [x, weight, d])
+        return jax.vjp(forwards, weight if port else x)[1](d)[0]
+
+    def pool(self, x: Array, reduce: str, kernel: Sequence[int], window: Window) -> Array:
+        start, combine = (-np.inf, lax.max) if reduce == "max" else (0.0, lax.add)
+        kernel, stride, dilation = ((1, 1, *each) for each in (kernel, window.stride, window.dilation))
+        padding = ((0, 0), (0, 0), *window.padding)
+        return lax.reduce_window(x, start, combine, kernel, stride, padding, None, dilation)
 
     def position(self, kind: str, x: Array, axis: int) -> Array:
         if x.dtype.itemsize == 8:  # JAX would lower the search with a 32-bit start.

@@ -38,6 +38,14 @@ class Fault(NamedTuple):
     message: str
 
 
+class Window(NamedTuple):
+    """How a window moves, with an item for each spatial axis."""
+
+    stride: Sequence[int]
+    padding: Sequence[tuple[int, int]]
+    dilation: Sequence[int]
+
+
 class Library:
     """One library, on one device."""
 
@@ -138,6 +146,20 @@ class Library:
 
     def layer(self, op: Op, args: Sequence[Array]) -> Array | None:
         """A definition on floats of one dtype as one of the library's operations, if it has that."""
+        return None
+
+    def convolve(self, x: Array, weight: Array, window: Window, groups: int) -> Array | None:
+        """`x` is `[batch, channels, *spatial]`. This and the next two give None if there is no kernel."""
+        return None
+
+    def convolve_back(
+        self, x: Array, weight: Array, d: Array, port: int, window: Window, groups: int
+    ) -> Array | None:
+        """The cotangent of the operand at `port`, whose values do not matter."""
+        return None
+
+    def pool(self, x: Array, reduce: str, kernel: Sequence[int], window: Window) -> Array | None:
+        """The "max" or the "sum" of each window."""
         return None
 
     def across_devices(self, compute: Body, args: Sequence[Array], shapes: Iterable[Any]) -> list[Array]:

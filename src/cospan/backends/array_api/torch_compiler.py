@@ -3,8 +3,8 @@
 import types
 import uuid
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cospan.backends.array_api.library import Library, NoDevice
@@ -51,8 +51,10 @@ class TorchCompiler:
             raise NoDevice(f"torch {torch.__version__} sees only {', '.join(seen)}")
         self.library: Library = Torch(torch.device(kind, None if kind == "cpu" else index))
 
-    def scope(self) -> AbstractContextManager[Any]:
-        return torch.no_grad()  # type: ignore[no-any-return]
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with torch.no_grad(), self.library.scope():
+            yield
 
     def compiled(self, function: Callable[..., Any], program: Program) -> Callable[..., Any]:
         if _branches(program):

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.backends.array_api.library import Array, Body, Derivative, Fault, Library
+from cospan.backends.array_api.library import Array, Body, Derivative, Fault, Library, Window
 from cospan.check.arguments import as_array
 from cospan.ir.op import Op
 from cospan.support.extras import require
@@ -27,6 +28,20 @@ def _is_inexact(x: Array) -> bool:
 
 def _conjugate(x: Array) -> Array:
     return x.conj().resolve_conj()
+
+
+def _evened(x: Array, window: Window, limits: Sequence[int], fill: float) -> tuple[Array, list[int]]:
+    """torch pads both ends alike, and only so far. Gives `x` with any other padding, and what is left."""
+    padding = [min(*ends, limit) for ends, limit in zip(window.padding, limits)]
+    widths = [end - left for ends, left in [*zip(window.padding, padding)][::-1] for end in ends]
+    return torch.nn.functional.pad(x, widths, value=fill) if any(widths) else x, padding
+
+
+def _convolution(x: Array, window: Window, groups: int) -> tuple[Array, Sequence[Any]]:
+    """The input and the last arguments of ATen's operator."""
+    axes = len(window.stride)
+    x, padding = _evened(x, window, [ends[0] for ends in window.padding], 0)
+    return x, (window.stride, padding, window.dilation, False, [0] * axes, groups)
 
 
 class _WithDerivative(torch.autograd.Function):  # type: ignore[name-defined,misc]
@@ -87,6 +102,12 @@ class Torch(Library):
     def leaving(self, x: Array, dtype: DType) -> Array:
         return x.view(getattr(torch, dtype.numpy.name)) if dtype in _CARRIERS else x
 
+    def scope(self) -> AbstractContextManager[Any]:
+        if self.device.type != "cuda":
+            return super().scope()
+        # By default, cuDNN rounds the operands of a convolution to TF32. None leaves a flag as it is.
+        return torch.backends.cudnn.flags(None, None, None, None, allow_tf32=False)  # type: ignore[no-any-return]
+
     def is_tracing(self) -> bool:
         return torch._guards.active_fake_mode() is not None
 
@@ -141,6 +162,30 @@ class Torch(Library):
                 x = x * (reach / torch.linalg.vector_norm(x.detach(), math.inf, -1, True).clamp(min=reach))
             return functional.layer_norm(x, x.shape[-1:], *rest, eps=float(op["eps"]))
         return None
+
+    def convolve(self, x: Array, weight: Array, window: Window, groups: int) -> Array:
+        x, options = _convolution(x, window, groups)
+        return torch.convolution(x, weight, None, *options)
+
+    def convolve_back(
+        self, x: Array, weight: Array, d: Array, port: int, window: Window, groups: int
+    ) -> Array:
+        wider, options = _convolution(x, window, groups)
+        wanted = [port == 0, port == 1, False]
+        result = torch.ops.aten.convolution_backward(d, wider, weight, None, *options, wanted)[port]
+        for axis, ends in enumerate(window.padding if port == 0 else (), 2):
+            result = result.narrow(axis, ends[0] - min(ends), x.shape[axis])
+        return result
+
+    def pool(self, x: Array, reduce: str, kernel: Sequence[int], window: Window) -> Array | None:
+        functional, (stride, _, dilation) = torch.nn.functional, window
+        if reduce == "max":
+            x, padding = _evened(x, window, [size // 2 for size in kernel], -math.inf)
+            return getattr(functional, f"max_pool{len(kernel)}d")(x, kernel, stride, padding, dilation)
+        if len(kernel) != 2 or max(dilation) > 1:
+            return None
+        x, padding = _evened(x, window, [size // 2 for size in kernel], 0)
+        return functional.avg_pool2d(x, kernel, stride, padding, divisor_override=1)
 
     def with_derivative(self, compute: Body, args: Sequence[Array], derivative: Derivative) -> list[Array]:
         if torch._functorch.eager_transforms.JVP_NESTING > 1:

@@ -122,6 +122,7 @@ FACTORED = {
     "einsum": (cs.trace(lambda x: np.einsum("oi,bti->tob", load(13, 11), x)), (2, 3, 11)),
     "rows": (cs.trace(lambda x: load(13, 11)[(x > 0).astype(int)]), (2, 3)),
     "stack": (cs.trace(lambda x: cs.scan(lambda h, w: (h, x @ w.T), x, load(3, 13, 11))[1]), (2, 11)),
+    "experts": (cs.trace(lambda x: load(3, 13, 11)[(x[:, 0] > 0).astype(int)] @ x[..., None]), (4, 11)),
     "while": (cs.trace(in_loop), (2, 11)),
 }
 
@@ -134,6 +135,7 @@ def test_the_gradient_of_an_adapter_needs_none_of_its_weight(name):
     params = trained(loss, {})
     grad = cs.grad(loss, wrt="params", frozen=[path for path in params if "lora" not in path])
     grads = grad(x, params=params)
+    assert sum(g.size for g in grads.values()) < sum(value.size for value in params.values()) / 2
     move = {path: RANDOM.normal(size=g.shape) for path, g in grads.items()}
     low, high = (loss(x, params=params | {p: params[p] + h * move[p] for p in move}) for h in (-1e-6, 1e-6))
     close(sum(np.vdot(grads[path], move[path]) for path in move), (high - low) / 2e-6)

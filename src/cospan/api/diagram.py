@@ -476,12 +476,16 @@ def boxed(op: Op, name: str | None = None, origin: Origin | None = None) -> Diag
 def _change(path: str, new: Diagram | Callable[[Diagram], Diagram]) -> Callable[[Graph[Op]], Graph[Op]]:
     def change(old: Graph[Op]) -> Graph[Op]:
         name = old.labels[0].name if len(old.boxes) == 1 else None
-        image: object = new if isinstance(new, Diagram) or not callable(new) else new(Diagram(old, name))
+        cause = f"{path!r} is replaced by a diagram, or by a function from the old diagram to one"
+        hint = "make a function on arrays a diagram with cs.trace"
+        try:
+            image: object = new if isinstance(new, Diagram) or not callable(new) else new(Diagram(old, name))
+        except (TypeError, AttributeError) as error:
+            if "'Diagram'" not in str(error):
+                raise
+            raise CheckError(f"{cause}; {hint}", details=[str(error)]) from error
         if not isinstance(image, Diagram):
-            cause = f"{path!r} is replaced by a diagram, or by a function from the old diagram to one"
-            raise CheckError(
-                f"{cause}, not by {image!r:.80}; make a function on arrays a diagram with cs.trace"
-            )
+            raise CheckError(f"{cause}, not by {image!r:.80}; {hint}")
         return image.graph
 
     return change

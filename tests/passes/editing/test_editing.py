@@ -209,6 +209,12 @@ def test_a_branch_is_tapped_and_patched_where_it_is_taken():
         one.split("m")
 
 
+@pytest.mark.parametrize("function", [np.tanh, lambda x: x * 2, lambda x: x.sum()])
+def test_a_function_on_arrays_is_no_replacement(function):
+    with pytest.raises(cs.CheckError, match=r"with cs\.trace"):
+        INNER.replace({"m": function})
+
+
 def test_a_while_loop_takes_one_patch_for_all_rounds():
     loop = cs.trace(lambda x: cs.while_loop(lambda y: y < 10, lambda y: y + MARK(y), x), f64[()])
     assert loop.patch("m")(1.0, {"m": 4.0}) == 13

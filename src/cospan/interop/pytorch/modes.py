@@ -40,7 +40,7 @@ def either(evaluating: object, training: object) -> None:
 def _arguments(node: Node) -> dict[str, Any]:
     if isinstance(node.target, torch._ops.OpOverload):
         return named_arguments(node.target, node.args, node.kwargs)
-    return dict(enumerate(node.args)) | node.kwargs
+    return {**{str(place): value for place, value in enumerate(node.args)}, **node.kwargs}
 
 
 def _flag(node: Node) -> str | None:
@@ -126,7 +126,7 @@ class _Merger:
         return self.choices[pair]
 
 
-def _set(node: Node, name: str | int, value: Any) -> None:
+def _set(node: Node, name: str, value: Any) -> None:
     if (place := list(_arguments(node)).index(name)) < len(node.args):
         node.update_arg(place, value)
     elif value != _arguments(node)[name]:

@@ -56,32 +56,29 @@ class _Weight(NamedTuple):
     box: int
     port: int
     source: Graph[Op]
-    stacked: int = 0
-    """How many of its first axes loops go along."""
+    axes: int = 2
+    """Any axes before these make it a stack of weights, as of layers or experts."""
 
     @property
     def path(self) -> str:
         return next(iter(loads(self.source)))
 
 
-def _stacking(op: Op, port: int) -> int | None:
-    """If a box multiplies by this operand, or looks rows up in it: how many loops go along it before."""
-    if op.kind in ("linear", "lora") or re.fullmatch(r"conv(_transpose)?\dd", op.kind):
-        return 0 if port < 2 else None
-    if op.kind in (*_PLAIN, *_OTHERS) or (op.kind in _LOOKUPS and not port):
-        return 0
-    is_row = op.kind == "scan" and port < op["carries"] + op["sequences"]
+def _axes(op: Op, port: int) -> int:
+    """If a box multiplies by this operand, or looks rows up in it: the axes of one such weight. Else 0."""
+    if found := re.fullmatch(r"conv(?:_transpose)?(\d)d", op.kind):
+        return 2 + int(found[1]) if port < 2 else 0
+    ports = 2 if op.kind in ("linear", "lora") else op.inputs if op.kind in (*_PLAIN, *_OTHERS) else 0
+    if port < (1 if op.kind in _LOOKUPS else ports):
+        return 2
     for body in op.graphs.values() if port >= op.attrs.get("carries", 0) else ():
-        at = port - (op.kind == "cond")
-        views = set(body.inputs[at : at + 1]) if body.is_function else set()
+        views = set(body.inputs[port - (op.kind == "cond") :][:1]) if body.is_function else set()
         for inner, inputs, outputs, _ in body.steps if views else ():
             if inner.kind in _VIEWS and inputs[0] in views and not inputs[1:]:
                 views.update(outputs)
-                continue
-            for found in (_stacking(inner, k) for k, wire in enumerate(inputs) if wire in views):
-                if found is not None:
-                    return found + is_row
-    return None
+            elif axes := max((_axes(inner, at) for at, x in enumerate(inputs) if x in views), default=0):
+                return axes
+    return 0
 
 
 def _weights(graph: Graph[Op]) -> Iterator[_Weight]:
@@ -92,9 +89,8 @@ def _weights(graph: Graph[Op]) -> Iterator[_Weight]:
             continue
         varying.update(outputs)
         for port, wire in enumerate(inputs):
-            stacked = None if wire in varying else _stacking(op, port)
-            if stacked is not None and loads(made := source(graph, wire)):
-                yield _uncut(graph, wire) or _Weight(index, port, made, stacked)
+            if wire not in varying and (axes := _axes(op, port)) and loads(made := source(graph, wire)):
+                yield _uncut(graph, wire) or _Weight(index, port, made, axes)
 
 
 def _uncut(graph: Graph[Op], wire: int) -> _Weight | None:
@@ -116,8 +112,10 @@ def _shape(weight: _Weight, op: Op) -> tuple[tuple[int, ...], DType] | None:
             f"an adapter needs the shape of {weight.path!r}: give its Load a type with known sizes"
         )
     shape = cast(tuple[int, ...], type.shape)
-    rank, has_kernel = len(shape) - weight.stacked, op.graphs or op.kind.startswith("conv")
-    if (not type.dtype.is_float and op.kind in _LOOKUPS) or (rank != 2 and not (rank > 2 and has_kernel)):
+    may_stack = op.graphs or op.kind in ("matmul", *_LOOKUPS)
+    if len(shape) < weight.axes or (len(shape) > weight.axes and not may_stack):
+        return None
+    if op.kind in _LOOKUPS and not type.dtype.is_float:
         return None
     return shape, f64 if type.dtype is f64 else f32
 
@@ -153,7 +151,8 @@ class _Adapting:
 
     def __init__(self, size: Callable[[tuple[int, ...], str], Size | None]) -> None:
         self.size, self.used = size, set[int]()
-        self.owners: dict[str, _Weight] = {}
+        self.owners: dict[str, Graph[Op]] = {}
+        self.stacked: dict[str, int] = {}
 
     def whole(self, graph: Graph[Op], level: Level | None = None) -> Graph[Op]:
         """With no level, all is chosen."""
@@ -189,6 +188,7 @@ class _Adapting:
             if not chosen or (found := _shape(weight, op)) is None:
                 continue
             stem = self.free(around.stem(weight.path, len(weights) == 1), weight, around)
+            self.stacked[around.full(stem)] = stacked = len(found[0]) - weight.axes
             if (size := self.size(chosen, around.full(stem))) is None:
                 continue
             if any(each.kind in _PORTS for each in (op, *weight.source.labels)):
@@ -197,9 +197,9 @@ class _Adapting:
                 )
             self.used.update(chosen)
             (shape, dtype), (rank, alpha) = found, size
-            is_table = op == _GATHER
-            is_plain = is_table or (op.kind in _PLAIN and weight.port == 1)
-            stack, shape = shape[: weight.stacked], shape[weight.stacked :]
+            is_table = op == _GATHER and not stacked
+            is_plain = is_table or (op.kind in _PLAIN and weight.port == 1 and not stacked)
+            stack, shape = shape[:stacked], shape[stacked:]
             out, *features = shape[::-1] if is_plain and op.kind != "linear" else shape
             starts = {DOWN: ("uniform", max(math.prod(features), 1) ** -0.5), UP: ("constant", 0.0)}
             starts = {TABLE_DOWN: starts[UP], TABLE_UP: ("normal", 1.0)} if is_table else starts
@@ -214,7 +214,7 @@ class _Adapting:
                 op = make_op("lora", len(inputs) + 2, product=op.kind, alpha=alpha)
                 inputs = (*(inputs[::-1] if is_table else inputs[:2]), down, up, *inputs[2:])
             else:
-                added = make_op("lora_weight", alpha=alpha, stacked=weight.stacked)
+                added = make_op("lora_weight", alpha=alpha, stacked=stacked)
                 boxes.append(Step(added, (inputs[weight.port], down, up), (count,)))
                 inputs, count = (*inputs[: weight.port], count, *inputs[weight.port + 1 :]), count + 1
             boxes[weight.box] = Step(op, inputs, outputs, origin)
@@ -226,7 +226,7 @@ class _Adapting:
         """The uses of one weight share an adapter, and no others do."""
         stems = itertools.chain([stem], (f"{stem or 'adapter'}_{n}" for n in itertools.count(1)))
         return next(
-            s for s in stems if self.owners.setdefault(around.full(s), weight).source == weight.source
+            s for s in stems if self.owners.setdefault(around.full(s), weight.source) == weight.source
         )
 
 
@@ -255,7 +255,7 @@ def with_adapters_at(graph: Graph[Op], sizes: Mapping[str, Size]) -> Graph[Op]:
 def adaptable(graph: Graph[Op]) -> dict[str, int]:
     """The path of each adapter that the graph could have, and how many axes it would be stacked on."""
     (adapting := _Adapting(lambda hits, path: None)).whole(graph)
-    return {path: weight.stacked for path, weight in adapting.owners.items()}
+    return adapting.stacked
 
 
 def _chooses_waiting(level: Level) -> bool:

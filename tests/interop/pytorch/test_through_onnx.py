@@ -23,3 +23,15 @@ def test_layers_and_weights_have_the_names_of_the_module():
     for path, tensor in module.state_dict().items():
         np.testing.assert_array_equal(params[path], tensor, strict=True)
     assert_same(diagram(x.numpy(), params=params), module(x))
+
+
+def test_only_parameters_train():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * torch.full((1,), 3.0) + self.table
+
+    module = Scaled(2, 2).eval()
+    module.register_buffer("table", torch.randn(3, 2))
+    diagram, params = cs.from_onnx(torch.onnx.export(module, (torch.ones(3, 2),), verbose=False).model_proto)
+    grads = cs.grad(diagram >> cs.sum, wrt="params")(np.ones((3, 2), "f4"), params=params)
+    assert [path for path in grads if grads[path].any()] == ["bias", "weight"]

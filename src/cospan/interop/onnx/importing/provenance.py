@@ -38,6 +38,7 @@ class Provenance:
             re.findall(r"^(\w+): (?:PARAMETER|BUFFER) target='([^']+)'", signature, re.MULTILINE)
         )
         self.paths = set(self.targets.values())
+        self.buffers = set(re.findall(r"^\w+: (?:BUFFER|CONSTANT_TENSOR) target='([^']+)'", signature, re.M))
 
     def modules(self, node: onnx.NodeProto) -> list[str] | None:
         """The names of the modules around a node, each as its parent knows it."""

@@ -106,7 +106,9 @@ class Walk:
     def initializer(self, stored: onnx.TensorProto) -> Wire:
         array = read_tensor(stored, self.path)
         with self.root.open():
-            if not array.ndim or array.dtype in (i32, i64, bool) or stored.name in self.fixed:
+            named = self.provenance.paths  # The exporter writes some of its own numbers with an axis.
+            is_number = not array.ndim or (array.size == 1 and named and stored.name not in named)
+            if is_number or array.dtype in (i32, i64, bool) or stored.name in self.fixed:
                 return lift(array)
             path = stored.name.lstrip("/") or "weight"
             while path in self.weights:  # Subgraphs may use one name for different weights.
@@ -116,7 +118,8 @@ class Walk:
     def load(self, path: str, array: Array, name: str) -> Wire:
         self.weights[path] = array
         with self.root.open():
-            wire = self.loads[path] = emit("load", path=path, type=type_of(array))
+            is_buffer = path in self.provenance.buffers
+            wire = self.loads[path] = emit("load", path=path, type=type_of(array), buffer=is_buffer)
         facts_of(self.root).names[wire.index] = name
         return wire
 

@@ -28,11 +28,12 @@ def check_product(seed):
     )
     function, declared = eval(f"lambda x, y: {source}"), rng.choice(["n", long])
 
-    def sized(n):
-        return [tuple(n if size == "n" else size for size in shape) for shape in shapes]
+    def sized(n, side=short):
+        return [tuple({"n": n, short: side}.get(size, size) for size in shape) for shape in shapes]
 
     args = [numbers.integers(-3, 4, shape).astype(dtype) for shape in sized(long)]
-    fast = cs.trace(function, *(as_dtype(np.dtype(dtype))[shape] for shape in sized(declared))).compile()
+    declared = sized(declared, rng.choice([short, short, cs.Dim("d", min=1)]))
+    fast = cs.trace(function, *(as_dtype(np.dtype(dtype))[shape] for shape in declared)).compile()
     np.testing.assert_array_equal(fast(*args), function(*args), f"{source} at {sized(long)}", strict=True)
 
 

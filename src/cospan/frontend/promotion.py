@@ -23,7 +23,7 @@ _MIX_ALL = """
     einsum float_power fmax fmin fmod heaviside hstack hypot inner interp isclose isin kron layer_norm
     linear linspace logaddexp logaddexp2 copysign matvec outer rms_norm rotary searchsorted stack tensordot
     vdot vecdot vecmat vstack weighted_average contract
-    conv_transpose1d conv_transpose2d conv_transpose3d convolution
+    conv_transpose1d conv_transpose2d conv_transpose3d convolution transposed_convolution
 """
 
 MIXED_PORTS: dict[str, slice] = {

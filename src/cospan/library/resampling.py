@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import reduce
-from operator import add
+from functools import partial, reduce
+from operator import add, lt
 from typing import Any
 
-from cospan.frontend.definitions import require
+from cospan.frontend.definitions import definition, require
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
@@ -43,7 +43,7 @@ from cospan.library.basics import (
 )
 from cospan.library.joining import padded
 from cospan.library.signatures import define_for_axes, defined
-from cospan.library.windows import counts_for, one_for_each
+from cospan.library.windows import Ints, Padding, counts_for, one_for_each
 from cospan.types.claims import Condition
 from cospan.types.dims import Size, maximum, product, same
 from cospan.types.tensors import DType, f32, i64
@@ -72,38 +72,51 @@ def _overlapped(taps: Wire, axis: int, stride: int, dilation: int) -> Wire:
     return reshape(reduce(add, parts), (*before, (length + rounds - 1) * stride, *after))
 
 
+def _by_overlapping(
+    x: Wire, weight: Wire, *, stride: Ints, padding: Padding, extra: Ints, dilation: Ints, groups: int
+) -> Wire:
+    channels, share, *kernel = ranked(weight)
+    batch, lengths = ranked(x)[: -len(kernel) - 1], ranked(x)[-len(kernel) :]
+    grouped = (groups,) if groups > 1 else ()
+    rows = moved(reshape(weight, (*grouped, channels // groups, share * product(kernel))), [-1], [-2])
+    y = rows @ reshape(x, (*batch, *grouped, channels // groups, product(lengths)))
+    y, first = reshape(y, (*batch, groups * share, *kernel, *lengths)), len(batch) + 1
+    for k, (before, after) in reversed(list(enumerate(padding))):
+        axis = first + 2 * k  # Once its taps have moved, k axes of taps are left before the lengths.
+        y = _overlapped(moved(y, [first + k], [axis + 1]), axis, stride[k], dilation[k])
+        end = (lengths[k] - 1) * stride[k] + (kernel[k] - 1) * dilation[k] + 1 + extra[k] - after
+        insist(before + 1, end, f"has nothing left of an axis of {lengths[k]} after its padding")
+        y = padded(y, axis, (0, maximum(end - shape_of(y)[axis], 0)), (0, 0))
+        y = sliced(y, axis, before, end - before)
+    return y
+
+
+transposed_convolution = definition(name="transposed_convolution")(_by_overlapping)
+
+
 def _transposed(
     axes: int, x: Wire, weight: Wire, bias: Wire | None, groups: int, options: dict[str, Any]
 ) -> Wire:
     layout = f"a weight of [in, out/groups, {', '.join(['kd', 'kh', 'kw'][-axes:])}]"
-    channels, share, *kernel = exact_axes(weight, axes + 2, layout, 1)
+    channels, share, *_ = exact_axes(weight, axes + 2, layout, 1)
     agree(last_axes(x, axes + 1)[0], channels, "a channel axis of")
     cause = f"cannot share {channels} input channels among {groups} groups"
     require(Condition.divides(count("groups", groups, 1), channels), cause, 1)
     strides, dilations = (counts_for(name, options[name], axes) for name in ("stride", "dilation"))
     cuts, extras = (counts_for(name, options[name], axes, 0) for name in ("padding", "output_padding"))
-    batch, lengths, filters = ranked(x)[: -axes - 1], ranked(x)[-axes:], groups * share
     if any(extra >= max(pair) for extra, *pair in zip(extras, strides, dilations)):
         raise Mismatch("needs an output_padding that is below its stride or its dilation", None)
-    grouped = (groups,) if groups > 1 else ()
-
-    def formula(x: Wire, weight: Wire, *bias: Wire) -> Wire:
-        rows = moved(reshape(weight, (*grouped, channels // groups, share * product(kernel))), [-1], [-2])
-        y = rows @ reshape(x, (*batch, *grouped, channels // groups, product(lengths)))
-        y, first = reshape(y, (*batch, filters, *kernel, *lengths)), len(batch) + 1
-        for k in reversed(range(axes)):
-            axis = first + 2 * k  # Once its taps have moved, k axes of taps are left before the lengths.
-            y = _overlapped(moved(y, [first + k], [axis + 1]), axis, strides[k], dilations[k])
-            end = (lengths[k] - 1) * strides[k] + (kernel[k] - 1) * dilations[k] + 1 + extras[k] - cuts[k]
-            insist(cuts[k] + 1, end, f"has nothing left of an axis of {lengths[k]} after its padding")
-            y = padded(y, axis, (0, maximum(end - shape_of(y)[axis], 0)), (0, 0))
-            y = sliced(y, axis, cuts[k], end - cuts[k])
-        return y + reshape(bias[0], (filters, *[1] * axes)) if bias else y
-
+    # With more output padding, no convolution of the result has the operand's size.
+    spread = transposed_convolution if all(map(lt, extras, strides)) else _by_overlapping
+    window = partial(
+        spread, stride=strides, padding=list(zip(cuts, cuts)), extra=extras, dilation=dilations, groups=groups
+    )
     if bias is None:
-        return rounded_once(formula, x, weight)
-    agree(exact_axes(bias, 1, "a bias of [out]", 2)[0], filters, "a bias of length", 2)
-    return rounded_once(formula, x, weight, bias)
+        return rounded_once(window, x, weight)
+    agree(exact_axes(bias, 1, "a bias of [out]", 2)[0], groups * share, "a bias of length", 2)
+    return rounded_once(
+        lambda x, w, b: window(x, w) + b, x, weight, reshape(bias, (groups * share, *[1] * axes))
+    )
 
 
 def _pooled(x: Wire, sizes: Sequence[Size | None], kind: str) -> Wire:

@@ -114,7 +114,13 @@ def sliding_patches(
     return x
 
 
-def by_patches(x: Wire, weight: Wire, *, stride: Ints, padding: Padding, dilation: Ints, groups: int) -> Wire:
+# These two have an item of each attribute for each spatial axis. Native code keeps them closed.
+
+
+@definition
+def convolution(
+    x: Wire, weight: Wire, *, stride: Ints, padding: Padding, dilation: Ints, groups: int
+) -> Wire:
     filters, share, *kernel = shape_of(weight)
     patches = sliding_patches(x, kernel, stride, padding, dilation, 0)
     batch, windows = shape_of(x)[: -len(kernel) - 1], shape_of(patches)[-len(kernel) :]
@@ -124,18 +130,12 @@ def by_patches(x: Wire, weight: Wire, *, stride: Ints, padding: Padding, dilatio
     return reshape(rows @ columns, (*batch, filters, *windows))
 
 
-def over_patches(
-    x: Wire, *, reduce: str, kernel: Ints, stride: Ints, padding: Padding, dilation: Ints
-) -> Wire:
+@definition
+def pooling(x: Wire, *, reduce: str, kernel: Ints, stride: Ints, padding: Padding, dilation: Ints) -> Wire:
     lowest = extreme(dtype_of(x), -1) if dtype_of(x).is_integral else -float("inf")
     choice("reduce", reduce, ("max", "sum"))
     patches = sliding_patches(x, kernel, stride, padding, dilation, lowest if reduce == "max" else 0)
     return emit(reduce, patches, axis=tuple(range(-2 * len(kernel), -len(kernel))))
-
-
-# Their attributes have an item for each spatial axis. Native code keeps them closed, and makes no patches.
-convolution = definition(name="convolution")(by_patches)
-pooling = definition(name="pooling")(over_patches)
 
 
 def _convolved(

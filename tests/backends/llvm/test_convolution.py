@@ -80,6 +80,28 @@ def test_a_depthwise_convolution_and_its_neighbours_are_one_kernel(monkeypatch):
     assert_same(fast(x), cs.trace(block)(x))
 
 
+@pytest.mark.parametrize("window", [(2, 1, 1, 1, 1), pytest.param((3, 2, 2, 2, 2), marks=SLOW)])
+def test_a_transposed_convolution_and_its_gradients(window):
+    x, weight = normal(2, 8, 4, 5), normal(8, 5, 3, 2)
+    layer = cs.trace(lambda x, w: cs.conv_transpose2d(x, w, None, *window), type_of(x), type_of(weight))
+    d = normal(*layer(x, weight).shape)
+    assert_same(layer.compile()(x, weight), layer(x, weight))
+    gradients = gradient_of(layer, *map(type_of, (x, weight, d))).compile()(x, weight, d)
+    for gradient, operand in zip(gradients, (x, weight), strict=True):
+        assert_allclose((gradient * operand).sum(), (layer(x, weight) * d).sum(), atol=1e-3)
+
+
+@SLOW
+@pytest.mark.parametrize("conv", [cs.conv1d, cs.conv_transpose1d])
+def test_an_image_that_where_leaves_out_adds_nothing_to_a_gradient(conv):
+    x, weight, kept = normal(2, 8, 6), normal(8, 8, 3), np.array([True, False])[:, None, None]
+    gradient = cs.grad(
+        cs.trace(lambda w, x: np.where(kept, conv(x, w), 0).sum(), type_of(weight), type_of(x))
+    )
+    wanted, x[1, 2, 3] = gradient(weight, x), np.nan
+    assert_same(gradient.compile()(weight, x), wanted)
+
+
 def test_tied_maxima_share_a_gradient_and_nan_takes_it():
     weight = np.eye(4, dtype="f4").reshape(4, 4, 1, 1)
     x = np.rint(normal(2, 4, 7, 8))

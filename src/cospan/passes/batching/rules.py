@@ -129,6 +129,6 @@ def _cross_entropy(batch: Batch) -> Wire:
     return batch.again(*batch.stacked())
 
 
-@RULES.rule("layer_norm", "rms_norm", "convolution", "pooling")
+@RULES.rule("layer_norm", "rms_norm", "convolution", "transposed_convolution", "pooling")
 def _along_first(batch: Batch) -> Wire | None:
     return None if any(batch.mapped[1:]) else batch.again(*batch.inputs)

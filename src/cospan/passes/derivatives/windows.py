@@ -4,7 +4,7 @@ Each is defined as the derivative of the formula on patches, which is what every
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from cospan.frontend.definitions import definition
@@ -21,31 +21,24 @@ from cospan.passes.derivatives.reverse import Tape
 from cospan.passes.derivatives.rules import RULES, Tangents, or_zeros
 
 Context = RuleContext[Wire]
+Attrs = Mapping[str, object]
 Ints = Sequence[int]
 Padding = Sequence[Shape]
 
 
-def _formula(**attrs: object) -> Callable[..., Wire]:
-    from cospan.library.windows import by_patches, over_patches  # Most derivatives start sooner without.
-
-    formula: Callable[..., Wire] = by_patches if "groups" in attrs else over_patches
-    return partial(formula, **attrs)
-
-
-def _active(formula: Callable[..., Wire], args: Sequence[Wire], port: int) -> tuple[Program, set[int]]:
+def _body(kind: str, args: Sequence[Wire], port: int, attrs: Attrs) -> tuple[Program, set[int]]:
+    """That of a definition, and the wires that depend on one operand."""
     types = [x.type for x in args]
-    program = program_of(trace_graph(formula, types, definition=True), types)
-    return program, active_in_body(program, tuple(k == port for k in range(len(args))), (True,))
+    (body,) = (
+        program_of(trace_graph(partial(emit, kind, **attrs), types, definition=True), types).steps[-1].bodies
+    )
+    return body, active_in_body(body, tuple(k == port for k in range(len(args))), (True,))
 
 
-def _pulled(formula: Callable[..., Wire], args: Sequence[Wire], port: int, d: Wire) -> Wire:
-    program, active = _active(formula, args, port)
-    return or_zeros(Tape(program, args, active).pull([d], [program.inputs[port]])[0], args[port].type)
-
-
-def _pushed(formula: Callable[..., Wire], x: Wire, dx: Wire) -> Wire | None:
-    program, active = _active(formula, [x], 0)
-    return push(program, [x], {program.inputs[0]: dx}, active)[1][0]
+def _pulled(kind: str, args: Sequence[Wire], port: int, d: Wire, attrs: Attrs, masked: bool = False) -> Wire:
+    body, active = _body(kind, args, port, attrs)
+    tape = Tape(body, args, active, masked=range(body.wire_count) if masked else None)
+    return or_zeros(tape.pull([d], [body.inputs[port]])[0], args[port].type)
 
 
 @definition
@@ -53,8 +46,8 @@ def convolution_by_input(
     d: Wire, weight: Wire, *, shape: Shape, stride: Ints, padding: Padding, dilation: Ints, groups: int
 ) -> Wire:
     """The cotangent of an input of this `shape`."""
-    formula = _formula(stride=stride, padding=padding, dilation=dilation, groups=groups)
-    return _pulled(formula, [broadcast(cast(0, dtype_of(d)), shape), weight], 0, d)
+    window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _pulled("convolution", [broadcast(cast(0, dtype_of(d)), shape), weight], 0, d, window)
 
 
 @definition
@@ -62,20 +55,20 @@ def convolution_by_weight(
     x: Wire, d: Wire, *, shape: Shape, stride: Ints, padding: Padding, dilation: Ints, groups: int
 ) -> Wire:
     """The cotangent of a weight of this `shape`."""
-    formula = _formula(stride=stride, padding=padding, dilation=dilation, groups=groups)
-    return _pulled(formula, [x, broadcast(cast(0, dtype_of(d)), shape)], 1, d)
+    window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _pulled("convolution", [x, broadcast(cast(0, dtype_of(d)), shape)], 1, d, window)
 
 
 @definition
 def pooling_by_input(
     x: Wire, d: Wire, *, reduce: str, kernel: Ints, stride: Ints, padding: Padding, dilation: Ints
 ) -> Wire:
-    formula = _formula(reduce=reduce, kernel=kernel, stride=stride, padding=padding, dilation=dilation)
-    return _pulled(formula, [x], 0, d)
+    window = {"reduce": reduce, "kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+    return _pulled("pooling", [x], 0, d, window)
 
 
 def _window(ctx: Context) -> dict[str, object]:
-    return {name: value for name, value in ctx.op.attrs.items() if name != "shape"}
+    return {name: ctx.op[name] for name in ("stride", "padding", "dilation", "groups")}
 
 
 def _forwards(ctx: Context, x: Wire, weight: Wire) -> Wire:
@@ -123,17 +116,29 @@ def _push_bilinear(ctx: Context, tangents: Tangents) -> Wire | None:
 def _push_pooling(ctx: Context, dx: Wire) -> Wire | None:
     if ctx.op["reduce"] == "sum":
         return emit("pooling", dx, **ctx.op.attrs)
-    return _pushed(_formula(**ctx.op.attrs), ctx.x, dx)
+    body, active = _body("pooling", [ctx.x], 0, ctx.op.attrs)
+    return push(body, [ctx.x], {body.inputs[0]: dx}, active)[1][0]
 
+
+def _unless_masked(pull: Callable[[Context, Wire], Tangents]) -> Derivative:
+    def careful(ctx: Context, d: Wire) -> Tangents:
+        if not ctx.masked:
+            return pull(ctx, d)
+        return [_pulled(ctx.op.kind, ctx.inputs, port, d, ctx.op.attrs, masked=True) for port in range(2)]
+
+    return Derivative(careful, _push_bilinear)
+
+
+_TRANSPOSED = _unless_masked(
+    lambda ctx, dx: [_forwards(ctx, dx, ctx.inputs[1]), _by_weight(ctx, dx, ctx.x, ctx.inputs[1])]
+)
 
 RULES.update(
     convolution=Derivative(_pull_convolution, _push_bilinear),
-    convolution_by_input=Derivative(
-        lambda ctx, dx: [_forwards(ctx, dx, ctx.inputs[1]), _by_weight(ctx, dx, ctx.x, ctx.inputs[1])],
-        _push_bilinear,
-    ),
-    convolution_by_weight=Derivative(
-        lambda ctx, dw: [_by_input(ctx, ctx.inputs[1], dw, ctx.x), _forwards(ctx, ctx.x, dw)], _push_bilinear
+    transposed_convolution=_TRANSPOSED,
+    convolution_by_input=_TRANSPOSED,
+    convolution_by_weight=_unless_masked(
+        lambda ctx, dw: [_by_input(ctx, ctx.inputs[1], dw, ctx.x), _forwards(ctx, ctx.x, dw)]
     ),
     pooling=Derivative(
         lambda ctx, d: [pooling_by_input(ctx.x, d, **ctx.op.attrs)],

@@ -21,7 +21,8 @@ from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size
 from cospan.types.tensors import TensorType, f32, f64
 
-CONVOLUTIONS = ("convolution", "convolution_by_input", "convolution_by_weight")
+_TRANSPOSED = ("transposed_convolution", "convolution_by_input")
+CONVOLUTIONS = ("convolution", "convolution_by_weight", *_TRANSPOSED)
 POOLINGS = ("pooling", "pooling_by_input")
 
 _FEWEST_FILTERS, _FEWEST_CHANNELS = 4, 16
@@ -101,12 +102,12 @@ def _suits_tiles(node: Node, args: Sequence[_Held], weight: Shape) -> bool:
     dtype, sizes = node.types[0].dtype, [size for size in weight if isinstance(size, int) and size]
     if dtype not in (f32, f64) or any(arg.value.dtype != dtype for arg in args) or len(sizes) < len(weight):
         return False
-    (filters, share, *kernel), groups = sizes, node.op["groups"]
+    (filters, share, *kernel), groups = sizes, int(node.op["groups"])
     if math.prod(kernel) > MOST_TAPS or max(filters, share * groups) > _MOST_CHANNELS:
         return False
     if share == 1 and filters == groups:
         return groups >= _FEWEST_FILTERS
-    given, taken = (share, filters // groups)[:: 1 if node.op.kind == "convolution_by_input" else -1]
+    given, taken = (share, filters // groups)[:: 1 if node.op.kind in _TRANSPOSED else -1]
     return given >= _FEWEST_FILTERS or taken >= _FEWEST_CHANNELS
 
 

@@ -77,7 +77,7 @@ class Pieces:
         self.count.set(count + len(addresses))
 
     def beside(self, ahead: Ahead) -> Ahead:
-        return ahead._replace(pieces=self.pointer, count=self.count.get())
+        return ahead._replace(pieces=self.pointer, listed=self.count.get())
 
 
 class Table:

@@ -34,12 +34,12 @@ class Left(NamedTuple):
 
 
 class Ahead(NamedTuple):
-    """What a tile fetches as it goes: `pace` bytes a step from `start` on, and a list of `count` pieces."""
+    """What a tile fetches as it goes: `pace` bytes a step from `start` on, and the `listed` pieces."""
 
     start: ir.Value = PTR.zero
     pace: Index = 0
     pieces: ir.Value = PTR.zero
-    count: Index = 0
+    listed: Index = 0
 
 
 def _fetches(tile: Tile) -> int:

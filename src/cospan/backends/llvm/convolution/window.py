@@ -91,9 +91,12 @@ class Window(Generic[S]):
     def of(numbers: Iterable[S]) -> Window[S]:
         """The inverse of `numbers`."""
         batch, *rest = numbers
-        rows = [rest[start : start + 6] for start in range(4, len(rest), 6)]
-        axes = tuple(Axis(*_known(row[:3]), *row[3:]) for row in rows)  # type: ignore[call-arg]
-        return Window(batch, *_known(rest[:4]), axes)  # type: ignore[call-arg]
+        pitch, run, groups, filters = _known(rest[:4])
+        axes = []
+        for start in range(4, len(rest), 6):
+            taps, stride, dilation = _known(rest[start : start + 3])
+            axes.append(Axis(taps, stride, dilation, *rest[start + 3 : start + 6]))
+        return Window(batch, pitch, run, groups, filters, tuple(axes))
 
 
 def _known(numbers: Iterable[object]) -> list[int]:

@@ -165,4 +165,9 @@ def _stage(scope: Scope, kind: str, operands: Sequence[View], window: Window[Siz
     return load(target, shape[:2])
 
 
-RULES = {"convolution": convolution, "convolution_by_input": by_input, "convolution_by_weight": by_weight}
+RULES = {
+    "convolution": convolution,
+    "convolution_by_input": by_input,
+    "transposed_convolution": by_input,
+    "convolution_by_weight": by_weight,
+}

@@ -5,6 +5,7 @@ from cospan.backends.llvm.lowering.blocks import block_panels, blocks_of, in_row
 from cospan.backends.llvm.lowering.scope import Scope, converted_view
 from cospan.backends.llvm.lowering.tensors import reduced
 from cospan.backends.llvm.lowering.weights import packed_matrix
+from cospan.backends.llvm.products.job import DEEP
 from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import Buffer, Shape, View
 from cospan.ir.program import Node
@@ -15,7 +16,7 @@ from cospan.types.tensors import bf16, f16, f32, f64, u8
 _FEW_COLUMNS = 4
 _SHORTEST_DOT, _LONGEST_DOT = 5, 64
 _MANY_ROWS = 64
-_SMALL_SIDE, _DEEP, _BLOCK = 32, 4096, 512
+_SMALL_SIDE, _BLOCK = 32, 512
 
 
 def matmul(scope: Scope, node: Node) -> list[Formula]:
@@ -72,7 +73,7 @@ def _thin(scope: Scope, left: Formula, right: Formula) -> Formula | None:
     if left.dtype not in (f32, f64) or not left.view or 0 in shape or _is_quantised(scope, right):
         return None
     is_small = _is_within(rows, 2, _SMALL_SIDE) and _is_within(columns, 2, _SMALL_SIDE)
-    if is_small and not batch and not _is_within(depth, 0, _DEEP) and right.view and not _is_constant(right):
+    if is_small and not batch and not _is_within(depth, 0, DEEP) and right.view and not _is_constant(right):
         return _in_blocks(scope, left, right)
     is_tall = not _is_within(rows, 0, _MANY_ROWS) and left.view.strides[-1] == 1
     if not is_tall or not _is_within(columns, 1, _FEW_COLUMNS) or _is_within(depth, 0, _SHORTEST_DOT - 1):

@@ -24,7 +24,14 @@ from cospan.backends.llvm.views import Buffer, whole
 from cospan.ir.program import Node, Program, has_complex, nodes_of
 from cospan.types.dims import Size
 
-_WINDOWED = ("convolution", "convolution_by_input", "convolution_by_weight", "pooling", "pooling_by_input")
+_WINDOWED = (
+    "convolution",
+    "transposed_convolution",
+    "convolution_by_input",
+    "convolution_by_weight",
+    "pooling",
+    "pooling_by_input",
+)
 KEPT = (*_WINDOWED, "count_before", "is_among", "running_extreme")
 """The definitions that reach this back end closed."""
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from cospan.backends.llvm.elementwise import emit_cast
 from cospan.backends.llvm.products.driver import library_name
-from cospan.backends.llvm.products.job import FEW_ROWS, Job, Kernel, work_dtype
+from cospan.backends.llvm.products.job import DEEP, FEW_ROWS, THIN, Job, Kernel, work_dtype
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Closure, Index, Int
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.types.blocks import BlockFormat
-from cospan.types.tensors import DType
+from cospan.types.tensors import DType, f32, f64
 
 # epilogue(batch indices, row, column, value, count) stores `value`, a vector of finished elements of one row.
 # It sees each element once. Where `count` is not None, only that many lanes are real.
@@ -167,6 +167,12 @@ def emit_matmul(
         function = library("streamed", layout)
     else:
         function = library("tiled", tiled_layout)
+    sides = [side for side in (m, n) if not isinstance(side, int) or side <= THIN]
+    is_plain = dtype in (f32, f64) and kernel.stored == dtype and not batch and len(sides) == 2
+    is_across = left.row_stride == matrix.column_stride == 1 and not (isinstance(k, int) and k < DEEP)
+    if is_plain and is_across and isinstance(longest := b.most(m, n), Int):  # Else lowering has seen to it.
+        is_thin = b.and_(longest <= THIN, b.index(b.i64(k)) >= DEEP)
+        function = b.select(is_thin, library("thin", "strided"), function)
     elements = batches * m * n
     with b.if_then(elements > 0 if isinstance(elements, Int) else I1(1)):
         b.call_with(function, job.write(b))

@@ -29,13 +29,15 @@ def _build_product(unit: Unit, dtype: str, stored: str, method: str, layout: str
     # Imported here, since the cache usually has the library.
     from cospan.backends.llvm.products.quantised import define_quantised
     from cospan.backends.llvm.products.streamed import define_streamed
-    from cospan.backends.llvm.products.tiled import define_tiled
+    from cospan.backends.llvm.products.tiled import define_thin, define_tiled
 
     format = FORMATS.get(stored)
     kernel = Kernel(unit.target, as_dtype(dtype), as_dtype("u8" if format else stored), format)
     name = library_name(kernel, method, layout)
     if format and layout != "rows":
         define_quantised(unit, name, kernel, method, layout)
+    elif method == "thin":
+        define_thin(unit, name, kernel)
     elif method == "tiled":
         define_tiled(unit, name, kernel, layout)
     else:

@@ -18,6 +18,8 @@ from cospan.types.tensors import DType, f32, i16
 
 # The most rows for which streaming the right operand once a row beats tiling it, by its layout.
 FEW_ROWS = {"packed": 1, "rows": 3, "columns": 4}
+DEEP, THIN = 4096, 16
+"""From this depth on, threads share out the sums of a small result. With no longer side, it has no tiles."""
 
 
 def work_dtype(dtype: DType) -> DType:

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.blocks import define_unpack_right
-from cospan.backends.llvm.products.job import Job, Kernel, part
+from cospan.backends.llvm.products.job import DEEP, Job, Kernel, part
 from cospan.backends.llvm.products.panels import define_pack_left, define_pack_right, is_paired
-from cospan.backends.llvm.products.tiles import define_tile
+from cospan.backends.llvm.products.tiles import define_tile, multiply_add
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
-from cospan.backends.llvm.runtime.memory import address, itemsize, load, store
+from cospan.backends.llvm.runtime.memory import address, constant, itemsize, load, store
 
 # A block of the right operand. Packed weights take less, as the next block is fetched beside them.
 _RIGHT_BYTES = 256 << 10
@@ -34,7 +34,7 @@ _PRODUCTS_WORTH_A_THREAD = 1 << 18
 _PRODUCTS_WORTH_A_TASK = 1 << 26
 _TASKS_A_THREAD = 4
 # A small result of long sums is cut along them. The cuts depend on the sizes alone, so its rounding does too.
-_CUT_FROM_DEPTH = 4096
+_THIN_ROWS, _THIN_DEPTH = 8, 128
 _PARTIAL_BYTES = 256 << 10
 _FEWEST_CUTS, _MOST_CUTS = 4, 16
 
@@ -168,7 +168,7 @@ def _emit_deep(b: Builder, kernel: Kernel, job: Job, block: ir.Function, team: I
     """Finishes a product such as a tall `x.T @ x`: threads share out its depth, so each reads a part once."""
     work, lanes, padded = kernel.work, kernel.lanes, ceil_div(job.n, kernel.width) * kernel.width
     area, keep = job.m * padded, _define_keep(b.unit, kernel)
-    is_deep = b.and_(job.k >= _CUT_FROM_DEPTH, area <= _PARTIAL_BYTES // _FEWEST_CUTS // kernel.size)
+    is_deep = b.and_(job.k >= DEEP, area <= _PARTIAL_BYTES // _FEWEST_CUTS // kernel.size)
     with b.if_then(b.and_(b.and_(is_deep, job.n <= _MOST_COLUMNS // 2), b.equal(job.batches, 1))):
         cuts = b.least(_MOST_CUTS, _PARTIAL_BYTES // kernel.size // area // _FEWEST_CUTS * _FEWEST_CUTS)
         partials = b.stack(cuts * area * kernel.size)
@@ -192,6 +192,43 @@ def _emit_deep(b: Builder, kernel: Kernel, job: Job, block: ir.Function, team: I
             store(b, (total + term).value, address(b, partials, work, i), work)
         b.call_with(job.finish, job.finish_environment, 0, 0, job.m, 0, job.n, partials, padded)
         b.ret_void()
+
+
+def _define_thin_block(unit: Unit, kernel: Kernel) -> ir.Function:
+    """A `block` for `_emit_deep` that copies nothing. Both operands lie with their depth outermost."""
+    b = unit.function("thin", VOID, [PTR] + [I64] * 6)
+    job, work, lanes = Job.read(b, b.args[0]), kernel.work, kernel.lanes
+    padded, zeros = ceil_div(job.n, kernel.width) * kernel.width, constant(work, 0, lanes)
+    with b.loop(0, job.m * padded, lanes) as at:
+        store(b, zeros, address(b, job.finish_environment, work, at), work)
+    with (
+        b.loop(0, job.k, _THIN_DEPTH) as done,
+        b.loop(0, job.n, lanes) as column,
+        b.loop(0, job.m, _THIN_ROWS) as row,
+    ):
+        count, rows = b.least(lanes, job.n - column), [b.least(row + i, job.m - 1) for i in range(_THIN_ROWS)]
+        with b.carrying(done, b.least(done + _THIN_DEPTH, job.k), 1, [zeros] * _THIN_ROWS) as (p, totals):
+            left = address(b, job.left, work, p * job.left_step)
+            right = address(b, job.right, work, p * job.right_step + column)
+            b.prefetch(address(b, left, work, _THIN_DEPTH * job.left_step + row))
+            y = load(b, right, work, lanes, count)
+            for i, own in enumerate(rows):
+                totals[i] = multiply_add(
+                    b, b.splat(load(b, address(b, left, work, own), work), lanes), y, totals[i]
+                )
+        for i, total in enumerate(totals):
+            with b.if_then(row + i < job.m):
+                place = address(b, job.finish_environment, work, (row + i) * padded + column)
+                store(b, b.fadd(total, load(b, place, work, lanes)), place, work)
+    b.ret_void()
+    return b.function
+
+
+def define_thin(unit: Unit, name: str, kernel: Kernel) -> None:
+    block, b = _define_thin_block(unit, kernel), unit.function(name, VOID, [PTR], export=True)
+    job = Job.read(b, b.args[0])
+    _emit_deep(b, kernel, job, block, job.team(b, job.m * kernel.lanes * job.k, _PRODUCTS_WORTH_A_THREAD))
+    b.ret_void()
 
 
 def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:

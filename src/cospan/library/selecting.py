@@ -85,14 +85,22 @@ def resized(x: Wire, *, axis: int, size: Size) -> Wire:
     return sliced(x, axis, 0, size)
 
 
-@definition(name="flatnonzero")
-def _flatnonzero(x: Wire) -> Wire:
-    """Each true position goes to its rank among them, and the others to one spare place."""
-    mask = flattened(cast(x, bool_))
+@definition(outputs=2)
+def true_places(mask: Wire) -> tuple[Wire, Wire]:
+    """A vector that starts with the true positions, and their number. Native code keeps this closed.
+
+    Each true position goes to its rank among them, and the others to one spare place.
+    """
     (length,), ones = ranked(mask), cast(mask, i64)
     places = where(mask, emit("cumsum", ones) - 1, length)
     packed = emit("scatter", broadcast(0, (length + 1,)), places, positions(length), mode="set")
-    return sliced(packed, 0, 0, _fresh(total(ones, 0), length))
+    return sliced(packed, 0, 0, length), total(ones, 0)
+
+
+@definition(name="flatnonzero")
+def _flatnonzero(x: Wire) -> Wire:
+    places, count = true_places(flattened(cast(x, bool_)))
+    return sliced(places, 0, 0, _fresh(count, ranked(places)[0]))
 
 
 @offered("a|x")

@@ -19,7 +19,7 @@ WINDOWED = frozenset({"convolution", "filter_gradient"})
 PRODUCTS = WINDOWED | {"product", "packed_product"}
 SEAMS = frozenset({"before", "pinned"})
 SORTS = frozenset({"sort", "argsort"})
-SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | SORTS | {"store", "attend"}
+SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | SORTS | {"store", "attend", "places"}
 
 _COSTS = {
     **dict.fromkeys(("load", "index", "literal", "store", "bitcast", "choose", *SEAMS, *PRODUCTS), 0),
@@ -42,7 +42,8 @@ class Instruction(NamedTuple):
     The right operand of a product is quantised blocks if `value` names their format.
     `scores` is the product of the rows at its first two views, and `attend` mixes the rows at its
     second by the softmax of its argument.
-    `argmax` and `argmin` take a value and its place.
+    `places` lists where its second view is true, and ends with how often. `argmax` and `argmin` take
+    a value and its place.
     `search` counts the entries of a sorted table that come before its argument, and its second view is
     their number.
 

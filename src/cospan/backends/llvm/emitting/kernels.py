@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from cospan.backends.llvm.emitting.loops import emit_loops
+from cospan.backends.llvm.emitting.masks import emit_places
 from cospan.backends.llvm.emitting.points import Nest
 from cospan.backends.llvm.emitting.sizes import emit_size, pointer_at, word_at
 from cospan.backends.llvm.emitting.transposing import AHEAD
@@ -87,6 +88,8 @@ def emit_kernel(
                 from cospan.backends.llvm.emitting.sorting import emit_sort
 
                 emit_sort(nest, 1 if kernel.outer else word_at(b, frame, tiling))
+            elif stage.code[0].kind == "places":
+                emit_places(nest)
             else:
                 emit_loops(nest)
     b.ret_void()

@@ -74,8 +74,8 @@ def demand_of(program: Program) -> Demand:
         elif node.bodies or kind == "matmul":
             demand.stored.update(node.inputs)
         for port, operand in enumerate(node.inputs):
-            # Indices are read twice: to check them, and to follow them.
-            use(operand, node, _SEVERAL if port == 1 and kind in ("gather", "scatter") else ends_in)
+            # A scatter takes one index at a time, so they are computed before, in vectors.
+            use(operand, node, _SEVERAL if port == 1 and kind == "scatter" else ends_in)
     demand.nodes.reverse()
     demand.last.update((wire, at) for at, node in enumerate(demand.nodes) for wire in node.inputs)
     demand.last.update(dict.fromkeys(program.outputs, len(demand.nodes)))

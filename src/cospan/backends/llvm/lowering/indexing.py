@@ -4,7 +4,9 @@ import numpy as np
 
 from cospan.backends.llvm.kernel_ir import (
     Formula,
+    Instruction,
     apply,
+    cost_per_element,
     has_seams,
     index,
     literal,
@@ -23,11 +25,21 @@ from cospan.types.claims import decide_at_most
 from cospan.types.dims import Dim, Size, maximum, minimum
 from cospan.types.tensors import bool_, i64, u8, u64
 
+_TWICE_COMPUTED = 10
+"""Indices that cost no more are computed once to check them, and again to follow them."""
+
 
 def _signed(indices: Formula) -> Formula:
     if indices.dtype == u64:
         indices = apply("minimum", u64, indices, literal(np.iinfo(np.int64).max, u64, indices.shape))
     return indices.cast(i64)
+
+
+def _from_start(indices: Formula, extent: Size) -> Formula:
+    negative = apply("less", bool_, indices, literal(0, i64, indices.shape))
+    return apply(
+        "where", i64, negative, apply("add", i64, indices, size_value(extent, indices.shape)), indices
+    )
 
 
 def checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) -> Formula:
@@ -39,12 +51,13 @@ def checked_indices(scope: Scope, node: Node, indices: Formula, extent: Size) ->
         failure = Failure(IndexError, message, (least, extent), node.origin)
         scope.require_of_sizes(minimum(element_count(shape), 1), extent, failure)
         return indices
+    if cost_per_element(indices.code) > _TWICE_COMPUTED:
+        indices = load(scope.in_memory(indices), shape)
     least, greatest, early = scope.extremes(indices)
     given = least + extent if node.op.attrs.get("lowered") else least
     scope.require(-extent, least, Failure(IndexError, message, (given, extent), node.origin), early)
     scope.require(greatest, extent - 1, Failure(IndexError, message, (greatest, extent), node.origin), early)
-    negative = apply("less", bool_, indices, literal(0, i64, shape))
-    wrapped = apply("where", i64, negative, apply("add", i64, indices, size_value(extent, shape)), indices)
+    wrapped = _from_start(indices, extent)
     # Another thread may change the caller's array after the check: that must not become a wild access.
     last = size_value(extent - 1, shape)
     return apply("minimum", u64, wrapped.cast(u64), last.cast(u64)).cast(i64)
@@ -118,7 +131,8 @@ def _piecewise(scope: Scope, node: Node, indices: Formula) -> Formula | None:
         parts = source.sliced(axis, first, extent - first), source.sliced(axis, 0, first)
         return piecewise.concatenated(parts, axis, source.shape)
     assert stretch is not None
-    return piecewise.gathered(source, axis, checked_indices(scope, node, indices, extent), *stretch)
+    checked_indices(scope, node, indices, extent)
+    return piecewise.gathered(source, axis, _from_start(indices, extent), *stretch)
 
 
 def _indexed(scope: Scope, node: Node, view: View, shape: Shape, indices: Formula) -> tuple[View, Formula]:
@@ -127,6 +141,8 @@ def _indexed(scope: Scope, node: Node, view: View, shape: Shape, indices: Formul
     own = range(batch, len(indices.shape))
     checked = checked_indices(scope, node, indices, shape[axis])
     displacement = apply("multiply", i64, checked, size_value(view.strides[axis], indices.shape))
+    if any(size != 1 for size in shape[batch:axis]) and displacement.shape:  # Each row would repeat the work.
+        displacement = load(scope.in_memory(displacement), displacement.shape)
     trailing = range(axis + 1, len(shape))
     result = (*shape[:axis], *indices.shape[batch:], *shape[axis + 1 :])
     axes = [*range(batch), *[None] * (axis - batch), *own, *[None] * len(trailing)]
@@ -240,3 +256,15 @@ def _patched(scope: Scope, patch: Patch) -> Formula:
     target = scope.copy(original)
     scope.store(values, region._replace(buffer=target.buffer))
     return load(target, original.shape)
+
+
+def true_places(scope: Scope, node: Node) -> list[Formula]:
+    """The places past the count are left as they are, and nothing reads them."""
+    mask = scope.wires[node.inputs[0]]
+    (length,), places = mask.shape, scope.allocate(i64, (mask.shape[0] + 1,))
+    views = places.restrided([1]), scope.contiguous(mask)
+    scope.emit(Formula(mask.shape, (Instruction("places", i64, (), views),)), 1)
+    scope.lowering.ranges[places.buffer] = 0, length - 1
+    # Through a copy, so that the range is not taken for that of the count.
+    count = scope.copy(load(View(places.buffer, i64, length, ()), ()))
+    return [load(places.sliced(0, 0, length), mask.shape), load(count, ())]

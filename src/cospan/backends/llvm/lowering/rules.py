@@ -32,7 +32,7 @@ _WINDOWED = (
     "pooling",
     "pooling_by_input",
 )
-KEPT = (*_WINDOWED, "count_before", "is_among", "running_extreme")
+KEPT = (*_WINDOWED, "count_before", "is_among", "running_extreme", "true_places")
 """The definitions that reach this back end closed."""
 
 
@@ -60,6 +60,7 @@ RULES: dict[str, Rule] = {
     "argsort": sorting.argsort,
     "count_before": sorting.count_before,
     "is_among": sorting.is_among,
+    "true_places": indexing.true_places,
     "gather": tied.gather,
     "scatter": indexing.scatter,
     "update_slice": indexing.update_slice,

@@ -111,6 +111,8 @@ class Scope:
         # Checks that need nothing computed here go first: they fail before any state is written,
         # and do not stand between stages that could fuse.
         self._first: list[Step] = []
+        self._passes: int | None = None
+        """The place in those after the last pass over values, unless a later one may rely on a test since."""
         self._computed: dict[tuple[Shape, Code, tuple[int, ...] | None], View] = {}
         self._extremes: dict[tuple[Shape, Code], tuple[Size, Size, bool]] = {}
         self._chains: list[int] = []
@@ -355,7 +357,13 @@ class Scope:
                 for view in views_of(formula.code)
             )
             steps, self.steps = self.steps, self._first if early else self.steps
+            count = len(self.steps)
             self._extremes[key] = (*self._find_extremes(formula), early)
+            if early and formula.shape and not any(view.indirect for view in views_of(formula.code)):
+                # Side by side, the passes over one argument can merge.
+                place = count if self._passes is None else self._passes
+                self.steps.insert(place, self.steps.pop(count))
+                self._passes = place + 1
             self.steps = steps
         return self._extremes[key]
 
@@ -385,6 +393,7 @@ class Scope:
         """For sizes that hold no unchecked symbol, so that their bounds can be trusted."""
         if not decide_at_most(low, high):
             self.require(low, high, failure, early=True)
+            self._passes = None
 
     def is_early(self, *sizes: Size) -> bool:
         return not self.bound or all(self.bound.isdisjoint(symbols(size)) for size in sizes)

@@ -63,7 +63,8 @@ def _places_read(scope: Scope, rows: Buffer) -> tuple[Size, Size]:
             if not isinstance(leaf, Stage):
                 return 0, length
             readers.append(leaf)
-    first, last = length, 0
+    first: Size = length
+    last: Size = 0
     for reader in readers:
         for step in reader.code:
             for view in (view for view in step.views if view.buffer is rows):

@@ -81,7 +81,7 @@ def _is_whole_by_constant(dividend: Formula, divisor: Formula) -> bool:
     ):
         return False
     number = divisor.code[-1].number if divisor.code[-1].kind == "literal" else 0
-    return bool(1 <= number < 1 << 16 and (2 * number).is_integer())
+    return bool(1 <= number < 1 << 16 and number % 0.5 == 0)
 
 
 def reshape(scope: Scope, node: Node) -> list[Formula]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cospan.backends.llvm.kernel_ir import WINDOWED, cost
 from cospan.backends.llvm.steps import SYMBOL_PREFIX, Group, Stage
-from cospan.backends.llvm.views import Buffer, Role, Shape, View, element_count, quotient
+from cospan.backends.llvm.views import Buffer, Role, Shape, View, element_count, quotient, typical
 from cospan.types.dims import Dim, Size, maximum
 from cospan.types.tensors import DType, f32, f64, u8
 
@@ -25,6 +25,7 @@ _ROWS_WORTH_A_COPY = 8
 _PRODUCT_ROWS = 96
 _BLOCK_TILES, _BLOCK_ROWS = 4, 32
 _VECTOR_MULTIPLE = 64
+_CROSSED_TILE = 64
 _TASKS_PER_THREAD = 4
 
 Operand = tuple[Buffer, int]
@@ -260,13 +261,28 @@ def choose_tiles(
         wanted = min(max(least, TILE_ELEMENTS // max(row, 1)), _share(points, workers))
     tiles = []
     multiple = _VECTOR_MULTIPLE if extents and _runs_in_vectors(kernel) else 1
+    widest = _CROSSED_TILE if _is_crossed(kernel) and 1 < row < _CROSSED_TILE else wanted
     for extent in reversed(extents):
-        pieces = max(1, _share(extent, max(wanted, 1)))
+        pieces = max(1, _share(extent, max(min(wanted, widest), 1)))
         if pieces > 1:
             pieces = _share(pieces, workers) * workers
         tiles.append(max(1, min(extent, _share(_share(extent, pieces), multiple) * multiple)))
-        wanted, multiple = wanted // max(extent, 1), 1
+        wanted, widest, multiple = wanted // max(min(extent, widest), 1), wanted, 1
     return workers, tiles[::-1]
+
+
+def _is_crossed(kernel: Kernel) -> bool:
+    """Whether it copies short rows across memory, as in turning an image, so that tiles should be narrow."""
+    (stage, *others), count = kernel.stages, len(kernel.outer)
+    if (
+        others
+        or count < 2
+        or stage.sequential
+        or stage.shape[:count] != tuple(map(tile_extent, range(count)))
+    ):
+        return False
+    views = (view for view in stage.views if view.buffer)
+    return any(0 < typical(view.strides[count - 2]) < typical(view.strides[count - 1]) for view in views)
 
 
 def _runs_in_vectors(kernel: Kernel) -> bool:

@@ -21,7 +21,7 @@ SLICE = 80
 
 def _case(name):
     is_framework = not {"torch", "jax"}.isdisjoint(PASSES[name].needs)
-    is_emulated = name in ("native", "native_large", "saved", "native_quantised_product")
+    is_emulated = name in ("native", "native_large", "native_schedules", "saved", "native_quantised_product")
     marks = {
         "frameworks": is_framework,
         "emulated": is_emulated,

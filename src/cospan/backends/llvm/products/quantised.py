@@ -28,6 +28,8 @@ _MOST_ROWS = 96
 _LEFT_BYTES = 384 << 10
 _SUMS_BYTES = 192 << 10
 _PRODUCTS_WORTH_A_THREAD = 32 << 10
+_COLUMNS_WORTH_A_TASK = 768
+_TASKS_A_THREAD = 8
 _FETCHED_AHEAD = 4096
 _STREAMS = 6
 _STREAMED_AHEAD = 1024
@@ -91,14 +93,15 @@ class _Library:
             dots = [[row.dot() for _ in range(2)] for row in rows]
             flat = [dot for its in dots for dot in its]
             # Written out, this loop would outgrow the processor's cache of decoded instructions.
-            with b.carrying(0, pairs, 1, [dot.begun() for dot in flat]) as (pair, running):
+            with b.carrying(0, pairs, 2, [dot.begun() for dot in flat]) as (pair, running):
                 for dot, sums_so_far in zip(flat, running):
                     dot.sums = sums_so_far
-                weights = read(pair, ir.vector(I16, 2 * lanes))
-                for row, its in zip(rows, dots):
-                    x = row.pair(pair)
-                    for dot, y in zip(its, weights):
-                        dot.add(y, x)
+                for own in (pair, pair + 1):
+                    weights = read(own, ir.vector(I16, 2 * lanes))
+                    for row, its in zip(rows, dots):
+                        x = row.pair(own)
+                        for dot, y in zip(its, weights):
+                            dot.add(y, x)
                 running[:] = [dot.begun() for dot in flat]
             factors = [read(pairs + item, ir.vector(F32, lanes)) for item in range(1 + bool(format.minimum))]
             for number, (row, its) in enumerate(zip(rows, dots)):
@@ -226,13 +229,13 @@ class _Library:
         rows = 1 if is_one_row else ceil_div(ceil_div(job.m, tallest), down) * tallest
         deepest = _LEFT_BYTES * format.group // Group.nbytes(format) // _PIECE // rows * _PIECE
         depth = b.most(b.least(job.k, deepest), format.size)
-        # As few tasks as keep every thread equally busy, since each rounds its own rows.
+        # Each task rounds its own rows, so only wide ones are worth cutting up for balance.
         is_kept = True if is_one_row else job.k > depth
         across = b.pick(is_kept, ceil_div(job.n, _SUMS_BYTES // 4 // rows), 1)
+        across = b.most(across, b.least(job.n // _COLUMNS_WORTH_A_TASK, (team - 1) * _TASKS_A_THREAD // down))
         tasks = job.batches * down * across
-        across = b.pick(
-            b.or_(b.equal(tasks % team, 0), tasks > 8 * team), across, ceil_div(across, team) * team
-        )
+        is_even = b.or_(b.equal(tasks % team, 0), tasks > _TASKS_A_THREAD * team)
+        across = b.pick(is_even, across, ceil_div(across, team) * team)
         across = b.least(across, ceil_div(job.n, width))
         with b.parallel_for(job.batches * down * across, team) as (task, worker):
             batch, columns = task // across // down, part(b, job.n, width, across, task % across)

@@ -16,6 +16,7 @@ from benchmarks.workloads.gguf_file import gguf_path
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = "F16", "Q8_0", "Q4_0", "Q4_K_M"
 PEERS = "llama.cpp", "llama.cpp flash attention"
+HALVED = f"{OURS}, cache in f16"
 NEW_TOKENS, SHORT, READ, LONG, BATCH, COMPARED = 64, 13, 512, 2048, 8, 384
 
 
@@ -31,10 +32,10 @@ def _prose(count):
 
 
 class Ours:
-    def __init__(self, format):
+    def __init__(self, format, cache_dtype=None):
         import cospan as cs
 
-        self.model = cs.models.load(gguf_path(MODEL, format))
+        self.model = cs.models.load(gguf_path(MODEL, format), cache_dtype=cache_dtype)
         self.model.tokenizer = _tokenizer()
 
     def write(self, prompt, count):
@@ -101,7 +102,9 @@ class LlamaCpp:
 
 
 def _loaded(format, peer, **sizes):
-    return Ours(format) if peer == OURS else LlamaCpp(format, peer == PEERS[1], **sizes)
+    if peer in PEERS:
+        return LlamaCpp(format, peer == PEERS[1], **sizes)
+    return Ours(format, "f16" if peer == HALVED else None)
 
 
 def _reference(ids):
@@ -184,7 +187,10 @@ def _streaming(format):
 
 WORKLOADS = {
     f"gguf_{run.__name__}_{format.lower()}": Workload(
-        partial(run, format), PEERS, limit=partial(_streaming, format) if run is write else None
+        partial(run, format),
+        PEERS,
+        (OURS, HALVED) if run is context else (OURS,),
+        limit=partial(_streaming, format) if run is write else None,
     )
     for run, formats in ((write, FORMATS), (read, FORMATS), (batch, FORMATS[:3]), (context, FORMATS[:3:2]))
     for format in formats

@@ -93,6 +93,6 @@ def test_weights_that_are_read_again_are_computed_whole():
         np.testing.assert_allclose(got, wanted, atol=2e-6)
 
 
-@pytest.mark.parametrize("method", ["tiled", "streamed"])
+@pytest.mark.parametrize("method", ["tiled", "streamed2"])
 def test_the_libraries_are_emitted_for_arm(method):
     assert "fmla" in assembly(library_unit(f"attention/arm64/f32/f16/6/5/{method}"))

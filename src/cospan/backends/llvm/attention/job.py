@@ -8,9 +8,8 @@ from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import Kernel
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Int
-from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import I64, PTR
-from cospan.backends.llvm.runtime.memory import address, constant, itemsize, load, store
+from cospan.backends.llvm.runtime.memory import address, constant, load, store
 
 NEVER, WHEN_HIDDEN, WHEN_NAN = range(3)
 """When the weights of a row are zeros, where a plain softmax gives NaN."""
@@ -66,23 +65,6 @@ class Job(NamedTuple):
 
 
 PARAMETERS = [PTR] * 6 + [I64] * 9
-
-
-class Fetcher:
-    """Fetches rows a few at a time, so that memory is busy all through the arithmetic."""
-
-    def __init__(
-        self, b: Builder, head: Head, start: ir.Value, stride: Index, size: int, pace: Index
-    ) -> None:
-        self.b, self.pace, self.next = b, pace, b.variable(start)
-        self.step, self.nbytes = (count * itemsize(head.kernel.stored) for count in (stride, size))
-
-    def advance(self) -> None:
-        b = self.b
-        with b.loop(0, self.pace):
-            for line in range(0, self.nbytes, CACHE_LINE):
-                b.prefetch(b.offset(self.next.get(), line), nearest=False)
-            self.next.set(b.offset(self.next.get(), self.step))
 
 
 def shift_for(peak: Lanes) -> Lanes:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from cospan.backends.llvm.attention.job import Fetcher, Head, Job, emit_zero_weights, headroom, shift_for
+from cospan.backends.llvm.attention.job import Head, Job, emit_zero_weights, headroom, shift_for
 from cospan.backends.llvm.elementwise.exponentials import exp
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import part
 from cospan.backends.llvm.products.tiles import multiply_add
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, ceil_div
+from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.memory import address, constant, itemsize, load, store
 
 _KEYS = 32
 _MOST_ROWS = 8
-_SUMS_AT_ONCE = 8
+_RUNS = 2
 _BYTES_WORTH_A_THREAD = 16 << 10
 # With few tasks the keys are cut. The cuts depend on the sizes alone, so the rounding does too.
 _ENOUGH_TASKS = 16
@@ -33,14 +36,14 @@ def _spread(x: Lanes, is_sum: bool) -> Lanes:
     return x
 
 
-def _totals(b: Builder, vectors: list[ir.Value]) -> ir.Value:
-    """Lane `i` is the sum of the lanes of vector `i`."""
-    lanes, bit = len(vectors), 1
-    while len(vectors) > 1:
+def _add_lanes(b: Builder, waiting: list[tuple[int, ir.Value]], vector: ir.Value) -> None:
+    """Takes one more vector. Once there are as many as lanes, the one left has the sum of each in a lane."""
+    lanes, bit = vector.type.count, 1
+    while waiting and waiting[-1][0] == bit:
         picks = [[(lane ^ flip) + lanes * bool(lane & bit) for lane in range(lanes)] for flip in (0, bit)]
-        pairs = zip(vectors[::2], vectors[1::2])
-        vectors, bit = [b.fadd(*(b.shuffle(x, each, y) for each in picks)) for x, y in pairs], 2 * bit
-    return vectors[0]
+        earlier = waiting.pop()[1]
+        vector, bit = b.fadd(*(b.shuffle(earlier, each, vector) for each in picks)), 2 * bit
+    waiting.append((bit, vector))
 
 
 class _Partial:
@@ -65,30 +68,64 @@ class _Partial:
         store(self.b, value.value, self._place(vector), self.kernel.dtype)
 
 
-def _emit_scores(
-    b: Builder,
-    head: Head,
-    job: Job,
-    query: ir.Value,
-    keys: ir.Value,
-    count: Index,
-    to: ir.Value,
-    ahead: Fetcher,
-) -> None:
-    dtype, stored, lanes = head.kernel.dtype, head.kernel.stored, head.kernel.lanes
-    pieces = head.pieces(head.key_size)
-    features = [load(b, address(b, query, dtype, first), dtype, lanes, length) for first, length in pieces]
-    with b.loop(0, count, lanes) as key:
-        ahead.advance()
-        dots = []
-        for lane in range(lanes):
-            row, dot = address(b, keys, stored, b.least(key + lane, count - 1) * job.key_stride), None
-            for x, (first, length) in zip(features, pieces):
-                y = load(b, address(b, row, stored, first), stored, lanes, length)
-                dot = b.fmul(x, y) if dot is None else multiply_add(b, x, y, dot)
-            assert dot is not None
-            dots.append(dot)
-        store(b, _totals(b, dots), address(b, to, dtype, key), dtype)
+class _Tile(NamedTuple):
+    """Some keys and their values, and the rows that meet them together, each with a line of `scores`."""
+
+    b: Builder
+    head: Head
+    job: Job
+    keys: ir.Value
+    values: ir.Value
+    count: Index
+    scores: Sequence[ir.Value]
+
+    def _fetch(self, turn: Index) -> None:
+        """A tile has two turns a key. Each fetches a row of the next, going round several runs of memory."""
+        b, job, stored = self.b, self.job, self.head.kernel.stored
+        is_key, row = b.equal(turn % 2, 0), _KEYS + turn // 2 % _RUNS * (_KEYS // _RUNS) + turn // (2 * _RUNS)
+        start = b.select(is_key, self.keys, self.values)
+        start = address(b, start, stored, row * b.pick(is_key, job.key_stride, job.value_stride))
+        for line in range(0, max(self.head[1:]) * itemsize(stored), CACHE_LINE):
+            b.prefetch(b.offset(start, line))
+
+    def score(self, queries: Sequence[ir.Value]) -> None:
+        b, kernel = self.b, self.head.kernel
+        dtype, stored, lanes = kernel.dtype, kernel.stored, kernel.lanes
+        with b.loop(0, self.count, lanes) as key:
+            waiting: list[list[tuple[int, ir.Value]]] = [[] for _ in queries]
+            for lane in range(lanes):
+                self._fetch(key + lane)
+                row = address(b, self.keys, stored, b.least(key + lane, self.count - 1) * self.job.key_stride)
+                dots: dict[int, ir.Value] = {}
+                for first, length in self.head.pieces(self.head.key_size):
+                    y = load(b, address(b, row, stored, first), stored, lanes, length)
+                    for i, query in enumerate(queries):
+                        x = load(b, address(b, query, dtype, first), dtype, lanes, length)
+                        dots[i] = multiply_add(b, x, y, dots[i]) if i in dots else b.fmul(x, y)
+                for own, dot in zip(waiting, dots.values()):
+                    _add_lanes(b, own, dot)
+            for ((_, totals),), line in zip(waiting, self.scores):
+                store(b, totals, address(b, line, dtype, key), dtype)
+
+    def mix(self, partials: Sequence[_Partial], kept: Sequence[Lanes]) -> None:
+        b, kernel, pieces = self.b, self.head.kernel, self.head.pieces(self.head.value_size)
+        dtype, stored, lanes = kernel.dtype, kernel.stored, kernel.lanes
+        together = (kernel.target.registers * 3 // 4 - 4) // len(partials)
+        for start in range(0, len(pieces), together):
+            some = pieces[start : start + together]
+            sums = [[b.variable(constant(dtype, 0, lanes)) for _ in some] for _ in partials]
+            with b.loop(0, self.count) as key:
+                if not start:
+                    self._fetch(_KEYS + key)
+                value = address(b, self.values, stored, key * self.job.value_stride)
+                weights = [b.splat(load(b, address(b, at, dtype, key), dtype), lanes) for at in self.scores]
+                for i, (feature, length) in enumerate(some):
+                    y = load(b, address(b, value, stored, feature), stored, lanes, length)
+                    for x, own in zip(weights, sums):
+                        own[i].set(multiply_add(b, x, y, own[i].get()))
+            for partial, share, own in zip(partials, kept, sums):
+                for line, running in enumerate(own, partial.SUMS + start):
+                    partial[line] = partial[line].times_plus(share, Lanes(b, running.get()))
 
 
 def _emit_weights(
@@ -115,48 +152,36 @@ def _emit_weights(
 
 
 def _emit_part(
-    b: Builder, head: Head, job: Job, rows: tuple[Index, Index], keys: tuple[Index, Index], partials: ir.Value
+    b: Builder,
+    head: Head,
+    job: Job,
+    rows: Sequence[Index],
+    keys: Sequence[Index],
+    partials: ir.Value,
+    together: int,
 ) -> None:
+    """`rows` and `keys` are each the first and their count."""
     (first_row, row_count), (first_key, key_count) = rows, keys
     dtype, stored, lanes = head.kernel.dtype, head.kernel.stored, head.kernel.lanes
-    pieces, zeros = head.pieces(head.value_size), Lanes(b, constant(dtype, 0, lanes))
-    queries, scores = b.stack(8 * _MOST_ROWS), b.stack(_MOST_ROWS * _KEYS * head.kernel.size)
-    _, all_keys, all_values, _ = job.addresses(b, first_row)
-    unit, pace = headroom(b, head, job.keys), ceil_div(lanes, row_count)
+    queries, zeros = b.stack(8 * _MOST_ROWS), Lanes(b, constant(dtype, 0, lanes))
+    scores = [b.stack(_KEYS * head.kernel.size) for _ in range(together)]
+    (_, all_keys, all_values, _), unit = job.addresses(b, first_row), headroom(b, head, job.keys)
     with b.loop(0, row_count) as row:
         b.store(job.addresses(b, first_row + row)[0], b.offset(queries, 8 * row))
         own = _Partial(b, head, partials, row)
         own[own.PEAK] = zeros.like(-math.inf)
-        with b.loop(own.TOTAL, own.SUMS + len(pieces)) as vector:
+        with b.loop(own.TOTAL, own.SUMS + len(head.pieces(head.value_size))) as vector:
             own[vector] = zeros
-    with b.loop(first_key, first_key + key_count, _KEYS) as key:
+    with b.loop(first_key, first_key + key_count, _KEYS) as key, b.loop(0, row_count, together) as row:
         count = b.least(_KEYS, first_key + key_count - key)
         own_keys = address(b, all_keys, stored, key * job.key_stride)
         values = address(b, all_values, stored, key * job.value_stride)
-        ahead = Fetcher(b, head, values, job.value_stride, head.value_size, pace)
-        with b.loop(0, row_count) as row:
-            query, place = b.load(b.offset(queries, 8 * row), ir.PTR), address(b, scores, dtype, row * _KEYS)
-            _emit_scores(b, head, job, query, own_keys, count, place, ahead)
-            b.call_with(job.adjust, job.adjust_environment, first_row + row, 1, key, count, place)
-        following = address(b, own_keys, stored, _KEYS * job.key_stride)
-        ahead = Fetcher(b, head, following, job.key_stride, head.key_size, pace)
-        with b.loop(0, row_count) as row:
-            own, weights = _Partial(b, head, partials, row), address(b, scores, dtype, row * _KEYS)
-            kept = _emit_weights(b, head, own, weights, count, unit)
-            for start in range(0, len(pieces), _SUMS_AT_ONCE):
-                some = pieces[start : start + _SUMS_AT_ONCE]
-                sums = [b.variable(zeros.value) for _ in some]
-                with b.loop(0, count, lanes) as first:
-                    if not start:
-                        ahead.advance()
-                    with b.loop(first, b.least(first + lanes, count)) as at:
-                        x = b.splat(load(b, address(b, weights, dtype, at), dtype), lanes)
-                        value = address(b, values, stored, at * job.value_stride)
-                        for running, (feature, length) in zip(sums, some):
-                            y = load(b, address(b, value, stored, feature), stored, lanes, length)
-                            running.set(multiply_add(b, x, y, running.get()))
-                for line, running in enumerate(sums, own.SUMS + start):
-                    own[line] = own[line].times_plus(kept, Lanes(b, running.get()))
+        tile = _Tile(b, head, job, own_keys, values, count, scores)
+        tile.score([b.load(b.offset(queries, 8 * (row + i)), ir.PTR) for i in range(together)])
+        for i, line in enumerate(scores):
+            b.call_with(job.adjust, job.adjust_environment, first_row + row + i, 1, key, count, line)
+        its = [_Partial(b, head, partials, row + i) for i in range(together)]
+        tile.mix(its, [_emit_weights(b, head, own, line, count, unit) for own, line in zip(its, scores)])
 
 
 def _emit_result(
@@ -181,9 +206,10 @@ def _emit_result(
     emit_zero_weights(b, head, job, row, Lanes(b, b.first_lane(total.value)))
 
 
-def emit_streamed(b: Builder, head: Head, job: Job) -> None:
+def emit_streamed(b: Builder, head: Head, job: Job, together: int) -> None:
+    """The rows of a run are a multiple of `together`, and so many share each load of a key."""
     nbytes, rows = _Partial.nbytes(head), job.runs * job.rows
-    down = ceil_div(job.rows, _MOST_ROWS)
+    down = ceil_div(job.rows, _MOST_ROWS - _MOST_ROWS % together)
     read = job.runs * down * job.keys * (head.key_size + head.value_size) * itemsize(head.kernel.stored)
     team = b.most(1, b.least(job.threads, read // _BYTES_WORTH_A_THREAD))
     cuts = b.least(
@@ -193,12 +219,14 @@ def emit_streamed(b: Builder, head: Head, job: Job) -> None:
     shared = b.stack(b.pick(cuts > 1, cuts * rows * nbytes, 0))
     with b.parallel_for(job.runs * down * cuts, team) as (task, _):
         cut, block = task % cuts, task // cuts
-        first, count = part(b, job.rows, 1, down, block % down)
+        first, count = part(b, job.rows, together, down, block % down)
         first += block // down * job.rows
         partials = b.select(
             cuts > 1, b.offset(shared, (cut * rows + first) * nbytes), b.stack(_MOST_ROWS * nbytes)
         )
-        _emit_part(b, head, job, (first, count), part(b, job.keys, head.kernel.lanes, cuts, cut), partials)
+        _emit_part(
+            b, head, job, (first, count), part(b, job.keys, head.kernel.lanes, cuts, cut), partials, together
+        )
         with b.if_then(cuts <= 1), b.loop(0, count) as row:
             _emit_result(b, head, job, first + row, b.offset(partials, row * nbytes), 1, 0)
     with b.if_then(cuts > 1), b.loop(0, rows) as row:

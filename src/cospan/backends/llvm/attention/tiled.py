@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from cospan.backends.llvm.attention.job import Fetcher, Head, Job, emit_zero_weights, headroom, shift_for
+from cospan.backends.llvm.attention.job import Head, Job, emit_zero_weights, headroom, shift_for
 from cospan.backends.llvm.elementwise.exponentials import exp
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import part
@@ -13,8 +13,9 @@ from cospan.backends.llvm.products.panels import transposed
 from cospan.backends.llvm.products.tiles import multiply_add
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Int, Unit, ceil_div
+from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
-from cospan.backends.llvm.runtime.memory import address, constant, load, store
+from cospan.backends.llvm.runtime.memory import address, constant, itemsize, load, store
 
 _KEYS = 48
 """Those of a tile: a multiple of each height, and few enough for its scores to stay in the nearest cache."""
@@ -79,6 +80,23 @@ class _Strip:
         return [[Lanes(b, each) for each in sums[row * vectors :][:vectors]] for row in range(height)]
 
 
+class _Fetcher:
+    """Fetches rows a few at a time, so that memory is busy all through the arithmetic."""
+
+    def __init__(
+        self, b: Builder, head: Head, start: ir.Value, stride: Index, size: int, pace: Index
+    ) -> None:
+        self.b, self.pace, self.next = b, pace, b.variable(start)
+        self.step, self.nbytes = (count * itemsize(head.kernel.stored) for count in (stride, size))
+
+    def advance(self) -> None:
+        b = self.b
+        with b.loop(0, self.pace):
+            for line in range(0, self.nbytes, CACHE_LINE):
+                b.prefetch(b.offset(self.next.get(), line), nearest=False)
+            self.next.set(b.offset(self.next.get(), self.step))
+
+
 def _define_score(unit: Unit, head: Head, vectors: int) -> ir.Function:
     """score(strip, keys, their count, scores, ...): a line for each key, and for the last tile's padding.
 
@@ -86,7 +104,7 @@ def _define_score(unit: Unit, head: Head, vectors: int) -> ir.Function:
     """
     b = unit.function("score", VOID, [PTR, PTR, I64, PTR, PTR, I64, PTR, I64, I64])
     start, keys, count, scores, *ahead, pace = b.args
-    fetchers = [Fetcher(b, head, *each, pace) for each in zip(ahead[::2], ahead[1::2], head[1:])]
+    fetchers = [_Fetcher(b, head, *each, pace) for each in zip(ahead[::2], ahead[1::2], head[1:])]
     strip, height, step = _Strip(b, head, start), head.kernel.height, _Strip.padded(head, head.key_size)
     with b.loop(0, count, height) as key:
         for fetcher in fetchers:

@@ -18,6 +18,7 @@ from cospan.backends.llvm.runtime.builder import Closure, Index, Int, Unit
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
 from cospan.backends.llvm.runtime.jit import FAMILIES
 from cospan.backends.llvm.runtime.memory import address, load, store
+from cospan.backends.llvm.views import element_count, quotient
 from cospan.types.tensors import as_dtype
 
 
@@ -105,6 +106,11 @@ class _Site:
             b.store(I64(0), flag)
             b.ret_void()
 
+    def _rows_together(self) -> int:
+        """As many as share a key, such as the heads of a group, if the registers have room for them."""
+        rows = element_count(tuple(self.nest.stage.shape[axis] for axis in self.shared))
+        return next(count for count in (4, 3, 2, 1) if quotient(rows, count) is not None)
+
     def call(self, is_tiled: bool) -> None:
         b, nest = self.b, self.nest
         locate, adjust = self._locate(), self._on_tile("adjust", is_tiled, self._adjust)
@@ -121,7 +127,7 @@ class _Site:
         strides = query, nest.strides[self.keys][-1], nest.strides[self.values][-1], result
         callbacks = locate.function, locate.environment, adjust.function, adjust.environment, *hidden
         job = Job(*callbacks, runs, rows, nest.extents[-1], *strides, self.zeros, self.threads)
-        name = self.head.library("tiled" if is_tiled else "streamed")
+        name = self.head.library("tiled" if is_tiled else f"streamed{self._rows_together()}")
         with b.if_then(runs * rows > 0):
             b.call_with(b.unit.declare(name, VOID, PARAMETERS, library=name), *job)
 
@@ -144,7 +150,10 @@ def _build(unit: Unit, dtype: str, stored: str, key_size: str, value_size: str, 
 
     head = Head(Kernel(unit.target, as_dtype(dtype), as_dtype(stored)), int(key_size), int(value_size))
     b = unit.function(head.library(method), VOID, PARAMETERS, export=True)
-    (emit_tiled if method == "tiled" else emit_streamed)(b, head, Job(*b.args))
+    if method == "tiled":
+        emit_tiled(b, head, Job(*b.args))
+    else:
+        emit_streamed(b, head, Job(*b.args), int(method.removeprefix("streamed")))
     b.ret_void()
 
 

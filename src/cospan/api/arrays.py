@@ -33,11 +33,7 @@ class Arrays(TypedDict):
 
 def to_arrays(graph: Graph[Op]) -> Arrays:
     graph, declared = name_layers(graph), None
-    if (
-        len(graph.boxes) == 1
-        and is_scope(op := graph.labels[0])
-        and graph == single(op, op.inputs, op.outputs)
-    ):
+    if (op := graph.only_label) and is_scope(op) and graph == single(op, op.inputs, op.outputs):
         graph, declared = op["body"], (op["declared"], op["results"])
     return Arrays(
         wires=tuple(map(objects(graph).get, range(graph.wire_count))),

@@ -218,9 +218,9 @@ def _key(box: Any) -> Op | str:
     if isinstance(box, str):
         return box
     graph = without_scopes(as_diagram(box, "the key of a functor").graph)
-    if len(graph.boxes) != 1 or graph.boxes[0][1:3] != (graph.inputs, graph.outputs):
+    if graph.only_label is None:
         raise CheckError(f"a functor maps single boxes, not {box!r}: to replace a pattern, use cs.Rule")
-    return graph.labels[0]
+    return graph.only_label
 
 
 def _sort(value: Any) -> Type:

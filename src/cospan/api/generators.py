@@ -29,8 +29,7 @@ def only_box(key: object, what: str) -> Op:
 @memoized
 def _box_of(graph: Graph[Op]) -> Op | None:
     graph = without_scopes(graph)
-    is_box = len(graph.boxes) == 1 and graph.boxes[0][1:3] == (graph.inputs, graph.outputs)
-    return graph.labels[0] if is_box and len({*graph.inputs, *graph.outputs}) == graph.wire_count else None
+    return graph.only_label if len({*graph.inputs, *graph.outputs}) == graph.wire_count else None
 
 
 @memoized

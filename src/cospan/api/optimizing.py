@@ -117,7 +117,7 @@ def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -
     is_stateful = may_train(checked.graph)
     if is_stateful and contains(checked.graph, _hides_training):
         return None
-    if any(is_generic(load["type"]) for load in checked.params.values()) or not _is_plain(checked, set()):
+    if any(is_generic(load["type"]) for load in checked.params.values()) or not _is_plain(checked):
         return None
     return opened(
         checked, keeps=lambda op: has_own_derivative(op) or (is_stateful and is_modal(op)), nested=True
@@ -129,11 +129,8 @@ def _hides_training(op: Op) -> bool:
     return op.kind not in BODIES and any(map(may_train, op.graphs.values()))
 
 
-def _is_plain(checked: Checked, seen: set[Checked]) -> bool:
-    seen.add(checked)
-    bodies = (body for inner in checked.inner.values() for body in inner if body not in seen)
-    leaves = (leaf for type in set(checked.types) for leaf in leaf_types(type))
-    return all(map(is_plain, leaves)) and all(_is_plain(body, seen) for body in bodies)
+def _is_plain(checked: Checked) -> bool:
+    return all(is_plain(leaf) for type in checked.all_types() for leaf in leaf_types(type))
 
 
 def _work(program: Program) -> tuple[Any, ...]:

@@ -14,12 +14,12 @@ from cospan.graph.wiring import single
 from cospan.ir.op import REQUIRED, USER, Op, Primitive, declare, make_op
 from cospan.ir.rules import CostRule, Label, Work
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor
+from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, matched
 from cospan.ops.rules import BROADCAST, elements
 from cospan.support.errors import CheckError
 from cospan.support.settings import whole
 from cospan.types.dims import Dim, Size, broadcast_shape
-from cospan.types.patterns import Clash, is_generic, match, share_bounds, symbols_of
+from cospan.types.patterns import is_generic, share_bounds, symbols_of
 from cospan.types.tensors import ShapeVar, TensorType, Type, as_type
 
 Function = Callable[..., Any]
@@ -154,13 +154,7 @@ def _by_element(rule: Callable[..., tuple[TensorType, ...]], use: Use, *types: T
 def _by_signature(
     takes: Sequence[Type], gives: Sequence[Type], use: Use, *types: Type
 ) -> tuple[TensorType, ...]:
-    try:
-        bound = match(takes, types)
-    except Clash as clash:
-        needs, reason = takes[clash.port], f": {clash.cause}" if clash.cause else ""
-        raise Mismatch(
-            f"needs {needs}, but gets {types[clash.port]}{reason}", clash.port, needs, clash.pair
-        ) from None
+    bound = matched(takes, types)
     for name in symbols_of(gives).keys() - bound.sizes.keys():
         if name not in use.attrs:
             raise Mismatch(f"cannot tell the dim {name} of its result from its inputs or attributes", None)

@@ -96,6 +96,15 @@ class Checked:
         """The number of boxes when every definition is opened."""
         return len(self.typings) + sum(body.size for bodies in self.inner.values() for body in bodies)
 
+    def all_types(self) -> set[Type]:
+        """Those of its wires, and of its bodies' at any depth."""
+        seen, waiting = {self}, [self]
+        while waiting:
+            bodies = {body for inner in waiting.pop().inner.values() for body in inner} - seen
+            seen |= bodies
+            waiting += bodies
+        return {type for checked in seen for type in checked.types}
+
     @property
     def signature(self) -> Signature:
         params = {path.removeprefix("/"): load["type"] for path, load in self.params.items()}

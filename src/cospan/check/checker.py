@@ -22,7 +22,7 @@ from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Constant, Macro, Op, Operand, Primitive, make_op
 from cospan.ir.structure import BODIES, joined_path
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import BoundsMismatch, Mismatch, NeedsRank, Use, refutation
+from cospan.ir.type_rules import BoundsMismatch, Mismatch, NeedsRank, Use, matched, refutation
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, is_unforeseen
 from cospan.types.claims import Condition, decide_at_most, simplify_conditions
@@ -166,7 +166,7 @@ class Checker:
         if op.kind == "load":
             return self._load(op)
         if op.kind == "box":
-            bound = _matched(op["takes"] or (), args)
+            bound = matched(op["takes"] or (), args)
             gives = op["gives"] or (UNKNOWN,) * op.outputs
             return Typing(op, tuple(map(bound.apply, gives)), conditions=bound.conditions)
         if op.kind in control.RULES:
@@ -228,7 +228,7 @@ class Checker:
     def call(self, op: Op, args: Sequence[Type], tolerant: bool = False) -> Typing:
         graph, declared, bound = op["body"], op["declared"], Bindings()
         if declared is not None:
-            bound = _matched(declared, args)
+            bound = matched(declared, args)
             unsolved = sorted((free_dims(graph) | symbols_of(declared).keys()) - bound.sizes.keys())
             if unsolved and not any(map(is_generic, args)):
                 cause = f"cannot tell the dim {unsolved[0]} from the types that it declares"
@@ -253,16 +253,6 @@ class Checker:
 
 def unknown(op: Op) -> Typing:
     return Typing(op, (UNKNOWN,) * op.outputs)
-
-
-def _matched(declared: Sequence[Type], args: Sequence[Type]) -> Bindings:
-    try:
-        return match(declared, args)
-    except Clash as clash:
-        needs, reason = declared[clash.port], f": {clash.cause}" if clash.cause else ""
-        raise Mismatch(
-            f"needs {needs}, but gets {args[clash.port]}{reason}", clash.port, needs, clash.pair
-        ) from None
 
 
 def _entering(arg: Type, declared: Type) -> Type:

@@ -557,7 +557,7 @@ class _Lowering(Builder):
 
 def _can_become(number: int, dtype: DType) -> bool:
     """The type rules test narrower integers, where NumPy does."""
-    if dtype.is_float or dtype.is_complex or dtype.is_bool:
+    if dtype.has_nan or dtype.is_bool:
         return dtype.is_bool or abs(number) <= sys.float_info.max
     return number in WORD or (dtype is not i64 and 0 <= number < 2**64)
 

@@ -179,7 +179,7 @@ def _initial(path: str, load: Op, seed: int) -> NDArray[Any]:
     type = load["type"]
     shape: Any = type.shape
     fan_in = max(int(np.prod(shape[1:])), 1)
-    is_drawn = type.dtype.is_float or type.dtype.is_complex
+    is_drawn = type.dtype.has_nan
     kind, scale = load["init"] or (("normal", fan_in**-0.5) if is_drawn else ("constant", 0))
     random = np.random.default_rng([seed, *hashlib.sha256(path.encode()).digest()[:16]])
     if kind == "constant":

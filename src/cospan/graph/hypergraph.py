@@ -94,6 +94,12 @@ class Graph(Generic[L]):
         return not isinstance(self._scheduled(), ordering.Fault)
 
     @property
+    def only_label(self) -> L | None:
+        """The label of its one box, if it has no other and the box's ports are the boundary."""
+        is_one_box = len(self.boxes) == 1 and self.boxes[0][1:3] == (self.inputs, self.outputs)
+        return self.boxes[0].label if is_one_box else None
+
+    @property
     def is_ordered(self) -> bool:
         """Whether this is a function whose boxes are stored in SSA order."""
         return isinstance(self._scheduled(), range)

@@ -103,10 +103,7 @@ def _too_large(origin: Origin | None) -> CospanError:
 
 
 def _is_one_box(graph: Graph[L]) -> bool:
-    if len(graph.boxes) != 1 or graph.wire_labels or graph.wire_names:
-        return False
-    box = graph.boxes[0]
-    return box.inputs == graph.inputs and box.outputs == graph.outputs and graph.is_ordered
+    return graph.only_label is not None and graph.is_ordered and not (graph.wire_labels or graph.wire_names)
 
 
 def _flatten(root: Term[L]) -> Graph[L]:

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cospan.ir.attributes import dims_of
-from cospan.ir.dce import needed
+from cospan.ir.dce import needed, walk
 from cospan.ir.op import Constant, Op, Primitive, lookup
 from cospan.ir.program import Node, Program, Signature
 from cospan.ir.rules import Shape
@@ -24,6 +25,7 @@ from cospan.types.tensors import DType, TensorType, as_dtype
 
 Array = NDArray[np.generic]
 Impl = Callable[..., ArrayLike]
+V = TypeVar("V")
 
 SMALL = 1 << 16
 """A constant with more elements than this is not read or copied just to simplify a program."""
@@ -188,9 +190,6 @@ class Value:
         return self.apply("invert")
 
 
-Write = Callable[[Node, list[Value]], Sequence[Value]]
-
-
 class Builder:
     """A program under construction, of at most `limit` nodes. `folds` allows constant folding."""
 
@@ -259,13 +258,16 @@ class Builder:
             known = self._nodes[key] = self.append(op, inputs, types, bodies)
         return known
 
-    def inline(self, program: Program, args: Sequence[Value], write: Write) -> list[Value]:
-        """A program's results on these arguments, where `write` gives those of each of its nodes."""
-        values = dict(zip(program.inputs, args, strict=True))
-        for node in program.steps:
+    def inline(
+        self, program: Program, args: Sequence[V], write: Callable[[Node, list[V]], Sequence[V]]
+    ) -> list[V]:
+        """As `walk`, and what `write` makes of a node takes that node's line."""
+
+        def stamped(node: Node, operands: list[V]) -> Sequence[V]:
             self.stand_for(node)
-            values.update(zip(node.outputs, write(node, [values[wire] for wire in node.inputs])))
-        return [values[wire] for wire in program.outputs]
+            return write(node, operands)
+
+        return walk(program, args, stamped)
 
     def inputs_of(self, program: Program) -> list[Value]:
         return [self.input(program.types[wire]) for wire in program.inputs]

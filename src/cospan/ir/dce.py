@@ -17,6 +17,7 @@ class Step(Protocol):
 
 
 S = TypeVar("S", bound=Step)
+V = TypeVar("V")
 
 
 def needed(
@@ -33,6 +34,14 @@ def needed(
 
 def live_steps(program: Program) -> list[Node]:
     return needed(program.steps, program.outputs)
+
+
+def walk(program: Program, args: Sequence[V], rule: Callable[[Node, list[V]], Iterable[V]]) -> list[V]:
+    """A program's results on these arguments, where `rule` gives those of each live node."""
+    values = dict(zip(program.inputs, args, strict=True))
+    for node in live_steps(program):
+        values.update(zip(node.outputs, rule(node, [values[wire] for wire in node.inputs])))
+    return [values[wire] for wire in program.outputs]
 
 
 def read_counts(program: Program) -> Counter[int]:

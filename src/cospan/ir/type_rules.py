@@ -9,6 +9,7 @@ from cospan.support.errors import CheckError, Origin, Undecidable, place, quote
 from cospan.types.claims import Condition, decide_equal, equal_under
 from cospan.types.dims import Dim, Size, same, symbols
 from cospan.types.feasibility import follows
+from cospan.types.patterns import Bindings, Clash, match
 from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import (
     UNKNOWN,
@@ -278,3 +279,14 @@ def primitive(
         return rule
 
     return register
+
+
+def matched(declared: Sequence[Type], args: Sequence[Type]) -> Bindings:
+    """What the symbols of a declared signature stand for at these arguments."""
+    try:
+        return match(declared, args)
+    except Clash as clash:
+        needs, reason = declared[clash.port], f": {clash.cause}" if clash.cause else ""
+        raise Mismatch(
+            f"needs {needs}, but gets {args[clash.port]}{reason}", clash.port, needs, clash.pair
+        ) from None

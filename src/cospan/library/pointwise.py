@@ -188,7 +188,7 @@ def squared(x: Wire) -> Wire:
 @definition
 def rooted(x: Wire) -> Wire:
     """`x ** 0.5`, which on floats is `sqrt`. The power of a half differs at -inf and -0.0."""
-    return emit("sqrt", x) if isinstance(x.type, TensorType) and dtype_of(x).kind in "fc" else power(x, 0.5)
+    return emit("sqrt", x) if isinstance(x.type, TensorType) and dtype_of(x).has_nan else power(x, 0.5)
 
 
 @defined(UNARY)

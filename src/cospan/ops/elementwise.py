@@ -86,7 +86,7 @@ def _floating(dtype: Any) -> Any:
 
 def require_fit(use: Use, types: Sequence[Type], dtype: DType) -> None:
     """NumPy refuses a Python int that its dtype cannot hold."""
-    if dtype.is_float or dtype.is_complex:
+    if dtype.has_nan:
         require_float(use, types)
     for port, type in enumerate(types):
         if isinstance(type, NatType) and dtype.is_integer:

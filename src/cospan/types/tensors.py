@@ -34,6 +34,7 @@ _QUESTIONS = {
     "is_real": "fx",
     "is_complex": "c",
     "is_inexact": "fxc",
+    "has_nan": "fc",
     "is_unknown": "?",
     "may_be_complex": "c?",
 }
@@ -52,6 +53,7 @@ class _ElementType:
     """Whether it is a float or fixed point."""
     is_complex: bool
     is_inexact: bool
+    has_nan: bool
     """Whether its values can vary smoothly, as real and complex numbers do."""
     is_unknown: bool
     may_be_complex: bool
@@ -196,9 +198,7 @@ def as_dtype(value: Any) -> DType:
 
 def promote(*dtypes: DType) -> DType:
     """Floats go first, as in NumPy: f32 holds both a u16 and an i16, but not the i32 that those meet in."""
-    return functools.reduce(
-        _promote_pair, sorted(dtypes, key=lambda dtype: not (dtype.is_float or dtype.is_complex))
-    )
+    return functools.reduce(_promote_pair, sorted(dtypes, key=lambda dtype: not dtype.has_nan))
 
 
 def _promote_pair(first: DType, second: DType) -> DType:

@@ -89,18 +89,14 @@ def _model(graph: Graph[Op], title: str, program: Program, options: Options) -> 
 
 def _ports(graph: Graph[Op], side: str, types: Sequence[Type]) -> list[tuple[str, Type]]:
     """The names and types on one side, with a port for each field of a record."""
-    while len(graph.boxes) == 1 and is_scope(graph.labels[0]) and _is_whole(graph):
-        graph = graph.labels[0]["body"]
+    while (op := graph.only_label) and is_scope(op):
+        graph = op["body"]
     wires = graph.inputs if side == "input" else graph.outputs
     names = [
         graph.wire_names.get(wire, side if len(wires) == 1 else f"{side}_{port}")
         for port, wire in enumerate(wires)
     ]
     return [port for pair in zip(types, names) for port in named_parts(*pair)]
-
-
-def _is_whole(graph: Graph[Op]) -> bool:
-    return (graph.boxes[0].inputs, graph.boxes[0].outputs) == (graph.inputs, graph.outputs)
 
 
 def _tensor(type: Type) -> tuple[DType, Shape]:

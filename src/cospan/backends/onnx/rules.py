@@ -10,8 +10,8 @@ from cospan.backends.onnx.boundary import CODES
 from cospan.backends.onnx.elementwise import FORMULAS
 from cospan.backends.onnx.layers import LAYERS
 from cospan.backends.onnx.writer import RuleContext, Value, Writer, where
-from cospan.ir.dce import live_steps
-from cospan.ir.program import Program
+from cospan.ir.dce import walk
+from cospan.ir.program import Node, Program
 from cospan.library.basics import Shape, extreme, replaced
 from cospan.support.errors import CospanError
 from cospan.types.dims import Size, product, same
@@ -25,13 +25,14 @@ class Walk:
         self.writer, self.params = writer, params
 
     def run(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
-        writer, values = self.writer, dict(zip(program.inputs, inputs))
-        for node in live_steps(program):
-            ctx = RuleContext(node, program.types, writer, self.params, self.run)
-            with writer.writing(writer.nodes, writer.path + node.path):
-                results = self._apply(ctx, [values[wire] for wire in node.inputs])
-            values.update(zip(node.outputs, results if isinstance(results, list) else [results]))
-        return [values[wire] for wire in program.outputs]
+        def write(node: Node, args: list[Value]) -> list[Value]:
+            with self.writer.writing(self.writer.nodes, self.writer.path + node.path):
+                results = self._apply(
+                    RuleContext(node, program.types, self.writer, self.params, self.run), args
+                )
+            return results if isinstance(results, list) else [results]
+
+        return walk(program, inputs, write)
 
     def _apply(self, ctx: RuleContext, args: list[Value]) -> Value | list[Value]:
         op = ctx.node.op

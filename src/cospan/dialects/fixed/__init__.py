@@ -4,27 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from cospan.backends.backend import Backend
-from cospan.check.checked import Checked
 from cospan.dialects.dialect import Dialect, Lower, Source
 from cospan.ir.program import Node, Program
-from cospan.types.tensors import TensorType, leaf_types
-
-
-def _has_fixed(checked: Checked, seen: set[Checked]) -> bool:
-    seen.add(checked)
-    for type in checked.types:
-        for leaf in (type,) if isinstance(type, TensorType) else leaf_types(type):
-            if leaf.dtype.is_fixed:
-                return True
-    bodies = (body for typing in checked.typings for body in typing.inner if body not in seen)
-    return any(_has_fixed(body, seen) for body in bodies)
+from cospan.types.tensors import leaf_types
 
 
 class _Fixed(Dialect):
     name = "fixed-point"
 
     def applies(self, source: Source) -> bool:
-        return _has_fixed(source.checked, set())
+        return any(leaf.dtype.is_fixed for type in source.checked.all_types() for leaf in leaf_types(type))
 
     def lower(self, source: Source, lower: Lower) -> Program:
         from cospan.dialects.fixed.lowering import lower_fixed

@@ -31,7 +31,7 @@ from cospan.support.errors import CheckError
 from cospan.types.fixed import Fixed, OutOfRange
 from cospan.types.placements import is_secret
 from cospan.types.results import Result
-from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type
+from cospan.types.tensors import NatType, RecordType, ScalarType, TensorType, Type, named_parts
 
 D = TypeVar("D")
 
@@ -184,9 +184,7 @@ def placed_program(source: Source, lower: Lower) -> Program:
 
 
 def _has_numbers(type: Type) -> bool:
-    if isinstance(type, RecordType):
-        return any(map(_has_numbers, type.fields.values()))
-    return isinstance(type, NatType | ScalarType)
+    return any(isinstance(part, NatType | ScalarType) for _, part in named_parts(type))
 
 
 def _require_place(type: Type, uses: Uses, what: str) -> None:

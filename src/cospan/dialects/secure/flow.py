@@ -17,7 +17,7 @@ from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, Origin, place
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Placement, as_placement
-from cospan.types.tensors import RecordType, ShapeType, TensorType, Type
+from cospan.types.tensors import RecordType, ShapeType, TensorType, Type, map_parts
 
 
 def placements_in(type: Type) -> Iterator[Placement]:
@@ -31,9 +31,7 @@ def placements_in(type: Type) -> Iterator[Placement]:
 
 def each_placed(type: Type, change: Callable[[Any], Type]) -> Type:
     """A type with its tensors and shapes changed."""
-    if isinstance(type, RecordType):
-        return RecordType({name: each_placed(part, change) for name, part in type.fields.items()})
-    return change(type) if isinstance(type, TensorType | ShapeType) else type
+    return map_parts(lambda part: change(part) if isinstance(part, TensorType | ShapeType) else part, type)
 
 
 def _places_of(op: Op) -> Iterator[Placement]:

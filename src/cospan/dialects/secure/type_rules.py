@@ -22,7 +22,7 @@ from cospan.ir.type_rules import Mismatch, Use, primitive
 from cospan.support.errors import CheckError
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Additive, Host, Mirrored, Placement, Replicated, as_placement, is_secret
-from cospan.types.tensors import UNKNOWN, RecordType, ShapeType, TensorType, Type, leaf_types
+from cospan.types.tensors import UNKNOWN, ShapeType, TensorType, Type, leaf_types, map_parts
 
 _ON_TWO_SHARES = {
     *("add", "subtract", "negative", "sum", "cumsum"),
@@ -151,18 +151,14 @@ def _place_control(
         raise Leak(f"{verb} on a secret on {where}, which a reveal inside it would show", port)
 
     def decided(type: Type) -> Type:
-        if isinstance(type, RecordType):
-            return RecordType({name: decided(part) for name, part in type.fields.items()})
         tensors = leaf_types(type)  # A Python float that is known only at run time has one too.
         return tensors[0] @ where if tensors and not is_secret(tensors[0].placement) else type
 
-    return tuple(map(decided, outputs))
+    return tuple(map_parts(decided, type) for type in outputs)
 
 
 def _places_used(checked: Checked) -> set[Placement]:
-    inner = {id(body): body for bodies in checked.inner.values() for body in bodies}
-    own = {place for type in set(checked.types) for place in placements_in(type)}
-    return own.union(*map(_places_used, inner.values()))
+    return {place for type in checked.all_types() for place in placements_in(type)}
 
 
 def _holds_secret(type: Type) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from cospan.analysis.axes import addends
-from cospan.ir.dce import live_steps
+from cospan.ir.dce import walk
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
 from cospan.passes.derivatives.rules import derivative_of, is_real
@@ -34,10 +34,7 @@ def _sum(*terms: Degree) -> Degree:
 
 def degrees(program: Program, inputs: Sequence[Degree]) -> list[Degree]:
     """The degree of each output."""
-    known = dict(zip(program.inputs, inputs))
-    for node in live_steps(program):
-        known.update(zip(node.outputs, _results(node, [known[wire] for wire in node.inputs])))
-    return [known[wire] for wire in program.outputs]
+    return walk(program, inputs, _results)
 
 
 def _results(node: Node, args: list[Degree]) -> list[Degree]:

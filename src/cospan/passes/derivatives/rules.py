@@ -49,7 +49,7 @@ def tamed(value: Wire, d: Wire) -> Wire:
 
     Selecting on `d == 0` alone would be shorter, and would make second derivatives wrong at those places.
     """
-    if dtype_of(value).kind not in "fc":
+    if not dtype_of(value).has_nan:
         return value
     return where(equals(d, 0) & differs(value, value), 0, value)
 

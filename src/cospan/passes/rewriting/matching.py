@@ -47,11 +47,7 @@ def rewrite(
 
 def _is_wrapper(graph: Graph[Op]) -> bool:
     """Whether the graph is one scope and no more, so that no match can cross its edge."""
-    return (
-        len(graph.boxes) == 1
-        and is_scope(graph.labels[0])
-        and graph.boxes[0][1:3] == (graph.inputs, graph.outputs)
-    )
+    return graph.only_label is not None and is_scope(graph.only_label)
 
 
 def bodies(graph: Graph[Op], checked: Checked | None) -> Iterator[tuple[int, str, Graph[Op], Types | None]]:

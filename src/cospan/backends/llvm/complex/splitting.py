@@ -4,7 +4,7 @@ At the boundary, and for a primitive that is called back, a complex tensor is fl
 which is how NumPy lays it out.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -16,7 +16,7 @@ from cospan.check.checker import Checker
 from cospan.check.lower import lower
 from cospan.frontend.tracing import trace_graph
 from cospan.ir.builder import Builder, Value
-from cospan.ir.dce import live_steps
+from cospan.ir.dce import walk
 from cospan.ir.op import Op, Primitive
 from cospan.ir.program import Node, Program, has_complex
 from cospan.ir.traits import Trait
@@ -35,7 +35,9 @@ def split_complex(program: Program) -> Program:
     splitter = _Splitter()
     types = [program.types[wire] for wire in program.inputs]
     inputs = [_unpaired(splitter.input(paired(type)), type) for type in types]
-    return splitter.finish(list(map(_interleaved, splitter.run(program, inputs))), program.signature)
+    return splitter.finish(
+        list(map(_interleaved, splitter.inline(program, inputs, splitter.write))), program.signature
+    )
 
 
 def _plane_types(types: Iterable[TensorType]) -> list[TensorType]:
@@ -104,16 +106,7 @@ def _traced(formula: Callable[..., Any], *types: TensorType) -> Program:
 
 
 class _Splitter(Builder):
-    def run(self, program: Program, inputs: Sequence[Planes], inside: bool = False) -> list[Planes]:
-        """`inside` a formula, nodes keep the line of the box that it stands for."""
-        values = dict(zip(program.inputs, inputs, strict=True))
-        for node in live_steps(program):
-            if not inside:
-                self.stand_for(node)
-            values.update(zip(node.outputs, self._node(node, [values[wire] for wire in node.inputs])))
-        return [values[wire] for wire in program.outputs]
-
-    def _node(self, node: Node, args: list[Planes]) -> list[Planes]:
+    def write(self, node: Node, args: list[Planes]) -> list[Planes]:
         op, planes, types = node.op, _flat(args), _plane_types(node.types)
         if node.bodies:
             return _grouped(self.append(_recounted(node, args), planes, types, _bodies(node)), node.types)
@@ -154,7 +147,9 @@ class _Splitter(Builder):
         if kind == "power" and all(part.known is not None and not part.shape for part in args[1]):
             formula = WHOLE_POWERS.get(complex(*(part.op["value"].array.item() for part in args[1])), formula)
         program = _traced(formula, *(part.type for part in planes))
-        return [part.broadcast(type.shape) for part in _flat(self.run(program, [[x] for x in planes], True))]
+        return [
+            part.broadcast(type.shape) for part in _flat(walk(program, [[x] for x in planes], self.write))
+        ]
 
     def _cast(self, planes: Planes, dtype: DType) -> Planes:
         if dtype.is_bool:
@@ -170,7 +165,7 @@ def _bodies(node: Node) -> tuple[Program, ...]:
 
 def _by_planes(body: Program) -> Program:
     splitter, types = _Splitter(), [body.types[wire] for wire in body.inputs]
-    outputs = splitter.run(body, _grouped(map(splitter.input, _plane_types(types)), types))
+    outputs = splitter.inline(body, _grouped(map(splitter.input, _plane_types(types)), types), splitter.write)
     program = splitter.finish(_flat(outputs))
     return replace(program, signature=replace(program.signature, conditions=body.signature.conditions))
 

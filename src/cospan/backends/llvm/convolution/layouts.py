@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cospan.backends.llvm.convolution.window import MOST_TAPS
 from cospan.backends.llvm.views import Shape, element_count, quotient
 from cospan.ir.builder import Builder, Value
-from cospan.ir.dce import live_steps
+from cospan.ir.dce import walk
 from cospan.ir.op import Op, Operation
 from cospan.ir.program import Node, Program, nodes_of
 from cospan.ir.traits import Trait
@@ -41,7 +41,7 @@ def channels_last(program: Program) -> Program:
     if not any(_is_kept(node.op) for node in nodes_of(program)):
         return program
     builder = _Propagation(folds=False)
-    results = builder.run(program, [_plain(builder.input(program.types[wire])) for wire in program.inputs])
+    results = builder.inline(program, list(map(_plain, builder.inputs_of(program))), builder.write)
     return builder.finish([result.logical for result in results], program.signature)
 
 
@@ -118,19 +118,11 @@ def _has_pixels(op: Op, kernel: Shape) -> bool:
 
 
 class _Propagation(Builder):
-    def run(self, program: Program, inputs: Sequence[_Held], inside: bool = False) -> list[_Held]:
-        values = dict(zip(program.inputs, inputs, strict=True))
-        for node in live_steps(program):
-            if not inside:
-                self.stand_for(node)
-            values.update(zip(node.outputs, self._node(node, [values[wire] for wire in node.inputs])))
-        return [values[wire] for wire in program.outputs]
-
-    def _node(self, node: Node, args: list[_Held]) -> list[_Held]:
+    def write(self, node: Node, args: list[_Held]) -> list[_Held]:
         op = node.op
         if _is_kept(op):
             result = self._convolution(node, args) if op.kind in CONVOLUTIONS else self._pooling(node, args)
-            return [result] if result else self.run(node.bodies[0], [_plain(x.logical) for x in args], True)
+            return [result] if result else walk(node.bodies[0], [_plain(x.logical) for x in args], self.write)
         if op.kind == "transpose":
             order = tuple(op["axes"].index(axis) for axis in args[0].order)
             if not args[0].is_plain or (len(order) > 2 and order == _last(len(order), len(order) - 2)):

@@ -12,11 +12,12 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 from cospan.dialects.fixed.words import Word
 from cospan.dialects.secure.circuit import Circuit, circuit_of, mask_for, tell
 from cospan.ir.rules import Shape
+from cospan.support.caches import Memo
 from cospan.types.dims import broadcast_shape, same_shape
 
 Trio = tuple[str, ...]
@@ -29,7 +30,8 @@ class Secret:
 
     trio: Trio
     boolean: bool
-    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    memo: Memo = field(default_factory=dict, init=False, repr=False)
+    _paid_for: Shared | None = field(default=None, init=False, repr=False)
 
     @property
     def words(self) -> list[Word]:
@@ -70,8 +72,7 @@ class Secret:
 
     def latest(self) -> Secret:
         """The three parts, if they have been paid for already."""
-        found: Secret = self.memo.get("shared", self)
-        return found
+        return self._paid_for or self
 
     def broadcast(self, shape: Shape) -> Secret:
         if same_shape(shape, self.shape):
@@ -164,10 +165,9 @@ class Split(Secret):
 
     def shared(self) -> Shared:
         """One round, with one message from each party that has a term."""
-        if "shared" not in self.memo:
-            self.memo["shared"] = Shared(self.trio, self.boolean, tuple(self._parts()))
-        found: Shared = self.memo["shared"]
-        return found
+        if self._paid_for is None:
+            self._paid_for = Shared(self.trio, self.boolean, tuple(self._parts()))
+        return self._paid_for
 
     def _parts(self) -> list[Word | None]:
         trio, terms = self.trio, [self.terms.get(party) for party in self.trio]

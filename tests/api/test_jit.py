@@ -1,6 +1,7 @@
 """`cs.jit` against the function itself."""
 
 import copy
+import dataclasses
 import math
 import pickle
 import types
@@ -95,7 +96,7 @@ def test_any_arguments_and_results():
     assert_agrees(step, {"x": np.ones(3, "f4")}, (1.5, np.float32(2)))
     assert_agrees(step, {"x": np.ones(3, ">f8")}, (1, 2), "down")
     assert step({"x": np.ones(2)}, pair=(1, 2), twice=True)[0]["sum"] == 8
-    with pytest.raises(cs.TraceError, match="not into lists"):
+    with pytest.raises(cs.TraceError, match="length of a list"):
         cs.jit(lambda items: items.append(1))([np.ones(2)])
 
 
@@ -221,22 +222,13 @@ def test_effects_that_it_cannot_have_are_refused():
         (writes, "pass it in as an argument"),
         (lambda x: TABLE.__iadd__(1) + x, "outside itself"),
         (lambda x: kept.append(x + 1), "outside itself"),
-        (lambda x: x + rng.random(), "same draws"),
-        (lambda x: print(x) or x, "print would run"),
-        (lambda x: np.random.seed(0) or x, "seed would run"),
+        (lambda x: x + len(rng.bytes(2)), "same draws"),
+        (lambda x: x + len(np.random.default_rng(0).bytes(2)), "same draws"),
     ]:
         before = TABLE.copy()
         with pytest.raises(cs.TraceError, match=advice):
             cs.jit(function)(np.ones(3))
         assert not kept and np.array_equal(TABLE, before)
-
-
-def test_a_generator_that_is_passed_is_refused():
-    def accepts(x, rng):
-        return x + (rng.random() < 0.999)
-
-    with pytest.raises(cs.TraceError, match=r"(?s)same draws.*return x \+"):
-        cs.jit(accepts)(np.ones(3), np.random.default_rng(0))
 
 
 def test_errors_at_run_time_have_the_line():
@@ -286,12 +278,6 @@ def test_a_ragged_first_call():
     assert len(later._variants) == 1
 
 
-def test_a_generator_made_inside_needs_a_seed():
-    assert_agrees(cs.jit(lambda x: x + np.random.default_rng(0).random(3)), np.ones(3))
-    with pytest.raises(cs.TraceError, match="another program each time"):
-        cs.jit(lambda x: x + np.random.default_rng().random(3))(np.ones(3))
-
-
 VIEWS = {
     "slices": lambda x: (x[1:, ::-2].T, x[0, 1, ...], x[:0], x[None, 1][:, 1:]),
     "of results": lambda x: (y := x * 2, y[1], y, x + 1),
@@ -321,3 +307,108 @@ def test_the_diagram_of_a_function_that_gives_a_view_has_only_its_results():
     fast, x = cs.jit(lambda x: x[1:]), np.arange(3.0)
     fast(x)[0] = 7
     assert fast.diagram(x)(x).tolist() == [7, 2]
+
+
+@dataclasses.dataclass
+class Particles:
+    x: np.ndarray
+    layers: list
+    rate: float = 0.5
+    steps: int = 0
+    last: object = None
+
+    def advance(self):
+        self.x += self.rate
+        self.layers[0] = self.last = self.layers[0] * self.x.sum()
+        self.rate, self.steps = self.rate / 2, self.steps + 1
+
+
+def test_the_attributes_of_objects_are_arguments_too():
+    @cs.jit
+    def run(p, n):
+        for _ in range(n):
+            p.advance()
+        return p, Particles(-p.x, [])
+
+    ours, theirs = (Particles(np.ones(3), [np.ones(2)]) for _ in range(2))
+    x = ours.x
+    for n in 0, 2, 3, 1:
+        (same, new), (_, want) = run(ours, n), run.__wrapped__(theirs, n)
+        assert same is ours and ours.x is x
+        assert_same([vars(ours), vars(new)], [vars(theirs), vars(want)])
+    assert compilations(run) <= 3
+
+
+def test_an_attribute_that_python_needs_stays_a_constant():
+    settings = types.SimpleNamespace(order=np.array([1, 0]), names={0: 1.0, 1: 2.0})
+    assert cs.jit(lambda s, x: x * s.names[s.order[0]])(settings, np.ones(1)) == 2
+
+
+def test_ints_past_64_bits_are_pythons():
+    @cs.jit
+    def factorial(n, out):
+        result = 1
+        for i in range(1, n + 1):
+            result *= i
+            out += 1
+        return result
+
+    assert_agrees(factorial, 20, np.zeros(1))
+    with pytest.warns(RuntimeWarning, match="plain Python"):
+        assert factorial(30, out := np.zeros(1)) == math.factorial(30) and out == 30
+    with pytest.warns(RuntimeWarning, match="plain Python"):
+        assert cs.jit(lambda x: int(x[0]) ^ 2**63)(np.ones(1)) == 2**63 + 1
+
+
+def test_slices_wrap_and_are_cut_short_in_loops():
+    @cs.jit
+    def windows(x, y):
+        total = 0.0
+        for i in range(len(x)):
+            total += x[i - 2 : i + 1].sum() + x[-i:].sum() + x[i - 1 :: -1].sum()
+        for i in range(0, len(x), 4):
+            y[i : i + 4] += x[i : i + 4]
+        return total
+
+    for n in 8, 10:
+        assert_agrees(windows, RNG.random(n), RNG.random(n))
+
+
+def test_eigenvalues_have_the_dtype_that_numpy_gives():
+    fast = cs.jit(lambda a: np.linalg.eigvals(a))
+    for a in np.diag([1.0, 2]), np.array([[0.0, -1], [1, 0]]), np.eye(2):
+        assert_agrees(fast, a)
+
+
+def with_history(x, n):
+    xs, changes, large = [x], [], []
+    for _ in range(n):
+        xs.append(np.cos(xs[-1]))
+        changes.append(float(abs(xs[-1] - x).max()))
+        if changes[-1] > 0.3:
+            large.append(len(x))
+        if changes[-1] < 0.2:
+            break
+        x = xs[-1]
+    return np.array(xs), changes, large
+
+
+def comprehensions(x, n):
+    table = np.array([[a * b for b in x] for a in x])
+    return table, [v for v in x if v > 0.5], max(x[i] - i for i in range(n)), any(v > 0.9 for v in x)
+
+
+@pytest.mark.parametrize("function", [with_history, comprehensions])
+def test_lists_grow_in_loops(function):
+    fast = cs.jit(function)
+    for size in 3, 9:
+        assert_agrees(fast, np.random.default_rng(size).random(size), size)
+    assert compilations(fast) == 1
+
+
+def test_numpys_own_python_is_traced():
+    @cs.jit
+    def function(x, a):
+        return np.unwrap(9 * x), np.nanargmax(x), a[np.diag_indices_from(a)], np.r_[0, x, 1:3], np.c_[x, x]
+
+    assert_agrees(function, RNG.random(5), RNG.random((3, 3)))

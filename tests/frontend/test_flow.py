@@ -359,17 +359,40 @@ def test_exports_take_loops_whose_shapes_stay():
 
 def grows(x):
     items = []
-    for value in x:
-        if value > 0:
-            items.append(value)
+    while x.sum() > 1:
+        items.append(x := x / 2)
     return np.array(items)
 
 
 def is_none_at_first(x):
     best = None
     for value in x:
-        best = value if best is None else max(best, value)
+        if value > 0:
+            best = value
     return best
+
+
+def test_a_loop_whose_first_round_sets_a_type_needs_that_round():
+    def largest(x):
+        best = None
+        for value in x:
+            best = value if best is None else max(best, value)
+        return best
+
+    diagram = cs.trace(largest, f64["n"])
+    assert diagram(X) == X.max() and str(diagram.check()).endswith("n >= 1")
+
+
+def test_reverse_mode_through_a_count_that_is_a_tensor():
+    def squares(x, k):
+        for _ in range(k):
+            x = x * x
+            if x > 50:
+                break
+        return x
+
+    slope = cs.grad(cs.trace(squares)).compile(f64[()], cs.i64[()])
+    assert [slope(np.float64(3), np.int64(k)) for k in (0, 1, 2, 9)] == [1, 6, 108, 108]
 
 
 def may_be_shared(x):
@@ -389,11 +412,11 @@ def draws(x):
     ("function", "advice"),
     [
         (grows, "np.zeros"),
-        (is_none_at_first, "'best' is None"),
+        (is_none_at_first, "'best' is .* None on another"),
         (may_be_shared, r"\.copy\(\)"),
         (draws, "pass its values in"),
         (lambda x: x if x > 0 else -x, r"\.any\(\)"),
-        (lambda x: np.array([x[i] for i in range(len(x))]), "fill an array"),
+        (lambda x: np.array([x[i] for i in range(len(x)) for _ in "ab"]), "fill an array"),
     ],
 )
 def test_what_cannot_be_traced_has_the_line_and_advice(function, advice):

@@ -1,7 +1,7 @@
 """The most general types at which a program takes some arguments: every size is a dim until it cannot be."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from cospan.check.arguments import type_of
@@ -65,6 +65,8 @@ class Guess:
             return True
         # An error about a size names it.
         named = set(re.findall(r"\w+", getattr(error, "cause", str(error)))) & self._actual.keys()
+        if self._merge(named):
+            return True
         for names in (named & self._numbers, named, self._numbers & self._actual.keys(), set(self._actual)):
             if names:
                 self._set({name: self._actual[name] for name in names})
@@ -72,6 +74,19 @@ class Guess:
         has_floats = not self.fixes_floats and any(isinstance(type, ScalarType) for type in self.types)
         self.fixes_floats = True
         return has_floats
+
+    def _merge(self, names: Collection[str]) -> bool:
+        """Makes one dim of those that have one value, as `n` and `len(x)` often have."""
+        firsts: dict[int, str] = {}
+        for name, value in list(self._actual.items()):
+            if name in names and value > 1 and firsts.setdefault(value, name) != name:
+                self._set({name: Dim(firsts[value])})
+        return any(name not in self._actual for name in names)
+
+    def tighten(self, degree: int) -> None:
+        """The first degree merges all equal dims, and the second fixes them."""
+        self._merge(list(self._actual) if degree else ())
+        self._set(dict(self._actual) if degree > 1 else {})
 
     def _set(self, sizes: dict[str, Size]) -> None:
         self.types = list(map(Bindings(sizes).apply, self.types))

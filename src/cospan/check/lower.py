@@ -30,7 +30,7 @@ from cospan.types.claims import Condition, decide_at_most, simplify_conditions
 from cospan.types.dims import Dim, Size, as_size, maximum, same
 from cospan.types.feasibility import follows
 from cospan.types.fresh import escaping, has_symbol, limit_of
-from cospan.types.overflow import WORD, grows_fast
+from cospan.types.overflow import WORD, TooLarge, grows_fast
 from cospan.types.patterns import is_generic, symbols_of
 from cospan.types.polynomial import MAX, MIN, POWER, as_atom
 from cospan.types.tensors import (
@@ -64,6 +64,7 @@ Tensors = dict[str, int]
 Keep = Callable[[Op], bool]
 Watch = Callable[[tuple[int, ...], list[Tensors]], None]
 
+UNMET = "an index or a size is out of bounds: this needs"
 _TOO_LARGE = "an int that comes from sizes or from int() does not fit 64 bits"
 _GROWING = ("multiply", "power", "left_shift")
 _FACTORED = ("multiply", "power", "left_shift", "negative")
@@ -329,7 +330,7 @@ class _Lowering(Builder):
             asking = (box for box, typing in pairs if condition in simplify_conditions(typing.conditions))
             self.origin = next((box.origin for box in asking), None) or origin
             holds = self.tensor(NatType(condition.excess), i64).apply("less_equal", 0)
-            cause = f"an index or a size is out of bounds: this needs {condition}"
+            cause = f"{UNMET} {condition}"
             flag = guard(flag, holds, cause, "IndexError")
         self.origin = origin
         return flag
@@ -407,7 +408,7 @@ class _Lowering(Builder):
         if kind in ("add", "subtract") and typing.outputs[0] == WeakType(i64):
             (a, b), (total,) = operands, self.append(op, operands, types)
             fits = (b < 0).apply("equal", total < a if kind == "add" else a < total)
-            return [guard(total, fits, _TOO_LARGE, "IndexError")]
+            return [guard(total, fits, _TOO_LARGE, "IntOverflow")]
         if kind in _GROWING and typing.outputs[0] == WeakType(i64):
             return [self.unwrapped(self.append(op, operands, types)[0], self.estimate(kind, operands))]
         if typing.ones:
@@ -476,7 +477,7 @@ class _Lowering(Builder):
     def unwrapped(self, integer: Value, estimate: Value) -> Value:
         """A Python int that is computed at run time, in a program that stops unless it fits."""
         fits = estimate.apply("absolute") < 2**63
-        return guard(integer, fits, _TOO_LARGE, "IndexError")
+        return guard(integer, fits, _TOO_LARGE, "IntOverflow")
 
     def narrowed(self, number: Value, dtype: DType | None) -> Value:
         """A Python int that is computed at run time, in a program that stops unless the dtype holds it."""
@@ -536,7 +537,7 @@ class _Lowering(Builder):
             held = natural if dtype is None or dtype.is_fixed else dtype
             if isinstance(number, int) and not _can_become(number, held):
                 cause = f"an int of {number.bit_length()} bits does not fit {held}"
-                raise CheckError(cause, self.origin)
+                raise TooLarge(cause, self.origin)
             x = self.scalar(number, held)
         else:
             x = value

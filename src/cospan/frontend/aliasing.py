@@ -153,7 +153,7 @@ def entangle(first: Memory, second: Memory) -> None:
     if first is not second:
         first.rivals.setdefault(second, second.changes)
         second.rivals.setdefault(first, first.changes)
-        first.origins += second.origins
+        first.origins = list({id(each): each for each in (*first.origins, *second.origins)}.values())
         Memory.rivalries += 1
 
 

@@ -41,10 +41,14 @@ _OBSTACLES = {
 _INSTEAD = {name: advice for names, advice in _OBSTACLES.items() for name in names.split()}
 
 
+def untraceable(name: str) -> TraceError:
+    advice = _INSTEAD.get(name, "write it with other NumPy functions, or declare it with cs.primitive")
+    return TraceError(f"np.{name} cannot be traced: {advice}")
+
+
 def _function(name: str) -> NumpyFunction:
     if name not in FUNCTIONS:
-        advice = _INSTEAD.get(name, "write it with other NumPy functions, or declare it with cs.primitive")
-        raise TraceError(f"np.{name} cannot be traced: {advice}")
+        raise untraceable(name)
     return FUNCTIONS[name]
 
 

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cospan.frontend.definitions import definition
+from cospan.frontend.flow.session import this_session
 from cospan.frontend.numbering import once
+from cospan.frontend.tracer import current
 from cospan.frontend.wire import Wire, emit, has_wires, lift
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import BoundsMismatch, Mismatch, need_axes, need_rank, size_of
@@ -35,7 +37,7 @@ from cospan.library.signatures import offered
 from cospan.library.slices import extent, python_slice
 from cospan.support.errors import TraceError
 from cospan.types.claims import decide_at_most
-from cospan.types.dims import Dim, Size, product
+from cospan.types.dims import Dim, Size, product, symbols
 from cospan.types.ragged_shapes import has_ragged
 from cospan.types.tensors import NatType, TensorType, bool_
 
@@ -59,7 +61,16 @@ class _Span(NamedTuple):
 
 
 def _is_dynamic(part: Any) -> bool:
-    return isinstance(part, slice) and (is_value(part.start) or is_value(part.stop))
+    return isinstance(part, slice) and any(is_value(x) or _may_wrap(x) for x in (part.start, part.stop))
+
+
+def _may_wrap(bound: Any) -> bool:
+    """Whether a loop under `cs.jit` may take it from one end to the other. A condition would raise there."""
+    if not isinstance(bound, Wire) or not isinstance(bound.type, NatType) or current().tested is None:
+        return False
+    size, indices = bound.type.size, this_session().indices
+    is_moving = any(symbol.name in indices for symbol in symbols(size))
+    return is_moving and not decide_at_most(0, size) and not decide_at_most(size, -1)
 
 
 def _axes_taken(part: Any) -> int:

@@ -20,12 +20,16 @@ class OutOfRoom(MemoryError):
     """A size that values decide is more than memory was planned for."""
 
 
+class IntOverflow(OverflowError, IndexError):
+    """A Python int that is computed at run time does not fit 64 bits."""
+
+
 ERRORS: dict[str, type[Exception]] = {
     error.__name__: error
     for error in (
         *(OutOfRange, IndexError, ValueError, AssertionError, RuntimeError, ArithmeticError),
         *(ZeroDivisionError, OverflowError, FloatingPointError, np.linalg.LinAlgError, OutOfRoom),
-        UnboundLocalError,
+        *(UnboundLocalError, IntOverflow),
     )
 }
 """What a guard may raise, by its attribute `error`."""

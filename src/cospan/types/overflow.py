@@ -11,6 +11,10 @@ from cospan.types.polynomial import POWER
 WORD = range(-(2**63), 2**63)
 
 
+class TooLarge(CheckError):
+    """A size, or one of Python's ints, does not fit its dtype."""
+
+
 def grows_fast(size: Size, repeats: int = 2) -> bool:
     """Whether the lengths of ordinary arrays can take it past 64 bits, as they can `n**3` and `2**n`."""
     if not isinstance(size, Dim):
@@ -33,7 +37,7 @@ def require_word(size: Size, values: Mapping[str, int], origin: Origin | None = 
     def word(value: int) -> int:
         if value not in WORD:
             facts = "".join(f" {'and' if k else 'where'} {n} is {used[n]}" for k, n in enumerate(used))
-            raise CheckError(f"the size {size} does not fit 64 bits{facts}", origin)
+            raise TooLarge(f"the size {size} does not fit 64 bits{facts}", origin)
         return value
 
     def checked(operate: Callable[[int, int], int]) -> Callable[[int, int], int]:

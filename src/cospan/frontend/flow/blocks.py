@@ -33,6 +33,8 @@ class Surroundings:
                 place.set(lift(value).detached())
         self.state = State([*functions, *more])
         self.held: list[Wire] = []
+        self.appended: dict[int, Any] = {}
+        """By the id of each list that a branch appends to: rows, and which of them are kept."""
         for name in facts.updated:
             value = variables[name].get() if name in variables and variables[name] not in self.dead else None
             if isinstance(value, Wire) and is_array(value):
@@ -73,6 +75,10 @@ class Surroundings:
         finally:
             session.blocks -= 1
             self.state.restore()
+
+    def grown(self) -> list[tuple[list[Any], int]]:
+        """The lists that have become longer, each with the length that it had."""
+        return [(x, len(old)) for x, old in self.state.containers if type(x) is list and len(x) > len(old)]
 
     def changes(self, growing: Sequence[list[Any]] = ()) -> dict[Place, Any]:
         """What the block has left in the places that it changed, and that matter. Some lists may grow."""

@@ -9,7 +9,9 @@ import numpy as np
 
 from cospan.frontend import aliasing
 from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers, stand_in
-from cospan.frontend.flow.lists import GROWS, has_rows
+from cospan.frontend.flow.effects import after_effects, sketched
+from cospan.frontend.flow.lists import GROWS, Rows, has_rows, kept_of
+from cospan.frontend.flow.lists import joined as joined_rows
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
 from cospan.frontend.flow.values import (
@@ -104,6 +106,7 @@ def if_assigned(value: Any, flag: Any, name: str) -> Any:
 def raised(error: Any) -> Any:
     """Notes what the user's own `raise` raises, which a branch puts off until it is taken."""
     error = error() if isinstance(error, type) else error
+    error.args = sketched(error.args)
     this_session().raised.append((error, caller()))
     return error
 
@@ -120,9 +123,10 @@ def require(flag: Wire, error: BaseException, origin: Origin | None = None) -> N
     """Makes the program raise, as near to this error as it can, unless the flag holds."""
     kinds = (name for base in type(error).__mro__ for name, known in ERRORS.items() if known is base)
     kind = next(kinds, "RuntimeError")
+    error.args = sketched(error.args)
     message = str(error) if ERRORS[kind] is type(error) else f"{type(error).__name__}: {error}"
     builder = current()
-    builder.checks.append(emit("guard", np.True_, flag, message=message, error=kind))
+    builder.checks.append(emit("guard", np.True_, after_effects(flag), message=message, error=kind))
     builder.steps[-1] = builder.steps[-1]._replace(origin=origin or builder.steps[-1].origin)
 
 
@@ -141,7 +145,13 @@ class _Side:
                 self.error = next((each for each in this_session().raised if each[0] is error), None)
                 if self.error is None:
                     raise
-            self.values = around.changes()
+            grown = around.grown()
+            self.values = around.changes([items for items, _ in grown])
+            self.grown = {id(items): (items, joined_rows(items[length:])) for items, length in grown}
+            """By the id of each list that it appends to: the list, and the new items."""
+            for key, (_, rows) in self.grown.items():
+                self.values[Place(around.appended, key)] = lift(rows.array), kept_of(rows)
+            self.appended = [x.array if type(x) is Rows else x for items, n in grown for x in items[n:]]
             for value in (*self.values.values(), *(place.get() for place in around.live)):
                 for leaf, _ in paired(Place(None, None), value, UNDEFINED):
                     if isinstance(leaf, Wire) and leaf.alias and leaf.alias.memory.builder is current():
@@ -154,6 +164,9 @@ class _Side:
 def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
     outer = around.outer.checker.fresh
     yes, no = sides = around.retrying(lambda: [_Side(around, function) for function in functions])
+    for side in sides:
+        if side.error:
+            _keep_effects(around, side, flag if side is yes else negation(flag))
     if yes.error and no.error:
         require(flag, *no.error)
         raise yes.error[0]
@@ -164,7 +177,11 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
     places = list(yes.values | no.values)
     values = [[side.values.get(place, place.get()) for side in sides] for place in places]
     for place, (first, second) in zip(places, values):
-        if type(place.holder) is not CellType and (first is UNDEFINED) != (second is UNDEFINED):
+        if (
+            type(place.holder) is not CellType
+            and place.holder is not around.appended
+            and (first is UNDEFINED) != (second is UNDEFINED)
+        ):
             raise TraceError(
                 f"{place.key!r} exists on only one way through this branch: give it a value first"
             )
@@ -197,6 +214,22 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
     merged = iter(results)
     patterns = (first if first is not UNDEFINED else second for first, second in values)
     around.leave({place: rebuilt(pattern, merged) for place, pattern in zip(places, patterns)})
+    for key, (items, _) in (yes.grown | no.grown).items():
+        array, kept = around.appended[key]
+        stand_in(array, [], {memory for side in sides for x in side.appended for memory in sharers(x)})
+        items.append(Rows(array, kept, all(s.grown[key][1].are_numbers for s in sides if key in s.grown)))
+
+
+def _keep_effects(around: Surroundings, side: _Side, is_taken: Wire) -> None:
+    """Of a branch that raises, nothing else is left but what it prints before."""
+    outcome, count = side.outcome, getattr(this_session().world, "count", None)
+    for array, content, writes in zip(around.held, outcome.contents, outcome.writes):
+        if array is count and writes:
+            graph, captured = outcome.tracer.finish([content]), outcome.tracer.captured
+            args = [outer for outer, _ in captured.values()]
+            idle = Tracer([wire.type for wire in args])
+            same = idle.finish([idle.inputs[list(captured).index(lift(array).index)]])
+            aliasing.overwrite(array, emit("cond", is_taken, *args, if_true=graph, if_false=same))
 
 
 def _common(place: Place, pair: tuple[Any, Any], sides: list[_Side], flag: Wire) -> Type | None:

@@ -9,22 +9,28 @@ import math
 import operator
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from cospan.frontend import aliasing, dispatch
-from cospan.frontend.aliasing import PlainWrite
+from cospan.frontend.aliasing import OuterWrite, PlainWrite
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
 from cospan.frontend.flow.branches import truth
-from cospan.frontend.flow.lists import Rows, as_array, has_rows
+from cospan.frontend.flow.effects import Later, performed
+from cospan.frontend.flow.lists import Rows, has_rows, item_of
 from cospan.frontend.flow.loops import Counted, positions_of, range_of
+from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Site, this_session
 from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
-from cospan.support.errors import TraceError
+from cospan.ops.elementwise import common_dtype
+from cospan.support.errors import CospanError, TraceError
 from cospan.types.tensors import UNKNOWN, RecordType, ScalarType, ShapeType, as_dtype, c128, f64, i64
+
+NOT_REAL = "the eigenvalues are not real"
 
 
 def _typed(x: Any) -> Wire:
@@ -173,6 +179,20 @@ def _isqrt(x: Wire) -> Wire:
     return _number(root - (root * root > emit("cast", x, dtype=i64)), i64)
 
 
+def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    gap, larger = abs(a - b), emit("maximum", abs(a), abs(b))
+    return _bool((a == b) | ((gap < np.inf) & ((gap <= rel_tol * larger) | (gap <= abs_tol))))
+
+
+def _in_python(function: Function, *args: Any) -> Any:
+    """A function of `math` that has no kernel. Only `cs.jit` can call back for it."""
+    if getattr(this_session().world, "count", None) is None:
+        raise TraceError(
+            f"math.{function.__name__} cannot be traced: use cs.jit, or declare it with cs.primitive"
+        )
+    return emit("as_number", performed(Later(function, args, {}), f64, (), float))
+
+
 def _on_integers(name: str, *args: Any) -> Wire:
     return _number(
         functools.reduce(functools.partial(dispatch.call, name), [emit("cast", x, dtype=i64) for x in args]),
@@ -216,6 +236,9 @@ _ON_WIRES: dict[Any, Function] = {
     **{getattr(math, name): functools.partial(_on_floats, name) for name in _MATH},
     **{getattr(cmath, name): functools.partial(_on_complex, name) for name in _CMATH},
     math.isqrt: _isqrt,
+    math.dist: lambda p, q: _on_floats("sqrt", ((lift(p) - lift(q)) ** 2).sum()),
+    math.isclose: _is_close,
+    **{f: functools.partial(_in_python, f) for f in (math.gamma, math.lgamma, math.erfc, math.remainder)},
     math.gcd: functools.partial(_on_integers, "gcd"),
     math.lcm: functools.partial(_on_integers, "lcm"),
 }
@@ -241,7 +264,21 @@ def on_wires(function: Any) -> Function | None:
     if name in _WRITTEN_OUT:
         return _WRITTEN_OUT[name]
     full = f"{module}.{name}".removeprefix("numpy.")
-    return functools.partial(_numpy, function, full) if full in dispatch.FUNCTIONS else None
+    if full in dispatch.FUNCTIONS:
+        return functools.partial(_numpy, function, full)
+    source = getattr(function, "__wrapped__", function)
+    is_python = type(source) is FunctionType and not module.startswith(("numpy.ma", "numpy.testing"))
+    return functools.partial(_from_source, source, full) if is_python else None
+
+
+def _from_source(source: FunctionType, name: str, *args: Any, **options: Any) -> Any:
+    """A function that NumPy writes in Python is traced like one of the user's, if that works."""
+    try:
+        return with_runtime(source)(*args, **options)
+    except (NeedsRank, OuterWrite, PlainWrite):
+        raise
+    except (CospanError, AttributeError, TypeError) as error:
+        raise dispatch.untraceable(name) from error
 
 
 _WRITERS = ("fill_diagonal", "copyto", "put", "putmask", "place", "put_along_axis")
@@ -266,7 +303,14 @@ def _numpy(function: Function, name: str, *args: Any, **options: Any) -> Any:
         )
     if name == "arange" and not all(map(_may_be_size, args)):
         return _arange(*args, **options)
-    return dispatch.call(name, *args, **options)
+    result = dispatch.call(name, *args, **options)
+    if name in ("linalg.eig", "linalg.eigvals") and this_session().expects_real and args[0].dtype.kind != "c":
+        parts = result if isinstance(result, tuple) else (result,)
+        real = [
+            emit("guard", x.real, parts[0].imag == 0, message=NOT_REAL, error="ValueError") for x in parts
+        ]
+        return type(result)(*real) if parts is result else real[0]
+    return result
 
 
 def _may_be_size(value: Any) -> bool:
@@ -286,8 +330,11 @@ def _indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     return grids if sparse else dispatch.call("stack", list(grids))
 
 
-def _logspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
-    return base ** dispatch.call("linspace", start, stop, num, endpoint)
+def _logspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None
+) -> Any:
+    values = base ** dispatch.call("linspace", start, stop, num, endpoint)
+    return values if dtype is None else values.astype(dtype)
 
 
 _WRITTEN_OUT: dict[str, Function] = {
@@ -345,11 +392,12 @@ def _unshared(value: object) -> int:
 _UNSHARED = _unshared(object())
 
 
+_TABLES = (np.ndarray, list, tuple, np.flatiter, range, *map(type, (np.mgrid, np.ogrid, np.r_, np.c_)))
+
+
 def indexed(value: Any) -> Any:
     """What is subscripted in place of a value."""
-    is_table = (
-        type(value) in (np.ndarray, list, tuple, np.flatiter, range) or value is np.mgrid or value is np.ogrid
-    )
+    is_table = type(value) in _TABLES
     return _Table(value) if is_table else value
 
 
@@ -362,11 +410,13 @@ class _Table:
     def __getitem__(self, key: Any) -> Any:
         value = self.value
         if has_rows(value):
-            return as_array(value)[key] if not isinstance(key, slice) else Rows().refuse()
+            return item_of(value, key)
         if not is_symbolic(key):
             return value[key]
         if value is np.mgrid or value is np.ogrid:
             return _grid(key, sparse=value is np.ogrid)
+        if value is np.r_ or value is np.c_:
+            return _side_by_side(key if type(key) is tuple else (key,), value is np.c_)
         if isinstance(value, np.ndarray | np.flatiter):
             return (_constant(value) if isinstance(value, np.ndarray) else _constant(value.base).flat)[key]
         if not isinstance(key, Wire) or isinstance(size_of(_typed(key).type), int):
@@ -390,6 +440,16 @@ class _Table:
 
     def __delitem__(self, key: Any) -> None:
         del self.value[key]
+
+
+def _side_by_side(key: tuple[Any, ...], as_columns: bool) -> Any:
+    """`np.r_` and `np.c_`"""
+    parts = [lift(_grid(part, False) if isinstance(part, slice) else part) for part in key]
+    dtype = common_dtype([part.type for part in parts])
+    arrays = [dispatch.call("atleast_1d", emit("cast", part, dtype=dtype)) for part in parts]
+    if as_columns:
+        arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
+    return dispatch.call("concatenate", arrays, axis=-1 if as_columns else 0)
 
 
 def _grid(key: Any, sparse: bool) -> Any:

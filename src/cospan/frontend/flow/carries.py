@@ -13,7 +13,8 @@ from cospan.frontend import aliasing, control
 from cospan.frontend.aliasing import Memory
 from cospan.frontend.flow.blocks import Surroundings, sharers, stand_in
 from cospan.frontend.flow.extents import Extents
-from cospan.frontend.flow.lists import GROWS, Rows
+from cospan.frontend.flow.lists import GROWS, LastItem, Rows, item_of
+from cospan.frontend.flow.lists import joined as joined_rows
 from cospan.frontend.flow.state import UNDEFINED, Place
 from cospan.frontend.flow.values import (
     at_run_time,
@@ -65,7 +66,10 @@ class Body:
     def __init__(self, around: Surroundings, step: Callable[[], None], exact: bool, stacks: bool) -> None:
         self._stacks = stacks
         self._lists: list[list[Any]] = []
-        self._appended: list[Any] = []
+        self._appended: list[list[Any]] = []
+        self._rows: list[Rows] = []
+        self._lasts: dict[int, Any] = {}
+        """By the id of each list whose last item the loop reads: that item."""
         self._around, self._step, self._exact = around, step, exact
         self._patterns: dict[Place, Any] = {}
         self._carries: list[_Carry] = []
@@ -139,10 +143,16 @@ class Body:
                 for place, pattern in self._patterns.items():
                     place.set(rebuilt(pattern, leaves))
                 for each in self._lists:
-                    each.append(Rows())
+                    each.append(Rows(last=self._lasts.get(id(each))))
                 lengths = list(map(len, self._lists))
-                self._step()
-                grown = [each for each in around.state.resized() if type(each) is list and self._stacks]
+                try:
+                    self._step()
+                except LastItem as read:
+                    if not self._carry_last(read.items, lengths):
+                        raise
+                    return False
+                self._lasts.update({id(x): item_of(x, -1) for x in self._lists if id(x) in self._lasts})
+                grown = [each for each, _ in around.grown() if self._stacks]
                 if len(grown) > len(self._lists):
                     self._lists = grown
                     return False
@@ -189,12 +199,24 @@ class Body:
         self.graph: Graph[Op] = tracer.finish([*outputs, *rest, *items])
         return True
 
+    def _carry_last(self, items: object, lengths: list[int]) -> bool:
+        for each, length in zip(self._lists, lengths):
+            if each is items and id(each) not in self._lasts and length > 1:
+                first = each[length - 2]
+                first = first.last if type(first) is Rows else first
+                if is_leaf(first):
+                    self._carry(Place(self._lasts, id(each)), first, first)
+                    return True
+        return False
+
     def _items(self, lengths: list[int]) -> list[Wire]:
         for each, length in zip(self._lists, lengths):
-            if len(each) != length + 1 or type(each[-2]) is not Rows or not is_leaf(each[-1]):
+            if len(each) <= length or type(each[length - 1]) is not Rows:
                 raise TraceError(GROWS)
-        self._appended = [each[-1] for each in self._lists]
-        return [emit("cast", item, dtype=as_tensor(type_of(item)).dtype) for item in self._appended]
+        added = [each[length:] for each, length in zip(self._lists, lengths)]
+        self._rows = list(map(joined_rows, added))
+        self._appended = [[x.array if type(x) is Rows else x for x in items] for items in added]
+        return [lift(x) for rows in self._rows for x in (rows.array, rows.kept) if x is not None]
 
     def _settle(self, changes: dict[Place, Any], carries: list[_Carry]) -> bool:
         """Notes what the block left in each carry. False if there are more, or one needs a wider type."""
@@ -271,7 +293,7 @@ class Body:
         written = held.union(
             *({memory, *sharers(carry.after)} for carry, memory in arrays if carry.is_written)
         )
-        if any(self._lies_in(item) & written for item in self._appended):
+        if any(self._lies_in(item) & written for items in self._appended for item in items):
             raise TraceError("this loop appends an array to a list, and writes into it: append a .copy()")
         tagged = self._tagged
         self._drops = any(all(carry.before is not other.after for other in tagged) for carry in tagged)
@@ -319,8 +341,13 @@ class Body:
             for a, b in pairs:
                 if origins[carries[a]] & origins[carries[b]]:
                     aliasing.entangle(aliasing.memory_of(values[a]), aliasing.memory_of(values[b]))
-        for each, item, rows in zip(self._lists, self._appended, results[len(self.starts) :]):
-            memories = self._lies_in(item)
+        stacks = iter(results[len(self.starts) :])
+        for each, items, own_rows in zip(self._lists, self._appended, self._rows):
+            rows, kept = (
+                None if x is None else _merged(next(stacks)) for x in (own_rows.array, own_rows.kept)
+            )
+            assert rows is not None
+            memories = {memory for item in items for memory in self._lies_in(item)}
             sharing = [
                 aliasing.memory_of(value) for c, value in zip(carries, values) if memories & origins[c]
             ]
@@ -331,9 +358,15 @@ class Body:
                 if aliasing.memory_of(c.before) in memories
             )
             stand_in(rows, [], {*sharing, *earlier, *memories} - own.keys())
-            each.append(Rows(rows))
+            each.append(Rows(rows, kept, own_rows.are_numbers))
         leaves = iter(values)
         around.leave({place: rebuilt(pattern, leaves) for place, pattern in self._patterns.items()})
+
+
+def _merged(stack: Wire) -> Wire:
+    """The rows of all rounds."""
+    rounds, rows, *rest = stack.shape
+    return emit("reshape", stack, shape=(rounds * rows, *rest))
 
 
 def _ancestors(tracer: Tracer | None) -> list[Tracer]:

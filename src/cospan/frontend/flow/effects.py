@@ -1,69 +1,284 @@
-"""Calls whose effect lies outside Python's variables, as that of `print` does. No program can repeat them."""
+"""Calls whose effect lies outside the program, as that of `print` does. `cs.jit` makes them as it runs.
 
+Each is a box that calls back into Python. They keep their order because each updates one array, the count
+of calls so far, which branches and loops carry like any other that they write.
+"""
+
+from __future__ import annotations
+
+import copy
 import io
-import random
+import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from types import FunctionType
+from typing import Any, NoReturn
 
+import numpy as np
+
+from cospan.frontend import aliasing
 from cospan.frontend.flow.session import this_session
-from cospan.frontend.wire import has_wires
-from cospan.support.errors import Origin, TraceError, caller
+from cospan.frontend.flow.state import State
+from cospan.frontend.tracer import current
+from cospan.frontend.wire import Wire, emit, emit_many, is_number, lift
+from cospan.ir.op import REQUIRED, USER, Primitive
+from cospan.ir.traits import Trait
+from cospan.ir.type_rules import Use
+from cospan.support.errors import CospanError, TraceError, caller
+from cospan.types.tensors import DType, TensorType, Type, bool_, i64
 
-Effect = tuple[str, Origin | None]
+Function = Callable[..., Any]
+Recipe = Callable[[Iterator[Any]], Any]
+"""Makes a value when the program runs, from the arrays on its wires."""
 
-_LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "exception": 40, "critical": 50}
-_withheld: ContextVar[list[Effect] | None] = ContextVar("withheld", default=None)
+_KEPT = 1 << 16
+_LOGGING = ("debug", "info", "warning", "error", "critical", "log")
 
 
-@contextmanager
-def withholding() -> Iterator[list[Effect]]:
-    """Such calls are listed, and not made. To raise at once would make the tracer try to unroll loops."""
-    token = _withheld.set(found := list[Effect]())
+@dataclass
+class Run:
+    """One call of a compiled function."""
+
+    objects: dict[int, Any]
+    """The generators that it is given, and those that it makes."""
+    results: list[Any] = field(default_factory=list)
+    """What the first calls have given. A program that starts again gets that, and does not repeat them."""
+    count: int = 0
+
+    def within(self, compiled: Function, *inputs: Any) -> Any:
+        token = running.set(self)
+        try:
+            return compiled(*inputs)
+        finally:
+            running.reset(token)
+
+
+running: ContextVar[Run] = ContextVar("running")
+
+
+class World:
+    """What lies outside a function that is traced for `cs.jit`. Without a `count`, nothing is printed."""
+
+    def __init__(self, count: Wire | None) -> None:
+        self.count, self.is_used = None if count is None else count.detached(), False
+        if self.count is not None:
+            self.count.zero_d = "array"
+        self.objects: dict[int, tuple[int, Any, bytes]] = {}
+        """By its id, each stand-in for a generator: its number in a `Run`, itself, and its state."""
+        self.files: list[io.IOBase] = []
+
+    def stand_in(self, generator: Any) -> Any:
+        own = copy.deepcopy(generator)
+        self.objects[id(own)] = len(self.objects), own, pickle.dumps(own)
+        return own
+
+    def require_complete(self) -> None:
+        if any(pickle.dumps(own) != state for _, own, state in self.objects.values()):
+            raise TraceError("every call would get the same draws here: draw outside and pass the array in")
+        if any(file.closed for file in self.files):
+            raise TraceError("this file would be opened only while tracing: open it outside, and pass it in")
+
+
+class Later:
+    """A call with wires in its arguments, which can be made only when the program runs."""
+
+    def __init__(self, function: Function, args: Sequence[Any], options: dict[str, Any]) -> None:
+        self.wires: list[Wire] = []
+        self._keys: list[object] = []
+        self._parts = function, tuple(args), options
+        parts = self._recipe(self._parts)
+        self.make: Recipe = lambda arrays: _called(*parts(arrays))
+        self.key = tuple(self._keys)
+        """Equal for two calls that differ in their wires alone."""
+
+    def _recipe(self, value: Any) -> Recipe:
+        kind, world = type(value), this_session().world
+        if isinstance(value, Later):
+            self.wires += value.wires
+            self._keys.append(value.key)
+            return value.make
+        if isinstance(value, Wire):
+            self.wires.append(lift(value).detached())
+            form = "number" if is_number(value) else "scalar" if aliasing.is_scalar(value) else "array"
+            self._keys.append((Wire, form))
+            return lambda arrays: _FORMS[form](next(arrays))
+        if isinstance(value, tuple | list) or kind is dict:
+            self._keys.append((kind, len(value)))
+            parts = list(map(self._recipe, value.items() if kind is dict else value))
+            return lambda arrays: getattr(kind, "_make", kind)([part(arrays) for part in parts])
+        owner = getattr(value, "__self__", None) if callable(value) else None
+        if owner is not None and not isinstance(owner, type(sys)):
+            self._keys.append(name := value.__name__)
+            recipe = self._recipe(owner)
+            return lambda arrays: getattr(recipe(arrays), name)
+        if id(value) in world.objects:
+            self._keys.append((Run, number := world.objects[id(value)][0]))
+            return lambda arrays: running.get().objects[number]
+        for stream in ("stdout", "stderr"):
+            if value is getattr(sys, stream):  # It may have been redirected by then.
+                self._keys.append((sys, stream))
+                return lambda arrays: getattr(sys, stream)
+        if kind is not FunctionType and State([value], copies_arrays=False).has_wires:
+            raise TraceError(f"a {kind.__name__} that holds wires has no text yet: print its parts")
+        world.files += [value] if isinstance(value, io.IOBase) else []
+        held = value.copy() if kind is np.ndarray else value
+        is_plain = isinstance(value, str | int | float | np.generic)
+        self._keys.append(pickle.dumps(value) if is_plain or kind is np.ndarray else _identity(value))
+        return lambda arrays: held
+
+
+_FORMS: dict[str, Function] = {"number": lambda x: x.item(), "scalar": lambda x: x[()], "array": lambda x: x}
+
+
+def _identity(value: Any) -> Hashable:
+    return value.__code__ if type(value) is FunctionType and not value.__closure__ else id(value)
+
+
+def _called(function: Function, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    return function(*args, **options)
+
+
+class Text(Later):
+    """A string that is not known yet. It can be printed, and made part of another."""
+
+    def __add__(self, other: object) -> Any:
+        return text("{}{}".format, self, other) if isinstance(other, str | Text) else NotImplemented
+
+    def __radd__(self, other: object) -> Any:
+        return text("{}{}".format, other, self) if isinstance(other, str) else NotImplemented
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TraceError("a wire has no text until the program runs: print it, or return the value")
+
+    __str__ = __repr__ = __format__ = __bool__ = __eq__ = __hash__ = __len__ = __getattr__ = _refuse
+
+
+def _holds(value: Any) -> bool:
+    if isinstance(value, tuple | list | dict):
+        return any(map(_holds, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Wire | Text)
+
+
+def text(function: Function, /, *args: Any, **options: Any) -> Any:
+    """A call that gives a string. Under `cs.jit` a wire's own name must not pass for what it holds."""
+    if this_session().world is None or not _holds((args, options)):
+        return function(*args, **options)
+    return Text(function, args, options)
+
+
+class _Name(str):
+    __slots__ = ()
+
+    def __format__(self, spec: str) -> str:
+        return str(self)
+
+
+def sketched(value: Any) -> Any:
+    """For the message of an exception, in which the names of wires stand for their values."""
+    if type(value) is tuple:
+        return tuple(map(sketched, value))
+    if not isinstance(value, Text):
+        return _Name(repr(value)) if isinstance(value, Wire) else value
+    function, args, options = value._parts
     try:
-        yield found
-    finally:
-        _withheld.reset(token)
+        return function(*sketched(args), **{name: sketched(each) for name, each in options.items()})
+    except TypeError:  # As for a `%d`.
+        return sketched(args[0])
 
 
-def refusal(name: str, origin: Origin | None) -> TraceError:
-    cause = f"{name} would run while this is traced, and not each time that the program gets here"
-    return TraceError(f"{cause}: return the values, and call it outside", origin)
+@dataclass(frozen=True)
+class _Label:
+    key: Hashable
+    make: Recipe = field(compare=False, repr=False)
 
 
-def in_place_of(function: Any) -> Callable[..., None] | None:
-    """What to call instead, if the function has such an effect in code that may run any number of times."""
-    if type(getattr(function, "__self__", None)).__name__ in ("Generator", "RandomState", "Random"):
-        this_session().draws.append(caller())
-    found = _withheld.get()
-    if (found is None and not this_session().blocks) or not _has_effect(function):
+def _types(use: Use, *types: Type) -> tuple[TensorType, TensorType]:
+    return i64[()], TensorType(use["dtype"], tuple(use.size("size", size) for size in use["shape"]))
+
+
+def _calling(call: _Label, dtype: DType, shape: tuple[int, ...]) -> Function:
+    def perform(count: Any, *arrays: Any) -> tuple[Any, Any]:
+        run = running.get()
+        if count < run.count:
+            return count + 1, run.results[count] if count < len(run.results) else _too_late()
+        result = np.asarray(call.make(iter(arrays)), dtype.numpy)
+        run.count += 1
+        run.results += [result] if count < _KEPT else []
+        return count + 1, result
+
+    return perform
+
+
+def _too_late() -> NoReturn:
+    raise CospanError(f"this call would have to start again, after more than {_KEPT} prints and draws")
+
+
+_OUTSIDE = Primitive(
+    f"{USER}outside", None, 2, dict.fromkeys(("call", "dtype", "shape"), REQUIRED), Trait.MAY_RAISE,
+    infer=_types, impl=_calling,
+)  # fmt: skip
+
+
+def performed(call: Later, dtype: DType = bool_, shape: Sequence[Any] = (), then: Function = bool) -> Wire:
+    """What `then` makes of the call's result, each time that the program gets here."""
+    world, checks = this_session().world, current().checks
+    aliasing.refuse_outer(world.count)
+    world.is_used = True
+    checks[:] = [current().passed()] if checks else []
+    label = _Label((call.key, _identity(then), caller()), lambda arrays: then(call.make(arrays)))
+    operands = world.count, *call.wires, *checks
+    count, result = emit_many(_OUTSIDE, *operands, call=label, dtype=dtype, shape=tuple(shape))
+    aliasing.overwrite(world.count, count)
+    return result
+
+
+def after_effects(flag: Wire) -> Wire:
+    """The flag of a check, which must not fail before what has been printed so far."""
+    world = this_session().world
+    return flag & emit("greater_equal", world.count, 0) if world and world.is_used else flag
+
+
+def in_place_of(function: Any) -> Function | None:
+    """What to call instead, if the function writes text or makes some."""
+    session, owner = this_session(), getattr(function, "__self__", None)
+    if any(function is each for each in (str, repr, format)) or type(owner) is str:
+        return partial(text, function)
+    if not _writes(function, owner) or (session.world is None and not session.blocks):
         return None
-    if found is None:
-        raise refusal(function.__name__, caller())
-    return lambda *args, **options: found.append((function.__name__, caller()))
+    if session.world is None:
+        if function.__name__ in _LOGGING and not _is_enabled(function.__name__, owner):
+            return None
+        cause = f"{function.__name__} would run while this is traced, and not each time that it is reached"
+        raise TraceError(f"{cause}: use cs.jit, or return the values and call it outside")
+
+    def write(*args: Any, **options: Any) -> None:
+        if session.world.count is not None:
+            frame = sys._getframe(1)  # Warnings and logs name the line that calls them.
+            place: dict[str, Any] = {
+                "co_filename": frame.f_code.co_filename,
+                "co_firstlineno": frame.f_lineno,
+            }
+            there = FunctionType(_ON_ONE_LINE.replace(**place, co_name=frame.f_code.co_name), frame.f_globals)
+            performed(Later(there, (function, args, options), {}))
+
+    return write
 
 
-def spelled(value: Any) -> Any:
-    """A value that becomes text. Under `cs.jit` a wire's own name must not pass for what it holds."""
-    if _withheld.get() is not None and has_wires(value):
-        raise TraceError(
-            f"{value!r:.80} is not known yet, so it has no text: return it and format it outside"
-        )
-    return value
+_ON_ONE_LINE = (lambda function, args, options: function(*args, **options)).__code__
 
 
-def _has_effect(function: Any) -> bool:
+def _writes(function: Any, owner: Any) -> bool:
     if function is print or function is warnings.warn:
         return True
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
-    if name in ("write", "writelines"):
+    if (name := getattr(function, "__name__", None)) in ("write", "writelines", "flush"):
         return owner is sys.stdout or owner is sys.stderr or isinstance(owner, io.IOBase)
-    module = getattr(function, "__module__", None)
-    if name == "seed":
-        return function is random.seed or str(module).startswith("numpy.random")
-    if module == "logging" and name in _LEVELS:
-        return bool((owner or sys.modules["logging"].root).isEnabledFor(_LEVELS[name]))
-    return False
+    return name in _LOGGING and getattr(function, "__module__", None) == "logging"
+
+
+def _is_enabled(method: str, logger: Any) -> bool:
+    logging = sys.modules["logging"]
+    return bool((logger or logging.root).isEnabledFor(getattr(logging, method.upper(), logging.CRITICAL)))

@@ -1,39 +1,119 @@
-"""Lists that a loop appends to: the items of all its rounds stand in the list as one array."""
+"""Lists that loops and branches append to: the items of all rounds stand in the list as one array."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
+
 from cospan.frontend import dispatch
-from cospan.frontend.wire import Wire, lift
+from cospan.frontend.wire import Wire, emit, has_wires, is_number, lift
 from cospan.support.errors import TraceError
+from cospan.types.dims import same
 
 GROWS = (
-    "a list that a loop or a branch on wires changes in length can only be appended to once in each round of "
-    "a plain for loop, and then made an array: make the array first, with np.zeros(n), and write into it"
+    "a list that a loop or a branch on wires changes in length can only be appended to, in a for loop, and "
+    "then made an array: make the array first, with np.zeros(n), and write into it"
 )
 
 
 @dataclass(eq=False)
 class Rows:
-    """Inside the loop it has no array yet."""
+    """Some items of a list. Inside a loop, those of the earlier rounds have no array."""
 
     array: Wire | None = None
+    kept: Wire | None = None
+    """Which of the array's rows are items, if a branch decides that."""
+    are_numbers: bool = False
+    last: Any = None
+    """The last item of the list up to here, if that is known."""
 
     def refuse(self, *_: object, **__: object) -> NoReturn:
         raise TraceError(GROWS)
 
-    __array__ = __bool__ = __add__ = __radd__ = __iter__ = refuse
+    __array__ = __bool__ = __add__ = __radd__ = __iter__ = __eq__ = __str__ = refuse
+    __hash__ = object.__hash__
+
+
+class LastItem(TraceError):
+    """A loop reads the last item of a list that it appends to, and so has to carry that."""
+
+    def __init__(self, items: object = None) -> None:
+        super().__init__(GROWS)
+        self.items = items
 
 
 def has_rows(value: Any) -> bool:
     return type(value) in (list, tuple) and Rows in map(type, value)
 
 
+def item_of(items: Sequence[Any], key: Any) -> Any:
+    if isinstance(key, slice):
+        Rows().refuse()
+    if type(key) is int and not has_rows(items[key:] if key < 0 else items[: key + 1]):
+        return items[key]
+    ends_there = type(key) is int and key < 0 and not has_rows(items[key:][1:])
+    if ends_there and (last := _last(items[: len(items) + key + 1])) is not None:
+        return last
+    if any(type(item) is Rows and item.array is None for item in items):
+        raise LastItem(items)
+    item = as_array(items)[key]
+    return emit("as_number", item) if joined(items).are_numbers else item
+
+
+def _last(items: Sequence[Any]) -> Any:
+    """The last item, if it is one from before a loop or a few branches, or one that those have appended."""
+    later: list[Rows] = []
+    for item in reversed(items):
+        if (last := item.last if type(item) is Rows else item) is not None:
+            break
+        if item.kept is None or not same(item.kept.type.shape[0], 1):
+            return None
+        later.append(item)
+    for rows in reversed(later) if last is not None else ():
+        is_weak = rows.are_numbers and is_number(lift(last))
+        last = emit("where", lift(rows.kept)[0], lift(rows.array)[0], last)
+        last = emit("as_number", last) if is_weak else last
+    return last
+
+
+def joined(items: Sequence[Any]) -> Rows:
+    parts = [item if type(item) is Rows else _row(item) for item in items]
+    if any(part.array is None for part in parts):
+        raise TraceError(GROWS)
+    if len(parts) == 1:
+        return parts[0]
+    array, kept = dispatch.call("concatenate", [lift(part.array) for part in parts]), None
+    if any(part.kept is not None for part in parts):
+        kept = dispatch.call("concatenate", list(map(kept_of, parts)))
+    return Rows(array, kept, all(part.are_numbers for part in parts))
+
+
+def kept_of(rows: Rows) -> Wire:
+    shape = lift(rows.array).shape[:1]
+    return emit("broadcast_to", np.True_, shape=shape) if rows.kept is None else rows.kept
+
+
+def _row(item: Any) -> Rows:
+    if not isinstance(item, Wire | int | float | complex | np.generic | np.ndarray):
+        raise TraceError(GROWS)
+    return Rows(dispatch.call("stack", [lift(item)]), None, is_number(lift(item)))
+
+
+def stacked(value: Any) -> Any:
+    """An item of a comprehension that is about to become an array."""
+    return (
+        as_array(value)
+        if has_rows(value)
+        else lift(value)
+        if type(value) in (list, tuple) and has_wires(value)
+        else value
+    )
+
+
 def as_array(value: Any) -> Any:
     """A list with rows as the array that NumPy would make of it. Any other value stays as it is."""
     if not has_rows(value):
         return value
-    parts = [dispatch.call("stack", [item]) if type(item) is not Rows else item.array for item in value]
-    if any(part is None for part in parts):
-        raise TraceError(GROWS)
-    return dispatch.call("concatenate", list(map(lift, parts)))
+    rows = joined(value)
+    return +lift(rows.array) if rows.kept is None else lift(rows.array)[rows.kept]

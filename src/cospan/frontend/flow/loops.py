@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function, Surroundings
 from cospan.frontend.flow.branches import both, branch, negation, require, truth
 from cospan.frontend.flow.carries import Body
-from cospan.frontend.flow.lists import as_array
+from cospan.frontend.flow.lists import GROWS, as_array, has_rows, joined
 from cospan.frontend.flow.session import Block, Unsettled, this_session
 from cospan.frontend.flow.state import Place, State
 from cospan.frontend.repeating import require_repeatable
@@ -113,7 +114,9 @@ def _stepped(start: Any, step: Any, at: Any) -> Any:
 
 
 def _counted(items: Any) -> Counted | None:
-    items = as_array(items)
+    if has_rows(items):
+        array, form = as_array(items), partial(emit, "as_number") if joined(items).are_numbers else lift
+        return Counted(array.shape[0], lambda at: form(array[at]))
     if isinstance(items, range):
         return Counted(len(items), lambda at: _stepped(items.start, items.step, at))
     if isinstance(items, Wire) and not isinstance(items.type, RecordType | ShapeType) and items.ndim:
@@ -200,7 +203,9 @@ def _may_roll(*reached: Any) -> bool:
     if not this_session().rolls or not is_tracing():
         return False
     state = State(reached, copies_arrays=False)
-    return state.has_wires and not state.is_opaque
+    world = this_session().world
+    may_draw = world is not None and world.count is not None
+    return (may_draw if state.is_random else state.has_wires) and not state.is_opaque
 
 
 def _tried(roll: Callable[[], None]) -> bool | None:
@@ -226,7 +231,7 @@ def for_loop(facts: Block, items: Any, stop: Stop, body: Function) -> None:
     if counted is None:
         return _unrolled(facts, items, stop, body)
     if isinstance(counted.count, Wire):
-        return _rolled_for(facts, counted, stop, body, exact=False)
+        return _counted_by_wire(facts, counted, stop, body)
     count, item, done = counted.count, counted.item, 0
     is_long = not _is_short(facts, count) and (session.is_typed or count * session.copies > _UNTYPED)
     if is_long and _may_roll(body, item):
@@ -242,6 +247,22 @@ def for_loop(facts: Block, items: Any, stop: Stop, body: Function) -> None:
     if _goes_on(stop) is not False:
         with _unrolling(count):
             _unrolled(facts, map(item, range(done, count)), stop, body)
+
+
+def _counted_by_wire(facts: Block, items: Counted, stop: Stop, body: Function) -> None:
+    """Where the first round changes a variable's type, as from None, the loop must have that round."""
+    builder = current()
+    count, checks = len(builder.steps), len(builder.checks)
+    try:
+        return _rolled_for(facts, items, stop, body, exact=False)
+    except Unsettled:
+        if this_session().blocks or _is_tensor(items.count):
+            raise
+    del builder.steps[count:], builder.checks[checks:]
+    emit_many("require", claim="at_most", left=1, right=items.count)
+    _unrolled(facts, [items.item(0)], stop, body)
+    if _goes_on(stop) is not False:
+        _rolled_for(facts, Counted(items.count - 1, partial(_from, items.item, 1)), stop, body, exact=False)
 
 
 def _from(item: Function, start: int, at: Any) -> Any:
@@ -266,24 +287,46 @@ def while_loop(facts: Block, stop: Stop, test: Function, body: Function) -> None
     return None
 
 
-def total(function: Function, items: Any, spreads: bool, term: Function, test: Function) -> Any:
-    """`sum(term(x) for x in items if test(x))`"""
-    if function is not sum:
-        rows = (item if spreads else (item,) for item in items)
-        return function([term(*row) for row in rows if test(*row)])
-    result = 0
-
+def _one_term(spreads: bool, test: Function, take: Function, term: Function) -> Function:
     def body(item: Any) -> None:
         row = item if spreads else (item,)
+        branch(Block(), test(*row), lambda: take(term(*row)), _nothing, term, take)
 
-        def add() -> None:
-            nonlocal result
-            result = result + term(*row)
+    return body
 
-        branch(Block(("result",)), test(*row), add, _nothing, term)
 
-    for_loop(Block(("result",)), items, None, body)
+def listed(items: Any, spreads: bool, term: Function, test: Function) -> list[Any]:
+    """`[term(x) for x in items if test(x)]`, which stays a loop if it could not be unrolled."""
+    counted = _counted(items) if is_tracing() else None
+    result: list[Any] = []
+    body = _one_term(spreads, test, lambda value: result.append(value), term)
+    if counted is not None and isinstance(counted.count, Wire):
+        for_loop(Block(), counted, None, body)
+    else:
+        _unrolled(Block(), items, None, body)
     return result
+
+
+def total(function: Function, items: Any, spreads: bool, term: Function, test: Function) -> Any:
+    """`sum(term(x) for x in items if test(x))`, and likewise `any` and `all`."""
+    if function not in _FOLDS:
+        return function(listed(items, spreads, term, test))
+    result, combine = _FOLDS[function]
+
+    def take(value: Any) -> None:
+        nonlocal result
+        result = combine(result, value)
+
+    stop = {any: lambda: result, all: lambda: negation(result)}.get(function)
+    for_loop(Block(), items, stop, _one_term(spreads, test, take, term))
+    return emit("as_number", result) if function is not sum and isinstance(result, Wire) else result
+
+
+_FOLDS: dict[Function, tuple[Any, Function]] = {
+    sum: (0, operator.add),
+    any: (False, lambda _, value: truth(value)),
+    all: (True, lambda _, value: truth(value)),
+}
 
 
 def _has_layers(op: Op) -> bool:
@@ -297,7 +340,7 @@ def _body(
         body = Body(around, step, exact, stacks)
         if exact and contains(body.graph, _has_layers):
             raise TraceError("each round may make layers of its own")
-        if around.state.is_opaque:
+        if around.state.is_opaque or around.state.is_random:
             require_repeatable(function, body.graph, lambda: Body(around, step, exact, stacks).graph)
     return body
 
@@ -335,9 +378,25 @@ def _fresh(name: str) -> str:
 
 
 def _rolled_for(facts: Block, items: Counted, stop: Stop, block: Function, exact: bool) -> None:
+    try:
+        _as_one_box(facts, items, stop, block, exact)
+    except TraceError as error:
+        if stop is None or error.cause != GROWS:
+            raise
+
+        def unless_stopped(item: Any) -> None:
+            branch(facts, _goes_on(stop), lambda: block(item), _nothing, block)
+
+        # Only a loop that makes all its rounds can stack what they append.
+        _as_one_box(facts, items, None, unless_stopped, exact, block)
+
+
+def _as_one_box(
+    facts: Block, items: Counted, stop: Stop, block: Function, exact: bool, *inner: Function
+) -> None:
     count, name, held = items.count, _fresh(facts.target), {_GO: _goes_on(stop)}
     limit, rounds = None if _is_tensor(count) else count - 1, emit("maximum", count, 0)
-    around = Surroundings(facts, [block], held)
+    around = Surroundings(facts, [block, *inner], held)
     around.live += [Place(held, _GO)] if stop else []
 
     def step() -> None:
@@ -361,14 +420,13 @@ def _rolled_for(facts: Block, items: Counted, stop: Stop, block: Function, exact
         )
         return emit_many("scan", *body.starts, positions, *captured, body=graph, carries=carries)
 
-    if not body.graph.outputs:
-        results = []
-    elif stop is not None:
-        results = _until_stopped(body, one_round, rounds, body.position(Place(held, _GO)))
-    elif _is_tensor(count):
-        results = control.with_size(rounds, scanned, _fresh("rounds"))
-    else:
-        results = scanned(rounds)
+    def stopped(length: Wire) -> list[Wire]:
+        return _until_stopped(body, one_round, length, body.position(Place(held, _GO)))
+
+    run = scanned if stop is None else stopped
+    results: list[Wire] = []
+    if body.graph.outputs:
+        results = control.with_size(rounds, run, _fresh("rounds")) if _is_tensor(count) else run(rounds)
     body.finish(results, has_run)
 
 
@@ -388,5 +446,4 @@ def _until_stopped(body: Body, one_round: Function, rounds: Wire, port: int) -> 
     graph, captured = _traced(step, [*starts, last])
     args = [*starts, last, *captured]
     test, _ = _traced(lambda *wires: [wires[port] & (wires[len(starts) - 1] < wires[len(starts)])], args)
-    steps = None if _is_tensor(rounds) else rounds
-    return emit_many("while_loop", *args, test=test, body=graph, carries=len(starts), max_steps=steps)[:-1]
+    return emit_many("while_loop", *args, test=test, body=graph, carries=len(starts), max_steps=rounds)[:-1]

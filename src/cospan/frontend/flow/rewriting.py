@@ -5,9 +5,10 @@ Each block becomes a closure over the function's own variables. On Python's valu
 
 import ast
 import inspect
+import sys
 from collections.abc import Iterable
 from functools import lru_cache
-from types import CodeType
+from types import CellType, CodeType, FunctionType
 
 from cospan.frontend.flow.definite import with_assignment_flags
 from cospan.frontend.flow.exits import WithoutExits, at
@@ -22,9 +23,16 @@ _OUR_ERRORS = ("CospanError", "CheckError", "TraceError", "Undecidable")
 _LOOPS = (ast.For, ast.While)
 
 
-def rewritten(code: CodeType) -> CodeType | None:
-    """None for code that has to stay as it is."""
-    return _rewritten(code, code.co_filename)
+def with_runtime(function: FunctionType) -> FunctionType:
+    """The function rewritten, unless its code has to stay as it is."""
+    if (code := _rewritten(function.__code__, function.__code__.co_filename)) is None:
+        return function
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    cells[RUNTIME] = CellType(sys.modules[f"{__package__}.runtime"])
+    closure = tuple(cells[name] for name in code.co_freevars)
+    result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
 
 
 @lru_cache(maxsize=1024)
@@ -53,12 +61,6 @@ def _binds(node: ast.AST) -> bool:
     return any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom) for part in ast.walk(node))
 
 
-def _is_message(node: ast.AST) -> bool:
-    """Whether its text is for people alone."""
-    is_print = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "print"
-    return is_print or isinstance(node, ast.Raise | ast.Assert)
-
-
 class _Function(ast.NodeTransformer):
     def __init__(self, node: ast.FunctionDef, filename: str) -> None:
         self.node, self._filename, self._count = node, filename, 0
@@ -71,8 +73,8 @@ class _Function(ast.NodeTransformer):
             for each in ast.walk(node)
             if isinstance(getattr(each, "ctx", None), ast.Load) and isinstance(each, ast.Name)
         }
-        messages = [each for each in ast.walk(node) if _is_message(each)]
-        self._messages = {part for each in messages for part in ast.walk(each)}
+        self._stacked: set[ast.expr] = set()
+        """The comprehensions whose items become the rows of an array."""
         self._unread = assigned(node.body) - read - outer
         plain = WithoutExits(with_assignment_flags(node))
         self._stops, self._live = plain.stops, Liveness(plain.body, plain.stops).live
@@ -201,39 +203,54 @@ class _Function(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> object:
         if getattr(node.func, "id", "") == "super" and not node.args:
             node.args = [at(node, ast.Name(name, ast.Load())) for name in ("__class__", *self._first)]
-        is_sum = getattr(node.func, "id", "") == "sum" and len(node.args) == 1 and not node.keywords
-        if is_sum and (total := self._total(node, node.args[0])) is not None:
-            return total
+        name, is_plain = getattr(node.func, "id", ""), len(node.args) == 1 and not node.keywords
+        if is_plain and name in ("sum", "any", "all") and (loop := self._loop(node.args[0])):
+            return _ours(node, "total", node.func, *loop)
+        if is_plain and name in ("min", "max") and (loop := self._loop(node.args[0])):
+            return at(node, ast.Call(_ours(node, "callee", node.func), [_ours(node, "listed", *loop)], []))
+        rows = (
+            node.args[0] if node.args and getattr(node.func, "attr", name) in ("array", "asarray") else None
+        )
+        while isinstance(rows, ast.ListComp):
+            self._stacked.add(rows)
+            rows = rows.elt
         self.generic_visit(node)
-        if (
-            getattr(node.func, "id", "") in ("str", "repr", "format")
-            or getattr(node.func, "attr", "") == "format"
-        ):
-            node.args = [x if isinstance(x, ast.Starred) else self._spelled(node, x) for x in node.args]
-            node.keywords = [ast.keyword(x.arg, self._spelled(node, x.value)) for x in node.keywords]
         node.func = _ours(node.func, "callee", node.func)
         return self._made(node)
 
-    def _spelled(self, node: ast.expr, value: ast.expr) -> ast.expr:
-        return value if node in self._messages else _ours(node, "spelled", value)
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> object:
+        """`f"{x:.2f}"` is `text(lambda part: f"{part:.2f}", x)`."""
+        names: list[str] = []
+        values: list[ast.expr] = []
 
-    def visit_FormattedValue(self, node: ast.FormattedValue) -> object:
-        self.generic_visit(node)
-        node.value = self._spelled(node, node.value)
-        return node
+        def take_values(joined: ast.expr | None) -> None:
+            for part in getattr(joined, "values", ()):
+                if isinstance(part, ast.FormattedValue):
+                    names.append(f"{RUNTIME}part{len(names)}")
+                    values.append(self._value(part.value))
+                    part.value = at(node, ast.Name(names[-1], ast.Load()))
+                    take_values(part.format_spec)
+
+        take_values(node)
+        return _ours(node, "text", ast.Lambda(function_node("", names, []).args, node), *values)
 
     def visit_BinOp(self, node: ast.BinOp) -> object:
         self.generic_visit(node)
         if isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str):
-            node.right = self._spelled(node, node.right)
+            return _ours(node, "text", ast.Attribute(node.left, "__mod__", ast.Load()), node.right)
         return node
 
-    def _total(self, node: ast.Call, terms: ast.expr) -> ast.expr | None:
-        """`sum(f(i) for i in items)` is a loop too."""
+    def visit_ListComp(self, node: ast.ListComp) -> object:
+        loop = self._loop(node)
+        return _ours(node, "listed", *loop) if loop else self.generic_visit(node)
+
+    def _loop(self, terms: ast.expr) -> list[ast.expr] | None:
+        """Of a comprehension: its items, whether each is unpacked, its term and its test."""
         if (
             not isinstance(terms, ast.GeneratorExp | ast.ListComp)
             or len(terms.generators) > 1
             or _binds(terms)
+            or any(isinstance(each, ast.Lambda) for each in ast.walk(terms))  # It would see the last item.
         ):
             return None
         (clause,) = terms.generators
@@ -241,11 +258,13 @@ class _Function(ast.NodeTransformer):
         names = [each.id for each in targets if isinstance(each, ast.Name)]
         if len(names) < len(targets) or len(set(names)) < len(names):
             return None
-        test = at(node, ast.BoolOp(ast.And(), [ast.Constant(True), ast.Constant(True), *clause.ifs]))
-        parts = (self._value(terms.elt), self._test(test) if clause.ifs else ast.Constant(True))
+        test = at(terms, ast.BoolOp(ast.And(), [ast.Constant(True), ast.Constant(True), *clause.ifs]))
+        term = self._value(terms.elt)
+        term = _ours(terms, "stacked", term) if terms in self._stacked else term
+        parts = (term, self._test(test) if clause.ifs else ast.Constant(True))
         functions = (ast.Lambda(function_node("", names, []).args, part) for part in parts)
         spreads = ast.Constant(isinstance(clause.target, ast.Tuple))
-        return _ours(node, "total", node.func, self._iterable(clause.iter), spreads, *functions)
+        return [self._iterable(clause.iter), spreads, *functions]
 
     def visit_Assign(self, node: ast.Assign | ast.Return) -> object:
         self.generic_visit(node)

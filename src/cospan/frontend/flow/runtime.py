@@ -2,8 +2,7 @@
 
 import functools
 import marshal
-import sys
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -22,19 +21,20 @@ from cospan.frontend.flow.branches import (
     truth,
 )
 from cospan.frontend.flow.calls import indexed, is_symbolic, made, on_wires, updating
-from cospan.frontend.flow.effects import in_place_of, spelled
+from cospan.frontend.flow.draws import drawing
+from cospan.frontend.flow.effects import in_place_of, text
 from cospan.frontend.flow.handlers import discarded, handling, trying
-from cospan.frontend.flow.lists import Rows, as_array, has_rows
-from cospan.frontend.flow.loops import for_loop, iterating, total, while_loop
-from cospan.frontend.flow.rewriting import rewritten
+from cospan.frontend.flow.lists import Rows, as_array, has_rows, joined, stacked
+from cospan.frontend.flow.loops import for_loop, iterating, listed, total, while_loop
+from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Block, this_session
-from cospan.frontend.flow.source import RUNTIME
 from cospan.frontend.flow.state import is_installed, is_users, package_of
+from cospan.frontend.wire import emit
 
 __all__ = [
     "Block", "assertion", "both", "branch", "callee", "choose", "defined", "discarded", "either",
-    "for_loop", "handling", "if_assigned", "indexed", "iterating", "made", "negation", "raised", "returned",
-    "spelled", "total", "truth", "trying", "updating", "while_loop",
+    "for_loop", "handling", "if_assigned", "indexed", "iterating", "listed", "made", "negation", "raised",
+    "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
 
 
@@ -47,8 +47,12 @@ def callee(function: Any) -> Any:
         return function
     if has_rows(getattr(function, "__self__", None)) and function.__name__ not in ("append", "extend"):
         Rows().refuse()
+    if function is np.empty:  # What it leaves in memory would become a constant of the program.
+        function = np.zeros
+    if other := in_place_of(function) or drawing(function):
+        return other
     if (other := on_wires(function)) is None:
-        return in_place_of(function) or converted(function, this_session().package)
+        return converted(function, this_session().package)
 
     def call(*args: Any, **options: Any) -> Any:
         if args and has_rows(args[0]):
@@ -58,7 +62,9 @@ def callee(function: Any) -> Any:
                 or len(args) > 1
             ):
                 Rows().refuse()
-            args = (as_array(args[0]),)
+            is_weak, args = function in (min, max, sum) and joined(args[0]).are_numbers, (as_array(args[0]),)
+            if is_weak:
+                return emit("as_number", other(*args, **options))
             if function in (np.stack, np.array, np.asarray):
                 return args[0] if options.get("dtype") is None else args[0].astype(options["dtype"])
         if function in (min, max) and len(args) == 1 and hasattr(args[0], "__next__"):
@@ -93,11 +99,4 @@ def converted(function: Any, package: str | None = None) -> Any:
         return function if inner is method else MethodType(inner, function)
     filename = function.__code__.co_filename
     is_foreign = is_installed(filename) and package not in (None, package_of(function))
-    if not is_users(filename) or is_foreign or (code := rewritten(function.__code__)) is None:
-        return function
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    cells[RUNTIME] = CellType(sys.modules[__name__])
-    closure = tuple(cells[name] for name in code.co_freevars)
-    result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
-    result.__kwdefaults__ = function.__kwdefaults__
-    return result
+    return function if not is_users(filename) or is_foreign else with_runtime(function)

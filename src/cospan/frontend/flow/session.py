@@ -34,6 +34,10 @@ class Session:
     """How often the code that is running is being unrolled."""
     draws: list[Origin | None] = field(default_factory=list)
     """Where the user's code calls a random generator."""
+    expects_real: bool = False
+    """Whether `eig` gives real numbers, as NumPy before 2.5 does where it can. The program tests that."""
+    world: Any = None
+    """The `effects.World`, under `cs.jit`."""
     indices: list[str] = field(default_factory=list)
     raised: list[tuple[BaseException, Origin | None]] = field(default_factory=list)
 

@@ -116,7 +116,9 @@ class State:
         self.arrays: list[tuple[NDArray[Any], NDArray[Any]]] = []
         self.has_wires = False
         self.is_opaque = False
-        """Whether it reaches an iterator or a random generator, which cannot be put back."""
+        """Whether it reaches an iterator or a clock, which cannot be put back."""
+        self.is_random = False
+        """Likewise, a random generator."""
         self._copies_arrays, self._waiting = copies_arrays, deque(roots)
         self._packages = {package_of(root) for root in self._waiting if isinstance(root, FunctionType)}
         self._names: set[str] = {"__call__"}
@@ -170,16 +172,19 @@ class State:
             if self._enters(getattr(module, "__file__", None), name.partition(".")[0]):
                 self._namespaces.append(value)
                 self._waiting += getattr(value, "__bases__", ()) if isinstance(value, type) else ()
-            self.is_opaque |= name in ("random", "time", "numpy.random") or (
+            self.is_opaque |= name == "time"
+            self.is_random |= name in ("random", "numpy.random") or (
                 name == "numpy" and "random" in self._names
             )
         elif kind in (MethodType, functools.partial, property, staticmethod, classmethod, type(len)):
             fields = ("__func__", "__self__", "func", "args", "keywords", "fget")
             self._waiting += (getattr(value, field, None) for field in fields)
-        elif isinstance(value, Iterator | random.Random) or kind.__module__.startswith("numpy.random"):
+        elif isinstance(value, random.Random) or kind.__module__.startswith("numpy.random"):
+            self.is_random = True
+        elif isinstance(value, Iterator):
             self.is_opaque = True
-        elif kind.__module__.startswith("cospan."):  # A function under `cs.jit`, or the items of a loop.
-            self._waiting += map(getattr(value, "__dict__", {}).get, ("_reads", "item"))
+        elif kind.__module__.startswith("cospan."):  # A function under `cs.jit`, a loop's items, or a text.
+            self._waiting += map(getattr(value, "__dict__", {}).get, ("_reads", "item", "wires"))
         else:
             self._visit_object(value)
 
@@ -198,18 +203,17 @@ class State:
 
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__
-        if not self._enters(code.co_filename, package_of(function)) and not code.co_filename.startswith(
-            _FLOW
-        ):
+        is_block = code.co_filename.startswith((_FLOW, _NUMPY))  # Ours, or a part of NumPy's own source.
+        if not self._enters(code.co_filename, package_of(function)) and not is_block:
             self._waiting.append(getattr(function, "__wrapped__", None))
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             if name != RUNTIME:
                 self._note(Place(cell, name))
-        if code.co_filename.startswith(_FLOW):  # One of our blocks, around the user's.
+        if is_block:
             return
         self._names |= names_in(code)
-        self.is_opaque |= "random" in names_in(code)
+        self.is_random |= "random" in names_in(code)
         for name in _globals_in(code):
             self._note(Place(function.__globals__, name))
         self._waiting += (function.__defaults__, function.__kwdefaults__)

@@ -1,0 +1,115 @@
+"""What a function under `cs.jit` prints, logs and draws, against the function itself."""
+
+import logging
+import math
+import random
+import warnings
+
+import numpy as np
+import pytest
+
+import cospan as cs
+from tests.api.test_jit import assert_agrees, assert_same, compilations
+
+
+@cs.jit
+def chatty(x, limit):
+    print("start", x, len(x), [x[0]], sep="|")
+    for i in range(len(x)):
+        if x[i] > limit:
+            print("too large: %.1f" % x[i])  # noqa: UP031
+            raise ValueError(f"{x[i]:.1f} is too large")
+        if i % 2 == 0:
+            line = f"{i:3d} {x[i]:.{2}e} " + f"{x[:i].sum()} " + str(i)
+            print(line)
+
+
+def test_it_prints_at_each_call_and_before_it_raises(capsys):
+    for x in np.arange(3.0), np.arange(5.0) / 3:
+        chatty(x, 5.0)
+        ours = capsys.readouterr().out
+        chatty.__wrapped__(x, 5.0)
+        assert ours == capsys.readouterr().out
+    with pytest.raises(ValueError, match="is too large"):
+        chatty(np.arange(9.0), 0.5)
+    assert capsys.readouterr().out.splitlines()[1:] == ["  0 0.00e+00 0.0 0", "too large: 1.0"]
+    assert compilations(chatty) == 1
+
+
+def test_the_diagram_prints_nothing(capsys):
+    assert cs.jit(lambda x: print(x) or -x).diagram(np.ones(1))(np.ones(1)) == -1
+    assert not capsys.readouterr().out
+
+
+def test_a_call_that_starts_again_prints_once(capsys):
+    assert cs.jit(lambda k: print("once") or np.bincount(k).sum())(np.array([5000])) == 1
+    assert capsys.readouterr().out == "once\n"
+
+
+def test_logs_and_warnings_have_the_users_line(caplog):
+    @cs.jit
+    def noisy(x):
+        logging.getLogger("solver").info("norm %.1f", x.sum())
+        if x[0] < 0:
+            warnings.warn(f"{x[0]} is negative", stacklevel=1)
+
+    noisy(np.ones(2))
+    with caplog.at_level(logging.INFO), pytest.warns(UserWarning, match="-1.0 is negative") as caught:
+        noisy(-np.ones(2))
+    assert [(r.getMessage(), r.pathname, r.funcName) for r in caplog.records] == [
+        ("norm -2.0", __file__, "noisy")
+    ]
+    assert (caught[0].filename, caught[0].lineno) == (__file__, caplog.records[0].lineno + 2)
+
+
+def test_a_file_is_opened_outside(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        write = cs.jit(lambda x: log.write(f"{x[0]}\n"))
+        write(np.ones(1)), write(np.zeros(1))
+    assert (tmp_path / "log").read_text() == "1.0\n0.0\n"
+
+    def opens(x):
+        with open(tmp_path / "other", "w") as file:
+            print(x, file=file)
+
+    with pytest.raises(cs.TraceError, match="open it outside"):
+        cs.jit(opens)(np.ones(1))
+
+
+def metropolis(rng, n):
+    x, chain = np.zeros(2), np.empty((n, 2))
+    for i in range(n):
+        proposal = x + rng.normal(size=2)
+        if rng.random() < np.exp(x @ x - proposal @ proposal):
+            x = proposal
+        chain[i] = x
+    return chain
+
+
+def test_it_draws_what_the_function_draws():
+    fast = cs.jit(metropolis)
+    for seed in 5, 40:
+        ours, theirs = (np.random.default_rng(seed) for _ in range(2))
+        assert_same((fast(ours, seed), ours.random()), (metropolis(theirs, seed), theirs.random()))
+    assert compilations(fast) == 1
+
+
+def test_generators_that_it_makes_or_seeds():
+    @cs.jit
+    def draws(x, seed):
+        rng = np.random.default_rng(seed)
+        np.random.seed(seed), random.seed(seed), rng.shuffle(x)
+        scalars = (
+            rng.integers(9),
+            rng.poisson(3),
+            np.random.rand(),
+            random.gauss(0, 1),
+            random.choice([1, -1]),
+        )
+        arrays = rng.choice(x, 3), rng.permutation(len(x)), rng.normal(x, 1), np.random.randn(len(x), 2)
+        return scalars, arrays, rng.multivariate_normal(np.zeros(2), np.eye(2), len(x)), math.gamma(x[0])
+
+    for seed in 2, 3:
+        assert_agrees(draws, np.arange(1.0, 2 + seed), seed)
+    unseeded = cs.jit(lambda: np.random.default_rng().random())
+    assert unseeded() != unseeded()

@@ -7,6 +7,7 @@ import subprocess
 import matplotlib.image
 import numpy as np
 import pytest
+from matplotlib.image import imread
 
 import cospan as cs
 from cospan import Copy, Id, f32, i64, nn
@@ -115,6 +116,19 @@ def test_a_character_that_dejavu_lacks_comes_from_an_installed_font():
     assert len(set(re.findall(rb"/FontName /\S+", cs.Box(f"a{rare}", 1, 1).draw().render("pdf")))) == 2
 
 
+@needs("pdftotext")
+@pytest.mark.filterwarnings("error")  # That is how matplotlib tells of a missing glyph.
+def test_chinese_japanese_and_korean_are_printed(tmp_path):
+    if not all(map(glyphs.family_with, name := "编码器デコーダ한글")):
+        pytest.skip("no such font is installed")
+    picture = cs.Box(name, 1, 1).named("层").draw(tmp_path / "d.pdf", depth=1)
+    assert name in pdf_text(tmp_path / "d.pdf")
+    (left, top, right, bottom), *_ = geometry.outlines(picture.svg)[0]
+    dark = imread(io.BytesIO(picture.render("png")))[int(2 * top) + 6 : int(2 * bottom) - 6, :, 2] < 0.3
+    columns = np.flatnonzero(dark[:, int(2 * left) + 6 : int(2 * right) - 6].any(0))
+    assert 0.9 * 13 * len(name) < np.ptp(columns) / 2 < right - left - 12
+
+
 @needs("pdflatex", "pdftotext")
 def test_tikz_has_named_nodes_that_wires_follow(tmp_path):
     diagram = cs.Box("f₁", 1, 1) >> cs.Box("g", 1, 1, latex=r"\mathbb{E}") >> cs.Box("Жx²", 1, 1)
@@ -160,11 +174,34 @@ def test_runs_are_grouped(group):
     assert str(3 * 8 * 9 + 16) in geometry.texts(svg)
 
 
-def test_a_unet_is_a_u():
-    svg = clean(unet(3).draw(IMAGES))
+def nested_unet(levels, width=8):
+    if not levels:
+        return Id()
+    below = nn.MaxPool2d(2) >> nested_unet(levels - 1, width) >> nn.Upsample(scale_factor=2)
+    last = nn.Conv2d(2 * width, width, 1)
+    return (cs.tanh >> nn.skip(below) >> last).named(f"level{levels}")
+
+
+def two_part_unet():
+    """Its joins read the skip last, and each arm is a block."""
+
+    def encode(x):
+        return (x := np.tanh(x)), (x := np.sin(nn.MaxPool2d(2)(x))), nn.MaxPool2d(2)(x)
+
+    def decode(a, b, c):
+        up = nn.Upsample(scale_factor=2)
+        return np.concatenate([up(np.concatenate([up(c), b], axis=1)), a], axis=1)
+
+    return cs.trace(encode).named("encoder") >> cs.trace(decode).named("decoder")
+
+
+@pytest.mark.parametrize("model", [unet(3), nested_unet(3, 3), two_part_unet()])
+def test_a_unet_is_a_u(model):
+    svg = clean(model.draw(IMAGES))
     pools, joins = (
         [x for x in geometry.labels(svg) if x.text == name] for name in ("max_pool2d", "concatenate")
     )
+    assert len(pools) == len(joins) > 1
     assert max(pool.right for pool in pools) < min(join.left for join in joins)
     assert sorted(pools, key=lambda x: x.top) == sorted(pools, key=lambda x: x.left)
     assert sorted(joins, key=lambda x: x.top) == sorted(joins, key=lambda x: -x.left)
@@ -219,6 +256,28 @@ def test_a_diff_shows_what_changed_and_no_more():
     assert "No change." in changes(cs.exp @ Id() >> Id() @ cs.sin, Id() @ cs.sin >> cs.exp @ Id())[1]
     assert "changed or rewired" in changes(cs.subtract, cs.Swap() >> cs.subtract)[1]
     assert "No change." not in changes(cs.trace(lambda x: x * 0.5), cs.trace(lambda x: x * 0.500001))[1]
+
+
+def test_a_diff_shows_the_digits_that_differ():
+    def scaled(by):
+        return cs.trace(lambda x: np.exp(x * by))
+
+    (removed, added, changed), _ = changes(scaled(0.333331), scaled(0.333339))
+    assert not removed and not added and {"0.333331", "0.333339"} <= set(changed)
+    assert texts(nn.stack(scaled(1 + k * 1e-6) for k in range(1, 9)).draw(f32[2])).count("exp") == 8
+
+
+@pytest.mark.parametrize("direction", ["right", "down"])
+def test_graphviz_typesets_mathematics_inside_its_box(direction):
+    pytest.importorskip("pygraphviz")
+    model = cs.Box("f", 1, 1, latex=r"\sum_i x_i").named("block") >> cs.Box("g", 1, 1)
+    looks = {"f": {"color": "#ff0000"}, "block": {"latex": "B_8"}}
+    picture = model.draw(depth=1, engine="graphviz", style=looks, direction=direction)
+    assert geometry.texts(picture.svg) == ["g"] and ">block<" in picture.render("dot").decode()
+    red, green, _ = np.moveaxis(imread(io.BytesIO(picture.render("png")))[..., :3], -1, 0)
+    rows, columns = np.nonzero((red > 0.99) & (green < 0.01))
+    ink = np.argwhere(green[rows.min() + 8 : rows.max() - 8, columns.min() + 8 : columns.max() - 8] > 0.9)
+    assert len(ink) > 50 and np.allclose(ink.mean(0) + 8, [np.ptp(rows) / 2, np.ptp(columns) / 2], rtol=0.2)
 
 
 def test_graphviz_keeps_ports_and_goes_round_a_box():

@@ -26,6 +26,13 @@ def _users(sheet: Sheet) -> dict[int, list[_End]]:
     return users
 
 
+def _told(box: Box, other: Box) -> Box:
+    """With the digits that set it apart, if the two would read the same."""
+    own = [number for number in box.numbers if number not in other.numbers]
+    is_alike = (box.name, box.caption) == (other.name, other.caption)
+    return replace(box, caption=", ".join(own)) if own and is_alike else box
+
+
 class Differ:
     """`used` collects the colours of the changes that were found."""
 
@@ -49,7 +56,8 @@ class Differ:
         return self._contents[id(sheet)][1]
 
     def _content(self, box: Box, level: int) -> int:
-        return self._number((box.name, box.caption, box.params, box.meaning, self._inside(box, level)))
+        words = box.name, box.caption, box.params, box.numbers
+        return self._number((words, box.meaning, self._inside(box, level)))
 
     def _cones(self, sheet: Sheet, level: int) -> dict[int, int]:
         """Equal for boxes that compute the same from the same."""
@@ -140,7 +148,7 @@ class Differ:
                     for box, body in zip((a, b), self.marked(a.body(), b.body(), level + 1))
                 )
             else:
-                old[i], new[j] = self._glowing(a, style.CHANGED), self._glowing(b, style.CHANGED)
+                old[i], new[j] = (self._glowing(_told(*pair), style.CHANGED) for pair in ((a, b), (b, a)))
         self._marked[key] = (
             replace(before, wires=wires[0], boxes=old),
             replace(after, wires=wires[1], boxes=new),

@@ -132,7 +132,7 @@ def only_operation(body: Checked) -> Op | None:
 
 
 def is_basic(typing: Typing) -> bool:
-    """Whether a box is the library's, or a layer of a few operations on parameters of its own."""
+    """Whether a box is the library's, or a layer of one such box or of a few on parameters of its own."""
     if typing.op.kind != "call":
         return isinstance(typing.op.operation, Macro) or typing.op.kind == "dequantize"
     boxes = typing.op["body"].boxes
@@ -140,7 +140,10 @@ def is_basic(typing: Typing) -> bool:
         boxes = boxes[0].label["body"].boxes
     if len(boxes) > _SMALL_BODY or any(box.label.graphs for box in boxes):
         return False
-    return any(box.label.kind == "load" for box in boxes) and sum(bool(box.inputs) for box in boxes) <= 3
+    steps = [box.label.operation for box in boxes if box.inputs]
+    if len(steps) == 1 and isinstance(steps[0], Macro):
+        return True
+    return any(box.label.kind == "load" for box in boxes) and len(steps) <= 3
 
 
 class _Flattener:

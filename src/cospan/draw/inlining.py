@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from cospan.draw.flattening import Flat, Item
 from cospan.draw.wording import literal
 from cospan.graph.step import Step
@@ -19,6 +21,8 @@ class Inline(NamedTuple):
     text: str
     path: str = ""
     type: Type | None = None
+    exact: str = ""
+    """A number with all its digits."""
 
 
 def is_statistic(path: str) -> bool:
@@ -32,7 +36,13 @@ def _static(type: Type) -> Inline | None:
         return Inline(literal(type.shape))
     if isinstance(type, DtypeType):
         return Inline(str(type.dtype))
-    return Inline(literal(type.value)) if isinstance(type, ScalarType) and type.value is not None else None
+    return _number(type.value) if isinstance(type, ScalarType) and type.value is not None else None
+
+
+def _number(value: object) -> Inline:
+    return Inline(
+        literal(value), exact=np.array2string(np.asarray(value), floatmode="unique", separator=", ")
+    )
 
 
 def _results(step: Step[Item], flat: Flat, known: Mapping[int, Inline]) -> list[Inline | None] | None:
@@ -46,7 +56,7 @@ def _results(step: Step[Item], flat: Flat, known: Mapping[int, Inline]) -> list[
         return [Inline(op["path"].removeprefix("/"), joined_path(item.prefix, op["path"]), type)]
     if op.kind == "constant":
         array = op["value"].array
-        return [Inline(literal(array))] if array.ndim <= 1 and array.size <= 4 else None
+        return [_number(array)] if array.ndim <= 1 and array.size <= 4 else None
     if op.kind == "size" and not operands:
         return [Inline(literal(op["value"]))]
     first = operands[0] if operands and all(operands) else None
@@ -81,7 +91,10 @@ def inlined(flat: Flat, given: Mapping[int, Inline]) -> tuple[dict[int, Inline],
     used = {wire for step in flat.steps for wire in step.inputs}
     hidden = set()
     for index, step in enumerate(flat.steps):
-        is_unused_parameter = step.label.op.kind == "load" and step.outputs[0] not in used
+        op = step.label.op
+        is_unused_parameter = (
+            op.kind == "load" and step.outputs[0] not in used and not is_statistic(op["path"])
+        )
         if not is_unused_parameter and (results := _results(step, flat, known)) is not None:
             known.update((wire, result) for wire, result in zip(step.outputs, results) if result)
             hidden.add(index)

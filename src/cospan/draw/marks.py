@@ -124,6 +124,14 @@ def transposed(mark: Mark) -> Mark:
     return mark._replace(x=mark.y, y=mark.x)
 
 
+def mirrored(mark: Mark) -> Mark:
+    """The mark with y negated."""
+    if isinstance(mark, Path):
+        segments = tuple(tuple((x, -y) for x, y in segment) for segment in mark.segments)
+        return mark._replace(start=(mark.start[0], -mark.start[1]), segments=segments)
+    return mark._replace(y=-mark.y - (mark.height if isinstance(mark, Rect) else 0))
+
+
 def recoloured(figure: Figure, theme: Callable[[str], str]) -> Figure:
     marks = [
         mark._replace(colour=theme(mark.colour))

@@ -12,7 +12,8 @@ from cospan.draw.layout import lay_out, region_colours
 from cospan.draw.marks import Figure, recoloured
 from cospan.draw.sheet import Sheet
 from cospan.draw.styling import Rule, styled
-from cospan.draw.view import Budget, default_depth, view
+from cospan.draw.unet import as_u
+from cospan.draw.view import DEEPEST, Budget, default_depth, shared_out, view
 from cospan.support.errors import CospanError, suggestion
 from cospan.support.files import write_atomically
 
@@ -54,6 +55,23 @@ def format_of(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
+def _depth_of_u(sheet: Sheet, depth: int, fold: bool) -> int:
+    """The least depth, from this one, at which all the levels of a U-Net show."""
+    ends = (
+        sheet.inputs,
+        sheet.outputs + tuple(w for box in sheet.boxes[-1:] for w in box.inputs if not box.body),
+    )
+    if not all(any(len(sheet.wires[wire].sizes) >= 4 for wire in side) for side in ends):
+        return depth
+    best, most = depth, 1
+    while depth <= DEEPEST and (depth == best or not shared_out(depth, sheet).basics):
+        budget = Budget(MOST_BOXES_INLINE, _CELLS_PER_BOX * MOST_BOXES_INLINE)
+        if (found := as_u(view(sheet, depth, (), fold, budget))) and len(found[1]) > most:
+            best, most = depth, len(found[1])
+        depth += 1
+    return best
+
+
 class Page:
     """An interactive page in one piece of HTML. A notebook shows it in a frame."""
 
@@ -87,9 +105,11 @@ class Picture:
         sheets, self._key, self._note = styled(sheets, options.rules), key or {}, note
         self._sheets, self._options, self._sign, self._reasons = sheets, options, sign, reasons
         self._notes = notes or explorer.Notes()
-        self._depth = min(map(default_depth, sheets)) if options.depth is None else options.depth
+        self._depth = depth = min(map(default_depth, sheets)) if options.depth is None else options.depth
+        if options.depth is None and len(sheets) == 1 and options.engine == "cospan":
+            depth = _depth_of_u(sheets[0], depth, options.fold)
         budget = self._budget()
-        views = [view(sheet, self._depth, options.expand, options.fold, budget) for sheet in sheets]
+        views = [view(sheet, depth, options.expand, options.fold, budget) for sheet in sheets]
         views = tidying.grouped(views, options.group) if options.group else views
         for change, is_wanted in (
             (tidying.with_hidden_glows, options.rules),
@@ -117,15 +137,16 @@ class Picture:
         figure = layout.compose(figures, self._sign, self._reasons, key, width, self._note)
         return figure if self._options.theme == "light" else recoloured(figure, self._theme)
 
-    @cached_property
-    def _dot(self) -> str:
-        return dot.to_dot(self._views, self._captions(), self._setting, self._theme)
+    def _by_graphviz(self, format: str) -> bytes:
+        formulas: dot.Formulas = {}
+        source = dot.to_dot(self._views, self._captions(), self._setting, self._theme, formulas)
+        return dot.rendered(source, format, formulas)
 
     @cached_property
     def svg(self) -> str:
         """The picture as SVG."""
         if self._options.engine == "graphviz":
-            return dot.rendered(self._dot, "svg").decode()
+            return self._by_graphviz("svg").decode()
         return svg.to_svg(self._figure)
 
     def page(self) -> Page:
@@ -148,13 +169,13 @@ class Picture:
         """The bytes of a file in one of the formats: svg, png, pdf, dot, tikz, tex or html."""
         format = format_of(f"picture.{format}")
         if self._options.engine == "graphviz" and format not in ("dot", "gv"):
-            return dot.rendered(self._dot, format)
+            return self._by_graphviz(format)
         if format in ("png", "pdf"):
             from cospan.draw import printing
 
             return printing.to_bytes(self._figure, "png" if format == "png" else "pdf")
         if format in ("dot", "gv"):
-            return self._dot.encode()
+            return dot.to_dot(self._views, self._captions(), self._setting, self._theme).encode()
         if format in ("tikz", "tex"):
             return (tikz.to_tikz if format == "tikz" else tikz.to_latex)(self._figure).encode()
         return (self.svg if format == "svg" else self.page().html).encode()

@@ -141,7 +141,7 @@ class _Reading:
                 self.written, steps = inlined(graph, given)
                 boxes = [self.box(step) for step in steps]
             values = [
-                Box(legible(inline.text), (), (wire,), "value")
+                Box(legible(inline.text), (), (wire,), "value", numbers=(inline.exact,))
                 for wire, inline in given.items()
                 if wire not in self.written
             ]
@@ -161,15 +161,8 @@ class _Reading:
             look, name = looks[type], legible(graph.names.get(wire, ""))
             written = any(wire in step.outputs for step in graph.steps) if wire in graph.misfits else True
             shown = look.type if written else f"{look.type} ≠ {wording.wire_of(graph.misfits[wire]).type}"
-            wires[wire] = Wire(
-                shown,
-                look.sort,
-                look.line,
-                look.party,
-                name,
-                wire in self.clashes,
-                graph.keys[wire],
-                sizes=look.sizes,
+            wires[wire] = replace(
+                look, type=shown, name=name, clash=wire in self.clashes, key=graph.keys[wire]
             )
         picked = {wire_key("", ~number) for number in self.highlights if number < 0}
         if picked:
@@ -211,6 +204,10 @@ class _Reading:
             glow=style.HIGHLIGHT if item.number in self.highlights else None,
             latex=_latex(op),
             meaning=None if op.graphs else op,
+            numbers=(
+                *(inline.exact for inline in written if inline and inline.exact),
+                *(f"{key} {value}" for key, value in op.attrs.items() if isinstance(value, float)),
+            ),
             backward=item.backward,
             loops=op["carries"] if op.has(Trait.LOOP) and not failure else 0,
             body=self.body(item, written, tied),
@@ -227,7 +224,9 @@ class _Reading:
         item, op = step.label, step.label.op
         meaning = (stem(op.name), item.typing.inner or op["body"]) if op.kind == "call" else item.typing.op
         types = tuple([self.flat.types[wire] for wire in step.inputs + step.outputs])
-        constants = tuple([inline and (bool(inline.path) or inline.text) for inline in written])
+        constants = tuple(
+            [inline and (bool(inline.path) or inline.exact or inline.text) for inline in written]
+        )
         return meaning, types, constants, is_tied, item.backward, item.number in self.highlights
 
     def identity(self, path: str) -> str:

@@ -29,6 +29,8 @@ class Wire:
     highlighted: bool = False
     sizes: tuple[str, ...] = ()
     """A tensor's shape."""
+    whole: str = ""
+    """A record's type with every field, which `type` may only count."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,8 @@ class Box:
     """Mathematics to show in place of the name."""
     meaning: Hashable = None
     """Its operation with every attribute, if it has no body of its own."""
+    numbers: tuple[str, ...] = ()
+    """The constants and attributes that its words round, with all their digits."""
     shape: Shape | None = None
     flipped: bool = False
     colour: str | None = None

@@ -132,6 +132,11 @@ def _runs(sheet: Sheet, group: Group) -> list[list[int]]:
     return runs
 
 
+def _words(box: Box) -> str:
+    """A layer's place in a sequence says nothing in a group."""
+    return box.caption if box.name.isdigit() and box.caption else f"{box.name} {box.caption}".strip()
+
+
 def grouped(sheets: Sequence[Sheet], group: Group) -> list[Sheet]:
     """One box for each run of layers: those named, or with `True` those like convolution, norm, relu."""
     found: list[list[Box]] = []
@@ -144,7 +149,7 @@ def grouped(sheets: Sequence[Sheet], group: Group) -> list[Sheet]:
             boxes[run[0]] = replace(
                 members[0],
                 outputs=members[-1].outputs,
-                followers=tuple(" ".join(filter(None, (box.name, box.caption))) for box in members[1:]),
+                followers=tuple(map(_words, members[1:])),
                 params=(amount(total),) if total else members[0].params,
                 param_count=total,
                 symbol="",

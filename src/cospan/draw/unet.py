@@ -14,9 +14,9 @@ from cospan.draw.marks import (
     Mark,
     Path,
     Point,
-    Rect,
     Segment,
     Text,
+    mirrored,
     moved,
     polyline,
     transposed,
@@ -27,6 +27,7 @@ _INSET = 46.0
 """How much narrower each level is than the one above, on either side."""
 _BEND = 14.0
 _LEVEL_GAP = 34.0
+_LONGEST_PATH = 20
 _ENLARGING = ("transpose1d", "transpose2d", "transpose3d", "upsample", "interpolate", "resize")
 
 
@@ -91,6 +92,58 @@ def skips(sheet: Sheet) -> list[Skip]:
     return nested
 
 
+def _dissolved(sheet: Sheet) -> Sheet:
+    """The boxes of its open blocks, in one sheet. Each layer's name tells which block it was in."""
+    whole = Sheet(list(sheet.wires), [], sheet.inputs)
+
+    def place(part: Sheet, wires: dict[int, int], around: Box | None) -> tuple[int, ...]:
+        def image(wire: int) -> int:
+            if wire not in wires:
+                wires[wire] = whole.add_wire(part.wires[wire])
+            return wires[wire]
+
+        for box in part.boxes:
+            box = replace(box, inputs=tuple(map(image, box.inputs)))
+            if around:
+                is_layer = box.role in ("layer", "norm", "lookup") and box.name in box.aliases
+                path = f"{around.name}.{box.name}" if is_layer else box.name
+                while len(path) > _LONGEST_PATH and path.count(".") > 1:
+                    path = "…" + path.partition(".")[2]
+                box = replace(
+                    box, name=path, glow=box.glow or around.glow, colour=box.colour or around.colour
+                )
+            if box.inner and box.role == "layer" and box.repeats == 1 and not (box.basic or box.failure):
+                given = place(box.inner, dict(zip(box.inner.inputs, box.inputs)), box)
+                wires.update(zip(box.outputs, given))
+            else:
+                whole.boxes.append(replace(box, outputs=tuple(map(image, box.outputs))))
+        return tuple(map(image, part.outputs))
+
+    whole.outputs = place(sheet, {wire: wire for wire in sheet.inputs}, None)
+    return compacted(whole)
+
+
+def _is_function(sheet: Sheet) -> bool:
+    made = set(sheet.inputs)
+    for box in sheet.boxes:
+        if not made.issuperset(box.inputs) or not made.isdisjoint(box.outputs):
+            return False
+        made.update(box.outputs)
+    inside = (_is_function(box.inner) for box in sheet.boxes if box.inner)
+    return len(made) == len(sheet.wires) and len({*sheet.inputs}) == len(sheet.inputs) and all(inside)
+
+
+def as_u(sheet: Sheet) -> tuple[Sheet, list[Skip], list[Sheet]] | None:
+    """The sheet, its skips and the pieces between them. Blocks lose their frames if skips end in them."""
+    found = [(sheet, skips(sheet))]
+    if any(box.inner for box in sheet.boxes) and _is_function(sheet):
+        nested, outer = skips(flat := _dissolved(sheet)), found[0][1]
+        if len(nested) > len(outer) or any(sheet.boxes[skip.join].inner for skip in outer):
+            found.insert(0, (flat, nested))
+    ways = ((each, nested, pieces) for each, nested in found if nested and (pieces := _pieces(each, nested)))
+    return next(ways, None)
+
+
 def _sides(sheet: Sheet, skip: Skip) -> set[int]:
     """The wires that do not follow from the image, such as a time embedding."""
     before = {skip.wire}
@@ -148,11 +201,8 @@ def _upturned(marks: Sequence[Mark]) -> list[Mark]:
             block = []
         if isinstance(mark, Text):
             block.append(mark)
-        elif isinstance(mark, Path):
-            segments = tuple(tuple((x, -y) for x, y in segment) for segment in mark.segments)
-            result.append(mark._replace(start=(mark.start[0], -mark.start[1]), segments=segments))
         elif mark is not None:
-            result.append(mark._replace(y=-mark.y - (mark.height if isinstance(mark, Rect) else 0)))
+            result.append(mirrored(mark))
     return result
 
 
@@ -184,18 +234,26 @@ def lay_out_u(
     sheet: Sheet, setting: Setting, draw: Callable[[Sheet, list[Wire] | None, Setting], Drawn]
 ) -> Figure | None:
     """None if the sheet is no U, or if other wires run between its levels."""
-    nested = skips(sheet)
-    if not nested or (pieces := _pieces(sheet, nested)) is None:
+    if (found := as_u(sheet)) is None:
         return None
+    sheet, nested, pieces = found
     depth = len(nested)
-    drawn = [
-        draw(
-            piece,
-            [piece.wires[w] for w in piece.inputs + piece.outputs] if i else None,
-            replace(setting, downward=i != depth),
-        )
-        for i, piece in enumerate(pieces)
-    ]
+
+    def stretch(place: int, piece: Sheet) -> Drawn:
+        """A skip arrives from the left. If it is the last that its box reads, the piece is mirrored."""
+        last = next((box.inputs for box in piece.boxes if {*piece.inputs} <= {*box.inputs}), ())
+        turns = place > depth and [w for w in last if w in piece.inputs][:2] == [*piece.inputs[::-1]]
+        piece = replace(piece, inputs=piece.inputs[::-1]) if turns else piece
+        outside = [piece.wires[wire] for wire in piece.inputs + piece.outputs] if place else None
+        own = draw(piece, outside, replace(setting, downward=place != depth))
+        if turns:
+            own.marks = moved(map(mirrored, own.marks), 0, own.breadth)
+            own.inputs, own.outputs = (
+                [own.breadth - y for y in ys] for ys in (own.inputs[::-1], own.outputs)
+            )
+        return own
+
+    drawn = [stretch(*each) for each in enumerate(pieces)]
     down, foot, up = drawn[:depth], drawn[depth], drawn[:depth:-1]
     # Each arm is placed by the wire at its lower end.
     reach = [

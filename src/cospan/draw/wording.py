@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,7 @@ _LOOKUPS = ("embedding", "gather", "take", "take_along_axis")
 _SHOWN_BY_WIRES = ("keepdims", "allow_empty", "count", "carries", "sequences", "names", "sections")
 _PER_AXIS = ("kernel_size", "stride", "padding", "dilation")
 _SHOWN_BY_TYPES = ("shape", "dtype")
+_MOST_FIELDS = 200
 _SORTS = {NatType: "nat", ShapeType: "shape", DtypeType: "dtype", ScalarType: "scalar"}
 
 
@@ -90,7 +92,9 @@ def wire_of(type: Type) -> Wire:
     party = None if placement is None else legible(str(placement))
     sort, line = _look(type)
     sizes = tuple(map(str, type.shape)) if isinstance(type, TensorType) else ()
-    return Wire(type_text(type), sort, line, party, sizes=sizes)
+    fields = islice(type.fields.items(), _MOST_FIELDS) if isinstance(type, RecordType) else ()
+    whole = "\n".join(legible(f"{name}: {part}") for name, part in fields)
+    return Wire(type_text(type), sort, line, party, sizes=sizes, whole=whole)
 
 
 def _look(type: Type) -> tuple[str, Line]:

@@ -358,11 +358,19 @@ def test_figures_are_labelled_rounded_or_exact(visit):
     assert ("range", f"100000 to {2**62 + 1}") in statistics(np.array([100000, 2**62 + 1]))["rows"]
 
 
-def test_an_attention_pattern_can_be_read(visit):
+def test_the_panel_has_the_totals_of_a_model_and_counts_no_statistics(visit):
+    net = nn.Conv2d(1, 100, 1) >> nn.BatchNorm2d(100, name="norm")
+    tab = visit(net.explore(f32[1, 1, 4, 4], color="cost").html)
+    assert "parameters\t400" in tab.inner_text("#panel") and "a norm" not in tab.inner_text("#panel")
+    assert find(tab, "norm") and "parameters\t200" in tab.inner_text("#panel")
+
+
+@pytest.mark.parametrize(("query", "masks"), [("softmax", []), ("pattern", [np.ones((9, 9), bool)])])
+def test_an_attention_pattern_can_be_read(visit, query, masks):
     x = np.random.default_rng(0).normal(size=(2, 3, 9, 4)).astype(np.float32)
     scores = np.exp(x @ x.mT / 2)
-    tab = visit(cs.trace(lambda x: cs.attention(x, x, x)).explore(x).html)
-    find(tab, "softmax")
+    tab = visit(cs.trace(lambda x: cs.attention(x, x, x, *masks)).explore(x).html)
+    find(tab, query)
     for slider, value in zip(tab.locator("#panel [type=range]").all(), "12", strict=True):
         slider.fill(value)
     cell = tab.locator("#panel canvas").bounding_box()["width"] / 9

@@ -21,6 +21,7 @@ from cospan.draw import placing, routing, style, svg
 from cospan.draw.cells import Cell, Setting, stroked, title
 from cospan.draw.folding import folded
 from cospan.draw.fonts import legible, text_width
+from cospan.draw.inlining import is_statistic
 from cospan.draw.layout import arrange, region_colours
 from cospan.draw.marks import Mark, Path, transposed
 from cospan.draw.sheet import Box, Facts, Sheet, Wire, amount
@@ -99,6 +100,7 @@ def _wire(wire: Wire, setting: Setting) -> _Json:
     strokes = [mark for mark in stroked(Path((0, 0), (), None), wire) if isinstance(mark, Path)]
     return {
         "type": wire.type,
+        "whole": wire.whole,
         "name": wire.name,
         "key": wire.key,
         "sort": wire.sort,
@@ -120,7 +122,7 @@ def _measures(parts: Iterable[Box], times: int = 1) -> _Json:
     facts = [box.facts() for box in parts if box.facts]
     costs = Counter(each.cost for each in facts)
     work = sum((cost.repeated(n * times) for cost, n in costs.items() if cost and None not in costs), Cost())
-    params = {path: type for each in facts for path, type in each.params.items()}
+    params = {path: type for each in facts for path, type in each.params.items() if not is_statistic(path)}
     shapes = [type.shape for type in params.values() if isinstance(type, TensorType) and type.has_rank]
     count = sum(map(product, shapes), start=0) if len(shapes) == len(params) else 0
     sizes = {"parameters": count, "flops": work.flops, "bytes": work.bytes}
@@ -261,6 +263,7 @@ def to_html(
     sheets, cells = zip(*(_sheet(*each, setting, book, values is not None) for each in book.sheets))
     data: _Json = {
         "title": legible(notes.title or (root.boxes[0].name if len(root.boxes) == 1 else "") or "Diagram"),
+        "total": _measures(root.boxes),
         "theme": notes.theme,
         "color": notes.color,
         "downward": downward,

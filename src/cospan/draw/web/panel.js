@@ -54,6 +54,13 @@ function measureRows(node) {
   });
 }
 
+// An attention holds its pattern, which is what its last product weighs the values with.
+function patternOf(node) {
+  const place = placeOf(node), last = node.sheet?.cells.findLast(({ box }) => box?.name === "matmul");
+  const wire = place.own.marks?.includes("pattern") && last && node.sheet.wires[last.box.inputs[0]];
+  return wire ? valuesOn(place, wire).map(([, tensor]) => ["pattern", tensor]) : [];
+}
+
 function describeBox(node, isBrief) {
   const { box, parent } = node, around = placeOf(parent), { own, path, keys } = placeOf(node), params = paramsOf(node);
   const ports = (wires) => {
@@ -69,7 +76,7 @@ function describeBox(node, isBrief) {
   const nan = data.nan?.box?.startsWith(keys) && !isRun(box);
   return {
     heading: titleOf(node),
-    values: isBrief ? outputs : [...(data.nan?.source && nan ? [] : outputs), ...weights, ...(data.nan?.source && nan ? outputs : [])],
+    values: isBrief ? outputs : data.nan?.source && nan ? [...weights, ...outputs] : [...patternOf(node), ...outputs, ...weights],
     rows: [
       ["path", path], ["error", box.failure.join("\n")],
       ["NaN", nan && (data.nan.source ? `it comes from ${data.nan.source}` : "the first NaN is made here")],
@@ -87,7 +94,7 @@ function describeWire(node, number, isBrief) {
     ...[...nodes].map((end) => (isBrief ? element("div", {}, labelOf(end)) : link(labelOf(end), () => goTo(end)))),
   ], isBrief ? 6 : MOST_LINKS);
   const rows = [
-    ["type", wire.type || "unknown"], ["from", ends(whole.outputs, whole.boundary.inputs, "input")],
+    ["type", wire.type || "unknown"], ["fields", !isBrief && wire.whole], ["from", ends(whole.outputs, whole.boundary.inputs, "input")],
     ["to", ends(whole.inputs, whole.boundary.outputs, "output")],
   ];
   return { heading: wire.name || "wire", rows, values: valuesOn(placeOf(node), wire), params: [] };
@@ -114,7 +121,7 @@ const ROLES = {
 
 function key() {
   const swatch = (colour, kind = "") => element("span", { className: `swatch ${kind}`, style: `background: ${colour}` });
-  const roles = new Set(data.sheets.flatMap(({ cells }) => cells.map(({ box }) => box?.role)));
+  const roles = new Set(shading ? [] : data.sheets.flatMap(({ cells }) => cells.map(({ box }) => box?.role)));
   const sorts = new Map(data.sheets.flatMap(({ wires }) => wires.map(({ sort, strokes }) => [sort, strokes[0][0]])));
   return [
     element("h3", {}, "Key"),
@@ -139,7 +146,8 @@ function showPanel() {
       const { name, type } = root.sheet.wires[wire];
       return link([name, type].filter(Boolean).join(": ") || "wire", () => select({ node: root, wire }));
     }), MOST_LINKS);
-    const boundary = table([["in", ports(root.sheet.inputs)], ["out", ports(root.sheet.outputs)]]);
+    const totals = [...MEASURES].map(([name, { label }]) => [label, data.total[name]?.[0]]);
+    const boundary = table([["in", ports(root.sheet.inputs)], ["out", ports(root.sheet.outputs)], ...totals]);
     return panel.replaceChildren(element("h2", {}, data.title), boundary, ...key());
   }
   const { node, wire } = selection, { heading, rows, values, params } = describe(selection, false);

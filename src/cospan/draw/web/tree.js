@@ -68,7 +68,8 @@ function placed(around, box, copy) {
 
 const copyOf = (node) => shownCopy.get(node.address) ?? 0;
 const placeOf = (node) => (node.parent ? placed(placeOf(node.parent), node.box, copyOf(node)) : TOP);
-const labelOf = (node) => placeOf(node).path || node.box.title;
+// The box that reads a field is better known by the field.
+const labelOf = (node) => (node.box.title.startsWith(".") ? "" : placeOf(node).path) || node.box.title;
 
 function placesOf(node, around = placeOf(node.parent)) {
   return Array.from({ length: copyCount(node.box) }, (_, copy) => placed(around, node.box, copy));

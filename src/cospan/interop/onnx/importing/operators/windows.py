@@ -20,7 +20,6 @@ from cospan.library.basics import (
     flattened,
     in_floats,
     peak,
-    replaced,
     reshape,
     shape_of,
     sliced,
@@ -101,16 +100,10 @@ class Window:
         return emit(name, x, kernel_size=self.kernel, stride=self.strides, padding=self.reach, **options)
 
 
-def _convolution(x: Wire, weight: Wire, bias: Wire | None, window: Window, group: int) -> Wire:
+def _kind(name: str, window: Window) -> str:
     if not 1 <= len(window.kernel) <= 3:
         raise Refusal("needs one, two or three spatial axes")
-    options = {
-        "stride": window.strides,
-        "padding": window.reach,
-        "dilation": window.dilations,
-        "groups": group,
-    }
-    return emit(f"conv{len(window.kernel)}d", x, weight, *([] if bias is None else [bias]), **options)
+    return f"{name}{len(window.kernel)}d"
 
 
 @rule("Conv", ignores="kernel_shape", auto_pad=AUTO_PAD)
@@ -119,16 +112,8 @@ def conv(
     auto_pad: str, group: int, pads: Ints = (), strides: Ints = (), dilations: Ints = (),
 ) -> Wire:  # fmt: skip
     window = Window.of(shape_of(x)[2:], shape_of(weight)[2:], auto_pad, pads, strides, dilations)
-    return _convolution(x, weight, bias, window, group)
-
-
-def _spaced(x: Wire, axis: int, stride: int) -> Wire:
-    """With `stride - 1` zeros between neighbours."""
-    shape, length = shape_of(x), shape_of(x)[axis]
-    if stride == 1:
-        return x
-    groups = padded(reshape(x, replaced(shape, axis, length, 1)), axis + 1, (0, stride - 1), (0, 0))
-    return sliced(reshape(groups, replaced(shape, axis, length * stride)), axis, 0, (length - 1) * stride + 1)
+    options = {"stride": window.strides, "padding": window.reach, "dilation": window.dilations}
+    return emit(_kind("conv", window), x, weight, *([] if bias is None else [bias]), groups=group, **options)
 
 
 @rule("ConvTranspose", ignores="kernel_shape", auto_pad=AUTO_PAD)
@@ -136,33 +121,25 @@ def _conv_transpose(
     x: Wire, weight: Wire, bias: Wire | None = None, *, auto_pad: str, group: int, pads: Ints = (),
     strides: Ints = (), dilations: Ints = (), output_padding: Ints = (), output_shape: Ints = (),
 ) -> Wire:  # fmt: skip
-    """A convolution of the spaced input with the flipped kernel."""
-    (channels, share, *kernel), lengths = shape_of(weight), shape_of(x)[2:]
-    given = Window.of(
-        lengths, tuple(kernel), "NOTSET", pads if auto_pad == "NOTSET" else (), strides, dilations
-    )
-    padding = []
+    kernel, lengths = shape_of(weight)[2:], shape_of(x)[2:]
+    given = Window.of(lengths, kernel, "NOTSET", pads if auto_pad == "NOTSET" else (), strides, dilations)
+    cuts, extras = list(given.padding), output_padding or (0,) * len(kernel)
     for place, (length, stride) in enumerate(zip(lengths, given.strides)):
-        reach, extra = (
-            (kernel[place] - 1) * given.dilations[place],
-            output_padding[place] if output_padding else 0,
-        )
-        before, after = given.padding[place]
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[place - len(lengths)] if output_shape else length * stride
-            excess = (length - 1) * stride + extra + reach + 1 - wanted
+            span = (kernel[place] - 1) * given.dilations[place] + 1
+            excess = (length - 1) * stride + extras[place] + span - wanted
             before, after = _halves(maximum(excess, 0), auto_pad)
-            after += minimum(excess, 0) if output_shape else 0
-        x = _spaced(x, place + 2, stride)
-        before, after = reach - before, reach - after + extra
-        x = cropped(x, place + 2, before, after)
-        padding.append((maximum(before, 0), maximum(after, 0)))
-    grouped = emit("swapaxes", reshape(weight, (group, channels // group, share, *kernel)), axis1=1, axis2=2)
-    flipped = emit(
-        "flip", reshape(grouped, (group * share, channels // group, *kernel)), axis=range(-len(kernel), 0)
-    )
-    window = Window(tuple(kernel), (1,) * len(kernel), given.dilations, padding, padding)
-    return _convolution(x, flipped, bias, window, group)
+            cuts[place] = before, after + (minimum(excess, 0) if output_shape else 0)
+    kind = _kind("conv_transpose", given)
+    options = {"stride": given.strides, "dilation": given.dilations, "groups": group}
+    if all(type(before) is int and before == after for before, after in cuts) and not any(extras):
+        operands = x, weight, *([] if bias is None else [bias])
+        return emit(kind, *operands, padding=[before for before, _ in cuts], **options)
+    y = emit(kind, x, weight, **options)
+    for axis, (before, after), extra in zip(range(2, x.ndim), cuts, extras):
+        y = cropped(padded(y, axis, (0, maximum(extra - after, 0)), (0, 0)), axis, -before, extra - after)
+    return y if bias is None else y + reshape(bias, (*shape_of(bias), *[1] * len(kernel)))
 
 
 def _flat_positions(shape: Shape, order: Sequence[int]) -> Wire:

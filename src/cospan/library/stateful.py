@@ -14,7 +14,7 @@ def is_modal(op: Op) -> bool:
     """Whether it is one of these boxes, or an attention with dropout."""
     if op.kind in ("dropout_in_training", "attention"):
         return bool(op.attrs.get("rate") or op.attrs.get("dropout"))
-    return op.kind in ("running_batch_norm", "in_training", "seed_in_training")
+    return op.kind in ("running_batch_norm", "in_training", "seed_in_training", "only_evaluates")
 
 
 @definition
@@ -34,6 +34,18 @@ def in_training(x: Wire, otherwise: Wire) -> Wire:
 def seed_in_training() -> Wire:
     """In training, each of these is a seed of its own."""
     return cast(0, "uint64")
+
+
+@definition
+def only_evaluates(x: Wire, *, cause: str) -> Wire:
+    """It marks a model whose training is not all there."""
+    return x
+
+
+@definition(outputs=lambda attrs: attrs["results"])
+def no_derivative(*operands: Wire, results: int, cause: str) -> Wire:
+    """The rule of a `custom_vjp` that has none."""
+    raise Mismatch(f"stands for {cause}", None)
 
 
 @definition

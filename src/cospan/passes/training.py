@@ -109,6 +109,9 @@ class _Threading(GraphBuilder):
             return self.add(op, args)
         if op.kind == "dropout_in_training":
             return self.emit("indexed_dropout", args[0], self.draw(), rate=op["rate"])
+        if op.kind == "only_evaluates":
+            hint = "to train without that, use diagram.replace({'only_evaluates': cs.Id()})"
+            raise _refusal(f"lacks some of what the module does as it trains: {op['cause']}; {hint}", None)
         if op.kind == "in_training":
             return args[:1]
         if op.kind == "seed_in_training":

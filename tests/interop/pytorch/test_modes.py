@@ -138,19 +138,22 @@ def test_dropout_of_channels_trains_at_fixed_sizes_too():
         (lambda module, x: x if x.shape[0] > 7 else -x, "branches on a size"),
     ],
 )
-def test_training_that_cannot_be_imported_is_reported(training, message):
+def test_training_that_cannot_be_imported_is_refused(training, message):
     module = nn.Sequential(Modal(lambda module, x: training(module, x) if module.training else x))
-    with pytest.warns(UserWarning, match=message):
-        diagram, params = cs.from_torch(module, f32["b", 4])
+    diagram, params = cs.from_torch(module, f32["b", 4])
     assert_same(diagram(floats(9, 4), params=params), floats(9, 4))
+    with pytest.raises(cs.CheckError, match=message):
+        diagram.training()(floats(9, 4), 0, {}, params=params)
 
 
 def test_layers_are_not_doubled_where_training_changes_their_shapes():
     fewer = Modal(lambda module, x: x[:, :2] if module.training else x)
     noisy = DropPath()
     noisy.forward = lambda x: x * torch.empty_like(x).bernoulli_(0.5) if noisy.training else x
-    with pytest.warns(UserWarning, match="'0' changes the shapes"):
-        diagram, params = cs.from_torch(nn.Sequential(fewer, nn.Linear(2, 2), noisy), f32["b", 4, 2])
+    diagram, params = cs.from_torch(nn.Sequential(fewer, nn.Linear(2, 2), noisy), f32["b", 4, 2])
+    with pytest.raises(cs.CheckError, match="'0' changes the shapes"):
+        diagram.training()(floats(3, 4, 2), 0, {}, params=params)
+    diagram = diagram.replace({"only_evaluates": cs.Id()})
     assert list(diagram.tap("1")(floats(3, 4, 2), params=params)[1]) == ["1"]
     assert not diagram.training()(floats(3, 4, 2), 0, {}, params=params)[0].all()
 
@@ -191,6 +194,38 @@ def test_a_function_keeps_its_own_backward():
     slopes = cs.grad(cs.from_text(diagram.to_text()) >> cs.sum, wrt=(0, "params"))
     dx, grads = slopes(x.detach().numpy(), params=params)
     assert_same((dx, grads["scale"]), wanted)
+
+
+def test_a_backward_that_cannot_be_imported_refuses_only_the_gradient():
+    class Odd(Reversal):
+        backward = staticmethod(lambda ctx, d: d.digamma())
+
+    diagram, _ = cs.from_torch(Modal(lambda module, x: Odd.apply(x)), f32[3])
+    diagram = cs.from_text(diagram.to_text())
+    assert_same(diagram.compile()(floats(3)), floats(3))
+    with pytest.raises(cs.CheckError, match=r"backward of Odd.*digamma"):
+        cs.grad(diagram >> cs.sum)(floats(3))
+
+
+def test_a_module_that_changes_its_weights_with_its_mode():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += self.training - mode
+            return super().train(mode)
+
+    module = Merging(2, 2)
+    before = module.weight.detach().clone()
+    diagram, params = cs.from_torch(module, f32[2])
+    assert_same(module.weight, before)
+    assert_same(diagram(floats(2), params=params), run(module.eval(), floats(2)))
+
+
+def test_a_batch_norm_written_as_a_function_trains():
+    module = Modal(lambda module, x: F.batch_norm(x, module.mean, module.var, training=module.training))
+    module.register_buffer("mean", torch.zeros(4)), module.register_buffer("var", torch.ones(4))
+    diagram, params = cs.from_torch(module, f32["b", 4])
+    y, statistics = diagram.training()(floats(5, 4), 0, params, params=params)
+    assert_same((y, statistics), (run(module, floats(5, 4)), {"mean": module.mean, "var": module.var}))
 
 
 def test_what_is_frozen_in_torch_stays_frozen_unless_all_is():

@@ -109,6 +109,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        module.train(modes[0][1])  # It may undo more of what eval() did.
         for each, mode in modes:
             each.training = mode
 
@@ -194,10 +195,9 @@ def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[
     paths = {module: path for path, module in call.module.named_modules()}
     trying, causes = Call(call.module, *call.arguments), list[str]()
     host = random.getstate(), np.random.get_state()
-    with evaluating(call.module):
-        call.module.train()
-        for module in paths:  # Their boxes know both modes.
-            module.training &= not isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    try:
+        for module in paths:  # Not by train(), which may change weights. A batch norm's box knows both modes.
+            module.training = not isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
         while True:
             try:
                 program, _ = exported(trying, [sizes])
@@ -215,6 +215,9 @@ def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[
                 return None, causes
             for module in paths:
                 module.training &= type(module) is not type(culprit)
+    finally:
+        for module in paths:
+            module.training = False
     if pickle.dumps(host) != pickle.dumps((random.getstate(), np.random.get_state())):
         return None, ["it draws random numbers outside torch"]
     if not program.guards() <= own.guards():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -75,10 +74,7 @@ def _of_module(module: torch.nn.Module, args: Sequence[Any], keywords: Mapping[s
         bar.advance()
         training, left_out = exported_training(call, example, program)
         bar.advance()
-        importer = Importer(merged(program, training) if training else program, call.types)
-        for cause in dict.fromkeys([*left_out, *importer.translation.left_out]):
-            message = f"the diagram lacks some of what {program.name} does only in training: {cause}"
-            warnings.warn(message, stacklevel=4)
+        importer = Importer(merged(program, training) if training else program, call.types, causes=left_out)
         guards, params = _without_idle_limits(importer, program, call, example), importer.weights.arrays
         guards = {Condition.at_most(2, dim): True for dim in symbols_of(call.types).values()} | guards
         doubts = [each for each, incidental in guards.items() if incidental and is_about_small_sizes(each)]
@@ -117,15 +113,15 @@ def _in_order(program: Program, args: Sequence[Any], keywords: Mapping[str, Any]
 class _Translation(Translation):
     weights: _Weights
 
-    def statistics(self, mean: Wire) -> tuple[Wire, bool] | None:
-        """A frozen batch norm has no count."""
+    def statistics(self, mean: Wire) -> tuple[list[Wire], bool] | None:
+        """One of torch's batch norms is frozen if it has no count."""
         owner, dot, _ = self.weights.paths.get(mean.index, "").rpartition(".")
         path = f"{owner}{dot}num_batches_tracked"
         if mean.builder is not self.root or mean.index not in self.weights.paths:
             return None
         if path not in self.weights.types:
-            return None
-        return self.weights.load(path).get(), owner in self.weights.program.cumulative
+            return ([], False) if self.updates else None
+        return [self.weights.load(path).get()], owner in self.weights.program.cumulative
 
 
 class _Weights:
@@ -192,8 +188,15 @@ def _type(path: str, tensor: torch.Tensor) -> TensorType:
 class Importer:
     """A program written as one flat list of boxes. Ranges that no guard explains are the user's own."""
 
-    def __init__(self, program: Program, given: Sequence[TensorType], with_ranges: bool = False) -> None:
-        self.program, self.fakes = program, program.arguments
+    def __init__(
+        self,
+        program: Program,
+        given: Sequence[TensorType],
+        with_ranges: bool = False,
+        causes: Sequence[str] = (),
+    ) -> None:
+        """`causes` say what of its training the program lacks."""
+        self.program, self.fakes, self.causes = program, program.arguments, causes
         self.mode = (
             detect_fake_mode([node.meta.get("val") for node in program.placeholders]) or FakeTensorMode()
         )
@@ -261,6 +264,10 @@ class Importer:
             hint = "a diagram keeps no state between calls; if it trains, call .eval() before exporting"
             raise FormatError(f"the model writes to {path!r}", details=[hint])
         values = [results[place] for place in program.results]
+        tensors = [place for place, value in enumerate(values) if isinstance(value, torch.Tensor)]
+        if tensors and (causes := dict.fromkeys([*self.causes, *translation.left_out])):
+            cause = "; ".join(list(causes)[:3])
+            values[tensors[0]] = emit("only_evaluates", translation.operand(values[tensors[0]]), cause=cause)
         tree = mapped(program.outputs, lambda k: None if isinstance(values[k], str | None) else k)
         self.outputs = [
             (name, lift(mapped(port, lambda k: translation.operand(values[k]))))

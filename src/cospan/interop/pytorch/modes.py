@@ -22,6 +22,9 @@ from cospan.interop.pytorch.table import named_arguments
 MODE = "cospan_trains"
 """In a node's `meta`: True if it runs only in training, and False if only in evaluation."""
 
+UPDATES = "cospan_updates"
+"""In the `meta` of a batch norm: whether the module tells it to train."""
+
 _ATTENTION = "scaled_dot_product_attention"
 _FLAGS = dict.fromkeys(("dropout", "dropout_", "feature_dropout", "feature_dropout_"), "train")
 _FLAGS |= dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), "train")
@@ -112,6 +115,7 @@ class _Merger:
         self.new[theirs] = made = self.copy(ours)
         for name, value in given.items():
             _set(made, name, value)
+        made.meta[UPDATES] = _flag(ours) == "training" and _arguments(theirs)["training"]
         if _flag(ours) == "dropout_p" and not given["dropout_p"]:
             _set(made, "dropout_p", TrainingRate(_arguments(theirs)["dropout_p"]))
 

@@ -24,17 +24,18 @@ from cospan.frontend.tracer import Tracer, current
 from cospan.frontend.tracing import trace_graph
 from cospan.frontend.wire import Wire, emit, emit_many, lift
 from cospan.graph.hypergraph import Graph
+from cospan.graph.wiring import single
 from cospan.interop.importing.arranging import Scope, note_scope
 from cospan.interop.importing.facts import Refusal
 from cospan.interop.pytorch.aliasing import Either, Tensor, by_mode
 from cospan.interop.pytorch.functions import Backward, own_backward
-from cospan.interop.pytorch.modes import MODE, either
+from cospan.interop.pytorch.modes import MODE, UPDATES, either
 from cospan.interop.pytorch.operators.backward import pulled_through_forward
 from cospan.interop.pytorch.operators.draws import DRAWS, IN_TRAINING
 from cospan.interop.pytorch.operators.recurrent import without_unrolling
 from cospan.interop.pytorch.sizes import Sizes, dtype_of_torch, expression
 from cospan.interop.pytorch.table import Rule, find_rule, named_arguments
-from cospan.ir.op import Op
+from cospan.ir.op import Op, make_op
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import cast, insist, shape_of, sliced
 from cospan.support.errors import CheckError, CospanError, FormatError, Undecidable
@@ -79,6 +80,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         """The path of each tensor that outlives the call."""
         self.left_out: list[str] = []
         """Why some of what the model does in training is not imported."""
+        self.updates = False
         self._trains: bool | None = None
         self._modes: dict[Tensor, bool | None] = {}
         self._tensors: dict[int, tuple[torch.Tensor, Tensor]] = {}
@@ -103,8 +105,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
     def fake(self, tensor: Tensor) -> torch.Tensor | None:
         return self._fakes.get(tensor)
 
-    def statistics(self, mean: Wire) -> tuple[Wire, bool] | None:
-        """For the running mean of a batch norm that trains: its count of batches, and if it is cumulative."""
+    def statistics(self, mean: Wire) -> tuple[list[Wire], bool] | None:
+        """For the running mean of a batch norm that trains: any count of batches, and if it is cumulative."""
         return None
 
     def draw(self, op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -168,6 +170,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         target, (scope, path) = node.target, self._scope(node)
         name = str(target) if hasattr(target, "namespace") else getattr(target, "__name__", str(target))
         place = f"{name} in the module {path!r}" if path else f"{name} in the outermost module"
+        self.updates = node.meta.get(UPDATES, False)
         try:
             if isinstance(target, torch._ops.OpOverload):
                 result = self.call(target, args, keywords, node.meta.get("val"))
@@ -236,8 +239,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         def on_wires(*wires: Wire) -> list[Wire]:
             for fake, wire in zip(copies := list(map(torch.empty_like, fakes)), wires):
                 self.bind(fake, Tensor(wire))
-            with self:
-                results = function(*copies)
+            results = self._decomposed((None, function), copies, {})
             return [lift(0) if each is None else self.tensor(each).get() for each in results]
 
         return trace_graph(on_wires, list(map(self.sizes.type, fakes)), definition=True)
@@ -254,8 +256,9 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         try:
             rule = self.traced(pulled, [*tensors, *results, *results])
         except Exception as error:  # It runs the user's code.
-            self.left_out.append(f"the backward of {backward} fails: {getattr(error, 'cause', error)!s:.200}")
-            return list(results)
+            cause = f"the backward of {backward}, which was not imported: {getattr(error, 'cause', error)}"
+            op = make_op("no_derivative", count + 2 * len(results), results=count, cause=cause[:300])
+            rule = single(op, op.inputs, op.outputs)
         body = self.traced(lambda *given: given[: len(results)], tensors)
         wires[: len(results)] = (emit("stop_gradient", each) for each in wires[: len(results)])
         fakes = list(map(torch.empty_like, results))

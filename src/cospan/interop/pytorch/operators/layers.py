@@ -27,7 +27,6 @@ from cospan.library.basics import (
     widened,
 )
 from cospan.library.resampling import interpolate
-from cospan.library.stateful import batch_moments
 from cospan.library.windows import one_for_each
 from cospan.types.dims import Size, maximum, product, same
 from cospan.types.tensors import TensorType, f64
@@ -243,14 +242,14 @@ def _batch_norm(
 ) -> Wire:  # fmt: skip
     affine = _affine(x, weight, bias)
     if running_mean is None:
-        return emit("batch_norm", x, *batch_moments(x), *affine, eps=eps)
+        return emit("own_batch_norm", x, *affine, eps=eps)
     if training:
         raise Refusal(_UPDATES)
     if (found := context.statistics(running_mean)) is None:
         return emit("batch_norm", x, running_mean, running_var, *affine, eps=eps)
     batches, is_cumulative = found
     options = {"eps": eps, "momentum": None if is_cumulative else momentum}
-    return emit("running_batch_norm", x, running_mean, running_var, *affine, batches, **options)
+    return emit("running_batch_norm", x, running_mean, running_var, *affine, *batches, **options)
 
 
 @rule("_native_batch_norm_legit_no_training")

@@ -3,7 +3,6 @@
 from typing import Any
 
 from cospan.frontend.control import scan
-from cospan.frontend.dispatch import forward
 from cospan.frontend.wire import Wire, emit, emit_many
 from cospan.interop.pytorch.table import as_dtype_of, rule
 from cospan.library import sorting
@@ -144,10 +143,6 @@ def _cdist(x1: Wire, x2: Wire, p: float, compute_mode: Any) -> Wire:
     return emit(
         "vector_norm", emit("expand_dims", x1, axis=-2) - emit("expand_dims", x2, axis=-3), axis=-1, ord=p
     )
-
-
-rule("linalg_inv inverse")(lambda x: forward("linalg.inv", x))
-rule("linalg_det det")(lambda x: forward("linalg.det", x))
 
 
 @rule("sort")

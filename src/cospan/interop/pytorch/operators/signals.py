@@ -39,5 +39,5 @@ def _solve(a: Wire, out: TensorType, B: Wire) -> Wire:
     return reshape(forward("linalg.solve", a, B[..., None] if is_vectors else B), out.shape)
 
 
-for _name in ("inv", "det", "cholesky", "svdvals"):
-    rule(f"linalg_{_name}")(partial(lambda name, a: forward(f"linalg.{name}", a), _name))
+for _name, _aliases in {"inv": "inverse", "det": "det", "cholesky": "", "svdvals": ""}.items():
+    rule(f"linalg_{_name} {_aliases}")(partial(lambda name, a: forward(f"linalg.{name}", a), _name))

@@ -150,3 +150,23 @@ def test_hasattr_answers_for_the_value_and_memory_is_not_read():
     assert np.array_equal(cs.trace(answers, np.ones(15))(np.ones(15)), answers(np.ones(15)))
     with pytest.raises(cs.TraceError, match=r"\.strides cannot be read"):
         cs.trace(lambda x: x * getattr(x, "strides", (1,))[0])
+
+
+def test_match_sees_the_shapes_and_records_of_untyped_inputs():
+    def scaled(batch):
+        match batch, batch["x"].shape:
+            case {"x": np.ndarray() as x}, (2, width):
+                return x * width
+        return batch["x"]
+
+    assert cs.trace(scaled)({"x": np.ones((2, 3))}).max() == 3
+
+
+def test_floating_point_traps_are_refused():
+    def inverse(x, mode="raise"):
+        with np.errstate(divide=mode):
+            return 1 / x
+
+    assert cs.trace(lambda x: inverse(x, "ignore"))(np.zeros(())) == np.inf
+    with pytest.raises(cs.TraceError, match="no floating-point traps"):
+        cs.trace(inverse)

@@ -26,6 +26,7 @@ from cospan.support.errors import Origin, TraceError
 _TRIES = 8
 """Another thread may draw from a generator too, but hardly during every one of so many traces."""
 
+_MATCHES = frozenset(dis.opmap[f"MATCH_{kind}"] for kind in ("CLASS", "MAPPING", "SEQUENCE"))
 _MAX_VISITS = 2_000
 _DRAWS = (
     "draws from a random generator of NumPy or Python, so every step would get the same draw: draw before "
@@ -121,8 +122,12 @@ def has_handlers(function: Callable[..., Any]) -> bool:
 
 
 def calls_type(function: Callable[..., Any]) -> bool:
-    """Likewise, a call of `type`, which no wire can answer."""
-    return _reaches(function, lambda code: ("LOAD_GLOBAL", "type") in uses_of(code))
+    """Likewise, a call of `type` or a `match` on classes, which no wire can answer."""
+    return _reaches(function, lambda code: ("LOAD_GLOBAL", "type") in uses_of(code) or _matches(code))
+
+
+def _matches(code: CodeType) -> bool:
+    return not _MATCHES.isdisjoint(code.co_code[::2])
 
 
 def _reaches(function: Callable[..., Any], is_sought: Callable[[CodeType], bool]) -> bool:

@@ -86,6 +86,17 @@ def _hasattr(x: Any, name: str) -> bool:
     return hasattr(_type(x), name)
 
 
+def matched(subject: Any) -> Any:
+    """What `match` looks at. Patterns test classes, so a shape must be a tuple and a record a dict."""
+    if type(subject) in (tuple, list) and has_wires(subject):
+        return type(subject)(map(matched, subject))
+    if not isinstance(subject, Wire):
+        return subject
+    if isinstance(_typed(subject).type, RecordType):
+        return {name: matched(part) for name, part in subject.items()}
+    return tuple(subject) if isinstance(subject.type, ShapeType) else subject
+
+
 def _len(x: Any) -> Any:
     if isinstance(x, Counted):
         return emit("maximum", x.count, 0)

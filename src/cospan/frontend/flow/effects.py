@@ -242,8 +242,19 @@ def after_effects(flag: Wire) -> Wire:
     return flag & emit("greater_equal", world.count, 0) if world and world.is_used else flag
 
 
+def _without_traps(function: Function, *args: object, **options: object) -> object:
+    if any(mode in ("raise", "call") for mode in (*args, *options.values()) if isinstance(mode, str)):
+        cause = f"a program has no floating-point traps, so np.{function.__name__} cannot make it raise"
+        error = TraceError(f"{cause}: write assert np.isfinite(y).all()")
+        vars(error)["was_handled"] = True  # As it is written, the function would trace, and never raise.
+        raise error
+    return function(*args, **options)
+
+
 def in_place_of(function: Any) -> Function | None:
-    """What to call instead, if the function writes text or makes some."""
+    """What to call instead, if the function writes text, makes some, or sets traps."""
+    if function is np.errstate or function is np.seterr:
+        return partial(_without_traps, function)
     session, owner = this_session(), getattr(function, "__self__", None)
     if any(function is each for each in (str, repr, format)) or type(owner) is str:
         return partial(text, function)

@@ -218,6 +218,11 @@ class _Function(ast.NodeTransformer):
         node.func = _ours(node.func, "callee", node.func)
         return self._made(node)
 
+    def visit_Match(self, node: ast.Match) -> object:
+        self.generic_visit(node)
+        node.subject = _ours(node.subject, "matched", node.subject)
+        return node
+
     def visit_JoinedStr(self, node: ast.JoinedStr) -> object:
         """`f"{x:.2f}"` is `text(lambda part: f"{part:.2f}", x)`."""
         names: list[str] = []

@@ -20,7 +20,7 @@ from cospan.frontend.flow.branches import (
     returned,
     truth,
 )
-from cospan.frontend.flow.calls import indexed, is_symbolic, made, on_wires, updating
+from cospan.frontend.flow.calls import indexed, is_symbolic, made, matched, on_wires, updating
 from cospan.frontend.flow.draws import drawing
 from cospan.frontend.flow.effects import in_place_of, text
 from cospan.frontend.flow.handlers import discarded, handling, trying
@@ -33,8 +33,8 @@ from cospan.frontend.wire import emit
 
 __all__ = [
     "Block", "assertion", "both", "branch", "callee", "choose", "defined", "discarded", "either",
-    "for_loop", "handling", "if_assigned", "indexed", "iterating", "listed", "made", "negation", "raised",
-    "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
+    "for_loop", "handling", "if_assigned", "indexed", "iterating", "listed", "made", "matched", "negation",
+    "raised", "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
 
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cospan.backends.llvm.convolution.window import MOST_TAPS
+from cospan.backends.llvm.convolution.window import MOST_TAPS, MOST_TAPS_OF_A_GRADIENT
 from cospan.backends.llvm.views import Shape, element_count, quotient
 from cospan.ir.builder import Builder, Value
 from cospan.ir.dce import walk
@@ -103,7 +103,8 @@ def _suits_tiles(node: Node, args: Sequence[_Held], weight: Shape) -> bool:
     if dtype not in (f32, f64) or any(arg.value.dtype != dtype for arg in args) or len(sizes) < len(weight):
         return False
     (filters, share, *kernel), groups = sizes, int(node.op["groups"])
-    if math.prod(kernel) > MOST_TAPS or max(filters, share * groups) > _MOST_CHANNELS:
+    most = MOST_TAPS_OF_A_GRADIENT if node.op.kind == "convolution_by_weight" else MOST_TAPS
+    if math.prod(kernel) > most or max(filters, share * groups) > _MOST_CHANNELS:
         return False
     if share == 1 and filters == groups:
         return groups >= _FEWEST_FILTERS

@@ -67,15 +67,16 @@ def multiply(
     remaining: Index = 0,
     total: Index = 0,
 ) -> None:
-    """Into `sums`, or onto them if `adds` is not 0. The last of a known `total` of rows get a lower tile."""
+    """Into `sums`, or onto them if `adds` is not 0. The last few of a `total` of rows get a lower tile."""
 
     def library(height: int) -> ir.Value:
         name = _name(tile._replace(height=height), left.kind)
         return b.unit.declare(name, VOID, _PARAMETERS, library=name)
 
     function = library(tile.height)
-    if isinstance(total, int) and total % tile.height:
-        function = b.select(remaining < tile.height, library(total % tile.height), function)
+    for height in [total % tile.height] if isinstance(total, int) else range(tile.height - 2, 0, -2):
+        if height:
+            function = b.select(remaining <= height, library(height), function)
     place = left.table, left.table_stride, left.taps, left.offset, left.run
     b.call_with(function, *place, panel, sums, adds, *(ahead or Ahead(panel)))
 

@@ -14,11 +14,11 @@ from cospan.types.tensors import DType
 S = TypeVar("S")
 """A `Size` while lowering, and an `Index` while emitting."""
 
-MOST_TAPS = 1024
-"""A kernel keeps a pointer for each tap of each row that it works on, on the stack."""
+MOST_TAPS, MOST_TAPS_OF_A_GRADIENT = 1024, 400
+"""For each tap, a kernel has some pointers on the stack, and that of the filters' gradient a tile of sums."""
 TALLEST = 8
 _SMALL_FILTERS = 128 << 10
-_FEWEST_SQUARES = _FEWEST_CHANNELS = 32
+FEWEST_SQUARES = _FEWEST_CHANNELS = 32
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Window(Generic[S]):
         """With few squares of 2x2 results, reading larger filters costs more than they save."""
         sizes = [self.batch, *(axis.windows for axis in self.axes)]
         batch, *lengths = known = _known(sizes) or [0]
-        is_few = len(known) == len(sizes) and batch * math.prod(-(-n // 2) for n in lengths) < _FEWEST_SQUARES
+        is_few = len(known) == len(sizes) and batch * math.prod(-(-n // 2) for n in lengths) < FEWEST_SQUARES
         is_plain = [(axis.taps, axis.stride, axis.dilation) for axis in self.axes] == [(3, 1, 1)] * 2
         return (
             is_plain and self.groups == 1 and min(self.run, self.filters) >= _FEWEST_CHANNELS and not is_few

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from cospan.backends.llvm.convolution.depthwise import Depthwise
 from cospan.backends.llvm.convolution.direct import Direct
 from cospan.backends.llvm.convolution.gradient import emit_filter_gradient
-from cospan.backends.llvm.convolution.site import Site, product
-from cospan.backends.llvm.convolution.window import Window, tile_for
-from cospan.backends.llvm.convolution.winograd import emit_winograd
+from cospan.backends.llvm.convolution.site import Site, count_of, product
+from cospan.backends.llvm.convolution.window import FEWEST_SQUARES, Window, tile_for
+from cospan.backends.llvm.convolution.winograd import emit_winograd, squares_of
 from cospan.backends.llvm.emitting.points import Nest, Point
 from cospan.backends.llvm.kernel_ir import cost
 from cospan.backends.llvm.products.job import part
@@ -22,6 +23,7 @@ from cospan.backends.llvm.views import Buffer, View
 from cospan.types.dims import Size
 
 _LIGHT = 6
+_MANY_CHANNELS = 256
 _LINES_A_TASK, _TASKS_A_THREAD = 48, 4
 
 
@@ -59,7 +61,13 @@ def emit_windowed(nest: Nest, threads: Index) -> None:
         rows = nest.extents[0] if nest.stage.free else 1
         emit_filter_gradient(site, right[0], rows // (window.groups * window.run * window.taps))
     elif window.suits_winograd:
-        emit_winograd(site, *right)
+        with ExitStack() as choice:
+            if not isinstance(squares := count_of(squares_of(window)), int) and window.run >= _MANY_CHANNELS:
+                few, many = nest.b.if_else(squares < FEWEST_SQUARES)
+                with few:
+                    Direct(site, right[0]).emit()
+                choice.enter_context(many)
+            emit_winograd(site, *right)
     else:
         _method(site, right).emit()
 

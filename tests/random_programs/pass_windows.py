@@ -73,7 +73,10 @@ class Network:
         )
         kernel, *window = self.window()
         if is_depthwise:
-            groups = filters = channels
+            groups, filters = (
+                channels // pick([run for run in (1, 1, 2, 4, 8) if channels % run == 0]),
+                channels,
+            )
         elif taps or self.rng.random() < 0.5:  # The common ones have methods of their own.
             taps = taps or pick((1, 3, 3))
             if channels >= 32 and groups < channels:

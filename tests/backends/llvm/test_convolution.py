@@ -12,8 +12,6 @@ from tests.backends.llvm.compiled_tools import assert_same, compiled, normal, ty
 from tests.backends.llvm.kernel_tools import FOREIGN_TARGETS, assembly, name_of
 from tests.library.test_windows import convolved
 
-pytestmark = pytest.mark.emulated
-
 SLOW = pytest.mark.slow
 METHODS = {  # The image, the filters, and the stride, padding, dilation and groups.
     "winograd": ((2, 40, 9, 13), (70, 40, 3, 3), 1, 1, 1, 1),
@@ -22,9 +20,10 @@ METHODS = {  # The image, the filters, and the stride, padding, dilation and gro
     "winograd in passes": ((1, 150, 17, 16), (200, 150, 3, 3), 1, 0, 1, 1),
     "large filters": ((1, 300, 11, 30), (130, 300, 1, 3), 1, 1, 2, 1),
     "groups": ((3, 24, 5, 6, 7), (36, 8, 2, 3, 2), 3, 2, 2, 3),
+    "narrow groups": ((2, 44, 7, 10), (44, 4, 3, 3), 1, 1, 1, 11),
     "long lines": ((1, 16, 700), (16, 1, 31), 1, 15, 1, 16),
 }
-CASES = [pytest.param(name, marks=[SLOW] * (k > 2)) for k, name in enumerate(METHODS)]
+CASES = [pytest.param(name, marks=SLOW if k > 2 else pytest.mark.emulated) for k, name in enumerate(METHODS)]
 
 
 def problem(name):
@@ -67,6 +66,7 @@ def test_both_gradients_are_the_transposes(name, monkeypatch):
         assert_same(fast(x, weight, d), gradient(x, weight, d))
 
 
+@pytest.mark.emulated
 def test_a_depthwise_convolution_and_its_neighbours_are_one_kernel(monkeypatch):
     monkeypatch.setenv("COSPAN_GUARD_PAGES", "after")
     first, second, third = normal(70, 16, 1, 1) / 4, normal(70, 1, 3, 3), normal(16, 70, 1, 1) / 8

@@ -1,4 +1,4 @@
-"""A filter for each channel: vectors run along the channels, and neighbouring windows share their loads."""
+"""Groups of one channel or a few: vectors run along all channels, and neighbouring windows share loads."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ _COST = 8
 
 
 class Depthwise:
-    """`filters` is `[taps, channels]`. Each line of results is cut into segments."""
+    """`filters` is `[taps, run, channels]`. Each line of results is cut into segments."""
 
     def __init__(self, site: Site, filters: ir.Value) -> None:
         self.site, self.filters, (*outer, last) = site, filters, site.window.axes
-        self.across = across = last.windows
+        self.lanes, self.across = max(site.tile.lanes, site.window.run), (across := last.windows)
         self.shared, self.stride, self.pointed = 1, 1, site.window
         if last.dilation == 1 and last.stride < last.taps <= _MOST_SHARED:  # The table then lists the pixels.
             self.shared, self.stride = last.taps, last.stride
@@ -43,7 +43,7 @@ class Depthwise:
     def emit(self) -> None:
         b, window = self.site.b, self.site.window
         segments = product([window.batch, *(axis.windows for axis in window.axes[:-1]), self.pieces])
-        team = self.site.team(count_of(window) * (window.taps * window.groups * _COST))
+        team = self.site.team(count_of(window) * (window.taps * window.pitch * max(window.run, _COST)))
         tasks = b.least(segments, team * _TASKS_A_THREAD)
         with b.parallel_for(tasks, team) as (task, _):
             first, count = part(b, segments, 1, tasks, task)
@@ -67,33 +67,31 @@ class Depthwise:
                 vector = partial(
                     self._vector, table, place * stride, line * self.across + start + place, rows
                 )
-                b.vector_loop(0, site.window.groups, site.tile.lanes, vector)
+                b.vector_loop(0, site.window.pitch, self.lanes, vector)
 
     def _vector(
         self, table: Table, entry: Index, row: Index, rows: Index, channel: Index, count: Index | None
     ) -> None:
         """Some channels of the neighbouring windows that start at an entry of the table."""
-        b, dtype, lanes, channels = (
-            self.site.b,
-            self.site.tile.dtype,
-            self.site.tile.lanes,
-            self.site.window.groups,
-        )
+        b, dtype, lanes = self.site.b, self.site.tile.dtype, self.lanes
+        run, channels = self.site.window.run, self.site.window.pitch
 
         def read(pointer: ir.Value) -> ir.Value:
             return load(b, address(b, pointer, dtype, channel), dtype, lanes, count)
 
         with b.carrying(0, self.pointed.taps, 1, [constant(dtype, 0, lanes)] * self.at_once) as (tap, totals):
-            top, pointers = (
-                address(b, self.filters, dtype, tap * (self.shared * channels)),
-                table.at(tap, entry),
-            )
-            weights = [read(address(b, top, dtype, t * channels)) for t in range(self.shared)]
-            for pixel in range((self.at_once - 1) * self.stride + self.shared):
-                x = read(b.load(b.offset(pointers, 8 * pixel), PTR))
-                for i in range(self.at_once):
-                    if 0 <= (t := pixel - i * self.stride) < self.shared:
-                        totals[i] = multiply_add(b, x, weights[t], totals[i])
+            top = address(b, self.filters, dtype, tap * (self.shared * run * channels))
+            pointers = table.at(tap, entry)
+            for member in range(run):
+                weights = [
+                    read(address(b, top, dtype, (t * run + member) * channels)) for t in range(self.shared)
+                ]
+                for pixel in range((self.at_once - 1) * self.stride + self.shared):
+                    x = read(b.load(b.offset(pointers, 8 * pixel), PTR))
+                    x = x if run == 1 else b.shuffle(x, [lane - lane % run + member for lane in range(lanes)])
+                    for i in range(self.at_once):
+                        if 0 <= (t := pixel - i * self.stride) < self.shared:
+                            totals[i] = multiply_add(b, x, weights[t], totals[i])
         if isinstance(rows, int) and self.site.is_light:
             for i, total in enumerate(totals):
                 self.site.epilogue(row + i, channel, total, count)

@@ -106,10 +106,10 @@ def _suits_tiles(node: Node, args: Sequence[_Held], weight: Shape) -> bool:
     most = MOST_TAPS_OF_A_GRADIENT if node.op.kind == "convolution_by_weight" else MOST_TAPS
     if math.prod(kernel) > most or max(filters, share * groups) > _MOST_CHANNELS:
         return False
-    if share == 1 and filters == groups:
-        return groups >= _FEWEST_FILTERS
+    if share * groups == filters and share <= 2 <= groups:
+        return filters >= _FEWEST_FILTERS
     given, taken = (share, filters // groups)[:: 1 if node.op.kind in _TRANSPOSED else -1]
-    return given >= _FEWEST_FILTERS or taken >= _FEWEST_CHANNELS
+    return (given >= _FEWEST_FILTERS and given * taken >= 2 * _FEWEST_FILTERS) or taken >= _FEWEST_CHANNELS
 
 
 def _has_pixels(op: Op, kernel: Shape) -> bool:

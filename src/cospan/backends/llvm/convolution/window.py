@@ -57,7 +57,8 @@ class Window(Generic[S]):
 
     @property
     def is_depthwise(self) -> bool:
-        return self.run == self.filters == 1
+        """Or nearly: a vector of channels holds whole groups, and gives the same channels of the result."""
+        return self.run == self.filters and (self.run == 1 or (self.run in (2, 4, 8) and self.groups > 1))
 
     @property
     def is_pointwise(self) -> bool:

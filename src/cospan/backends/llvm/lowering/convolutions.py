@@ -66,7 +66,7 @@ def by_weight(scope: Scope, node: Node) -> list[Formula]:
     filters, share, *kernel = shape
     axes = axes_of(node.op, kernel, x.shape[:-1], d.shape[:-1])
     window = _window(x, (groups, *kernel, share, filters // groups), axes)
-    if window.is_depthwise:
+    if window.run == window.filters == 1:
         return [_reshaped(scope, _by_depthwise(scope, x, d, axes), shape)]
     x, window = _in_runs(scope, x, window, node.op["padding"][-1])
     pixels, rows = element_count(d.shape[:-1]), groups * window.run * window.taps

@@ -27,10 +27,15 @@ def _known(sizes: Shape) -> list[int]:
 
 
 def packed_filters(scope: Scope, filters: Formula, is_depthwise: bool) -> View:
-    """`[groups, *taps, run, filters]` as `[groups, panels, *taps, run, width]`, or as `[*taps, groups]`."""
-    rank = len(filters.shape)
+    """From `[groups, *taps, run, filters]` to `[groups, panels, *taps, run, width]`.
+
+    Depthwise ones become `[*taps, run, channels]`.
+    """
     if is_depthwise:
-        filters = filters.transposed([rank - 1, *range(1, rank - 1), 0])
+        first, *middle, last = range(len(filters.shape))
+        filters = filters.transposed([*middle, first, last])
+        filters = filters.broadcast((1, *filters.shape))
+    rank = len(filters.shape)
     groups, *depth, count = _known(filters.shape)
     dtype, view = filters.dtype, converted_view(filters) or filters.view
     width = count if is_depthwise else tile_for(host_target(), dtype, count).width

@@ -51,9 +51,10 @@ def native_attention(program):
         for _ in range(4 if is_symbolic else 1):
             sizes = {"t": draw.choice(_LENGTHS), "s": draw.choice(_LENGTHS)}
             args = [numbers.normal(size=[sizes.get(axis, axis) for axis in shape]) for shape in shapes]
-            for arg in args:
-                if arg.size and draw.random() < 0.15:
-                    arg.flat[draw.randrange(arg.size)] = draw.choice([np.nan, np.inf, -np.inf])
+            for port, arg in enumerate(args):
+                if arg.size and draw.random() < 0.15:  # A product of -inf would pass for a mask.
+                    strange = [np.nan, np.inf, -np.inf] if port > 1 else [np.nan]
+                    arg.flat[draw.randrange(arg.size)] = draw.choice(strange)
             args = [arg > -0.3 if own == "?" else arg.astype(own) for arg, own in zip(args, dtypes)]
             types = [as_dtype(a.dtype)[s] for a, s in zip(args, shapes)]
             compiled = compiled or diagram.compile(*(types if is_symbolic else args), threads=3)

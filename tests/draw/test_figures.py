@@ -258,6 +258,19 @@ def test_a_diff_shows_what_changed_and_no_more():
     assert "No change." not in changes(cs.trace(lambda x: x * 0.5), cs.trace(lambda x: x * 0.500001))[1]
 
 
+def test_a_spider_shows_its_data():
+    spiders = cs.Box("Z", 1, 2, data=0.5) >> cs.Box("X", 2, 1, data=0.25)
+    looks = {"Z": {"shape": "spider", "label": ""}, "X": {"shape": "spider"}}
+    assert texts(spiders.draw(style=looks)) == ["0.5", "X(0.25)"]
+
+
+def test_numbered_layers_say_what_they_are_and_show_at_one_scale():
+    unit = nn.Conv2d(3, 3, 1, name="0") >> nn.BatchNorm2d(3, name="1") >> nn.relu.named("2")
+    assert {"batch_norm", "relu"} <= set(texts(unit.named("unit").draw(IMAGES, depth=1, group=True)))
+    deep = nn.relu.named("act") >> (nn.Conv2d(3, 3, 1) >> nn.relu).named("0")
+    assert "Conv2d, relu" in texts(deep.draw(IMAGES)) and "≤ 0" not in texts(deep.draw(IMAGES, depth=1))
+
+
 def test_a_diff_shows_the_digits_that_differ():
     def scaled(by):
         return cs.trace(lambda x: np.exp(x * by))

@@ -5,25 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from cospan.draw import style
-from cospan.draw.sheet import Box, Sheet
+from cospan.draw.sheet import Box, End, Sheet
 from cospan.draw.view import DEEPEST
 
 KEY = {"removed": style.REMOVED, "added": style.ADDED, "changed or rewired": style.CHANGED}
-_End = tuple[int, int]
-"""A box's index, or -1 for the boundary, and a port."""
-
-
-def _sources(sheet: Sheet) -> dict[int, _End]:
-    sides = [(-1, sheet.inputs), *enumerate(box.outputs for box in sheet.boxes)]
-    return {wire: (index, port) for index, wires in sides for port, wire in enumerate(wires)}
-
-
-def _users(sheet: Sheet) -> dict[int, list[_End]]:
-    users = defaultdict(list)
-    for index, wires in [*enumerate(box.inputs for box in sheet.boxes), (-1, sheet.outputs)]:
-        for port, wire in enumerate(wires):
-            users[wire].append((index, port))
-    return users
 
 
 def _told(box: Box, other: Box) -> Box:
@@ -50,7 +35,7 @@ class Differ:
             return None
         if id(sheet := box.body()) not in self._contents:
             # Whatever the order of the boxes.
-            cones, sources = self._cones(sheet, level + 1), _sources(sheet)
+            cones, sources = self._cones(sheet, level + 1), sheet.sources()
             ends = tuple((cones.get(i), port) for i, port in (sources.get(w, (-2, 0)) for w in sheet.outputs))
             self._contents[id(sheet)] = sheet, self._number((tuple(sorted(cones.values())), ends))
         return self._contents[id(sheet)][1]
@@ -61,7 +46,7 @@ class Differ:
 
     def _cones(self, sheet: Sheet, level: int) -> dict[int, int]:
         """Equal for boxes that compute the same from the same."""
-        cones, sources = {-1: -1}, _sources(sheet)
+        cones, sources = {-1: -1}, sheet.sources()
         for index, box in enumerate(sheet.boxes):
             reads = tuple((cones.get(i), port) for i, port in (sources.get(w, (-2, 0)) for w in box.inputs))
             cones[index] = self._number((self._content(box, level), reads))
@@ -71,7 +56,7 @@ class Differ:
         """The surest likenesses first: equal histories, then equal neighbours, then equal names."""
         pairs = {-1: -1}
         cones = [self._cones(sheet, level) for sheet in sheets]
-        sources, users = list(map(_sources, sheets)), list(map(_users, sheets))
+        sources, users = list(map(Sheet.sources, sheets)), list(map(Sheet.users, sheets))
 
         def pair_by(key: Callable[[int, int, Box], Hashable]) -> bool:
             count, taken = len(pairs), set(pairs.values())
@@ -83,7 +68,7 @@ class Differ:
             pairs.update((i, waiting[k].popleft()) for i, k in keys if k is not None and waiting[k])
             return len(pairs) > count
 
-        def beside(side: int, box: Box, ends: Sequence[_End]) -> Hashable:
+        def beside(side: int, box: Box, ends: Sequence[End]) -> Hashable:
             known = {(i if side else pairs[i], port) for i, port in ends if i in (paired if side else pairs)}
             return (box.name, frozenset(known)) if known else None
 
@@ -109,11 +94,8 @@ class Differ:
         """A block that changed is opened, to show where."""
         if (key := (id(before), id(after))) in self._marked:
             return self._marked[key]
-        pairs, old_sources, new_sources = (
-            self._pairs((before, after), level),
-            _sources(before),
-            _sources(after),
-        )
+        pairs = self._pairs((before, after), level)
+        old_sources, new_sources = before.sources(), after.sources()
         kept = set(pairs.values())
         old = [
             self._glowing(box, None if i in pairs else style.REMOVED) for i, box in enumerate(before.boxes)

@@ -156,7 +156,7 @@ def to_dot(
     if len(sheets) == 1:
         writer.sheet(sheets[0], set())
     else:
-        for sheet, caption in zip(sheets, captions):
+        for sheet, caption in [*zip(sheets, captions)][:: 1 if setting.downward else -1]:  # dot piles up.
             writer.cluster(sheet, Box(caption, (), ()))
     head = [
         "digraph diagram {",

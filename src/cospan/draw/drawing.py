@@ -17,7 +17,6 @@ from cospan.draw.explorer import Notes
 from cospan.draw.flattening import checked_if_small
 from cospan.draw.fonts import legible
 from cospan.draw.picture import (
-    MOST_BOXES,
     MOST_BOXES_EXPLORED,
     MOST_BOXES_INLINE,
     Options,
@@ -72,32 +71,15 @@ class EquationStyle(Style, total=False):
     types: Sequence[object]
 
 
-_DEFAULTS: dict[str, Any] = {
-    "depth": None,
-    "expand": (),
-    "fold": True,
-    "direction": "right",
-    "width": 1500,
-    "max_boxes": MOST_BOXES,
-    "style": None,
-    "latex": None,
-    "highlight": None,
-    "show_types": True,
-    "show_params": True,
-    "show_seeds": False,
-    "group": False,
-    "theme": "light",
-    "as_written": False,
-    "engine": "cospan",
-}
+_DEFAULTS: dict[str, Any] = Options._field_defaults | dict.fromkeys(("style", "latex", "highlight"))
 _SWITCHES = ("fold", "show_types", "show_params", "show_seeds", "as_written")
 
 
 def _options(given: Mapping[str, Any]) -> Options:
-    for name in given.keys() - _DEFAULTS.keys():
-        raise CospanError(f"a picture has no option {name!r}{suggestion(name, _DEFAULTS)}")
+    for name in given.keys() - (known := Style.__annotations__).keys():
+        raise CospanError(f"a picture has no option {name!r}{suggestion(name, known)}")
     chosen = _DEFAULTS | dict(given)
-    depth, expand, fold, direction, width, max_boxes = (chosen[name] for name in [*_DEFAULTS][:6])
+    depth, expand, _, direction, width, max_boxes = (chosen[name] for name in Options._fields[:6])
     names, picked = (
         [x] if isinstance(x, str) else [] if x is None else x for x in (expand, chosen["highlight"])
     )
@@ -131,17 +113,10 @@ def _options(given: Mapping[str, Any]) -> Options:
     for name, wanted, holds in demands:
         if not holds:
             raise CospanError(f"{name}= takes {wanted}, not {chosen[name]!r:.80}")
-    return Options(
-        depth,
-        tuple(names),
-        fold,
-        direction == "down",
-        float(width or "inf"),
-        int(max_boxes),
-        rules=rules_of(looks, latex, sorted(picked)),
-        group=group if isinstance(group, bool) else tuple(map(tuple, runs)),
-        **{name: chosen[name] for name in (*_SWITCHES[1:], "theme", "engine")},
-    )
+    chosen |= {"expand": tuple(names), "width": float(width or "inf"), "max_boxes": int(max_boxes)}
+    chosen["group"] = group if isinstance(group, bool) else tuple(map(tuple, runs))
+    chosen["rules"] = rules_of(looks, latex, sorted(picked))
+    return Options._make(chosen[name] for name in Options._fields)
 
 
 def _state(graph: Graph[Op]) -> tuple[list[int], list[int]]:

@@ -132,7 +132,7 @@ def only_operation(body: Checked) -> Op | None:
 
 
 def is_basic(typing: Typing) -> bool:
-    """Whether a box is the library's, or a layer of one such box or of a few on parameters of its own."""
+    """Whether a box is the library's, or a layer of one operation or of a few on its own parameters."""
     if typing.op.kind != "call":
         return isinstance(typing.op.operation, Macro) or typing.op.kind == "dequantize"
     boxes = typing.op["body"].boxes
@@ -140,10 +140,9 @@ def is_basic(typing: Typing) -> bool:
         boxes = boxes[0].label["body"].boxes
     if len(boxes) > _SMALL_BODY or any(box.label.graphs for box in boxes):
         return False
-    steps = [box.label.operation for box in boxes if box.inputs]
-    if len(steps) == 1 and isinstance(steps[0], Macro):
-        return True
-    return any(box.label.kind == "load" for box in boxes) and len(steps) <= 3
+    steps = [box.label.kind for box in boxes if box.inputs]
+    has_loads = any(box.label.kind == "load" for box in boxes)
+    return len(steps) <= 3 if has_loads else len(steps) == 1 and steps != ["box"]
 
 
 class _Flattener:

@@ -45,13 +45,8 @@ class _Folder:
             -1 - index if box.likeness is None else numbers.setdefault((box.likeness, mark), len(numbers))
             for index, (box, mark) in enumerate(zip(self.boxes, marks))
         ]
-        self.producer = {
-            w: (i, port) for i, box in enumerate(self.boxes) for port, w in enumerate(box.outputs)
-        }
-        self.users: list[list[tuple[int, int]]] = [[] for _ in sheet.wires]
-        for index, wires in [*enumerate(box.inputs for box in self.boxes), (-1, sheet.outputs)]:
-            for port, wire in enumerate(wires):
-                self.users[wire].append((index, port))
+        self.producer = {wire: end for wire, end in sheet.sources().items() if end[0] >= 0}
+        self.users = sheet.users()
 
     def feeds(self, start: int, period: int, reach: int) -> list[_Port | None]:
         """Where each input of a unit comes from, if from no more than `reach` boxes before its start."""

@@ -8,7 +8,7 @@ from cospan.draw import cells, style
 from cospan.draw.cells import Body, Cell, Drawn, Setting, TextBlock, small, stroked
 from cospan.draw.crossings import order
 from cospan.draw.grid import Grid, Network
-from cospan.draw.marks import Figure, Mark, Path, Rect, Segment, Text, moved, polyline, transposed
+from cospan.draw.marks import Figure, Mark, Path, Rect, Text, moved, polyline, rounded, transposed
 from cospan.draw.placing import place
 from cospan.draw.routing import Routes, route
 from cospan.draw.sheet import Box, Sheet, Wire
@@ -90,18 +90,10 @@ class Frame(cells.Hanging):
         start, end = self.origin + self.drawn.outputs[carry], self.origin + self.drawn.inputs[carry]
         reach, top, r = 12.0 + 8 * carry, self.origin - 10 - 8 * carry, 8.0
         east, west, middle = right + reach, left - reach, (left + right) / 2
-        segments: tuple[Segment, ...] = (
-            ((east, start), (east, start), (east, start - r)),
-            ((east, top + r),),
-            ((east, top), (east, top), (east - r, top)),
-            ((west + r, top),),
-            ((west, top), (west, top), (west, top + r)),
-            ((west, end - r),),
-            ((west, end), (west, end), (west + r, end)),
-        )
+        corners = (right, start), (east, start), (east, top), (west, top), (west, end), (left, end)
         arrow = [(middle - 5, top), (middle + 4, top - 4), (middle + 4, top + 4), (middle - 5, top)]
         return [
-            Path((east - r, start), segments, colour, 1.3, (4, 4)),
+            Path((east - r, start), tuple(rounded(corners, r)[1:]), colour, 1.3, (4, 4)),
             polyline(arrow, None, 0, colour, "wire"),
         ]
 
@@ -180,7 +172,7 @@ def _draw(sheet: Sheet, outside: Sequence[Wire] | None, setting: Setting, limit:
             for cell in column[:1]:
                 cell.top -= _band_head(setting)
     # Skips, and what is saved for a backward half, would snake from row to row.
-    routes = route(grid, limit, 1) if has_halves or skips(sheet) else route(grid, limit)
+    routes = route(grid, limit, 0 if has_halves else 1 if skips(sheet) else 6)
     visible = [cell for column in grid for cell in column if cell.kind != "pass"]
     marks = _halves(grid, routes, setting) if has_halves else []
     marks += [

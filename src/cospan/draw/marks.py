@@ -1,6 +1,6 @@
 """The four shapes that every picture is made of, in pixels, with y growing downwards."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -154,6 +154,18 @@ def formula(mark: Text) -> list[Path]:
 
 def polyline(points: list[Point], stroke: str | None, weight: float, fill: str | None, part: str) -> Path:
     return Path(points[0], tuple((point,) for point in points[1:]), stroke, weight, (), fill, part)
+
+
+def rounded(points: Sequence[Point], radius: float) -> list[Segment]:
+    """From the first point on, through corners that are right angles, up to the end of the last bend."""
+    segments: list[Segment] = []
+    for before, (x, y), after in zip(points, points[1:], points[2:]):
+        near = [
+            (x + max(-radius, min(a - x, radius)), y + max(-radius, min(b - y, radius)))
+            for a, b in (before, after)
+        ]
+        segments += [(near[0],), (*((a + 0.55 * (x - a), b + 0.55 * (y - b)) for a, b in near), near[1])]
+    return segments
 
 
 def number(value: float) -> str:

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from cospan.draw import dot, explorer, layout, style, svg, tidying, tikz
 from cospan.draw.cells import Setting
@@ -26,17 +27,17 @@ MOST_BOXES_INLINE = 400
 _CELLS_PER_BOX = 20
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+class Options(NamedTuple):
     """How to show a diagram; `Diagram.draw` says what each means."""
 
     depth: int | None = None
     expand: tuple[str, ...] = ()
     fold: bool = True
-    downward: bool = False
-    width: float = 1500.0
+    direction: str = "right"
+    width: float = 1500
     max_boxes: int = MOST_BOXES
     rules: Sequence[Rule] = ()
+    """What `style`, `latex` and `highlight` come to."""
     show_types: bool = True
     show_params: bool = True
     show_seeds: bool = False
@@ -118,7 +119,7 @@ class Picture:
         ):
             views = [tidying.everywhere(change, sheet) for sheet in views] if is_wanted else views
         self._views, self._theme = views, style.THEMES[options.theme]
-        self._setting = Setting(options.downward, region_colours(self._views))
+        self._setting = Setting(options.direction == "down", region_colours(self._views))
 
     def _budget(self) -> Budget:
         return Budget(self._options.max_boxes, _CELLS_PER_BOX * max(self._options.max_boxes, 100))
@@ -159,7 +160,7 @@ class Picture:
                 self._depth,
                 options.expand,
                 options.fold,
-                options.downward,
+                self._setting.downward,
                 replace(self._notes, theme="dark") if options.theme == "dark" else self._notes,
                 self._budget(),
             )

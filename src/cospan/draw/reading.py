@@ -301,7 +301,7 @@ def _hanging_lines(op: Op, written: _Written, sizes: Sequence[Size | None], is_t
     names = [inline.text for inline in written if inline and inline.path and op.kind not in wording.SIGNS]
     names = [name for name in names if not is_statistic(name)]
     if op.kind == "call":  # A layer's name already says whose they are.
-        names = [name for name in names if stem(name.split(".")[0]).lower() not in op.name.lower()]
+        names = [name for name in names if not _says(op.name, stem(name.split(".")[0]).lower())]
     lines = [legible(", ".join(names), 32), _size_text(sizes) if sizes else ""]
     if is_tied:
         lines.append("partly tied" if sizes else "tied")
@@ -358,7 +358,10 @@ def _layer_words(item: Item) -> tuple[str, Role]:
     only = only_operation(item.typing.inner[0]) if item.typing.inner else None
     if only is None:
         roles = {wording.role_of(op) for op in distinct_ops(item.op["body"])}
-        return "", "lookup" if "lookup" in roles and is_basic(item.typing) else "layer"
+        # A block that has only a number, as in a torch Sequential, is known by what it holds.
+        parts = [op.name for op in item.op["body"].labels if op.inputs] if item.op.name.isdigit() else []
+        caption = "" if any(map(str.isdigit, parts)) else ", ".join(parts)
+        return caption, "lookup" if "lookup" in roles and is_basic(item.typing) else "layer"
     role = wording.role_of(only)
     is_news = isinstance(only.operation, Macro) and not _says(item.op.name, only.name)
     kernels = [load["type"] for load in item.typing.params.values()]

@@ -6,7 +6,7 @@ from typing import Literal
 
 from cospan.draw.cells import Cell, Link, Round
 from cospan.draw.grid import Grid
-from cospan.draw.marks import Path, Point, Segment
+from cospan.draw.marks import Path, Point, Segment, rounded
 from cospan.draw.placing import STRAIGHT, room
 
 Curve = Literal["level", "slope", "fan-out", "fan-in"]
@@ -152,19 +152,11 @@ def _between(link: Link, curve: Curve, left: float, right: float) -> list[Segmen
 
 def _half_turn(x: float, start: float, end: float, reach: float) -> list[Segment]:
     """From height `start` to `end`, turning back at `reach` from `x`."""
-    radius = min(abs(reach), (end - start) / 2)
-    far = x + reach
-    near = far - radius if reach > 0 else far + radius
-    pull, lift = near + 0.55 * (far - near), 0.45 * radius
-    return [
-        ((near, start),),
-        ((pull, start), (far, start + lift), (far, start + radius)),
-        ((far, end - radius),),
-        ((far, end - lift), (pull, end), (near, end)),
-    ]
+    corners = (x, start), (x + reach, start), (x + reach, end), (x, end)
+    return rounded(corners, min(abs(reach), (end - start) / 2))
 
 
-def route(grid: Grid, limit: float, widest: int = 6) -> Routes:
+def route(grid: Grid, limit: float, widest: int) -> Routes:
     """Set every cell's `x`, move its `y` into its row, and trace the wires.
 
     A row is not broken where more than `widest` wires would have to be carried to the next.

@@ -8,6 +8,8 @@ from cospan.analysis.cost import Cost
 from cospan.support.errors import Origin
 from cospan.types.tensors import Type
 
+End = tuple[int, int]
+"""A box's index, or -1 for the boundary, and a port."""
 Line = Literal["plain", "thin", "ragged", "bundle"]
 Shape = Literal["box", "spider", "triangle", "trapezium"]
 Role = Literal["layer", "lookup", "norm", "function", "primitive", "shape", "value", "free", "control", "gap"]
@@ -130,6 +132,17 @@ class Sheet:
     def itself(self) -> "Sheet":
         """To pass as the `body` of a box when the sheet is already at hand."""
         return self
+
+    def sources(self) -> dict[int, End]:
+        sides = [(-1, self.inputs), *enumerate(box.outputs for box in self.boxes)]
+        return {wire: (index, port) for index, wires in sides for port, wire in enumerate(wires)}
+
+    def users(self) -> list[list[End]]:
+        users: list[list[End]] = [[] for _ in self.wires]
+        for index, wires in [*enumerate(box.inputs for box in self.boxes), (-1, self.outputs)]:
+            for port, wire in enumerate(wires):
+                users[wire].append((index, port))
+        return users
 
     def add_wire(self, wire: Wire) -> int:
         self.wires.append(wire)

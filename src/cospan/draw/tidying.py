@@ -133,8 +133,9 @@ def _runs(sheet: Sheet, group: Group) -> list[list[int]]:
 
 
 def _words(box: Box) -> str:
-    """A layer's place in a sequence says nothing in a group."""
-    return box.caption if box.name.isdigit() and box.caption else f"{box.name} {box.caption}".strip()
+    """In a group, the operation says more than the name of its layer."""
+    is_told = box.caption and any(alias.endswith(box.caption.split()[0]) for alias in box.aliases)
+    return box.caption if is_told else f"{box.name} {box.caption}".strip()
 
 
 def grouped(sheets: Sequence[Sheet], group: Group) -> list[Sheet]:

@@ -14,14 +14,15 @@ from cospan.draw.marks import (
     Mark,
     Path,
     Point,
-    Segment,
     Text,
     mirrored,
     moved,
     polyline,
+    rounded,
     transposed,
 )
 from cospan.draw.sheet import Box, Sheet, Wire
+from cospan.graph.hypergraph import Graph, Step
 
 _INSET = 46.0
 """How much narrower each level is than the one above, on either side."""
@@ -124,13 +125,9 @@ def _dissolved(sheet: Sheet) -> Sheet:
 
 
 def _is_function(sheet: Sheet) -> bool:
-    made = set(sheet.inputs)
-    for box in sheet.boxes:
-        if not made.issuperset(box.inputs) or not made.isdisjoint(box.outputs):
-            return False
-        made.update(box.outputs)
-    inside = (_is_function(box.inner) for box in sheet.boxes if box.inner)
-    return len(made) == len(sheet.wires) and len({*sheet.inputs}) == len(sheet.inputs) and all(inside)
+    steps = [Step(None, box.inputs, box.outputs) for box in sheet.boxes]
+    is_ordered = Graph(len(sheet.wires), steps, sheet.inputs, sheet.outputs).is_ordered
+    return is_ordered and all(_is_function(box.inner) for box in sheet.boxes if box.inner)
 
 
 def as_u(sheet: Sheet) -> tuple[Sheet, list[Skip], list[Sheet]] | None:
@@ -207,15 +204,7 @@ def _upturned(marks: Sequence[Mark]) -> list[Mark]:
 
 
 def _wire(wire: Wire, *points: Point) -> list[Mark]:
-    """A wire through corners that are right angles, rounded."""
-    segments: list[Segment] = []
-    for before, (x, y), after in zip(points, points[1:], points[2:]):
-        near = [
-            (x + max(-_BEND, min(a - x, _BEND)), y + max(-_BEND, min(b - y, _BEND)))
-            for a, b in (before, after)
-        ]
-        segments += [(near[0],), (*(((x + a) / 2, (y + b) / 2) for a, b in near), near[1])]
-    return stroked(Path(points[0], (*segments, (points[-1],)), None), wire)
+    return stroked(Path(points[0], (*rounded(points, _BEND), (points[-1],)), None), wire)
 
 
 def _jog(wire: Wire, start: Point, end: Point) -> list[Mark]:

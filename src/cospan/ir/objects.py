@@ -3,7 +3,7 @@
 A label is a name, a tensor type, or a tuple of those where wires with different labels were joined.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph
@@ -60,16 +60,16 @@ def _spread(graph: Graph[Op], labels: Labels) -> Labels:
     return {**{wire: names[root] for wire, root in enumerate(roots) if root in names}, **labels}
 
 
-@memoized
-def implied(graph: Graph[Op]) -> Labels:
+def _told(graph: Graph[Op]) -> Iterator[tuple[int, Hashable]]:
     """What the free boxes say of their wires, through the named boxes around them too."""
-    found: dict[int, Hashable] = {}
     for op, inputs, outputs, _ in graph.boxes:
         takes, gives = _ports(op)
-        for wire, label in (*zip(inputs, takes), *zip(outputs, gives)):
-            if label is not None:
-                found.setdefault(wire, label)
-    return _spread(graph, found)
+        yield from (pair for pair in (*zip(inputs, takes), *zip(outputs, gives)) if pair[1] is not None)
+
+
+@memoized
+def implied(graph: Graph[Op]) -> Labels:
+    return _spread(graph, dict(reversed([*_told(graph)])))
 
 
 @memoized
@@ -82,11 +82,8 @@ def clash(graph: Graph[Op]) -> tuple[str, str] | None:
     said = [
         (w, x) for w, label in written(graph).items() for x in (label if type(label) is tuple else [label])
     ]
-    for op, inputs, outputs, _ in graph.boxes:
-        takes, gives = _ports(op)
-        said += (*zip(inputs, takes), *zip(outputs, gives))
     names: dict[int, str] = {}
-    for wire, name in said:
+    for wire, name in (*said, *_told(graph)):
         if isinstance(name, str) and names.setdefault(wire, name) != name:
             return names[wire], name
     return None

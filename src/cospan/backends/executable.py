@@ -85,7 +85,7 @@ class Compiled(Executable):
     names: Sequence[str] = ()
     """Those of its arguments, by which it also takes them."""
 
-    def __call__(self, /, *args: Any, **named: Any) -> Result:
+    def __call__(self, /, *args: Any, **named: object) -> Result:
         return self.apply(in_order(self.names, args, named) if named else args)
 
     def _fitting(self, args: Sequence[Any]) -> Compiled:

@@ -12,7 +12,7 @@ from cospan.frontend.wire import Wire, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.graph.wiring import single
 from cospan.ir.attributes import static_value
-from cospan.ir.evaluate import evaluate
+from cospan.ir.evaluate import OneRule, evaluate
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program, Signature
 from cospan.ir.structure import BODIES, call_op
@@ -82,16 +82,11 @@ def emit_node(node: Node, args: Sequence[Wire]) -> list[Wire]:
     return current().add(op, args, node.origin)
 
 
-class _Replay:
-    def __init__(self, rule: Callable[[Node, Sequence[Any]], Sequence[Any]]) -> None:
-        self.apply = rule
-
-
 def replay(
     program: Program, inputs: Sequence[Any], rule: Callable[[Node, Sequence[Any]], Sequence[Any]] = emit_node
 ) -> list[Any]:
     """Evaluates a program in the current trace, with `rule(node, args)` for each node."""
-    return evaluate(program, _Replay(rule), inputs)
+    return evaluate(program, OneRule(rule), inputs)
 
 
 @memoized

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
+from cospan.ir.evaluate import OneRule, evaluate
 from cospan.ir.program import Node, Program
 from cospan.support.caches import memoized
 
@@ -36,12 +37,11 @@ def live_steps(program: Program) -> list[Node]:
     return needed(program.steps, program.outputs)
 
 
-def walk(program: Program, args: Sequence[V], rule: Callable[[Node, list[V]], Iterable[V]]) -> list[V]:
+def walk(program: Program, args: Sequence[V], rule: Callable[[Node, list[V]], Sequence[V]]) -> list[V]:
     """A program's results on these arguments, where `rule` gives those of each live node."""
-    values = dict(zip(program.inputs, args, strict=True))
-    for node in live_steps(program):
-        values.update(zip(node.outputs, rule(node, [values[wire] for wire in node.inputs])))
-    return [values[wire] for wire in program.outputs]
+    return evaluate(
+        replace(program, steps=live_steps(program)), OneRule(rule), args, [None] * program.wire_count
+    )
 
 
 def read_counts(program: Program) -> Counter[int]:

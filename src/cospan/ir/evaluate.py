@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from cospan.support.caches import Memo, memoized
 
@@ -14,6 +14,13 @@ class Domain(Protocol[V]):
 
     def apply(self, node: Any, args: Sequence[V], /) -> Sequence[V]:
         """The values on the box's outputs, given those on its inputs."""
+
+
+class OneRule(Generic[V]):
+    """The domain that a function of a box and its inputs makes."""
+
+    def __init__(self, rule: Callable[[Any, Any], Sequence[V]]) -> None:
+        self.apply = rule
 
 
 class RuleTable(dict[str, Callable[..., V]]):

@@ -98,7 +98,7 @@ class Native(Compiled):
     def apply(self, args: Sequence[Any], params: Params = None) -> Any:
         return self(*args)
 
-    def __call__(self, /, *args: Any, **named: Any) -> Any:
+    def __call__(self, /, *args: Any, **named: object) -> Any:
         if named:
             args = in_order(self.names, args, named)
         if self._has_products and not this_thread.has_room:

@@ -66,7 +66,7 @@ class Protocol(Compiled, Generic[D]):
         plan = self._plan
         return {party: self._show(program_graph(plan.program(party)), party) for party in plan.parties}
 
-    def __call__(self, /, *args: Any, params: Params = None, **named: Any) -> Result:
+    def __call__(self, /, *args: Any, params: Params = None, **named: object) -> Result:  # type: ignore[override]
         return self.apply(in_order(self.names, args, named) if named else args, params)
 
     def apply(self, args: Sequence[Any], params: Params = None) -> Result:

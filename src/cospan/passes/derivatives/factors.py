@@ -22,6 +22,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import BODIES
+from cospan.ir.traits import Trait
 from cospan.library.basics import broadcast, cast, dtype_of, moved, permuted, reshape, shape_of
 from cospan.passes.derivatives.checkpoint import box_like
 from cospan.passes.derivatives.nodes import emit_again, is_transparent, program_of, types_of
@@ -179,14 +180,14 @@ def _emit(node: Node, args: Sequence[Value]) -> Sequence[Value]:
     is_conv = re.fullmatch(r"conv\dd", kind)
     if len(sums) == 1 and isinstance(w := args[sums[0]], _Sum):
         plain = [x.base if isinstance(x, _Sum) else x for x in args]
-        if kind in ("cast", "transpose", "broadcast_to", "reshape", "slice", "gather"):
+        if node.op.has(Trait.REARRANGES) or kind in ("cast", "slice", "gather"):
             if view := _viewed(node, w, plain[1:]):
                 return [view]
         elif kind == "matmul" or (is_conv and sums == [1]):
             change = _convolved(node, plain[0], w) if is_conv else _product(*args)
             if change is not None:
                 return [cast(emit_again(node, plain)[0] + change, node.types[0].dtype)]
-    can_enter = kind in ("cond", "scan", "while_loop") or (is_transparent(node) and not is_conv)
+    can_enter = kind == "cond" or node.op.has(Trait.LOOP) or (is_transparent(node) and not is_conv)
     if can_enter and (sums or any(map(_has_adapter, node.bodies))):
         return _entered(node, args)
     return emit_again(node, list(map(_whole, args)))

@@ -9,8 +9,6 @@ from cospan.support.caches import memoized
 from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size
 
-_REARRANGING = frozenset({"reshape", "transpose", "broadcast_to"})
-"""The changes of layout that read every element of their operand."""
 _SEVERAL = -1
 _MARGIN = 64
 
@@ -55,11 +53,11 @@ def demand_of(program: Program) -> Demand:
                 demand.patches.add(wire)
         if (reads := _reads(wire, program.types[wire].shape, users[wire], demand.reads)) > 1:
             demand.reads[wire] = reads
-        order = _order_wanted(kind, wire, users)
+        order = _order_wanted(node, wire, users)
         if order is not None:
             demand.orders[wire] = order
             demand.stored.add(wire)
-        if kind in _REARRANGING:
+        if node.op.has(Trait.REARRANGES):
             # Rearranging is free, so it is the operand that should be kept.
             ends_in = stage[wire]
             if wire in demand.stored:
@@ -98,15 +96,15 @@ def _reads(wire: int, shape: tuple[Size, ...], users: list[Node | None], known: 
     return total
 
 
-def _order_wanted(kind: str, wire: int, users: dict[int, list[Node | None]]) -> tuple[int, ...] | None:
-    if kind in _REARRANGING or kind == "slice" or len(users[wire]) != 1:
+def _order_wanted(node: Node, wire: int, users: dict[int, list[Node | None]]) -> tuple[int, ...] | None:
+    if node.op.has(Trait.REARRANGES) or node.op.kind == "slice" or len(users[wire]) != 1:
         return None
     (user,) = users[wire]
     if user is None or user.op.kind != "transpose":
         return None
     axes: tuple[int, ...] = tuple(user.op["axes"])
     last = len(axes) - 1
-    if kind == "matmul" and axes[-1] >= last - 1:
+    if node.op.kind == "matmul" and axes[-1] >= last - 1:
         return axes
     reshaped = any(later and later.op.kind == "reshape" for later in users[user.outputs[0]])
     return axes if reshaped and axes and axes[-1] == last else None

@@ -412,3 +412,10 @@ def test_numpys_own_python_is_traced():
         return np.unwrap(9 * x), np.nanargmax(x), a[np.diag_indices_from(a)], np.r_[0, x, 1:3], np.c_[x, x]
 
     assert_agrees(function, RNG.random(5), RNG.random((3, 3)))
+
+
+def test_code_that_waits_for_its_first_call_has_the_parameters_that_it_was_given():
+    params = {"w": np.ones(2)}
+    fast = (cs.Id() @ cs.Load("w", cs.f64[2]) >> cs.add).compile(params=params)
+    params["w"] += 1
+    assert fast(np.zeros(2)).tolist() == [1, 1]

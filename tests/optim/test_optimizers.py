@@ -183,3 +183,9 @@ def test_further_results_follow_the_loss():
 def test_refusals(attempt, message):
     with pytest.raises(cs.CheckError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("size", [1e20, 1e-25])
+def test_clipping_measures_gradients_whose_squares_do_not_fit(size):
+    clipped = optim.clip_by_norm(size)({"w": np.float32([6, 8]) * size})
+    np.testing.assert_allclose(clipped["w"], [0.6 * size, 0.8 * size], rtol=1e-6)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import cospan.library  # noqa: F401 (declares the definitions, and what NumPy's functions do on wires)
@@ -340,10 +341,14 @@ class Diagram:
         source = Source(self.graph, declared, {} if params is None else params)
         options = Options(params, state, threads, optimize, reorder, fast_math, show=Diagram)
         if not types and not state and any(type.is_generic for type in source.checked.inputs):
-            from cospan.api.waiting import CompiledOnCall
+            from cospan.api.waiting import CompiledOnCall, snapshot
+
+            kept = snapshot(source.params)
 
             def later(found: Sequence[Type]) -> Compiled:
-                return compile_for(device, Source(self.graph, found, source.params), self.name, options)
+                return compile_for(
+                    device, Source(self.graph, found, kept), self.name, replace(options, params=kept)
+                )
 
             compiled: Compiled = CompiledOnCall(source.checked.signature, later)
         else:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from cospan.api.specializing import Guess
 from cospan.backends.backend import Params
 from cospan.backends.executable import Compiled
 from cospan.backends.llvm.explain import Explanation
-from cospan.check.arguments import type_of
+from cospan.check.arguments import as_array, type_of
+from cospan.check.parameters import flatten
 from cospan.dialects.ragged.values import of_examples
 from cospan.ir.program import Signature
 from cospan.support.caches import BoundedCache
@@ -16,6 +19,12 @@ from cospan.types.results import Result
 from cospan.types.tensors import Type
 
 _REMEMBERED = 256
+
+
+def snapshot(params: Params) -> dict[str, Any]:
+    """The parameters as they are now, which every later compilation must get."""
+    values = flatten(params or {})
+    return {path: np.array(as_array(x)) if hasattr(x, "shape") else x for path, x in values.items()}
 
 
 class CompiledOnCall(Compiled):

@@ -229,7 +229,7 @@ def clip_by_norm(grads: Wire, *, limit: float) -> Wire:
     if any(map(_is_shared, parts)):  # Fixed point has no room for the squares of large gradients.
         unit = reduce(greatest, (cast(emit("max", absolute(x)), f64) for x in parts), cast(limit, f64))
         parts = [x * cast(1 / unit, dtype_of(x)) for x in parts]
-    norm = sqrt(sum((cast(total(x * x, None), f64) for x in parts), cast(0, f64)))
+    norm = sqrt(sum((total(cast(x, f64) ** 2, None) for x in parts), cast(0, f64)))
     scale = limit / greatest(norm if unit is None else norm * unit, limit)
     return with_values(grads, {path: x * cast(scale, dtype_of(x)) for path, x in tensors.items()})
 

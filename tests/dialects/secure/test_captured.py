@@ -67,7 +67,9 @@ def test_copies_keep_the_weights_and_pickles_do_not(tmp_path):
     for twin in (copy.copy(protected), copy.deepcopy(protected)):
         np.testing.assert_allclose(twin(X), model(X, params=params), atol=1e-6)
         assert_hidden(twin, W, params["fc.weight"])
-    protocol = pickle.dumps(cs.mpc.lower(protected, f64[2, 2]))
+    used = cs.mpc.lower(protected, f64[2, 2])
+    result, protocol = used(X), pickle.dumps(used)
+    assert np.array_equal(pickle.loads(protocol)(X, params=protected.params), result)
     assert W.tobytes() not in protocol
     assert params["fc.weight"].tobytes() not in protocol
     assert "bob/params.npz" in write_config(tmp_path, private(MODELS["plain"]))

@@ -13,6 +13,7 @@ QUICK = (
 @pytest.mark.frameworks
 @pytest.mark.parametrize("name", QUICK.split())
 def test_a_tiny_model_matches(name):
+    pytest.importorskip("transformers")
     compare(*built(name), compiles=name in ("gpt2", "densenet121"))
 
 

@@ -126,7 +126,7 @@ def test_gradients_are_those_of_torch(language):
     for path, tensor in module.named_parameters():
         if tensor.grad is not None:
             np.testing.assert_allclose(grads[path], tensor.grad, atol=1e-4, rtol=1e-3)
-    assert not grads["table"].any()
+    assert "table" not in grads
 
 
 @pytest.mark.parametrize("momentum", [0.3, None])

@@ -8,6 +8,8 @@ from torch import nn
 import cospan as cs
 from tests.interop.pytorch.architectures import assert_same
 
+pytest.importorskip("onnxscript")
+
 pytestmark = pytest.mark.frameworks
 
 

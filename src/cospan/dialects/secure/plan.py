@@ -32,7 +32,7 @@ class Plan:
     def __init__(
         self, placed: Program, floats: Fixed | None = None, in_the_open: bool = False, check: bool = True
     ) -> None:
-        self._source = placed, floats
+        self._source = placed, floats, in_the_open, check
         self.signature = placed.signature
         self.dims = dict(sorted(symbols_of(placed.signature.inputs).items()))
         joint = lower_placed(placed, floats, in_the_open, check)
@@ -48,6 +48,9 @@ class Plan:
             self._schedule = Schedule(joint.circuit, joint.program, readers)
         self._scripts: dict[str, Script] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, self._source
+
     @cached_property
     def cost(self) -> Cost:
         return self._schedule.cost()
@@ -55,7 +58,7 @@ class Plan:
     @cached_property
     def in_the_open(self) -> Plan:
         """For one process only: it shows a party what is tested, and stops at the box that fails."""
-        return Plan(*self._source, in_the_open=True)
+        return Plan(*self._source[:2], in_the_open=True)
 
     def program(self, party: str) -> Program:
         """It takes the dims, the party's keys and its inputs, and gives the token and its results."""

@@ -49,8 +49,11 @@ def test_unpacking_has_the_bits_of_gguf(format):
     assert unpack.compile(u8["n", packed.shape[1]])(packed).tobytes() == wanted
 
 
-@pytest.mark.parametrize("is_bound", [False, True])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("format", "is_bound"),
+    [(format, True) for format in FORMATS]
+    + [pytest.param(f, False, marks=pytest.mark.slow) for f in FORMATS],
+)
 def test_native_products_read_the_blocks(format, is_bound):
     packed = random_blocks(format, 43, count=768 // FORMATS[format].size)
     weights = unpacked(packed, format)

@@ -1,6 +1,7 @@
 """Each family of decoders against transformers, on tiny random models."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -89,6 +90,23 @@ def assert_like_transformers(folder):
 @pytest.mark.parametrize("kind", CASES)
 def test_logits_and_greedy_tokens(tmp_path, kind):
     assert_like_transformers(write_random(tmp_path, {"model_type": kind} | SIZES | CASES[kind]))
+
+
+@pytest.mark.slow
+def test_a_cache_grows_without_a_second_copy(tmp_path):
+    sizes = SIZES | {"num_hidden_layers": 8, "head_dim": 256, "max_position_embeddings": 512}
+    model = cs.models.load(write_random(tmp_path, {"model_type": "mistral"} | sizes))
+    ids = [i % 50 for i in range(300)]
+    list(model.tokens(ids[:2], 1))
+    tracemalloc.start()
+    try:
+        for length in (*range(16, 270, 16), 270):  # Short turns, each of which goes on from the last.
+            written = list(model.tokens(ids[:length], 1))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert written == [model.diagram(np.array([ids[:270]]), params=model.params)[0, -1].argmax()]
+    assert peak < 1.4 * sum(x.nbytes for x in model._runner()._idle[0].compiled.state[0].values())
 
 
 def test_a_cache_in_halves_rounds_the_logits_a_little(tmp_path):

@@ -1,5 +1,9 @@
 """Tiled attention, against its formula in f64."""
 
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -96,3 +100,17 @@ def test_weights_that_are_read_again_are_computed_whole():
 @pytest.mark.parametrize("method", ["tiled", "streamed2"])
 def test_the_libraries_are_emitted_for_arm(method):
     assert "fmla" in assembly(library_unit(f"attention/arm64/f32/f16/6/5/{method}"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a thread its stack")
+@pytest.mark.heavy
+def test_a_thread_with_little_stack_is_refused(grouped):
+    args, before = (
+        (normal(2, 3, 900, 24), normal(2, 1, 900, 24), normal(2, 1, 900, 20)),
+        threading.stack_size(128 << 10),
+    )
+    try:
+        with ThreadPoolExecutor(1) as small, pytest.raises(cs.CospanError, match="stack"):
+            small.submit(grouped, *args).result()
+    finally:
+        threading.stack_size(before)

@@ -85,7 +85,8 @@ class Native(Compiled):
             self._variants = Variants(program, self._machine, dims, partial(build, weights={}))
         self._shortcut, self._rules = memory.shortcut, options.fired
         self._is_pure = not self._state.feedback
-        self._has_products = any(stage.product for kernel in plan.kernels for stage in kernel.stages)
+        stages = (stage for kernel in plan.kernels for stage in kernel.stages)
+        self._has_products = any(stage.product or stage.code[-1].kind == "attend" for stage in stages)
         self._arguments, self._outputs = outline_of(enumerate(self._takes)), outline_of(enumerate(gives))
         self._has_numbers = self._is_pure and self._arguments is None and all(map(is_plain, self._takes))
         # Records, and tensors that may come as NumPy scalars, are made into arrays before the shortcut.

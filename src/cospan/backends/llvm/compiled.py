@@ -95,11 +95,18 @@ class Native(Compiled):
         self._gives_one_tensor = [type(declared) for declared in gives] == [TensorType]
         if program.signature.fresh:
             self._outputs, self._gives_one_tensor = None, False
+        self._is_simple = self._is_pure and is_flat and self._gives_one_tensor and not self._has_products
 
     def apply(self, args: Sequence[Any], params: Params = None) -> Any:
         return self(*args)
 
     def __call__(self, /, *args: Any, **named: object) -> Any:
+        if self._is_simple and not named:  # The tests below are a tenth of a small call.
+            trampoline = self._shortcut[0]
+            outcome = trampoline(args)
+            return (
+                outcome[0] if type(outcome) is tuple else self._finish_call(args, trampoline, outcome)[0][0]
+            )
         if named:
             args = in_order(self.names, args, named)
         if self._has_products and not this_thread.has_room:

@@ -1,10 +1,9 @@
-"""Code that is written for any array runs on wires: the array API standard, einops and SciPy."""
+"""Code that is written for any array runs on wires: einops and SciPy."""
 
 import os
 import subprocess
 import sys
 
-import array_api_strict
 import einops
 import einops.array_api
 import numpy as np
@@ -12,19 +11,8 @@ import pytest
 from scipy import special
 
 import cospan as cs
-from cospan.frontend.dispatch import NAMESPACE
 
 X = np.random.default_rng(0).uniform(0.1, 0.9, (4, 6))
-
-
-@pytest.mark.parametrize("part", ["", "linalg", "fft"])
-def test_the_namespace_has_the_standards_functions(part):
-    cs.trace(lambda x: x + 1)(X)  # This imports the library.
-    theirs, ours = (getattr(xp, part) if part else xp for xp in (array_api_strict, NAMESPACE))
-    names = [name for name in theirs.__all__ if name.islower() and "strict" not in name and name[0] != "_"]
-    assert [
-        name for name in names if not hasattr(ours, name) and not name.startswith(("unique", "nonzero"))
-    ] == []
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import pickle
 import types
@@ -398,7 +399,21 @@ def comprehensions(x, n):
     return table, [v for v in x if v > 0.5], max(x[i] - i for i in range(n)), any(v > 0.9 for v in x)
 
 
-@pytest.mark.parametrize("function", [with_history, comprehensions])
+def until_small(x, n):
+    path, k = [(0, n)], 0
+    while k < 20 * n:
+        k += 1 + int(x[k % n] > 0.5)
+        path.append((k, n))
+    return path
+
+
+def over_pairs(x, n):
+    gaps = [x[i] - x[j] for i in range(n) for j in range(i)]
+    total = sum(x[i] * j for i, j in itertools.combinations(range(n), 2))
+    return gaps, total, min(range(n), key=lambda i: x[i])
+
+
+@pytest.mark.parametrize("function", [with_history, comprehensions, until_small, over_pairs])
 def test_lists_grow_in_loops(function):
     fast = cs.jit(function)
     for size in 3, 9:

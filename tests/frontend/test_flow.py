@@ -416,7 +416,7 @@ def draws(x):
         (may_be_shared, r"\.copy\(\)"),
         (draws, "pass its values in"),
         (lambda x: x if x > 0 else -x, r"\.any\(\)"),
-        (lambda x: np.array([x[i] for i in range(len(x)) for _ in "ab"]), "fill an array"),
+        (lambda x: np.array([*(x[i] for i in range(len(x)))]), "fill an array"),
     ],
 )
 def test_what_cannot_be_traced_has_the_line_and_advice(function, advice):

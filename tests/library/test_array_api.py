@@ -11,7 +11,18 @@ import pytest
 import cospan as cs
 from cospan.frontend.dispatch import NAMESPACE
 
-DTYPES = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float32", "float64", "complex64", "complex128"]
+DTYPES = [
+    "bool",
+    "int8",
+    "uint8",
+    "int32",
+    "int64",
+    "uint64",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+]
 AXES = "; axis=0; axis=-1, keepdims=True; axis=(0, 1)"
 LENGTHS = "; n=4, axis=0; norm='ortho'; n=2, norm='forward'"
 CALLS = {
@@ -61,7 +72,8 @@ CALLS = {
     "fft.fftn fft.ifftn fft.rfftn fft.irfftn": "x; s=(2, 4), axes=(0, 1); norm='ortho'",
     "fft.fftshift fft.ifftshift": "x; axes=0",
     "linalg.cholesky": "p; upper=True",
-    "linalg.det linalg.inv linalg.slogdet linalg.eigh linalg.eigvalsh linalg.eig linalg.eigvals linalg.svdvals": "p",
+    "linalg.det linalg.inv linalg.slogdet": "p",
+    "linalg.eigh linalg.eigvalsh linalg.eig linalg.eigvals linalg.svdvals": "p",
     "linalg.diagonal linalg.trace": "x; offset=1",
     "linalg.matrix_norm": "p; ord=1; ord=2, keepdims=True; ord='nuc'; ord=-xp.inf",
     "linalg.matrix_power": "p, -2",
@@ -74,7 +86,16 @@ CALLS = {
 }
 """The arguments, and then keywords to try with them. Any other function takes `x`, or `x, y`."""
 CALLS = {name: call for names, call in CALLS.items() for name in names.split()}
-NO_VALUES = ["can_cast", "empty", "empty_like", "finfo", "iinfo", "isdtype", "broadcast_shapes", "from_dlpack"]
+NO_VALUES = [
+    "can_cast",
+    "empty",
+    "empty_like",
+    "finfo",
+    "iinfo",
+    "isdtype",
+    "broadcast_shapes",
+    "from_dlpack",
+]
 NAMES = [
     f"{part}.{name}".lstrip(".")
     for part, module in (("", strict), ("linalg", strict.linalg), ("fft", strict.fft))

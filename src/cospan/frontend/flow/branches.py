@@ -10,7 +10,7 @@ import numpy as np
 from cospan.frontend import aliasing
 from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers, stand_in
 from cospan.frontend.flow.effects import after_effects, sketched
-from cospan.frontend.flow.lists import GROWS, Rows, has_rows, kept_of
+from cospan.frontend.flow.lists import GROWS, Rows, common_form, has_rows, kept_of
 from cospan.frontend.flow.lists import joined as joined_rows
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
@@ -217,7 +217,7 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
     for key, (items, _) in (yes.grown | no.grown).items():
         array, kept = around.appended[key]
         stand_in(array, [], {memory for side in sides for x in side.appended for memory in sharers(x)})
-        items.append(Rows(array, kept, all(s.grown[key][1].are_numbers for s in sides if key in s.grown)))
+        items.append(Rows(array, kept, common_form([s.grown[key][1].form for s in sides if key in s.grown])))
 
 
 def _keep_effects(around: Surroundings, side: _Side, is_taken: Wire) -> None:

@@ -19,9 +19,10 @@ from cospan.frontend.aliasing import OuterWrite, PlainWrite
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
 from cospan.frontend.flow.branches import truth
+from cospan.frontend.flow.comprehensions import Clause, listed
 from cospan.frontend.flow.effects import Later, performed
-from cospan.frontend.flow.lists import Rows, has_rows, item_of
-from cospan.frontend.flow.loops import Counted, positions_of, range_of
+from cospan.frontend.flow.iterables import Counted, counted_of, positions_of, range_of
+from cospan.frontend.flow.lists import Rows, as_array, has_rows, item_of
 from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Site, this_session
 from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift
@@ -104,12 +105,28 @@ def _len(x: Any) -> Any:
     return x.shape[0] if is_array else len(x)
 
 
+def _as_python_compares(x: Wire) -> Wire:
+    """Nothing beats a NaN that comes first, and a later one beats nothing."""
+    return emit("where", (x != x) | (x[:1] != x[:1]), x[:1], x) if x.dtype.kind == "f" else x
+
+
+def best_by(builtin: Function, items: Any, key: Function) -> Any:
+    """`min` or `max` with a key."""
+    if (counted := counted_of(items)) is None:
+        return builtin(items, key=key)
+    keys = as_array(listed(Clause(counted, False, key, lambda _: True)))
+    if not has_wires(keys):
+        return counted.item(builtin(range(len(keys)), key=keys.__getitem__))
+    if lift(keys).ndim != 1:
+        raise TraceError(f"the key of {builtin.__name__} must give one number for each item")
+    return counted.item(
+        _number(dispatch.call(f"arg{builtin.__name__}", _as_python_compares(lift(keys))), i64)
+    )
+
+
 def _extreme(builtin: Function, kind: str, beats: Function, *args: Any, **options: Any) -> Any:
     if len(args) == 1 and isinstance(args[0], Wire) and not options and args[0].ndim == 1:
-        x = args[0]
-        if x.dtype.kind == "f":  # Nothing beats a NaN that comes first, and a later one beats nothing.
-            x = emit("where", (x != x) | (x[:1] != x[:1]), x[:1], x)
-        return dispatch.call(builtin.__name__, x)
+        return dispatch.call(builtin.__name__, _as_python_compares(args[0]))
     items = list(args[0]) if len(args) == 1 else list(args)
     if options or not any(isinstance(item, Wire) for item in items):
         return builtin(items, **options)

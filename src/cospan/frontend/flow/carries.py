@@ -13,8 +13,9 @@ from cospan.frontend import aliasing, control
 from cospan.frontend.aliasing import Memory
 from cospan.frontend.flow.blocks import Surroundings, sharers, stand_in
 from cospan.frontend.flow.extents import Extents
-from cospan.frontend.flow.lists import GROWS, LastItem, Rows, item_of
+from cospan.frontend.flow.lists import GROWS, LastItem, Rows, item_of, kept_of
 from cospan.frontend.flow.lists import joined as joined_rows
+from cospan.frontend.flow.session import this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
 from cospan.frontend.flow.values import (
     at_run_time,
@@ -28,12 +29,16 @@ from cospan.frontend.flow.values import (
     type_of,
     unsettled,
 )
+from cospan.frontend.padding import padded_to
 from cospan.frontend.tracer import Tracer, current
 from cospan.frontend.wire import Wire, emit, lift
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.type_rules import as_tensor
 from cospan.support.errors import TraceError
+from cospan.types.dims import maximum, symbols
+from cospan.types.fresh import limit_of
+from cospan.types.ranges import largest
 from cospan.types.tensors import Type, bool_, i64
 
 _SHARED = (
@@ -214,7 +219,7 @@ class Body:
             if len(each) <= length or type(each[length - 1]) is not Rows:
                 raise TraceError(GROWS)
         added = [each[length:] for each, length in zip(self._lists, lengths)]
-        self._rows = list(map(joined_rows, added))
+        self._rows = [_padded(joined_rows(items)) for items in added]
         self._appended = [[x.array if type(x) is Rows else x for x in items] for items in added]
         return [lift(x) for rows in self._rows for x in (rows.array, rows.kept) if x is not None]
 
@@ -358,9 +363,22 @@ class Body:
                 if aliasing.memory_of(c.before) in memories
             )
             stand_in(rows, [], {*sharing, *earlier, *memories} - own.keys())
-            each.append(Rows(rows, kept, own_rows.are_numbers))
+            each.append(Rows(rows, kept, own_rows.form))
         leaves = iter(values)
         around.leave({place: rebuilt(pattern, leaves) for place, pattern in self._patterns.items()})
+
+
+def _padded(rows: Rows) -> Rows:
+    """As many rows in each round, where the loop's index decides how many it has."""
+    assert rows.array is not None
+    length, limits = rows.array.type.shape[0], {}
+    for symbol in symbols(length):
+        if (limit := limit_of(symbol)) is not None and symbol.name in this_session().indices[-1:]:
+            limits[symbol.name] = limit
+    if not limits:
+        return rows
+    most = maximum(largest(length, limits), 0)
+    return Rows(padded_to(rows.array, 0, most), padded_to(kept_of(rows), 0, most), rows.form)
 
 
 def _merged(stack: Wire) -> Wire:

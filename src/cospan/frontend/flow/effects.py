@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cospan.frontend import aliasing
+from cospan.frontend.flow.lists import Rows, as_array, has_rows, joined
 from cospan.frontend.flow.session import this_session
 from cospan.frontend.flow.state import State
 from cospan.frontend.tracer import current
@@ -63,7 +64,9 @@ running: ContextVar[Run] = ContextVar("running")
 class World:
     """What lies outside a function that is traced for `cs.jit`. Without a `count`, nothing is printed."""
 
-    def __init__(self, count: Wire | None) -> None:
+    def __init__(self, count: Wire | None, room: Wire) -> None:
+        self.room = room
+        """How many rounds a loop may make that appends to a list. A call that needs more starts again."""
         self.count, self.is_used = None if count is None else count.detached(), False
         if self.count is not None:
             self.count.zero_d = "array"
@@ -106,6 +109,10 @@ class Later:
             form = "number" if is_number(value) else "scalar" if aliasing.is_scalar(value) else "array"
             self._keys.append((Wire, form))
             return lambda arrays: _FORMS[form](next(arrays))
+        if has_rows(value):
+            array, form = self._recipe(as_array(value)), joined(value).form
+            self._keys.append((kind, form))
+            return lambda arrays: kind(form.listed(array(arrays)))
         if isinstance(value, tuple | list) or kind is dict:
             self._keys.append((kind, len(value)))
             parts = list(map(self._recipe, value.items() if kind is dict else value))
@@ -160,7 +167,7 @@ class Text(Later):
 def _holds(value: Any) -> bool:
     if isinstance(value, tuple | list | dict):
         return any(map(_holds, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Wire | Text)
+    return isinstance(value, Wire | Text | Rows)
 
 
 def text(function: Function, /, *args: Any, **options: Any) -> Any:

@@ -1,8 +1,8 @@
 """Lists that loops and branches append to: the items of all rounds stand in the list as one array."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -12,9 +12,31 @@ from cospan.support.errors import TraceError
 from cospan.types.dims import same
 
 GROWS = (
-    "a list that a loop or a branch on wires changes in length can only be appended to, in a for loop, and "
-    "then made an array: make the array first, with np.zeros(n), and write into it"
+    "a list that a loop or a branch on wires changes in length can only be appended to, and outside cs.jit "
+    "only in a for loop: make the array first, with np.zeros(n), and write into it"
 )
+
+
+class Form(NamedTuple):
+    """What the rows of an array are as items of a list."""
+
+    is_weak: bool = False
+    container: Any = None
+    """If they are tuples or lists of scalars, which."""
+
+    def item(self, row: Wire) -> Any:
+        parts = [emit("as_number", x) if self.is_weak else x for x in (row if self.container else [row])]
+        return self.container(parts) if self.container else parts[0]
+
+    def listed(self, array: Any) -> list[Any]:
+        rows = array.tolist() if self.is_weak else array
+        return list(map(self.container, rows) if self.container else rows)
+
+
+def common_form(forms: Sequence[Form]) -> Form:
+    if len({form.container for form in forms}) > 1:
+        raise TraceError(GROWS)
+    return Form(all(form.is_weak for form in forms), forms[0].container)
 
 
 @dataclass(eq=False)
@@ -24,7 +46,7 @@ class Rows:
     array: Wire | None = None
     kept: Wire | None = None
     """Which of the array's rows are items, if a branch decides that."""
-    are_numbers: bool = False
+    form: Form = field(default_factory=Form)
     last: Any = None
     """The last item of the list up to here, if that is known."""
 
@@ -57,8 +79,7 @@ def item_of(items: Sequence[Any], key: Any) -> Any:
         return last
     if any(type(item) is Rows and item.array is None for item in items):
         raise LastItem(items)
-    item = as_array(items)[key]
-    return emit("as_number", item) if joined(items).are_numbers else item
+    return joined(items).form.item(as_array(items)[key])
 
 
 def _last(items: Sequence[Any]) -> Any:
@@ -67,11 +88,11 @@ def _last(items: Sequence[Any]) -> Any:
     for item in reversed(items):
         if (last := item.last if type(item) is Rows else item) is not None:
             break
-        if item.kept is None or not same(item.kept.type.shape[0], 1):
+        if item.kept is None or item.form.container or not same(item.kept.type.shape[0], 1):
             return None
         later.append(item)
     for rows in reversed(later) if last is not None else ():
-        is_weak = rows.are_numbers and is_number(lift(last))
+        is_weak = rows.form.is_weak and is_number(lift(last))
         last = emit("where", lift(rows.kept)[0], lift(rows.array)[0], last)
         last = emit("as_number", last) if is_weak else last
     return last
@@ -86,7 +107,7 @@ def joined(items: Sequence[Any]) -> Rows:
     array, kept = dispatch.call("concatenate", [lift(part.array) for part in parts]), None
     if any(part.kept is not None for part in parts):
         kept = dispatch.call("concatenate", list(map(kept_of, parts)))
-    return Rows(array, kept, all(part.are_numbers for part in parts))
+    return Rows(array, kept, common_form([part.form for part in parts]))
 
 
 def kept_of(rows: Rows) -> Wire:
@@ -95,9 +116,15 @@ def kept_of(rows: Rows) -> Wire:
 
 
 def _row(item: Any) -> Rows:
-    if not isinstance(item, Wire | int | float | complex | np.generic | np.ndarray):
+    container = type(item) if type(item) in (tuple, list) and item else None
+    parts = item if container else [item]
+    if not all(isinstance(part, Wire | int | float | complex | np.generic | np.ndarray) for part in parts):
         raise TraceError(GROWS)
-    return Rows(dispatch.call("stack", [lift(item)]), None, is_number(lift(item)))
+    wires = list(map(lift, parts))
+    if container and (any(wire.ndim for wire in wires) or len({wire.dtype for wire in wires}) > 1):
+        raise TraceError(GROWS)
+    row = dispatch.call("stack", wires)
+    return Rows(row[None] if container else row, None, Form(all(map(is_number, wires)), container))
 
 
 def stacked(value: Any) -> Any:

@@ -17,7 +17,7 @@ from cospan.frontend.flow.source import RUNTIME, compiled, definition_of, functi
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEE_THEIR_FRAME = frozenset(("locals", "eval", "exec"))
-_ITERATORS = ("enumerate", "zip", "reversed", "count", "product")
+_ITERATORS = ("enumerate", "zip", "reversed", "count", "product", "combinations", "ndenumerate")
 _OUR_ERRORS = ("CospanError", "CheckError", "TraceError", "Undecidable")
 """Code that names one of these means to catch it."""
 _LOOPS = (ast.For, ast.While)
@@ -205,9 +205,9 @@ class _Function(ast.NodeTransformer):
             node.args = [at(node, ast.Name(name, ast.Load())) for name in ("__class__", *self._first)]
         name, is_plain = getattr(node.func, "id", ""), len(node.args) == 1 and not node.keywords
         if is_plain and name in ("sum", "any", "all") and (loop := self._loop(node.args[0])):
-            return _ours(node, "total", node.func, *loop)
+            return _ours(node, "total", node.func, loop)
         if is_plain and name in ("min", "max") and (loop := self._loop(node.args[0])):
-            return at(node, ast.Call(_ours(node, "callee", node.func), [_ours(node, "listed", *loop)], []))
+            return at(node, ast.Call(_ours(node, "callee", node.func), [_ours(node, "listed", loop)], []))
         rows = (
             node.args[0] if node.args and getattr(node.func, "attr", name) in ("array", "asarray") else None
         )
@@ -247,29 +247,28 @@ class _Function(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp) -> object:
         loop = self._loop(node)
-        return _ours(node, "listed", *loop) if loop else self.generic_visit(node)
+        return _ours(node, "listed", loop) if loop else self.generic_visit(node)
 
-    def _loop(self, terms: ast.expr) -> list[ast.expr] | None:
-        """Of a comprehension: its items, whether each is unpacked, its term and its test."""
-        if (
-            not isinstance(terms, ast.GeneratorExp | ast.ListComp)
-            or len(terms.generators) > 1
-            or _binds(terms)
-            or any(isinstance(each, ast.Lambda) for each in ast.walk(terms))  # It would see the last item.
+    def _loop(self, terms: ast.expr) -> ast.expr | None:
+        """A comprehension as a `Clause`. A lambda in it would see the last item, which only Python can do."""
+        if not isinstance(terms, ast.GeneratorExp | ast.ListComp) or _binds(terms):
+            return None
+        targets = [getattr(clause.target, "elts", [clause.target]) for clause in terms.generators]
+        groups = [[each.id for each in group if isinstance(each, ast.Name)] for group in targets]
+        names = {name for group in groups for name in group}
+        if len(names) < sum(map(len, targets)) or any(
+            isinstance(each, ast.Lambda) for each in ast.walk(terms)
         ):
             return None
-        (clause,) = terms.generators
-        targets = clause.target.elts if isinstance(clause.target, ast.Tuple) else [clause.target]
-        names = [each.id for each in targets if isinstance(each, ast.Name)]
-        if len(names) < len(targets) or len(set(names)) < len(names):
-            return None
-        test = at(terms, ast.BoolOp(ast.And(), [ast.Constant(True), ast.Constant(True), *clause.ifs]))
         term = self._value(terms.elt)
         term = _ours(terms, "stacked", term) if terms in self._stacked else term
-        parts = (term, self._test(test) if clause.ifs else ast.Constant(True))
-        functions = (ast.Lambda(function_node("", names, []).args, part) for part in parts)
-        spreads = ast.Constant(isinstance(clause.target, ast.Tuple))
-        return [self._iterable(clause.iter), spreads, *functions]
+        for clause, group in zip(terms.generators[::-1], groups[::-1]):
+            test = at(terms, ast.BoolOp(ast.And(), [ast.Constant(True), ast.Constant(True), *clause.ifs]))
+            parts = term, self._test(test) if clause.ifs else ast.Constant(True)
+            functions = (ast.Lambda(function_node("", group, []).args, part) for part in parts)
+            spreads = ast.Constant(not isinstance(clause.target, ast.Name))
+            term = _ours(terms, "Clause", self._iterable(clause.iter), spreads, *functions)
+        return term
 
     def visit_Assign(self, node: ast.Assign | ast.Return) -> object:
         self.generic_visit(node)

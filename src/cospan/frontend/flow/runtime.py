@@ -2,6 +2,7 @@
 
 import functools
 import marshal
+import math
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -20,25 +21,24 @@ from cospan.frontend.flow.branches import (
     returned,
     truth,
 )
-from cospan.frontend.flow.calls import indexed, is_symbolic, made, matched, on_wires, updating
+from cospan.frontend.flow.calls import best_by, indexed, is_symbolic, made, matched, on_wires, updating
+from cospan.frontend.flow.comprehensions import Clause, listed, total
 from cospan.frontend.flow.draws import drawing
 from cospan.frontend.flow.effects import in_place_of, text
 from cospan.frontend.flow.handlers import discarded, handling, trying
+from cospan.frontend.flow.iterables import iterating
 from cospan.frontend.flow.lists import Rows, as_array, has_rows, joined, stacked
-from cospan.frontend.flow.loops import for_loop, iterating, listed, total, while_loop
+from cospan.frontend.flow.loops import for_loop, while_loop
 from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import is_installed, is_users, package_of
 from cospan.frontend.wire import emit
 
 __all__ = [
-    "Block", "assertion", "both", "branch", "callee", "choose", "defined", "discarded", "either",
+    "Block", "Clause", "assertion", "both", "branch", "callee", "choose", "defined", "discarded", "either",
     "for_loop", "handling", "if_assigned", "indexed", "iterating", "listed", "made", "matched", "negation",
     "raised", "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
-
-
-_READ_AS_ARRAYS = ("array", "asarray", "stack", "len", "sum", "mean", "min", "max", "std", "var", "cumsum")
 
 
 def callee(function: Any) -> Any:
@@ -52,26 +52,38 @@ def callee(function: Any) -> Any:
     if other := in_place_of(function) or drawing(function):
         return other
     if (other := on_wires(function)) is None:
-        return converted(function, this_session().package)
+        own = converted(function, this_session().package)
+        return (
+            _without_rows(function)
+            if own is function and any(function is each for each in _READ_LISTS)
+            else own
+        )
 
     def call(*args: Any, **options: Any) -> Any:
-        if args and has_rows(args[0]):
-            if (
-                getattr(function, "__name__", "") not in _READ_AS_ARRAYS
-                or options.get("axis", 0) != 0
-                or len(args) > 1
-            ):
-                Rows().refuse()
-            is_weak, args = function in (min, max, sum) and joined(args[0]).are_numbers, (as_array(args[0]),)
-            if is_weak:
-                return emit("as_number", other(*args, **options))
-            if function in (np.stack, np.array, np.asarray):
-                return args[0] if options.get("dtype") is None else args[0].astype(options["dtype"])
+        is_weak = function in (min, max, sum) and args and has_rows(args[0]) and joined(args[0]).form.is_weak
+        if function is np.stack and len(args) == 1 and not options and has_rows(args[0]):
+            return as_array(args[0])
+        if function is not type:
+            args = tuple(map(as_array, args))
+        if is_weak and not options:
+            return emit("as_number", other(*args))
         if function in (min, max) and len(args) == 1 and hasattr(args[0], "__next__"):
             args = (list(args[0]),)
+        if function in (min, max) and len(args) == 1 and options.keys() == {"key"}:
+            return best_by(function, args[0], callee(options["key"]))
         return (other if is_symbolic((*args, *options.values())) else function)(*args, **options)
 
     return call
+
+
+_READ_LISTS = (sorted, reversed, enumerate, zip, map, filter, iter, set, math.fsum, math.prod)
+
+
+def _without_rows(function: Any) -> Any:
+    """It would take all that a loop has appended to a list for one item."""
+    return lambda *args, **options: (
+        Rows().refuse() if any(map(has_rows, args)) else function(*args, **options)
+    )
 
 
 def defined(code: bytes, outer: FunctionType, defaults: Any, keyword_defaults: Any) -> FunctionType:

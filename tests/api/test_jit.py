@@ -421,6 +421,19 @@ def test_lists_grow_in_loops(function):
     assert compilations(fast) == 1
 
 
+def test_the_items_of_a_list_are_the_arrays_themselves():
+    @cs.jit
+    def function(x):
+        rows, doubles = [row for row in x], [2 * row for row in x]  # noqa: C416
+        rows[1][0] = 7
+        for row in doubles:
+            row += 1
+        large = [i for i in range(len(x)) if x[i, 1] > 0.5]
+        return np.array(doubles), x[large].sum() if large else -1.0
+
+    assert_agrees(function, RNG.random((3, 2)))
+
+
 def test_numpys_own_python_is_traced():
     @cs.jit
     def function(x, a):

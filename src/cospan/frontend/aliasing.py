@@ -42,6 +42,8 @@ _PLAIN_WRITE = (
     "copy it, as in np.array(table, like=x)"
 )
 _NO_KEY: Any = object()
+IN_LIST: Any = object()
+"""Among the `origins` of an item of a list that a loop has made."""
 
 
 class OuterWrite(TraceError):
@@ -396,6 +398,10 @@ def overwrite(wire: Array, value: Array) -> None:
 
 
 def refuse_outer(wire: Array) -> None:
+    if any(origin is IN_LIST for origin in memory_of(wire).origins):
+        raise TraceError(
+            "an item of a list that a loop has made cannot be written: make the list an array first"
+        )
     if memory_of(wire).origins:
         raise PlainWrite(*memory_of(wire).origins)
     if memory_of(wire).builder is not open_builder.get():

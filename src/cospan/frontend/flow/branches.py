@@ -10,7 +10,7 @@ import numpy as np
 from cospan.frontend import aliasing
 from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers, stand_in
 from cospan.frontend.flow.effects import after_effects, sketched
-from cospan.frontend.flow.lists import GROWS, Rows, common_form, has_rows, kept_of
+from cospan.frontend.flow.lists import Rows, as_array, common_form, has_rows, kept_of
 from cospan.frontend.flow.lists import joined as joined_rows
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
@@ -37,7 +37,7 @@ from cospan.types.tensors import NatType, RecordType, ShapeType, Type, bool_
 def truth(value: Any) -> Any:
     """A Python bool, or a wire of one."""
     if has_rows(value):
-        raise TraceError(GROWS)
+        value = as_array(value).shape[0]
     if not isinstance(value, Wire) or isinstance(value.type, RecordType | ShapeType):
         return bool(value)
     if value.type.is_generic:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from cospan.frontend import dispatch
+from cospan.frontend import aliasing, dispatch
 from cospan.frontend.wire import Wire, emit, has_wires, is_number, lift
 from cospan.support.errors import TraceError
 from cospan.types.dims import same
@@ -26,11 +26,19 @@ class Form(NamedTuple):
 
     def item(self, row: Wire) -> Any:
         parts = [emit("as_number", x) if self.is_weak else x for x in (row if self.container else [row])]
-        return self.container(parts) if self.container else parts[0]
+        return self.container(parts) if self.container else _frozen(parts[0])
 
     def listed(self, array: Any) -> list[Any]:
         rows = array.tolist() if self.is_weak else array
         return list(map(self.container, rows) if self.container else rows)
+
+
+def _frozen(item: Any) -> Any:
+    """A write into it would not reach the list."""
+    if isinstance(item, Wire) and item.ndim:
+        item = lift(item).detached()
+        aliasing.memory_of(item).origins.append(aliasing.IN_LIST)
+    return item
 
 
 def common_form(forms: Sequence[Form]) -> Form:
@@ -76,7 +84,7 @@ def item_of(items: Sequence[Any], key: Any) -> Any:
         return items[key]
     ends_there = type(key) is int and key < 0 and not has_rows(items[key:][1:])
     if ends_there and (last := _last(items[: len(items) + key + 1])) is not None:
-        return last
+        return _frozen(last)
     if any(type(item) is Rows and item.array is None for item in items):
         raise LastItem(items)
     return joined(items).form.item(as_array(items)[key])
@@ -84,7 +92,7 @@ def item_of(items: Sequence[Any], key: Any) -> Any:
 
 def _last(items: Sequence[Any]) -> Any:
     """The last item, if it is one from before a loop or a few branches, or one that those have appended."""
-    later: list[Rows] = []
+    later, last = list[Rows](), None
     for item in reversed(items):
         if (last := item.last if type(item) is Rows else item) is not None:
             break

@@ -321,6 +321,8 @@ class _Function(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> object:
         self.generic_visit(node)
         node.value = _ours(node.value, "indexed", node.value)
+        if isinstance(node.slice, ast.Name):  # It may be a list of positions that a loop has found.
+            node.slice = _ours(node.slice, "as_array", node.slice)
         return node
 
     def visit_Assert(self, node: ast.Assert) -> object:

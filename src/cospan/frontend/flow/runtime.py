@@ -35,9 +35,9 @@ from cospan.frontend.flow.state import is_installed, is_users, package_of
 from cospan.frontend.wire import emit
 
 __all__ = [
-    "Block", "Clause", "assertion", "both", "branch", "callee", "choose", "defined", "discarded", "either",
-    "for_loop", "handling", "if_assigned", "indexed", "iterating", "listed", "made", "matched", "negation",
-    "raised", "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
+    "Block", "Clause", "as_array", "assertion", "both", "branch", "callee", "choose", "defined", "discarded",
+    "either", "for_loop", "handling", "if_assigned", "indexed", "iterating", "listed", "made", "matched",
+    "negation", "raised", "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
 
 

@@ -154,7 +154,7 @@ def _define_copy(unit: Unit, dtype: DType) -> ir.Function:
         x = as_lanes(b, memory.load(b, memory.address(b, source, dtype, at), dtype, lanes, count), dtype)
         if dtype.is_float:
             is_odd.set(b.or_(is_odd.get(), (x.is_nan() | x.as_bits().equals(-(1 << dtype.bits - 1))).value))
-            x = (x < math.inf).choose(x, math.inf)
+            x = x.is_nan().choose(math.inf, x)  # As a minimum, it would keep a signalling NaN on Arm.
         memory.store(b, x.value, memory.address(b, result, dtype, at), dtype, count)
 
     b.vector_loop(start, stop, lanes, copy)

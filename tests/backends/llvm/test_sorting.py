@@ -7,7 +7,7 @@ import pytest
 
 import cospan as cs
 from cospan.types.tensors import as_dtype
-from tests.backends.llvm.compiled_tools import compiled, loops_of
+from tests.backends.llvm.compiled_tools import assert_same, compiled, loops_of, normal
 
 LENGTHS = [*range(36), 63, 64, 65, 127, 129, 256, 257, 300, 1000, 4099, 70_001]
 
@@ -87,3 +87,24 @@ def test_bisection_puts_ties_and_nans_where_numpy_does(dtype):
             for table, x in zip(_rows(rng, dtype, length), _rows(rng, dtype, 77)):
                 for got, wanted in zip(fast(np.sort(table), x), search(np.sort(table), x), strict=True):
                     np.testing.assert_array_equal(got, wanted)
+
+
+def _beside_complex(x, t):
+    z = np.exp(1j * x)
+    results = z[np.searchsorted(np.sort(t), x)], z[x > 0].sum(), np.maximum.accumulate(x) * z
+    return *map(np.imag, results), np.isin(x, t)
+
+
+def _in_a_loop(x, t):
+    def step(carry, item):
+        carry = np.sort(np.roll(carry, 1) * item)
+        return carry, (np.searchsorted(carry, item), np.argmax(carry * t), carry[carry > 0].sum())
+
+    last, rows = cs.scan(step, t, x)
+    return last, *rows
+
+
+@pytest.mark.parametrize("function", [_beside_complex, _in_a_loop])
+def test_kernels_of_their_own_work_in_any_program(function):
+    args, types = (normal(90, dtype="f8"), normal(70, dtype="f8")), (cs.f64[90], cs.f64[70])
+    assert_same(compiled(function, *types)(*args), cs.trace(function, *types)(*args), 1e-9)

@@ -18,6 +18,7 @@ from cospan.backends.llvm.running.variants import Variants, can_vary
 from cospan.backends.llvm.runtime.pool import MAX_THREADS
 from cospan.backends.llvm.runtime.threads import require_room, this_thread
 from cospan.backends.llvm.scheduling.plan import make_plan
+from cospan.backends.llvm.steps import Stage, leaves
 from cospan.backends.state import Memory, Region
 from cospan.check.arguments import in_order
 from cospan.graph.collector import paused_collector
@@ -85,7 +86,7 @@ class Native(Compiled):
             self._variants = Variants(program, self._machine, dims, partial(build, weights={}))
         self._shortcut, self._rules = memory.shortcut, options.fired
         self._is_pure = not self._state.feedback
-        stages = (stage for kernel in plan.kernels for stage in kernel.stages)
+        stages = (leaf for leaf in leaves(plan.lowered.steps) if isinstance(leaf, Stage))
         self._has_products = any(stage.product or stage.code[-1].kind == "attend" for stage in stages)
         self._arguments, self._outputs = outline_of(enumerate(self._takes)), outline_of(enumerate(gives))
         self._has_numbers = self._is_pure and self._arguments is None and all(map(is_plain, self._takes))
@@ -170,8 +171,8 @@ class Native(Compiled):
             self._shortcut[:] = _no_shortcut, {}
 
     def _prepared(self, args: Sequence[Any]) -> tuple[tuple[Array, ...], Mapping[str, int]]:
-        leaves, sizes = self._bind(args)
-        return self._machine.prepared(leaves), sizes
+        tensors, sizes = self._bind(args)
+        return self._machine.prepared(tensors), sizes
 
     def explain(self, *args: Any) -> "Explanation":
         from cospan.backends.llvm.explain import explain

@@ -69,6 +69,7 @@ def _emit(
     def pack(at: Index, count: Index | None) -> None:
         places, rank = read(at, count)
         leading = (rank - spread(least)).apply("lshr", spread(dropped)) << spread(low_bits)
+        leading &= (1 << _PAYLOAD) - 1  # No word is NaN, even if another thread changes the keys.
         memory.store(b, ((leading | places) + _NORMAL).value, b.offset(words, at * WORD), i64, count)
 
     def leading_bits(at: Index) -> Index:

@@ -194,6 +194,7 @@ def _restore_order(b: Builder, dtype: DType, result: ir.Value, source: ir.Value,
     with b.loop(0, length) as at:
         x, place = Lanes(b, memory.load(b, memory.address(b, source, dtype, at), dtype)), nowhere
         for following, flag in (zero, x.equals(0)), (nan, x.is_nan()):
-            place = b.select(flag.value, memory.address(b, result, dtype, following.get()), place)
+            within = b.least(following.get(), length - 1)  # Even if another thread changes the source.
+            place = b.select(flag.value, memory.address(b, result, dtype, within), place)
             following.set(following.get() + number(flag))
         memory.store(b, x.value, place, dtype)

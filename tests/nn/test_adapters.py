@@ -65,6 +65,8 @@ def branched(x):
     return cs.cond(x.sum() > -100, lambda: x @ w, lambda: x)
 
 
+APART = ("traced", "scaled", "tied", "tied embedding", "two ways", "table and head")
+"""Where merging makes new parameters."""
 CASES = {
     "convolution": (nn.Conv1d(4, 3, 2, name="conv"), "conv", X.T[None]),
     "attention": (nn.Attention(4, 2), "attention_0", X),
@@ -78,6 +80,8 @@ CASES = {
     "tied embedding": (gpt2(11, 8, 8, 2, 1), ["wte", "wpe"], IDS),
     "indexed": (cs.trace(lambda ids: cs.Load("t", f32[7, 4])()[ids]), "t", IDS),
     "captured by a loop": (cs.trace(looped), "w", X),
+    "two ways": (cs.trace(lambda x: looped(x) @ W()), "w", X),
+    "table and head": (cs.trace(lambda ids: cs.gather(W(), ids % 4) @ W()), "w", IDS),
     "stacked": (cs.trace(layers), "stack", X),
     "passed to a layer": (cs.Id() @ W >> cs.trace(lambda x, w: x @ w.T).named("apply"), "w", X),
     "branch": (cs.trace(branched), "w", X),
@@ -96,7 +100,7 @@ def test_merging_and_saving_keep_the_results(name, tmp_path):
     plain, merged = nn.merge_lora(adapted, params, x)
     close(plain(x, params=merged), y)
     assert merged.keys() == plain.check(x).params.keys()
-    assert merged.keys() == base.keys() or name in ("traced", "scaled", "tied", "tied embedding")
+    assert merged.keys() == base.keys() or name in APART
     assert not any("lora" in path for path in merged)
     nn.save_lora(tmp_path, adapted, params, x)
     again, loaded = nn.load_lora(tmp_path, net.typed(x), base)

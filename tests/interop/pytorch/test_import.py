@@ -99,6 +99,15 @@ def test_modules_are_layers_that_can_be_tapped_and_replaced(language):
     assert_same(changed(*args, params=params), wanted)
 
 
+def test_adapters_have_the_paths_of_their_modules(language):
+    _, diagram, params = language
+    adapted, args = cs.nn.lora(diagram, ["embed", "head"], rank=2), (ids(2, 5), floats(8))
+    factors = {path: x + 0.1 for path, x in adapted.init().items() if "lora" in path}
+    assert {"embed.lora_embedding_A", "head.lora_A.weight"} < factors.keys()
+    plain, merged = cs.nn.merge_lora(adapted, params | factors)
+    assert_same(plain(*args, params=merged), adapted(*args, params=params | factors))
+
+
 def test_equal_blocks_fold_in_the_picture():
     diagram, _ = cs.from_torch(nn.Sequential(*(Block() for _ in range(3))), f32["b", "t", 8])
     assert "× 3" in diagram.draw()._repr_svg_().replace("×3", "× 3")

@@ -140,10 +140,11 @@ class _Around(NamedTuple):
 
     def stem(self, path: str, is_alone: bool) -> str:
         """What the paths of the adapter of a weight start with: that of its layer, where it has one."""
-        if not path.startswith("/") and (found := re.fullmatch(r"(?:(.*)[._])?weight", path)):
-            return found[1] or self.names
-        own = f"{path.removeprefix('/')}_adapter"
-        return self.names if is_alone and self.is_layer else joined_path(self.names, own)
+        is_borrowed = path.startswith("/") or bool(self.names and "." in path)
+        if not is_borrowed and (found := re.fullmatch(r"(?:(.*)[._])?weight", path)):
+            return found[1] or ""
+        own, names = f"{path.removeprefix('/')}_adapter", self.names if is_borrowed else ""
+        return names if is_alone and self.is_layer and names == self.names else joined_path(names, own)
 
 
 class _Adapting:
@@ -151,7 +152,7 @@ class _Adapting:
 
     def __init__(self, size: Callable[[tuple[int, ...], str], Size | None]) -> None:
         self.size, self.used = size, set[int]()
-        self.owners: dict[str, Graph[Op]] = {}
+        self.owners: dict[str, object] = {}
         self.stacked: dict[str, int] = {}
 
     def whole(self, graph: Graph[Op], level: Level | None = None) -> Graph[Op]:
@@ -187,8 +188,13 @@ class _Adapting:
             chosen = (*hits, *own_hits(op), *itertools.chain(*map(own_hits, weight.source.labels)))
             if not chosen or (found := _shape(weight, op)) is None:
                 continue
-            stem = self.free(around.stem(weight.path, len(weights) == 1), weight, around)
-            self.stacked[around.full(stem)] = stacked = len(found[0]) - weight.axes
+            stacked = len(found[0]) - weight.axes
+            is_table = op == _GATHER and not stacked
+            is_plain = is_table or (op.kind in _PLAIN and weight.port == 1 and not stacked)
+            is_turned = is_plain and op.kind != "linear"
+            use = weight.source, is_turned, is_table
+            stem = self.free(around.stem(weight.path, len(weights) == 1), use, around)
+            self.stacked[around.full(stem)] = stacked
             if (size := self.size(chosen, around.full(stem))) is None:
                 continue
             if any(each.kind in _PORTS for each in (op, *weight.source.labels)):
@@ -197,10 +203,8 @@ class _Adapting:
                 )
             self.used.update(chosen)
             (shape, dtype), (rank, alpha) = found, size
-            is_table = op == _GATHER and not stacked
-            is_plain = is_table or (op.kind in _PLAIN and weight.port == 1 and not stacked)
             stack, shape = shape[:stacked], shape[stacked:]
-            out, *features = shape[::-1] if is_plain and op.kind != "linear" else shape
+            out, *features = shape[::-1] if is_turned else shape
             starts = {DOWN: ("uniform", max(math.prod(features), 1) ** -0.5), UP: ("constant", 0.0)}
             starts = {TABLE_DOWN: starts[UP], TABLE_UP: ("normal", 1.0)} if is_table else starts
             factors = zip(starts.items(), ((rank, *features), (out, rank, *[1] * len(features[1:]))))
@@ -222,12 +226,10 @@ class _Adapting:
             return graph
         return Graph(count, boxes, graph.inputs, graph.outputs, None, dict(graph.wire_names))
 
-    def free(self, stem: str, weight: _Weight, around: _Around) -> str:
-        """The uses of one weight share an adapter, and no others do."""
+    def free(self, stem: str, use: object, around: _Around) -> str:
+        """The uses of one weight in one way share an adapter, and no others do."""
         stems = itertools.chain([stem], (f"{stem or 'adapter'}_{n}" for n in itertools.count(1)))
-        return next(
-            s for s in stems if self.owners.setdefault(around.full(s), weight.source) == weight.source
-        )
+        return next(s for s in stems if self.owners.setdefault(around.full(s), use) == use)
 
 
 def with_adapters(graph: Graph[Op], sizes: Mapping[str, Size]) -> Graph[Op]:

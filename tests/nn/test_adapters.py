@@ -121,6 +121,7 @@ FACTORED = {
     "convolution": (nn.Conv2d(11, 13, 2, stride=2, padding=1, **F64), (2, 11, 3, 3)),
     "grouped": (nn.Conv1d(22, 26, 2, groups=2, **F64), (2, 22, 3)),
     "transposed": (nn.ConvTranspose1d(13, 11, 2, stride=2, **F64), (2, 13, 3)),
+    "transposed in groups": (nn.ConvTranspose1d(26, 22, 2, 2, 1, groups=2, **F64), (2, 26, 3)),
     "gru": (nn.GRU(11, 13, **F64), (2, 3, 11)),
     "cut": (cs.trace(lambda x: x @ load(26, 11)[:13].T), (2, 11)),
     "einsum": (cs.trace(lambda x: np.einsum("oi,bti->tob", load(13, 11), x)), (2, 3, 11)),

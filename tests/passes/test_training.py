@@ -65,7 +65,7 @@ def test_optimising_looks_inside_what_trains():
 
     (better, report), params = cs.optimize(net, report=True), net.init()
     assert report.before.flops - report.after.flops == 8 * cs.Dim("b")
-    np.testing.assert_equal(better(x, params=params), net(x, params=params))
+    np.testing.assert_equal(better(x=x, params=params), net(x, params=params))
     np.testing.assert_equal(*(each.training()(x, 1, params, params=params) for each in (better, net)))
     slope = cs.grad(cs.trace(lambda x: drop(x * 1).sum(), f64[6, 4]))
     assert set(cs.optimize(slope, x).training()(x, 1, {})[0].flat) == {0, 2}

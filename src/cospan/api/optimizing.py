@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from cospan.analysis.cost import Cost, program_cost
 from cospan.api.diagram import Diagram
 from cospan.api.diagram import declared_types as given_types
+from cospan.api.keywords import input_names
 from cospan.api.rules import require_diagram
 from cospan.check.check import check
 from cospan.check.checked import Checked
@@ -99,6 +100,7 @@ def optimize(
         simple = program if result is graph else _lowered(result, given, params)
         if simple is None or _work(simple) != _work(best):
             result = program_graph(regroup(best), emit_again)
+            result.wire_names.update(zip(result.inputs, input_names(graph)))
         if report:
             before, after = program_cost(program), program_cost(best)
     optimized = diagram._changed(result)

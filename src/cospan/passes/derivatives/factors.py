@@ -126,14 +126,18 @@ def _product(a: Value, b: Value) -> Wire | None:
 
 
 def _convolved(node: Node, x: Wire, w: _Sum) -> Wire | None:
-    """A convolution to `rank` channels for each group, and one by a point to the filters."""
-    (filters, *features), rank, groups = shape_of(w.base), shape_of(w.left)[-1], node.op["groups"]
-    if rank * groups >= filters or shape_of(w.left) != (filters, *[1] * len(features), rank):
+    """A convolution to `rank` channels for each group, and one from them. One of the two is by a point."""
+    (first, *features), rank, groups = shape_of(w.base), shape_of(w.left)[-1], node.op["groups"]
+    if rank * groups >= first or shape_of(w.left) != (first, *[1] * len(features), rank):
         return None
     down = broadcast(moved(w.right, [-1], [1]), (groups, rank, *features))
-    narrow = emit(node.op.kind, x, reshape(down, (groups * rank, *features)), **node.op.attrs)
-    up = reshape(w.left, (filters, rank, *[1] * len(features[1:])))
-    return emit(node.op.kind, narrow, up, groups=groups)
+    stages = [
+        (reshape(down, (groups * rank, *features)), node.op.attrs),
+        (reshape(w.left, (first, rank, *[1] * len(features[1:]))), {"groups": groups}),
+    ]
+    for weight, attrs in stages[:: -1 if "transpose" in node.op.kind else 1]:
+        x = emit(node.op.kind, x, weight, **attrs)
+    return x
 
 
 @memoized
@@ -177,7 +181,7 @@ def _emit(node: Node, args: Sequence[Value]) -> Sequence[Value]:
     kind, sums = node.op.kind, [at for at, x in enumerate(args) if isinstance(x, _Sum)]
     if kind == "lora_weight":
         return [_adapted(node, *map(_whole, args))]
-    is_conv = re.fullmatch(r"conv\dd", kind)
+    is_conv = re.fullmatch(r"conv(_transpose)?\dd", kind)
     if len(sums) == 1 and isinstance(w := args[sums[0]], _Sum):
         plain = [x.base if isinstance(x, _Sum) else x for x in args]
         if node.op.has(Trait.REARRANGES) or kind in ("cast", "slice", "gather"):

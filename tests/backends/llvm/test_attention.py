@@ -64,6 +64,15 @@ def test_what_is_not_finite_spreads_as_in_numpy(grouped, queries):
         np.testing.assert_allclose(grouped(q, k, v), causal(q, k, v), rtol=1e-5, atol=5e-6)
 
 
+def test_a_window_hides_all_but_values_that_are_not_finite():
+    attend = cs.attention(causal=True, window=40)
+    q, k, v = normal(2, 1, 8), normal(700, 8), normal(700, 6)
+    k[5, 0], v[100, 3] = np.nan, np.inf
+    wanted = causal(q, k[-40:], v[-40:])
+    wanted[..., 3] = np.nan
+    np.testing.assert_allclose(attend.compile(q, k, v)(q, k, v), wanted, atol=2e-6)
+
+
 def test_memory_is_linear_in_the_length():
     compiled = cs.attention(causal=True, window=100).compile(*[f32[2, "t", 16]] * 3)
     layout = compiled._machine._layouts.at({"t": 100_000}, 2)

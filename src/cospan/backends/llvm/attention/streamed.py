@@ -88,6 +88,25 @@ class _Tile(NamedTuple):
         for line in range(0, max(self.head[1:]) * itemsize(stored), CACHE_LINE):
             b.prefetch(b.offset(start, line))
 
+    def can_be_skipped(self, row: Index, key: Index) -> ir.Value:
+        """Whether a mask hides it from all its rows, and no value would make NaN of a weight of zero."""
+        b, job, stored, lanes = self.b, self.job, self.head.kernel.stored, self.head.kernel.lanes
+        flag = b.variable(b.pick(b.icmp("!=", job.is_hidden, ir.PTR.zero), 1, 0))
+        with b.loop(row, row + len(self.scores)) as own, b.if_then(flag.get() > 0):
+            b.call_with(job.is_hidden, job.is_hidden_environment, own, 1, key, self.count, flag.pointer)
+        with b.if_then(flag.get() > 0):
+            zeros = constant(self.head.kernel.dtype, 0, lanes)
+            with b.carrying(0, self.count, 1, [zeros]) as (at, check):
+                value, own_check = address(b, self.values, stored, at * job.value_stride), Lanes(b, zeros)
+                for first, length in self.head.pieces(self.head.value_size):
+                    b.prefetch(address(b, value, stored, _KEYS * job.value_stride + first))
+                    vector = load(b, address(b, value, stored, first), stored, lanes, length)
+                    own_check = Lanes(b, vector).times_plus(0, own_check)
+                check[0] = b.fadd(check[0], own_check.value)
+            flag.set(b.pick(Lanes(b, check[0]).is_nan().any(), 0, 1))
+        skips: ir.Value = flag.get() > 0
+        return skips
+
     def score(self, queries: Sequence[ir.Value]) -> None:
         b, kernel = self.b, self.head.kernel
         dtype, stored, lanes = kernel.dtype, kernel.stored, kernel.lanes
@@ -177,11 +196,12 @@ def _emit_part(
         own_keys = address(b, all_keys, stored, key * job.key_stride)
         values = address(b, all_values, stored, key * job.value_stride)
         tile = _Tile(b, head, job, own_keys, values, count, scores)
-        tile.score([b.load(b.offset(queries, 8 * (row + i)), ir.PTR) for i in range(together)])
-        for i, line in enumerate(scores):
-            b.call_with(job.adjust, job.adjust_environment, first_row + row + i, 1, key, count, line)
-        its = [_Partial(b, head, partials, row + i) for i in range(together)]
-        tile.mix(its, [_emit_weights(b, head, own, line, count, unit) for own, line in zip(its, scores)])
+        with b.if_then(b.not_(tile.can_be_skipped(first_row + row, key))):
+            tile.score([b.load(b.offset(queries, 8 * (row + i)), ir.PTR) for i in range(together)])
+            for i, line in enumerate(scores):
+                b.call_with(job.adjust, job.adjust_environment, first_row + row + i, 1, key, count, line)
+            its = [_Partial(b, head, partials, row + i) for i in range(together)]
+            tile.mix(its, [_emit_weights(b, head, own, line, count, unit) for own, line in zip(its, scores)])
 
 
 def _emit_result(

@@ -115,7 +115,7 @@ class _Site:
         b, nest = self.b, self.nest
         locate, adjust = self._locate(), self._on_tile("adjust", is_tiled, self._adjust)
         hidden = PTR.zero, PTR.zero
-        if is_tiled and self.score in _hiding(nest.stage.code):
+        if self.score in _hiding(nest.stage.code):
             closure = self._on_tile("is_hidden", is_tiled, self._test_hidden)
             hidden = closure.function, closure.environment
         together = self.shared[-1:] if is_tiled else self.shared

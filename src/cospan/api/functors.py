@@ -271,9 +271,9 @@ class _Application:
             and not clash(graph)
         ):
             raise CheckError(f"the image under the functor joins a wire of {names[0]} to one of {names[1]}")
-        return (
-            result if result is graph or result.is_function else _with_loops(result, apply(saturated(graph)))
-        )
+        if result is graph or not objects(graph) or result.is_function:
+            return result
+        return _with_loops(result, apply(saturated(graph)))
 
     def image(self, op: Op) -> Graph[Op] | None:
         if op not in self.images:

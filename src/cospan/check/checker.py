@@ -400,7 +400,8 @@ class _Walk:
                 self.checker.fresh += typing.fresh
             if typing.params:
                 self.add_params(typing)
-            self.follow_indices(step, typing)
+            if typing.indexed or step[0].traits & (Trait.LITERAL | Trait.REARRANGES):
+                self.follow_indices(step, typing)
         except Mismatch as error:
             self.fail(error, len(self.typings), step, args)
             typing = self.inside_failed(step.label, args)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph
-from cospan.ir.op import Op
+from cospan.ir.op import Op, distinct_ops
 from cospan.support.caches import memoized
 from cospan.types.tensors import UNKNOWN, OpaqueType, Type
 
@@ -62,6 +62,8 @@ def _spread(graph: Graph[Op], labels: Labels) -> Labels:
 
 def _told(graph: Graph[Op]) -> Iterator[tuple[int, Hashable]]:
     """What the free boxes say of their wires, through the named boxes around them too."""
+    if all(label is None for op in distinct_ops(graph) for side in _ports(op) for label in side):
+        return
     for op, inputs, outputs, _ in graph.boxes:
         takes, gives = _ports(op)
         yield from (pair for pair in (*zip(inputs, takes), *zip(outputs, gives)) if pair[1] is not None)

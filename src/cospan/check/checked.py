@@ -37,6 +37,8 @@ class Typing(NamedTuple):
     """The inputs that are indices, each with the length of its axis."""
     fresh: tuple[Dim, ...] = ()
     """The dims that it makes from values, which the boxes after it may use."""
+    is_plain: bool = False
+    """Whether its outputs are all that the graph around it has to note."""
 
 
 class Failure(NamedTuple):

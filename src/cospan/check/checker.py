@@ -142,7 +142,8 @@ class Checker:
         if op.graphs or op.kind in ("load", "deferred", "constant") or any(map(is_generic, args)):
             self.typings[key] = found
         else:
-            _shared[op, args] = found
+            notes = found.params or found.conditions or found.indexed or op.has(Trait.REARRANGES)
+            found = _shared[op, args] = found._replace(is_plain=not notes)
         return found
 
     def _outline(self, op: Op, args: tuple[Type, ...]) -> Typing:
@@ -395,13 +396,15 @@ class _Walk:
                 typing = self.subscript(step, args)
             else:
                 typing = self.checker.typing(step[0], tuple(args))
+            if typing.is_plain and not self.graph.wire_labels:
+                self.typings.append(typing)
+                return typing.outputs
             if typing.fresh:
                 self.fresh.update(dict.fromkeys(typing.fresh))
                 self.checker.fresh += typing.fresh
             if typing.params:
                 self.add_params(typing)
-            if typing.indexed or step[0].traits & (Trait.LITERAL | Trait.REARRANGES):
-                self.follow_indices(step, typing)
+            self.follow_indices(step, typing)
         except Mismatch as error:
             self.fail(error, len(self.typings), step, args)
             typing = self.inside_failed(step.label, args)

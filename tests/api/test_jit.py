@@ -434,6 +434,19 @@ def test_the_items_of_a_list_are_the_arrays_themselves():
     assert_agrees(function, RNG.random((3, 2)))
 
 
+def test_a_long_loop_that_cannot_stay_one_is_refused_at_once():
+    @cs.jit
+    def function(x, n):
+        table = [0.0] * n
+        for i in range(n):
+            table[i] = x[0] * i
+        return table[-1]
+
+    assert_agrees(function, np.ones(1), 20)
+    with pytest.raises(cs.TraceError, match=r"(?s)too long to unroll.*make it an array"):
+        function(np.ones(1), 10**5)
+
+
 def test_numpys_own_python_is_traced():
     @cs.jit
     def function(x, a):

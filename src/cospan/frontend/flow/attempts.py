@@ -43,7 +43,8 @@ def trace_rewritten(function: Function, trace: Callable[[Function], Graph[Op]], 
             if site is not None and site[1] not in options.promoted:
                 options.promoted.add(site[1])
             elif attempt.has_rolled and not isinstance(error, NeedsRank | UndecidedMismatch):
-                options.rolls = False  # What follows a loop may need a number that it computes.
+                # What follows a loop may need a number that it computes.
+                options.rolls, options.obstacle = False, attempt.obstacle or str(error)
             else:
                 raise
             continue

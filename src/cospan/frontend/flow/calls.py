@@ -128,7 +128,7 @@ def _extreme(builtin: Function, kind: str, beats: Function, *args: Any, **option
     if len(args) == 1 and isinstance(args[0], Wire) and not options and args[0].ndim == 1:
         return dispatch.call(builtin.__name__, _as_python_compares(args[0]))
     items = list(args[0]) if len(args) == 1 else list(args)
-    if options or not any(isinstance(item, Wire) for item in items):
+    if options.keys() - {"default"} or not any(isinstance(item, Wire) for item in items):
         return builtin(items, **options)
     best = items[0]
     for item in items[1:]:

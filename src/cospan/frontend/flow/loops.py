@@ -39,6 +39,7 @@ _UNTYPED = 128
 """A longer loop makes a function wait for its types."""
 _PEELED = 2
 _MAX_GUARDED = 2000
+_MAX_UNROLLED = 50_000
 NO_ROOM = "this loop needs more room for what it appends"
 _GO = "whether the loop goes on"
 
@@ -103,6 +104,7 @@ def _tried(roll: Callable[[], None]) -> bool | None:
         if site is not None:
             raise
         del builder.steps[count:], builder.checks[checks:]
+        this_session().obstacle = this_session().obstacle or str(error)
         return None if isinstance(error, Unsettled) else False
     this_session().has_rolled = True
     return True
@@ -128,7 +130,20 @@ def for_loop(facts: Block, items: Any, stop: Stop, body: Function) -> None:
             done += 1
     if _goes_on(stop) is not False:
         with _unrolling(count):
-            unrolled(facts, map(item, range(done, count)), stop, body)
+            unrolled(facts, map(item, _rounds(done, count, stop)), stop, body)
+
+
+def _rounds(start: int, count: int, stop: Stop) -> Iterator[int]:
+    """Under `cs.jit`, a loop is refused as soon as it is plain that unrolling it would take minutes."""
+    session, steps = this_session(), current().steps if is_tracing() else []
+    before = len(steps)
+    for at in range(start, count):
+        may_end = stop is not None and not isinstance(stop(), Wire)
+        boxes = (len(steps) - before) * (1 if may_end or at < start + 4 else count / (at - start))
+        if session.world and session.obstacle and boxes > _MAX_UNROLLED:
+            cause = f"this loop of {count} rounds is too long to unroll, and cannot stay a loop"
+            raise TraceError(f"{cause}: {session.obstacle}")
+        yield at
 
 
 def _counted_by_wire(facts: Block, items: Counted, stop: Stop, body: Function) -> None:

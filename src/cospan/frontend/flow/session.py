@@ -24,6 +24,8 @@ class Session:
     """The expressions whose plain arrays become wires, since wires get written into them."""
     made: dict[int, tuple[NDArray[Any], Site]] = field(default_factory=dict)
     has_rolled: bool = False
+    obstacle: str = ""
+    """Why a loop is unrolled."""
     is_waiting: bool = False
     """Whether a long loop was cut short, since it needs types."""
     is_trying: bool = False

@@ -137,3 +137,10 @@ def test_what_cannot_be_followed_is_refused(tmp_path, settings, cause):
     files = {"tokenizer.json": written("pieces")[0], "tokenizer_config.json": settings}
     with pytest.raises(cs.CospanError, match=cause):
         write(tmp_path, files).encode("a", add_special_tokens=True)
+
+
+def test_a_word_list_with_no_unknown_token_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    (tmp_path / "vocab.txt").write_text("[UNK] \na \n")
+    with pytest.raises(cs.FormatError, match=r"lacks \[UNK\]"):
+        Tokenizer(Checkpoint(tmp_path)).encode("b", True)

@@ -33,10 +33,10 @@ class View(NamedTuple):
             copy.flags.writeable = self.is_writable
             return copy
         base = arrays[self.source]
-        steps = [corner[(*[0] * axis, -1, ...)].flat[0] for axis in range(corner.ndim)]
+        steps = [corner.take([-1], axis).flat[0] for axis in range(corner.ndim)]
         places = [np.unravel_index(place, base.shape) for place in (corner.flat[0], *steps)]
         start, *ends = (sum(map(int.__mul__, map(int, place), base.strides)) for place in places)
-        first = base[(*places[0], ...)]
+        first = base[tuple(slice(index, index + 1) for index in places[0])] if base.ndim else base
         return as_strided(first, copy.shape, [end - start for end in ends], writeable=self.is_writable)
 
 

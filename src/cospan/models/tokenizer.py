@@ -67,7 +67,7 @@ class Tokenizer:
             backend: tokenizers.Tokenizer = library.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing more specific.
             raise FormatError(f"{self._file.source} cannot be read: {error}") from None
-        unknown = getattr(backend.model, "unk_token", None)
+        unknown = getattr(backend.model, "unk_token", "")
         if isinstance(backend.model, library.models.WordPiece) and backend.token_to_id(unknown) is None:
             raise FormatError(f"{self._file.source} lacks {unknown}, the token for unknown words")
         self._add_tokens(backend)

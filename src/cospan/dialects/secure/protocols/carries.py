@@ -84,8 +84,9 @@ def _digits(word: Word, count: int, levels: int, fill: int) -> Value:
     if total > 64:
         limb = circuit.constant(starts < total // 2).where(limb, (word >> total // 2).low)
         starts = starts % (total // 2)
-    shifted = limb.apply("right_shift", circuit.constant(starts.astype(limb.dtype.numpy)))
-    return shifted.cast(limb_dtypes(width_for(1 << width))[0]) & (1 << width) - 1
+    shifted: Value = limb.apply("right_shift", circuit.constant(starts.astype(limb.dtype.numpy)))
+    entries = 1 << width
+    return shifted.cast(limb_dtypes(width_for(entries))[0]) & entries - 1
 
 
 def _dealt(trio: Trio, table: Value) -> dict[str, Value]:

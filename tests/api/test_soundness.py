@@ -289,6 +289,38 @@ def test_objects_pass_into_named_boxes_and_through_them():
     assert Id("A") >> boxed(Id()) == boxed(Id()) >> Id("A")
 
 
+def test_rewrites_among_untyped_and_named_boxes_stay_well_typed_and_replay():
+    typed, cross = Box("typed", f32[3], f32[3]), Box("cross", "A", "B", deterministic=True)
+    rules = [
+        *(Rule(box, Id()) for box in (a, b, typed, f)),
+        *(Rule(Id("A") >> f, g), Rule(f >> g, h), Rule(g, f >> a >> h), Rule(f >> Id(f32["n"]) >> g, h)),
+    ]
+
+    def chain(choose, most):
+        d = Id()
+        for _ in range(choose.randint(1, most)):
+            if (kind := choose.random()) < 0.2:
+                d >>= chain(choose, 2).named("n")
+            elif kind < 0.3:
+                d >>= Copy() >> Id() @ (chain(choose, 2) >> Discard())
+            else:
+                d >>= choose.choice([a, b, typed, cross, f, f, g, g, pure, Id("A"), Id()])
+        return d
+
+    count = 0
+    for choose in map(random.Random, range(80)):
+        try:
+            (d := chain(choose, 5)).check()
+        except cs.CheckError:
+            continue
+        for rule in (way for each in choose.sample(rules, 3) for way in (each, each.reversed())):
+            for match in rule.matches(d)[:1]:
+                (result := match.apply()).check()
+                assert cs.prove(d, result, rule, budget=200).reversed().replay() == d
+                count += 1
+    assert count > 50
+
+
 def test_the_type_of_an_inner_wire_is_a_pattern():
     def through(type, last=g):
         return f >> Id(type) >> last

@@ -363,7 +363,9 @@ def _layer_words(item: Item) -> tuple[str, Role]:
         caption = "" if any(map(str.isdigit, parts)) else ", ".join(parts)
         return caption, "lookup" if "lookup" in roles and is_basic(item.typing) else "layer"
     role = wording.role_of(only)
-    is_news = isinstance(only.operation, Macro) and not _says(item.op.name, only.name)
+    is_news = (isinstance(only.operation, Macro) or item.op.name.isdigit()) and not _says(
+        item.op.name, only.name
+    )
     kernels = [load["type"] for load in item.typing.params.values()]
     settings = wording.settings(
         only, max((getattr(type, "shape", ()) for type in kernels), key=len, default=())

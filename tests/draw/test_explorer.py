@@ -251,6 +251,14 @@ def test_a_click_in_an_open_block_selects_and_does_not_close(visit):
     assert "block.down" in tab.inner_text("#panel")
 
 
+def test_a_wire_leaves_a_stack_from_its_last_copy(visit):
+    tab = visit(gpt2_page(depth=1))
+    for copy, source in ("h.0", "h ×12"), ("h.11", "h.11.add"):
+        assert find(tab, copy) and find(tab, "ln_f")
+        tab.locator("#panel .link").first.click()
+        assert f"from\t\n{source}\n" in tab.inner_text("#panel")
+
+
 def stages():
     def layer(name):
         return (nn.Linear(4, 4, name="conv") >> cs.relu).named(name)

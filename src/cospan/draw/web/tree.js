@@ -68,8 +68,8 @@ function placed(around, box, copy) {
 
 const copyOf = (node) => shownCopy.get(node.address) ?? 0;
 const placeOf = (node) => (node.parent ? placed(placeOf(node.parent), node.box, copyOf(node)) : TOP);
-// The box that reads a field is better known by the field.
-const labelOf = (node) => (node.box.title.startsWith(".") ? "" : placeOf(node).path) || node.box.title;
+// A stack is known by its title, and so is the box that reads a field.
+const labelOf = (node) => (node.box.repeats > 1 || node.box.title.startsWith(".") ? "" : placeOf(node).path) || node.box.title;
 
 function placesOf(node, around = placeOf(node.parent)) {
   return Array.from({ length: copyCount(node.box) }, (_, copy) => placed(around, node.box, copy));
@@ -112,7 +112,9 @@ function endsOf(sheet) {
 // A wire through every open frame, and the boxes at its ends. What is inside a loop or a branch is another value.
 function wholeWire(start, first) {
   const whole = { parts: new Set(), outputs: new Set(), inputs: new Set(), boundary: { inputs: [], outputs: [] } };
-  const passes = (node) => node.box.role !== "control" || isRun(node.box);
+  // Only the first copy in a stack reads what enters it, and only the last gives what leaves.
+  const passes = (node, side) => (node.box.role !== "control" || isRun(node.box)) &&
+    copyOf(node) === (side === "inputs" ? 0 : copyCount(node.box) - 1);
   for (const pending = [[start, first]]; pending.length;) {
     const [node, wire] = pending.pop();
     if (whole.parts.has(`${node.address}${wire}`)) continue;
@@ -120,13 +122,13 @@ function wholeWire(start, first) {
     for (const [side, opposite] of [["inputs", "outputs"], ["outputs", "inputs"]]) {
       for (const [index, port] of endsOf(node.sheet)[wire][side]) {
         const child = childrenOf(node)[index];
-        if (isOpen(child) && passes(child)) pending.push([child, child.sheet[side][port]]);
+        if (isOpen(child) && passes(child, side)) pending.push([child, child.sheet[side][port]]);
         else whole[side].add(child);
       }
       node.sheet[side].forEach((other, port) => {
         if (other !== wire) return;
         if (node === root) whole.boundary[side].push(port);
-        else if (passes(node)) pending.push([node.parent, node.box[side][port]]);
+        else if (passes(node, side)) pending.push([node.parent, node.box[side][port]]);
         else whole[opposite].add(node);
       });
     }

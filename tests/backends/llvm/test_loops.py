@@ -5,6 +5,7 @@ import pytest
 
 import cospan as cs
 from benchmarks.kernels import KERNELS
+from cospan.backends.llvm.running import variants
 from tests.api.test_jit import assert_agrees
 from tests.random_programs import columns
 
@@ -57,3 +58,14 @@ def test_swapped_buffers_serve_call_after_call():
     for steps in 3, 3, 0, 4, 1:
         assert_agrees(fast, *arguments(np.random.default_rng(steps), 9)[:2], steps)
     assert "Exchange" in repr(next(iter(fast._families.values())).variants[0].compiled._machine.plan.actions)
+
+
+def test_short_axes_in_a_nest_get_code_of_their_own(monkeypatch):
+    monkeypatch.setattr(variants, "LEAST_WORK", 0)
+    monkeypatch.setattr(variants, "PATIENCE", 2)
+    function, arguments, _ = KERNELS["k_means_step"]
+    fast = cs.jit(function)
+    for size in 20, 20, 20, 30:
+        assert_agrees(fast, *arguments(np.random.default_rng(0), size))
+    ((variant,),) = (family.variants for family in fast._families.values())
+    assert [dict(key)["points_1"] for key in variant.compiled._variants._machines] == [4]

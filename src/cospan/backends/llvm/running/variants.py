@@ -3,17 +3,24 @@
 Where stages fuse only over many rows, a variant also takes it that there are many.
 """
 
+import math
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 
+from cospan.backends.llvm.running.layout import value_of
 from cospan.backends.llvm.running.machine import Machine
 from cospan.backends.llvm.scheduling.fusion import MANY_ROWS
+from cospan.backends.llvm.scheduling.plan import Action, Choice, Inline, Loop
 from cospan.ir.program import Program, nodes_of, substituted
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, symbols
 
 SHORT = 256
+TINY = 8
+"""In a nest of loops, an axis or a count must be as short as this."""
+_WORK_OF_A_LOOP = 100
 LEAST_WORK = 2_000_000
 """A call that does less is not counted. The unit is that of a kernel's work."""
 PATIENCE = 40_000_000
@@ -31,6 +38,7 @@ class Variants:
         self, program: Program, general: Machine, dims: Collection[str], build: Callable[[Program], Machine]
     ) -> None:
         self._program, self._general, self._build = program, general, build
+        self._names = dims
         self._machines: dict[_Key, Machine] = {}
         self._work: BoundedCache[_Key, int] = BoundedCache(_REMEMBERED)
         # What only sets the number of tiles is left out, so one variant serves every batch.
@@ -42,16 +50,36 @@ class Variants:
             if not isinstance(size, int)
         }
         self._dims = sorted({str(symbol) for size in inner for symbol in symbols(size)})
+        self._tiny: set[str] = set()
+        self._nests = Counter[tuple[Size, ...]]()
+        """The work of a round, by the counts of the loops around it."""
+        self._note(general.plan.actions, ())
         self._long: dict[str, Size] = {
             str(dim): Dim(str(dim), MANY_ROWS, dim.max)
             for dim in sorted(general.plan.doubts, key=str)
             if str(dim) in dims and (dim.min or 0) < MANY_ROWS <= (MANY_ROWS if dim.max is None else dim.max)
         }
 
+    def _note(self, actions: Sequence[Action], counts: tuple[Size, ...]) -> None:
+        """No kernel counts the stages that are written out in loops."""
+        for action in actions:
+            if isinstance(action, Choice):
+                self._note([*action.if_true, *action.if_false], counts)
+            elif isinstance(action, Loop):
+                self._tiny.update([str(action.times)] if action.is_nest and counts else ())
+                times = 1 if action.times is None else action.times
+                is_known = all(str(symbol) in self._names for symbol in symbols(times))
+                self._note(action.body, (*counts, times if is_known else 1))
+            elif isinstance(action, Inline):
+                for stage in action.stages:
+                    self._tiny.update(map(str, stage.shape))
+                    self._nests[counts] += len(stage.code) + _WORK_OF_A_LOOP * len(stage.shape)
+
     def _key(self, sizes: Mapping[str, int]) -> _Key:
         long = {name: dim for name, dim in self._long.items() if sizes.get(name, 0) >= MANY_ROWS}
         short = {name: sizes[name] for name in self._dims if 1 < sizes.get(name, 0) <= SHORT}
-        return tuple((long | short).items())
+        tiny = {name: sizes[name] for name in sorted(self._tiny) if 1 < sizes.get(name, 0) <= TINY}
+        return tuple((long | short | tiny).items())
 
     def machine_for(self, sizes: Mapping[str, int]) -> Machine:
         key = self._key(sizes)
@@ -67,6 +95,8 @@ class Variants:
 
     def count(self, sizes: Mapping[str, int], work: int) -> bool:
         """Notes a call, and says whether later ones like it have to be noted too."""
+        for counts, each in self._nests.items():
+            work += each * math.prod(max(value_of(count, sizes), 0) for count in counts)
         if work < LEAST_WORK or not self._is_open(key := self._key(sizes)):
             return False
         self._work[key] = self._work.get(key, 0) + min(work, PATIENCE // 2)

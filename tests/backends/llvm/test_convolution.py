@@ -80,6 +80,18 @@ def test_a_depthwise_convolution_and_its_neighbours_are_one_kernel(monkeypatch):
     assert_same(fast(x), cs.trace(block)(x))
 
 
+def test_bands_do_not_overwrite_an_image_that_they_still_read():
+    first, second, x = normal(16, 1, 3, 3) / 3, normal(16, 16, 1, 1) / 4, normal(1, 100, 100, 16)
+
+    def step(y, _):
+        return np.moveaxis(
+            cs.conv2d(cs.conv2d(np.moveaxis(y, -1, 1), first, None, 1, 1, 1, 16), second), 1, -1
+        ), None
+
+    looped = cs.trace(lambda x: cs.scan(step, x, np.arange(2))[0], type_of(x))
+    assert_same(looped.compile()(x), looped(x))
+
+
 @pytest.mark.parametrize("window", [(2, 1, 1, 1, 1), pytest.param((3, 2, 2, 2, 2), marks=SLOW)])
 def test_a_transposed_convolution_and_its_gradients(window):
     x, weight = normal(2, 8, 4, 5), normal(8, 5, 3, 2)

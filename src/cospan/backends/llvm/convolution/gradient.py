@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from cospan.backends.llvm.convolution.site import Pieces, Site, Table, count_of
+from cospan.backends.llvm.convolution.site import Pieces, Site, Table, count_of, product
 from cospan.backends.llvm.convolution.tiles import Ahead, Left, multiply
 from cospan.backends.llvm.convolution.window import Axis, Window
 from cospan.backends.llvm.convolution.winograd import Planes, spread, squares_of
@@ -16,7 +16,7 @@ from cospan.backends.llvm.products.calls import unravel
 from cospan.backends.llvm.products.job import part
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Index, ceil_div
-from cospan.backends.llvm.runtime.ir import I1, PTR
+from cospan.backends.llvm.runtime.ir import I1
 from cospan.backends.llvm.runtime.memory import address, constant, load, store
 
 _PANEL_BYTES = 32 << 10
@@ -36,52 +36,42 @@ class _Block(NamedTuple):
     top: Index
     channels: Index
     column: Index
-    most: int
-    sums: ir.Value
-    """`[taps, most, width]`, for each panel in turn."""
+    rows: int
+    """Of sums for each tap: room for the channels in whole tiles."""
 
 
 def emit_filter_gradient(site: Site, cotangent: ir.Value, cuts: Index) -> None:
     """The result is `[cuts, groups, run, taps, filters]`: each cut sums over its own share of the pixels."""
     b, window, tile = site.b, site.window, site.tile
     width, size, taps, run, filters = tile.width, tile.size, window.taps, window.run, window.filters
-    if by_winograd := window.suits_winograd:
-        most, wide = (
-            min(run, _BLOCK_BYTES // size),
-            max(1, min(filters, _BLOCK_BYTES // size) // width) * width,
-        )
-    else:
-        strips = -(-run // tile.height)
-        blocks = -(-strips // max(1, _SUMS_BYTES // (taps * tile.height * width * size)))
-        most, wide = -(-strips // blocks) * tile.height, width
-    counts = [cuts, window.groups, -(-filters // wide), -(-run // most)]
+    strips = -(-run // tile.height)
+    blocks = -(-strips // max(1, _SUMS_BYTES // (taps * tile.height * width * size)))
+    tall, wide = -(-strips // blocks) * tile.height, width
+    if window.suits_winograd:
+        side = _BLOCK_BYTES // size
+        tall, wide = min(run, side), max(1, min(filters, side) // width) * width
+    counts = [cuts, window.groups, -(-filters // wide), -(-run // tall)]
     team = site.team(count_of(window) * (taps * run * filters * window.groups))
 
-    with b.parallel_for(cuts * counts[1] * counts[2] * counts[3], team) as (task, _):
+    with b.parallel_for(product(counts), team) as (task, _):
         cut, group, across, down = unravel(task, counts)
-        channels = b.least(most, run - down * most) if run % most else most
-        rows = -(-most // tile.height) * tile.height
-        block = _Block(cuts, cut, group, down * most, channels, across * wide, rows, PTR.zero)
-        if by_winograd:
-            planes = _by_squares(site, cotangent, block, wide)
+        channels = b.least(tall, run - down * tall) if run % tall else tall
+        rows = -(-tall // tile.height) * tile.height
+        block = _Block(cuts, cut, group, down * tall, channels, across * wide, rows)
+        if window.suits_winograd:
+            _by_winograd(site, cotangent, block, tall, wide)
         else:
-            sums = b.stack(taps * rows * width * size)
-        with b.loop(block.column, b.least(block.column + wide, filters), width) as column:
-            is_done = b.variable(I1(by_winograd))
-            if by_winograd:  # The inputs' planes are free by now.
-                sums, first = planes[1].pointer, (column - block.column) // width * rows
-                with b.loop(0, channels) as channel:
-                    to = address(b, sums, tile.dtype, channel * width)
-                    is_done.set(
-                        b.and_(is_done.get(), planes[0].drain(_to_taps, first + channel, to, rows * width))
-                    )
-            with b.if_then(b.not_(is_done.get())):
-                # A tile reads all its rows, so they must end where the block does.
-                low = replace(site, tile=tile._replace(height=math.gcd(4, run))) if by_winograd else site
-                _by_pixels(low, cotangent, block._replace(column=column, sums=sums))
-            with b.loop(0, channels) as channel, b.loop(0, taps) as tap:
-                row = ((cut * window.groups + group) * run + block.top + channel) * taps + tap
-                site.finish(address(b, sums, tile.dtype, (tap * rows + channel) * width), row, 0, column)
+            _by_pixels(site, cotangent, block, sums := b.stack(taps * rows * width * size))
+            _finish(site, block, sums)
+
+
+def _finish(site: Site, block: _Block, sums: ir.Value) -> None:
+    """`sums` is `[taps, rows, width]`."""
+    b, window, tile = site.b, site.window, site.tile
+    first = (block.cut * window.groups + block.group) * window.run + block.top
+    with b.loop(0, block.channels) as channel, b.loop(0, window.taps) as tap:
+        own = address(b, sums, tile.dtype, (tap * block.rows + channel) * tile.width)
+        site.finish(own, (first + channel) * window.taps + tap, 0, block.column)
 
 
 def _clear(site: Site, sums: ir.Value, elements: int) -> None:
@@ -90,13 +80,13 @@ def _clear(site: Site, sums: ir.Value, elements: int) -> None:
         store(b, constant(dtype, 0, lanes), address(b, sums, dtype, at), dtype)
 
 
-def _by_pixels(site: Site, cotangent: ir.Value, block: _Block) -> None:
+def _by_pixels(site: Site, cotangent: ir.Value, block: _Block, sums: ir.Value) -> None:
     b, window, tile = site.b, site.window, site.tile
     dtype, width, size, filters = tile.dtype, tile.width, tile.size, window.filters
     chunk = min(_PANEL_BYTES // (width * size), 256, _TABLE_BYTES // 8 // window.taps)
     first, count = part(b, count_of(window), 1, block.cuts, block.cut)
     table, right = Table(site, window, chunk), b.stack(chunk * width * size)
-    _clear(site, block.sums, window.taps * block.most * width)
+    _clear(site, sums, window.taps * block.rows * width)
 
     def source(pixel: Index) -> ir.Value:
         return address(b, cotangent, dtype, (pixel * window.groups + block.group) * filters + block.column)
@@ -108,19 +98,17 @@ def _by_pixels(site: Site, cotangent: ir.Value, block: _Block) -> None:
         with b.loop(0, steps) as p:
             coming.add([source(start + chunk + p)])
             for at in range(0, width, tile.lanes):
-                lanes = (
-                    b.most(0, b.least(tile.lanes, filters - block.column - at)) if filters % width else None
-                )
-                value = load(b, address(b, source(start + p), dtype, at), dtype, tile.lanes, lanes)
+                rest = b.most(0, b.least(tile.lanes, filters - block.column - at))
+                place = address(b, source(start + p), dtype, at)
+                value = load(b, place, dtype, tile.lanes, rest if filters % width else None)
                 store(b, value, address(b, right, dtype, p * width + at), dtype)
         share = ceil_div(steps, ceil_div(block.channels, tile.height) * window.taps)
         with b.loop(0, block.channels, tile.height) as channel, b.loop(0, window.taps) as tap:
             offset = (block.group * window.run + block.top + channel) * size
             left = Left(table.at(tap, 0), offset, steps, kind="steps")
-            ahead = _share_of(
-                site, right, coming.pointer, steps, share, channel // tile.height * window.taps + tap
-            )
-            to = address(b, block.sums, dtype, (tap * block.most + channel) * width)
+            turn = channel // tile.height * window.taps + tap
+            ahead = _share_of(site, right, coming.pointer, steps, share, turn)
+            to = address(b, sums, dtype, (tap * block.rows + channel) * width)
             multiply(b, tile, left, right, to, 1, ahead, block.channels - channel, window.run)
 
 
@@ -138,28 +126,41 @@ def _to_taps(u: Sequence[Lanes]) -> list[Lanes]:
     return [u[0] + mean, (u[1] - u[2]) * 0.5, mean - u[3]]
 
 
-def _by_squares(site: Site, cotangent: ir.Value, block: _Block, wide: int) -> tuple[Planes, Planes]:
-    """The transpose of Winograd's method. It gives the sums, a panel below another, and some free planes."""
+def _by_winograd(site: Site, cotangent: ir.Value, block: _Block, tall: int, wide: int) -> None:
+    b, tile, width = site.b, site.tile, site.tile.width
+    inputs, products = Planes(site, _SQUARES, tall), Planes(site, wide // width * block.rows, width)
+    if site.window.run % tall:  # Tiles read past the last channels.
+        _clear(site, inputs.pointer, 16 * inputs.area)
+    _sum_squares(site, cotangent, block, inputs, products, 0 if site.window.run % tall else tall)
+    sums = inputs.pointer  # They are free by now.
+    with b.loop(0, b.least(wide, site.window.filters - block.column), width) as column:
+        panel, is_finite = block._replace(column=block.column + column), b.variable(I1(1))
+        with b.loop(0, block.channels) as channel:
+            row, to = column // width * block.rows + channel, address(b, sums, tile.dtype, channel * width)
+            is_finite.set(b.and_(is_finite.get(), products.drain(_to_taps, row, to, block.rows * width)))
+        with b.if_then(b.not_(is_finite.get()), likely=False):
+            # A tile reads all its rows, so they must end where the block does.
+            low = tile._replace(height=math.gcd(4, site.window.run))
+            _by_pixels(replace(site, tile=low), cotangent, panel, sums)
+        _finish(site, panel, sums)
+
+
+def _sum_squares(
+    site: Site, cotangent: ir.Value, block: _Block, inputs: Planes, products: Planes, total: int
+) -> None:
+    """The products of transformed squares, a panel below another. `total` is the channels, or 0."""
     b, window, tile, squares = site.b, site.window, site.tile, squares_of(site.window)
-    dtype, height, width, panels = tile.dtype, tile.height, tile.width, wide // tile.width
+    dtype, height, width, panels = tile.dtype, tile.height, tile.width, products.rows // block.rows
     axes = tuple(Axis(2, 2, 1, 0, own.windows, axis.windows) for own, axis in zip(window.axes, squares.axes))
-    results = Window(window.batch, window.filters, window.filters, 1, window.filters, axes)
-    tables = (
-        Table(replace(site, image=address(b, site.image, dtype, block.top)), squares, _SQUARES),
-        Table(replace(site, image=address(b, cotangent, dtype, block.column)), results, _SQUARES),
-    )
-    most = min(window.run, _BLOCK_BYTES // tile.size)
-    sums, inputs = Planes(site, panels * block.most, width), Planes(site, _SQUARES, most)
+    pairs = Window(window.batch, window.filters, window.filters, 1, window.filters, axes)
+    pixels = Table(replace(site, image=address(b, site.image, dtype, block.top)), squares, _SQUARES)
+    results = Table(replace(site, image=address(b, cotangent, dtype, block.column)), pairs, _SQUARES)
     right, rows = Planes(site, panels * _SQUARES, width), inputs.pointers()
     first, count = part(b, count_of(squares), 1, block.cuts, block.cut)
-    # Tiles read past ragged edges.
-    for planes, is_needed in (
-        (sums, b.equal(count, 0)),
-        (inputs, window.run % most),
-        (right, window.filters % wide),
-    ):
-        with b.if_then(is_needed if isinstance(is_needed, ir.Value) else bool(is_needed)):
-            _clear(site, planes.pointer, 16 * planes.area)
+    if is_ragged := window.filters % (panels * width):
+        _clear(site, right.pointer, 16 * right.area)
+    with b.if_then(b.equal(count, 0)):
+        _clear(site, products.pointer, 16 * products.area)
     chunk = ceil_div(count, b.most(1, ceil_div(count, _SQUARES)))
     share = ceil_div(chunk, 2 * panels * ceil_div(block.channels, height))
 
@@ -167,17 +168,15 @@ def _by_squares(site: Site, cotangent: ir.Value, block: _Block, wide: int) -> tu
     with b.loop(first - chunk, first + count, chunk) as start:
         steps, is_begun = b.least(chunk, first + count - start), start >= first
         with b.if_then(is_begun), b.loop(0, steps) as square:
-            inputs.fill(spread, tables[0], square, 0, block.channels, square)
+            inputs.fill(spread, pixels, square, 0, block.channels, square)
             with b.loop(0, panels) as panel:
-                columns = b.most(0, b.least(width, window.filters - block.column - panel * width))
-                columns = columns if window.filters % wide else width
-                right.fill(
-                    _from_results, tables[1], square, panel * width, columns, panel * _SQUARES + square
-                )
+                rest = b.most(0, b.least(width, window.filters - block.column - panel * width))
+                columns = panel * width, rest if is_ragged else width
+                right.fill(_from_results, results, square, *columns, panel * _SQUARES + square)
         coming = b.least(chunk, first + count - start - chunk)
         with b.if_then(b.index(coming) > 0):
-            for table in tables:
-                table.fill(start + chunk, coming)
+            pixels.fill(start + chunk, coming)
+            results.fill(start + chunk, coming)
         with (
             b.if_then(is_begun),
             b.loop(0, 16) as plane,
@@ -186,19 +185,8 @@ def _by_squares(site: Site, cotangent: ir.Value, block: _Block, wide: int) -> tu
         ):
             # Of a square's sixteen pixels, its neighbours above and to the left have all but four.
             pixel, turn = plane // 2 % 4, (channel // height * panels + panel) * 2 + plane % 2
-            pieces = b.select(
-                plane < 8, tables[0].at(10 + pixel // 2 * 4 + pixel % 2, 0), tables[1].at(pixel, 0)
-            )
+            pieces = b.select(plane < 8, pixels.at(10 + pixel // 2 * 4 + pixel % 2, 0), results.at(pixel, 0))
             ahead = _share_of(site, right.pointer, pieces, coming, share, turn)
             left = Left(rows, inputs.offset(plane, channel), steps, kind="steps")
-            operands = left, right.at(plane, panel * _SQUARES), sums.at(plane, panel * block.most + channel)
-            multiply(
-                b,
-                tile,
-                *operands,
-                start - first,
-                ahead,
-                block.channels - channel,
-                0 if window.run % most else most,
-            )
-    return sums, inputs
+            own, to = right.at(plane, panel * _SQUARES), products.at(plane, panel * block.rows + channel)
+            multiply(b, tile, left, own, to, start - first, ahead, block.channels - channel, total)

@@ -28,6 +28,7 @@ POOLINGS = ("pooling", "pooling_by_input")
 _FEWEST_FILTERS, _FEWEST_CHANNELS = 4, 16
 """With less of both, vectors do better along the pixels of a matrix of patches."""
 _MOST_CHANNELS = 1 << 16
+_MOST_LATTICES = 16
 
 Order = tuple[int, ...]
 
@@ -105,6 +106,8 @@ def _suits_tiles(node: Node, args: Sequence[_Held], weight: Shape) -> bool:
     (filters, share, *kernel), groups = sizes, int(node.op["groups"])
     most = MOST_TAPS_OF_A_GRADIENT if node.op.kind == "convolution_by_weight" else MOST_TAPS
     if math.prod(kernel) > most or max(filters, share * groups) > _MOST_CHANNELS:
+        return False
+    if node.op.kind in _TRANSPOSED and math.prod(node.op["stride"]) > _MOST_LATTICES:
         return False
     if share * groups == filters and share <= 2 <= groups:
         return filters >= _FEWEST_FILTERS

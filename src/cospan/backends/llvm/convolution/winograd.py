@@ -128,11 +128,8 @@ def emit_winograd(site: Site, filters: ir.Value, transformed: ir.Value) -> None:
     with b.parallel_for(down * across, team) as (task, _):
         first, count = part(b, total, height, down, task // across)
         first_panel, own_panels = part(b, panels, together, across, task % across)
-        table, inputs, sums = (
-            Table(site, squares, most),
-            Planes(site, most, deep),
-            Planes(site, together * most, width),
-        )
+        table = Table(site, squares, most)
+        inputs, sums = Planes(site, most, deep), Planes(site, together * most, width)
         table.fill(first, count)
         strips, rows, results = ceil_div(count, height), inputs.pointers(), b.stack(4 * width * size)
         pace = pace_for(b, tile, strips)
@@ -148,36 +145,18 @@ def emit_winograd(site: Site, filters: ir.Value, transformed: ir.Value) -> None:
             with b.loop(start, stop) as panel:
                 own = (panel - start) * most
                 is_turning = b.and_(b.equal(panel + 1, stop), b.not_(is_last))
-                onward = b.select(
-                    is_turning,
-                    chunk(start, 0, done + deep),
-                    chunk(panel + 1, 0, b.pick(panel + 1 < stop, done, 0)),
-                )
+                beside = chunk(panel + 1, 0, b.pick(panel + 1 < stop, done, 0))
+                onward = b.select(is_turning, chunk(start, 0, done + deep), beside)
                 with b.loop(0, 16) as plane, b.loop(0, strips) as strip:
-                    row = strip * height
-                    coming = b.select(plane < 15, chunk(panel, plane + 1, done), onward)
+                    row, coming = strip * height, b.select(plane < 15, chunk(panel, plane + 1, done), onward)
                     ahead = Ahead(b.offset(coming, strip * steps * pace), pace)
                     left = Left(b.offset(rows, 8 * row), inputs.offset(plane, 0), steps)
-                    multiply(
-                        b,
-                        tile,
-                        left,
-                        chunk(panel, plane, done),
-                        sums.at(plane, own + row),
-                        done,
-                        ahead,
-                        count - row,
-                        total,
-                    )
+                    operands = left, chunk(panel, plane, done), sums.at(plane, own + row)
+                    multiply(b, tile, *operands, done, ahead, count - row, total)
                 with b.if_then(is_last), b.loop(0, count) as square:
                     with b.if_then(b.not_(sums.drain(_gathered, own + square, results, width)), likely=False):
-                        _directly(
-                            site,
-                            table,
-                            square,
-                            address(b, filters, dtype, panel * (9 * run * width)),
-                            results,
-                        )
+                        plain = address(b, filters, dtype, panel * (9 * run * width))
+                        _directly(site, table, square, plain, results)
                     _finish(site, squares, first + square, panel * width, results)
 
 

@@ -10,7 +10,7 @@ from cospan.backends.llvm.kernel_ir import Formula, Instruction, apply, literal,
 from cospan.backends.llvm.lowering.filters import packed_filters, winograd_filters
 from cospan.backends.llvm.lowering.pooling import axes_of, windows_of
 from cospan.backends.llvm.lowering.scope import Scope
-from cospan.backends.llvm.lowering.tensors import reduced
+from cospan.backends.llvm.lowering.tensors import reduced, reshaped
 from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import Shape, View, element_count, replaced, whole
 from cospan.ir.program import Node
@@ -67,41 +67,29 @@ def by_weight(scope: Scope, node: Node) -> list[Formula]:
     axes = axes_of(node.op, kernel, x.shape[:-1], d.shape[:-1])
     window = _window(x, (groups, *kernel, share, filters // groups), axes)
     if window.run == window.filters == 1:
-        return [_reshaped(scope, _by_depthwise(scope, x, d, axes), shape)]
+        return [reshaped(scope, _by_depthwise(scope, x, d, axes), shape)]
     x, window = _in_runs(scope, x, window, node.op["padding"][-1])
     pixels, rows = element_count(d.shape[:-1]), groups * window.run * window.taps
     # Threads share out the pixels of a small result. The cuts, and so the rounding, depend on sizes alone.
-    cuts = min(_MOST_CUTS, _PARTIAL_ELEMENTS // (rows * window.filters))
-    cuts = (
-        1 << max(min(cuts, pixels // _PIXELS_A_CUT if isinstance(pixels, int) else cuts), 1).bit_length() - 1
-    )
+    worth = pixels // _PIXELS_A_CUT if isinstance(pixels, int) else _MOST_CUTS
+    cuts = 2 ** int(math.log2(max(1, min(_MOST_CUTS, worth, _PARTIAL_ELEMENTS // (rows * window.filters)))))
     operands = scope.contiguous(x), scope.contiguous(d)
     sums = _stage(scope, "filter_gradient", operands, window, (cuts * rows, window.filters, pixels))
     merged = kernel[-1] // window.axes[-1].taps
     parts = (cuts, groups, merged, share, *(axis.taps for axis in window.axes), window.filters)
-    total, last = _reshaped(scope, sums, parts), len(parts) - 1
+    total, last = reshaped(scope, sums, parts), len(parts) - 1
     total = reduced(scope, "sum", total, (0,)) if cuts > 1 else total
-    return [_reshaped(scope, total.transposed([0, 1, last, *range(3, last), 2]), shape)]
+    return [reshaped(scope, total.transposed([0, 1, last, *range(3, last), 2]), shape)]
 
 
 def _by_depthwise(scope: Scope, x: Formula, d: Formula, axes: Sequence[Axis[Size]]) -> Formula:
     rank = len(x.shape)
     windows = windows_of(scope, x, dict(zip(range(rank - 1 - len(axes), rank), axes)), 0)
     terms = apply("multiply", x.dtype, windows, d.picking([*range(rank), *[None] * len(axes)], windows.shape))
-    by_line = reduced(
-        scope,
-        "sum",
-        terms.transposed([*range(rank - 1), *range(rank, rank + len(axes)), rank - 1]),
-        (rank - 2,),
-    )
+    channels_last = terms.transposed([*range(rank - 1), *range(rank, rank + len(axes)), rank - 1])
+    by_line = reduced(scope, "sum", channels_last, (rank - 2,))
     total = reduced(scope, "sum", by_line, tuple(range(rank - 1)))
     return total.transposed([len(total.shape) - 1, *range(len(total.shape) - 1)])
-
-
-def _reshaped(scope: Scope, formula: Formula, shape: Shape) -> Formula:
-    result = formula.reshaped(shape) or load(scope.contiguous(formula), formula.shape).reshaped(shape)
-    assert result is not None
-    return result
 
 
 def _grouped(weight: Formula, groups: int) -> Formula:
@@ -115,9 +103,8 @@ def _window(x: Formula, filters: Shape, axes: Sequence[Axis[Size]]) -> Window[Si
     groups, *_, run, count = (size for size in filters if isinstance(size, int))
     batch = element_count(x.shape[: -1 - len(axes)])
     window, pixels = Window(batch, groups * run, run, groups, count, tuple(axes)), element_count(x.shape[:-1])
-    return (
-        replace(window, batch=1, axes=(Axis(1, 1, 1, 0, pixels, pixels),)) if window.is_pointwise else window
-    )
+    flat = replace(window, batch=1, axes=(Axis(1, 1, 1, 0, pixels, pixels),))
+    return flat if window.is_pointwise else window
 
 
 def _in_runs(
@@ -146,7 +133,7 @@ def _convolved(scope: Scope, x: Formula, filters: Formula, window: Window[Size],
     if window.suits_winograd:
         operands.append(winograd_filters(scope, operands[1]))
     sizes = element_count(shape[:-1]), shape[-1], window.taps * window.run
-    return _reshaped(scope, _stage(scope, "convolution", operands, window, sizes), shape)
+    return reshaped(scope, _stage(scope, "convolution", operands, window, sizes), shape)
 
 
 def _stage(scope: Scope, kind: str, operands: Sequence[View], window: Window[Size], shape: Shape) -> Formula:
@@ -156,12 +143,10 @@ def _stage(scope: Scope, kind: str, operands: Sequence[View], window: Window[Siz
     views += [View(None, i64, size, still) for size in window.numbers()]
     target = whole(scope.temporary(dtype, shape[:2]))
     scope.products.add(target.buffer)
-    code = (
-        Instruction(kind, dtype, views=tuple(views)),
-        Instruction("store", dtype, (0,), (target.picking([0, 1, None]),)),
-    )
+    store = Instruction("store", dtype, (0,), (target.picking([0, 1, None]),))
+    stage = Stage(shape, (Instruction(kind, dtype, views=tuple(views)), store), 1, scope.box)
     if shape[0] != 0:
-        scope.steps.append(Stage(shape, code, 1, scope.box).squeezed())
+        scope.steps.append(stage.squeezed())
     return load(target, shape[:2])
 
 

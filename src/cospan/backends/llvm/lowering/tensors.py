@@ -89,14 +89,14 @@ def reshape(scope: Scope, node: Node) -> list[Formula]:
     if patch := scope.patches.pop(wire, None):
         if original := patch.original.reshaped(shape):
             scope.patches[node.outputs[0]] = patch._replace(
-                original=original, settle=lambda: _reshaped(scope, patch.settle(), shape)
+                original=original, settle=lambda: reshaped(scope, patch.settle(), shape)
             )
             return [original]
         scope.wires[wire] = patch.settle()
-    return [_reshaped(scope, scope.wires[wire], shape)]
+    return [reshaped(scope, scope.wires[wire], shape)]
 
 
-def _reshaped(scope: Scope, formula: Formula, shape: Shape) -> Formula:
+def reshaped(scope: Scope, formula: Formula, shape: Shape) -> Formula:
     result = formula.reshaped(shape) or load(scope.contiguous(formula), formula.shape).reshaped(shape)
     assert result is not None, "contiguous memory takes any shape"
     return result

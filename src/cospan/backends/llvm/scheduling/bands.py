@@ -31,42 +31,39 @@ def middle_of(stages: Sequence[Stage]) -> int:
 
 def chained(group: Group, stage: Stage, uses: Counter[Buffer]) -> Group | None:
     """Any convolution may come before the depthwise one, and one of single pixels after it."""
-    stages, last = (*group.stages, stage), group.stages[-1]
+    stages = (*group.stages, stage)
     if any(each.code[0].kind != "convolution" or len(each.shape) < 3 for each in stages):
         return None
-    windows, middle, (image, *_), (sink, *others) = (
-        list(map(window_of, stages)),
-        middle_of(stages),
-        stage.views,
-        last.sinks,
-    )
-    is_private = image.buffer and image.buffer.role == "temporary" and uses[image.buffer] == 2
-    if not is_private or others or sink.views[0].buffer is not image.buffer or image.offset != 0:
+    # A result may have taken the place of the first image, of which other bands still need lines.
+    overwrites = any(buffer in each.touched for each in group.stages for buffer in stage.written)
+    if overwrites or not _feeds(group.stages[-1], stage, uses):
         return None
-    if (*last.touched, *stage.touched).count(image.buffer) > 2 or not is_whole(
-        sink.views[0].picking([0, 1]), last.shape[:2]
-    ):
+    windows, middle, dtype = list(map(window_of, stages)), middle_of(stages), stage.code[0].dtype
+    depthwise, after = windows.pop(middle), windows[middle:]
+    if not depthwise.is_depthwise or len(depthwise.axes) < 2 or len(after) > 1:
         return None
-    if (windows[-1].pitch, _pixels(windows[-1])) != (last.shape[1], last.shape[0]):
-        return None
-    if not windows[middle].is_depthwise or len(windows[middle].axes) < 2 or len(stages) > middle + 2:
-        return None
-    for place, window in enumerate(windows):
-        is_cheap = (
-            window.has_small_filters(image.dtype) and not window.suits_winograd and not window.is_depthwise
-        )
-        if place != middle and not (is_cheap and (place < middle or window.is_pointwise)):
-            return None
-    nbytes = _pixels(windows[middle]) * windows[middle].pitch * image.dtype.bits // 8
-    return None if isinstance(nbytes, int) and nbytes < LARGE_IMAGE else Group((), stages)
+    are_cheap = all(w.has_small_filters(dtype) and not (w.suits_winograd or w.is_depthwise) for w in windows)
+    nbytes = _pixels(depthwise) * depthwise.pitch * dtype.bits // 8
+    is_large = not isinstance(nbytes, int) or nbytes >= LARGE_IMAGE
+    return Group((), stages) if is_large and are_cheap and all(w.is_pointwise for w in after) else None
+
+
+def _feeds(first: Stage, second: Stage, uses: Counter[Buffer]) -> bool:
+    """Whether all that one gives is the image of the other, and has no other use."""
+    image, window, (sink, *others) = second.code[0].views[0], window_of(second), first.sinks
+    buffer, result = image.buffer, sink.views[0].picking([0, 1])
+    if others or buffer is None or buffer is not result.buffer or buffer.role != "temporary":
+        return False
+    is_private = uses[buffer] == (*first.touched, *second.touched).count(buffer) == 2
+    is_alike = image.offset == 0 and (_pixels(window), window.pitch) == first.shape[:2]
+    return is_private and is_alike and is_whole(result, first.shape[:2])
 
 
 def band_lines(stages: Sequence[Stage]) -> Size:
     """Of the depthwise convolution's result."""
     window = window_of(stages[middle_of(stages)])
-    line = element_count(
-        (*(axis.length for axis in window.axes[1:]), window.pitch, stages[0].code[0].dtype.bits // 8)
-    )
+    pixel = window.pitch * stages[0].code[0].dtype.bits // 8
+    line = element_count((*(axis.length for axis in window.axes[1:]), pixel))
     return maximum(BAND_BYTES // maximum(line * window.axes[0].stride, 1), 1)
 
 

@@ -21,7 +21,8 @@ def _rows(rng, dtype, length):
     bits = few.view(f"u{dtype.itemsize}")
     close = (bits ^ rng.integers(0, 8, length, bits.dtype)).view(dtype)
     rising = np.arange(length).astype(dtype)
-    return wide, few, close, rising, np.minimum(rising, rising[::-1]), np.ones(length, dtype)
+    patterns = rising, np.minimum(rising, rising[::-1]), np.roll(rising, -1), np.ones(length, dtype)
+    return wide, few, close, *patterns
 
 
 def _assert_bits(got, wanted):

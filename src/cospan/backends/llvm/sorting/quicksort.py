@@ -108,6 +108,18 @@ def _emit_recursion(b: Builder, dtype: DType, partition: ir.Function, find_pivot
     b.ret_void()
 
 
+def _leave_if_sorted(b: Builder, dtype: DType, array: ir.Value, length: Index) -> None:
+    lanes, checked = b.target.lanes(dtype), b.variable(0)
+    with b.repeat() as leave_unless:
+        at = b.least(checked.get(), length - 1 - lanes)
+        places = (memory.address(b, array, dtype, at + step) for step in (0, 1))
+        earlier, later = (as_lanes(b, memory.load(b, place, dtype, lanes), dtype) for place in places)
+        leave_unless(b.not_((later < earlier).any()))
+        with b.if_then(at + lanes + 1 >= length):
+            b.ret_void()
+        checked.set(at + lanes)
+
+
 def define_in_place(unit: Unit, name: str, dtype: DType) -> ir.Function:
     """Threads halve the parts in rounds until there are enough, and then take whole ones."""
     partition = define_partition(unit, dtype, is_inclusive=False)
@@ -116,6 +128,8 @@ def define_in_place(unit: Unit, name: str, dtype: DType) -> ir.Function:
     _emit_recursion(recursion, dtype, partition, find_pivot)
     b = unit.function(name, VOID, IN_PLACE, export=True)
     array, length, first, last, threads = b.args
+    with b.if_then(length > _SHARE):
+        _leave_if_sorted(b, dtype, array, length)
     with b.if_then(b.or_(threads < 2, length < 4 * _SHARE)):
         b.call_with(quicksort, array, length, first, last)
         b.ret_void()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -58,11 +59,20 @@ class Rows:
     last: Any = None
     """The last item of the list up to here, if that is known."""
 
+    def __new__(cls, *_: object, **__: object) -> "Rows":
+        rows = super().__new__(cls)
+        _alive[id(rows)] = rows
+        return rows
+
     def refuse(self, *_: object, **__: object) -> NoReturn:
         raise TraceError(GROWS)
 
     __array__ = __bool__ = __add__ = __radd__ = __iter__ = __eq__ = __str__ = refuse
     __hash__ = object.__hash__
+
+
+_alive: WeakValueDictionary[int, Rows] = WeakValueDictionary()
+"""While there are none, no list is searched for them, which would make a loop over it quadratic."""
 
 
 class LastItem(TraceError):
@@ -74,7 +84,7 @@ class LastItem(TraceError):
 
 
 def has_rows(value: Any) -> bool:
-    return type(value) in (list, tuple) and Rows in map(type, value)
+    return type(value) in (list, tuple) and len(_alive) > 0 and Rows in map(type, value)
 
 
 def item_of(items: Sequence[Any], key: Any) -> Any:

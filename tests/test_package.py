@@ -79,3 +79,16 @@ def test_only_the_package_itself_imports_its_modules_by_string():
     by_string = re.compile(r"""(import_module|__import__|require)\(\s*f?["'](cospan|\.)""")
     found = [file for file in package.rglob("*.py") if by_string.search(file.read_text("utf-8"))]
     assert found == [package / "__init__.py"]
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+def test_importing_leaves_the_collector_as_it_was(freezes):
+    script = f"""
+import gc
+if {freezes}:
+    gc.freeze()
+was_frozen = gc.get_freeze_count() > 0
+from cospan import trace
+assert gc.isenabled() and (gc.get_freeze_count() > 0) == was_frozen
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

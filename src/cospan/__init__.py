@@ -52,9 +52,9 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.s
 
 
 def _imported(module: str) -> Any:
-    from cospan.graph.collector import paused_collector
+    from cospan.graph.collector import importing
 
-    with paused_collector():  # An import makes many objects, and hardly any garbage.
+    with importing():
         return importlib.import_module(f"cospan.{module}")
 
 

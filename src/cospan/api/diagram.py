@@ -31,7 +31,7 @@ from cospan.frontend.building import is_tracing
 from cospan.frontend.tracer import inline
 from cospan.frontend.wire import Wire, has_wires
 from cospan.graph import terms
-from cospan.graph.collector import paused_collector
+from cospan.graph.collector import importing
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
 from cospan.graph.terms import Term
@@ -334,7 +334,7 @@ class Diagram:
         and `fast_math` are those of `optimize`, and `fast_math` also fuses multiply-adds anywhere.
         Types that are neither given nor declared are taken from the first call with each dtype and rank.
         """
-        with paused_collector():  # An import makes many objects, and hardly any garbage.
+        with importing():
             from cospan.api.compiling import compile_for
 
         declared = declared_types(self, of_examples(types)) if types else ()

@@ -1,6 +1,7 @@
 """Keeps Python's cycle collector from scanning a large graph again and again while it is being built."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -19,3 +20,14 @@ def _paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For an import, whose many objects last. They go to the oldest generation without being scanned."""
+    modules = len(sys.modules)
+    with paused_collector():
+        yield
+        if len(sys.modules) > modules and not gc.get_freeze_count():  # What the user froze stays so.
+            gc.freeze()
+            gc.unfreeze()

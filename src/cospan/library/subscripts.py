@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cospan.frontend.definitions import definition
-from cospan.frontend.flow.session import this_session
 from cospan.frontend.numbering import once
 from cospan.frontend.tracer import current
 from cospan.frontend.wire import Wire, emit, has_wires, lift
@@ -68,6 +67,8 @@ def _may_wrap(bound: Any) -> bool:
     """Whether a loop under `cs.jit` may take it from one end to the other. A condition would raise there."""
     if not isinstance(bound, Wire) or not isinstance(bound.type, NatType) or current().tested is None:
         return False
+    from cospan.frontend.flow.session import this_session
+
     size, indices = bound.type.size, this_session().indices
     is_moving = any(symbol.name in indices for symbol in symbols(size))
     return is_moving and not decide_at_most(0, size) and not decide_at_most(size, -1)

@@ -187,6 +187,10 @@ class _Habits(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
+def _host_randomness() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
 def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[Program | None, list[str]]:
     """The program as the module trains, and why parts of it do not. `own` is the one that evaluates.
 
@@ -194,13 +198,17 @@ def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[
     """
     paths = {module: path for path, module in call.module.named_modules()}
     trying, causes = Call(call.module, *call.arguments), list[str]()
-    host = random.getstate(), np.random.get_state()
+    host = _host_randomness()
     try:
         for module in paths:  # Not by train(), which may change weights. A batch norm's box knows both modes.
             module.training = not isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
         while True:
             try:
                 program, _ = exported(trying, [sizes])
+                if host != _host_randomness():
+                    return None, [*causes, "it draws random numbers outside torch"]
+                if not program.guards() <= own.guards():
+                    return None, [*causes, "it branches on a size"]
                 if (path := reshaping(own, program)) is None:
                     break
                 culprit, cause = call.module.get_submodule(path), "changes the shapes that layers get"
@@ -209,7 +217,7 @@ def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[
                 selves = (frame.f_locals.get("self") for frame in reversed(frames))
                 modules = (each for each in selves if isinstance(each, torch.nn.Module) and each in paths)
                 culprit = next((each for each in modules if each.training), call.module)
-                cause = f"cannot be exported ({error.details[0]:.120})"
+                cause = f"cannot be exported ({error.details[0]:.80})"
             causes.append(f"{repr(paths[culprit]) if paths[culprit] else 'it'} {cause}")
             if not culprit.training:
                 return None, causes
@@ -218,10 +226,6 @@ def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[
     finally:
         for module in paths:
             module.training = False
-    if pickle.dumps(host) != pickle.dumps((random.getstate(), np.random.get_state())):
-        return None, ["it draws random numbers outside torch"]
-    if not program.guards() <= own.guards():
-        return None, [*causes, "it branches on a size"]
     return program, causes + ["it has other results"] * (program.outputs != own.outputs)
 
 

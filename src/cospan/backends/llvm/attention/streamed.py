@@ -76,7 +76,7 @@ class _Tile(NamedTuple):
     job: Job
     keys: ir.Value
     values: ir.Value
-    count: Index
+    length: Index
     scores: Sequence[ir.Value]
 
     def _fetch(self, turn: Index) -> None:
@@ -93,10 +93,10 @@ class _Tile(NamedTuple):
         b, job, stored, lanes = self.b, self.job, self.head.kernel.stored, self.head.kernel.lanes
         flag = b.variable(b.pick(b.icmp("!=", job.is_hidden, ir.PTR.zero), 1, 0))
         with b.loop(row, row + len(self.scores)) as own, b.if_then(flag.get() > 0):
-            b.call_with(job.is_hidden, job.is_hidden_environment, own, 1, key, self.count, flag.pointer)
+            b.call_with(job.is_hidden, job.is_hidden_environment, own, 1, key, self.length, flag.pointer)
         with b.if_then(flag.get() > 0):
             zeros = constant(self.head.kernel.dtype, 0, lanes)
-            with b.carrying(0, self.count, 1, [zeros]) as (at, check):
+            with b.carrying(0, self.length, 1, [zeros]) as (at, check):
                 value, own_check = address(b, self.values, stored, at * job.value_stride), Lanes(b, zeros)
                 for first, length in self.head.pieces(self.head.value_size):
                     b.prefetch(address(b, value, stored, _KEYS * job.value_stride + first))
@@ -110,11 +110,13 @@ class _Tile(NamedTuple):
     def score(self, queries: Sequence[ir.Value]) -> None:
         b, kernel = self.b, self.head.kernel
         dtype, stored, lanes = kernel.dtype, kernel.stored, kernel.lanes
-        with b.loop(0, self.count, lanes) as key:
+        with b.loop(0, self.length, lanes) as key:
             waiting: list[list[tuple[int, ir.Value]]] = [[] for _ in queries]
             for lane in range(lanes):
                 self._fetch(key + lane)
-                row = address(b, self.keys, stored, b.least(key + lane, self.count - 1) * self.job.key_stride)
+                row = address(
+                    b, self.keys, stored, b.least(key + lane, self.length - 1) * self.job.key_stride
+                )
                 dots: dict[int, ir.Value] = {}
                 for first, length in self.head.pieces(self.head.key_size):
                     y = load(b, address(b, row, stored, first), stored, lanes, length)
@@ -133,7 +135,7 @@ class _Tile(NamedTuple):
         for start in range(0, len(pieces), together):
             some = pieces[start : start + together]
             sums = [[b.variable(constant(dtype, 0, lanes)) for _ in some] for _ in partials]
-            with b.loop(0, self.count) as key:
+            with b.loop(0, self.length) as key:
                 if not start:
                     self._fetch(_KEYS + key)
                 value = address(b, self.values, stored, key * self.job.value_stride)

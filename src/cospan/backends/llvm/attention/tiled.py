@@ -87,7 +87,7 @@ class _Fetcher:
         self, b: Builder, head: Head, start: ir.Value, stride: Index, size: int, pace: Index
     ) -> None:
         self.b, self.pace, self.next = b, pace, b.variable(start)
-        self.step, self.nbytes = (count * itemsize(head.kernel.stored) for count in (stride, size))
+        self.step, self.nbytes = stride * itemsize(head.kernel.stored), size * itemsize(head.kernel.stored)
 
     def advance(self) -> None:
         b = self.b

@@ -7,10 +7,16 @@ from dataclasses import replace
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.blocks import define_unpack_right
 from cospan.backends.llvm.products.job import DEEP, Job, Kernel, part
-from cospan.backends.llvm.products.panels import define_pack_left, define_pack_right, is_paired
+from cospan.backends.llvm.products.panels import (
+    define_pack_left,
+    define_pack_right,
+    is_paired,
+    read_panel_row,
+)
 from cospan.backends.llvm.products.tiles import define_tile, multiply_add
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
+from cospan.backends.llvm.runtime.halves import is_half
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, constant, itemsize, load, store
@@ -30,6 +36,7 @@ _STREAMED_DEPTH = 16
 _STREAMED_COLUMNS = 2048
 _STRIPS_A_GROUP = 16
 _PACKED_STRIPS = 24
+_STRIPS_WORTH_WIDENING = 6
 _PRODUCTS_WORTH_A_THREAD = 1 << 18
 _PRODUCTS_WORTH_A_TASK = 1 << 26
 _TASKS_A_THREAD = 4
@@ -70,6 +77,15 @@ class _Tiles:
         return b.select(columns <= self.kernel.width // 2, self.narrow, chosen) if self.narrow else chosen
 
 
+def _emit_widen(b: Builder, kernel: Kernel, panel: ir.Value, depth: Index, to: ir.Value) -> None:
+    with b.loop(0, depth * kernel.width, kernel.width) as start:
+        row = read_panel_row(
+            b, kernel, address(b, panel, kernel.stored, start), kernel.stored, kernel.vectors
+        )
+        for v, vector in enumerate(row):
+            store(b, vector, address(b, to, kernel.work, start + v * kernel.lanes), kernel.work)
+
+
 def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
     """block(job, batch, first row, rows, first column, columns, depth of a pass): all of k, then `finish`."""
     packed = layout == "packed"
@@ -93,6 +109,11 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
         is_cheap = b.and_(b.equal(job.right_column_stride, 1), is_near)
         in_place = b.pick(is_cheap, columns - columns % width, 0)
     right_copy = right if packed else b.stack((padded - in_place) * pass_depth * size)
+    # Widening halves takes the ports that multiply, so for many rows it is done once, and not in each tile.
+    widens = strips >= _STRIPS_WORTH_WIDENING if packed and is_half(stored) else None
+    if widens is not None:
+        right_copy = b.stack(b.pick(widens, padded * pass_depth * size, 0))
+        on_copy = define_tile(unit, kernel, work, height, kernel.vectors)
 
     with b.loop(0, b.most(job.k, 1), pass_depth) as done:
         depth = b.least(pass_depth, job.k - done)
@@ -101,6 +122,10 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
             block = address(b, right, stored, first_column * job.k + done * width)
             onward = b.pick(is_last, padded * job.k - done * width, depth * width)
             pace = b.least(ceil_div(width * itemsize(stored), strips), 64)
+            if widens is not None:
+                with b.if_then(widens), b.loop(0, columns, width) as column:
+                    to = address(b, right_copy, work, column * depth)
+                    _emit_widen(b, kernel, address(b, block, stored, column * job.k), depth, to)
         elif kernel.format:
             block, unpack = right, define_unpack_right(unit, kernel)
             b.call_with(unpack, right, job.right_step, done, depth, first_column, columns, right_copy)
@@ -144,6 +169,9 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
                     is_shallow = pass_depth <= _STREAMED_DEPTH
                     ahead = b.select(is_shallow, below, next_row), b.pick(is_shallow, panel_step, 1) * size
                 tile = tiles.choose(b, strip_rows, columns - column)
+                if widens is not None:
+                    tile = b.select(widens, on_copy, tile)
+                    panel = b.select(widens, address(b, right_copy, work, column * depth), panel)
                 place = address(b, strip_sums, work, column)
                 b.call_with(tile, *strip_left, panel, panel_step, depth, place, padded, done > 0, *ahead)
             with b.if_then(is_last):

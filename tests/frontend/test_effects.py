@@ -113,3 +113,19 @@ def test_generators_that_it_makes_or_seeds():
         assert_agrees(draws, np.arange(1.0, 2 + seed), seed)
     unseeded = cs.jit(lambda: np.random.default_rng().random())
     assert unseeded() != unseeded()
+
+
+@pytest.mark.parametrize("rounds", [1, 40])
+def test_a_print_in_a_derivative_is_not_lost(rounds):
+    @cs.jit
+    def slope(x):
+        def loss(y):
+            print("called")
+            for _ in range(rounds):
+                y = y * y
+            return y.sum()
+
+        return cs.grad(loss)(x)
+
+    with pytest.raises(cs.TraceError, match="return the values"):
+        slope(np.ones(2))

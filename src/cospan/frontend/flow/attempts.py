@@ -7,7 +7,7 @@ from typing import Any
 
 from cospan.frontend.aliasing import PlainWrite
 from cospan.frontend.flow.runtime import converted
-from cospan.frontend.flow.session import Session, session
+from cospan.frontend.flow.session import Session, session, this_session
 from cospan.frontend.flow.state import State, package_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
@@ -27,6 +27,7 @@ def trace_rewritten(function: Function, trace: Callable[[Function], Graph[Op]], 
     """`trace` runs a function on wires. `first.promoted` gains what the attempts find."""
     inner = getattr(function, "func", getattr(function, "__func__", function))
     options = replace(first, package=package_of(inner) if isinstance(inner, FunctionType) else "")
+    options.is_under_jit = this_session().world is not None or this_session().is_under_jit
     rewritten, state = converted(function), State([function])
     while True:
         token = session.set(attempt := replace(options, made={}, indices=[], raised=[]))

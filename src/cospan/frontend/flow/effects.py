@@ -36,6 +36,7 @@ Function = Callable[..., Any]
 Recipe = Callable[[Iterator[Any]], Any]
 """Makes a value when the program runs, from the arrays on its wires."""
 
+_IN_A_DIAGRAM = "a function that becomes a diagram cannot print or draw: return the values, or pass them in"
 _KEPT = 1 << 16
 _LOGGING = ("debug", "info", "warning", "error", "critical", "log")
 
@@ -79,6 +80,14 @@ class World:
         self.objects[id(own)] = len(self.objects), own, pickle.dumps(own)
         return own
 
+    def use(self) -> None:
+        tracer = current()
+        while tracer.parent is not None:
+            tracer = tracer.parent
+        if tracer is not self.room.builder:
+            raise TraceError(_IN_A_DIAGRAM)
+        self.is_used = True
+
     def require_complete(self) -> None:
         if any(pickle.dumps(own) != state for _, own, state in self.objects.values()):
             raise TraceError("every call would get the same draws here: draw outside and pass the array in")
@@ -110,9 +119,9 @@ class Later:
             self._keys.append((Wire, form))
             return lambda arrays: _FORMS[form](next(arrays))
         if has_rows(value):
-            array, form = self._recipe(as_array(value)), joined(value).form
-            self._keys.append((kind, form))
-            return lambda arrays: kind(form.listed(array(arrays)))
+            array, items = self._recipe(as_array(value)), joined(value).form
+            self._keys.append((kind, items))
+            return lambda arrays: kind(items.listed(array(arrays)))
         if isinstance(value, tuple | list) or kind is dict:
             self._keys.append((kind, len(value)))
             parts = list(map(self._recipe, value.items() if kind is dict else value))
@@ -194,7 +203,7 @@ def sketched(value: Any) -> Any:
     try:
         return function(*sketched(args), **{name: sketched(each) for name, each in options.items()})
     except TypeError:  # As for a `%d`.
-        return sketched(args[0])
+        return getattr(function, "__self__", "")
 
 
 @dataclass(frozen=True)
@@ -233,8 +242,8 @@ _OUTSIDE = Primitive(
 def performed(call: Later, dtype: DType = bool_, shape: Sequence[Any] = (), then: Function = bool) -> Wire:
     """What `then` makes of the call's result, each time that the program gets here."""
     world, checks = this_session().world, current().checks
+    world.use()
     aliasing.refuse_outer(world.count)
-    world.is_used = True
     checks[:] = [current().passed()] if checks else []
     label = _Label((call.key, _identity(then), caller()), lambda arrays: then(call.make(arrays)))
     operands = world.count, *call.wires, *checks
@@ -265,13 +274,15 @@ def in_place_of(function: Any) -> Function | None:
     session, owner = this_session(), getattr(function, "__self__", None)
     if any(function is each for each in (str, repr, format)) or type(owner) is str:
         return partial(text, function)
-    if not _writes(function, owner) or (session.world is None and not session.blocks):
+    if not _writes(function, owner) or (
+        session.world is None and not session.blocks and not session.is_under_jit
+    ):
         return None
     if session.world is None:
         if function.__name__ in _LOGGING and not _is_enabled(function.__name__, owner):
             return None
         cause = f"{function.__name__} would run while this is traced, and not each time that it is reached"
-        raise TraceError(f"{cause}: use cs.jit, or return the values and call it outside")
+        raise TraceError(f"{cause}: return the values, and call it in a function under cs.jit")
 
     def write(*args: Any, **options: Any) -> None:
         if session.world.count is not None:

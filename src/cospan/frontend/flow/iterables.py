@@ -110,6 +110,7 @@ def _pairs(pool: Counted) -> Counted:
 
     def item(at: Any) -> tuple[Any, Any]:
         back = count - 1 - at
+        root: Any
         if isinstance(back, Wire):
             root = emit(
                 "as_number", emit("cast", emit("sqrt", emit("cast", 8 * back + 1, dtype=f64)), dtype=i64)

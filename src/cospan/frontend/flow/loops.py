@@ -264,7 +264,7 @@ def _all_rounds(facts: Block, most: Any, go: Any, step: Function, exact: bool, *
     if most is None:
         if world is None or world.count is None:
             raise TraceError(GROWS)
-        world.is_used = True
+        world.use()
 
     def one_round(at: Wire) -> None:
         branch(facts, held[_GO], lambda: held.update({_GO: truth(step(at))}), nothing, *inner)

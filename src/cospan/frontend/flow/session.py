@@ -38,6 +38,8 @@ class Session:
     """Where the user's code calls a random generator."""
     expects_real: bool = False
     """Whether `eig` gives real numbers, as NumPy before 2.5 does where it can. The program tests that."""
+    is_under_jit: bool = False
+    """Whether a function under `cs.jit` has started this trace, as by `cs.grad`."""
     world: Any = None
     """The `effects.World`, under `cs.jit`."""
     indices: list[str] = field(default_factory=list)

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 
 from cospan.backends.llvm.lowering.in_place import ends_of_copy
 from cospan.backends.llvm.scheduling.nests import is_nest
-from cospan.backends.llvm.steps import Branch, Group, Repeat, Step, Swap, copying, redirected, touched
+from cospan.backends.llvm.steps import (
+    Branch,
+    Group,
+    LeaveUnless,
+    Repeat,
+    Step,
+    Swap,
+    copying,
+    redirected,
+    touched,
+)
 from cospan.backends.llvm.views import Buffer
 
 
@@ -41,7 +51,10 @@ def _swap(body: Sequence[Step], position: int, depth: int) -> Swap | None:
     source, target = ends
     if source.bytes != target.bytes or not {source.role, target.role} <= {"temporary", "output"}:
         return None
-    following = next((step for step in body[position + 1 :] if source in touched(step)), None)
+    rest = body[position + 1 :]
+    following = next(
+        (step for step in rest if isinstance(step, LeaveUnless) or source in touched(step)), None
+    )
     if following is None:
         is_dropped = source.role == "temporary" and source.depth > depth
     else:

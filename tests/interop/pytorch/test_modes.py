@@ -134,6 +134,7 @@ def test_dropout_of_channels_trains_at_fixed_sizes_too():
         (lambda module, x: x if torch.rand([]) < 0.5 else -x, "'0' cannot be exported"),
         (lambda module, x: x + module.seen.add_(1), "writes to '0.seen'"),
         (lambda module, x: torch.poisson(x), "random operator"),
+        (lambda module, x: x.sum(-1), "other results"),
         (lambda module, x: x + np.random.rand(), "outside torch"),
         (lambda module, x: x if x.shape[0] > 7 else -x, "branches on a size"),
     ],

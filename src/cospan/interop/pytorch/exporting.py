@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from cospan.interop.pytorch.functions import marking, resolve
-from cospan.interop.pytorch.modes import reshaping
+from cospan.interop.pytorch.modes import reshaping, results_of
 from cospan.interop.pytorch.operators.recurrent import without_unrolling
 from cospan.interop.pytorch.program import Program, Tree, by_name, of_exported, positional_names, tree_of
 from cospan.support.errors import CheckError, TraceError
@@ -104,13 +104,13 @@ class _Root(torch.nn.Module):  # type: ignore[misc]
 
 @contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    modes = [(each, each.training) for each in module.modules()]
+    before = [(each, each.training) for each in module.modules()]
     module.eval()
     try:
         yield
     finally:
-        module.train(modes[0][1])  # It may undo more of what eval() did.
-        for each, mode in modes:
+        module.train(before[0][1])  # It may undo more of what eval() did.
+        for each, mode in before:
             each.training = mode
 
 
@@ -226,7 +226,7 @@ def exported_training(call: Call, sizes: dict[str, int], own: Program) -> tuple[
     finally:
         for module in paths:
             module.training = False
-    return program, causes + ["it has other results"] * (program.outputs != own.outputs)
+    return program, causes + ["it has other results"] * (results_of(program) != results_of(own))
 
 
 def _unwrapped(program: Program, call: Call) -> Program:

@@ -159,6 +159,11 @@ def reshaping(evaluating: Program, training: Program) -> str | None:
     return None
 
 
+def results_of(program: Program) -> Hashable:
+    """Their structure and their types."""
+    return str(program.outputs), _key(program.graph.output_node())
+
+
 def merged(evaluating: Program, training: Program) -> Program:
     """The program that evaluates, with the nodes that make it train."""
     merger = _Merger(evaluating, training)

@@ -22,7 +22,8 @@ from cospan.draw.marks import (
     transposed,
 )
 from cospan.draw.sheet import Box, Sheet, Wire
-from cospan.graph.hypergraph import Graph, Step
+from cospan.graph.hypergraph import Graph
+from cospan.graph.step import Step
 
 _INSET = 46.0
 """How much narrower each level is than the one above, on either side."""

@@ -171,3 +171,9 @@ def test_dask_takes_the_steps_of_one_machine():
     got = dask.training_step(loss, optimizer, seed=3)(params, optimizer.init(params), *blocks)
     for path in params:
         np.testing.assert_allclose(got[0][path], wanted[0][path], atol=1e-12)
+
+
+def test_a_variance_that_overflows_does_not_pass_for_a_result():
+    net, x = nn.BatchNorm1d(2), np.float32([[1e20, 1], [-1e20, -1]])
+    y, _ = net.training()(x, 0, net.init(), params=net.init())
+    assert np.isnan(y[:, 0]).all() and np.allclose(y[:, 1], x[:, 1], atol=1e-4)

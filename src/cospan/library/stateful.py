@@ -1,5 +1,7 @@
 """The boxes that do one thing when a model evaluates, and another in `Diagram.training()`."""
 
+import math
+
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.op import Op
@@ -7,6 +9,7 @@ from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import back_axis, cast, dtype_of, insist, number, ranked, reshape, widened
 from cospan.library.reductions import average_of
 from cospan.library.updates import by_path, with_values
+from cospan.ops.rules import has_infinities
 from cospan.types.dims import product
 
 
@@ -82,7 +85,10 @@ def batch_moments(x: Wire) -> tuple[Wire, Wire]:
     axes, x = (0, *range(2, len(rest) + 2)), widened(x)
     mean = average_of(x, axes, keepdims=True)
     centred = x - mean
-    return reshape(mean, (channels,)), average_of(centred * centred, axes, keepdims=False)
+    variance = average_of(centred * centred, axes, keepdims=False)
+    if has_infinities(variance):  # Dividing by an overflow would give zeros, which pass for a result.
+        variance = emit("where", variance < math.inf, variance, math.nan)
+    return reshape(mean, (channels,)), variance
 
 
 @definition

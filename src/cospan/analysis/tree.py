@@ -8,14 +8,12 @@ from typing import NamedTuple
 from cospan.check.diagnostics import title
 from cospan.check.naming import contains, name_layers
 from cospan.check.parameters import loads
-from cospan.frontend.building import DESCRIPTIONS
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, Operand, flat
 from cospan.ir.structure import is_scope
 from cospan.ir.traits import Trait
 from cospan.support.reprs import runs
 
-_PLUMBING = (*DESCRIPTIONS, "load", "require")
 _MAX_LINES = 400
 
 
@@ -55,7 +53,7 @@ class _Reader:
         return self.seen[key]
 
     def box(self, op: Op, named: Op) -> Sequence[_Node]:
-        if op.has(Trait.LITERAL) or op.kind in _PLUMBING:
+        if op.has(Trait.LITERAL | Trait.DESCRIBES) or op.kind in ("load", "require"):
             return ()
         if is_scope(op) and not is_block(op):
             return self.nodes(op["body"], named["body"])

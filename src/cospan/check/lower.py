@@ -261,7 +261,7 @@ class _Lowering(Builder):
             return self.with_size(typing, args, prefix)
         # A subscript is opened inside a `with_size`, so that its index may become a tensor.
         is_open = is_scope(op) or (self.context.binds and op.kind in ("getitem", "setitem"))
-        if typing.fresh and op.kind not in ("custom_vjp", "custom_jvp"):  # Those would lose their rule.
+        if typing.fresh and not op.has(Trait.CUSTOM_RULE):  # It would lose its rule.
             # A fresh dim cannot leave a node.
             is_open = is_open or any(has_symbol(t, str(dim)) for t in typing.outputs for dim in typing.fresh)
         if op.has(Trait.CONTROL) or (self.keep and not is_open and self.keep(op)):

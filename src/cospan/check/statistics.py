@@ -68,7 +68,7 @@ def _results(typing: Typing, args: _Parts, prefix: str, found: set[str]) -> _Par
         return [_combined(kind, args[0], args[-1], found)]
     if kind == "call" and op["prefix"]:
         prefix = joined_path(prefix, op["prefix"])
-    if kind in ("cond", "with_size"):
+    if op.has(Trait.STEERED):
         args = args[1:]
     elif op.has(Trait.LOOP):
         args = [*[None] * op["carries"], *args[op["carries"] :]]

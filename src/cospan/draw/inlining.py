@@ -80,7 +80,7 @@ def _fixed_ports(step: Step[Item]) -> int:
     if op.has(Trait.LOOP):
         counts = [op["carries"], op.attrs.get("sequences", 0)]
         return sum(counts) if all(type(count) is int for count in counts) else op.inputs
-    return int(op.kind in ("cond", "with_size"))
+    return int(op.has(Trait.STEERED))
 
 
 def inlined(flat: Flat, given: Mapping[int, Inline]) -> tuple[dict[int, Inline], list[Step[Item]]]:

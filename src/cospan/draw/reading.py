@@ -237,7 +237,7 @@ class _Reading:
         op = item.op
         if not item.typing.inner and op.kind not in BODIES:
             return None
-        ports = list(written[op.kind in ("cond", "with_size") :] if op.kind in BODIES else written)
+        ports = list(written[op.has(Trait.STEERED) :] if op.kind in BODIES else written)
         graphs = [body.graph for body in item.typing.inner] or [op[name] for name in BODIES[op.kind]]
         # A body must have its frame's ports. One that failed, or whose box has wires in attributes, may not.
         if op.kind in ("with_size", "while_loop") or (

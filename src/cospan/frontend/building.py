@@ -15,14 +15,11 @@ from cospan.ir.traits import Trait
 from cospan.ir.type_rules import NeedsRank
 from cospan.support.errors import CheckError, Origin, TraceError, Undecidable, caller, place
 
-_ABOUT_TYPES = ("size_of", "shape_of", "dtype_of")
-DESCRIPTIONS = (*_ABOUT_TYPES, "pack", "unpack")
-_DROPPED_IF_UNUSED = (*DESCRIPTIONS, "field")
 open_builder: ContextVar[GraphBuilder | None] = ContextVar("builder", default=None)
 
 
 def _stays(dead: Step[Op]) -> bool:
-    return not dead.label.has(Trait.LITERAL) and dead.label.kind not in _DROPPED_IF_UNUSED
+    return not dead.label.has(Trait.LITERAL | Trait.DESCRIBES) and dead.label.kind != "field"
 
 
 class GraphBuilder:
@@ -63,7 +60,7 @@ class GraphBuilder:
         return renumbered(kept, inputs, results, self.names)
 
     def _refuse_lost_updates(self, results: Sequence[int]) -> None:
-        steps = needed([step for step in self.steps if step.label.kind not in _ABOUT_TYPES], results)
+        steps = needed([step for step in self.steps if not step.label.has(Trait.READS_TYPE)], results)
         read = {*results, *(wire for step in steps for wire in step.inputs)}
         for wire, origin in self.updates:
             if wire not in read:

@@ -22,11 +22,13 @@ Outputs = int | Callable[[Mapping[str, Any]], int]
 @overload
 def definition(function: F, /) -> F: ...
 @overload
-def definition(*, name: str | None = None, outputs: Outputs = 1) -> Callable[[F], F]: ...
-def definition(function: Any = None, /, *, name: str | None = None, outputs: Outputs = 1) -> Any:
+def definition(*, name: str | None = None, outputs: Outputs = 1, traits: int = 0) -> Callable[[F], F]: ...
+def definition(
+    function: Any = None, /, *, name: str | None = None, outputs: Outputs = 1, traits: int = 0
+) -> Any:
     """Declares a definition. Positional parameters are its wires, and keyword-only ones its attributes."""
     if function is None:
-        return functools.partial(definition, name=name, outputs=outputs)
+        return functools.partial(definition, name=name, outputs=outputs, traits=traits)
     code = function.__code__
     variadic = bool(code.co_flags & inspect.CO_VARARGS)
     least = code.co_argcount - len(function.__defaults__ or ())
@@ -39,7 +41,7 @@ def definition(function: Any = None, /, *, name: str | None = None, outputs: Out
     inputs = None if variadic or least < code.co_argcount else least
     defaults = keyword_defaults(function)
     macro = declare(
-        Macro(name or function.__name__, inputs, outputs, defaults, expand=expand, function=function)
+        Macro(name or function.__name__, inputs, outputs, defaults, traits, expand=expand, function=function)
     )
 
     @functools.wraps(function)

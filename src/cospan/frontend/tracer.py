@@ -14,7 +14,6 @@ import numpy as np
 from cospan.check.checker import Checker, active
 from cospan.check.diagnostics import locate
 from cospan.frontend import classes
-from cospan.frontend.building import DESCRIPTIONS
 from cospan.frontend.wire import (
     Promotion,
     Recorder,
@@ -147,7 +146,7 @@ class Tracer(Recorder):
                 raise
             results = (UNKNOWN,) * op.outputs
         static = (
-            op.kind in DESCRIPTIONS
+            op.traits & Trait.DESCRIBES != 0
             or op.kind == "fresh_size"
             or (
                 bool(args)

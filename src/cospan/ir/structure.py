@@ -72,7 +72,7 @@ BOX = declare(
 COND = declare(
     Operation(
         "cond",
-        traits=Trait.CONTROL,
+        traits=Trait.CONTROL | Trait.STEERED,
         outputs=_results_of("if_true"),
         defaults={"if_true": REQUIRED, "if_false": REQUIRED},
     )
@@ -100,7 +100,7 @@ WHILE_LOOP = declare(
 WITH_SIZE = declare(
     Operation(
         "with_size",
-        traits=Trait.CONTROL,
+        traits=Trait.CONTROL | Trait.STEERED,
         outputs=_results_of("body"),
         defaults={"body": REQUIRED, "symbol": REQUIRED, "limit": None},
     )

@@ -45,7 +45,33 @@ class Trait:
     """Its result is its attribute `value`: an array, a number or a dtype."""
     REARRANGES = 1 << 21
     """Its result has all the elements of its one operand, unless it is empty, and no others."""
-    REAL_ONLY = 1 << 24
+    REAL_ONLY = 1 << 22
     """It orders its operands, or has no meaning for complex numbers for another reason."""
-    TRANSFER = 1 << 30
+    TRANSFER = 1 << 23
     """It only changes where a value lives, so a program has it only if it is lowered to keep it."""
+    STEERED = 1 << 24
+    """Its first operand says how it runs, and its bodies get the others."""
+    CUSTOM_RULE = 1 << 25
+    """It carries a user's rule for its derivative."""
+    READS_TYPE = 1 << 26
+    """It needs the type of its operand, and not the elements."""
+    DESCRIBES = 1 << 27
+    """Its results are sizes, shapes or dtypes, which the types of its operands give."""
+    ON_RECORDS = 1 << 28
+    """It puts values into a record, or takes one out, as they are."""
+    ADDS = 1 << 29
+    """It adds or subtracts elements, and computes nothing else."""
+    DIVIDES = 1 << 30
+    """Its second operand is a divisor."""
+    ROUNDS_AWAY = 1 << 31
+    """It may give the next whole number away from zero."""
+    EXPONENTIAL = 1 << 32
+    """No multiple of its operands' bits is enough for every result."""
+    WITHIN_ONE = 1 << 33
+    """On real numbers, its result lies between -1 and 1."""
+    CONTRACTS = 1 << 34
+    """It multiplies by its operands as by matrices, summing over the axes that they share."""
+    LOOKS_UP = 1 << 35
+    """It reads its first operand at the places that any others give."""
+    CUTS = 1 << 36
+    """Its results are parts of its first operand, at places that its attributes give."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cospan.frontend.definitions import definition, takes_as_one
 from cospan.frontend.wire import Wire
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     agree,
@@ -185,6 +186,6 @@ def contract(wires: Sequence[Wire], inputs: Sequence[list[Label]], output: list[
     return cast(_summed_down_to(factors[0], {*output}).arranged(*([label] for label in output)), dtype)
 
 
-@definition(name="einsum")
+@definition(name="einsum", traits=Trait.CONTRACTS)
 def _einsum(*operands: Wire, subscripts: str) -> Wire:
     return contract(operands, *parse_subscripts(subscripts, [len(ranked(x)) for x in operands]))

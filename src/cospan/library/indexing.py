@@ -5,6 +5,7 @@ from typing import Any
 from cospan.frontend.definitions import definition
 from cospan.frontend.dispatch import forward
 from cospan.frontend.wire import Wire, emit, emit_many
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import BoundsMismatch, Mismatch
 from cospan.library.basics import (
     along,
@@ -52,7 +53,7 @@ def _indices(indices: Wire, port: int) -> Wire:
     return indices
 
 
-@definition(name="take")
+@definition(name="take", traits=Trait.LOOKS_UP)
 def _take(x: Wire, indices: Wire, *, axis: int | None = None, mode: str = "raise") -> Wire:
     choice("mode", mode, ("raise", "wrap", "clip"))
     x, axis = along(x, axis)

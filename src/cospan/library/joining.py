@@ -10,6 +10,7 @@ from cospan.frontend.definitions import definition, require
 from cospan.frontend.dispatch import forward
 from cospan.frontend.numbering import once
 from cospan.frontend.wire import Wire, emit, emit_many, lift
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import BoundsMismatch, Mismatch
 from cospan.library.basics import (
     Axes,
@@ -150,7 +151,7 @@ def _part_count(attrs: Mapping[str, Any]) -> int:
     return parts
 
 
-@definition(name="split", outputs=_part_count)
+@definition(name="split", outputs=_part_count, traits=Trait.CUTS)
 def _split(
     x: Wire, *, sections: int | tuple[Size, ...], axis: int = 0, even: bool = True
 ) -> tuple[Wire, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from cospan.frontend.definitions import definition, require
 from cospan.frontend.wire import Wire, emit
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     Axes,
@@ -226,7 +227,7 @@ def batch_norm(x: Wire, mean: Wire, variance: Wire, weight: Wire, bias: Wire, *,
     return rounded_once(formula, x, *_by_channel(x, mean, variance, weight, bias))
 
 
-@defined("x weight bias?")
+@defined("x weight bias?", traits=Trait.CONTRACTS)
 def linear(x: Wire, weight: Wire, bias: Wire | None = None) -> Wire:
     if len(ranked(weight)) != 2:
         raise Mismatch(f"needs a weight of [out, in], but gets {weight.type}", 1)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cospan.frontend.wire import Wire, emit
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import (
     agree,
@@ -36,7 +37,7 @@ from cospan.library.signatures import defined, offer_box, offered
 offer_box("matmul", "x1 x2; out casting order dtype! subok axes", "linalg.matmul")
 
 
-@defined("a|x1 b|x2; axes", "linalg.tensordot")
+@defined("a|x1 b|x2; axes", "linalg.tensordot", traits=Trait.CONTRACTS)
 def tensordot(a: Wire, b: Wire, *, axes: Any = 2) -> Wire:
     if not isinstance(axes, tuple):
         axes = tuple(range(-count("axes", axes), 0)), tuple(range(axes))
@@ -53,14 +54,14 @@ def tensordot(a: Wire, b: Wire, *, axes: Any = 2) -> Wire:
     )
 
 
-@defined("a b; out")
+@defined("a b; out", traits=Trait.CONTRACTS)
 def dot(a: Wire, b: Wire) -> Wire:
     if not shape_of(a) or not shape_of(b):
         return tensor(a) * tensor(b)
     return a @ b if len(ranked(b)) <= 2 else tensordot(a, b, axes=(-1, -2))
 
 
-@defined("a b")
+@defined("a b", traits=Trait.CONTRACTS)
 def inner(a: Wire, b: Wire) -> Wire:
     return tensordot(a, b, axes=(-1, -1)) if ranked(a) and ranked(b) else tensor(a) * tensor(b)
 
@@ -83,13 +84,13 @@ def vecdot(a: Wire, b: Wire, *, axis: int = -1) -> Wire:
     return cast(total(cast(conjugated(a), working(dtype)) * cast(b, working(dtype)), -1), dtype)
 
 
-@defined("x1 x2; out dtype!")
+@defined("x1 x2; out dtype!", traits=Trait.CONTRACTS)
 def matvec(matrix: Wire, vector: Wire) -> Wire:
     last_axes(matrix, 2), last_axes(vector, 1, port=1)
     return emit("squeeze", matrix @ expand_dims(vector, axis=-1), axis=-1)
 
 
-@defined("x1 x2; out dtype!")
+@defined("x1 x2; out dtype!", traits=Trait.CONTRACTS)
 def vecmat(vector: Wire, matrix: Wire) -> Wire:
     last_axes(vector, 1), last_axes(matrix, 2, port=1)
     return emit("squeeze", expand_dims(conjugated(vector), axis=-2) @ matrix, axis=-2)

@@ -6,6 +6,7 @@ from typing import Any
 from cospan.frontend.control import scan
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire
+from cospan.ir.traits import Trait
 from cospan.library.basics import (
     broadcast,
     cast,
@@ -63,11 +64,11 @@ def lstm_step(*recurrent: Wire) -> Step:
     return step
 
 
-@definition
+@definition(traits=Trait.CONTRACTS)
 def gru(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
     return _unrolled(gru_step(widened(w_hh), widened(b_hh)), 1, x, w_ih, w_hh, b_ih, b_hh)
 
 
-@definition
+@definition(traits=Trait.CONTRACTS)
 def lstm(x: Wire, w_ih: Wire, w_hh: Wire, b_ih: Wire, b_hh: Wire) -> Wire:
     return _unrolled(lstm_step(widened(w_hh), widened(b_hh)), 2, x, w_ih, w_hh, b_ih, b_hh)

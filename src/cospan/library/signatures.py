@@ -202,11 +202,13 @@ def offered(signature: str, also: str = "", name: str = "") -> Callable[[Callabl
     return register
 
 
-def defined(signature: str, also: str = "", outputs: int = 1) -> Callable[[Callable[..., R]], Function[R]]:
+def defined(
+    signature: str, also: str = "", outputs: int = 1, traits: int = 0
+) -> Callable[[Callable[..., R]], Function[R]]:
     """Makes a function a definition, whose body runs once types are known, and lets users call it."""
 
     def register(body: Callable[..., R]) -> Function[R]:
-        definition(name=_public_name(body), outputs=outputs)(body)
+        definition(name=_public_name(body), outputs=outputs, traits=traits)(body)
         return offer_box(_public_name(body), signature, also)
 
     return register

@@ -287,12 +287,13 @@ def _next_after(x: Any, toward: Any) -> Any:
 
 
 _ELEMENTARY = Trait.FLOATING | Trait.MACHINE_DEPENDENT
+_BOUNDED = _ELEMENTARY | Trait.WITHIN_ONE
 _BITWISE = Trait.BITWISE | Trait.FLAT
 _REAL = Trait.REAL_ONLY
 _COMPARISON = Trait.COMPARISON | Trait.FLAT
 
-_ufunc("add", Trait.COMMUTATIVE, pointwise(_same, _same, passes_on=True), linear=TOGETHER)
-_ufunc("subtract", 0, pointwise(_same, _negated, passes_on=True), linear=TOGETHER, on_bools=None)
+_ufunc("add", Trait.ADDS | Trait.COMMUTATIVE, pointwise(_same, _same, passes_on=True), linear=TOGETHER)
+_ufunc("subtract", Trait.ADDS, pointwise(_same, _negated, passes_on=True), linear=TOGETHER, on_bools=None)
 _ufunc(
     "multiply",
     Trait.COMMUTATIVE,
@@ -300,34 +301,45 @@ _ufunc(
     linear=EACH,
 )
 _ufunc(
-    "divide", 0, pointwise(_by_dividend, lambda ctx, d: ctx.times(d, -ctx.y / ctx.inputs[1])), linear=FIRST
+    "divide",
+    Trait.DIVIDES,
+    pointwise(_by_dividend, lambda ctx, d: ctx.times(d, -ctx.y / ctx.inputs[1])),
+    linear=FIRST,
 )
-_ufunc("floor_divide", Trait.FLAT | _REAL, on_bools=i8)
+_ufunc("floor_divide", Trait.DIVIDES | Trait.FLAT | _REAL, on_bools=i8)
 _ufunc(
-    "remainder", _REAL, pointwise(_same, lambda ctx, d: ctx.times(d, -(ctx.x // ctx.inputs[1]))), on_bools=i8
+    "remainder",
+    Trait.DIVIDES | _REAL,
+    pointwise(_same, lambda ctx, d: ctx.times(d, -(ctx.x // ctx.inputs[1]))),
+    on_bools=i8,
 )
-_ufunc("power", Trait.MAY_RAISE | Trait.MACHINE_DEPENDENT, pointwise(_by_base, _by_exponent), on_bools=i8)
+_ufunc(
+    "power",
+    Trait.EXPONENTIAL | Trait.MAY_RAISE | Trait.MACHINE_DEPENDENT,
+    pointwise(_by_base, _by_exponent),
+    on_bools=i8,
+)
 # These two are not commutative: their choice between 0.0 and -0.0 depends on the order.
 _ufunc("maximum", _REAL, _unless_beaten(np.less))
 _ufunc("minimum", _REAL, _unless_beaten(np.greater))
 _ufunc("negative", 0, pointwise(_negated, passes_on=True), linear=FIRST, on_bools=None)
 _ufunc("absolute", 0, slope(_absolute_slope, widens=False))
 # In bf16 itself the sign of -0.0 would be -0.0, where every float of NumPy's gives 0.0.
-_ufunc("sign", Trait.FLAT, _PHASE, on_bools=None, impl=numerics.widened(np.sign))
-_ufunc("floor", Trait.FLAT | _REAL)
-_ufunc("ceil", Trait.FLAT | _REAL)
+_ufunc("sign", Trait.WITHIN_ONE | Trait.FLAT, _PHASE, on_bools=None, impl=numerics.widened(np.sign))
+_ufunc("floor", Trait.ROUNDS_AWAY | Trait.FLAT | _REAL)
+_ufunc("ceil", Trait.ROUNDS_AWAY | Trait.FLAT | _REAL)
 _ufunc("trunc", Trait.FLAT | _REAL)
 
 _ufunc("sqrt", Trait.FLOATING, pointwise(lambda ctx, d: ctx.over(d, 2 * ctx.y)))
-_ufunc("exp", _ELEMENTARY, slope(lambda x, y: y))
-_ufunc("expm1", _ELEMENTARY, slope(lambda x, y: np.exp(x)))
+_ufunc("exp", _ELEMENTARY | Trait.EXPONENTIAL, slope(lambda x, y: y))
+_ufunc("expm1", _ELEMENTARY | Trait.EXPONENTIAL, slope(lambda x, y: np.exp(x)))
 _ufunc("log", _ELEMENTARY, pointwise(lambda ctx, d: ctx.over(d, ctx.x)))
 _ufunc("log1p", _ELEMENTARY, pointwise(lambda ctx, d: ctx.over(d, 1 + ctx.x)))
-_ufunc("tanh", _ELEMENTARY, curved(Curve(_tanh_slope, lambda x, y, s: -2 * y * s)))
-_ufunc("erf", _ELEMENTARY | _REAL, curved(Curve(_erf_slope, lambda x, y, s: x * s * -2)), impl=numerics.erf)
-_ufunc("sin", _ELEMENTARY, slope(lambda x, y: np.cos(x)))
-_ufunc("cos", _ELEMENTARY, slope(lambda x, y: -np.sin(x)))
-_ufunc("rint", Trait.FLOATING | Trait.FLAT)
+_ufunc("tanh", _BOUNDED, curved(Curve(_tanh_slope, lambda x, y, s: -2 * y * s)))
+_ufunc("erf", _BOUNDED | _REAL, curved(Curve(_erf_slope, lambda x, y, s: x * s * -2)), impl=numerics.erf)
+_ufunc("sin", _BOUNDED, slope(lambda x, y: np.cos(x)))
+_ufunc("cos", _BOUNDED, slope(lambda x, y: -np.sin(x)))
+_ufunc("rint", Trait.ROUNDS_AWAY | Trait.FLOATING | Trait.FLAT)
 _ufunc("arctan2", _ELEMENTARY | _REAL, pointwise(partial(_by_coordinate, 0), partial(_by_coordinate, 1)))
 _ufunc("nextafter", Trait.FLOATING | _REAL, infer=_on_floats, decompose=_next_after)
 

@@ -177,16 +177,19 @@ def _push_extreme(ctx: Context, tangents: Tangents) -> Value:
 
 
 _ACCUMULATES = Trait.ACCUMULATES | Trait.MACHINE_DEPENDENT
+_SUMS, _MULTIPLIES = _ACCUMULATES | Trait.ADDS, _ACCUMULATES | Trait.EXPONENTIAL
 
 
-def _fold(name: str, ufunc: np.ufunc, derivative: Derivative, linear: Sequence[slice] = ()) -> None:
+def _fold(
+    name: str, ufunc: np.ufunc, traits: int, derivative: Derivative, linear: Sequence[slice] = ()
+) -> None:
     accumulates = ufunc.identity is not None
     declare(
         Primitive(
             name,
             1,
             defaults={"axis": None, "keepdims": False} | ({} if accumulates else {"allow_empty": False}),
-            traits=Trait.REDUCTION | (_ACCUMULATES if accumulates else 0),
+            traits=Trait.REDUCTION | traits,
             infer=partial(_reduction, accumulates),
             impl=partial(_reducer, ufunc),
             axes=Axes(_kept_axes, lambda op, size: {"axis": tuple(axis + 1 for axis in op["axis"])}),
@@ -197,10 +200,10 @@ def _fold(name: str, ufunc: np.ufunc, derivative: Derivative, linear: Sequence[s
     )
 
 
-_fold("sum", np.add, transposed(lambda ctx, d: [unreduced(ctx, d)]), FIRST)
-_fold("prod", np.multiply, weighted(_all_but_one))
-_fold("max", np.maximum, Derivative(_pull_extreme, _push_extreme))
-_fold("min", np.minimum, Derivative(_pull_extreme, _push_extreme))
+_fold("sum", np.add, _SUMS, transposed(lambda ctx, d: [unreduced(ctx, d)]), FIRST)
+_fold("prod", np.multiply, _MULTIPLIES, weighted(_all_but_one))
+_fold("max", np.maximum, 0, Derivative(_pull_extreme, _push_extreme))
+_fold("min", np.minimum, 0, Derivative(_pull_extreme, _push_extreme))
 
 
 def _along(use: Use, operand: Type) -> TensorType:
@@ -267,13 +270,15 @@ def _push_cumprod(ctx: Context, tangents: Tangents) -> Value:
     return _recurrence(ctx, ctx.x, terms, reverse=False)
 
 
-def _cumulative(function: Callable[..., Any], derivative: Derivative, linear: Sequence[slice] = ()) -> None:
+def _cumulative(
+    function: Callable[..., Any], traits: int, derivative: Derivative, linear: Sequence[slice] = ()
+) -> None:
     declare(
         Primitive(
             function.__name__,
             1,
             defaults={"axis": -1},
-            traits=Trait.CUMULATIVE | _ACCUMULATES,
+            traits=Trait.CUMULATIVE | traits,
             infer=_running,
             impl=lambda axis: widened(lambda x: function(x, axis, x.dtype)),
             axes=ALONG_AXIS,
@@ -283,8 +288,8 @@ def _cumulative(function: Callable[..., Any], derivative: Derivative, linear: Se
     )
 
 
-_cumulative(np.cumprod, Derivative(_pull_cumprod, _push_cumprod, widens=True))
-_cumulative(np.cumsum, transposed(_pull_cumsum), FIRST)
+_cumulative(np.cumprod, _MULTIPLIES, Derivative(_pull_cumprod, _push_cumprod, widens=True))
+_cumulative(np.cumsum, _SUMS, transposed(_pull_cumsum), FIRST)
 
 
 def _comparisons(op: Label, operands: Types, results: Types) -> Work:
@@ -383,7 +388,7 @@ declare(
     Primitive(
         "matmul",
         2,
-        traits=_ACCUMULATES,
+        traits=_ACCUMULATES | Trait.CONTRACTS,
         infer=_matmul,
         impl=lambda: widened(np.matmul),
         axes=BROADCAST._replace(labels=_contracted_axes),

@@ -74,23 +74,23 @@ def _dtype(use: Use) -> Type:
     return DtypeType(as_dtype(use["value"]))
 
 
-@primitive("shape_of", 1)
+@primitive("shape_of", 1, traits=Trait.DESCRIBES | Trait.READS_TYPE)
 def _shape_of(use: Use, x: Type) -> Type:
     return ShapeType(as_tensor(x).shape)
 
 
-@primitive("dtype_of", 1)
+@primitive("dtype_of", 1, traits=Trait.DESCRIBES | Trait.READS_TYPE)
 def _dtype_of(use: Use, x: Type) -> Type:
     return DtypeType(as_tensor(x).dtype)
 
 
-@primitive("size_of", 1, axis=REQUIRED)
+@primitive("size_of", 1, traits=Trait.DESCRIBES | Trait.READS_TYPE, axis=REQUIRED)
 def _size_of(use: Use, x: Type) -> Type:
     shape = x.shape if isinstance(x, ShapeType) else as_tensor(x).shape
     return NatType(shape[axis_of(shape, use["axis"])])
 
 
-@primitive("pack", None)
+@primitive("pack", None, traits=Trait.DESCRIBES)
 def _pack(use: Use, *types: Type) -> Type:
     sizes = []
     for port, type in enumerate(types):
@@ -100,7 +100,7 @@ def _pack(use: Use, *types: Type) -> Type:
     return ShapeType(sizes)
 
 
-@primitive("unpack", 1, None, lambda attrs: attrs["count"], count=REQUIRED)
+@primitive("unpack", 1, None, lambda attrs: attrs["count"], traits=Trait.DESCRIBES, count=REQUIRED)
 def _unpack(use: Use, shape: Type) -> tuple[Type, ...]:
     if not isinstance(shape, ShapeType):
         raise not_a_tensor("a Shape", shape)
@@ -110,7 +110,7 @@ def _unpack(use: Use, shape: Type) -> tuple[Type, ...]:
     return tuple(map(NatType, shape.shape))
 
 
-@primitive("record", None, names=REQUIRED)
+@primitive("record", None, traits=Trait.ON_RECORDS, names=REQUIRED)
 def _record(use: Use, *fields: Type) -> Type:
     names: Any = use["names"]
     if not isinstance(names, tuple) or not len(set(names)) == len(names) == len(fields):
@@ -124,7 +124,7 @@ def _fields(record: Type) -> dict[str, Type]:
     return record.fields
 
 
-@primitive("field", 1, name=REQUIRED)
+@primitive("field", 1, traits=Trait.ON_RECORDS, name=REQUIRED)
 def _field(use: Use, record: Type) -> Type:
     fields, name = _fields(record), use["name"]
     if name not in fields:
@@ -132,7 +132,7 @@ def _field(use: Use, record: Type) -> Type:
     return fields[name]
 
 
-@primitive("with_field", 2, name=REQUIRED)
+@primitive("with_field", 2, traits=Trait.ON_RECORDS, name=REQUIRED)
 def _with_field(use: Use, record: Type, value: Type) -> Type:
     return RecordType(_fields(record) | {use["name"]: value})
 

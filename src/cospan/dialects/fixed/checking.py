@@ -21,7 +21,7 @@ from cospan.dialects.fixed.rewriting import (
     either,
     placed,
 )
-from cospan.dialects.fixed.type_rules import PRODUCTS
+from cospan.dialects.fixed.type_rules import is_product
 from cospan.ir.builder import Value
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program
@@ -32,13 +32,8 @@ from cospan.types.fixed import Fixed
 from cospan.types.placements import Host
 from cospan.types.tensors import TensorType, f64
 
-SUMS = ("add", "subtract", "sum", "cumsum", "scatter")
-ROUNDINGS = ("floor", "ceil", "rint")
-_UNBOUNDED = ("exp", "expm1", "power", "prod", "cumprod")
-_DIVISIONS = ("divide", "floor_divide", "remainder")
 _DOMAINS = {"log": "above 0", "log1p": "above -1", "sqrt": "of at least 0"}
-_MAY_FAIL = {*SUMS, *ROUNDINGS, *_UNBOUNDED, *_DIVISIONS, *PRODUCTS}
-_AT_MOST_ONE = ("tanh", "erf", "sin", "cos", "sign")
+_MAY_FAIL = Trait.ADDS | Trait.ROUNDS_AWAY | Trait.EXPONENTIAL | Trait.DIVIDES | Trait.FLOATING
 
 _ALSO_ELEMENTWISE = ("broadcast_to", "guard", "sigmoid", "silu")
 
@@ -53,17 +48,17 @@ class Test(NamedTuple):
 def terms(node: Node, shapes: Sequence[tuple[Size, ...]]) -> Size:
     """At most how many terms a node on operands of these shapes adds into each result."""
     kind = node.op.kind
-    if kind in ("sum", "cumsum"):
+    if node.op.has(Trait.ADDS) and node.op.has(Trait.ACCUMULATES):
         return product(shapes[0][axis] for axis in axes_of(node, len(shapes[0])))
     if kind == "scatter":
         return 1 + product(shapes[1][node.op["batch"] :])
-    return shapes[0][-1] if kind == "matmul" else 2 if kind in SUMS else 1
+    return shapes[0][-1] if kind == "matmul" else 2 if node.op.has(Trait.ADDS) else 1
 
 
 def may_fail(node: Node, format: Fixed) -> bool:
-    if node.op.kind in _AT_MOST_ONE:
+    if node.op.has(Trait.WITHIN_ONE):
         return format.limit <= 1
-    return (node.op.kind in _MAY_FAIL or node.op.has(Trait.FLOATING)) and node.op.attrs.get("mode") != "set"
+    return (node.op.has(_MAY_FAIL) or is_product(node.op)) and node.op.attrs.get("mode") != "set"
 
 
 def complaint(node: Node, args: Sequence[Value], format: Fixed) -> str:
@@ -73,9 +68,11 @@ def complaint(node: Node, args: Sequence[Value], format: Fixed) -> str:
         return f"{name} is out of range for {format}: it needs an argument {_DOMAINS[kind]}, after rounding"
     most = bounds(terms(node, [x.shape for x in args]))[1]
     bits = 2 * format.integral + (32 if most is None else max(most - 1, 0).bit_length())
-    bits = max(bits, format.integral + format.fractional) if kind in _DIVISIONS else bits
-    needed = None if kind in (*_UNBOUNDED, "cast", "bitcast") else bits
-    other = "divides by 0, or " if kind in _DIVISIONS else "has no real result, or " * (kind == "power")
+    bits = max(bits, format.integral + format.fractional) if node.op.has(Trait.DIVIDES) else bits
+    needed = None if node.op.has(Trait.EXPONENTIAL | Trait.CONVERSION) else bits
+    other = (
+        "divides by 0, or " if node.op.has(Trait.DIVIDES) else "has no real result, or " * (kind == "power")
+    )
     return f"{name} {other}{out_of_range(format, needed)}"
 
 

@@ -29,6 +29,7 @@ from cospan.ir.op import (
     make_op,
 )
 from cospan.ir.structure import call_op
+from cospan.ir.traits import Trait
 from cospan.support.errors import CheckError
 from cospan.types.tensors import TensorType, Type, as_dtype
 
@@ -109,7 +110,7 @@ class _Hoister:
             by_params and any(map(has_deferred, op.graphs.values()))
         ):
             refuser = f"the body of {op.kind}"
-        elif op.kind in ("custom_vjp", "custom_jvp"):
+        elif op.has(Trait.CUSTOM_RULE):
             refuser = op.kind
         results = steering_results(op, steers)
         bodies = {name: self.graph(body, refuser, results[name]) for name, body in op.graphs.items()}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cospan.check.checked import Checked
 from cospan.check.diagnostics import title
 from cospan.dialects.fixed.formats import missing_bits, no_room
-from cospan.dialects.fixed.type_rules import PRODUCTS
+from cospan.dialects.fixed.type_rules import is_product
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Macro, Op, distinct_ops
 from cospan.ir.structure import is_scope
@@ -97,7 +97,7 @@ def _secret_products(
     seen.add(checked)
     for box, typing in zip(checked.graph.boxes, checked.typings):
         here = path if is_scope(box.label) else (*path, title(box.label))
-        result = typing.outputs[0] if box.label.kind in PRODUCTS else None
+        result = typing.outputs[0] if is_product(box.label) else None
         if isinstance(result, TensorType) and _is_shared_float(result):
             yield here, box.origin or origin
         for body in typing.inner:
@@ -125,7 +125,7 @@ def _asked_by(op: Op, port: int) -> set[Placement | None]:
     if len(bodies) == 1 and len(bodies[0].inputs) == op.inputs:
         return asked_places(bodies[0])[port]  # A transformation such as grad takes what its body does.
     if op.kind != "call":
-        return set() if op.kind in ("shape_of", "size_of", "dtype_of") else {None}
+        return set() if op.has(Trait.READS_TYPE) else {None}
     declared: set[Placement | None] = set(placements_in(op["declared"][port])) if op["declared"] else set()
     return declared or asked_places(op["body"])[port]
 

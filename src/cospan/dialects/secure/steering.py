@@ -3,11 +3,12 @@
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.structure import BODIES
+from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 
 Ports = frozenset[int]
 
-_ENDS = ("reveal", "shape_of", "size_of", "dtype_of", "zeros_like", "ones_like")
+_ENDS = ("reveal", "zeros_like", "ones_like")
 """What these give can be public while their operands are not."""
 
 
@@ -28,7 +29,7 @@ def steering_results(op: Op, results: Ports) -> dict[str, Ports]:
     """Those of each body of a box, given the box's own."""
     if op.kind not in BODIES:
         return {name: frozenset(range(len(body.outputs) * bool(results))) for name, body in op.graphs.items()}
-    if op.kind not in ("scan", "while_loop"):
+    if not op.has(Trait.LOOP):
         return dict.fromkeys(op.graphs, results)
     while True:
         wanted = {name: frozenset({0}) if name == "test" else results for name in op.graphs}
@@ -44,12 +45,12 @@ def _inputs(op: Op, wanted: dict[str, Ports]) -> set[int]:
 
 
 def _operands(op: Op, results: Ports) -> set[int]:
-    if op.kind not in BODIES and results and op.kind not in _ENDS:
+    if op.kind not in BODIES and results and op.kind not in _ENDS and not op.has(Trait.READS_TYPE):
         return set(range(op.inputs))
     if not op.graphs:
         return set()
     wanted = steering_results(op, results)
-    if op.kind in ("cond", "with_size"):
+    if op.has(Trait.STEERED):
         return {0, *(port + 1 for port in _inputs(op, wanted))}
     carried = {port for port in wanted.get("body", ()) if port < op.attrs.get("carries", 0)}
     return {port for port in _inputs(op, wanted) | carried if port < op.inputs}

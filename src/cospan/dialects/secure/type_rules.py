@@ -24,12 +24,6 @@ from cospan.types.fixed import Fixed
 from cospan.types.placements import Additive, Host, Mirrored, Placement, Replicated, as_placement, is_secret
 from cospan.types.tensors import UNKNOWN, ShapeType, TensorType, Type, leaf_types, map_parts
 
-_ON_TWO_SHARES = {
-    *("add", "subtract", "negative", "sum", "cumsum"),
-    *("reshape", "transpose", "broadcast_to", "slice", "concatenate"),
-}
-_ON_RECORDS = ("record", "field", "with_field")
-
 
 class Leak(Mismatch):
     """A secret would become known without a reveal. `trail` is the way that it came, as far as is known."""
@@ -76,7 +70,7 @@ def meeting_place(
 def _place(op: Op, inputs: Sequence[Type], outputs: tuple[Type, ...]) -> tuple[Type, ...]:
     """Whatever is computed from a secret is secret, except its shape and its dtype."""
     kind = op.kind
-    if op.has(Trait.TRANSFER) or kind in _ON_RECORDS:
+    if op.has(Trait.TRANSFER | Trait.ON_RECORDS):
         return outputs
     where, port = None, 0
     for position, type in enumerate(inputs):
@@ -118,8 +112,8 @@ def _require_linear(op: Op, inputs: Sequence[Type], result: TensorType, where: A
     shares = [type for type in inputs if isinstance(type, TensorType) and is_secret(type.placement)]
     same_dtype = all(type.dtype == result.dtype for type in shares)
     wraps_early = result.dtype.is_bool or (result.dtype.is_integer and result.dtype.bits < 64)
-    adds = op.kind in ("add", "subtract", "negative")
-    if op.kind not in _ON_TWO_SHARES or not same_dtype or (adds and wraps_early):
+    is_linear = op.kind == "negative" or (op.has(Trait.ADDS | Trait.LAYOUT) and not op.has(Trait.INDEXING))
+    if not is_linear or not same_dtype or (op.has(Trait.ELEMENTWISE) and wraps_early):
         cause = f"cannot run on {where}, where values can only be added and rearranged"
         raise Mismatch(f"{cause}: run it .on(Replicated(...))", port)
 

@@ -32,8 +32,8 @@ from cospan.support.caches import memoized
 from cospan.types.dims import Size
 from cospan.types.tensors import Type
 
-_NEED_THEIR_GUARD = ("while_loop", "matmul", *CUSTOM)
-"""On a row that a branch does not take, these could never end, or put NaN into a gradient."""
+_NEED_THEIR_GUARD = Trait.CONTRACTS | Trait.CUSTOM_RULE
+"""On a row that a branch does not take, these could put NaN into a gradient."""
 
 
 def row_program(body: Graph[Op], types: Sequence[Type]) -> Program:
@@ -122,7 +122,7 @@ def _is_harmless(program: Program) -> bool:
 def _is_harmless_node(node: Node) -> bool:
     op = node.op
     may_raise = node.types[0].dtype.is_signed if op.kind == "power" else op.has(Trait.MAY_RAISE)
-    if may_raise or op.kind in _NEED_THEIR_GUARD:
+    if may_raise or op.has(_NEED_THEIR_GUARD) or op.kind == "while_loop":  # That one could never end.
         return False
     return all(map(_is_harmless, node.bodies)) if node.bodies else can_batch(op) or not node.inputs
 

@@ -21,10 +21,10 @@ from cospan.frontend.wire import Wire
 from cospan.ir.builder import Builder, Value, op_of
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.ops import linalg
 from cospan.passes.decompose import decompose
 from cospan.passes.derivatives.activity import active_in_body
-from cospan.passes.derivatives.custom import CUSTOM
 from cospan.passes.derivatives.forward import push
 from cospan.passes.derivatives.nodes import has_own_derivative, has_rule, sources_of
 from cospan.passes.derivatives.reverse import Tape
@@ -39,7 +39,7 @@ from cospan.passes.derivatives.rules import (
 )
 from cospan.support.caches import memoized
 
-_WITH_SLOPES = frozenset(("max", "min", "prod", "cumprod", "floor_divide", *linalg.KINDS, *CUSTOM))
+_WITH_SLOPES = frozenset(("floor_divide", *linalg.KINDS))
 
 
 def stays_closed(op: Op) -> bool:
@@ -70,7 +70,8 @@ def _has_slopes(node: Node, constants: Sequence[Op | None]) -> bool:
         return node.types[0].dtype.is_complex
     rule = derivative_of(node.op)
     is_curved = rule is not None and rule.is_pointwise and not rule.passes_on and kind != "bitcast"
-    return is_curved or has_rule(node) or kind in _WITH_SLOPES
+    is_curved |= node.op.has(Trait.REDUCTION | Trait.CUMULATIVE) and not node.op.has(Trait.ADDS)
+    return is_curved or has_rule(node) or node.op.has(Trait.CUSTOM_RULE) or kind in _WITH_SLOPES
 
 
 def _alone(program: Program, node: Node, constants: Sequence[Op | None]) -> Program:

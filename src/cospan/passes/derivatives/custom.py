@@ -13,6 +13,7 @@ from cospan.frontend.wire import Wire, emit_many
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import broadcast_shape, shape_of
 from cospan.passes.derivatives.linearity import Degree, degrees, is_linear
@@ -62,6 +63,7 @@ for _kind in CUSTOM:
             None,
             lambda attrs: len(attrs["body"].outputs),
             {"body": REQUIRED, "rule": REQUIRED},
+            Trait.CUSTOM_RULE,
             expand=_expand,
         )
     )

@@ -10,9 +10,10 @@ from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import call_op
+from cospan.ir.traits import Trait
 from cospan.library.basics import cast, dtype_of
 from cospan.passes.derivatives.activity import active_in_body, flags_of, loop_activity
-from cospan.passes.derivatives.custom import CUSTOM, apply_rule
+from cospan.passes.derivatives.custom import apply_rule
 from cospan.passes.derivatives.halves import pruned
 from cospan.passes.derivatives.nodes import (
     definition_context,
@@ -80,7 +81,7 @@ def _definition(node: Node, args: Sequence[Wire], given: Tangents, inputs: Flags
         op = call_op(_tangent_graph(node.bodies[0], inputs, outputs), name=f"jvp_{node.op.name}")
         return _apart(current().add(op, [*args, *filled(given, [x.type for x in args], inputs)]), outputs)
     results = emit_again(node, args)
-    if node.op.kind in CUSTOM:
+    if node.op.has(Trait.CUSTOM_RULE):
         return results, apply_rule(node, "custom_jvp", [*args, *results], given, outputs)
     ctx = definition_context(node, args, results[0], inputs)
     tangents = [None if d is None else cast(d, dtype_of(ctx.y)) for d in spread(given, tensor_ports(node))]

@@ -39,7 +39,7 @@ def degrees(program: Program, inputs: Sequence[Degree]) -> list[Degree]:
 
 def _results(node: Node, args: list[Degree]) -> list[Degree]:
     kind = node.op.kind
-    if kind in ("cond", "with_size") and not _varies(args[0]):
+    if node.op.has(Trait.STEERED) and not _varies(args[0]):
         return list(map(_sum, *(degrees(branch, args[1:]) for branch in node.bodies)))
     if node.op.has(Trait.LOOP):
         carries = node.op["carries"]

@@ -22,7 +22,7 @@ from cospan.library.basics import cast, dtype_of, widened, working
 from cospan.library.stateful import is_modal
 from cospan.passes.decompose import Supports, decompose
 from cospan.passes.derivatives.checkpoint import box_like
-from cospan.passes.derivatives.custom import CUSTOM, rule_graph
+from cospan.passes.derivatives.custom import rule_graph
 from cospan.passes.derivatives.rules import RULES, Context, Flags, Tangents, derivative_of, is_real
 from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
@@ -63,7 +63,7 @@ def types_of(program: Program, wires: Sequence[int]) -> list[TensorType]:
 
 def has_own_derivative(op: Op) -> bool:
     """Whether a definition must stay closed to keep its derivative, which is not that of its body."""
-    return op.kind in RULES or op.kind in CUSTOM or op.kind == "stop_gradient"
+    return op.kind in RULES or op.has(Trait.CUSTOM_RULE) or op.kind == "stop_gradient"
 
 
 def has_rule(node: Node) -> bool:
@@ -121,7 +121,7 @@ def emit_again(node: Node, args: Sequence[Wire]) -> list[Wire]:
         (y,) = current().add(Op(op.operation, len(args), 1, op.attrs), args, node.origin)
         return [cast(y, node.types[0].dtype)]
     graphs = list(map(graph_of, node.bodies))
-    if kind in CUSTOM:
+    if op.has(Trait.CUSTOM_RULE):
         op = op.replace(body=graphs[0], rule=rule_graph(node))
     elif op.has(Trait.CONTROL):
         op = op.replace(**dict(zip(BODIES[kind], graphs)))

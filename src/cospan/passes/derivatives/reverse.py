@@ -12,10 +12,11 @@ from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import call_op
+from cospan.ir.traits import Trait
 from cospan.library.basics import cast, dtype_of, moved, positions, shape_of, widened
 from cospan.passes.derivatives.activity import active_in_body, flags_of, loop_activity, maskable, maskable_in
 from cospan.passes.derivatives.checkpoint import CHECKPOINT, pulled_anew
-from cospan.passes.derivatives.custom import CUSTOM, apply_rule
+from cospan.passes.derivatives.custom import apply_rule
 from cospan.passes.derivatives.halves import Halves, Pullback, pruned, split
 from cospan.passes.derivatives.nodes import (
     definition_context,
@@ -185,7 +186,7 @@ def _ruled_halves(node: Node, inputs: Flags, outputs: Flags, masked: bool) -> Ha
         results = emit_again(node, args)
 
         def pullback(cotangents: Tangents) -> Tangents:
-            if node.op.kind in CUSTOM:
+            if node.op.has(Trait.CUSTOM_RULE):
                 return apply_rule(node, "custom_vjp", [*args, *results], cotangents, inputs)
             ctx = definition_context(node, args, results[0], inputs)
             ctx.masked = masked

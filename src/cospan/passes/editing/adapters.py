@@ -17,6 +17,7 @@ from cospan.graph.step import Step
 from cospan.ir.dce import needed
 from cospan.ir.op import Op, make_op
 from cospan.ir.structure import is_scope, joined_path, mark_op
+from cospan.ir.traits import Trait
 from cospan.passes.editing.cutting import part
 from cospan.passes.editing.postponing import postponed
 from cospan.passes.editing.selection import Level, select
@@ -32,10 +33,8 @@ TABLE_DOWN, TABLE_UP = "lora_embedding_A", "lora_embedding_B"
 """The same for a table of embeddings."""
 
 _PLAIN = ("linear", "matmul", "dot")
-_OTHERS = ("einsum", "tensordot", "inner", "matvec", "vecmat", "gru", "lstm")
-_LOOKUPS = ("gather", "take", "getitem")
-_CUTS = ("split", "getitem", "slice")
-_VIEWS = (*_CUTS, "transpose", "matrix_transpose", "swapaxes", "reshape", "cast")
+"""The products that a `lora` box can stand for."""
+_VIEWS = ("transpose", "matrix_transpose", "swapaxes", "reshape", "cast")
 _PORTS = {"lora": 1, "lora_weight": 0}
 """Where each kind of adapter has its weight, which its two factors follow."""
 
@@ -68,13 +67,13 @@ def _axes(op: Op, port: int) -> int:
     """If a box multiplies by this operand, or looks rows up in it: the axes of one such weight. Else 0."""
     if found := re.fullmatch(r"conv(?:_transpose)?(\d)d", op.kind):
         return 2 + int(found[1]) if port < 2 else 0
-    ports = 2 if op.kind in ("linear", "lora") else op.inputs if op.kind in (*_PLAIN, *_OTHERS) else 0
-    if port < (1 if op.kind in _LOOKUPS else ports):
+    ports = 2 if op.kind in ("linear", "lora") else op.inputs if op.has(Trait.CONTRACTS) else 0
+    if port < (1 if op.has(Trait.LOOKS_UP) else ports):
         return 2
     for body in op.graphs.values() if port >= op.attrs.get("carries", 0) else ():
         views = set(body.inputs[port - (op.kind == "cond") :][:1]) if body.is_function else set()
         for inner, inputs, outputs, _ in body.steps if views else ():
-            if inner.kind in _VIEWS and inputs[0] in views and not inputs[1:]:
+            if (inner.has(Trait.CUTS) or inner.kind in _VIEWS) and inputs[0] in views and not inputs[1:]:
                 views.update(outputs)
             elif axes := max((_axes(inner, at) for at, x in enumerate(inputs) if x in views), default=0):
                 return axes
@@ -97,7 +96,7 @@ def _uncut(graph: Graph[Op], wire: int) -> _Weight | None:
     """A matrix that is cut into several, as attention's `in_proj_weight` is, has one adapter for all."""
     load, *rest = needed(graph.steps, [wire])
     is_matrix = len(getattr(load.label.attrs.get("type"), "shape", ())) == 2
-    if is_matrix and rest and rest[0].label.kind in _CUTS and load.label["type"].dtype.is_float:
+    if is_matrix and rest and rest[0].label.has(Trait.CUTS) and load.label["type"].dtype.is_float:
         return _Weight(graph.boxes.index(rest[0]), 0, source(graph, load.outputs[0]))
     return None
 
@@ -106,16 +105,16 @@ def _shape(weight: _Weight, op: Op) -> tuple[tuple[int, ...], DType] | None:
     """The shape of a weight that can have an adapter, and the dtype of that. A half's adapter is f32."""
     type = survey(weight.source, ()).outputs[0]
     if not isinstance(type, TensorType) or type.is_generic or not all(isinstance(n, int) for n in type.shape):
-        if op.graphs or op.kind in _LOOKUPS:
+        if op.graphs or op.has(Trait.LOOKS_UP):
             return None
         raise CheckError(
             f"an adapter needs the shape of {weight.path!r}: give its Load a type with known sizes"
         )
     shape = cast(tuple[int, ...], type.shape)
-    may_stack = op.graphs or op.kind in ("matmul", *_LOOKUPS)
+    may_stack = op.graphs or op.kind == "matmul" or op.has(Trait.LOOKS_UP)
     if len(shape) < weight.axes or (len(shape) > weight.axes and not may_stack):
         return None
-    if op.kind in _LOOKUPS and not type.dtype.is_float:
+    if op.has(Trait.LOOKS_UP) and not type.dtype.is_float:
         return None
     return shape, f64 if type.dtype is f64 else f32
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from cospan.check.parameters import loads_of
-from cospan.frontend.building import DESCRIPTIONS
 from cospan.graph.hypergraph import Graph, renumbered
 from cospan.graph.step import Step
 from cospan.graph.wiring import single
@@ -11,6 +10,7 @@ from cospan.ir.attributes import dims_of, free_dims
 from cospan.ir.dce import needed
 from cospan.ir.op import Op
 from cospan.ir.structure import call_op, joined_path
+from cospan.ir.traits import Trait
 from cospan.passes.editing.selection import DECLARE, Level, Place, visible
 from cospan.passes.rewriting.deferred import traced
 from cospan.passes.rewriting.nested import body_types, declared_types, pin_names, survey
@@ -92,7 +92,7 @@ def _halves(trail: Sequence[tuple[Level, int]]) -> tuple[Graph[Op], Graph[Op]]:
     for step in reversed(steps):
         # Parameters, constants and sizes are made again, so that only computed tensors cross the cut.
         op = step.label
-        is_cheap = (not op.inputs and not op.graphs) or op.kind in DESCRIPTIONS
+        is_cheap = (not op.inputs and not op.graphs) or op.has(Trait.DESCRIBES)
         if id(step) not in is_early or (
             is_cheap and step is not parts[0] and not wanted.isdisjoint(step.outputs)
         ):

@@ -10,6 +10,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Op, make_op
 from cospan.ir.structure import BODIES
+from cospan.ir.traits import Trait
 from cospan.passes.editing.postponing import postponed
 from cospan.passes.editing.selection import Level, Place, Site, places, select
 from cospan.passes.rewriting.deferred import traced
@@ -248,7 +249,7 @@ class _Patcher:
         bodies = {name: inners.get(name, _Patcher(graph)).finish() for name, graph in op.graphs.items()}
         keys, record = list({key: None for inner in inners.values() for key in inner.keys}), self.record
         body = next(iter(bodies.values()))
-        port = len(body.inputs) - 1 + (op.kind in ("cond", "with_size", "open_params"))
+        port = len(body.inputs) - 1 + (op.has(Trait.STEERED) or op.kind == "open_params")
         self.keys += keys
         if op.kind in ("scan", "vmap"):  # Each step, or each row, takes its row of the values that it needs.
             fields = [self.add(make_op("field", name=key), record) for key in keys]

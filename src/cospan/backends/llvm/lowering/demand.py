@@ -124,7 +124,7 @@ def updated_operands(node: Node) -> list[int | None]:
     """The same for the results of a node. They may stop short."""
     if node.op.kind in ("update_slice", "scatter", "reshape", "guard"):
         return [0]
-    if node.op.kind in ("cond", "with_size"):
+    if node.op.has(Trait.STEERED):
         sides = zip(*map(updated_inputs, node.bodies))
         return [next((port + 1 for port in ports if port is not None), None) for ports in sides]
     return list(range(node.op["carries"])) if node.op.has(Trait.LOOP) else []

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from cospan.dialects.fixed.checking import ROUNDINGS, SUMS, terms
+from cospan.dialects.fixed.checking import terms
 from cospan.dialects.fixed.formats import DEFAULT_FORMAT, headroom
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.lowering import entered, left, outside
@@ -197,15 +197,15 @@ class SecureLowering(control.CircuitLowering):
         kind, ctx = node.op.kind, RuleContext(self.holding, node, types[0].dtype, [])
         if kind not in RULES:
             raise ctx.refusal(_NO_RULE)
-        if kind in SUMS:
+        if node.op.has(Trait.ADDS):
             args = [x if type.dtype.is_integer else ctx.number(x) for x, type in zip(args, types)]
         result = RULES[kind](ctx, *args)
-        if kind in SUMS:
+        if node.op.has(Trait.ADDS):
             assert isinstance(result, Number)
             result = ctx.number(result).shared()
             count = terms(node, [type.shape for type in types])
             margins.require_small_sum(ctx, args, count, partial(RULES[kind], ctx), result)
-        elif kind in ROUNDINGS:
+        elif node.op.has(Trait.ROUNDS_AWAY):
             margins.require_in_range(ctx, ctx.number(result), ctx.format)
         elif kind == "cast":
             source: Any = ctx.number(args[0]) if ctx.dtype.is_real else args[0] if ctx.is_integer else result

@@ -27,6 +27,7 @@ OFFLINE = [
 @pytest.fixture
 def lab(tmp_path):
     """The address of a notebook that has not been run."""
+    pytest.importorskip("jupyterlab")
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     cells = list(map(nbformat.v4.new_code_cell, CELLS))
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "two.ipynb")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import matplotlib
 import pytest
 
 from diagrams import gallery
@@ -15,6 +16,8 @@ def test_the_gallery_is_up_to_date():
     drawn = {name: picture.svg for name, picture in gallery.pictures()}
     stored = {path.stem: path.read_text("utf-8") for path in STORED}
     stale = [name for name in drawn | stored if drawn.get(name) != stored.get(name)]
+    if matplotlib.__version_info__ < (3, 10):  # Older releases typeset mathematics a little differently.
+        stale = [name for name in stale if not name.startswith("autoencoder")]
     assert not stale, "run `python diagrams/gallery.py`, and look at the pictures that changed"
 
 

@@ -654,3 +654,23 @@ def test_derivatives_fail_where_their_function_does():
             diagram(-X)
     np.testing.assert_allclose(cs.jvp(cubes)(X, X)[1], 3 * cubes(X))
     np.testing.assert_allclose(cs.vmap(slope)(X[None]), [3 * X**2])
+
+
+def test_arrays_are_told_from_outer_ones_under_a_debugger_too():
+    outer, before = np.zeros(3), sys.gettrace()
+
+    def writes(x, own=True):
+        view = (np.zeros(3) if own else outer)[1:]
+        view[0] = x[0]
+        return view
+
+    def debugger(frame, event, argument):
+        return debugger
+
+    sys.settrace(debugger)
+    try:
+        assert cs.trace(writes, cs.f64[1])(np.ones(1)).tolist() == [1, 0]
+        with pytest.raises(cs.TraceError, match="from outside"):
+            cs.trace(lambda x: writes(x, False), cs.f64[1])
+    finally:
+        sys.settrace(before)

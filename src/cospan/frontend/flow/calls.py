@@ -396,7 +396,11 @@ def made(value: Any, site: Site) -> Any:
         return value
     # Nothing else refers to it, or to the memory that it is a view of.
     base, session = value.base, this_session()
-    is_new = _references(value) <= _UNSHARED and (base is None or _references(base) <= _UNSHARED + 1)
+    # How many references a call adds depends on debuggers and on hooks such as torch.compile's.
+    probe = object()
+    is_new = _references(value) <= _unshared(object()) and (
+        base is None or _references(base) <= _references(probe) + 1
+    )
     if is_new and site in session.promoted:
         wire = lift(value)
         wire.zero_d = "array"
@@ -415,9 +419,6 @@ def _references(value: object) -> int:
 
 def _unshared(value: object) -> int:
     return _references(value)
-
-
-_UNSHARED = _unshared(object())
 
 
 _TABLES = (np.ndarray, list, tuple, np.flatiter, range, *map(type, (np.mgrid, np.ogrid, np.r_, np.c_)))

@@ -47,7 +47,8 @@ def _ending_at(formula: Formula, position: int) -> Formula:
 
 
 def concatenated(parts: Sequence[Formula], axis: int, shape: Shape) -> Formula:
-    result, start = parts[0], parts[0].shape[axis]
+    # Slicing gives an axis of 1 the stride of 0 that broadcasting counts on.
+    result, start = parts[0].sliced(axis, 0, shape[axis]), parts[0].shape[axis]
     for part in parts[1:]:
         seam = Formula(shape, (Instruction("before", bool_, (), (_along(axis, shape, -start),)),))
         later = part.sliced(axis, -start, shape[axis])

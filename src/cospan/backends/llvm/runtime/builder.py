@@ -212,12 +212,19 @@ class Builder(Writer):
 
     def stack(self, nbytes: Index) -> ir.Value:
         """Aligned bytes. A run-time size is allocated here, until the function returns: not in a loop."""
-        return self.slot(ir.array(I8, nbytes), CACHE_LINE) if isinstance(nbytes, int) else self.alloca(nbytes)
+        if not isinstance(nbytes, int):
+            return self.alloca(nbytes)
+        space = self.slot(ir.array(I8, nbytes), CACHE_LINE)
+        # LLVM 22's SROA writes invalid IR where vectors are stored out of order and loaded as one. It does
+        # not try that on a slot with a marker.
+        start = self.unit.declare("llvm.lifetime.start.p0", VOID, [PTR])
+        self.function.blocks[0].lines.insert(-1, f"call void {start.text}(ptr {space.text})")
+        return space
 
     @contextlib.contextmanager
     def borrowed_stack(self, nbytes: int) -> Iterator[ir.Value]:
         """Aligned bytes for the length of the block. Other blocks of the function may get the same ones."""
-        space = self.stack(nbytes)
+        space = self.slot(ir.array(I8, nbytes), CACHE_LINE)
         self.intrinsic("llvm.lifetime.start", VOID, [space], [PTR])
         yield space
         self.intrinsic("llvm.lifetime.end", VOID, [space], [PTR])

@@ -19,8 +19,22 @@ rng = np.random.default_rng(0)
 
 
 def test_every_primitive_and_every_definition_with_a_derivative_has_a_rule():
-    for name in {*PRIMITIVES, *derivatives.RULES} - set(with_trait(Trait.CONTROL)):
+    opened = {"own_batch_norm", "convolution_by_weight"}  # They sum over a batch, and would mix the rows.
+    for name in {*PRIMITIVES, *derivatives.RULES} - set(with_trait(Trait.CONTROL)) - opened:
         assert can_batch(Op(registry[name], 1, 1, {})), name
+
+
+def test_gradients_of_a_convolution_for_each_example():
+    def loss(x, w):
+        return np.sin(cs.max_pool1d(cs.conv1d(x, w, padding=1), kernel_size=2)).sum()
+
+    gradient = cs.grad(cs.trace(loss), wrt=(0, 1))
+    xs, w = rng.normal(size=(3, 2, 2, 6)), rng.normal(size=(4, 2, 3))
+    mapped = cs.vmap(gradient, in_axes=(0, None))
+    expected = [np.stack(rows) for rows in zip(*(gradient(x, w) for x in xs))]
+    for results in mapped(xs, w), mapped.compile()(xs, w):
+        for got, right in zip(results, expected, strict=True):
+            np.testing.assert_allclose(got, right, atol=1e-12)
 
 
 def another(x):

@@ -296,7 +296,8 @@ def on_wires(function: Any) -> Function | None:
         return functools.partial(_numpy, function, full)
     source = getattr(function, "__wrapped__", function)
     is_python = type(source) is FunctionType and not module.startswith(("numpy.ma", "numpy.testing"))
-    return functools.partial(_from_source, source, full) if is_python else None
+    # A wire answers isscalar through its class, and says why if it cannot.
+    return functools.partial(_from_source, source, full) if is_python and name != "isscalar" else None
 
 
 def _from_source(source: FunctionType, name: str, *args: Any, **options: Any) -> Any:

@@ -124,11 +124,16 @@ def _update_slice(batch: Batch) -> Wire:
     return emit("scatter", x, places, update, axis=axis, batch=1, mode="set")
 
 
-@RULES.rule("softmax_cross_entropy")
-def _cross_entropy(batch: Batch) -> Wire:
+@RULES.rule("softmax_cross_entropy", "pooling_by_input")
+def _all_stacked(batch: Batch) -> Wire:
     return batch.again(*batch.stacked())
 
 
 @RULES.rule("layer_norm", "rms_norm", "convolution", "transposed_convolution", "pooling")
 def _along_first(batch: Batch) -> Wire | None:
     return None if any(batch.mapped[1:]) else batch.again(*batch.inputs)
+
+
+@RULES.rule("convolution_by_input")
+def _convolution_by_input(batch: Batch) -> Wire | None:
+    return None if batch.mapped[1] else batch.again(*batch.inputs, shape=(batch.size, *batch.result.shape))

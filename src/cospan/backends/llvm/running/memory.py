@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cospan.support.errors import CospanError
-
 Array = NDArray[Any]
 
 ALIGNMENT = 64
@@ -52,16 +50,21 @@ def _placed(block: Array, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, block, -address_of(block) % ALIGNMENT)
 
 
+def _made_unreadable(start: ctypes.c_void_p, size: ctypes.c_size_t) -> bool:
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_ulong()
+        return bool(ctypes.windll.kernel32.VirtualProtect(start, size, no_access, ctypes.byref(before)))
+    return not ctypes.CDLL(None).mprotect(start, size, 0)
+
+
 def guarded(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """A new array of zeros between two unreadable pages. It touches the second, or the first if
     COSPAN_GUARD_PAGES is `before`."""
-    if os.name != "posix":
-        raise CospanError("COSPAN_GUARD_PAGES needs a POSIX system")
     page, nbytes = mmap.PAGESIZE, checked_bytes(math.prod(shape) * dtype.itemsize)
     room = rounded(nbytes, page)
-    pages = np.frombuffer(mmap.mmap(-1, room + 2 * page, mmap.MAP_PRIVATE), np.uint8)
+    pages = np.frombuffer(mmap.mmap(-1, room + 2 * page, access=mmap.ACCESS_COPY), np.uint8)
     for start in (0, page + room):
-        if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address_of(pages) + start), ctypes.c_size_t(page), 0):
+        if not _made_unreadable(ctypes.c_void_p(address_of(pages) + start), ctypes.c_size_t(page)):
             raise MemoryError("unable to protect a guard page")
     leads = os.environ.get("COSPAN_GUARD_PAGES") == "before"
     return np.ndarray(shape, dtype, pages, page if leads else page + room - nbytes)

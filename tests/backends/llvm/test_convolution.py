@@ -16,14 +16,17 @@ SLOW = pytest.mark.slow
 METHODS = {  # The image, the filters, and the stride, padding, dilation and groups.
     "winograd": ((2, 40, 9, 13), (70, 40, 3, 3), 1, 1, 1, 1),
     "depthwise": ((2, 21, 9, 17), (21, 1, 3, 5), 2, 2, 1, 21),
+    "planes": ((2, 3, 9, 21), (3, 1, 5, 3), 1, 2, 1, 3),
     "in runs": ((1, 3, 20, 23), (20, 3, 7, 7), 2, 3, 1, 1),
     "winograd in passes": ((1, 150, 17, 16), (200, 150, 3, 3), 1, 0, 1, 1),
     "large filters": ((1, 300, 11, 30), (130, 300, 1, 3), 1, 1, 2, 1),
     "groups": ((3, 24, 5, 6, 7), (36, 8, 2, 3, 2), 3, 2, 2, 3),
     "narrow groups": ((2, 44, 7, 10), (44, 4, 3, 3), 1, 1, 1, 11),
+    "planes with strides": ((2, 2, 5, 8, 9), (3, 2, 2, 3, 1), 2, 3, 2, 1),
+    "planes with many taps": ((1, 2, 1200), (2, 2, 1030), 1, 7, 1, 1),
     "long lines": ((1, 16, 700), (16, 1, 31), 1, 15, 1, 16),
 }
-CASES = [pytest.param(name, marks=SLOW if k > 2 else pytest.mark.emulated) for k, name in enumerate(METHODS)]
+CASES = [pytest.param(name, marks=SLOW if k > 3 else pytest.mark.emulated) for k, name in enumerate(METHODS)]
 
 
 def problem(name):

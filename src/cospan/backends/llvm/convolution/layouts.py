@@ -26,7 +26,9 @@ CONVOLUTIONS = ("convolution", "convolution_by_weight", *_TRANSPOSED)
 POOLINGS = ("pooling", "pooling_by_input")
 
 _FEWEST_FILTERS, _FEWEST_CHANNELS = 4, 16
-"""With less of both, vectors do better along the pixels of a matrix of patches."""
+"""With less of both, vectors do better along the pixels."""
+_MOST_PLANAR_FILTERS = 4
+"""More would each read the windows again, where a matrix of patches is read once."""
 _MOST_CHANNELS = 1 << 16
 _MOST_LATTICES = 16
 
@@ -115,6 +117,20 @@ def _suits_tiles(node: Node, args: Sequence[_Held], weight: Shape) -> bool:
     return (given >= _FEWEST_FILTERS and given * taken >= 2 * _FEWEST_FILTERS) or taken >= _FEWEST_CHANNELS
 
 
+def _suits_planes(node: Node, args: Sequence[_Held], weight: Shape) -> bool:
+    op, dtype, sizes = (
+        node.op,
+        node.types[0].dtype,
+        [size for size in weight if isinstance(size, int) and size],
+    )
+    if dtype not in (f32, f64) or any(arg.value.dtype != dtype for arg in args) or len(sizes) < len(weight):
+        return False
+    if op.kind not in _TRANSPOSED:
+        most = 1 if op.kind == "convolution_by_weight" else _MOST_PLANAR_FILTERS
+        return sizes[0] // int(op["groups"]) <= most
+    return sizes[1] <= _MOST_PLANAR_FILTERS and max(op["stride"]) == 1 and _has_pixels(op, weight[2:])
+
+
 def _has_pixels(op: Op, kernel: Shape) -> bool:
     """Whether the padding is too narrow for a window. Loops read a pixel in its place, so need one."""
     spans = ((size - 1) * step for size, step in zip(kernel, op["dilation"]))
@@ -143,8 +159,12 @@ class _Propagation(Builder):
     def _convolution(self, node: Node, args: list[_Held]) -> _Held | None:
         op, (type,), axes = node.op, node.types, len(node.op["stride"])
         by_weight = op.kind == "convolution_by_weight"
-        if not _suits_tiles(node, args, type.shape if by_weight else args[1].shape):
-            return None
+        weight = type.shape if by_weight else args[1].shape
+        if not _suits_tiles(node, args, weight):
+            if not _suits_planes(node, args, weight):
+                return None
+            planar = Op(Operation("planar_convolution"), 2, 1, {**op.attrs, "of": op.kind})
+            return _plain(self.append(planar, [arg.logical for arg in args], node.types)[0])
         if by_weight and type.shape[1] == 1 and not _has_pixels(op, type.shape[2:]):
             return None
         order = _last(len(args[0].order), axes)

@@ -25,7 +25,7 @@ _MOST_CUTS, _PARTIAL_ELEMENTS, _PIXELS_A_CUT = 16, 1 << 19, 256
 def convolution(scope: Scope, node: Node) -> list[Formula]:
     x, weight = (scope.wires[wire] for wire in node.inputs)
     shape, count = node.types[0].shape, len(node.op["stride"])
-    filters = _grouped(weight, node.op["groups"]).transposed([0, *range(3, count + 3), 2, 1])
+    filters = grouped(weight, node.op["groups"]).transposed([0, *range(3, count + 3), 2, 1])
     window = _window(x, filters.shape, axes_of(node.op, weight.shape[2:], x.shape[:-1], shape[:-1]))
     x, window = _in_runs(scope, x, window, node.op["padding"][-1])
     return [_convolved(scope, x, filters, window, shape)]
@@ -36,7 +36,7 @@ def by_input(scope: Scope, node: Node) -> list[Formula]:
     d, weight = (scope.wires[wire] for wire in node.inputs)
     shape, count = node.types[0].shape, len(node.op["stride"])
     axes, first = axes_of(node.op, weight.shape[2:], shape[:-1], d.shape[:-1]), len(shape) - 1 - count
-    all_filters = _grouped(weight, node.op["groups"]).transposed([0, *range(3, count + 3), 1, 2])
+    all_filters = grouped(weight, node.op["groups"]).transposed([0, *range(3, count + 3), 1, 2])
     target = scope.allocate(d.dtype, shape)
     for phases in itertools.product(*(range(axis.stride) for axis in axes)):
         filters, lattice, turned = all_filters, load(target, shape), []
@@ -92,10 +92,10 @@ def _by_depthwise(scope: Scope, x: Formula, d: Formula, axes: Sequence[Axis[Size
     return total.transposed([len(total.shape) - 1, *range(len(total.shape) - 1)])
 
 
-def _grouped(weight: Formula, groups: int) -> Formula:
-    grouped = weight.reshaped((groups, weight.shape[0] // groups, *weight.shape[1:]))
-    assert grouped is not None, "any axis can be split"
-    return grouped
+def grouped(weight: Formula, groups: int) -> Formula:
+    split = weight.reshaped((groups, weight.shape[0] // groups, *weight.shape[1:]))
+    assert split is not None, "any axis can be split"
+    return split
 
 
 def _window(x: Formula, filters: Shape, axes: Sequence[Axis[Size]]) -> Window[Size]:
@@ -118,14 +118,19 @@ def _in_runs(
     if window.suits_winograd:
         return x, window
     length = last.length + before + after
-    if is_padded:
-        target = scope.allocate(x.dtype, shape := replaced(x.shape, axis, length))
-        scope.store(x, target.sliced(axis, before, last.length))
-        for start, width in (0, before), (length - after, after):
-            scope.store(literal(0, x.dtype, replaced(shape, axis, width)), target.sliced(axis, start, width))
-        x = load(target, shape)
     last, run = Axis(1, last.stride, 1, 0, length, last.windows), window.run * last.taps
-    return x, replace(window, run=run, axes=(*outer, last))
+    return padded(scope, x, axis, before, after), replace(window, run=run, axes=(*outer, last))
+
+
+def padded(scope: Scope, x: Formula, axis: int, before: Size, after: Size) -> Formula:
+    if (before, after) == (0, 0):
+        return x
+    length = x.shape[axis]
+    target = scope.allocate(x.dtype, shape := replaced(x.shape, axis, before + length + after))
+    scope.store(x, target.sliced(axis, before, length))
+    for start, width in (0, before), (before + length, after):
+        scope.store(literal(0, x.dtype, replaced(shape, axis, width)), target.sliced(axis, start, width))
+    return load(target, shape)
 
 
 def _convolved(scope: Scope, x: Formula, filters: Formula, window: Window[Size], shape: Shape) -> Formula:

@@ -37,9 +37,10 @@ KEPT = (*_WINDOWED, "count_before", "is_among", "running_extreme", "true_places"
 
 
 def _windowed(scope: Scope, node: Node) -> Sequence[Formula]:
-    from cospan.backends.llvm.lowering import convolutions, pooling  # Most programs start sooner without.
+    # Most programs start sooner without.
+    from cospan.backends.llvm.lowering import convolutions, planar, pooling
 
-    return (convolutions.RULES | pooling.RULES)[node.op.kind](scope, node)
+    return (convolutions.RULES | planar.RULES | pooling.RULES)[node.op.kind](scope, node)
 
 
 RULES: dict[str, Rule] = {
@@ -66,7 +67,7 @@ RULES: dict[str, Rule] = {
     "update_slice": indexing.update_slice,
     "matmul": matrices.matmul,
     attention.ATTENTION.name: attention.attention,
-    **dict.fromkeys(_WINDOWED, _windowed),
+    **dict.fromkeys((*_WINDOWED, "planar_convolution"), _windowed),
     "dequantize": blocks.dequantize,
     "cond": control.cond,
     "scan": control.scan,

@@ -74,6 +74,12 @@ def test_products_too_deep_or_wide_for_one_pass(rows, depth, columns):
     assert_close(product(x), x.astype("f8") @ unpacked(packed, "q4_0").T, 1e-5)
 
 
+def test_large_activations_overflow_only_if_the_result_does():
+    small, packed = cs.quantize(layer := nn.Linear(64, 5), layer.init(0), "q8_0")
+    x = normal(3, 64) * np.float32(1e37)
+    assert_close(small.compile(x, params=packed)(x) / 1e37, small(x, params=packed) / 1e37, 1e-3)
+
+
 def test_rounding_a_row_costs_15_bits_of_each_groups_largest():
     packed, random = random_blocks("q8_0", 40, count=4), np.random.default_rng(0)
     x = (random.normal(size=(5, 4, 32)) * [[1e-3], [1], [1e3], [1]]).astype("f4")

@@ -105,5 +105,6 @@ class Group(NamedTuple):
 
     def added(self, total: Lanes, dot: Lanes, factors: Sequence[Lanes]) -> Lanes:
         b, first = self.b, self.format.group // 2
-        total = (dot.convert("sitofp", F32) * Lanes(b, self._splat(first, F32))).times_plus(factors[0], total)
+        # The scale comes first, since the dot product times a large unit may overflow.
+        total = (dot.convert("sitofp", F32) * factors[0]).times_plus(Lanes(b, self._splat(first, F32)), total)
         return factors[1].times_plus(Lanes(b, self._splat(first + 2, F32)), total) if factors[1:] else total

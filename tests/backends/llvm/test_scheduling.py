@@ -162,6 +162,13 @@ def test_short_axes_that_recur_get_code_of_their_own():
         fast(points, centres, table[:0])
 
 
+def test_the_colours_of_an_image_get_code_of_their_own():
+    fast, image = compiled(lambda x: np.roll(x, 5, 1), f32["h", "w", "c"]), normal(500, 500, 3)
+    for _ in range(8):
+        assert np.array_equal(fast(image), np.roll(image, 5, 1))
+    assert list(fast._variants._machines) == [(("c", 3),)]
+
+
 def test_cutting_a_chain_of_several_values_repeats_no_work():
     def oscillate(x, v):
         for _ in range(15):

@@ -20,7 +20,7 @@ from cospan.types.dims import Dim, Size, symbols
 SHORT = 256
 TINY = 8
 """In a nest of loops, an axis or a count must be as short as this."""
-_WORK_OF_A_LOOP = 100
+_WORK_OF_A_LOOP, _WORK_OF_A_ROW = 100, 30
 LEAST_WORK = 2_000_000
 """A call that does less is not counted. The unit is that of a kernel's work."""
 PATIENCE = 40_000_000
@@ -54,6 +54,12 @@ class Variants:
         self._nests = Counter[tuple[Size, ...]]()
         """The work of a round, by the counts of the loops around it."""
         self._note(general.plan.actions, ())
+        for kernel in general.plan.kernels:
+            # Tiles may also cut the innermost axis, as of an image's colours. Each row starts a loop.
+            if len(kernel.outer) > 1 and kernel.row == 1 and str(kernel.outer[-1]) in dims:
+                self._tiny.add(str(kernel.outer[-1]))
+                if all(str(symbol) in dims for size in kernel.outer for symbol in symbols(size)):
+                    self._nests[tuple(kernel.outer[:-1])] += _WORK_OF_A_ROW
         self._long: dict[str, Size] = {
             str(dim): Dim(str(dim), MANY_ROWS, dim.max)
             for dim in sorted(general.plan.doubts, key=str)

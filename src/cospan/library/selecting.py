@@ -18,6 +18,7 @@ from cospan.library.basics import (
     along,
     broadcast,
     cast,
+    concatenate,
     differs,
     dtype_of,
     equals,
@@ -200,10 +201,12 @@ def _unique(x: Wire, *, axis: int | None = None, equal_nan: bool = True) -> tupl
     elif equal_nan and dtype_of(x).is_inexact:
         changes = changes & (equals(ordered, ordered) | equals(before, before))
     is_first = changes | equals(place, 0)
-    index, group = gather(order, _flatnonzero(is_first), 0), emit("cumsum", cast(is_first, i64)) - 1
-    inverse = emit("scatter", group, order, group, mode="set")
-    counts = _tally(ranked(index)[0], group)
-    return gather(x, index, at), index, reshape(inverse, shape) if axis is None else inverse, counts
+    starts, group = _flatnonzero(is_first), emit("cumsum", cast(is_first, i64)) - 1
+    index, inverse = gather(order, starts, 0), emit("scatter", group, order, group, mode="set")
+    # A vector's values and counts need only the sorted values, which is quicker than their positions.
+    values = gather(ordered, starts, 0) if is_vector else gather(x, index, at)
+    ends = sliced(concatenate([starts, broadcast(cast(length, i64), (1,))], 0), 0, 1, ranked(starts)[0])
+    return values, index, reshape(inverse, shape) if axis is None else inverse, ends - starts
 
 
 @offered("ar; return_index return_inverse return_counts axis equal_nan sorted")

@@ -56,9 +56,10 @@ class Segment:
         if native is False or (native is None and self._compiled is None):
             if (found := self._interpreted) is None or found[0] != numbers:
                 found = self._interpreted = numbers, Interpreter(self.program, sizes), self._seconds(sizes)
+            runs_ahead = _RUNS_EXPECTED if self._spent else 0  # A first run may well be the only one.
             self._spent += found[2]
             to_compile = _TO_COMPILE + _TO_COMPILE_A_NODE * len(self.program.steps)
-            if native is False or self._spent + found[2] * _RUNS_EXPECTED < to_compile:
+            if native is False or self._spent + found[2] * runs_ahead < to_compile:
                 with np.errstate(all="ignore"):
                     return list(map(np.asarray, found[1].run(arrays)))
         results = self.compile()(*numbers, *arrays)

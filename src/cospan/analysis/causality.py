@@ -8,7 +8,7 @@ positions alone. What is left unproved about a mask is a claim, to be tested at 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, same
+from cospan.types.tensors import TensorType
 
 LOW, PEAK = -1e9, -1e6
 """A score of at most `LOW` is hidden: its weight underflows to 0 in a row that has one above `PEAK`."""
@@ -51,6 +52,8 @@ class Causality(Proof):
         self.peaks: list[int] = []
         """The greatest scores of rows, which must be above `PEAK` or be `-inf`."""
         self._axes: dict[int, list[int]] = {}
+        self._axes_by_type: dict[TensorType, list[int]] = {}
+        self._roles_by_use: dict[Hashable, Role] = {}
         self._fills: dict[int, Fills] = {}
         self._numbers: dict[int, float] = {}
         self._places: set[int] = set()
@@ -59,7 +62,9 @@ class Causality(Proof):
     def axes(self, wire: int) -> list[int]:
         """Those that go through the positions."""
         if wire not in self._axes:
-            self._axes[wire] = self._row_axes(self.types[wire])
+            if (type := self.types[wire]) not in self._axes_by_type:
+                self._axes_by_type[type] = self._row_axes(type)
+            self._axes[wire] = self._axes_by_type[type]
         return self._axes[wire]
 
     def is_plain(self, wire: int) -> bool:
@@ -97,7 +102,12 @@ class Causality(Proof):
         is_pointwise = node.op.has(Trait.ELEMENTWISE) and not self.is_sized_by_rows(node)
         if is_pointwise and self.axes(result) and self.is_plain(result):
             return Rows(self.axes(result)[0], 1)  # Most nodes are such, and need no closer look.
-        return super()._primitive(node)
+        if not node.inputs:  # Hashing a constant would read all of it.
+            return super()._primitive(node)
+        key = node.op, node.types, *[(self.types[wire], self.roles[wire]) for wire in node.inputs]
+        if (role := self._roles_by_use.get(key)) is None:  # Each layer asks what the one before it did.
+            role = self._roles_by_use[key] = super()._primitive(node)
+        return role
 
     def is_prefix(self, node: Node) -> bool:
         """Whether it takes an entry for each position from an axis, as `table[:t]` does."""

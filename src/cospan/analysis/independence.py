@@ -145,7 +145,8 @@ class Proof:
         )
 
     def is_sized_by_rows(self, node: Node) -> bool:
-        return self.dim.name in dims_of(node.op) and node.op.kind not in ("reshape", "broadcast_to")
+        op = node.op
+        return bool(op.attrs) and op.kind not in ("reshape", "broadcast_to") and self.dim.name in dims_of(op)
 
     def _primitive(self, node: Node) -> Role:
         kind, roles = node.op.kind, [self.roles[wire] for wire in node.inputs]

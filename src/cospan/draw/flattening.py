@@ -26,7 +26,7 @@ from cospan.types.tensors import UNKNOWN, TensorType, Type, i64, u64
 MOST_CHECKED = 20_000
 """A diagram with more distinct boxes is drawn without being checked."""
 _SMALL_BODY = 12
-_COUNTERS = [(TensorType(dtype, ()),) for dtype in (i64, u64)]
+_COUNTERS = {(TensorType(dtype, ()),) for dtype in (i64, u64)}
 
 
 class Item(NamedTuple):

@@ -107,7 +107,7 @@ def moved(marks: Iterable[Mark], dx: float, dy: float) -> list[Mark]:
     result: list[Mark] = []
     for mark in marks:
         if isinstance(mark, Path):
-            segments = tuple(tuple((x + dx, y + dy) for x, y in segment) for segment in mark.segments)
+            segments = tuple([tuple([(x + dx, y + dy) for x, y in segment]) for segment in mark.segments])
             result.append(mark._replace(start=(mark.start[0] + dx, mark.start[1] + dy), segments=segments))
         else:
             result.append(mark._replace(x=mark.x + dx, y=mark.y + dy))

@@ -92,12 +92,19 @@ def _separate(stack: list[Group]) -> None:
     """Take the mean of pushing overlaps down and pushing them up: both are feasible, so it is too."""
     lowered: dict[Group, float] = {}
     raised: dict[Group, float] = {}
-    for group in stack:
-        lowered[group] = max([group.y, *(lowered[other] + gap for other, gap in group.above.items())])
+    for group in stack:  # Plain loops, since a layout spends more time here than anywhere else.
+        y = group.y
+        for other, gap in group.above.items():
+            if (limit := lowered[other] + gap) > y:
+                y = limit
+        lowered[group] = y
     for group in reversed(stack):
-        raised[group] = min([group.y, *(raised[other] - gap for other, gap in group.below.items())])
-    for group in stack:
-        group.y = (lowered[group] + raised[group]) / 2
+        y = group.y
+        for other, gap in group.below.items():
+            if (limit := raised[other] - gap) < y:
+                y = limit
+        raised[group] = y
+        group.y = (lowered[group] + y) / 2
 
 
 def _settle(grid: Grid) -> None:
@@ -113,7 +120,10 @@ def _settle(grid: Grid) -> None:
             right[source].append((target, -drop))
 
     def pull(group: Group, neighbours: list[tuple[Group, float]]) -> float:
-        return sum(other.y + drop for other, drop in neighbours) / len(neighbours) if neighbours else group.y
+        total = 0.0
+        for other, drop in neighbours:
+            total += other.y + drop
+        return total / len(neighbours) if neighbours else group.y
 
     stack = downward(groups)
     for group in groups:

@@ -43,7 +43,7 @@ __all__ = [
 
 def callee(function: Any) -> Any:
     """What to call in place of a function."""
-    if not is_tracing():
+    if not is_tracing() or type(function).__module__.startswith("cospan."):  # Such as a diagram.
         return function
     if has_rows(getattr(function, "__self__", None)) and function.__name__ not in ("append", "extend"):
         Rows().refuse()

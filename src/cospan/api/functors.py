@@ -276,14 +276,15 @@ class _Application:
         return _with_loops(result, apply(saturated(graph)))
 
     def image(self, op: Op) -> Graph[Op] | None:
-        if op not in self.images:
+        image = self.images.get(op)
+        if image is None and op not in self.images:
             image = self.functor._image(op)
             if image is None and op.graphs:
                 bodies = {name: self.mapped(body) for name, body in op.graphs.items()}
                 if any(bodies[name] is not body for name, body in op.graphs.items()):
                     image = single(op.replace(**bodies), op.inputs, op.outputs)
             self.images[op] = image
-        return self.images[op]
+        return image
 
     def widened(self, graph: Graph[Op], entering: Sorts, leaving: Sorts = ()) -> Graph[Op]:
         """The image of a graph, where wires may change too. Types that it declares no longer apply."""

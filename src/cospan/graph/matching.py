@@ -263,14 +263,15 @@ def _site(space: Workspace[L], rule: Production[L], boxes: list[int], wires: lis
     for wire in rule.bare:  # A closed loop with no label is not one of every type.
         if wire in rule.inner and not rule.lhs.wire_labels and space.wire_labels[wires[wire]] is not None:
             return None
-    for pair in rule.joined:
-        first, second = (None if wires[wire] == UNBOUND else space.wire_labels[wires[wire]] for wire in pair)
+    for one, other in rule.joined:
+        first = None if wires[one] == UNBOUND else space.wire_labels[wires[one]]
+        second = None if wires[other] == UNBOUND else space.wire_labels[wires[other]]
         if first is not None and second is not None and not rule.agree(first, second):
             return None
     is_convex = in_function = rule.is_function and space.tangled.isdisjoint(wires)
     if in_function:
         kept = _kept_boxes(space, rule, boxes, wires)
-        is_convex = all(rule.theory.copies(space.labels[box]) for box in kept)
+        is_convex = not kept or all(rule.theory.copies(space.labels[box]) for box in kept)
         is_convex = is_convex and _can_replace(space, rule, set(boxes), kept, wires)
     if not is_convex:
         if (in_function and not rule.theory.bends) or not _is_sealed(space, rule, wires):

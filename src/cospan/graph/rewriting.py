@@ -81,7 +81,7 @@ def _sweep(
         box = pending.pop()
         if not space.alive[box]:
             continue
-        for rule, anchor in anchors.get(family(space.labels[box]), ()):
+        for rule, anchor in anchors.get(space.families[box], ()):
             site = next(sites_at(space, rule, anchor, box), None)
             if site is not None:
                 history.note(rule)

@@ -32,6 +32,7 @@ class Workspace(Generic[L]):
         """The wires of the parts that are no functions, or have not always been."""
         self.boundary = len(graph.boxes)
         self.labels: list[Any] = []
+        self.families: list[Hashable] = []
         self.origins: list[Origin | None] = []
         self.alive: list[bool] = []
         self.ports: tuple[list[list[int]], list[list[int]]] = ([], [])
@@ -74,7 +75,8 @@ class Workspace(Generic[L]):
         self.labels.append(label)
         self.origins.append(origin)
         self.alive.append(True)
-        self.by_label[family(label)][box] = None
+        self.families.append(kin := family(label))
+        self.by_label[kin][box] = None
         for ports, ends, wires in zip(self.ports, self.ends, (list(inputs), list(outputs))):
             ports.append(wires)
             for port, wire in enumerate(wires):
@@ -86,7 +88,7 @@ class Workspace(Generic[L]):
 
     def remove_box(self, box: int) -> None:
         self.alive[box] = False
-        del self.by_label[family(self.labels[box])][box]
+        del self.by_label[self.families[box]][box]
         for ports, ends in zip(self.ports, self.ends):
             for port, wire in enumerate(ports[box]):
                 del ends[wire][box, port]
@@ -98,7 +100,7 @@ class Workspace(Generic[L]):
         for side in (READ, WRITE):
             for port, wire in enumerate(self.ports[side][box]):
                 if (side, wire) in self._crowds:
-                    yield self._crowds[side, wire][family(self.labels[box])], (box, port)
+                    yield self._crowds[side, wire][self.families[box]], (box, port)
 
     def ends_for(self, side: int, wire: int, label: Hashable) -> Iterable[End]:
         """The ports on a wire that belong to boxes with this label, and perhaps a few others."""
@@ -108,7 +110,7 @@ class Workspace(Generic[L]):
         if (side, wire) not in self._crowds:
             crowds = self._crowds[side, wire] = defaultdict(dict)
             for end in ends:
-                crowds[family(self.labels[end[0]])][end] = None
+                crowds[self.families[end[0]]][end] = None
         return self._crowds[side, wire][family(label)]
 
     def degree(self, wire: int) -> int:
@@ -121,9 +123,9 @@ class Workspace(Generic[L]):
         del self.ends[side][old][end]
         self.ends[side][wire][end] = None
         if (side, old) in self._crowds:
-            del self._crowds[side, old][family(self.labels[box])][end]
+            del self._crowds[side, old][self.families[box]][end]
         if (side, wire) in self._crowds:
-            self._crowds[side, wire][family(self.labels[box])][end] = None
+            self._crowds[side, wire][self.families[box]][end] = None
 
     def merge(self, first: int, second: int, touched: list[int]) -> tuple[int, int]:
         """Joins two wires by moving the ports of the less used. Returns the wire kept and the wire gone."""

@@ -264,11 +264,11 @@ def _key(value: Any) -> Any:
 
 def flat(value: Any) -> Iterator[Any]:
     """The parts of an attribute, through its tuples."""
-    if isinstance(value, tuple):
-        for part in value:
+    for part in value if isinstance(value, tuple) else (value,):
+        if isinstance(part, tuple):
             yield from flat(part)
-    else:
-        yield value
+        else:
+            yield part
 
 
 def make_op(
@@ -301,7 +301,8 @@ def make_op(
 @memoized
 def distinct_ops(graph: Graph[Op]) -> list[Op]:
     """Each label object of a graph, once."""
-    return list({id(box[0]): box[0] for box in graph.boxes}.values())
+    labels = [box[0] for box in graph.boxes]
+    return list(dict(zip(map(id, labels), labels)).values())
 
 
 def nesting(graphs: Sequence[Graph[Op]]) -> int:

@@ -85,7 +85,7 @@ def _digits(word: Word, count: int, levels: int, fill: int) -> Value:
         limb = circuit.constant(starts < total // 2).where(limb, (word >> total // 2).low)
         starts = starts % (total // 2)
     shifted: Value = limb.apply("right_shift", circuit.constant(starts.astype(limb.dtype.numpy)))
-    entries = 1 << width
+    entries: int = 1 << width
     return shifted.cast(limb_dtypes(width_for(entries))[0]) & entries - 1
 
 

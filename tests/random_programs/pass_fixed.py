@@ -144,7 +144,7 @@ def _retyped(program, format):
 
 @joins(every=4, **OPTIONS)
 def fixed_point(program):
-    program, calls, format = _prepared(program, "bitcast")
+    program, calls, format = _prepared(program, "bitcast|nextafter")
     diagram = _retyped(program, format).diagram
     for args in calls:
         require_legal(program, format, args, lambda *args: diagram(*args, params=program.params))

@@ -44,7 +44,10 @@ class Rounded(Reference):
         return self.off_by(x, self.format.last_place * (x % self.format.last_place != 0))
 
     def apply(self, name, /, *args, **attrs):
-        operands = args if name in ("reshape", "transpose", "broadcast_to") else list(map(self.encoded, args))
+        operands = args
+        if name not in ("reshape", "transpose", "broadcast_to"):
+            once = {id(arg): self.encoded(arg) for arg in args}  # So that x != x stays false.
+            operands = [once[id(arg)] for arg in args]
         y = super().apply(name, *operands, **attrs)
         if is_float(y.dtype) and y.dtype != np.float64:
             raise NotApplicable  # NumPy rounds to a narrower float, where shares do not.

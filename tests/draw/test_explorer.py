@@ -14,6 +14,8 @@ from cospan import f32, i64, nn
 from cospan.draw.tensors import described, statistics
 from cospan.models.gpt2 import gpt2
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shared_tab(browser):

@@ -109,6 +109,7 @@ def assert_writes_are_followed_or_refused(function, array):
                 np.testing.assert_allclose(got, wanted, rtol=1e-12, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("array", ARRAYS, ids=["matrix", "integers", "0-d"])
 def test_every_function_aliases_what_it_aliases_in_numpy(array):

@@ -206,6 +206,7 @@ def is_close(name, x, order, got, info):
     return math.isclose(got, wanted, rel_tol=places * float(info.eps), abs_tol=slack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_against_mpmath(name):
     case, wrong = CASES[name], []

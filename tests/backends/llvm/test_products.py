@@ -95,6 +95,7 @@ def check(dtype, stored, left_layout, right_layout, shapes, target=None):
         assert np.array_equal(out, expected(x, y)), (m, n, k)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS, ids=name_of)
 @pytest.mark.parametrize("right", ["rows", "columns", "strided", "packed"])
 @pytest.mark.parametrize("left", ["rows", "columns", "strided"])

@@ -81,6 +81,7 @@ def network(x, y):
     return cs.sigmoid(cs.relu(x * y) - x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("observer", PARTIES)
 @pytest.mark.parametrize(
     ("dtype", "secrets"), [(NARROW, (0.0, 0.0)), (NARROW, (-1.5, 900.0)), (WIDE, (3.0, 3.0))]

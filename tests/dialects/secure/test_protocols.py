@@ -100,6 +100,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [cs.fixed64(22, 20), WIDE], ids=str)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_keep_their_stated_error_over_the_whole_range(name, dtype):

@@ -1,5 +1,8 @@
 """A model's files in the hub's cache, with the client's downloads replaced."""
 
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import huggingface_hub as hub
@@ -28,6 +31,14 @@ def cached(tmp_path, monkeypatch):
 def test_a_file_that_cannot_be_asked_for_is_not_absent(cached):
     with pytest.raises(cs.CospanError, match=r"cannot be reached.*modules\.json"):
         Checkpoint("some/model").find("modules.json")
+
+
+def test_the_client_is_first_needed_after_the_cache_has_answered(cached):
+    """It imports its parts lazily, and this process has them all."""
+    code = "from cospan.models.checkpoint import Checkpoint; Checkpoint('some/model').find('modules.json')"
+    settings = os.environ | {"HF_HUB_CACHE": str(cached.parent), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True, text=True)
+    assert "the hub cannot be reached" in done.stderr.splitlines()[-1]
 
 
 def test_every_file_comes_from_the_commit_of_the_config(cached, monkeypatch):

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (safetensors asks NumPy for bfloat16 by name)
@@ -66,30 +67,30 @@ class Checkpoint:
                 return None
             if (path := store / "snapshots" / commit / filename).is_file():
                 return path
+        errors = require("huggingface_hub.errors", extra="models")
         try:
-            if self._revision and self._is_unlisted(filename):
+            if self._revision and self._is_unlisted(filename, hub, errors):
                 return None
             return Path(hub.hf_hub_download(self.name, filename, revision=self._revision))
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             if self._revision is None:
                 cause = f"{self.name} is not a folder, and the hub gives no {filename} for it: {cause}"
-            elif isinstance(error, hub.errors.LocalEntryNotFoundError) and not self._is_absent(error):
+            elif isinstance(error, errors.LocalEntryNotFoundError) and not self._is_absent(error):
                 cause = (
                     f"the hub cannot be reached, and its cache does not say whether {self.name} has a "
                     f"{filename}: use the model once online, or if no file is missing load {self.folder}"
                 )
-            elif isinstance(error, hub.errors.EntryNotFoundError):
+            elif isinstance(error, errors.EntryNotFoundError):
                 self._note_absent(filename)
                 return None
             else:
                 cause = f"the hub gives no {filename} for {self.name}: {cause}"
             raise CospanError(cause) from None
 
-    def _is_unlisted(self, filename: str) -> bool:
+    def _is_unlisted(self, filename: str, hub: ModuleType, errors: ModuleType) -> bool:
         """Newer clients keep the list of a commit's files when they download all of it."""
-        hub = require("huggingface_hub", extra="models")
-        with contextlib.suppress(AttributeError, getattr(hub.errors, "CachedRepoTreeNotFoundError", OSError)):
+        with contextlib.suppress(AttributeError, getattr(errors, "CachedRepoTreeNotFoundError", OSError)):
             return all(
                 file.path != filename for file in hub.get_cached_repo_tree(self.name, revision=self._revision)
             )

@@ -104,7 +104,7 @@ def optimize(
         if report:
             before, after = program_cost(program), program_cost(best)
     optimized = diagram._changed(result)
-    return (optimized, Report(stats.savings(), before, after)) if report else optimized
+    return (optimized, Report(stats.savings(program is not None), before, after)) if report else optimized
 
 
 def _lowered(graph: Graph[Op], types: Types, params: Mapping[str, Any] | None) -> Program | None:

@@ -242,7 +242,7 @@ class Builder:
 
     def emit(self, op: Op, inputs: Sequence[Value], type: TensorType | None = None) -> Value:
         """A pure node with one result, whose type is inferred unless it is given. Equal nodes are shared."""
-        key = identity(op, [value.wire for value in inputs])
+        key = _identity(op, [value.wire for value in inputs])
         value = self._written.get(key)
         if value is None:
             type = type or infer(op, *[value.type for value in inputs])
@@ -253,7 +253,7 @@ class Builder:
         self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType], bodies: tuple[Program, ...] = ()
     ) -> list[Value]:
         """As `append`, unless an equal node has come this way."""
-        known = self._nodes.get(key := (identity(op, [value.wire for value in inputs]), bodies))
+        known = self._nodes.get(key := (_identity(op, [value.wire for value in inputs]), bodies))
         if known is None or [value.type for value in known] != list(types):
             known = self._nodes[key] = self.append(op, inputs, types, bodies)
         return known
@@ -326,7 +326,7 @@ def untransposed(x: Value, axes: Sequence[int]) -> Value | None:
     return x.operands[0] if is_undone else None
 
 
-def identity(op: Op, wires: list[int]) -> Hashable:
+def _identity(op: Op, wires: list[int]) -> Hashable:
     """What equal boxes have in common, for CSE. It may reorder the list of their inputs."""
     if op.traits & Trait.COMMUTATIVE:
         wires.sort()

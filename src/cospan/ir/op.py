@@ -207,6 +207,13 @@ class Op:
         """The attributes that are graphs."""
         return {name: value for name, value in self.attrs.items() if isinstance(value, Graph)}
 
+    def with_graphs(self, graphs: Mapping[str, Graph[Op]]) -> Op:
+        """The label with these among its attributes; itself, if it has them already."""
+        return self if all(self[name] is graph for name, graph in graphs.items()) else self.replace(**graphs)
+
+    def map_graphs(self, change: Callable[[Graph[Op]], Graph[Op]]) -> Op:
+        return self.with_graphs({name: change(graph) for name, graph in self.graphs.items()})
+
     @cached_property
     def _key(self) -> Hashable:
         return self.operation, self.inputs, self.outputs, *[_key(self.attrs[n]) for n in sorted(self.attrs)]

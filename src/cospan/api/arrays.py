@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from cospan.check.naming import name_layers
 from cospan.graph.hypergraph import Graph
-from cospan.graph.wiring import single
 from cospan.ir.objects import objects
 from cospan.ir.op import Op
-from cospan.ir.structure import is_scope
+from cospan.ir.structure import is_scope, one_box
 from cospan.types.tensors import Type
 
 Declared = tuple[tuple[Type, ...] | None, tuple[Type, ...] | None]
@@ -33,7 +32,7 @@ class Arrays(TypedDict):
 
 def to_arrays(graph: Graph[Op]) -> Arrays:
     graph, declared = name_layers(graph), None
-    if (op := graph.only_label) and is_scope(op) and graph == single(op, op.inputs, op.outputs):
+    if (op := graph.only_label) and is_scope(op) and graph == one_box(op):
         graph, declared = op["body"], (op["declared"], op["results"])
     return Arrays(
         wires=tuple(map(objects(graph).get, range(graph.wire_count))),

@@ -35,11 +35,10 @@ from cospan.graph.collector import importing
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
 from cospan.graph.terms import Term
-from cospan.graph.wiring import single
 from cospan.ir.objects import canonical
 from cospan.ir.op import Op, distinct_ops, make_op
 from cospan.ir.program import Signature
-from cospan.ir.structure import call_op, is_scope
+from cospan.ir.structure import call_op, is_scope, one_box
 from cospan.passes.parameters import OPEN_PARAMS
 from cospan.support.errors import CheckError, Origin, caller, counted
 from cospan.types.patterns import share_bounds
@@ -165,7 +164,7 @@ class Diagram:
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Diagram:
         """An equal diagram whose layers are new objects, so that they share no weights with these."""
-        graph = with_new_identities(self.graph, memo.setdefault("cospan layers", {}))
+        graph = with_new_identities(self.graph, memo.setdefault(with_new_identities, {}))
         return self if graph is self.graph else Diagram(graph, self.name)
 
     def __repr__(self) -> str:
@@ -475,7 +474,7 @@ class Configurable(Diagram):
 
 def boxed(op: Op, name: str | None = None, origin: Origin | None = None) -> Diagram:
     """The diagram of one box."""
-    return Diagram(single(op, op.inputs, op.outputs, origin), name)
+    return Diagram(one_box(op, origin), name)
 
 
 def _change(path: str, new: Diagram | Callable[[Diagram], Diagram]) -> Callable[[Graph[Op]], Graph[Op]]:

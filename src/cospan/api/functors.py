@@ -17,7 +17,6 @@ from cospan.check.paths import looks_like_path
 from cospan.graph.functor import substitute, widen, with_copies
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.graph.wiring import single
 from cospan.ir.adjoints import adjoint, adjoint_box, is_adjoint
 from cospan.ir.objects import (
     canonical,
@@ -31,7 +30,7 @@ from cospan.ir.objects import (
     written,
 )
 from cospan.ir.op import Op, Operation, distinct_ops, make_op
-from cospan.ir.structure import call_op, is_scope
+from cospan.ir.structure import call_op, is_scope, one_box
 from cospan.passes.editing.replacing import replace_at
 from cospan.passes.rewriting.deferred import change_all, traced
 from cospan.passes.rewriting.nested import boundary, keep_names
@@ -198,7 +197,7 @@ class Functor(Generic[M]):
         image = self._function(as_box(op))
         graph = None if image is None else as_diagram(image, "a functor").graph
         # A box that is given back as it came is still opened.
-        return None if graph is None or graph == single(op, op.inputs, op.outputs) else graph
+        return None if graph is None or graph == one_box(op) else graph
 
     def _spread(self, sort: Type) -> Sorts:
         return self._bundles.get(sort, (sort,) * self._width)
@@ -279,10 +278,8 @@ class _Application:
         image = self.images.get(op)
         if image is None and op not in self.images:
             image = self.functor._image(op)
-            if image is None and op.graphs:
-                bodies = {name: self.mapped(body) for name, body in op.graphs.items()}
-                if any(bodies[name] is not body for name, body in op.graphs.items()):
-                    image = single(op.replace(**bodies), op.inputs, op.outputs)
+            if image is None and op.graphs and (inside := op.map_graphs(self.mapped)) is not op:
+                image = one_box(inside)
             self.images[op] = image
         return image
 
@@ -331,7 +328,7 @@ class _Application:
             op = Op(op.operation, len(reads), len(writes), op.attrs | sides)
         else:
             return self.image(op)
-        return single(op, op.inputs, op.outputs)
+        return one_box(op)
 
 
 def _with_loops(image: Graph[Op], full: Graph[Op]) -> Graph[Op]:

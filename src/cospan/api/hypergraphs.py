@@ -11,10 +11,10 @@ from cospan.api.generators import only_box
 from cospan.api.wiring import Box
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Ports, Step, Wires
-from cospan.graph.wiring import identity, single
+from cospan.graph.wiring import identity
 from cospan.ir.objects import canonical, label_of
 from cospan.ir.op import Op
-from cospan.ir.structure import call_op
+from cospan.ir.structure import call_op, one_box
 from cospan.ir.type_rules import Mismatch
 from cospan.library.einsum import parse_subscripts
 from cospan.passes.rewriting.deferred import traced
@@ -55,8 +55,7 @@ def from_arrays(
     for side, types, ports in zip(("inputs", "outputs"), declared, (graph.inputs, graph.outputs)):
         if types is not None and len(types) != len(ports):
             raise CheckError(f"declared has {counted(len(types), 'type')} for {len(ports)} {side}")
-    op = call_op(graph, declared=declared[0], results=declared[1])
-    return Diagram(single(op, op.inputs, op.outputs, origin))
+    return Diagram(one_box(call_op(graph, declared=declared[0], results=declared[1]), origin))
 
 
 def _label(value: object) -> Hashable:

@@ -10,9 +10,9 @@ import numpy as np
 from cospan.api.diagram import Configurable, boxed
 from cospan.frontend.wire import attribute, emit_many, has_wires
 from cospan.graph import terms
-from cospan.graph.wiring import single
 from cospan.ir.op import REQUIRED, USER, Op, Primitive, declare, make_op
 from cospan.ir.rules import CostRule, Label, Work
+from cospan.ir.structure import one_box
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, Use, as_tensor, matched
 from cospan.ops.rules import BROADCAST, elements
@@ -193,8 +193,7 @@ class _UserPrimitive(Configurable):
 
     @functools.cached_property
     def _term(self) -> terms.Term[Op]:  # type: ignore[override]
-        op = make_op(self._operation)
-        return terms.leaf(single(op, op.inputs, op.outputs))
+        return terms.leaf(one_box(make_op(self._operation)))
 
     def __repr__(self) -> str:
         return f"<primitive {self._name}>"

@@ -18,8 +18,8 @@ from cospan.frontend.tracing import (
     trace_graph,
 )
 from cospan.frontend.wire import Promotion, has_wires
-from cospan.graph.wiring import single
 from cospan.ir.op import make_op
+from cospan.ir.structure import one_box
 from cospan.ir.type_rules import NeedsRank
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import TraceError, caller, suggestion
@@ -121,7 +121,7 @@ def _traced(
     except NeedsRank as waiting:
         outputs = getattr(waiting, "outputs", outputs if outputs != 1 else returned_count(function))
         op = make_op(DEFERRED, len(types), outputs, function=Deferred(function, rule, is_body), name=name)
-        graph = single(op, op.inputs, op.outputs, caller())
+        graph = one_box(op, caller())
     diagram = Diagram(graph, name)
     if declared or results is not None:
         diagram = diagram.typed(*types, results=results)

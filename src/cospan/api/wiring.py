@@ -12,7 +12,7 @@ from cospan.ir.adjoints import adjoint_box
 from cospan.ir.data import as_data
 from cospan.ir.objects import label_of, with_labels
 from cospan.ir.op import Op, make_op
-from cospan.ir.structure import mark_op
+from cospan.ir.structure import mark_op, one_box
 from cospan.support.errors import CheckError, caller
 from cospan.types.tensors import UNKNOWN, OpaqueType, TensorType, Type, as_type
 
@@ -106,7 +106,7 @@ def as_box(op: Op) -> Diagram:
     if op.kind != "box":
         return boxed(op, op.name)
     box = Box.__new__(Box)
-    Diagram.__init__(box, wiring.single(op, op.inputs, op.outputs, caller()), op.name)
+    Diagram.__init__(box, one_box(op, caller()), op.name)
     box.data = op["data"]
     return box
 

@@ -12,9 +12,8 @@ from cospan.check.parts import name_layers_among
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.graph.wiring import single
 from cospan.ir.op import Op
-from cospan.ir.structure import BODIES
+from cospan.ir.structure import BODIES, one_box
 from cospan.ir.type_rules import Mismatch
 from cospan.support.errors import CheckError, caller
 from cospan.types.patterns import is_generic
@@ -119,9 +118,7 @@ def elaborate(checked: Checked) -> Graph[Op]:
             # A box that could trace its own graphs stays, so its layers are named with those around it.
             own = checked.typings[index].op
             is_whole = own.graphs and not any(map(has_deferred, own.graphs.values()))
-            return (
-                single(op.replace(**own.graphs), op.inputs, op.outputs) if is_whole else elaborate(bodies[0])
-            )
-        return single(op.replace(**dict(zip(BODIES[op.kind], map(elaborate, bodies)))), op.inputs, op.outputs)
+            return one_box(op.replace(**own.graphs)) if is_whole else elaborate(bodies[0])
+        return one_box(op.replace(**dict(zip(BODIES[op.kind], map(elaborate, bodies)))))
 
     return substitute(checked.graph, traced) if has_deferred(checked.graph) else checked.graph

@@ -22,7 +22,7 @@ from cospan.ir.evaluate import evaluate
 from cospan.ir.op import Constant, Macro, Op, Operand, Primitive, make_op
 from cospan.ir.structure import BODIES, joined_path
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import BoundsMismatch, Mismatch, NeedsRank, Use, matched, refutation
+from cospan.ir.type_rules import BoundsMismatch, Mismatch, NeedsRank, Use, matched, refusal, refutation
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError, is_unforeseen
 from cospan.types.claims import Condition, decide_at_most, simplify_conditions
@@ -343,9 +343,8 @@ class _Walk:
 
     def with_misfits(self, checked: Checked, found: dict[int, Type]) -> Checked:
         for wire, type in () if self.tolerant else found.items():
-            error = Mismatch(f"joins a wire of {checked.types[wire]} to one of {type}", None)
-            error.origin = next((box.origin for box in self.graph.boxes if wire in box.outputs), None)
-            raise error
+            origin = next((box.origin for box in self.graph.boxes if wire in box.outputs), None)
+            raise refusal(f"joins a wire of {checked.types[wire]} to one of {type}", origin)
         checked.misfits = found
         return checked
 

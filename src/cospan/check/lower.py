@@ -21,7 +21,7 @@ from cospan.ir.attributes import dims_of
 from cospan.ir.builder import Builder, Value, op_of
 from cospan.ir.op import Op, make_op
 from cospan.ir.program import Program, Signature
-from cospan.ir.structure import is_scope, joined_path
+from cospan.ir.structure import is_scope, joined_path, prefix_inside
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import size_of
 from cospan.ops.assertions import guard
@@ -254,9 +254,7 @@ class _Lowering(Builder):
     def definition(
         self, typing: Typing, args: list[Held], prefix: str, where: tuple[int, ...]
     ) -> Sequence[Held]:
-        op, body = typing.op, typing.inner[0]
-        if op.kind == "call" and op["prefix"]:
-            prefix = joined_path(prefix, op["prefix"])
+        op, body, prefix = typing.op, typing.inner[0], prefix_inside(typing.op, prefix)
         if op.kind == "with_size":
             return self.with_size(typing, args, prefix)
         # A subscript is opened inside a `with_size`, so that its index may become a tensor.

@@ -136,7 +136,7 @@ def as_new_layers(named: Graph[Op]) -> Graph[Op]:
         for body in op.graphs.values():
             if id(body) not in seen:
                 seen[id(body)] = relabelled(body, marked)
-        return op.replace(**{name: seen[id(body)] for name, body in op.graphs.items()}) if op.graphs else op
+        return op.map_graphs(lambda body: seen[id(body)])
 
     return relabelled(named, marked)
 
@@ -224,7 +224,4 @@ class _Scope:
         return self.renamed[id(graph)]
 
     def relabel(self, op: Op) -> Op:
-        if id(op) in self.layers:
-            return self.layers[id(op)]
-        bodies = {name: self.rename(body) for name, body in op.graphs.items()}
-        return op if all(bodies[name] is body for name, body in op.graphs.items()) else op.replace(**bodies)
+        return self.layers.get(id(op)) or op.map_graphs(self.rename)

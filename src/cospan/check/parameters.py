@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, distinct_ops
-from cospan.ir.structure import joined_path
+from cospan.ir.structure import joined_path, prefix_inside
 from cospan.ir.type_rules import Mismatch
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, suggestion
@@ -143,7 +143,7 @@ def loads_of(op: Op) -> dict[str, Op]:
         return {op["path"]: op}
     if not op.graphs or getattr(op.operation, "closed", False):
         return {}
-    prefix = op["prefix"] if op.kind == "call" else None
+    prefix = prefix_inside(op, "")
     return {
         joined_path(prefix, path): load for body in op.graphs.values() for path, load in loads(body).items()
     }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cospan.check.checked import Checked, Typing
-from cospan.ir.structure import joined_path
+from cospan.ir.structure import joined_path, prefix_inside
 from cospan.ir.traits import Trait
 from cospan.types.tensors import NatType, ScalarType
 
@@ -66,13 +66,11 @@ def _results(typing: Typing, args: _Parts, prefix: str, found: set[str]) -> _Par
         return []
     if kind in ("add", "subtract", "multiply", "divide", "sqrt"):
         return [_combined(kind, args[0], args[-1], found)]
-    if kind == "call" and op["prefix"]:
-        prefix = joined_path(prefix, op["prefix"])
     if op.has(Trait.STEERED):
         args = args[1:]
     elif op.has(Trait.LOOP):
         args = [*[None] * op["carries"], *args[op["carries"] :]]
-    results = [_follow(body, args, prefix, found) for body in typing.inner]
+    results = [_follow(body, args, prefix_inside(op, prefix), found) for body in typing.inner]
     return results[0] if len(results) == 1 and kind != "scan" else []
 
 

@@ -17,7 +17,7 @@ from cospan.graph.gluing import Gluing
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.op import Macro, Op, Primitive, distinct_ops
-from cospan.ir.structure import BODIES, is_scope, joined_path
+from cospan.ir.structure import BODIES, is_scope, prefix_inside
 from cospan.passes.derivatives.halves import GradientGraph
 from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
@@ -196,8 +196,7 @@ class _Flattener:
                 self.gluing.boxes.append(Step(item, inputs, outputs, origin))
                 continue
             body, first = bodies_of(typing)[0], len(self.gluing.boxes)
-            under = joined_path(prefix, op["prefix"]) if op.attrs.get("prefix") else prefix
-            inner = self.place(body, key, under, number if is_scope(op) else place)
+            inner = self.place(body, key, prefix_inside(op, prefix), number if is_scope(op) else place)
             for outside, inside in ((inputs, body.graph.inputs), (outputs, body.graph.outputs)):
                 for wire, own in zip(outside, inside):
                     self.gluing.merge(wire, inner[own])

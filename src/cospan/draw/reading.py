@@ -29,7 +29,7 @@ from cospan.graph.collector import paused_collector
 from cospan.graph.step import Step
 from cospan.ir.adjoints import is_adjoint
 from cospan.ir.op import Macro, Op, Operand, distinct_ops, flat
-from cospan.ir.structure import BODIES, is_scope, joined_path
+from cospan.ir.structure import BODIES, is_scope, joined_path, prefix_inside
 from cospan.ir.traits import Trait
 from cospan.support.errors import CospanError
 from cospan.types.dims import Size, product
@@ -249,7 +249,7 @@ class _Reading:
             len(g.outputs) != op.outputs for g in results
         ):
             return None
-        prefix = joined_path(item.prefix, op["prefix"]) if op.attrs.get("prefix") else item.prefix
+        prefix = prefix_inside(op, item.prefix)
         # Where nothing is shared, equal layers need not know where they are, and so have one sheet.
         is_placed = bool(tied) or any(path.startswith("/") for path in item.typing.params)
         ports = [w._replace(path=f"/{self.identity(w.path)}") if w and w.path else w for w in ports]

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from cospan.graph.hypergraph import Graph
-from cospan.graph.wiring import identity
+from cospan.graph.wiring import identity, single
 from cospan.ir.op import REQUIRED, Op, Operation, declare, make_op
 from cospan.ir.traits import Trait
+from cospan.support.errors import Origin
 
 
 def _results_of(attribute: str) -> Any:
@@ -142,6 +143,10 @@ def call_op(body: Graph[Op], **attrs: Any) -> Op:
     return make_op(CALL, len(body.inputs), body=body, **attrs)
 
 
+def one_box(op: Op, origin: Origin | None = None) -> Graph[Op]:
+    return single(op, op.inputs, op.outputs, origin)
+
+
 def mark_op(name: str) -> Op:
     """A named box with only a wire in it, so that nothing is left of it once it is opened."""
     return call_op(identity(1), name=name)
@@ -155,3 +160,8 @@ def is_scope(op: Op) -> bool:
 def joined_path(prefix: str | None, path: str) -> str:
     """A path under a prefix. One that starts with `/` is absolute, and keeps that mark."""
     return path if not prefix or path.startswith("/") else f"{prefix}.{path}"
+
+
+def prefix_inside(op: Op, around: str) -> str:
+    """What the paths of the parameters in a box start with, given that of the graph around it."""
+    return joined_path(around, op["prefix"]) if op.kind == "call" and op["prefix"] else around

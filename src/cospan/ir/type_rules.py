@@ -113,6 +113,13 @@ def refutation(cause: str, port: int | None, kind: type[Mismatch] = Mismatch) ->
     return error
 
 
+def refusal(cause: str, origin: Origin | None) -> Mismatch:
+    """For a fault that lies at another line than that of the box being checked."""
+    error = Mismatch(cause, None)
+    error.origin = origin
+    return error
+
+
 def not_a_tensor(needs: str, got: Type, port: int = 0) -> Mismatch:
     """Refuses a wire. Inference, which starts by taking each input for a tensor, learns to leave it open."""
     return Mismatch(f"needs {needs}, but gets {got}", port, pair=(got, UNKNOWN))

@@ -17,7 +17,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.structure import BODIES
 from cospan.ir.type_rules import Mismatch, NeedsRank
-from cospan.types.tensors import RecordType, TensorType, Type
+from cospan.types.tensors import RecordType, TensorType, Type, named_parts
 
 _WIDENED = BODIES | {"checkpoint": ("body",)}
 """The boxes that stay, with more inputs. Any other that has parameters is opened."""
@@ -84,12 +84,6 @@ def _as_declared(wire: Wire, type: Type) -> Wire:
     return wire
 
 
-def _as_dict(type: Type) -> Any:
-    return (
-        {name: _as_dict(part) for name, part in type.fields.items()} if isinstance(type, RecordType) else type
-    )
-
-
 def _as_wires(wire: Wire) -> Any:
     return (
         {name: _as_wires(part) for name, part in wire.items()} if isinstance(wire.type, RecordType) else wire
@@ -103,7 +97,7 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
     if not isinstance(record, RecordType):
         raise Mismatch(f"needs a dict of parameters as its first input, but gets {record}")
     try:
-        checked = check(op["opened"], inputs, flatten(_as_dict(record)))
+        checked = check(op["opened"], inputs, {path[1:]: part for path, part in named_parts(record)})
     except Mismatch as error:
         error.port = None if error.port is None else error.port + 1
         raise

@@ -12,9 +12,8 @@ from cospan.frontend.wire import Wire, emit
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.graph.wiring import single
 from cospan.ir.op import Op
-from cospan.ir.structure import joined_path
+from cospan.ir.structure import joined_path, one_box, prefix_inside
 from cospan.support.errors import CheckError
 from cospan.types.blocks import BlockFormat, Factor, Run, bits_of
 from cospan.types.tensors import DType, TensorType, f32, u8
@@ -39,9 +38,10 @@ def with_unpacking(named: Graph[Op], packings: Mapping[str, Packing]) -> Graph[O
             if op.kind == "load" and own[0]:
                 return _unpacking(op, *own[0])
             if (key := (tuple(map(id, op.graphs.values())), own)) not in bodies:
-                inner = joined_path(prefix, op["prefix"]) if op.kind == "call" and op["prefix"] else prefix
-                bodies[key] = {name: rewritten(body, inner) for name, body in op.graphs.items()}
-            return single(op.replace(**bodies[key]), op.inputs, op.outputs)
+                bodies[key] = {
+                    name: rewritten(body, prefix_inside(op, prefix)) for name, body in op.graphs.items()
+                }
+            return one_box(op.replace(**bodies[key]))
 
         return substitute(graph, image)
 

@@ -19,12 +19,12 @@ from cospan.ir.dce import needed
 from cospan.ir.op import REQUIRED, Macro, Op, declare, distinct_ops, make_op
 from cospan.ir.structure import BODIES, call_op, joined_path
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank
+from cospan.ir.type_rules import Mismatch, NeedsRank, refusal
 from cospan.library.stateful import is_modal
 from cospan.library.updates import by_path
 from cospan.passes.editing.marks import with_marks
 from cospan.support.caches import memoized
-from cospan.support.errors import Origin, suggestion
+from cospan.support.errors import suggestion
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import UNKNOWN, RecordType, TensorType, Type, i64
 
@@ -111,7 +111,7 @@ class _Threading(GraphBuilder):
             return self.emit("indexed_dropout", args[0], self.draw(), rate=op["rate"])
         if op.kind == "only_evaluates":
             hint = "to train without that, use diagram.replace({'only_evaluates': cs.Id()})"
-            raise _refusal(f"lacks some of what the module does as it trains: {op['cause']}; {hint}", None)
+            raise refusal(f"lacks some of what the module does as it trains: {op['cause']}; {hint}", None)
         if op.kind == "in_training":
             return args[:1]
         if op.kind == "seed_in_training":
@@ -127,13 +127,13 @@ class _Threading(GraphBuilder):
             return self.call(op, args)
         if op.kind == "vmap" or op.kind in _DERIVATIVES:
             return self.transformed(op, args)
-        raise _refusal(f"cannot train a dropout or a batch norm inside {op.name}", self.origin)
+        raise refusal(f"cannot train a dropout or a batch norm inside {op.name}", self.origin)
 
     def batch_norm(self, op: Op, args: list[int]) -> list[int]:
         sources = [self.sources.get(args[port]) for port in _STATISTICS if port < len(args)]
         found = dict(filter(None, sources))
         if len(found) < len(sources):
-            raise _refusal("needs the statistics of a batch norm to be parameters of their own", self.origin)
+            raise refusal("needs the statistics of a batch norm to be parameters of their own", self.origin)
         mean, variance, *counter = found
         if any(is_under(path, pattern) for path in (mean, variance) for pattern in self.frozen):
             return self.add(op, args)
@@ -188,7 +188,7 @@ class _Threading(GraphBuilder):
             name: self.inside(op[name], [*[None] * varying, *args[varying:]]) for name in BODIES[op.kind]
         }
         if "test" in bodies and bodies["test"].types:
-            raise _refusal("cannot update a batch norm in the test of a while_loop", self.origin)
+            raise refusal("cannot update a batch norm in the test of a while_loop", self.origin)
         paths = list(bodies["body"].types)
         carried = [self.draw(), *map(self.statistic, paths)]
         attrs: dict[str, Any] = op.attrs | {
@@ -207,7 +207,7 @@ class _Threading(GraphBuilder):
         body, seed = self.inside(graph, args[:count]), self.draw()
         if body.types:
             hint = "normalise outside it, or use nn.GroupNorm"
-            raise _refusal(f"cannot update a batch norm inside {op.name}: {hint}", self.origin)
+            raise refusal(f"cannot update a batch norm inside {op.name}: {hint}", self.origin)
         attrs: dict[str, Any] = op.attrs | {name: body.finish(())}
         if op.kind == "vmap":
             mapped = next(pair for pair in zip(args, op["in_axes"]) if pair[1] is not None)
@@ -216,12 +216,6 @@ class _Threading(GraphBuilder):
         return self.add(
             Op(op.operation, op.inputs + 1, op.outputs, attrs), [*args[:count], seed, *args[count:]]
         )
-
-
-def _refusal(cause: str, origin: Origin | None) -> Mismatch:
-    error = Mismatch(cause, None)
-    error.origin = origin
-    return error
 
 
 def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:

@@ -24,7 +24,7 @@ from cospan.support.errors import CheckError, TraceError
 from cospan.types.dims import Dim, Size, same
 from cospan.types.patterns import is_generic, is_ragged_type, symbols_of, with_zero_as
 from cospan.types.ragged_shapes import has_ragged
-from cospan.types.tensors import RecordType, TensorType, Type, leaf_types
+from cospan.types.tensors import RecordType, TensorType, Type, leaf_types, map_parts
 
 if TYPE_CHECKING:
     from cospan.backends.llvm.explain import Explanation
@@ -85,7 +85,7 @@ def with_named_batch(program: Program, lowered_at: Callable[[Sequence[Type]], Pr
 
     def named(type: Type, is_dense_too: bool) -> Type:
         if isinstance(type, RecordType):
-            return RecordType({name: named(part, is_dense_too) for name, part in type.fields.items()})
+            return map_parts(lambda part: named(part, is_dense_too), type)
         if isinstance(type, TensorType) and type.shape and (is_dense_too or has_ragged(type.shape)):
             return type.with_shape((dims.get(type.shape[0], type.shape[0]), *type.shape[1:]))
         return type

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cospan.check.checked import Checked, Typing
 from cospan.dialects.dialect import Source
 from cospan.dialects.secure.flow import require_room_on_shares
-from cospan.ir.structure import joined_path
+from cospan.ir.structure import joined_path, prefix_inside
 from cospan.support.errors import CheckError
 from cospan.types.placements import Placement
 from cospan.types.tensors import RecordType, ScalarType, TensorType, Type
@@ -125,8 +125,7 @@ class _Walk:
         if op.kind == "scan":
             return self.loop(typing.inner[0], after, op["carries"])
         if len(typing.inner) == 1:
-            inside = self.graph(typing.inner[0], after)
-            prefix = op["prefix"] if op.kind == "call" else None
+            inside, prefix = self.graph(typing.inner[0], after), prefix_inside(op, "")
             return Found(inside.inputs, {joined_path(prefix, k): uses for k, uses in inside.params.items()})
         places = {place for uses in after for _, place in uses}
         params = {path: _wholly(load["type"], places) for path, load in typing.params.items()}

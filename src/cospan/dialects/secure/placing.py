@@ -13,9 +13,9 @@ from cospan.check.parameters import loads, loads_of
 from cospan.graph import terms
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.graph.wiring import single
 from cospan.ir.attributes import relabelled
 from cospan.ir.op import REQUIRED, Macro, Op, declare, make_op
+from cospan.ir.structure import one_box
 from cospan.support.errors import CheckError, caller, suggestion
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Mirrored, Placement, as_placement
@@ -104,9 +104,7 @@ def _with_owner(graph: Graph[Op], owner: Placement) -> Graph[Op]:
         if op.kind == "load":
             type = op["type"] or type_var("P")
             return op.replace(type=type @ (type.placement or owner))
-        if not loads_of(op):
-            return op
-        return op.replace(**{name: relabelled(body, changed) for name, body in op.graphs.items()})
+        return op.map_graphs(lambda body: relabelled(body, changed)) if loads_of(op) else op
 
     return relabelled(graph, changed)
 
@@ -123,4 +121,4 @@ def owned_by(graph: Graph[Op], owner: Placement) -> Graph[Op]:
     if not has_deferred(graph):
         return _with_owner(graph, owner)
     op = make_op(_OWNED, len(graph.inputs), len(graph.outputs), body=graph, by=str(owner))
-    return single(op, op.inputs, op.outputs, caller())
+    return one_box(op, caller())

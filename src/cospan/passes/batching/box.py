@@ -1,6 +1,7 @@
 """The `vmap` box. It holds a graph on rows, and expands to one on batches when its types are known."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from cospan.frontend.definitions import require
@@ -17,7 +18,16 @@ from cospan.passes.derivatives.halves import pruned
 from cospan.passes.derivatives.variables import tensors
 from cospan.types.dims import Size
 from cospan.types.patterns import is_generic
-from cospan.types.tensors import UNKNOWN, DtypeType, RecordType, ShapeType, TensorType, Type, leaf_types
+from cospan.types.tensors import (
+    UNKNOWN,
+    DtypeType,
+    RecordType,
+    ShapeType,
+    TensorType,
+    Type,
+    leaf_types,
+    map_parts,
+)
 
 
 def in_axes_problem(in_axes: Any, inputs: int) -> str | None:
@@ -38,9 +48,7 @@ def axes_problem(attrs: Mapping[str, Any]) -> str | None:
     return in_axes_problem(attrs["in_axes"], len(body.inputs))
 
 
-def _row_type(type: Type, axis: int, port: int) -> Type:
-    if isinstance(type, RecordType):
-        return RecordType({name: _row_type(part, axis, port) for name, part in type.fields.items()})
+def _row_type(axis: int, port: int, type: Type) -> Type:
     if not isinstance(type, TensorType) or not type.shape:
         raise Mismatch(f"cannot map over input {port}, which is {type}: give it None in in_axes", port)
     axis = axis_of(type.shape, axis, port)
@@ -49,7 +57,11 @@ def _row_type(type: Type, axis: int, port: int) -> Type:
 
 def row_types(types: Sequence[Type], in_axes: Sequence[int | None]) -> list[Type]:
     return [
-        type if axis is None else UNKNOWN if is_generic(type) else _row_type(type, axis, port)
+        type
+        if axis is None
+        else UNKNOWN
+        if is_generic(type)
+        else map_parts(partial(_row_type, axis, port), type)
         for port, (type, axis) in enumerate(zip(types, in_axes))
     ]
 

@@ -14,7 +14,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank
+from cospan.ir.type_rules import Mismatch, NeedsRank, refusal
 from cospan.library.basics import broadcast_shape, shape_of
 from cospan.passes.derivatives.linearity import Degree, degrees, is_linear
 from cospan.passes.derivatives.rules import Flags, Tangents, chosen, conformed, filled, is_real, spread, zeros
@@ -115,13 +115,8 @@ def _require_linear(node: Node, values: int, given: Tangents, wanted: Flags) -> 
     inputs = [*[Degree.CONSTANT] * values, *(Degree.LINEAR if flag else Degree.ZERO for flag in wanted)]
     if any(d is not None and not is_linear(degree) for d, degree in zip(given, degrees(program, inputs))):
         what, mode, other = _REFUSED[node.op.kind]
-        error = Mismatch(
-            f"cannot use a {node.op.kind} rule in {mode} mode unless it is linear in its {what}: "
-            f"use {other}, or write the rule for this mode",
-            None,
-        )
-        error.origin = node.origin
-        raise error
+        cause = f"cannot use a {node.op.kind} rule in {mode} mode unless it is linear in its {what}"
+        raise refusal(f"{cause}: use {other}, or write the rule for this mode", node.origin)
 
 
 def apply_rule(

@@ -17,7 +17,7 @@ from cospan.ir.program import Node, Program
 from cospan.ir.rules import Derivative
 from cospan.ir.structure import BODIES
 from cospan.ir.traits import Trait
-from cospan.ir.type_rules import Mismatch, NeedsRank
+from cospan.ir.type_rules import Mismatch, NeedsRank, refusal
 from cospan.library.basics import cast, dtype_of, widened, working
 from cospan.library.stateful import is_modal
 from cospan.passes.decompose import Supports, decompose
@@ -148,22 +148,13 @@ def stamp(since: int, node: Node) -> None:
             steps[index] = steps[index]._replace(origin=node.origin)
 
 
-def refusal(node: Node, cause: str) -> Mismatch:
-    error = Mismatch(cause, None)
-    error.origin = node.origin
-    return error
-
-
 def rule_of(node: Node) -> Derivative:
     if (rule := derivative_of(node.op)) is not None:
         return rule
+    cause = f"for {node.op.name}: give it one with cs.custom_vjp or cs.custom_jvp"
     if node.op.has(Trait.TRANSFER):
-        raise refusal(
-            node, "has no derivative for a placed diagram: differentiate first, and place the result"
-        )
-    raise refusal(
-        node, f"has no derivative for {node.op.name}: give it one with cs.custom_vjp or cs.custom_jvp"
-    )
+        cause = "for a placed diagram: differentiate first, and place the result"
+    raise refusal(f"has no derivative {cause}", node.origin)
 
 
 def pushed_by_rule(node: Node, ctx: Context, results: Sequence[Wire], tangents: Tangents) -> Tangents:

@@ -13,6 +13,7 @@ from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.structure import call_op
 from cospan.ir.traits import Trait
+from cospan.ir.type_rules import refusal
 from cospan.library.basics import cast, dtype_of, moved, positions, shape_of, widened
 from cospan.passes.derivatives.activity import active_in_body, flags_of, loop_activity, maskable, maskable_in
 from cospan.passes.derivatives.checkpoint import CHECKPOINT, pulled_anew
@@ -26,7 +27,6 @@ from cospan.passes.derivatives.nodes import (
     primitive_context,
     program_of,
     pushed_by_rule,
-    refusal,
     rule_of,
     sources_of,
     stamp,
@@ -319,7 +319,7 @@ def _while_loop(node: Node, args: Sequence[Wire], inputs: Flags, outputs: Flags,
     if (steps := node.op["max_steps"]) is None:
         cause = "cannot go backwards through a while_loop, whose number of rounds is not known"
         bounded = "give cs.while_loop max_steps=, write a for loop with break, loop with cs.scan"
-        raise refusal(node, f"{cause}: {bounded}, use cs.jvp, or give it a rule with cs.custom_vjp")
+        raise refusal(f"{cause}: {bounded}, use cs.jvp, or give it a rule with cs.custom_vjp", node.origin)
     (test, body), carries = map(graph_of, node.bodies), node.op["carries"]
 
     def as_scan(*wires: Wire) -> list[Wire]:

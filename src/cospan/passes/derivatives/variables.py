@@ -16,7 +16,16 @@ from cospan.passes.derivatives.factors import factored
 from cospan.passes.derivatives.nodes import program_of
 from cospan.passes.derivatives.rules import is_real, or_zeros
 from cospan.support.errors import suggestion
-from cospan.types.tensors import DtypeVar, NatType, RecordType, ScalarType, TensorType, Type, leaf_types
+from cospan.types.tensors import (
+    DtypeVar,
+    NatType,
+    RecordType,
+    ScalarType,
+    TensorType,
+    Type,
+    leaf_types,
+    map_parts,
+)
 
 PARAMS = "params"
 
@@ -38,9 +47,7 @@ def wrt_problem(wrt: Any, inputs: int) -> str | None:
 
 def _variable_type(type: Type) -> Type:
     """A Python float that is differentiated by must not be folded into the program."""
-    if isinstance(type, RecordType):
-        return RecordType({name: _variable_type(part) for name, part in type.fields.items()})
-    return ScalarType() if isinstance(type, ScalarType) else type
+    return map_parts(lambda part: ScalarType() if isinstance(part, ScalarType) else part, type)
 
 
 def tensors(wire: Wire, type: Type) -> list[Wire]:

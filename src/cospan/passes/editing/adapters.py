@@ -16,7 +16,7 @@ from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
 from cospan.ir.dce import needed
 from cospan.ir.op import Op, make_op
-from cospan.ir.structure import is_scope, joined_path, mark_op
+from cospan.ir.structure import is_scope, joined_path, mark_op, prefix_inside
 from cospan.ir.traits import Trait
 from cospan.passes.editing.cutting import part
 from cospan.passes.editing.postponing import postponed
@@ -179,8 +179,7 @@ class _Adapting:
                     )
                     for name, body in op.graphs.items()
                 }
-                if any(bodies[name] is not op[name] for name in bodies):
-                    boxes[index] = box._replace(label=op.replace(**bodies))
+                boxes[index] = box._replace(label=op.with_graphs(bodies))
         weights = list(dict.fromkeys(_weights(graph)))
         for weight in weights:
             op, inputs, outputs, origin = boxes[weight.box]
@@ -221,7 +220,7 @@ class _Adapting:
                 boxes.append(Step(added, (inputs[weight.port], down, up), (count,)))
                 inputs, count = (*inputs[: weight.port], count, *inputs[weight.port + 1 :]), count + 1
             boxes[weight.box] = Step(op, inputs, outputs, origin)
-        if count == graph.wire_count and all(new is old for new, old in zip(boxes, graph.boxes)):
+        if count == graph.wire_count and all(new.label is old.label for new, old in zip(boxes, graph.boxes)):
             return graph
         return Graph(count, boxes, graph.inputs, graph.outputs, None, dict(graph.wire_names))
 
@@ -322,11 +321,10 @@ def without_adapters(
             else:
                 op, inputs = _WIRE, (weight,)
         elif op.graphs and loads_of(op):
-            inner = joined_path(prefix, given["prefix"]) if op.kind == "call" and given["prefix"] else prefix
-            bodies = {
-                name: without_adapters(body, given[name], merged, inner) for name, body in op.graphs.items()
-            }
-            op = op.replace(**bodies) if any(bodies[name] is not op[name] for name in bodies) else op
+            inner = prefix_inside(given, prefix)
+            op = op.with_graphs(
+                {name: without_adapters(op[name], given[name], merged, inner) for name in op.graphs}
+            )
         steps.append(Step(op, inputs, outputs, origin))
     if not dropped and all(step.label is box.label for step, box in zip(steps, graph.steps)):
         return graph

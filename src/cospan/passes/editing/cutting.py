@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from cospan.check.parameters import loads_of
 from cospan.graph.hypergraph import Graph, renumbered
 from cospan.graph.step import Step
-from cospan.graph.wiring import single
 from cospan.ir.attributes import dims_of, free_dims
 from cospan.ir.dce import needed
 from cospan.ir.op import Op
-from cospan.ir.structure import call_op, joined_path
+from cospan.ir.structure import call_op, joined_path, one_box
 from cospan.ir.traits import Trait
 from cospan.passes.editing.selection import DECLARE, Level, Place, visible
 from cospan.passes.rewriting.deferred import traced
@@ -41,14 +40,14 @@ def excerpt(graph: Graph[Op], pattern: str) -> Op:
     elif loads_of(op):
         op = site.named
         if prefix:
-            op = call_op(single(op, op.inputs, op.outputs), name=path, prefix=f"/{prefix.removeprefix('/')}")
+            op = call_op(one_box(op), name=path, prefix=f"/{prefix.removeprefix('/')}")
     if dims_of(op):  # The types around it gave these dims their meaning.
         types = declared_types(trail[0][0].graph)
         for level, index in trail:
             checked, inner = survey(level.graph, types), level.sites[id(level.graph.labels[index])].inner
             reads = tuple(checked.types[wire] for wire in level.graph.boxes[index].inputs)
             types = body_types(checked, index, next(iter(inner))) if inner else reads
-        op = call_op(single(op, op.inputs, op.outputs), declared=types)
+        op = call_op(one_box(op), declared=types)
     return op
 
 

@@ -7,9 +7,9 @@ from cospan.check.check import check, has_deferred
 from cospan.check.naming import layers_of, name_layers
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
-from cospan.graph.wiring import single
 from cospan.ir.attributes import relabelled
 from cospan.ir.op import Op
+from cospan.ir.structure import one_box
 from cospan.ir.type_rules import NeedsRank
 from cospan.passes.editing.postponing import Edit, postponed
 from cospan.passes.editing.selection import Level, Site, select
@@ -30,8 +30,7 @@ def rebuilt(top: Level, change: Callable[[Site, Graph[Op], bool], Graph[Op]]) ->
         bodies = {
             name: graph(level, is_nested or bool(site.prefix(""))) for name, level in site.inner.items()
         }
-        op = site.op.replace(**bodies) if bodies else site.op
-        old = single(op, op.inputs, op.outputs)
+        old = one_box(site.op.with_graphs(bodies))
         return change(site, old, is_nested) if site.hits else old
 
     return graph(top, False)

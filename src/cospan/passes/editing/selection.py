@@ -17,7 +17,7 @@ from cospan.check.paths import Match, nearest
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, distinct_ops
-from cospan.ir.structure import is_scope, joined_path
+from cospan.ir.structure import is_scope, joined_path, prefix_inside
 from cospan.passes.editing.marks import offered, with_marks
 from cospan.passes.rewriting.deferred import traced
 from cospan.support.caches import memoized
@@ -50,8 +50,7 @@ class Site:
 
     def prefix(self, around: str) -> str:
         """What the paths of the parameters in it start with."""
-        prefix = self.named["prefix"] if self.op.kind == "call" else None
-        return joined_path(around, prefix) if prefix else around
+        return prefix_inside(self.named, around)
 
 
 @dataclass(eq=False)

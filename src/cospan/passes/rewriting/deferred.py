@@ -33,8 +33,8 @@ def change_all(
     def later(op: Op) -> Op:
         if op.kind == "deferred" and not is_replaced(op):
             return op.replace(function=_Changed(op["function"], change, key))
-        waiting = {name: relabelled(body, later) for name, body in op.graphs.items() if has_deferred(body)}
-        return op.replace(**waiting) if waiting and not is_replaced(op) else op
+        inside = op.map_graphs(lambda body: relabelled(body, later) if has_deferred(body) else body)
+        return op if inside is op or is_replaced(op) else inside
 
     return traced(change(relabelled(graph, later), None))
 

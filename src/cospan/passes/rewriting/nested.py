@@ -11,11 +11,10 @@ from cospan.check.naming import contains, name_layers
 from cospan.graph.functor import substitute
 from cospan.graph.hypergraph import Graph
 from cospan.graph.step import Step
-from cospan.graph.wiring import single
 from cospan.ir.attributes import free_dims, relabelled
 from cospan.ir.objects import objects, types_of
 from cospan.ir.op import Op, distinct_ops
-from cospan.ir.structure import BODIES, call_op, is_scope
+from cospan.ir.structure import BODIES, call_op, is_scope, one_box
 from cospan.types.tensors import UNKNOWN, NatType, OpaqueType, ScalarType, Type
 
 Types = tuple[Type, ...]
@@ -102,7 +101,7 @@ def redeclare(before: Graph[Op], after: Graph[Op]) -> Graph[Op]:
         return after
     inferred = check(before, tolerant=True).inputs
     op = call_op(after, declared=tuple(type if own else UNKNOWN for type, own in zip(inferred, known)))
-    return single(op, op.inputs, op.outputs)
+    return one_box(op)
 
 
 def keep_names(before: Graph[Op], after: Graph[Op]) -> Graph[Op]:

@@ -70,7 +70,7 @@ def _with_data(lhs: Graph[Op], rhs: Graph[Op], found: Sequence[Op]) -> Sequence[
 
     def filled(op: Op) -> Op:
         if op.graphs:
-            return op.replace(**{name: relabelled(body, filled) for name, body in op.graphs.items()})
+            return op.map_graphs(lambda body: relabelled(body, filled))
         return op.replace(data=as_data(op["data"].xreplace(values))) if _symbols(op) else op
 
     for own, op in zip(map(filled, lhs.labels), found):

@@ -38,10 +38,9 @@ def can_open(body: Program, name: str) -> bool:
 
 def opened(builder: Builder, body: Program, args: Sequence[Value], name: str, value: Value) -> list[Value]:
     """Writes the body's nodes, with `value` in place of the dim."""
-    place = builder.origin, builder.path
 
     def write(node: Node, operands: list[Value]) -> list[Value]:
-        builder.path, op, bodies = (*place[1], *node.path), node.op, node.bodies
+        op, bodies = node.op, node.bodies
         if _uses(node, name):
             at = number(op["value" if op.kind == "size" else "start"], name, value)
             return [at if op.kind == "size" else _slice(node, operands[0], at)]
@@ -50,9 +49,7 @@ def opened(builder: Builder, body: Program, args: Sequence[Value], name: str, va
             bodies = tuple(_taking(each, name) for each in bodies)
         return builder.append(op, operands, node.types, bodies)
 
-    results = builder.inline(body, args, write)
-    builder.origin, builder.path = place
-    return results
+    return builder.inline(body, args, write)
 
 
 def _taking(body: Program, name: str) -> Program:

@@ -261,13 +261,16 @@ class Builder:
     def inline(
         self, program: Program, args: Sequence[V], write: Callable[[Node, list[V]], Sequence[V]]
     ) -> list[V]:
-        """As `walk`, and what `write` makes of a node takes that node's line."""
+        """As `walk`. What `write` makes of a node takes its line, and its path inside the present one."""
+        origin, path = self.origin, self.path
 
         def stamped(node: Node, operands: list[V]) -> Sequence[V]:
-            self.stand_for(node)
+            self.origin, self.path = node.origin or origin, path + node.path
             return write(node, operands)
 
-        return walk(program, args, stamped)
+        results = walk(program, args, stamped)
+        self.origin, self.path = origin, path
+        return results
 
     def inputs_of(self, program: Program) -> list[Value]:
         return [self.input(program.types[wire]) for wire in program.inputs]

@@ -102,6 +102,16 @@ def nodes_of(program: Program) -> Iterator[Node]:
             yield from nodes_of(body)
 
 
+def programs_in(program: Program) -> Iterator[Program]:
+    """The program and its bodies at every depth, each once."""
+    seen, waiting = {program}, [program]
+    while waiting:
+        yield (current := waiting.pop())
+        for body in (body for node in current.steps for body in node.bodies if body not in seen):
+            seen.add(body)
+            waiting.append(body)
+
+
 def symbols_in(program: Program) -> set[Dim]:
     """The symbols in the types and the attributes of a program and its bodies."""
     sizes = {size for wire in program.inputs for size in program.types[wire].shape}
@@ -110,8 +120,7 @@ def symbols_in(program: Program) -> set[Dim]:
 
 
 def has_complex(program: Program) -> bool:
-    bodies = (body for node in program.steps for body in node.bodies)
-    return any(type.dtype.is_complex for type in program.types) or any(map(has_complex, bodies))
+    return any(type.dtype.is_complex for part in programs_in(program) for type in part.types)
 
 
 def refuse_complex(program: Program, what: str) -> None:

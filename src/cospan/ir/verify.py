@@ -91,9 +91,9 @@ def _body_faults(node: Node, operands: Types) -> Iterator[str]:
     carries, flag = node.op.attrs.get("carries", 0), [TensorType(bool_, ())]
     if node.op.has(Trait.LOOP) and not _agree(operands[:carries], node.types[:carries]):
         yield f"starts from {operands[:carries]}, but ends with {node.types[:carries]}"
-    if kind == "cond":
-        if not _agree(operands[:1], flag):
-            yield f"has {operands[:1]} as its predicate"
+    if kind == "cond" and not _agree(operands[:1], flag):
+        yield f"has {operands[:1]} as its predicate"
+    if node.op.has(Trait.STEERED):
         operands = operands[1:]
     elif kind == "while_loop":
         results[0] = flag
@@ -101,8 +101,6 @@ def _body_faults(node: Node, operands: Types) -> Iterator[str]:
         stop = carries + node.op["sequences"]
         operands = (*operands[:carries], *map(_item, operands[carries:stop]), *operands[stop:])
         results = [(*node.types[:carries], *map(_item, node.types[carries:]))]
-    elif kind == "with_size":
-        operands = operands[1:]
     elif kind == "each_row":  # Its body sees no table, and gives one row's part of each result.
         operands, results = operands[1:], [None]
     for body, wanted in zip(node.bodies, results):

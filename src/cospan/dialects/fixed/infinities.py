@@ -27,14 +27,13 @@ from cospan.dialects.fixed.rewriting import (
     is_shared,
     number_like,
     placed,
-    programs_in,
     refined_order,
     regrouped,
 )
 from cospan.ir.builder import Value
 from cospan.ir.evaluate import RuleTable
 from cospan.ir.op import with_trait
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, programs_in
 from cospan.ir.traits import Trait
 from cospan.ops.assertions import guard
 from cospan.types.fixed import Fixed

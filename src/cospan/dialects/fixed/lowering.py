@@ -8,12 +8,12 @@ from typing import Any
 from cospan.dialects.fixed.checking import checked
 from cospan.dialects.fixed.encoding import decode, encode
 from cospan.dialects.fixed.infinities import without_infinities
-from cospan.dialects.fixed.rewriting import Rewriter, formats, programs_in, regrouped
+from cospan.dialects.fixed.rewriting import Rewriter, formats, regrouped
 from cospan.dialects.fixed.rules import RULES
 from cospan.dialects.fixed.words import MAX_NODES, Word, limb_dtypes
 from cospan.graph.collector import paused_collector
 from cospan.ir.builder import Builder, Value
-from cospan.ir.program import Node, Program, refuse_complex
+from cospan.ir.program import Node, Program, programs_in, refuse_complex
 from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 from cospan.support.errors import CospanError

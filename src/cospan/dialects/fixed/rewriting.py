@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Generic, TypeVar
 
 from cospan.dialects.secure.type_rules import meeting_place
 from cospan.ir.builder import Builder, Value
-from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, make_op
 from cospan.ir.program import Node, Program
 from cospan.types.fixed import Fixed
@@ -36,29 +35,13 @@ def formats(floats: Fixed | None) -> FormatOf:
     return format_of
 
 
-def programs_in(program: Program) -> Iterator[Program]:
-    """The program and its bodies at every depth, each once."""
-    seen, waiting = {program}, [program]
-    while waiting:
-        yield (current := waiting.pop())
-        for body in (body for node in current.steps for body in node.bodies if body not in seen):
-            seen.add(body)
-            waiting.append(body)
-
-
 class Rewriter(Generic[V]):
     """Evaluates programs on values that stand for wires of a new one."""
 
     builder: Builder
 
     def run(self, program: Program, args: Sequence[V]) -> list[V]:
-        values, builder = dict(zip(program.inputs, args, strict=True)), self.builder
-        origin, path = builder.origin, builder.path
-        for node in live_steps(program):
-            builder.origin, builder.path = node.origin or origin, path + node.path
-            values.update(zip(node.outputs, self.apply(program, node, [values[w] for w in node.inputs])))
-        builder.origin, builder.path = origin, path
-        return [values[wire] for wire in program.outputs]
+        return self.builder.inline(program, args, partial(self.apply, program))
 
     def apply(self, program: Program, node: Node, args: list[V]) -> Sequence[V]:
         raise NotImplementedError
@@ -110,9 +93,6 @@ class PlacingBuilder(Builder):
         if node.op.kind == "constant":
             return [self.constant(node.op["value"])]
         return self.append(node.op, args, node.types, node.bodies)
-
-    def inputs_of(self, program: Program) -> list[Value]:
-        return [self.input(program.types[wire]) for wire in program.inputs]
 
     def flag(self, truth: bool) -> Value:
         return self.scalar(truth, bool_)

@@ -23,12 +23,11 @@ from cospan.dialects.fixed.rewriting import (
     is_shared,
     number_like,
     placed,
-    programs_in,
 )
 from cospan.ir.builder import Value
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, Operation
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, programs_in
 from cospan.ir.traits import Trait
 from cospan.ops.assertions import guard
 from cospan.support.errors import CheckError

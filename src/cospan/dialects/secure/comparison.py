@@ -13,13 +13,13 @@ from cospan.check.arguments import Entry
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.lowering import opened
 from cospan.dialects.fixed.ranges import in_f64, wire_name
-from cospan.dialects.fixed.rewriting import formats, is_shared, programs_in
+from cospan.dialects.fixed.rewriting import formats, is_shared
 from cospan.dialects.secure.calling import Protocol
 from cospan.dialects.secure.lowering.program import format_of_floats
 from cospan.dialects.secure.plan import Plan
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Op, make_op
-from cospan.ir.program import Node, Program
+from cospan.ir.program import Node, Program, programs_in
 from cospan.support.errors import CheckError, Origin
 from cospan.support.tables import Table, Tabular
 from cospan.types.fixed import Fixed

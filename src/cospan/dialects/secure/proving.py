@@ -15,10 +15,10 @@ from cospan.check.arguments import leaves_of_values
 from cospan.dialects.fixed.formats import SPARE_BITS
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.ranges import WireRange, fixed_ranges
-from cospan.dialects.fixed.rewriting import is_shared, programs_in
+from cospan.dialects.fixed.rewriting import is_shared
 from cospan.dialects.secure.lowering.program import format_of_floats
 from cospan.ir.dce import without_dead_code
-from cospan.ir.program import Program
+from cospan.ir.program import Program, programs_in
 from cospan.support.errors import place
 from cospan.support.tables import Table, Tabular
 from cospan.types.fixed import Fixed, fixed64, fixed128

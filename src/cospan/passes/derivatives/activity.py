@@ -1,6 +1,7 @@
 """Which wires need a derivative: those that vary with a chosen input, and that a chosen output depends on."""
 
 from collections.abc import Callable, Collection, Iterable
+from functools import reduce
 
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
@@ -120,10 +121,8 @@ def _backwards(body: Program, outputs: Flags) -> Flags:
 
 def _varied_outputs(node: Node, inputs: Flags) -> Flags:
     body = node.bodies[-1]
-    if node.op.kind == "with_size":
-        return _forwards(body, inputs[1:])
-    if node.op.kind == "cond":
-        return either(*(_forwards(branch, inputs[1:]) for branch in node.bodies))
+    if node.op.has(Trait.STEERED):
+        return reduce(either, (_forwards(branch, inputs[1:]) for branch in node.bodies))
     if node.op.has(Trait.CONTROL):
         carries = node.op["carries"]
         settled = around_loop(inputs, carries, lambda flags: _forwards(body, flags))
@@ -133,10 +132,8 @@ def _varied_outputs(node: Node, inputs: Flags) -> Flags:
 
 def _useful_inputs(node: Node, outputs: Flags) -> Flags:
     body = node.bodies[-1]
-    if node.op.kind == "with_size":
-        return (False, *_backwards(body, outputs))
-    if node.op.kind == "cond":
-        return (False, *either(*(_backwards(branch, outputs) for branch in node.bodies)))
+    if node.op.has(Trait.STEERED):
+        return (False, *reduce(either, (_backwards(branch, outputs) for branch in node.bodies)))
     if node.op.has(Trait.CONTROL):
         carries = node.op["carries"]
         settled = around_loop(outputs, carries, lambda flags: _backwards(body, flags))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from cospan.frontend.tracer import Tracer
 from cospan.frontend.wire import Wire
-from cospan.graph.hypergraph import Graph
+from cospan.graph.hypergraph import Graph, renumbered
 from cospan.graph.step import Step
+from cospan.ir.dce import needed
 from cospan.ir.op import Op
 from cospan.ir.rules import Scattered
 from cospan.passes.derivatives.rules import Flags, Tangents, working_type
@@ -53,24 +54,16 @@ def subgraph(
 ) -> Graph[Op]:
     """The boxes that the outputs need. A `whole` graph keeps its conditions and its parameters as well."""
     steps, outputs = _without_round_trips(steps, inputs, outputs)
-    given, live, kept = set(inputs), set(outputs) - set(inputs), []
-    for step in reversed(steps):
-        if not live.isdisjoint(step.outputs) or (whole and step.label.kind in ("require", "load")):
-            live.update([wire for wire in step.inputs if wire not in given])
-            kept.append(step)
-    number = {wire: position for position, wire in enumerate(inputs)}
-    count, boxes = len(inputs), []
-    for op, reads, writes, origin in reversed(kept):
-        fresh = tuple(range(count, count + len(writes)))
-        boxes.append(Step(op, tuple([number[wire] for wire in reads]), fresh, origin))
-        number.update(zip(writes, fresh))
-        count += len(writes)
-    graph = (GradientGraph if turn else Graph)(
-        count, boxes, tuple(range(len(inputs))), tuple([number[wire] for wire in outputs]), ordered=True
-    )
-    if isinstance(graph, GradientGraph):
+    kept = needed(steps, outputs, _stays if whole else None)
+    graph = renumbered(kept, inputs, outputs, {})
+    if turn:
+        graph = GradientGraph(graph.wire_count, graph.boxes, graph.inputs, graph.outputs, ordered=True)
         graph.forward_boxes = sum(min(step.outputs, default=0) < turn[0] for step in kept)
     return graph
+
+
+def _stays(dead: Step[Op]) -> bool:
+    return dead.label.kind in ("require", "load")
 
 
 def _without_round_trips(
@@ -83,7 +76,9 @@ def _without_round_trips(
     for step in steps:
         if not same.keys().isdisjoint(step.inputs):
             step = step._replace(inputs=tuple([same.get(wire, wire) for wire in step.inputs]))
-        if step.label.kind == "transpose" and len(step.inputs) == 1 and step.outputs[0] not in given:
+        if not given.isdisjoint(step.outputs):  # It is cut off from a wire that is an input now.
+            step = step._replace(outputs=tuple([~wire if wire in given else wire for wire in step.outputs]))
+        elif step.label.kind == "transpose" and len(step.inputs) == 1:
             first = transposes.get(step.inputs[0])
             if first and _undoes(step.label["axes"], first.label["axes"]):
                 same[step.outputs[0]] = first.inputs[0]
@@ -132,27 +127,25 @@ def split(
     inputs, outputs, steps = _numbers(builder.inputs), _numbers(results), builder.steps
 
     cheap = {inputs[position] for position in invariant}
-    needed = set(_numbers(gradients))
-    for step in reversed(steps[cut:]):
-        if not needed.isdisjoint(step.outputs):
-            needed.update(step.inputs)
+    read = set(_numbers(gradients))
+    read.update(wire for step in needed(steps[cut:], read) for wire in step.inputs)
     for step in steps[:cut]:
         if cheap.issuperset(step.inputs):
             cheap.update(step.outputs)
     saved: list[int] = []
     for step in reversed(steps[:cut]):
-        if not needed.isdisjoint(step.outputs):
+        if not read.isdisjoint(step.outputs):
             if step.label.kind in _VIEWS or step.outputs[0] in cheap:
-                needed.update(step.inputs)
+                read.update(step.inputs)
             else:
-                saved += [wire for wire in reversed(step.outputs) if wire in needed]
+                saved += [wire for wire in reversed(step.outputs) if wire in read]
     saved.reverse()
 
     returned = set(outputs)
     residuals = [wire for wire in saved if wire not in returned]
     position = {wire: place for place, wire in enumerate([*outputs, *residuals], len(inputs))}
     position.update((wire, place) for place, wire in enumerate(inputs))
-    taken = [*(wire for wire in inputs if wire in needed), *saved]
+    taken = [*(wire for wire in inputs if wire in read), *saved]
     return Halves(
         subgraph(steps[:cut], inputs, [*outputs, *residuals], whole=True),
         subgraph(steps, [*taken, *_numbers(cotangents)], _numbers(gradients)),

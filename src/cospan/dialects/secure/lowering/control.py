@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cospan.dialects.fixed.lowering import Lowering
-from cospan.dialects.fixed.rewriting import programs_in
 from cospan.dialects.secure.circuit import Circuit, Group, reading
 from cospan.dialects.secure.lowering.values import Held, Holding, mapped
 from cospan.dialects.secure.messages import KEY
 from cospan.ir.builder import Value
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program, Signature
+from cospan.ir.program import Node, Program, Signature, programs_in
 from cospan.types.fixed import Fixed
 from cospan.types.placements import Host, Placement, is_secret
 from cospan.types.tensors import TensorType, i64

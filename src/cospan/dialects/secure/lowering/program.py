@@ -14,7 +14,7 @@ from cospan.dialects.fixed.checking import terms
 from cospan.dialects.fixed.formats import DEFAULT_FORMAT, headroom
 from cospan.dialects.fixed.infinities import without_infinities
 from cospan.dialects.fixed.lowering import entered, left, outside
-from cospan.dialects.fixed.rewriting import formats, is_shared, programs_in
+from cospan.dialects.fixed.rewriting import formats, is_shared
 from cospan.dialects.secure.checking import TESTED, wants_tests, with_tests
 from cospan.dialects.secure.circuit import Circuit, Group
 from cospan.dialects.secure.logistic import with_sigmoids
@@ -25,9 +25,9 @@ from cospan.dialects.secure.protocols.numbers import Number
 from cospan.dialects.secure.protocols.shares import Secret
 from cospan.graph.collector import paused_collector
 from cospan.ir.builder import Value
-from cospan.ir.dce import live_steps
+from cospan.ir.dce import read_counts, without_dead_code
 from cospan.ir.op import Op
-from cospan.ir.program import Node, Program, refuse_complex
+from cospan.ir.program import Node, Program, programs_in, refuse_complex
 from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError
@@ -144,7 +144,7 @@ def lower_placed(
 
 @memoized
 def _uses(program: Program) -> Counter[int]:
-    return Counter([*program.outputs, *(wire for node in live_steps(program) for wire in node.inputs)])
+    return read_counts(without_dead_code(program))
 
 
 def _untested(node: Node) -> Node:

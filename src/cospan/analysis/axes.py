@@ -29,10 +29,17 @@ def addends(op: Op) -> list[range]:
 
 def is_linear(op: Op, varying: Collection[int], zeros: Collection[int]) -> bool:
     """Whether it is linear in the operands at the `varying` ports, given those at which it gets zeros."""
+    if op.has(Trait.CONVERSION) and not op["dtype"].has_nan:  # It rounds.
+        return False
     return any(
         all(port in group for port in varying) and all(port in varying or port in zeros for port in group)
         for group in addends(op)
     )
+
+
+def adds_up(op: Op) -> bool:
+    """Whether it sums over the axes that do not reach its result, so that parts of them give parts of it."""
+    return op.has(Trait.REDUCTION | Trait.CONTRACTS) and bool(addends(op))
 
 
 def gives_zeros(op: Op, gets_zeros: bool) -> bool:

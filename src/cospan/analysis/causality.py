@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cospan.analysis.axes import labels_of
+from cospan.analysis.axes import adds_up, labels_of
 from cospan.analysis.independence import Allowed, Proof, Role, Rows
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
@@ -157,7 +157,7 @@ class Causality(Proof):
     def _attend(self, node: Node, lines: Sequence[Sequence[int | None]]) -> None:
         """A node that folds the keys of each query."""
         for wire, line in zip(node.inputs, lines):
-            if len(line) != 2 or 0 not in line or node.op.kind not in ("sum", "matmul", "max"):
+            if len(line) != 2 or 0 not in line or not (adds_up(node.op) or node.op.kind == "max"):
                 continue
             fills, keys = self._fills[wire], line.index(None)
             for fill in ("-inf", "low") if node.op.kind == "max" else ("zero",):

@@ -13,11 +13,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cospan.analysis.axes import gives_zeros, is_linear, labels_of
+from cospan.analysis.axes import adds_up, gives_zeros, is_linear, labels_of
 from cospan.ir.attributes import dims_of
 from cospan.ir.dce import live_steps
 from cospan.ir.op import Constant, make_op
 from cospan.ir.program import Node, Program, symbols_in
+from cospan.ir.traits import Trait
 from cospan.support.errors import CheckError
 from cospan.types.dims import Dim, Size, exact_quotient, product, same, symbols
 from cospan.types.tensors import TensorType
@@ -123,15 +124,15 @@ class Proof:
 
     def _is_linear(self, node: Node) -> bool:
         """Whether the node, applied to each block's shares, gives shares of its result."""
-        kind, roles = node.op.kind, [self.roles[wire] for wire in node.inputs]
+        roles = [self.roles[wire] for wire in node.inputs]
         shares = [port for port, role in enumerate(roles) if role == "share"]
         if self._adds_rows(node):
             return shares == [0]
         if "total" in roles or self._row_axes(node.types[0]) or any(isinstance(role, Rows) for role in roles):
             return False
-        if kind == "cast" and (
-            not node.types[0].dtype.is_float or not self.types[node.inputs[0]].dtype.is_float
-        ):
+        if (
+            node.op.has(Trait.CONVERSION) and not self.types[node.inputs[0]].dtype.has_nan
+        ):  # A total may wrap.
             return False
         return is_linear(node.op, shares, [port for port, role in enumerate(roles) if role == "zero"])
 
@@ -177,7 +178,6 @@ class Proof:
 
     def _followed(self, node: Node) -> Role:
         """Follows the row axis of each operand through a primitive."""
-        kind = node.op.kind
         labels = labels_of(node.op, [self.types[wire].shape for wire in node.inputs], node.types[0].shape)
         if labels is None:
             raise self.refusal(node, "is NumPy code, which the checker cannot see into")
@@ -193,9 +193,7 @@ class Proof:
             raise self.refusal(node, "pairs one row with another")
         if isinstance(targets.pop(), int):
             return self._result(node, next(iter(runs), None))
-        sums = kind in ("sum", "matmul") or (
-            self._adds_rows(node) and self.roles[node.inputs[0]] in ("zero", "share")
-        )
+        sums = adds_up(node.op) or (self._adds_rows(node) and self.roles[node.inputs[0]] in ("zero", "share"))
         if not sums or not self.allowed.sums:
             raise self.refusal(node, "combines the rows" + ", which only a sum may" * self.allowed.sums)
         return "share"

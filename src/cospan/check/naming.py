@@ -12,6 +12,7 @@ from cospan.check.parameters import loads_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.attributes import relabelled
 from cospan.ir.op import Op, distinct_ops
+from cospan.ir.traits import Trait
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, Origin, place
 
@@ -84,7 +85,7 @@ def _is_layer(op: Op) -> bool:
 def _has_own_names(op: Op) -> bool:
     if op.kind == "call":
         return op["layer"] is not None or op["prefix"] is not None
-    return bool(getattr(op.operation, "closed", False))
+    return op.has(Trait.OWN_PARAMS)
 
 
 def name_layers(graph: Graph[Op]) -> Graph[Op]:
@@ -109,7 +110,7 @@ def closed_layers(op: Op) -> tuple[Named, ...]:
     """The layers in boxes such as `open_params`. Equal boxes with other layers may read other fields."""
     found: list[Named] = []
     for body in op.graphs.values():
-        found += layers_of(body) if getattr(op.operation, "closed", False) else ()
+        found += layers_of(body) if op.has(Trait.OWN_PARAMS) else ()
         found += closed_layers_in(body)
     return tuple(found)
 

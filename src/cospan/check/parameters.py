@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op, distinct_ops
 from cospan.ir.structure import joined_path, prefix_inside
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch
 from cospan.support.caches import memoized
 from cospan.support.errors import CheckError, suggestion
@@ -141,7 +142,7 @@ def _says_more(load: Op, other: Op) -> bool:
 def loads_of(op: Op) -> dict[str, Op]:
     if op.kind == "load":
         return {op["path"]: op}
-    if not op.graphs or getattr(op.operation, "closed", False):
+    if not op.graphs or op.has(Trait.OWN_PARAMS):
         return {}
     prefix = prefix_inside(op, "")
     return {

@@ -8,12 +8,13 @@ from cospan.draw.flattening import Item, only_operation
 from cospan.draw.sheet import Facts
 from cospan.ir.op import Macro
 from cospan.ir.structure import is_scope
+from cospan.ir.traits import Trait
 from cospan.passes.editing.marks import offered
 from cospan.passes.editing.selection import Site
 from cospan.support.errors import Origin
 from cospan.types.tensors import Type
 
-_UNLISTED = ("load", "constant", "nat", "scalar", "dtype", "call", "box", "deferred")
+_UNLISTED = ("load", "call", "box", "deferred")
 
 
 def facts_of(
@@ -28,7 +29,7 @@ def facts_of(
     only = only_operation(item.typing.inner[0]) if op.kind == "call" and item.typing.inner else None
     is_opened = only is not None and isinstance(only.operation, Macro)
     marks = [*offered(item.checked.graph).get(item.position, ())]
-    attributes = [] if op.kind in _UNLISTED else wording.attributes(op, operands)
+    attributes = [] if op.has(Trait.LITERAL) or op.kind in _UNLISTED else wording.attributes(op, operands)
     if only is not None and is_opened:
         marks.append(f"{path}.{only.name}")
         attributes = wording.attributes(only, [None] * only.inputs)

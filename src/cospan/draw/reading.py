@@ -37,8 +37,6 @@ from cospan.types.fixed import Fixed
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import UNKNOWN, TensorType, Type
 
-_VALUES = ("load", "constant", "nat", "scalar", "dtype")
-
 _Written = Sequence[Inline | None]
 """For each input of a box, what stands for it if it is not drawn as a wire."""
 
@@ -312,7 +310,7 @@ def _words(item: Item, written: _Written) -> tuple[str, str, Role]:
     """A box's name, caption and role."""
     op, texts = item.op, [inline.text if inline else None for inline in written]
     constants = [bool(inline and not inline.path) for inline in written]
-    if op.kind in _VALUES:
+    if op.has(Trait.LITERAL) or op.kind == "load":
         return _value_text(op), "", "value"
     if is_scope(op):
         return "typed", "", "control"

@@ -130,13 +130,11 @@ class Primitive(Operation):
 class Macro(Operation):
     """A definition whose body, `expand(op, types)`, is made once its argument types are known.
 
-    One that is `closed` hides the parameters of the graphs in its attributes from the diagram around it.
     `outline(op, types)` gives its typing during inference, while the types are too open to expand it.
     `function(*wires, **attrs)` is what it traces, if it is one of the library's.
     """
 
     expand: Callable[[Op, tuple[Type, ...]], Graph[Op]]
-    closed: bool = False
     outline: Callable[[Op, tuple[Type, ...]], Any] | None = None
     function: Callable[..., object] | None = None
 

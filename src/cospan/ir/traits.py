@@ -75,3 +75,9 @@ class Trait:
     """It reads its first operand at the places that any others give."""
     CUTS = 1 << 36
     """Its results are parts of its first operand, at places that its attributes give."""
+    OWN_PARAMS = 1 << 37
+    """It hides the parameters of the graphs in its attributes from the diagram around it."""
+    DIFFERENTIATES = 1 << 38
+    """It is the whole derivative of its `body`, whose inputs it takes first."""
+    PLUMBING = 1 << 39
+    """A definition that derivatives and batching open. Every other stays one box, and so does its derivative."""

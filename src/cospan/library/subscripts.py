@@ -251,7 +251,7 @@ def block_of(
     return block
 
 
-@definition(name="getitem", traits=Trait.LOOKS_UP | Trait.CUTS)
+@definition(name="getitem", traits=Trait.LOOKS_UP | Trait.CUTS | Trait.PLUMBING)
 def indexed(x: Wire, *indices: Wire, key: tuple[Any, ...]) -> Wire:
     if not isinstance(key, tuple) or sum(map(_takes_wire, key)) != len(indices):
         raise Mismatch(f"cannot read the key {key!r:.80} with {len(indices)} index wires", None)

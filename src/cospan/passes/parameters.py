@@ -16,6 +16,7 @@ from cospan.frontend.wire import Wire, emit
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.structure import BODIES
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.types.tensors import RecordType, TensorType, Type, named_parts
 
@@ -118,4 +119,8 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
     return trace_graph(opened, types, definition=True)
 
 
-OPEN_PARAMS = declare(Macro("open_params", defaults={"opened": REQUIRED}, expand=_expand, closed=True))
+OPEN_PARAMS = declare(
+    Macro(
+        "open_params", defaults={"opened": REQUIRED}, traits=Trait.OWN_PARAMS | Trait.PLUMBING, expand=_expand
+    )
+)

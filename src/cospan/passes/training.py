@@ -30,7 +30,6 @@ from cospan.types.tensors import UNKNOWN, RecordType, TensorType, Type, i64
 
 _STATISTICS = (1, 2, 5)
 """The inputs of `running_batch_norm` that training updates."""
-_DERIVATIVES = ("grad", "value_and_grad", "vjp", "jvp")
 
 Source = tuple[str, Type] | None
 """The full path and the type of the parameter that is on a wire, if one is."""
@@ -38,7 +37,7 @@ Source = tuple[str, Type] | None
 
 def trains(op: Op) -> bool:
     """A box that is given parameters of its own is another model, such as a teacher, and evaluates."""
-    if op.operation is TRAINING or getattr(op.operation, "closed", False):
+    if op.operation is TRAINING or op.has(Trait.OWN_PARAMS):
         return False
     return is_modal(op) or op.kind == "deferred" or any(map(may_train, op.graphs.values()))
 
@@ -125,7 +124,7 @@ class _Threading(GraphBuilder):
             return self.loop(op, args)
         if op.kind in BODIES or op.kind == "checkpoint":
             return self.call(op, args)
-        if op.kind == "vmap" or op.kind in _DERIVATIVES:
+        if op.kind == "vmap" or op.has(Trait.DIFFERENTIATES):
             return self.transformed(op, args)
         raise refusal(f"cannot train a dropout or a batch norm inside {op.name}", self.origin)
 

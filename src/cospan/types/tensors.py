@@ -53,8 +53,8 @@ class _ElementType:
     """Whether it is a float or fixed point."""
     is_complex: bool
     is_inexact: bool
-    has_nan: bool
     """Whether its values can vary smoothly, as real and complex numbers do."""
+    has_nan: bool
     is_unknown: bool
     may_be_complex: bool
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from cospan.analysis.axes import gives_zeros, is_linear, labels_of
+from cospan.analysis.axes import adds_up, gives_zeros, is_linear, labels_of
 from cospan.ir.dce import live_steps
 from cospan.ir.program import Node, Program
 from cospan.ir.rules import Labels
@@ -204,14 +204,12 @@ class Analysis:
         shares = [port for port, role in enumerate(roles) if role == "share"]
         if not shares:
             return "mask" if "mask" in roles else "value"
-        kind = node.op.kind
         # The chain rule asks whether a cotangent is 0, and whether it equals itself.
-        if kind in ("equal", "not_equal") and len(set(node.inputs) - self.zeros) == 1:
+        if node.op.kind in ("equal", "not_equal") and len(set(node.inputs) - self.zeros) == 1:
             return "mask"
         zeros = [port for port, wire in enumerate(node.inputs) if wire in self.zeros]
-        rounds = kind == "cast" and not self._is_float(node.outputs[0])
         adds_tokens = shares == [2] and self.scatters_tokens(node) and node.op["mode"] == "add"
-        if adds_tokens or (is_linear(node.op, shares, zeros) and not rounds):
+        if adds_tokens or is_linear(node.op, shares, zeros):
             return "share"
         raise self.refusal(node, _NO_SUM_OF_ROWS)
 
@@ -222,12 +220,11 @@ class Analysis:
         return sum(map(is_ragged, self.shape(node.inputs[1]))) == 1
 
     def _check_combines_rows(self, node: Node, guesses: frozenset[int]) -> None:
-        kind = node.op.kind
-        if kind in ("sum", "matmul"):
+        if adds_up(node.op):
             return
         if node.op.has(Trait.REDUCTION) and not has_ragged(node.types[0].shape) and not self.one_row:
             return
-        if kind == "scatter":
+        if node.op.kind == "scatter":
             adds, indices = node.op["mode"] == "add", self.rows.get(node.inputs[1])
             # The last write wins, so the packed order must be that of the indices.
             in_order = (

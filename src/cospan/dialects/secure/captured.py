@@ -106,9 +106,7 @@ class _Hoister:
         if op.kind == "deferred":
             return op.replace(function=_Hoisting(op["function"], self.captured, refuser))
         by_params = "params" in op.attrs.get("wrt", ())
-        if getattr(op.operation, "closed", False) or (
-            by_params and any(map(has_deferred, op.graphs.values()))
-        ):
+        if op.has(Trait.OWN_PARAMS) or (by_params and any(map(has_deferred, op.graphs.values()))):
             refuser = f"the body of {op.kind}"
         elif op.has(Trait.CUSTOM_RULE):
             refuser = op.kind

@@ -11,6 +11,7 @@ from cospan.check.checked import Checked, Typing
 from cospan.dialects.dialect import Source
 from cospan.dialects.secure.flow import require_room_on_shares
 from cospan.ir.structure import joined_path, prefix_inside
+from cospan.ir.traits import Trait
 from cospan.support.errors import CheckError
 from cospan.types.placements import Placement
 from cospan.types.tensors import RecordType, ScalarType, TensorType, Type
@@ -120,7 +121,7 @@ class _Walk:
         if op.kind == "with_field":
             own = _within(after[0], op["name"])
             return Found([after[0] - _under(op["name"], own), own], {})
-        if op.kind in ("move", "reveal"):
+        if op.has(Trait.TRANSFER):
             return Found(list(after), {})
         if op.kind == "scan":
             return self.loop(typing.inner[0], after, op["carries"])

@@ -10,6 +10,7 @@ from cospan.frontend.wire import Wire, lift
 from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank, axis_of
 from cospan.library.basics import agree, moved, shape_of
 from cospan.passes.batching.programs import reached, row_program, run_batched
@@ -115,6 +116,7 @@ declare(
         None,
         lambda attrs: len(attrs["rows"].outputs),
         {"rows": REQUIRED, "in_axes": REQUIRED, "out_axes": REQUIRED},
+        Trait.PLUMBING,
         expand=_expand,
     )
 )

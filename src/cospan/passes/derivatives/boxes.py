@@ -12,6 +12,7 @@ from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare
 from cospan.ir.program import Program
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, NeedsRank
 from cospan.library.basics import broadcast, cast, concatenate, dtype_of, equals, replaced, shape_of, sliced
 from cospan.library.basics import count as as_count
@@ -48,7 +49,8 @@ def _box(kind: str, outputs: Count, graph: str = "body", **defaults: Any) -> Cal
 
         attrs = {graph: REQUIRED, "wrt": (0,), "frozen": (), **defaults}
         is_half = kind in ("vjp_forward", "vjp_backward")
-        declare(Macro(kind, None, count, attrs, expand=quickly, outline=None if is_half else outline))
+        traits = Trait.PLUMBING if is_half else Trait.PLUMBING | Trait.DIFFERENTIATES
+        declare(Macro(kind, None, count, attrs, traits, expand=quickly, outline=None if is_half else outline))
         return expand
 
     return register

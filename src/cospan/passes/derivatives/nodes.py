@@ -28,17 +28,9 @@ from cospan.support.caches import memoized
 from cospan.types.patterns import is_generic
 from cospan.types.tensors import TensorType, Type, leaf_types
 
-_OPENED = frozenset(
-    (
-        *("grad", "value_and_grad", "vjp", "jvp", "vjp_forward", "vjp_backward", "vmap", "open_params"),
-        *("chain_product", "chain_quotient", "getitem"),
-    )
-)
-"""Definitions that are plumbing. Every other stays one box, and so does its derivative."""
-
 
 def _stays_closed(op: Op) -> bool:
-    return op.kind not in _OPENED
+    return not op.has(Trait.PLUMBING)
 
 
 def _has_derivative(node: Node) -> bool:

@@ -9,6 +9,7 @@ from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.op import Op, Primitive
 from cospan.ir.rules import Derivative, Piece, RuleContext, Scattered
+from cospan.ir.traits import Trait
 from cospan.library import basics
 from cospan.library.basics import (
     broadcast,
@@ -54,12 +55,12 @@ def tamed(value: Wire, d: Wire) -> Wire:
     return where(equals(d, 0) & differs(value, value), 0, value)
 
 
-@definition
+@definition(traits=Trait.PLUMBING)
 def chain_product(d: Wire, slope: Wire) -> Wire:
     return tamed(d * slope, d)
 
 
-@definition
+@definition(traits=Trait.PLUMBING)
 def chain_quotient(d: Wire, divisor: Wire) -> Wire:
     return tamed(d / divisor, d)
 

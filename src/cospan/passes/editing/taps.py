@@ -18,7 +18,7 @@ from cospan.passes.rewriting.nested import keep_names
 from cospan.support.errors import CheckError, counted
 from cospan.types.tensors import UNKNOWN
 
-_REACHED = (*BODIES, "checkpoint", "vmap", "training", "open_params", "grad", "value_and_grad", "vjp", "jvp")
+_REACHED = (*BODIES, "checkpoint", "vmap", "training", "open_params")
 
 Keys = Iterator[list[str | None]]
 """For each place in turn, the key of each of its results that is wanted."""
@@ -98,7 +98,7 @@ def _require_reachable(place: Place, verb: str) -> None:
         op = level.graph.labels[index]
         if op.kind == "while_loop" and verb == "tap":
             hint = "how many values it has is not known, so loop with cs.scan, or put the value in the carry"
-        elif op.kind not in _REACHED:
+        elif op.kind not in _REACHED and not op.has(Trait.DIFFERENTIATES):
             hint = f"{verb} the diagram that {op.name} is given, and pass the values through it"
         else:
             continue

@@ -30,30 +30,30 @@ Table = Mapping[str, Sequence[Law]]
 """By the last operation of the left side, so that a law is traced only once a program has that one."""
 
 
-def _all_of(kinds: str, *types: Any) -> bool:
-    """Whether these are tensors of one dtype, which is of one of these kinds."""
+def _all_of(holds: Callable[[DType], bool], *types: Any) -> bool:
+    """Whether these are tensors of one dtype, of which this holds."""
     first, *others = (getattr(x, "dtype", None) for x in types)
-    return first is not None and first.kind in kinds and all(dtype is first for dtype in others)
+    return first is not None and holds(first) and all(dtype is first for dtype in others)
 
 
 def floats(*types: Any) -> bool:
-    return _all_of("f", *types)
+    return _all_of(lambda dtype: dtype.is_float, *types)
 
 
 def integers(*types: Any) -> bool:
-    return _all_of("iu", *types)
+    return _all_of(lambda dtype: dtype.is_integer, *types)
 
 
 def numbers(*types: Any) -> bool:
-    return _all_of("iuf", *types)
+    return floats(*types) or integers(*types)
 
 
 def bits(*types: Any) -> bool:
-    return _all_of("biu", *types)
+    return _all_of(lambda dtype: dtype.is_integral, *types)
 
 
 def tensors(*types: Any) -> bool:
-    return _all_of("biuf", *types)
+    return floats(*types) or bits(*types)
 
 
 def same_shape(x: Any, shape: Any) -> bool:

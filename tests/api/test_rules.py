@@ -407,3 +407,9 @@ def test_a_long_search_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setattr("cospan.passes.rewriting.steps.progress_bar", partial(progress_bar, delay=0))
     cs.prove(f, g, cs.Rule(f, f >> f), budget=20)
     assert "searching for a proof" in capsys.readouterr().err
+
+
+def test_verify_sees_imaginary_parts():
+    assert cs.Rule(lambda z: z + z, lambda z: 2 * z).verify(cs.c64["n"]) is None
+    assert cs.Rule(lambda z: np.conj(z), lambda z: z).verify(cs.c128["n"]) is not None
+    assert cs.Rule(lambda x: x * 1j, lambda x: x * 2j).verify(cs.f64["n"]) is not None

@@ -75,10 +75,10 @@ class Analysis:
         return self.program.types[wire].shape
 
     def run(self) -> "Analysis":
-        self.learned.update(wire for wire in self.program.inputs if self._is_float(wire))
+        self.learned.update(wire for wire in self.program.inputs if self._is_smooth(wire))
         for node in live_steps(self.program):
             if node.op.kind == "load" or not self.learned.isdisjoint(node.inputs):
-                self.learned.update(filter(self._is_float, node.outputs))
+                self.learned.update(filter(self._is_smooth, node.outputs))
             if gives_zeros(node.op, self.zeros.issuperset(node.inputs)):
                 self.zeros.update(node.outputs)
             step = _control_step(self, node) if node.op.has(Trait.CONTROL) else self._primitive(node)
@@ -94,8 +94,8 @@ class Analysis:
             body.has_guesses() for step in self.steps for body in step.bodies
         )
 
-    def _is_float(self, wire: int) -> bool:
-        return self.program.types[wire].dtype.is_float
+    def _is_smooth(self, wire: int) -> bool:
+        return self.program.types[wire].dtype.has_nan
 
     def _note(self, node: Node, wire: int, rows: Rows) -> None:
         if self.one_row or has_ragged(self.shape(wire)):

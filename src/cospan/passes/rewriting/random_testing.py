@@ -79,6 +79,11 @@ def _random_array(
     dtype = type.dtype.numpy
     if type.dtype.is_bool:
         return np.asarray(rng.random(shape) < 0.5)
+    if type.dtype.is_complex:
+        parts = [
+            _random_array(shape, type.with_dtype(type.dtype.part), style, extreme, rng) for _ in range(2)
+        ]
+        return np.stack(parts, -1).view(dtype)[..., 0]
     small = np.asarray(rng.integers(0 if type.dtype.is_unsigned or style == 1 else -3, 4, shape))
     if type.dtype.is_float:
         ordinary = small if style == 0 else rng.normal(0, 2, shape)
@@ -108,6 +113,9 @@ def agree(left: Any, right: Any, strict: bool) -> bool:
         return False
     if a.dtype.kind in "biuO":
         return bool(np.array_equal(a, b))
+    if np.iscomplexobj(a):  # Which part of an overflow is infinite, and which NaN, is up to the formula.
+        a, b = (z if strict else np.where(np.isfinite(z), z, np.nan) for z in (a, b))
+        return agree(np.stack([a.real, a.imag]), np.stack([b.real, b.imag]), strict)
     tolerance = float(ml_dtypes.finfo(a.dtype).eps) ** 0.6  # type: ignore[no-untyped-call]
     with np.errstate(all="ignore"):
         a, b = a.astype(np.float64), b.astype(np.float64)

@@ -117,11 +117,11 @@ def _measure(size: Size) -> tuple[str, int | None]:
     return legible(text, 300), number if isinstance(number, int) else None
 
 
-def _measures(parts: Iterable[Box], times: int = 1) -> _Json:
+def _measures(parts: Iterable[Box]) -> _Json:
     """Of some boxes together. Parameters that they share count once."""
     facts = [box.facts() for box in parts if box.facts]
     costs = Counter(each.cost for each in facts)
-    work = sum((cost.repeated(n * times) for cost, n in costs.items() if cost and None not in costs), Cost())
+    work = sum((cost.repeated(n) for cost, n in costs.items() if cost and None not in costs), Cost())
     params = {path: type for each in facts for path, type in each.params.items() if not is_statistic(path)}
     shapes = [type.shape for type in params.values() if isinstance(type, TensorType) and type.has_rank]
     count = sum(map(product, shapes), start=0) if len(shapes) == len(params) else 0

@@ -92,7 +92,7 @@ class Intervals:
             args[1] = self._given(node.inputs[1], lower, upper, nan=False)
             args[2] = self._given(node.inputs[2], upper, lower, nan=True)
         if kind in RULES:
-            rough = RULES[kind](RuleContext(node, tuple(self.types[wire] for wire in node.inputs)), *args)
+            rough = RULES[kind](RuleContext(node, self.types), *args)
             return [self.relations.narrowed(node, rough)]
         if kind == "load" and node.op["path"] in self.params:
             value = self.params[node.op["path"]]

@@ -6,7 +6,6 @@ functions that are a few units in the last place off.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -27,26 +26,16 @@ from cospan.analysis.intervals.arithmetic import (
     plus,
     times,
 )
+from cospan.ir.context import NodeContext
 from cospan.ir.evaluate import RuleTable
-from cospan.ir.program import Node
 from cospan.types.dims import Size, bounds, product
-from cospan.types.tensors import DType, TensorType, f32, integer_limits
+from cospan.types.tensors import DType, f32, integer_limits
 
 _FUNCTION_ULPS = 16
 _LARGEST_EXPONENT = 4096
 
 
-@dataclass(frozen=True)
-class RuleContext:
-    """One node, with the types of its operands."""
-
-    node: Node
-    operands: tuple[TensorType, ...]
-
-    @property
-    def dtype(self) -> DType:
-        return self.node.types[0].dtype
-
+class RuleContext(NodeContext):
     @property
     def is_float(self) -> bool:
         return self.dtype.is_float
@@ -67,8 +56,7 @@ class RuleContext:
 
     def reduced(self) -> Size:
         """How many elements a reduction or a running total takes in."""
-        axes = self.node.op["axis"]
-        return product(self.operands[0].shape[axis] for axis in (axes if isinstance(axes, tuple) else [axes]))
+        return product(self.operand().shape[axis] for axis in self.axes)
 
 
 RULES: RuleTable[Interval] = RuleTable()
@@ -176,7 +164,7 @@ def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
 @RULES.rule("bitwise_and", "bitwise_or", "bitwise_xor")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     masks = [x.high for x in (a, b) if x.low >= 0]
-    if use.node.op.kind == "bitwise_and" and masks:
+    if use.kind == "bitwise_and" and masks:
         return Interval(0, min(masks))
     top = 1 << max(int(end if end >= 0 else -end - 1).bit_length() for x in (a, b) for end in (x.low, x.high))
     return Interval(0 if len(masks) == 2 else -top, top - 1)
@@ -186,7 +174,7 @@ def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
     width = use.dtype.bits  # A shift by less than 0, or by this or more, moves every bit out.
     shifts = [int(min(max(end, 0), width)) for end in (b.low, b.high)] + [width] * (b.low < 0)
-    if use.node.op.kind == "right_shift":
+    if use.kind == "right_shift":
         return use.fit([int(x) >> shift for x in (a.low, a.high) for shift in shifts])
     return use.fit([int(x) << shift for x in (a.low, a.high) for shift in shifts])
 
@@ -234,7 +222,7 @@ _ROUNDINGS: dict[str, Callable[[End], int]] = {
 
 @RULES.rule(*_ROUNDINGS)
 def _(use: RuleContext, a: Interval) -> Interval:
-    return use.fit([end if infinite(end) else _ROUNDINGS[use.node.op.kind](end) for end in a.ends], a.nan)
+    return use.fit([end if infinite(end) else _ROUNDINGS[use.kind](end) for end in a.ends], a.nan)
 
 
 # Each increasing function, with the least argument at which it is defined and its greatest magnitude.
@@ -251,7 +239,7 @@ _INCREASING: dict[str, tuple[Callable[[float], float], float, float]] = {
 
 @RULES.rule(*_INCREASING)
 def _(use: RuleContext, a: Interval) -> Interval:
-    function, start, limit = _INCREASING[use.node.op.kind]
+    function, start, limit = _INCREASING[use.kind]
     with np.errstate(all="ignore"):
         ends = [float(function(float(max(end, start)))) for end in (a.low, a.high)]
     return use.approximate(ends, a.nan or a.low < start, limit)
@@ -279,10 +267,10 @@ def _(use: RuleContext, a: Interval) -> Interval:
 
 
 RULES["bitcast"] = lambda use, a: everything(use.dtype)
-RULES["constant"] = lambda use: of_array(use.node.op["value"].array)
-RULES["size"] = lambda use: _clamped(*span(use.node.op["value"]), use.dtype)
+RULES["constant"] = lambda use: of_array(use["value"].array)
+RULES["size"] = lambda use: _clamped(*span(use["value"]), use.dtype)
 RULES["arange"] = RULES["argsort"] = RULES["argmax"] = RULES["argmin"] = lambda use, *operand: _clamped(
-    0, max(0, span(use.reduced() if operand else use.node.op["size"])[1] - 1), use.dtype
+    0, max(0, span(use.reduced() if operand else use["size"])[1] - 1), use.dtype
 )
 
 
@@ -298,9 +286,7 @@ def _(use: RuleContext, a: Interval, *indices: Interval) -> Interval:
 
 @RULES.rule("transpose")
 def _(use: RuleContext, a: Interval) -> Interval:
-    return Interval(
-        a.low, a.high, a.nan, known=None if a.known is None else a.known.transpose(use.node.op["axes"])
-    )
+    return Interval(a.low, a.high, a.nan, known=None if a.known is None else a.known.transpose(use["axes"]))
 
 
 RULES["concatenate"] = lambda use, *parts: hull(parts)
@@ -344,9 +330,9 @@ def _(use: RuleContext, a: Interval) -> Interval:
 
 @RULES.rule("scatter")
 def _(use: RuleContext, a: Interval, indices: Interval, updates: Interval) -> Interval:
-    if use.node.op["mode"] == "set":
+    if use["mode"] == "set":
         return hull([a, updates])
-    count = _count(product(use.operands[1].shape[use.node.op["batch"] :]))[1]
+    count = _count(product(use.operand(1).shape[use["batch"] :]))[1]
     gains = [times(count, end) for end in updates.ends]
     low, high = plus(a.ends[0], min(0, *gains), -INF), plus(a.ends[1], max(0, *gains), INF)
     slack = times(max(magnitude(low), magnitude(high)), drift(count, use.dtype))
@@ -367,7 +353,7 @@ def _(use: RuleContext, a: Interval) -> Interval:
 
 @RULES.rule("matmul")
 def _(use: RuleContext, a: Interval, b: Interval) -> Interval:
-    counts, accumulator = _count(use.operands[0].shape[-1]), _accumulator(use.dtype)
+    counts, accumulator = _count(use.operand(0).shape[-1]), _accumulator(use.dtype)
     ends, nan = _products(a, b)
     # The terms of an integer product are left unwrapped, so that the total tells how many bits it needs.
     term = fit(min(ends), max(ends), accumulator, nan) if use.is_float else Interval(min(ends), max(ends))  # type: ignore[arg-type]

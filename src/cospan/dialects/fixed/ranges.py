@@ -229,7 +229,7 @@ class _Rounded(Intervals):
         if kind == "sum" and self.relations.patterns["sum"][0](node):
             return 2 * error
         if kind in ("prod", "cumprod"):
-            count = span(RuleContext(node, (self.types[node.inputs[0]],)).reduced())[1]
+            count = span(RuleContext(node, self.types).reduced())[1]
             return float(times(count, error * (1 + _size(result))))
         if kind not in _APPROXIMATE:
             return 0.0

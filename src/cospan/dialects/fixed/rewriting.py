@@ -129,6 +129,6 @@ def chosen(flag: Value, if_true: Value, if_false: Value) -> Value:
     return if_false if is_always(flag, False) else flag.where(if_true, if_false)
 
 
-def any_along(flag: Value, axes: Sequence[int], keepdims: bool = True) -> Value:
+def any_along(flag: Value, axes: Sequence[int]) -> Value:
     """By counting, which on shares takes the same rounds at every size."""
-    return flag.cast(i64).reduce("sum", axes, keepdims).cast(bool_) if axes else flag
+    return flag.cast(i64).reduce("sum", axes, keepdims=True).cast(bool_) if axes else flag

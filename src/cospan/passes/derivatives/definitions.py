@@ -148,15 +148,11 @@ RULES.update(
 RULES.update(gelu=pointwise(_gelu), slope_of=pointwise(_by_curvature, None))
 
 
-def _sigmoid(x: Wire) -> Wire:
-    return emit("sigmoid", x)
-
-
 def _share_of_sum(port: int, log_of_base: float) -> Partial:
     def partial(ctx: Context, d: Wire) -> Wire:
         own, other = ctx.inputs[port], ctx.inputs[1 - port]
         lead = where(equals(own, other) & equals(absolute(own), math.inf), 0, own - other)
-        return ctx.times(d, _sigmoid(lead if log_of_base == 1 else lead * log_of_base))
+        return ctx.times(d, emit("sigmoid", lead if log_of_base == 1 else lead * log_of_base))
 
     return partial
 
@@ -202,7 +198,7 @@ RULES["cbrt"] = pointwise(lambda ctx, d: ctx.over(d, 3 * ctx.y * ctx.y))
 RULES["log2"] = pointwise(lambda ctx, d: ctx.over(d, ctx.x * math.log(2)))
 RULES["log10"] = pointwise(lambda ctx, d: ctx.over(d, ctx.x * math.log(10)))
 RULES["square"] = slope(lambda x, y: 2 * x)
-RULES["softplus"] = slope(lambda x, y: _sigmoid(x))
+RULES["softplus"] = slope(lambda x, y: emit("sigmoid", x))
 RULES["sinh"] = slope(lambda x, y: emit("cosh", x))
 RULES["cosh"] = slope(lambda x, y: emit("sinh", x))
 RULES["tan"] = slope(lambda x, y: 1 + y * y)

@@ -80,4 +80,4 @@ class Trait:
     DIFFERENTIATES = 1 << 38
     """It is the whole derivative of its `body`, whose inputs it takes first."""
     PLUMBING = 1 << 39
-    """A definition that derivatives and batching open. Every other stays one box, and so does its derivative."""
+    """A definition that derivatives and batching open. Any other stays one box, as does its derivative."""

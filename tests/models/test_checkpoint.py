@@ -38,7 +38,7 @@ def test_the_client_is_first_needed_after_the_cache_has_answered(cached):
     code = "from cospan.models.checkpoint import Checkpoint; Checkpoint('some/model').find('modules.json')"
     settings = os.environ | {"HF_HUB_CACHE": str(cached.parent), "HF_HUB_OFFLINE": "1"}
     done = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True, text=True)
-    assert "the hub cannot be reached" in done.stderr.splitlines()[-1]
+    assert "CospanError: the hub cannot be reached" in done.stderr
 
 
 def test_every_file_comes_from_the_commit_of_the_config(cached, monkeypatch):

@@ -131,6 +131,13 @@ def test_tied_maxima_share_a_gradient_and_nan_takes_it():
         assert_same(gradient.compile()(x), gradient(x))
 
 
+def test_an_image_of_symbolic_size_is_flattened_into_tokens():
+    weight = normal(8, 3, 1, 1)
+    tokens = cs.trace(lambda x: cs.conv2d(x, weight).reshape(x.shape[0], 8, x.shape[2] * x.shape[3]).mT)
+    x = normal(2, 3, 5, 4)
+    assert_same(tokens.compile(f32["b", 3, "h", "w"])(x), tokens(x))
+
+
 @SLOW
 def test_padding_that_depends_on_a_symbolic_size():
     def same(x, weight):

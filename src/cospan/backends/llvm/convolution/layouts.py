@@ -225,9 +225,10 @@ def _reshaped(x: _Held, shape: Shape) -> _Held | None:
     while old and new:
         taken, given = [old.pop(0)], [new.pop(0)]
         while (have := _count(taken)) != (want := _count(given)):
-            is_short = (
-                have < want if isinstance(have, int) and isinstance(want, int) else quotient(want, have)
-            )
+            if isinstance(have, int) and isinstance(want, int):
+                is_short = have < want
+            else:
+                is_short = quotient(want, have) is not None
             source, run = (old, taken) if is_short else (new, given)
             if not source:
                 return None

@@ -20,6 +20,7 @@ def _results_of(attribute: str) -> Any:
 CALL = declare(
     Operation(
         "call",
+        traits=Trait.CHOOSES,
         outputs=_results_of("body"),
         defaults={
             "body": REQUIRED,

@@ -81,3 +81,5 @@ class Trait:
     """It is the whole derivative of its `body`, whose inputs it takes first."""
     PLUMBING = 1 << 39
     """A definition that derivatives and batching open. Any other stays one box, as does its derivative."""
+    CHOOSES = 1 << 40
+    """A `where` in it is the user's choice of values. In any other definition it is part of a formula."""

@@ -272,12 +272,12 @@ def logical_xor(a: Wire, b: Wire) -> Wire:
     return truth(a) ^ truth(b)
 
 
-@defined(BINARY)
+@defined(BINARY, traits=Trait.CHOOSES)
 def fmax(a: Wire, b: Wire) -> Wire:
     return where(isnan(a), b, where(isnan(b), a, greatest(a, b)))
 
 
-@defined(BINARY)
+@defined(BINARY, traits=Trait.CHOOSES)
 def fmin(a: Wire, b: Wire) -> Wire:
     return where(isnan(a), b, where(isnan(b), a, least(a, b)))
 
@@ -347,7 +347,7 @@ def clip(x: Any, low: Any = None, high: Any = None) -> Wire:
     return greatest(x, low) if high is None else box("clip", x, low, high)
 
 
-@defined("x; copy nan posinf neginf")
+@defined("x; copy nan posinf neginf", traits=Trait.CHOOSES)
 def nan_to_num(
     x: Wire, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Wire:
@@ -371,7 +371,7 @@ def isclose(a: Wire, b: Wire, *, rtol: float = 1e-5, atol: float = 1e-8, equal_n
     return close | isnan(a) & isnan(b) if equal_nan else close
 
 
-@definition(name="select")
+@definition(name="select", traits=Trait.CHOOSES)
 def _select(default: Wire, *cases: Wire) -> Wire:
     """Each case is a condition and then its choice. The first that holds wins."""
     if not cases or len(cases) % 2:

@@ -6,6 +6,7 @@ from typing import Any
 
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch, UndecidedMismatch
 from cospan.library.basics import (
     Axes,
@@ -162,11 +163,11 @@ def _of_sizes(dtype: DType) -> DType:
     return dtype.part if dtype.is_complex else dtype
 
 
-def _with_mask(signature: str) -> Callable[[Callable[..., Wire]], Function[Wire]]:
+def _with_mask(signature: str, traits: int = 0) -> Callable[[Callable[..., Wire]], Function[Wire]]:
     """Defines a reduction whose second input, if it has one, is NumPy's `where=`."""
 
     def register(body: Callable[..., Wire]) -> Function[Wire]:
-        unmasked = defined(signature)(body)
+        unmasked = defined(signature, traits=traits)(body)
 
         def run(x: Any, where: Any = True, **options: Any) -> Wire:
             return box(unmasked.name, x, *([] if where is True else [where]), **options)
@@ -189,7 +190,7 @@ def _mean_parts(x: Wire, mask: Wire | None, axis: Axes, keepdims: bool) -> tuple
     return sums, cast(total(broadcast(mask, shape_of(x)), axis, keepdims), dtype_of(x))
 
 
-@_with_mask("a|x; axis dtype out keepdims where")
+@_with_mask("a|x; axis dtype out keepdims where", Trait.CHOOSES)
 def mean(
     x: Wire,
     mask: Wire | None = None,
@@ -225,7 +226,7 @@ def _define_spread(name: str, finish: Callable[[Wire], Wire]) -> Function[Wire]:
         return cast(finish(squares / freedom), _of_sizes(dtype))
 
     spread.__name__ = name
-    return _with_mask(_SPREAD)(spread)
+    return _with_mask(_SPREAD, Trait.CHOOSES)(spread)
 
 
 @definition
@@ -301,12 +302,12 @@ def _without_nan(x: Wire, instead: Any) -> Wire:
     return tensor(x) if is_integer(x) else where(isnan(x), instead, x)
 
 
-@defined("a; axis dtype out keepdims initial where")
+@defined("a; axis dtype out keepdims initial where", traits=Trait.CHOOSES)
 def nansum(x: Wire, *, axis: Axes = None, keepdims: bool = False) -> Wire:
     return total(_without_nan(x, 0), axis, keepdims)
 
 
-@defined("a; axis dtype out keepdims initial where")
+@defined("a; axis dtype out keepdims initial where", traits=Trait.CHOOSES)
 def nanprod(x: Wire, *, axis: Axes = None, keepdims: bool = False) -> Wire:
     return emit("prod", _without_nan(x, 1), axis=axis, keepdims=keepdims)
 
@@ -316,23 +317,23 @@ def _nan_extreme(kind: str, sign: int, x: Wire, axis: Axes, keepdims: bool) -> W
     return best if is_integer(x) else where(all_(isnan(x), axis=axis, keepdims=keepdims), math.nan, best)
 
 
-@defined("a; axis out keepdims initial where")
+@defined("a; axis out keepdims initial where", traits=Trait.CHOOSES)
 def nanmax(x: Wire, *, axis: Axes = None, keepdims: bool = False) -> Wire:
     return _nan_extreme("max", 1, x, axis, keepdims)
 
 
-@defined("a; axis out keepdims initial where")
+@defined("a; axis out keepdims initial where", traits=Trait.CHOOSES)
 def nanmin(x: Wire, *, axis: Axes = None, keepdims: bool = False) -> Wire:
     return _nan_extreme("min", -1, x, axis, keepdims)
 
 
-@defined("a; axis dtype out")
+@defined("a; axis dtype out", traits=Trait.CHOOSES)
 def nancumsum(x: Wire, *, axis: int | None = None) -> Wire:
     x, axis = along(x, axis)
     return emit("cumsum", _without_nan(x, 0), axis=axis)
 
 
-@defined("a; axis dtype out")
+@defined("a; axis dtype out", traits=Trait.CHOOSES)
 def nancumprod(x: Wire, *, axis: int | None = None) -> Wire:
     x, axis = along(x, axis)
     return emit("cumprod", _without_nan(x, 1), axis=axis)
@@ -342,13 +343,13 @@ def _known_count(x: Wire, axis: Axes, keepdims: bool) -> Wire:
     return cast(total(equals(x, x), axis, keepdims), dtype_of(x))
 
 
-@defined("a; axis dtype out keepdims where")
+@defined("a; axis dtype out keepdims where", traits=Trait.CHOOSES)
 def nanmean(x: Wire, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Wire:
     x, dtype = _as_floats(x, dtype)
     return cast(total(_without_nan(x, 0), axis, keepdims) / _known_count(x, axis, keepdims), dtype)
 
 
-@defined(_SPREAD)
+@defined(_SPREAD, traits=Trait.CHOOSES)
 def nanvar(
     x: Wire, *, axis: Axes = None, dtype: DType | None = None, ddof: float = 0, keepdims: bool = False
 ) -> Wire:
@@ -361,7 +362,7 @@ def nanvar(
     return cast(where(freedom > 0, squares / freedom, math.nan), _of_sizes(dtype))
 
 
-@defined(_SPREAD)
+@defined(_SPREAD, traits=Trait.CHOOSES)
 def nanstd(
     x: Wire, *, axis: Axes = None, dtype: DType | None = None, ddof: float = 0, keepdims: bool = False
 ) -> Wire:

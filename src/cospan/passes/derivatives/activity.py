@@ -9,17 +9,7 @@ from cospan.passes.derivatives.nodes import is_transparent
 from cospan.passes.derivatives.rules import Flags, chosen, derivative_of, is_real
 from cospan.support.caches import memoized
 
-_MASKS = frozenset(
-    (
-        *("call", "checkpoint", "select", "fmax", "fmin", "nan_to_num", "mean", "var", "std"),
-        *("nansum", "nanprod", "nanmean", "nanvar", "nanstd", "nanmax", "nanmin", "nancumsum", "nancumprod"),
-    )
-)
-"""The boxes in which a `where` is the user's choice of values. In any other it is part of a formula."""
-
-
-def _masks(node: Node) -> bool:
-    return node.op.has(Trait.CONTROL) or node.op.kind in _MASKS
+_MASKS = Trait.CONTROL | Trait.CHOOSES
 
 
 def _is_flat(node: Node) -> bool:
@@ -69,14 +59,14 @@ def maskable(program: Program) -> frozenset[int]:
     for node in reversed(program.steps):
         if node.op.kind == "where":
             found.update(node.inputs[1:])
-        elif not found.isdisjoint(node.outputs) or (_masks(node) and any(map(maskable, node.bodies))):
+        elif not found.isdisjoint(node.outputs) or (node.op.has(_MASKS) and any(map(maskable, node.bodies))):
             found.update(node.inputs)
     return frozenset(found)
 
 
 def maskable_in(node: Node, body: Program, masked: bool) -> Collection[int]:
     """The same for the body of a node, which as a whole may be `masked`."""
-    own = maskable(body) if _masks(node) else ()
+    own = maskable(body) if node.op.has(_MASKS) else ()
     return range(len(body.types)) if masked or (own and node.op.kind == "scan") else own
 
 

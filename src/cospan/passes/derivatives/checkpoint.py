@@ -9,6 +9,7 @@ from cospan.frontend.wire import Wire
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import REQUIRED, Macro, Op, declare, make_op
 from cospan.ir.structure import call_op
+from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import positions
 from cospan.passes.derivatives.halves import Halves
@@ -23,7 +24,14 @@ def _expand(op: Op, types: tuple[Type, ...]) -> Graph[Op]:
 
 
 CHECKPOINT = declare(
-    Macro("checkpoint", None, lambda attrs: len(attrs["body"].outputs), {"body": REQUIRED}, expand=_expand)
+    Macro(
+        "checkpoint",
+        None,
+        lambda attrs: len(attrs["body"].outputs),
+        {"body": REQUIRED},
+        Trait.CHOOSES,
+        expand=_expand,
+    )
 )
 
 

@@ -9,11 +9,17 @@ from fractions import Fraction
 
 from cospan.analysis.intervals.arithmetic import INF, End, Interval, fit, float_limits, loosen, times
 from cospan.analysis.intervals.rules import drift, span
+from cospan.ir.patterns import Definition, Pattern, tree
 from cospan.ir.program import Node, Program
 
 Bounds = tuple[End, End] | None
 
 _ROUNDINGS = 24  # Room for the few operations of a pattern, one of which is an elementary function.
+
+_EXP_OF_DIFFERENCE = Pattern(tree("exp", tree("subtract", "x", "peak")))
+_QUOTIENT = Pattern(tree("divide", "above", "below"))
+_ROOT_OF_MEAN = Pattern(tree("sqrt", tree("add", tree("divide", "total", "count"), "eps")))
+_SQUARE = Pattern(tree("multiply", "x", "x"))
 
 
 class Relations:
@@ -42,46 +48,47 @@ class Relations:
                 return Interval(low, high, rough.nan) if low <= high else rough
         return rough
 
-    def _made_by(self, wire: int, kind: str) -> Node | None:
-        node = self.makers.get(wire)
-        return node if node is not None and node.op.kind == kind else None
+    def _match(self, pattern: Pattern, wire: int) -> dict[str, int]:
+        """The wires that its inputs stand for, if it matches."""
+        matches = pattern.matches(Definition(wire, self.makers))
+        return next(({name: x.wire for name, x in terms.items()} for terms, _ in matches), {})
 
     def _reduction(self, wire: int, kind: str) -> Node | None:
         """A reduction that keeps its axes, so that each result lines up with the elements that it took in."""
-        node = self._made_by(wire, kind)
-        return node if node and len(node.types[0].shape) == len(self.types[node.inputs[0]].shape) else None
+        node = self.makers.get(wire)
+        if node is None or node.op.kind != kind:
+            return None
+        return node if len(node.types[0].shape) == len(self.types[node.inputs[0]].shape) else None
 
-    def _peak_under(self, difference: Node) -> Node | None:
-        peak = self._reduction(difference.inputs[1], "max")
-        return peak if peak and peak.inputs[0] == difference.inputs[0] else None
+    def _peak_of(self, x: int, peak: int) -> Node | None:
+        node = self._reduction(peak, "max")
+        return node if node and node.inputs[0] == x else None
 
     def _below_its_peak(self, node: Node) -> Bounds:
         """`x - max(x)`."""
-        return (-INF, 0) if self._peak_under(node) else None
+        return (-INF, 0) if self._peak_of(*node.inputs) else None
 
     def _includes_the_peak(self, node: Node) -> Bounds:
         """`sum(exp(x - max(x)))`, of which one term is `exp(0)`."""
-        exp = self._made_by(node.inputs[0], "exp")
-        difference = exp and self._made_by(exp.inputs[0], "subtract")
-        peak = difference and self._peak_under(difference)
-        if peak is None or peak.op["axis"] != node.op["axis"]:
+        found = self._match(_EXP_OF_DIFFERENCE, node.inputs[0])
+        if not found or not (peak := self._peak_of(**found)) or peak.op["axis"] != node.op["axis"]:
             return None
         return loosen(1, INF, drift(_ROUNDINGS, node.types[0].dtype))
 
-    def _total_under(self, quotient: Node) -> Node | None:
-        part, total = quotient.inputs[0], self._reduction(quotient.inputs[1], "sum")
-        return total if total and total.inputs[0] == part and self.ranges[part].low >= 0 else None
+    def _total_of(self, above: int, below: int) -> Node | None:
+        total = self._reduction(below, "sum")
+        return total if total and total.inputs[0] == above and self.ranges[above].low >= 0 else None
 
     def _share(self, node: Node) -> Bounds:
         """`x / sum(x)`, where no `x` is negative."""
-        return (0, 1) if self._total_under(node) else None
+        return (0, 1) if self._total_of(*node.inputs) else None
 
     def _weighted_mean(self, node: Node) -> Bounds:
         """`(x / sum(x)) @ values`, with the sum along the axis that the product contracts."""
-        shares, values = self._made_by(node.inputs[0], "divide"), self.ranges[node.inputs[1]]
-        total, shape = shares and self._total_under(shares), self.types[node.inputs[0]].shape
-        if total is None or total.op["axis"] != (len(shape) - 1,):
+        shares, shape = self._match(_QUOTIENT, node.inputs[0]), self.types[node.inputs[0]].shape
+        if not shares or not (total := self._total_of(**shares)) or total.op["axis"] != (len(shape) - 1,):
             return None
+        values = self.ranges[node.inputs[1]]
         dtype, count = node.types[0].dtype, span(shape[-1])[1]
         error, underflow = drift(2 * count + _ROUNDINGS, dtype), times(count, float_limits(dtype)[1])
         return loosen(min(values.ends[0], 0), max(values.ends[1], 0), error, underflow)
@@ -90,19 +97,15 @@ class Relations:
         """`x / sqrt(sum(x * x) / n + eps)`, or `x` times the reciprocal: at most `sqrt(n)`."""
         x, scale = node.inputs
         if node.op.kind == "multiply":
-            if (reciprocal := self._made_by(scale, "divide")) is None:
+            reciprocal = self._match(_QUOTIENT, scale)
+            if not reciprocal or self.ranges[reciprocal["above"]].ends != (1, 1):
                 return None
-            above, scale = reciprocal.inputs
-            if self.ranges[above].ends != (1, 1):
-                return None
-        root = self._made_by(scale, "sqrt")
-        padded = root and self._made_by(root.inputs[0], "add")
-        mean = padded and self._made_by(padded.inputs[0], "divide")
-        total = mean and self._reduction(mean.inputs[0], "sum")
-        square = total and self._made_by(total.inputs[0], "multiply")
-        if padded is None or mean is None or square is None or square.inputs != (x, x):
+            scale = reciprocal["below"]
+        root = self._match(_ROOT_OF_MEAN, scale)
+        total = self._reduction(root["total"], "sum") if root else None
+        if not total or self._match(_SQUARE, total.inputs[0]) != {"x": x}:
             return None
-        dtype, count, eps = node.types[0].dtype, self.ranges[mean.inputs[1]], self.ranges[padded.inputs[1]]
+        dtype, count, eps = node.types[0].dtype, self.ranges[root["count"]], self.ranges[root["eps"]]
         precision, tiny, _ = float_limits(dtype)
         # Squares that underflow are lost from the sum, so `eps` has to outweigh them.
         if count.low < 1 or count.unbounded or eps.low < tiny * 4**precision:

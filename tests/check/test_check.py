@@ -175,6 +175,8 @@ def test_a_minus_one_cancels_a_dim_though_the_rest_does_not_divide():
     heads = cs.trace(lambda x: x.reshape(x.shape[0], 4, -1), f32["b", "d"])
     assert str(heads.check()) == "f32[b, d] -> f32[b, 4, d // 4]  where d % 4 == 0"
     assert heads.compile()(np.ones((0, 8), "f4")).shape == heads(np.ones((0, 8), "f4")).shape == (0, 4, 2)
+    pairs = cs.trace(lambda x: x.reshape(*x.shape[:2], -1, 2), f32["b", "t", "d"])
+    assert str(pairs.check()) == "f32[b, t, d] -> f32[b, t, d // 2, 2]  where d % 2 == 0"
 
 
 def test_even_and_odd_entries_make_the_whole():

@@ -83,7 +83,7 @@ def _missing(use: Use, count: Size, target: tuple[Size, ...]) -> Size:
         return exact
     for size in target:  # A dim cancels even where it is 0, so it is no part of the conditions.
         if isinstance(size, Dim) and (rest := exact_quotient(count, size)) is not None:
-            count, known = rest, exact_quotient(known, size) or known
+            count, known = rest, known if (others := exact_quotient(known, size)) is None else others
     use.require(Condition.at_most(1, known))
     use.require(Condition.divides(known, count), f"cannot split {count} elements into parts of {known}")
     return count // known

@@ -96,6 +96,24 @@ def test_sizes_that_pass_through_floats():
         assert_same(cs.from_onnx(model)[0](floats(length)), runtime(model)(floats(length)))
 
 
+def test_same_padding_that_is_worked_out_in_floats():
+    model = parsed("""g (float[n] x) => (float[?] y) <float stride = {3}, float none = {0}, float two = {2}> {
+        shape = Shape(x)
+        length = Cast<to = 1>(shape)
+        ratio = Div(length, stride)
+        windows = Ceil(ratio)
+        reach = Mul(windows, stride)
+        lack = Sub(reach, length)
+        total = Clip(lack, none)
+        half = Div(total, two)
+        ends = Concat<axis = 0>(half, total)
+        pads = Cast<to = 7>(ends)
+        y = Pad(x, pads)
+    }""")
+    for length in (3, 4, 5):
+        assert_same(cs.from_onnx(model)[0](floats(length)), runtime(model)(floats(length)))
+
+
 def test_a_shape_that_depends_on_an_input_needs_its_value():
     model = parsed("g (float[n] x, int64[2] s) => (float[?, ?] y) { t = Identity(s)\n y = Reshape(x, t) }")
     with pytest.raises(cs.FormatError, match="depends on the values of 's'"):

@@ -20,6 +20,7 @@ Array = NDArray[Any]
 
 _FINEST = 1024
 """A size times a float is taken as exact if the float is a multiple of one over this."""
+_LARGEST = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,28 @@ def _divided(a: Any, b: Any) -> Any:
     if not isinstance(a, Ratio) or isinstance(b, Ratio) or a.divisor > 1 or b < 1 or b % 1:
         return _numeric(operator.truediv, a, b)
     return Ratio(a.size, int(b))
+
+
+def _aligned(function: Callable[[Size, Size], Size], on_numbers: np.ufunc) -> Callable[[Any, Any], Any]:
+    """A sum or a choice of floats, on their numerators over one divisor."""
+
+    def rule(a: Any, b: Any) -> Any:
+        if not isinstance(a, Ratio) and not isinstance(b, Ratio):
+            return on_numbers(a, b)
+        left, right = _exact(a), _exact(b)
+        divisor = max(left.divisor, right.divisor)
+        return Ratio(function(*(x.size * (divisor // x.divisor) for x in (left, right))), divisor)
+
+    return rule
+
+
+def _exact(value: Any) -> Ratio:
+    """Thirds and large numbers would be rounded as they are added."""
+    if not isinstance(value, Ratio) and abs(value) <= _LARGEST:
+        value = Ratio(*float(value).as_integer_ratio())
+    if not isinstance(value, Ratio) or _FINEST % value.divisor:
+        raise Undecidable
+    return value
 
 
 def _numeric(function: Callable[..., Any], *values: Any) -> Any:
@@ -91,6 +114,10 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "greater_equal": operator.ge,
 }
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
+    "add": _aligned(operator.add, np.add),
+    "subtract": _aligned(operator.sub, np.subtract),
+    "maximum": _aligned(maximum, np.maximum),
+    "minimum": _aligned(minimum, np.minimum),
     "multiply": _scaled,
     "divide": _divided,
     "floor": lambda a: Ratio(a.size // a.divisor) if isinstance(a, Ratio) else np.floor(a),

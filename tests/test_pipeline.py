@@ -12,6 +12,7 @@ from cospan.backends.executable import Compiled
 from cospan.backends.numpy.interpreter import Interpreter
 from cospan.dialects.dialect import Source
 from cospan.types.solve import read_dims
+from cospan.types.tensors import ALL_DTYPES
 from tests.passes.test_decompose import declared
 
 X = np.arange(6.0).reshape(2, 3)
@@ -122,3 +123,12 @@ def test_dims_are_read_from_axes_or_solved_for():
     a, b, length = cs.Dim("a"), cs.Dim("b"), cs.Dim("length")
     assert read_dims([(3, a + b), (a,)]) == ({"a": (1, 0), "length": (0, 1)}, {"b": length - a})
     assert read_dims([(a * b,)]).formulas == {}
+
+
+def test_every_dtype_is_compiled_and_saved():
+    """A new dtype of a known kind passes every type rule, so only this says that a target lacks it."""
+    arrays = [(np.arange(4) * 1.3).astype(dtype.numpy) for dtype in ALL_DTYPES]
+    diagram = cs.trace(lambda *xs: [x * each + x for x, each in zip(xs, arrays)], *arrays)
+    results = cs.from_text(diagram.to_text()).compile()(*arrays)
+    for x, result in zip(arrays, results, strict=True):
+        assert result.dtype == x.dtype and np.array_equal(result, x * x + x), x.dtype

@@ -55,7 +55,8 @@ class Constant:
     def _key(self) -> Hashable:
         array = self.array
         if as_dtype(array.dtype).is_float:  # All NaNs are one value.
-            array = np.where(array != array, array.dtype.type("nan"), array)
+            with np.errstate(invalid="ignore"):  # Comparing a signalling NaN warns.
+                array = np.where(array != array, array.dtype.type("nan"), array)
         if array.nbytes <= 32:  # As short as a digest.
             return array.dtype.name, array.shape, array.tobytes()
         import hashlib  # It loads OpenSSL, which many runs do not need.

@@ -173,7 +173,15 @@ def test_dask_takes_the_steps_of_one_machine():
         np.testing.assert_allclose(got[0][path], wanted[0][path], atol=1e-12)
 
 
-def test_a_variance_that_overflows_does_not_pass_for_a_result():
-    net, x = nn.BatchNorm1d(2), np.float32([[1e20, 1], [-1e20, -1]])
-    y, _ = net.training()(x, 0, net.init(), params=net.init())
-    assert np.isnan(y[:, 0]).all() and np.allclose(y[:, 1], x[:, 1], atol=1e-4)
+def test_a_batch_norm_is_right_where_the_variance_overflows():
+    net, scales = nn.BatchNorm1d(3, name="bn"), np.array([1e30, 1e16, 1])
+    x, d = np.random.default_rng(0).normal(size=(2, 5, 3))
+    params, x = net.init(), x * scales
+    forward = cs.trace(lambda x: net.training()(x, 0, params, params=params)[0])
+    centred = x - x.mean(0)
+    y, spread = centred / np.sqrt(x.var(0) + 1e-5), np.sqrt(x.var(0) + 1e-5)
+    got, slope = cs.vjp(forward).compile()(np.float32(x), np.float32(d))
+    np.testing.assert_allclose(got, y, atol=1e-5)
+    np.testing.assert_allclose(slope * spread, d - d.mean(0) - y * (d * y).mean(0), atol=1e-5)
+    variance = net.training()(np.float32(x), 0, params, params=params)[1]["bn.running_var"]
+    np.testing.assert_allclose(variance, [np.inf, *(0.9 + 0.1 * x.var(0, ddof=1))[1:]], rtol=1e-5)

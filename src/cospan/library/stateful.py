@@ -1,12 +1,11 @@
 """The boxes that do one thing when a model evaluates, and another in `Diagram.training()`."""
 
-import math
-
 from cospan.frontend.definitions import definition
 from cospan.frontend.wire import Wire, emit
 from cospan.ir.op import Op
 from cospan.ir.type_rules import Mismatch
 from cospan.library.basics import back_axis, cast, dtype_of, insist, number, ranked, reshape, widened
+from cospan.library.neural import norm_scale
 from cospan.library.reductions import average_of
 from cospan.library.updates import by_path, with_values
 from cospan.ops.rules import has_infinities
@@ -75,26 +74,26 @@ def running_batch_norm(
     return emit("batch_norm", x, mean, variance, weight, bias, eps=eps)
 
 
-@definition(outputs=2)
-def batch_moments(x: Wire) -> tuple[Wire, Wire]:
-    """The mean and the variance of each channel of `[batch, channels, ...]`."""
+@definition(outputs=3)
+def batch_moments(x: Wire) -> tuple[Wire, Wire, Wire]:
+    """By channel of `[batch, channels, ...]`: the mean, the variance once scaled, and the `norm_scale`."""
     if len(ranked(x)) < 2:
         raise Mismatch(f"needs [batch, channels, ...], but gets {x.type}")
     batch, channels, *rest = ranked(x)
     insist(2, batch * product(rest), f"needs more than one value for each channel, but gets {x.type}")
     axes, x = (0, *range(2, len(rest) + 2)), widened(x)
     mean = average_of(x, axes, keepdims=True)
-    centred = x - mean
+    factor = norm_scale(x, axis=axes) if has_infinities(x) else emit("ones_like", mean)
+    centred = (x - mean) * factor
     variance = average_of(centred * centred, axes, keepdims=False)
-    if has_infinities(variance):  # Dividing by an overflow would give zeros, which pass for a result.
-        variance = emit("where", variance < math.inf, variance, math.nan)
-    return reshape(mean, (channels,)), variance
+    return reshape(mean, (channels,)), variance, reshape(factor, (channels,))
 
 
 @definition
 def own_batch_norm(x: Wire, weight: Wire, bias: Wire, *, eps: float = 1e-5) -> Wire:
     """`x` normalised by its own moments."""
-    return emit("batch_norm", x, *batch_moments(x), weight, bias, eps=eps)
+    mean, variance, factor = batch_moments(x)
+    return emit("batch_norm", x, mean, variance, weight * factor, bias, eps=eps)
 
 
 @definition(outputs=3)
@@ -110,7 +109,7 @@ def training_batch_norm(
     momentum: float | None = 0.1,
 ) -> tuple[Wire, Wire, Wire]:
     """`x` normalised by its own moments, and the next statistics. `batches` counts this one too."""
-    own_mean, own_variance = batch_moments(x)
+    own_mean, own_variance, factor = batch_moments(x)
     if momentum is not None:
         share: float | Wire = number("momentum", momentum)
     elif batches is not None:
@@ -127,7 +126,7 @@ def training_batch_norm(
     return (
         cast(y, dtype),
         averaged(mean, own_mean),
-        averaged(variance, own_variance * (values / (values - 1))),
+        averaged(variance, own_variance / factor / factor * (values / (values - 1))),
     )
 
 

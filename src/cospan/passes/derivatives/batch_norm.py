@@ -11,9 +11,9 @@ from cospan.passes.derivatives.rules import RULES, Tangents
 class _Normalisation:
     def __init__(self, ctx: RuleContext[Wire]) -> None:
         self.ctx, self.axes = ctx, (0, *range(2, len(ranked(ctx.x))))
-        mean, variance = map(self.by_channel, emit_many("batch_moments", ctx.x))
+        mean, variance, factor = map(self.by_channel, emit_many("batch_moments", ctx.x))
         # Factors are kept apart from the images, so that no scaled copy of those is written.
-        self.centred, self.inverse = ctx.x - mean, 1 / sqrt(variance + float(ctx.op["eps"]))
+        self.centred, self.inverse = ctx.x - mean, 1 / sqrt(variance + float(ctx.op["eps"])) * factor
         self.scale = self.by_channel(ctx.inputs[1]) * self.inverse
 
     def by_channel(self, vector: Wire) -> Wire:

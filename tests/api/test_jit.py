@@ -460,3 +460,68 @@ def test_code_that_waits_for_its_first_call_has_the_parameters_that_it_was_given
     fast = (cs.Id() @ cs.Load("w", cs.f64[2]) >> cs.add).compile(params=params)
     params["w"] += 1
     assert fast(np.zeros(2)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("layout", [np.asfortranarray, lambda x: x.repeat(2, 1)[:, ::2], lambda x: x[::-1]])
+def test_a_write_through_a_reshape_arrives_where_numpy_makes_a_view(layout):
+    def write(x):
+        x.ravel()[1] = -1
+        x.T.ravel()[2] = -2
+        x.reshape(2, 6)[1, 0] = -3
+        x.reshape(3, 2, 2)[1, 1] = -4
+        return x.reshape(-1)
+
+    fast = cs.jit(write)
+    for arrange in layout, np.asarray, layout:
+        ours, theirs = (arrange(np.arange(12.0).reshape(3, 4)) for _ in range(2))
+        fast(ours)[-1] = write(theirs)[-1] = -5
+        assert_same(ours, theirs)
+
+
+def test_a_loop_that_changes_the_order_in_memory_does_not_write_as_in_its_first_round():
+    def turn(x, rounds):
+        for _ in range(rounds):
+            x.ravel()[1] += 1
+            x = (x * 1).T
+        return x
+
+    with pytest.raises(cs.TraceError, match="may share memory"):
+        cs.jit(turn)(np.zeros((2, 2)), 20)
+
+
+def test_the_text_of_a_size_is_its_value():
+    fast = cs.jit(lambda x, n, form: (form % n, "x".join(map(str, x.shape)), x * len(str(n))))
+    for n in 5, 15:
+        assert_agrees(fast, np.ones((2, n)), n, "%s")
+
+
+def test_is():
+    def search(x):
+        found = False
+        for value in x:
+            found = True if value > 0 else found
+        return found is True, found is not False, found is None
+
+    fast = cs.jit(search)
+    for x in np.ones(3), np.zeros(3):
+        assert_agrees(fast, x)
+    assert cs.trace(lambda x: x + (np.asarray(x) is x))(np.zeros(1)) == 1
+    with pytest.raises(cs.TraceError, match="whether these are one array"):
+        cs.jit(lambda x, y: (x if x[0] else y) is x)(np.ones(1), np.ones(1))
+
+
+def test_a_loop_shortens_an_array_that_it_writes_into():
+    def escapes(c, rounds):
+        z, places, counts = np.zeros_like(c), np.arange(len(c)), np.zeros(len(c), int)
+        for at in range(rounds):
+            z *= z
+            z += c
+            counts[places] = at
+            stays = abs(z) < 2
+            z, c, places = z[stays], c[stays], places[stays]
+        return counts
+
+    fast = cs.jit(escapes)
+    for size in 9, 30:
+        assert_agrees(fast, np.linspace(-2.5, 0.5, size), size)
+    assert compilations(fast) == 1

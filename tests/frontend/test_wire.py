@@ -170,3 +170,11 @@ def test_floating_point_traps_are_refused():
     assert cs.trace(lambda x: inverse(x, "ignore"))(np.zeros(())) == np.inf
     with pytest.raises(cs.TraceError, match="no floating-point traps"):
         cs.trace(inverse)
+
+
+@pytest.mark.parametrize("update", [lambda y: y.__itruediv__(2), lambda y: y.__iadd__(0.5)])
+def test_an_untyped_update_keeps_the_dtype_or_is_refused(update):
+    diagram = cs.trace(lambda x: update(x.copy()))
+    assert diagram(np.ones(2, "f4")).dtype == np.float32
+    with pytest.raises(TypeError, match="cast"):
+        diagram(np.ones(2, int))

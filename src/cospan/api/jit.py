@@ -27,7 +27,7 @@ from cospan.frontend.flow.effects import Run
 from cospan.frontend.flow.lists import Rows
 from cospan.frontend.flow.runtime import callee
 from cospan.frontend.flow.session import Site
-from cospan.frontend.flow.state import State, is_same
+from cospan.frontend.flow.state import State
 from cospan.frontend.repeating import is_same_trace
 from cospan.frontend.tracing import name_of
 from cospan.frontend.wire import Wire, has_wires
@@ -171,9 +171,9 @@ class Jitted(Generic[P, R]):
             if family is None or not family.state.is_intact():
                 family = self._families[key] = _Family(call.others, State([self._reads, *call.others]))
             variant = family.chosen.get(sizes)
-            if variant is None or not _has_floats(variant, leaves):
+            if variant is None or not variant.has_constants(leaves):
                 variant = next(
-                    (v for v in family.variants if _has_floats(v, leaves) and v.fits(leaves)), None
+                    (v for v in family.variants if v.has_constants(leaves) and v.fits(leaves)), None
                 )
                 variant = variant or self._new_variant(call, family, hopes)
                 if any(variant is each for each in family.variants):
@@ -232,10 +232,6 @@ class Jitted(Generic[P, R]):
             if each.types == variant.types and each.graph == variant.graph:
                 return each.compiled if each.fits(leaves) else None
         return None
-
-
-def _has_floats(variant: Variant, leaves: list[Any]) -> bool:
-    return all(is_same(leaves[port], value) for port, value in variant.floats.items())
 
 
 def _names(function: Callable[..., Any], call: Call) -> list[str]:

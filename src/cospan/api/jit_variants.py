@@ -78,6 +78,8 @@ class Variant:
     written: list[int]
     floats: dict[int, float]
     """The arguments that had to be constants."""
+    strides: dict[int, tuple[int, ...]]
+    """Those of the arguments, if it matters whether NumPy would copy them."""
     has_effects: bool
     """If so, the graph takes and gives a `World`'s count, and takes its room."""
     views: Sequence[View]
@@ -85,6 +87,11 @@ class Variant:
 
     def inputs(self, leaves: list[Any], room: int = 1) -> list[Any]:
         return [*leaves, np.zeros((), np.int64), room] if self.has_effects else leaves
+
+    def has_constants(self, leaves: list[Any]) -> bool:
+        if self.strides and any(leaves[port].strides != own for port, own in self.strides.items()):
+            return False
+        return all(is_same(leaves[port], value) for port, value in self.floats.items())
 
     def fits(self, leaves: list[Any]) -> bool:
         return self.compiled is not None and self.compiled._fits(self.inputs(leaves))
@@ -97,6 +104,8 @@ class Tracing:
         self.function, self.call, self.types, self.names = function, call, list(guess.types), names
         self.hopes, fixes = hopes, guess.fixes_floats
         self.floats = {port: x for port, x in enumerate(call.leaves) if fixes and type(x) is float}
+        arrays = [(port, x) for port, x in enumerate(call.leaves) if isinstance(x, np.ndarray)]
+        self.strides = {port: x.strides for port, x in arrays if guess.fixes_layouts}
 
     def variant(self, promoted: set[Site]) -> Variant:
         state = State([self.function, *self.call.others])
@@ -122,12 +131,13 @@ class Tracing:
         if isinstance(value, np.ndarray):
             wire.zero_d = "array"
             aliasing.mark_contiguous(wire) if value.flags.c_contiguous else aliasing.memory_of(wire)
+            aliasing.lay_out(wire, value if port in self.strides else None)
         return wire
 
     def _run(self, function: Callable[..., Any]) -> Graph[Op]:
         call = self.call
         with Tracer([*self.types, *_WORLD]).open() as tracer:
-            tracer.tested, tracer.tests_sizes = set(), True
+            tracer.tested, tracer.tests_sizes, tracer.is_jit = set(), True, True
             *inputs, count, room = tracer.inputs
             this_session().world = world = World(count if self.hopes else None, room)
             room.static = True
@@ -156,7 +166,16 @@ class Tracing:
             graph = tracer.finish([*outputs, *corners], tracer.inputs if world.is_used else inputs)
         types = [*self.types, *_WORLD] if world.is_used else self.types
         self._found = Variant(
-            graph, types, result, list(places), makers, written, self.floats, world.is_used, views
+            graph,
+            types,
+            result,
+            list(places),
+            makers,
+            written,
+            self.floats,
+            self.strides,
+            world.is_used,
+            views,
         )
         return graph
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from cospan.check.arguments import type_of
+from cospan.frontend.aliasing import UnknownLayout
 from cospan.support.errors import CheckError, CospanError
 from cospan.types import atoms
 from cospan.types import polynomial as ring
@@ -28,6 +29,8 @@ class Guess:
         ]
         self.fixes_floats = False
         """Whether Python's floats are constants, which is the last resort."""
+        self.fixes_layouts = False
+        """Whether arrays have their very shapes and strides, which decide if a reshape is a view."""
 
     def _dim(self, name: str, value: int) -> Dim:
         name = re.sub(r"\W|^\d", "_", name)[:40]
@@ -61,6 +64,11 @@ class Guess:
                     raise
 
     def _narrow(self, error: Exception) -> bool:
+        if isinstance(error, UnknownLayout) and not self.fixes_layouts:
+            self.fixes_layouts = True
+            sizes = (size for type in self.types for size in getattr(type, "shape", ()))
+            self._set({str(dim): self._actual[str(dim)] for size in sizes for dim in symbols(size)})
+            return True
         if (pair := getattr(error, "pair", None)) and self._meet(*pair):
             return True
         # An error about a size names it.

@@ -60,10 +60,20 @@ def views_among(results: Sequence[object], arguments: Sequence[object]) -> tuple
                 places = read(places.detached())
             views.append(View(leaf, source, all(alias.writable for alias in aliases)))
             corners.append(forward("getitem", places, (slice(2),) * places.ndim))
+        elif _may_view(result, arguments):
+            raise aliasing.UnknownLayout(
+                "NumPy may give this result as a view of an argument: return a .copy()"
+            )
         elif any(_reinterprets(result, other) for other in arrays):
             views.append(View(leaf, None, False))
             corners.append(lift(np.int64(0)))
     return views, corners
+
+
+def _may_view(result: Wire, arguments: Sequence[object]) -> bool:
+    memory = aliasing.memory_of(result)
+    arrays = (x for x in arguments if isinstance(x, Wire) and _is_array(x))
+    return any(aliasing.memory_of(x) is memory and x.dtype == result.dtype for x in arrays)
 
 
 def _reinterprets(view: Wire, other: Wire) -> bool:

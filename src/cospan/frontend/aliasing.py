@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
@@ -52,6 +52,10 @@ class OuterWrite(TraceError):
     def __init__(self, array: Array | None = None) -> None:
         super().__init__(OUTER_WRITE)
         self.array = array
+
+
+class UnknownLayout(TraceError):
+    """It matters whether an array is a view, which its strides decide. `cs.jit` then looks at those."""
 
 
 class PlainWrite(TraceError):
@@ -100,6 +104,7 @@ class Memory:
     builder: GraphBuilder
     is_argument: bool = False
     has_views: bool = False
+    is_reshaped: bool = False
     writes: int = 0
     last_write: Origin | None = None
     in_doubt: bool = False
@@ -132,6 +137,8 @@ class Alias:
     writable: bool = True
     contiguous: bool = False
     """Whether it is known to lie in C order."""
+    layout: NDArray[Any] | None = None
+    """A plain array with the shape and the strides that it would have, if those are known."""
 
 
 def _alias(wire: Array) -> Alias:
@@ -210,8 +217,20 @@ def is_all_of(view: Any, array: Array) -> bool:
     return isinstance(alias, Alias) and alias.base is array and alias.read is None and not may_be_scalar(view)
 
 
-def mark_contiguous(wire: Array) -> None:
-    _alias(wire).contiguous = True
+def may_be_copy(wire: Array) -> bool:
+    return _alias(wire).is_view and _alias(wire).base is None
+
+
+def mark_contiguous(wire: Array, is_so: bool = True) -> None:
+    _alias(wire).contiguous = is_so
+
+
+def layout_of(wire: Array) -> NDArray[Any] | None:
+    return wire.alias.layout if wire.alias else None
+
+
+def lay_out(wire: Array, like: NDArray[Any] | None) -> None:
+    _alias(wire).layout = like
 
 
 def as_argument(wire: A, zero_d: ZeroD = "scalar") -> A:
@@ -252,6 +271,10 @@ def share_indexed(view: Array, array: Array, key: Any) -> None:
     if any(map(_copies, parts)):
         return
     share(view, array, lambda base: forward("getitem", base, key), key=key)
+    if (layout := layout_of(array)) is not None and not is_scalar(view):
+        # Which row an index picks makes no difference to the strides.
+        with suppress(TraceError, IndexError):
+            lay_out(view, layout[tuple(0 if isinstance(part, Array) else part for part in parts)])
     takes_rows = type(key) is int or (isinstance(key, slice) and key.step is None)
     if takes_rows and is_contiguous(array) and view.alias is not None:
         mark_contiguous(view)
@@ -313,7 +336,7 @@ def _unknown_content(memory: Memory) -> Exception:
     cause = f"this array may share memory with one that was changed in place{where}"
     if memory.in_doubt:
         cause = f"this value {EITHER}, so the update{where} may or may not have changed it"
-    return TraceError(f"{cause}: write y = y + z for y += z, or change a .copy()")
+    return UnknownLayout(f"{cause}: write y = y + z for y += z, or change a .copy()")
 
 
 def _write_through(memory: Memory, only_indexed: bool = False) -> None:

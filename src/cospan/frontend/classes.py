@@ -72,5 +72,12 @@ def is_users(frame: FrameType) -> bool:
     return building.is_tracing() and package != "cospan" and package not in sys.stdlib_module_names
 
 
+def is_for_user(frame: FrameType) -> bool:
+    """Whether traced code asks, directly or through the standard library. A debugger is not such code."""
+    while frame.f_back and (package := _package(frame)) in sys.stdlib_module_names and package != "pdb":
+        frame = frame.f_back
+    return is_users(frame) or frame.f_code.co_qualname == "text"
+
+
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -29,11 +29,9 @@ FUNCTIONS: LazyTable[str, NumpyFunction] = LazyTable()
 """The library fills this table."""
 
 
-_WRITES = "it writes into its argument"
 _OBSTACLES = {
     "trim_zeros": "write at = np.flatnonzero(x), and x[at[0] : at[-1] + 1]",
-    "put_along_axis": f"{_WRITES}; cs.scatter gives the changed array",
-    "apply_along_axis apply_over_axes": "it loops in Python; use cs.vmap, or functions that take axis=",
+    "apply_over_axes": "it loops in Python; use cs.vmap, or functions that take axis=",
     "piecewise choose": "use np.select or np.where",
     "insert": "use slices and np.concatenate",
     "array2string array_str array_repr save savez savetxt": "a wire has no value yet; return it as a result",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from cospan.frontend import aliasing
 from cospan.frontend.building import is_tracing
 from cospan.frontend.dispatch import NumpyFunction
 from cospan.frontend.tracer import current
-from cospan.frontend.wire import Wire, attribute, emit, lift
+from cospan.frontend.wire import Wire, attribute, emit, has_wires, lift
 from cospan.support.errors import TraceError
 from cospan.types.tensors import DType, TensorType, as_dtype
 
@@ -32,6 +33,8 @@ _VIEWS = _names(
     "transpose permute_dims matrix_transpose linalg.matrix_transpose swapaxes moveaxis squeeze expand_dims "
     "flip flipud fliplr rot90 atleast_1d atleast_2d atleast_3d split array_split hsplit vsplit unstack"
 )
+_BY_LAYOUT = _names("reshape ravel asarray ascontiguousarray")
+"""These copy or not, by the strides."""
 _READ_ONLY_VIEWS = _names("broadcast_to diagonal linalg.diagonal lib.stride_tricks.sliding_window_view")
 _CONVERSIONS = _names("array asarray asanyarray ascontiguousarray astype from_dlpack")
 _TRANSFORMS = _names("fft.fft2 fft.ifft2 fft.fftn fft.ifftn")
@@ -51,6 +54,7 @@ def call(function: NumpyFunction, name: str, args: tuple[Any, ...], options: dic
     """Calls a function on wires, with the effects that NumPy's function of this name has."""
     if (name in _UFUNCS and not options) or not is_tracing() or current().definition:
         return function(*args, **options)
+    layouts = _layouts(name, args, options)
     if not function.variadic:
         args, options = (), function.named(args, options)
     if name == "where" and any(value is None for value in options.values()):
@@ -63,6 +67,8 @@ def call(function: NumpyFunction, name: str, args: tuple[Any, ...], options: dic
         return _returned(name, _into(out, function, name, args, options))
     sources = list(args) if function.variadic else [options.get(each) for each in function.operands[:1]]
     source = sources[0] if sources and isinstance(sources[0], Wire) else None
+    if name in (*_BY_LAYOUT, "flatten") and source is not None and len(getattr(source.type, "shape", ())) > 1:
+        aliasing.memory_of(source).is_reshaped = True
     if name in ("ravel", "flatten") and options.get("order") in ("K", "A") and source is not None:
         options["order"] = "C" if aliasing.is_contiguous(source) or source.ndim < 2 else options["order"]
     result = function(*args, **options)
@@ -90,13 +96,28 @@ def call(function: NumpyFunction, name: str, args: tuple[Any, ...], options: dic
             array = given if isinstance(given, Wire) else None
             is_list = isinstance(given, list | tuple) and name in _KEEP_SCALARS
             part.zero_d = "array" if is_list else _zero_d(name, array)
-            if array is not None:
+            if array is not None and layouts is not None and name in _BY_LAYOUT:
+                if np.may_share_memory(layouts[place], aliasing.layout_of(array)):
+                    aliasing.share(
+                        part, array, None if layouts[0] is aliasing.layout_of(array) else again(0, 0)
+                    )
+            elif array is not None:
                 _note_sharing(name, options, part, array, again(port, place))
             elif type(given) is np.ndarray and _would_share(name, options, given):
                 aliasing.share_plain(part, given)
+            if layouts is not None and not aliasing.is_scalar(part):
+                aliasing.lay_out(part, layouts[place])
             if _is_in_c_order(name, options, array):
                 aliasing.mark_contiguous(part)
     return source if source is not None and aliasing.is_all_of(result, source) else result
+
+
+def _layouts(name: str, args: tuple[Any, ...], options: dict[str, Any]) -> list[Any] | None:
+    """What NumPy's own function makes of an array that is laid out like the first argument."""
+    layout = aliasing.layout_of(args[0]) if args and isinstance(args[0], Wire) else None
+    if layout is None or name not in _VIEWS | _BY_LAYOUT or has_wires((args[1:], options)):
+        return None
+    return _listed(operator.attrgetter(name)(np)(layout, *args[1:], **options))
 
 
 def created(name: str, result: Any) -> Any:
@@ -174,6 +195,8 @@ def _zero_d(name: str, array: Wire | None) -> aliasing.ZeroD:
 def _is_in_c_order(name: str, options: Mapping[str, Any], array: Wire | None) -> bool:
     if name == "reshape":
         return options.get("order", "C") == "C" and array is not None and aliasing.is_contiguous(array)
+    if (name.endswith("_like") or name in ("array", "astype", "copy")) and "order" not in options:
+        return array is not None and aliasing.is_contiguous(array)
     return name in _IN_C_ORDER or (options.get("order") == "C" and name in (*_CONVERSIONS, "copy"))
 
 

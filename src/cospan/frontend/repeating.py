@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from itertools import islice
+from itertools import islice, pairwise
 from types import CodeType
 from typing import Any
 
@@ -122,11 +122,15 @@ def has_handlers(function: Callable[..., Any]) -> bool:
 
 
 def calls_type(function: Callable[..., Any]) -> bool:
-    """Likewise, a call of `type` or a `match` on classes, which no wire can answer."""
+    """Likewise, a call of `type`, a `match` on classes or an `is`, which no wire can answer."""
     return _reaches(function, lambda code: ("LOAD_GLOBAL", "type") in uses_of(code) or _matches(code))
 
 
 def _matches(code: CodeType) -> bool:
+    if dis.opmap["IS_OP"] in code.co_code[::2]:
+        pairs = pairwise(dis.get_instructions(code))
+        if any(now.opname == "IS_OP" and last.argval is not None for last, now in pairs):
+            return True
     return not _MATCHES.isdisjoint(code.co_code[::2])
 
 

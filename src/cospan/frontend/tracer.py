@@ -97,6 +97,7 @@ class Tracer(Recorder):
         """If a set: the fresh dims that may meet another size, which the run then tests them against."""
         self.tests_sizes: bool = parent.tests_sizes if parent else False
         """Whether sizes are numbers to Python's operators, which refuse to divide by zero."""
+        self.is_jit: bool = parent.is_jit if parent else False
         self.numbering: dict[Hashable, int] = parent.numbering if parent else {}
         self.numbers: dict[int, int] = {}
         self.made: dict[Hashable, tuple[list[Wire], int, Step[Op]]] = {}

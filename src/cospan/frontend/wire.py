@@ -60,6 +60,7 @@ _NO_ARRAY = (
     "np.take(cs.constant(table), wire, axis=0) or cs.take(table, wire, axis=0): np.take itself dispatches "
     "only on its table. For np.array([x, y]) write np.stack([x, y]), and for np.asarray(x), x or like=x"
 )
+_NO_TEXT = "a wire has no text until the program runs: print it, or return the value"
 _IN_PLACE = {"partition": "np.partition(x, kth)"}
 
 
@@ -70,7 +71,7 @@ def _is_real(wire: Wire) -> bool:
     )
 
 
-def _method(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
+def method_of_array(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
     """Calls a method of arrays, which is the function of that name but for these."""
     if name == "item" and not args:
         return emit("as_number", emit("reshape", wire, shape=()))
@@ -132,9 +133,18 @@ def _operator(kind: str, reflected: bool = False) -> Callable[[Wire, Any], Wire]
         left, right = (other, self) if reflected else (self, other)
         if kind in _DIVISIONS:
             recorder(left, right).require_defined(kind, left, right)
-        return emit(kind, left, right)
+        result = emit(kind, left, right)
+        if getattr(result.builder, "is_jit", False) and all(map(_is_in_c_order, (left, right))):
+            aliasing.mark_contiguous(result) if len(getattr(result.type, "shape", ())) > 1 else None
+        return result
 
     return method
+
+
+def _is_in_c_order(value: Any) -> bool:
+    if isinstance(value, Wire):
+        return aliasing.is_contiguous(value) or len(getattr(value.type, "shape", ())) < 2
+    return not isinstance(value, np.ndarray) or value.flags.c_contiguous
 
 
 def _power(base: Wire, exponent: Any) -> Wire:
@@ -175,7 +185,7 @@ def _in_place(kind: str) -> Callable[[Wire, Any], Wire]:
         result = operate(self, other)
         if result is NotImplemented or result.builder.definition or aliasing.is_scalar(self):
             return result
-        if result.type != self.type or (self.type is UNKNOWN and type(other) not in (int, float)):
+        if result.type != self.type or self.type is UNKNOWN:
             has_axes = self.type is not UNKNOWN and not aliasing.may_be_scalar(self) and self.type.shape
             result = emit("assigned", result, self, zero_d="scalar" if has_axes else self.zero_d)
         return aliasing.update(self, result)
@@ -349,7 +359,7 @@ class Wire(aliasing.Array, ArrayMethods):
             if isinstance(self.type, RecordType) and name in self.type.fields:
                 return self[name]
             if callable(getattr(np.ndarray, name, None)):
-                return cast(Wire, partial(_method, name, self))  # ArrayMethods has its true type.
+                return cast(Wire, partial(method_of_array, name, self))  # ArrayMethods has its true type.
             if name in classes.OF_MEMORY and classes.is_users(sys._getframe(1)):
                 raise TraceError(f"a wire has no memory while it is traced, so its .{name} cannot be read")
         raise AttributeError(f"a wire has no attribute {name!r}")
@@ -564,7 +574,7 @@ class Wire(aliasing.Array, ArrayMethods):
         return emit("whole", self, rounding="trunc")
 
     def __format__(self, spec: str) -> str:
-        return format(self._number(), spec) if spec else repr(self)
+        return format(self._number(), spec) if spec else self._name()
 
     def __abs__(self) -> Wire:
         return emit("absolute", self)
@@ -575,6 +585,12 @@ class Wire(aliasing.Array, ArrayMethods):
         return emit("invert", self)
 
     def __repr__(self) -> str:
+        return self._name()
+
+    def _name(self) -> str:
+        if getattr(open_builder.get(), "is_jit", False) and classes.is_for_user(sys._getframe(2)):
+            # The error names a size, so `cs.jit` gives it its value and traces again.
+            return repr(self._number(_NO_TEXT, _NO_TEXT))
         return str(self.type.size) if isinstance(self.type, NatType) else f"Wire({self.type})"
 
 

@@ -79,6 +79,16 @@ def put(a: Wire, ind: Any, v: Any) -> None:
     a.flat[places] = _cycled(v, call("arange", places.size))
 
 
+@_writing("arr indices values; axis")
+def put_along_axis(a: Wire, indices: Any, values: Any, *, axis: int | None = -1) -> None:
+    if axis is None:
+        a.flat[indices] = values
+        return
+    key = list(call("meshgrid", *(call("arange", size) for size in a.shape), indexing="ij", sparse=True))
+    key[axis] = indices
+    a[tuple(key)] = values
+
+
 @definition
 def applied_at(x: Wire, *operands: Wire, ufunc: str, key: tuple[Any, ...], count: int) -> Wire:
     """`ufunc.at`, with `count` operands before the indices: an element at a time, since they may repeat."""

@@ -248,6 +248,7 @@ def _common(place: Place, pair: tuple[Any, Any], sides: list[_Side], flag: Wire)
         first, second = map(as_tensor, types)
         if first.dtype != second.dtype or len(first.shape) != len(second.shape):
             raise unsettled(place, first, second)
+    this_session().mixes += len({getattr(as_tensor(type), "dtype", None) for type in types}) > 1
     return joined(*types)
 
 

@@ -19,17 +19,18 @@ from cospan.frontend.aliasing import OuterWrite, PlainWrite
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
 from cospan.frontend.flow.branches import truth
-from cospan.frontend.flow.comprehensions import Clause, listed
+from cospan.frontend.flow.callbacks import PURE_SCIPY, traced_or_called
 from cospan.frontend.flow.effects import Later, performed
 from cospan.frontend.flow.iterables import Counted, counted_of, positions_of, range_of
-from cospan.frontend.flow.lists import Rows, as_array, has_rows, item_of
+from cospan.frontend.flow.lists import counted_out, has_rows, item_of
+from cospan.frontend.flow.mapping import mapped
 from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Site, this_session
 from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.ops.elementwise import common_dtype
 from cospan.support.errors import CospanError, TraceError
-from cospan.types.tensors import UNKNOWN, RecordType, ScalarType, ShapeType, as_dtype, c128, f64, i64
+from cospan.types.tensors import UNKNOWN, RecordType, ScalarType, ShapeType, as_dtype, bool_, c128, f64, i64
 
 NOT_REAL = "the eigenvalues are not real"
 
@@ -87,9 +88,33 @@ def _hasattr(x: Any, name: str) -> bool:
     return hasattr(_type(x), name)
 
 
+def identical(first: Any, second: Any) -> Any:
+    """`first is second`"""
+    wires = [x for x in (first, second) if isinstance(x, Wire)]
+    if first is second or not wires:
+        return first is second
+    if len(wires) == 1:
+        other = second if wires[0] is first else first
+        if type(other) is bool and is_number(wires[0]) and as_tensor(_typed(wires[0]).type).dtype is bool_:
+            return wires[0] if other else emit("invert", wires[0])
+        is_open = bool(wires[0].alias) and any(other is x for x in aliasing.memory_of(wires[0]).origins)
+    else:
+        one, two = map(aliasing.memory_of, wires)
+        is_open = two in one.rivals
+        if one is two and any(map(aliasing.may_be_scalar, wires)):
+            raise NeedsRank("the types of its inputs")
+        if one is two and first.type == second.type and any(map(aliasing.may_be_copy, wires)):
+            raise aliasing.UnknownLayout("the strides decide whether these are one array: do not ask by `is`")
+    if is_open:
+        raise TraceError(
+            "a branch or a loop decides whether these are one array: keep a flag in place of `is`"
+        )
+    return False
+
+
 def matched(subject: Any) -> Any:
     """What `match` looks at. Patterns test classes, so a shape must be a tuple and a record a dict."""
-    if type(subject) in (tuple, list) and has_wires(subject):
+    if type(counted_out(subject)) in (tuple, list) and has_wires(subject):
         return type(subject)(map(matched, subject))
     if not isinstance(subject, Wire):
         return subject
@@ -114,7 +139,7 @@ def best_by(builtin: Function, items: Any, key: Function) -> Any:
     """`min` or `max` with a key."""
     if (counted := counted_of(items)) is None:
         return builtin(items, key=key)
-    keys = as_array(listed(Clause(counted, False, key, lambda _: True)))
+    keys = mapped(key, counted)
     if not has_wires(keys):
         return counted.item(builtin(range(len(keys)), key=keys.__getitem__))
     if lift(keys).ndim != 1:
@@ -141,6 +166,7 @@ def _extreme(builtin: Function, kind: str, beats: Function, *args: Any, **option
             best = item if flag else best
         else:
             chosen = emit("where", flag, *pair)
+            this_session().mixes += pair[0].dtype != pair[1].dtype
             best = emit("as_number", chosen) if all(map(is_number, pair)) else chosen
     return best
 
@@ -267,6 +293,7 @@ _ON_WIRES: dict[Any, Function] = {
     math.dist: lambda p, q: _on_floats("sqrt", ((lift(p) - lift(q)) ** 2).sum()),
     math.isclose: _is_close,
     **{f: functools.partial(_in_python, f) for f in (math.gamma, math.lgamma, math.erfc, math.remainder)},
+    math.fsum: functools.partial(_in_python, math.fsum),
     math.gcd: functools.partial(_on_integers, "gcd"),
     math.lcm: functools.partial(_on_integers, "lcm"),
 }
@@ -284,8 +311,14 @@ def on_wires(function: Any) -> Function | None:
         return functools.partial(_array_method, owner, name)
     if kind is type(len) and isinstance(owner, np.ufunc) and name == "at":
         return functools.partial(_in_place, function)
+    if kind is type(len) and isinstance(owner, np.ufunc) and this_session().world:
+        return functools.partial(traced_or_called, function, function)
     module = getattr(function, "__module__", None) if kind is not np.ufunc else "numpy"
-    if not isinstance(module, str) or module.partition(".")[0] != "numpy" or kind is type:
+    if not isinstance(module, str) or isinstance(function, type):
+        return None
+    if module.startswith(PURE_SCIPY) and kind is FunctionType and this_session().world:
+        return functools.partial(traced_or_called, function, function)
+    if module.partition(".")[0] != "numpy":
         return None
     if name in _WRITERS:
         return functools.partial(_in_place, function)
@@ -293,11 +326,14 @@ def on_wires(function: Any) -> Function | None:
         return _WRITTEN_OUT[name]
     full = f"{module}.{name}".removeprefix("numpy.")
     if full in dispatch.FUNCTIONS:
-        return functools.partial(_numpy, function, full)
+        return functools.partial(traced_or_called, functools.partial(_numpy, function, full), function)
     source = getattr(function, "__wrapped__", function)
     is_python = type(source) is FunctionType and not module.startswith(("numpy.ma", "numpy.testing"))
     # A wire answers isscalar through its class, and says why if it cannot.
-    return functools.partial(_from_source, source, full) if is_python and name != "isscalar" else None
+    if name == "isscalar" or not (is_python or this_session().world):
+        return None
+    traced = functools.partial(_from_source, source, full) if is_python else function
+    return functools.partial(traced_or_called, traced, function)
 
 
 def _from_source(source: FunctionType, name: str, *args: Any, **options: Any) -> Any:
@@ -460,16 +496,16 @@ class _Table:
         return emit("as_number", item) if are_weak else item
 
     def __setitem__(self, key: Any, item: Any) -> None:
-        if has_rows(self.value):
-            Rows().refuse()
-        if isinstance(self.value, np.ndarray | np.flatiter) and (is_symbolic(key) or has_wires(item)):
+        if isinstance(counted_out(self.value), np.ndarray | np.flatiter) and (
+            is_symbolic(key) or has_wires(item)
+        ):
             raise PlainWrite(self.value if isinstance(self.value, np.ndarray) else self.value.base)
         if isinstance(key, Wire) and not isinstance(size_of(key.type), int):
             raise TraceError(f"a list cannot be written at the wire {key!r}: make it an array, with np.array")
         self.value[key] = item
 
     def __delitem__(self, key: Any) -> None:
-        del self.value[key]
+        del counted_out(self.value)[key]
 
 
 def _side_by_side(key: tuple[Any, ...], as_columns: bool) -> Any:

@@ -56,8 +56,17 @@ class _Carry:
     type: Type
     is_written: bool = False
     """Whether the array that it holds in some round is written in place."""
+    keeps_order: bool = True
+    """False once it matters that a later round's array may not be in C order, as the first is."""
     before: Any = None
     after: Any = None
+
+    @property
+    def first_type(self) -> Type | None:
+        """Without reading the array, which a write in the body may have spoilt."""
+        if self.first is UNDEFINED:
+            return None
+        return self.first.type if isinstance(self.first, Wire) else type_of(self.first)
 
 
 class Body:
@@ -87,10 +96,6 @@ class Body:
         while not around.retrying(self._trace):
             pass
         self.captured = [outer for outer, _ in self._outcome.tracer.captured.values()]
-        for carry in (carry for carry in self._tagged if carry in self._extents):
-            raise TraceError(
-                f"this loop shortens {carry.place.key!r}, and writes into it: keep a mask instead"
-            )
         self.starts = self._held({carry: carry.first for carry in self._carries})
         self.starts += [lift(array).detached() for array in around.held]
         self.starts += [lift(np.int64(tag)) for tag in range(len(self._tagged))]
@@ -99,7 +104,16 @@ class Body:
 
     @property
     def _tagged(self) -> list[_Carry]:
+        return [] if self._shortens_written else self._written
+
+    @property
+    def _written(self) -> list[_Carry]:
         return [carry for carry in self._carries if carry.is_written and isinstance(carry.first, Wire)]
+
+    @property
+    def _shortens_written(self) -> bool:
+        """If so, no tag follows the first arrays, and they cannot be read again."""
+        return any(carry in self._extents for carry in self._written)
 
     def _held(self, values: dict[Hashable, Any]) -> list[Wire]:
         """The values of all the carries as the loop holds them, and then the lengths of those that vary."""
@@ -135,6 +149,7 @@ class Body:
         for carry, value in zip(carries, values):
             carry.before = value.detached()
             stand_in(carry.before, [carry.first], sharers(carry.first))
+            aliasing.mark_contiguous(carry.before, carry.keeps_order and aliasing.is_contiguous(carry.before))
         for a, b in combinations(carries, 2):
             if sharers(a.first) & sharers(b.first) - {aliasing.memory_of(each.before) for each in carries}:
                 aliasing.entangle(aliasing.memory_of(a.before), aliasing.memory_of(b.before))
@@ -232,7 +247,7 @@ class Body:
                 carry.after, type = after, carry.type
                 if after is not UNDEFINED:
                     carry.type = self._widened(carry, type_of(after))
-                is_settled &= carry.type == type
+                is_settled &= carry.type == type and _keeps_order(carry)
         before = self._around.state.changed()
         for place in [place for place in changes if place not in self._patterns]:
             if not paired(place, before[place], changes[place]):
@@ -245,9 +260,7 @@ class Body:
                 carry.type = carry.type if after is UNDEFINED else self._widened(carry, type_of(after))
         if current().checker.fresh:
             carried = (c for c in self._carries if c.after is not UNDEFINED)
-            is_settled &= self._extents.settle(
-                {c: (None if c.first is UNDEFINED else type_of(c.first), type_of(c.after)) for c in carried}
-            )
+            is_settled &= self._extents.settle({c: (c.first_type, type_of(c.after)) for c in carried})
             for carry in self._carries:
                 carry.type = self._extents.roomy(carry, carry.type)
         return is_settled
@@ -330,6 +343,8 @@ class Body:
                 aliasing.spoil(aliasing.memory_of(carry.first))
             elif is_array(carry.first):
                 aliasing.overwrite(carry.first, _latest(shadow, number, holders))
+        for carry in self._written if self._shortens_written else ():
+            aliasing.spoil(aliasing.memory_of(carry.first))
         around.outer.checks += rest
         own = {aliasing.memory_of(carry.before): carry for carry in carries}
         firsts = [sharers(carry.first) for carry in carries]
@@ -366,6 +381,14 @@ class Body:
             each.append(Rows(rows, kept, own_rows.form))
         leaves = iter(values)
         around.leave({place: rebuilt(pattern, leaves) for place, pattern in self._patterns.items()})
+
+
+def _keeps_order(carry: _Carry) -> bool:
+    is_used = aliasing.memory_of(carry.before).is_reshaped and aliasing.is_contiguous(carry.before)
+    if is_used and not (isinstance(carry.after, Wire) and aliasing.is_contiguous(carry.after)):
+        carry.keeps_order = False
+        return False
+    return True
 
 
 def _padded(rows: Rows) -> Rows:

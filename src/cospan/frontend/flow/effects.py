@@ -207,7 +207,7 @@ def sketched(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Label:
+class Label:
     key: Hashable
     make: Recipe = field(compare=False, repr=False)
 
@@ -216,7 +216,7 @@ def _types(use: Use, *types: Type) -> tuple[TensorType, TensorType]:
     return i64[()], TensorType(use["dtype"], tuple(use.size("size", size) for size in use["shape"]))
 
 
-def _calling(call: _Label, dtype: DType, shape: tuple[int, ...]) -> Function:
+def _calling(call: Label, dtype: DType, shape: tuple[int, ...]) -> Function:
     def perform(count: Any, *arrays: Any) -> tuple[Any, Any]:
         run = running.get()
         if count < run.count:
@@ -245,7 +245,7 @@ def performed(call: Later, dtype: DType = bool_, shape: Sequence[Any] = (), then
     world.use()
     aliasing.refuse_outer(world.count)
     checks[:] = [current().passed()] if checks else []
-    label = _Label((call.key, _identity(then), caller()), lambda arrays: then(call.make(arrays)))
+    label = Label((call.key, _identity(then), caller()), lambda arrays: then(call.make(arrays)))
     operands = world.count, *call.wires, *checks
     count, result = emit_many(_OUTSIDE, *operands, call=label, dtype=dtype, shape=tuple(shape))
     aliasing.overwrite(world.count, count)
@@ -302,6 +302,8 @@ _ON_ONE_LINE = (lambda function, args, options: function(*args, **options)).__co
 
 def _writes(function: Any, owner: Any) -> bool:
     if function is print or function is warnings.warn:
+        return True
+    if function is getattr(sys.modules.get("pprint"), "pprint", print):
         return True
     if (name := getattr(function, "__name__", None)) in ("write", "writelines", "flush"):
         return owner is sys.stdout or owner is sys.stderr or isinstance(owner, io.IOBase)

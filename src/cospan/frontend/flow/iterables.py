@@ -60,7 +60,7 @@ def range_of(*args: Any) -> range | Counted:
     if not any(isinstance(end, Wire) for end in ends) or len(ends) > 3:
         return range(*ends)
     start, stop, step = [0, *ends, 1] if len(ends) == 1 else [*ends, 1][:3]
-    sign = None if is_tensor(step) else decide_at_most(0, size_of(lift(step).type) or 0)
+    sign = None if is_tensor(step) else decide_at_most(0, lift(step).type.size)
     if not isinstance(step, Wire):
         range(0, 0, step)
     elif sign is None:

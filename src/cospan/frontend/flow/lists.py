@@ -8,8 +8,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from cospan.frontend import aliasing, dispatch
+from cospan.frontend.flow.session import this_session
 from cospan.frontend.wire import Wire, emit, has_wires, is_number, lift
-from cospan.support.errors import TraceError
+from cospan.support.errors import TraceError, caller
 from cospan.types.dims import same
 
 GROWS = (
@@ -27,7 +28,7 @@ class Form(NamedTuple):
 
     def item(self, row: Wire) -> Any:
         parts = [emit("as_number", x) if self.is_weak else x for x in (row if self.container else [row])]
-        return self.container(parts) if self.container else _frozen(parts[0])
+        return _frozen(self.container(parts) if self.container else parts[0])
 
     def listed(self, array: Any) -> list[Any]:
         rows = array.tolist() if self.is_weak else array
@@ -36,6 +37,8 @@ class Form(NamedTuple):
 
 def _frozen(item: Any) -> Any:
     """A write into it would not reach the list."""
+    if type(item) is list:
+        this_session().frozen.append((item, item.copy(), caller()))
     if isinstance(item, Wire) and item.ndim:
         item = lift(item).detached()
         aliasing.memory_of(item).origins.append(aliasing.IN_LIST)
@@ -67,8 +70,7 @@ class Rows:
     def refuse(self, *_: object, **__: object) -> NoReturn:
         raise TraceError(GROWS)
 
-    __array__ = __bool__ = __add__ = __radd__ = __iter__ = __eq__ = __str__ = refuse
-    __hash__ = object.__hash__
+    __array__ = __bool__ = __add__ = __radd__ = __iter__ = __eq__ = __hash__ = __str__ = refuse
 
 
 _alive: WeakValueDictionary[int, Rows] = WeakValueDictionary()
@@ -87,9 +89,33 @@ def has_rows(value: Any) -> bool:
     return type(value) in (list, tuple) and len(_alive) > 0 and Rows in map(type, value)
 
 
+def counted_out(value: Any) -> Any:
+    """What Python itself is about to go over, unpack or match, and would take rows for one item."""
+    return Rows().refuse() if has_rows(value) else value
+
+
+@dataclass(eq=False)
+class _Compared:
+    items: Sequence[Any]
+
+    def __eq__(self, other: Any) -> Any:
+        is_empty = type(other) is type(self.items) and not other
+        return as_array(self.items).shape[0] == 0 if is_empty else Rows().refuse()
+
+    def __ne__(self, other: Any) -> Any:
+        return (self == other) == 0
+
+
+def compared(value: Any) -> Any:
+    return _Compared(value) if has_rows(value) else value
+
+
 def item_of(items: Sequence[Any], key: Any) -> Any:
     if isinstance(key, slice):
-        Rows().refuse()
+        array, form = as_array(items), joined(items).form
+        if array.ndim > 1 and form.container is not tuple:  # The two lists would share these items.
+            Rows().refuse()
+        return type(items)([Rows(+array[key], None, form)])  # type: ignore[call-arg]
     if type(key) is int and not has_rows(items[key:] if key < 0 else items[: key + 1]):
         return items[key]
     ends_there = type(key) is int and key < 0 and not has_rows(items[key:][1:])
@@ -135,7 +161,7 @@ def kept_of(rows: Rows) -> Wire:
 
 def _row(item: Any) -> Rows:
     container = type(item) if type(item) in (tuple, list) and item else None
-    parts = item if container else [item]
+    parts = _frozen(item) if container else [item]
     if not all(isinstance(part, Wire | int | float | complex | np.generic | np.ndarray) for part in parts):
         raise TraceError(GROWS)
     wires = list(map(lift, parts))

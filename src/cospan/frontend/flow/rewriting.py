@@ -181,8 +181,15 @@ class _Function(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> object:
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot):
+            same = _ours(node, "identical", self._value(node.left), self._value(node.comparators[0]))
+            return same if isinstance(node.ops[0], ast.Is) else _ours(node, "negation", same)
         if len(node.ops) == 1 or _binds(node):
-            return self.generic_visit(node)
+            self.generic_visit(node)
+            sides = node.left, node.comparators[0]
+            if not isinstance(node.ops[0], ast.In | ast.NotIn) and ast.Constant not in map(type, sides):
+                node.left, node.comparators[0] = (_ours(side, "compared", side) for side in sides)
+            return node
         # `a < b < c` is `(lambda a, b: a < b and b < c)(a, b)`.
         self._count += 1
         names = [f"{RUNTIME}{side}{self._count}" for side in ("left", "right")]
@@ -215,8 +222,16 @@ class _Function(ast.NodeTransformer):
             self._stacked.add(rows)
             rows = rows.elt
         self.generic_visit(node)
+        for each in node.args:
+            if isinstance(each, ast.Starred):
+                each.value = _ours(each, "counted_out", each.value)
         node.func = _ours(node.func, "callee", node.func)
         return self._made(node)
+
+    def visit_comprehension(self, node: ast.comprehension) -> object:
+        self.generic_visit(node)
+        node.iter = _ours(node.iter, "counted_out", node.iter)
+        return node
 
     def visit_Match(self, node: ast.Match) -> object:
         self.generic_visit(node)
@@ -278,6 +293,10 @@ class _Function(ast.NodeTransformer):
                 elements[elements.index(part)] = self._made(part)
         if isinstance(node.value, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript):
             node.value = self._made(node.value)
+        if node.value and any(
+            isinstance(each, ast.Tuple | ast.List) for each in getattr(node, "targets", ())
+        ):
+            node.value = _ours(node, "counted_out", node.value)
         if node.value and assigned([node]) & self._unread:
             node.value = _ours(node, "discarded", node.value)
         return node

@@ -1,6 +1,7 @@
 """All that rewritten code calls, and the rewriting of the user's functions as it calls them."""
 
 import functools
+import inspect
 import marshal
 import math
 from types import FunctionType, MethodType
@@ -21,23 +22,34 @@ from cospan.frontend.flow.branches import (
     returned,
     truth,
 )
-from cospan.frontend.flow.calls import best_by, indexed, is_symbolic, made, matched, on_wires, updating
+from cospan.frontend.flow.calls import (
+    best_by,
+    identical,
+    indexed,
+    is_symbolic,
+    made,
+    matched,
+    on_wires,
+    updating,
+)
 from cospan.frontend.flow.comprehensions import Clause, listed, total
 from cospan.frontend.flow.draws import drawing
 from cospan.frontend.flow.effects import in_place_of, text
 from cospan.frontend.flow.handlers import discarded, handling, trying
 from cospan.frontend.flow.iterables import iterating
-from cospan.frontend.flow.lists import Rows, as_array, has_rows, joined, stacked
+from cospan.frontend.flow.lists import Rows, as_array, compared, counted_out, has_rows, joined, stacked
 from cospan.frontend.flow.loops import for_loop, while_loop
+from cospan.frontend.flow.mapping import over_items
 from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import is_installed, is_users, package_of
 from cospan.frontend.wire import emit
 
 __all__ = [
-    "Block", "Clause", "as_array", "assertion", "both", "branch", "callee", "choose", "defined", "discarded",
-    "either", "for_loop", "handling", "if_assigned", "indexed", "iterating", "listed", "made", "matched",
-    "negation", "raised", "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
+    "Block", "Clause", "as_array", "assertion", "both", "branch", "callee", "choose", "compared",
+    "counted_out", "defined", "discarded", "either", "for_loop", "handling", "identical", "if_assigned",
+    "indexed", "iterating", "listed", "made", "matched", "negation", "raised", "returned", "stacked", "text",
+    "total", "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
 
 
@@ -45,6 +57,8 @@ def callee(function: Any) -> Any:
     """What to call in place of a function."""
     if not is_tracing() or type(function).__module__.startswith("cospan."):  # Such as a diagram.
         return function
+    if other := over_items(function, callee):
+        return other
     if has_rows(getattr(function, "__self__", None)) and function.__name__ not in ("append", "extend"):
         Rows().refuse()
     if function is np.empty:  # What it leaves in memory would become a constant of the program.
@@ -53,11 +67,7 @@ def callee(function: Any) -> Any:
         return other
     if (other := on_wires(function)) is None:
         own = converted(function, this_session().package)
-        return (
-            _without_rows(function)
-            if own is function and any(function is each for each in _READ_LISTS)
-            else own
-        )
+        return _without_rows(function) if own is function and _reads_lists(function) else own
 
     def call(*args: Any, **options: Any) -> Any:
         is_weak = function in (min, max, sum) and args and has_rows(args[0]) and joined(args[0]).form.is_weak
@@ -76,14 +86,17 @@ def callee(function: Any) -> Any:
     return call
 
 
-_READ_LISTS = (sorted, reversed, enumerate, zip, map, filter, iter, set, math.fsum, math.prod)
+def _reads_lists(function: Any) -> bool:
+    """Whether it may go over a list, and has not been rewritten."""
+    if type(function) is FunctionType:
+        return inspect.isgeneratorfunction(function)
+    is_builtin = any(function is each for each in (reversed, enumerate, zip, filter, iter, set, math.prod))
+    return is_builtin or (type(function) is type and function.__module__ in ("itertools", "collections"))
 
 
 def _without_rows(function: Any) -> Any:
     """It would take all that a loop has appended to a list for one item."""
-    return lambda *args, **options: (
-        Rows().refuse() if any(map(has_rows, args)) else function(*args, **options)
-    )
+    return lambda *args, **options: function(*map(counted_out, args), **options)
 
 
 def defined(code: bytes, outer: FunctionType, defaults: Any, keyword_defaults: Any) -> FunctionType:

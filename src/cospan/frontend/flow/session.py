@@ -42,6 +42,10 @@ class Session:
     """Whether a function under `cs.jit` has started this trace, as by `cs.grad`."""
     world: Any = None
     """The `effects.World`, under `cs.jit`."""
+    mixes: int = 0
+    """How often values have chosen between numbers of two dtypes."""
+    frozen: list[tuple[list[Any], list[Any], Origin | None]] = field(default_factory=list)
+    """Lists that are rows of an array, which no change would reach, each with its items."""
     indices: list[str] = field(default_factory=list)
     raised: list[tuple[BaseException, Origin | None]] = field(default_factory=list)
 

@@ -179,6 +179,8 @@ class State:
         elif kind in (MethodType, functools.partial, property, staticmethod, classmethod, type(len)):
             fields = ("__func__", "__self__", "func", "args", "keywords", "fget")
             self._waiting += (getattr(value, field, None) for field in fields)
+        elif kind is np.vectorize:
+            self._waiting.append(value.pyfunc)
         elif isinstance(value, random.Random) or kind.__module__.startswith("numpy.random"):
             self.is_random = True
         elif isinstance(value, Iterator):

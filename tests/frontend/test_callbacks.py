@@ -1,0 +1,39 @@
+"""Functions of NumPy's and SciPy's that `cs.jit` calls, since they cannot be traced."""
+
+import numpy as np
+import pytest
+from scipy import linalg, special
+
+import cospan as cs
+from tests.api.test_jit import assert_agrees, compilations
+
+X = np.random.default_rng(0).random(12)
+
+
+def test_a_ufunc_serves_all_sizes():
+    fast = cs.jit(lambda x, order: (special.jv(order, x[:, None]) * 2, np.frexp(x), special.gamma(x[0])))
+    for size in 3, 12:
+        assert_agrees(fast, X[:size], np.arange(size - 1))
+    assert compilations(fast) == 1
+
+
+def test_they_are_called_in_each_round_of_a_loop():
+    def implicit(a, u, steps):
+        factors = linalg.cho_factor(a)
+        for _ in range(steps):
+            u = linalg.cho_solve(factors, u) + np.gradient(u, edge_order=2)
+        return u
+
+    fast = cs.jit(implicit)
+    assert_agrees(fast, np.eye(4) + 1, X[:4], 50)
+    with pytest.raises(np.linalg.LinAlgError):
+        fast(-np.eye(4), X[:4], 50)
+    with pytest.raises(cs.TraceError):
+        fast.diagram(np.eye(4), X[:4], 50)
+
+
+def test_a_result_of_another_type_and_a_view_are_refused():
+    with pytest.raises(cs.CospanError, match="values decide the shape or the dtype"):
+        cs.jit(lambda x: np.emath.sqrt(x))(-X)
+    with pytest.raises(cs.TraceError, match="cannot be traced"):
+        cs.jit(lambda x: np.lib.stride_tricks.as_strided(x, (2,), (16,)))(X)

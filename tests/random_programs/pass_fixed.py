@@ -16,7 +16,10 @@ FORMATS = (cs.fixed64(20, 20), cs.fixed128(24, 40), cs.fixed64(7, 24))
 OPTIONS = {"dtypes": ["f64", "f64", "f64", "f64", "i64", "i32"]}
 
 _NO_PROTOCOL = "floor_divide|remainder|arctan2|nextafter|gcd|cumprod|bitwise|_shift|invert|bitcast"
-_REFUSED = "has no protocol|on a secret on|at a secret|secret start|needs a fixed size|nothing here is placed"
+_REFUSED = (
+    "has no protocol|on a secret on|at a secret|secret start|needs a fixed size|a constant exponent"
+    "|nothing here is placed"
+)
 
 
 class Rounded(Reference):
@@ -77,6 +80,13 @@ class Rounded(Reference):
         return last * (name in ("multiply", "matmul")) + size * 2.0**-52 * (size > 2.0**53 * last)
 
 
+def _floats(program):
+    """The constants that are floats, or are cast to them."""
+    for variable, name in re.findall(r"(v\d+) = \w+\('([^']+)'\)", program.source):
+        if is_float(program.arrays[name].dtype) or f"astype({variable}, f64)" in program.source:
+            yield 1.0 * program.arrays[name]
+
+
 def require_legal(program, format, args, run):
     """Fails unless `run(*args)` is what some run with legal errors would give or raise."""
     try:
@@ -84,10 +94,9 @@ def require_legal(program, format, args, run):
     except cs.OutOfRange as error:
         outcome = error
     # A constant is refused at once, even in a branch that is not taken.
-    constants = [
-        x for name, x in program.arrays.items() if repr(name) in program.source and is_float(x.dtype)
-    ]
-    if isinstance(outcome, cs.OutOfRange) and any((np.abs(x) >= format.limit).any() for x in constants):
+    if isinstance(outcome, cs.OutOfRange) and any(
+        (np.abs(x) >= format.limit).any() for x in _floats(program)
+    ):
         return
     samples, random = [], np.random.default_rng(0)
     for count in (1, 4, 16, 200):

@@ -50,8 +50,16 @@ def torch_tensors(program):
     return _on_arrays(program, torch.zeros(()), program.diagram)
 
 
+def _require_normal(program):
+    """XLA flushes subnormals to zero."""
+    for x in (x for args in program.calls for x in program.expected(args) if x.dtype.kind == "f"):
+        if ((x != 0) & (np.abs(x) < np.finfo(x.dtype).tiny)).any():
+            raise NotApplicable
+
+
 @joins(every=150, needs=["jax"])
 def jax_compiled(program):
+    _require_normal(program)
     return program.diagram.compile(*program.types, params=program.params, device="jax:cpu")
 
 
@@ -60,6 +68,7 @@ def jax_function(program):
     """With JAX's 64 bits off. Arguments that `jit` would narrow are closed over."""
     import jax
 
+    _require_normal(program)
     function = cs.to_jax(program.diagram, params=program.params)
 
     def run(*args):

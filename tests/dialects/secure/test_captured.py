@@ -151,3 +151,8 @@ def test_the_program_is_the_same_for_any_weights():
 
     blank = text(np.ones(2), np.zeros(2), np.zeros(2), np.array([False, True]))
     assert blank == text(W[0], W[1], X[0], np.array([True, False]))
+
+
+def test_an_empty_array_may_be_captured():
+    model = cs.trace(lambda x: np.concatenate([x, W[:0]]) @ W)
+    np.testing.assert_allclose(private(model)(X), X @ W, atol=1e-3)

@@ -139,7 +139,7 @@ class _Hoister:
 
     def _load(self, value: Constant) -> Op:
         """Equal arrays are one weight, unless they hold one number, and so may well be equal by chance."""
-        self.seen[value] += bool((value.array == value.array.flat[:1]).all())
+        self.seen[value] += bool((value.array.ravel() == value.array.flat[:1]).all())
         if (key := (value, self.seen[value])) not in self.loads:
             self.loads[key] = self.captured.load(value.array)
         return self.loads[key]

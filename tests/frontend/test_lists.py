@@ -32,6 +32,29 @@ def one_row(x):
     return np.array(rows)
 
 
+def previous_row(x):
+    row, previous = [0.0, 0.0], [0.0, 0.0]
+    for value in x:
+        row[0] = value
+        row[1] += previous[0]
+        previous = row
+    return row[1]
+
+
+def swapped(x):
+    first, second = [1.0], [2.0]
+    for value in x:
+        first[0] += value
+        first, second = second, first
+    return first, second
+
+
+def own_lists(x):
+    pair = [x[1], x[2]] if x[0] > 0.5 else [x[3], x[4]]
+    pair[0] += 1
+    return pair
+
+
 def reordered(x):
     items = large(x)
     items.sort(key=lambda value: abs(value - 0.7), reverse=True)
@@ -59,9 +82,40 @@ def mapped(x):
     )
 
 
-@pytest.mark.parametrize("function", [common_length, one_row, reordered, mapped])
+@pytest.mark.parametrize(
+    "function", [common_length, one_row, previous_row, swapped, own_lists, reordered, mapped]
+)
 def test_it_agrees_with_python(function):
     assert_agrees(cs.jit(function), X)
+
+
+def best_so_far(x):
+    sums, best = [0.0], [0.0]
+    for value in x:
+        sums[0] += value
+        if value > 0.8:
+            best = sums
+    return best[0]
+
+
+def one_of_two(x):
+    first, second = {"sum": 1.0}, {"sum": 2.0}
+    (first if x[0] > 0.5 else second)["sum"] += x[1]
+    return first, second
+
+
+@pytest.mark.parametrize("function", [best_so_far, one_of_two])
+def test_a_change_to_a_container_that_values_choose_is_refused(function):
+    with pytest.raises(cs.TraceError, match="decides which"):
+        cs.jit(function)(X)
+
+
+def chasing(x):
+    items = large(x)
+    for value in items:
+        if value > 0.9:
+            items.append(value / 2)
+    return items
 
 
 def without_first(x):
@@ -80,6 +134,8 @@ def the_rest(x):
     [
         without_first,
         the_rest,
+        chasing,
+        lambda x: [large(x)] == [[]],
         lambda x: len({1 for _ in large(x)}),
         lambda x: len(tuple(1 for _ in large(x))),
         lambda x: len(list(itertools.chain(large(x)))),

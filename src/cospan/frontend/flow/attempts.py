@@ -8,7 +8,7 @@ from typing import Any
 from cospan.frontend.aliasing import PlainWrite
 from cospan.frontend.flow.runtime import converted
 from cospan.frontend.flow.session import Session, session, this_session
-from cospan.frontend.flow.state import State, is_same, package_of
+from cospan.frontend.flow.state import State, package_of
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.type_rules import NeedsRank, UndecidedMismatch
@@ -33,10 +33,7 @@ def trace_rewritten(function: Function, trace: Callable[[Function], Graph[Op]], 
         token = session.set(attempt := replace(options, made={}, indices=[], raised=[], frozen=[]))
         try:
             graph = trace(rewritten)
-            for items, before, origin in attempt.frozen:
-                if len(items) != len(before) or not all(map(is_same, items, before)):
-                    cause = "a list that a loop has put into another cannot be changed"
-                    raise TraceError(f"{cause}: make the table an array, with np.zeros", origin)
+            attempt.require_unchanged()
         except Exception as error:
             state.restore()
             if isinstance(error, RecursionError):

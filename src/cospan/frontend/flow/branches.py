@@ -1,5 +1,6 @@
 """`if`, `and`, `or`, `not`, `assert` and `raise`, where the truth is known only at run time."""
 
+from collections import Counter
 from collections.abc import Callable
 from itertools import combinations
 from types import CellType
@@ -12,7 +13,7 @@ from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers
 from cospan.frontend.flow.effects import after_effects, sketched
 from cospan.frontend.flow.lists import Rows, as_array, common_form, has_rows, kept_of
 from cospan.frontend.flow.lists import joined as joined_rows
-from cospan.frontend.flow.session import Block, this_session
+from cospan.frontend.flow.session import Block, containers_in, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
 from cospan.frontend.flow.values import (
     at_run_time,
@@ -213,7 +214,14 @@ def _branch(around: Surroundings, flag: Wire, functions: list[Any]) -> None:
     _note_sharing(given, results, flag)
     merged = iter(results)
     patterns = (first if first is not UNDEFINED else second for first, second in values)
-    around.leave({place: rebuilt(pattern, merged) for place, pattern in zip(places, patterns)})
+    left = {place: rebuilt(pattern, merged) for place, pattern in zip(places, patterns)}
+    names = Counter(
+        map(id, (*(x for x, _ in around.state.containers), *containers_in(tuple(map(tuple, values)))))
+    )
+    for two, value in zip(values, left.values()):
+        if any(names[id(each)] > 1 for each in containers_in(tuple(two))):
+            this_session().freeze((*two, value))
+    around.leave(left)
     for key, (items, _) in (yes.grown | no.grown).items():
         array, kept = around.appended[key]
         stand_in(array, [], {memory for side in sides for x in side.appended for memory in sharers(x)})

@@ -161,7 +161,7 @@ class Body:
             with around.entered(tracer, contents) as self._outcome:
                 leaves = iter([carry.before for carry in carries])
                 for place, pattern in self._patterns.items():
-                    place.set(rebuilt(pattern, leaves))
+                    place.set(this_session().freeze(rebuilt(pattern, leaves)))
                 for each in self._lists:
                     each.append(Rows(last=self._lasts.get(id(each))))
                 lengths = list(map(len, self._lists))
@@ -242,6 +242,7 @@ class Body:
         """Notes what the block left in each carry. False if there are more, or one needs a wider type."""
         is_settled = True
         for place, pattern in list(self._patterns.items()):
+            this_session().freeze(place.get())
             mine = [carry for carry in carries if carry.place == place]
             for carry, (_, after) in zip(mine, paired(place, pattern, place.get()), strict=True):
                 carry.after, type = after, carry.type
@@ -380,7 +381,9 @@ class Body:
             stand_in(rows, [], {*sharing, *earlier, *memories} - own.keys())
             each.append(Rows(rows, kept, own_rows.form))
         leaves = iter(values)
-        around.leave({place: rebuilt(pattern, leaves) for place, pattern in self._patterns.items()})
+        left = {place: rebuilt(pattern, leaves) for place, pattern in self._patterns.items()}
+        this_session().freeze((*left.values(), *(place.get() for place in left)))
+        around.leave(left)
 
 
 def _keeps_order(carry: _Carry) -> bool:

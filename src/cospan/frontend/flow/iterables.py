@@ -92,8 +92,11 @@ def stepped(start: Any, step: Any, at: Any) -> Any:
 
 def counted_of(items: Any) -> Counted | None:
     if has_rows(items):
-        array, form = as_array(items), joined(items).form.item
-        return Counted(array.shape[0], lambda at: form(array[at]))
+        array, form, length = as_array(items), joined(items).form.item, len(items)
+        # Python would also go over what the loop appends.
+        return Counted(
+            array.shape[0], lambda at: form(array[at]) if len(items) == length else Rows().refuse()
+        )
     if isinstance(items, range):
         return Counted(len(items), lambda at: stepped(items.start, items.step, at))
     if isinstance(items, Wire) and not isinstance(items.type, RecordType | ShapeType) and items.ndim:

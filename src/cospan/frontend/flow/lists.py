@@ -8,9 +8,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from cospan.frontend import aliasing, dispatch
-from cospan.frontend.flow.session import this_session
+from cospan.frontend.flow.session import containers_in, this_session
 from cospan.frontend.wire import Wire, emit, has_wires, is_number, lift
-from cospan.support.errors import TraceError, caller
+from cospan.support.errors import TraceError
 from cospan.types.dims import same
 
 GROWS = (
@@ -37,8 +37,7 @@ class Form(NamedTuple):
 
 def _frozen(item: Any) -> Any:
     """A write into it would not reach the list."""
-    if type(item) is list:
-        this_session().frozen.append((item, item.copy(), caller()))
+    this_session().freeze(item)
     if isinstance(item, Wire) and item.ndim:
         item = lift(item).detached()
         aliasing.memory_of(item).origins.append(aliasing.IN_LIST)
@@ -107,7 +106,9 @@ class _Compared:
 
 
 def compared(value: Any) -> Any:
-    return _Compared(value) if has_rows(value) else value
+    if has_rows(value):
+        return _Compared(value)
+    return Rows().refuse() if len(_alive) and any(map(has_rows, containers_in(value))) else value
 
 
 def item_of(items: Sequence[Any], key: Any) -> Any:

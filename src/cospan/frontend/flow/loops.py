@@ -17,7 +17,7 @@ from cospan.frontend.flow.blocks import Function, Surroundings
 from cospan.frontend.flow.branches import both, branch, negation, require, truth
 from cospan.frontend.flow.carries import Body
 from cospan.frontend.flow.iterables import Counted, counted_of, is_tensor, stepped
-from cospan.frontend.flow.lists import GROWS
+from cospan.frontend.flow.lists import GROWS, Rows
 from cospan.frontend.flow.session import Block, Unsettled, this_session
 from cospan.frontend.flow.state import Place, State
 from cospan.frontend.repeating import require_repeatable
@@ -61,6 +61,8 @@ def _goes_on(stop: Stop) -> Any:
 def unrolled(facts: Block, items: Iterable[Any], stop: Stop, body: Function) -> None:
     guarded = 0
     for item in items:
+        if type(item) is Rows:
+            item.refuse()
         if stop is None:
             body(item)
             continue
@@ -94,7 +96,7 @@ def _may_roll(*reached: Any) -> bool:
 def _tried(roll: Callable[[], None]) -> bool | None:
     """Whether a loop that could be unrolled became a box. None if it might after one more round."""
     builder = current()
-    count, checks = len(builder.steps), len(builder.checks)
+    count, checks, frozen = len(builder.steps), len(builder.checks), len(this_session().frozen)
     try:
         roll()
     except (OuterWrite, NeedsRank):
@@ -103,7 +105,7 @@ def _tried(roll: Callable[[], None]) -> bool | None:
         site = error.is_in(this_session().made) if isinstance(error, PlainWrite) else None
         if site is not None:
             raise
-        del builder.steps[count:], builder.checks[checks:]
+        del builder.steps[count:], builder.checks[checks:], this_session().frozen[frozen:]
         this_session().obstacle = this_session().obstacle or str(error)
         return None if isinstance(error, Unsettled) else False
     this_session().has_rolled = True

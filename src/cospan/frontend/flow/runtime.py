@@ -74,7 +74,7 @@ def callee(function: Any) -> Any:
         if function is np.stack and len(args) == 1 and not options and has_rows(args[0]):
             return as_array(args[0])
         if function is not type:
-            args = tuple(map(as_array, args))
+            args, options = tuple(map(as_array, args)), {name: as_array(x) for name, x in options.items()}
         if is_weak and not options:
             return emit("as_number", other(*args))
         if function in (min, max) and len(args) == 1 and hasattr(args[0], "__next__"):

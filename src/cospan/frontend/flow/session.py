@@ -1,12 +1,14 @@
 """One attempt at tracing a rewritten function: the choices that it is made with, and what it finds."""
 
+import operator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from cospan.support.errors import Origin, TraceError
+from cospan.support.errors import Origin, TraceError, caller
 
 Site = tuple[object, ...]
 """Where an expression stands in the source."""
@@ -44,10 +46,31 @@ class Session:
     """The `effects.World`, under `cs.jit`."""
     mixes: int = 0
     """How often values have chosen between numbers of two dtypes."""
-    frozen: list[tuple[list[Any], list[Any], Origin | None]] = field(default_factory=list)
-    """Lists that are rows of an array, which no change would reach, each with its items."""
+    frozen: list[tuple[Any, list[Any], Origin | None]] = field(default_factory=list)
+    """Lists and dicts that a branch or a loop has copied, so that a change would miss the other."""
     indices: list[str] = field(default_factory=list)
     raised: list[tuple[BaseException, Origin | None]] = field(default_factory=list)
+
+    def freeze(self, value: Any) -> Any:
+        self.frozen += [(each, _contents(each), caller()) for each in containers_in(value)]
+        return value
+
+    def require_unchanged(self) -> None:
+        for container, before, origin in self.frozen:
+            if len(now := _contents(container)) != len(before) or any(map(operator.is_not, now, before)):
+                cause = f"a branch or a loop decides which {type(container).__name__} is changed"
+                raise TraceError(f"{cause}: make it an array, or build a new one for each change", origin)
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if type(container) is dict else list(container)
+
+
+def containers_in(value: Any) -> Iterator[Any]:
+    if type(value) is dict or isinstance(value, list | tuple):
+        yield from () if isinstance(value, tuple) else (value,)
+        for part in value.values() if type(value) is dict else value:
+            yield from containers_in(part)
 
 
 session: ContextVar[Session | None] = ContextVar("session", default=None)

@@ -336,7 +336,7 @@ class Disc(Hanging):
     def __init__(self, cell: Cell, box: Box, setting: Setting) -> None:
         super().__init__(box, setting)
         if box.role == "free" and box.caption:  # Its data, such as a phase in the ZX calculus.
-            box = replace(box, name=f"{box.name}({box.caption})" if box.name else box.caption)
+            box = box._replace(name=f"{box.name}({box.caption})" if box.name else box.caption)
         self.text = heading(box, 12.0, style.ink_on(box.colour, style.INK))
         self.lead = max(self.text.width / 2 + 5, _RADIUS) if self.text.text or box.latex else 7.0
         self.length = max(2 * self.lead, self.params.along, self.failure.along)

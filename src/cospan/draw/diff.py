@@ -15,7 +15,7 @@ def _told(box: Box, other: Box) -> Box:
     """With the digits that set it apart, if the two would read the same."""
     own = [number for number in box.numbers if number not in other.numbers]
     is_alike = (box.name, box.caption) == (other.name, other.caption)
-    return replace(box, caption=", ".join(own)) if own and is_alike else box
+    return box._replace(caption=", ".join(own)) if own and is_alike else box
 
 
 class Differ:
@@ -121,8 +121,7 @@ class Differ:
                 and self._inside(a, level) != self._inside(b, level)
             ):
                 old[i], new[j] = (
-                    replace(
-                        box,
+                    box._replace(
                         body=body.itself,
                         transparent=True,
                         likeness=box.likeness and (box.likeness, id(body)),
@@ -141,4 +140,4 @@ class Differ:
         if glow is None:
             return box
         self.used.add(glow)
-        return replace(box, glow=glow, likeness=box.likeness and (box.likeness, glow))
+        return box._replace(glow=glow, likeness=box.likeness and (box.likeness, glow))

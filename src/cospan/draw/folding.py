@@ -143,8 +143,8 @@ class _Folder:
                         wires.append(replace(wires[wire], name=""))
                         layer = layer_of[wire]
                         boxes[layer] = _handing_on(boxes[layer], taken, saved, reads[port + 1 :])
-                        boxes[reader] = replace(
-                            boxes[reader], inputs=(*reads[:port], saved, *reads[port + 1 :])
+                        boxes[reader] = boxes[reader]._replace(
+                            inputs=(*reads[:port], saved, *reads[port + 1 :])
                         )
         return replace(self.sheet, wires=wires, boxes=boxes)
 
@@ -182,8 +182,7 @@ class _Folder:
         params = (f"{run.count} × {amount(total)}",) if total else ()
         if run.period == 1:
             first = unit[0]
-            return replace(
-                _standing_for(self.boxes[run.start : run.stop]),
+            return _standing_for(self.boxes[run.start : run.stop])._replace(
                 inputs=tuple(merged.get(wire, wire) for wire in first.inputs),
                 outputs=tuple(merged.get(wire, wire) for wire in last[0].outputs),
                 symbol="",
@@ -224,14 +223,14 @@ def _handing_on(box: Box, port: int, wire: int, before: Sequence[int]) -> Box:
         return replace(body, outputs=(*body.outputs[:place], body.inputs[port], *body.outputs[place:]))
 
     outputs = (*box.outputs[:place], wire, *box.outputs[place:])
-    return replace(box, outputs=outputs, body=box.body and cache(partial(widened, box.body)))
+    return box._replace(outputs=outputs, body=box.body and cache(partial(widened, box.body)))
 
 
 def _standing_for(copies: Sequence[Box]) -> Box:
-    first, last = replace(copies[0], copies=tuple(copies)), copies[-1]
+    first, last = copies[0]._replace(copies=tuple(copies)), copies[-1]
     if first.name == last.name:
         return first
-    return replace(first, name=stem(first.name), caption=first.caption or f"{first.name} … {last.name}")
+    return first._replace(name=stem(first.name), caption=first.caption or f"{first.name} … {last.name}")
 
 
 def compacted(sheet: Sheet, keep: Sequence[int] = ()) -> Sheet:
@@ -242,7 +241,7 @@ def compacted(sheet: Sheet, keep: Sequence[int] = ()) -> Sheet:
         return tuple(numbers.setdefault(wire, len(numbers)) for wire in wires)
 
     inputs, outputs = renumber(sheet.inputs), renumber(sheet.outputs)
-    boxes = [replace(box, inputs=renumber(box.inputs), outputs=renumber(box.outputs)) for box in sheet.boxes]
+    boxes = [box._replace(inputs=renumber(box.inputs), outputs=renumber(box.outputs)) for box in sheet.boxes]
     return Sheet([sheet.wires[wire] for wire in numbers], boxes, inputs, outputs)
 
 
@@ -271,7 +270,7 @@ def with_bundles(box: Box, merged: dict[int, int]) -> Box:
     if not any(wire in merged for wire in box.inputs + box.outputs):
         return box
     inputs, outputs = merge_ports(box.inputs, merged), merge_ports(box.outputs, merged)
-    return replace(box, inputs=inputs, outputs=outputs, body=None, symbol="")
+    return box._replace(inputs=inputs, outputs=outputs, body=None, symbol="")
 
 
 def folded(sheet: Sheet, marks: Sequence[Hashable], is_framed: bool) -> Sheet:

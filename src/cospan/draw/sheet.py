@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cospan.analysis.cost import Cost
 from cospan.support.errors import Origin
@@ -55,8 +55,7 @@ class Facts:
     origin: Origin | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Box:
+class Box(NamedTuple):
     """One box of a sheet. It is drawn as a frame around `inner` once that is set."""
 
     name: str

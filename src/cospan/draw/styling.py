@@ -118,7 +118,7 @@ class _Styler:
             )
         if box.likeness is not None:
             changes["likeness"] = box.likeness, named, tuple(within)
-        return replace(box, **changes)
+        return box._replace(**changes)
 
     def opened(self, box: Box, matches: tuple[Match, ...]) -> Sheet:
         assert box.body is not None

@@ -16,7 +16,7 @@ _LONGEST_GROUP = 4
 
 def everywhere(change: Callable[[Sheet], Sheet], sheet: Sheet) -> Sheet:
     """The sheet with a change made to it and in every open frame."""
-    boxes = [replace(box, inner=everywhere(change, box.inner)) if box.inner else box for box in sheet.boxes]
+    boxes = [box._replace(inner=everywhere(change, box.inner)) if box.inner else box for box in sheet.boxes]
     return change(replace(sheet, boxes=boxes))
 
 
@@ -26,12 +26,12 @@ def without_types(sheet: Sheet) -> Sheet:
 
 
 def without_params(sheet: Sheet) -> Sheet:
-    return replace(sheet, boxes=[replace(box, params=()) for box in sheet.boxes])
+    return replace(sheet, boxes=[box._replace(params=()) for box in sheet.boxes])
 
 
 def with_hidden_glows(sheet: Sheet) -> Sheet:
     """A closed block glows for what is highlighted in it."""
-    boxes = [replace(b, glow=style.HIGHLIGHT) if b.hides_glow and not b.inner else b for b in sheet.boxes]
+    boxes = [b._replace(glow=style.HIGHLIGHT) if b.hides_glow and not b.inner else b for b in sheet.boxes]
     return replace(sheet, boxes=boxes)
 
 
@@ -65,8 +65,7 @@ def without_state(sheet: Sheet, inputs: Collection[int], outputs: Collection[int
         for box, gone in reversed(shown):
             lost = tuple(port for port, wire in enumerate(box.inputs) if wire not in made)
             if lost or gone:
-                box = replace(
-                    box,
+                box = box._replace(
                     inputs=kept(box.inputs, lost),
                     outputs=kept(box.outputs, gone),
                     symbol="",
@@ -147,8 +146,7 @@ def grouped(sheets: Sequence[Sheet], group: Group) -> list[Sheet]:
         for run in _runs(sheet, group):
             found.append(members := [boxes.pop(index) for index in run])
             total = sum(box.param_count for box in members)
-            boxes[run[0]] = replace(
-                members[0],
+            boxes[run[0]] = members[0]._replace(
                 outputs=members[-1].outputs,
                 followers=tuple(map(_words, members[1:])),
                 params=(amount(total),) if total else members[0].params,

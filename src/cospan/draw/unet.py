@@ -105,20 +105,20 @@ def _dissolved(sheet: Sheet) -> Sheet:
             return wires[wire]
 
         for box in part.boxes:
-            box = replace(box, inputs=tuple(map(image, box.inputs)))
+            box = box._replace(inputs=tuple(map(image, box.inputs)))
             if around:
                 is_layer = box.role in ("layer", "norm", "lookup") and box.name in box.aliases
                 path = f"{around.name}.{box.name}" if is_layer else box.name
                 while len(path) > _LONGEST_PATH and path.count(".") > 1:
                     path = "…" + path.partition(".")[2]
-                box = replace(
-                    box, name=path, glow=box.glow or around.glow, colour=box.colour or around.colour
+                box = box._replace(
+                    name=path, glow=box.glow or around.glow, colour=box.colour or around.colour
                 )
             if box.inner and box.role == "layer" and box.repeats == 1 and not (box.basic or box.failure):
                 given = place(box.inner, dict(zip(box.inner.inputs, box.inputs)), box)
                 wires.update(zip(box.outputs, given))
             else:
-                whole.boxes.append(replace(box, outputs=tuple(map(image, box.outputs))))
+                whole.boxes.append(box._replace(outputs=tuple(map(image, box.outputs))))
         return tuple(map(image, part.outputs))
 
     whole.outputs = place(sheet, {wire: wire for wire in sheet.inputs}, None)

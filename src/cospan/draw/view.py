@@ -141,7 +141,7 @@ def view(sheet: Sheet, depth: int, expand: Sequence[str], fold: bool, budget: Bu
         for box in fitted.boxes:
             if box.body and level < DEEPEST and budget.boxes > 0 and opener.opens(box, depth, wanted):
                 deeper = depth.inside(box)
-                box = replace(box, inner=show(box.body(), box, deeper, opener.inside(box, wanted), level + 1))
+                box = box._replace(inner=show(box.body(), box, deeper, opener.inside(box, wanted), level + 1))
             boxes.append(box)
         return bundled(replace(fitted, boxes=boxes))
 

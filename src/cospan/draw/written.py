@@ -53,11 +53,11 @@ class _Writer:
         legs = len(inputs), count
         box = Box("", tuple(inputs), tuple(outputs), column=column, wiring="dot")
         if legs == (1, 1):
-            box = replace(box, wiring="pass")
+            box = box._replace(wiring="pass")
         elif legs in ((0, 2), (2, 0)):
-            box = replace(box, wiring="bend")
+            box = box._replace(wiring="bend")
         elif legs == (0, 0):
-            box = replace(box, shape="spider", wiring=None)
+            box = box._replace(shape="spider", wiring=None)
         self.sheet.boxes.append(box)
         return outputs
 
@@ -78,7 +78,7 @@ class _Writer:
         if [(only.inputs, only.outputs) for only in inner.boxes] == [(inner.inputs, inner.outputs)]:
             box = inner.boxes[0]
         self.sheet.boxes.append(
-            replace(box, inputs=tuple(reads), outputs=tuple(outputs), column=column, likeness=None)
+            box._replace(inputs=tuple(reads), outputs=tuple(outputs), column=column, likeness=None)
         )
         return outputs
 

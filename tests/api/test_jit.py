@@ -437,13 +437,13 @@ def test_the_items_of_a_list_are_the_arrays_themselves():
 def test_a_long_loop_that_cannot_stay_one_is_refused_at_once():
     @cs.jit
     def function(x, n):
-        table = [0.0] * n
+        table = [x] * n
         for i in range(n):
-            table[i] = x[0] * i
+            table[i] = x * i
         return table[-1]
 
     assert_agrees(function, np.ones(1), 20)
-    with pytest.raises(cs.TraceError, match=r"(?s)too long to unroll.*make it an array"):
+    with pytest.raises(cs.TraceError, match=r"(?s)too long to unroll.*[Mm]ake (it an|the) array"):
         function(np.ones(1), 10**5)
 
 
@@ -525,3 +525,29 @@ def test_a_loop_shortens_an_array_that_it_writes_into():
     for size in 9, 30:
         assert_agrees(fast, np.linspace(-2.5, 0.5, size), size)
     assert compilations(fast) == 1
+
+
+def row_of_a_table(x):
+    table = np.zeros((3, 2))
+    row = table[x.argmax() % 3]
+    table += 1
+    return row * x[0]
+
+
+def one_of_two_tables(x):
+    first, second = np.zeros(2), np.ones(2)
+    chosen = first if x[0] > 0 else second
+    first[0] = 5
+    return chosen
+
+
+def each_row_of_a_table(x):
+    table = np.zeros((40, 2))
+    for row in table:
+        row += x[0]
+    return table
+
+
+@pytest.mark.parametrize("function", [row_of_a_table, one_of_two_tables, each_row_of_a_table])
+def test_a_plain_array_shares_its_memory_with_the_views_that_wires_choose(function):
+    assert_agrees(cs.jit(function), np.arange(1.0, 4))

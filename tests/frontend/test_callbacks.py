@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import linalg, special
+from scipy import linalg, ndimage, special
 
 import cospan as cs
 from tests.api.test_jit import assert_agrees, compilations
@@ -37,3 +37,27 @@ def test_a_result_of_another_type_and_a_view_are_refused():
         cs.jit(lambda x: np.emath.sqrt(x))(-X)
     with pytest.raises(cs.TraceError, match="cannot be traced"):
         cs.jit(lambda x: np.lib.stride_tricks.as_strided(x, (2,), (16,)))(X)
+
+
+def test_nothing_is_written_by_a_trial_or_into_a_copy(tmp_path):
+    def blur(x):
+        smooth = np.zeros(12)
+        ndimage.uniform_filter(x, 3, output=smooth)
+        return smooth
+
+    with pytest.raises(cs.TraceError):
+        cs.jit(blur)(X)
+    with pytest.raises(cs.TraceError):
+        cs.jit(lambda x: np.asfortranarray(x.T))(np.eye(2))
+    with pytest.raises(cs.TraceError, match="cannot be traced"):
+        cs.trace(lambda x: np.save(tmp_path / "x", x), X)
+    with pytest.raises(cs.TraceError, match="cannot be traced"):
+        cs.jit(lambda x, path: np.savez_compressed(path, x))(X, str(tmp_path / "x"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_array_is_saved_at_each_call(tmp_path):
+    fast = cs.jit(lambda x, path: np.save(path, x * 2))
+    for x in X, -X:
+        fast(x, tmp_path / "x.npy")
+        assert np.array_equal(np.load(tmp_path / "x.npy"), x * 2)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cospan as cs
-from tests.api.test_jit import assert_agrees
+from tests.api.test_jit import assert_agrees, compilations
 
 X = np.random.default_rng(0).random(12)
 
@@ -87,6 +87,71 @@ def mapped(x):
 )
 def test_it_agrees_with_python(function):
     assert_agrees(cs.jit(function), X)
+
+
+def flood(x):
+    grid, todo = x.reshape(-1, 4) < 0.85, [(0, 0)]
+    seen = np.zeros(grid.shape, bool)
+    while todo:
+        i, j = todo.pop()
+        if 0 <= i < len(grid) and 0 <= j < 4 and grid[i, j] and not seen[i, j]:
+            seen[i, j] = True
+            todo.extend([(i + 1, j), (i, j + 1), (i, j - 1)])
+    return seen
+
+
+def queue_and_stack(x):
+    queue, peaks, total = [0.5], [], 0
+    for value in x:
+        while len(peaks) > 0 and peaks[-1] < value:
+            queue.append(peaks.pop())
+        peaks.append(value)
+        queue[-1] += 1
+        if len(queue) > 2:
+            total += queue.pop(0)
+    before = list(peaks)
+    peaks[0] = -x[0]
+    return queue, before, peaks, total
+
+
+def permuted(x):
+    order = [k for k in range(len(x))]  # noqa: C416
+    for k in range(len(x)):
+        other = k + int(x[k:].argmax())
+        order[k], order[other] = order[other], order[k]
+    return order
+
+
+@pytest.mark.parametrize("function", [flood, queue_and_stack, permuted])
+def test_a_list_is_a_stack_a_queue_or_a_table(function):
+    fast = cs.jit(function)
+    for size in 12, 400:
+        assert_agrees(fast, np.random.default_rng(size).random(size))
+    assert compilations(fast) == 1
+
+
+def test_popping_from_an_empty_list_raises():
+    def drain(x):
+        items = [1, 2]
+        for value in x:
+            if value > 0:
+                items.pop()
+        return x + 1
+
+    fast = cs.jit(drain)
+    assert_agrees(fast, np.array([1, 0, 1]))
+    with pytest.raises(IndexError, match="out of range"):
+        fast(np.ones(3, int))
+
+
+def test_a_loop_reads_earlier_arrays_of_its_list_by_unrolling():
+    def two_steps(y, steps):
+        ys = [y, y / 2]
+        for _ in range(steps):
+            ys.append(ys[-1] - ys[-2] / 2)
+        return ys
+
+    assert_agrees(cs.jit(two_steps), X, 10)
 
 
 def best_so_far(x):

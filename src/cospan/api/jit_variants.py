@@ -110,7 +110,10 @@ class Tracing:
     def variant(self, promoted: set[Site]) -> Variant:
         state = State([self.function, *self.call.others])
         session = Session(
-            short=_SHORT, promoted=promoted, expects_real=bool(self.hopes and self.hopes.is_real)
+            short=_SHORT,
+            promoted=promoted,
+            expects_real=bool(self.hopes and self.hopes.is_real),
+            may_store=True,
         )
         with without_draws([self.function, *self.call.others], session.draws):
             trace_rewritten(self.function, self._run, session)

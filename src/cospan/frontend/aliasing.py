@@ -42,8 +42,6 @@ _PLAIN_WRITE = (
     "copy it, as in np.array(table, like=x)"
 )
 _NO_KEY: Any = object()
-IN_LIST: Any = object()
-"""Among the `origins` of an item of a list that a loop has made."""
 
 
 class OuterWrite(TraceError):
@@ -112,8 +110,10 @@ class Memory:
     """The array that the last write has reached. Its bases get it when one of them is needed."""
     plain: tuple[Callable[[], Any], bytes] | None = None
     """A weak reference to the plain array that NumPy would share it with, and what that held."""
-    origins: list[NDArray[Any]] = field(default_factory=list)
-    """Plain arrays that it may be, so that it cannot be written."""
+    origins: dict[int, tuple[NDArray[Any], bytes]] = field(default_factory=dict)
+    """By id, plain arrays that it may be, and what they held. Neither it nor they can be written."""
+    is_listed: bool = False
+    """Whether it may be an item of a list that a loop has made."""
     changes: int = 0
     rivals: dict[Memory, int] = field(default_factory=dict)
     """Memories that it may be, as a branch or a loop decides, with their `changes` when that was noted."""
@@ -162,7 +162,8 @@ def entangle(first: Memory, second: Memory) -> None:
     if first is not second:
         first.rivals.setdefault(second, second.changes)
         second.rivals.setdefault(first, first.changes)
-        first.origins = list({id(each): each for each in (*first.origins, *second.origins)}.values())
+        first.origins = second.origins | first.origins
+        first.is_listed |= second.is_listed
         Memory.rivalries += 1
 
 
@@ -263,6 +264,10 @@ def share_plain(view: Array, array: NDArray[Any]) -> None:
     _alias(view).memory.plain = weakref.ref(array), array.tobytes()
 
 
+def note_origin(wire: Array, array: NDArray[Any]) -> None:
+    memory_of(wire).origins.setdefault(id(array), (array, array.tobytes()))
+
+
 def share_indexed(view: Array, array: Array, key: Any) -> None:
     """Notes that `view` is `array[key]`, unless an array in the key makes it a copy."""
     parts = key if isinstance(key, tuple) else (key,)
@@ -295,6 +300,9 @@ def latest(wire: Array) -> Array:
     memory = wire.alias.memory
     if memory.plain and (plain := memory.plain[0]()) is not None and plain.tobytes() != memory.plain[1]:
         raise TraceError(_PLAIN_WRITE)
+    for array, held in memory.origins.values():
+        if array.tobytes() != held:
+            raise PlainWrite(array)
     for rival, changes in memory.rivals.items():
         if rival.changes != changes and not _catch_up(memory, rival):
             where = f" at {place(rival.last_write)}" if rival.last_write else " in this loop"
@@ -421,12 +429,12 @@ def overwrite(wire: Array, value: Array) -> None:
 
 
 def refuse_outer(wire: Array) -> None:
-    if any(origin is IN_LIST for origin in memory_of(wire).origins):
+    if memory_of(wire).is_listed:
         raise TraceError(
             "an item of a list that a loop has made cannot be written: make the list an array first"
         )
     if memory_of(wire).origins:
-        raise PlainWrite(*memory_of(wire).origins)
+        raise PlainWrite(*(array for array, _ in memory_of(wire).origins.values()))
     if memory_of(wire).builder is not open_builder.get():
         raise OuterWrite(base_of(wire))
 

@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cospan.check.arguments import as_array
 from cospan.frontend import aliasing, classes, dispatch
@@ -730,6 +731,14 @@ def lift(value: Any) -> Wire:
         op = make_op("constant", value=Constant(as_array(value)))
     (wire,) = builder.add(op, ())
     wire.static = op.kind != "constant"
+    return wire
+
+
+def table_of(array: NDArray[Any]) -> Wire:
+    """A plain array as a constant, whose views know that they should share its memory."""
+    wire = lift(array)
+    wire.zero_d = "array"
+    aliasing.note_origin(wire, array)
     return wire
 
 

@@ -6,9 +6,11 @@ from types import FunctionType
 from typing import Any
 
 from cospan.frontend.aliasing import PlainWrite
+from cospan.frontend.flow.lists import Unfit
 from cospan.frontend.flow.runtime import converted
 from cospan.frontend.flow.session import Session, session, this_session
 from cospan.frontend.flow.state import State, package_of
+from cospan.frontend.flow.stores import promote
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.type_rules import NeedsRank, UndecidedMismatch
@@ -29,8 +31,11 @@ def trace_rewritten(function: Function, trace: Callable[[Function], Graph[Op]], 
     options = replace(first, package=package_of(inner) if isinstance(inner, FunctionType) else "")
     options.is_under_jit = this_session().world is not None or this_session().is_under_jit
     rewritten, state = converted(function), State([function])
+    with_stores: Exception | None = None
     while True:
-        token = session.set(attempt := replace(options, made={}, indices=[], raised=[], frozen=[]))
+        token = session.set(
+            attempt := replace(options, made={}, indices=[], raised=[], frozen=[], lists={}, samples={})
+        )
         try:
             graph = trace(rewritten)
             attempt.require_unchanged()
@@ -44,9 +49,15 @@ def trace_rewritten(function: Function, trace: Callable[[Function], Graph[Op]], 
             site = error.is_in(attempt.made) if isinstance(error, PlainWrite) else None
             if site is not None and site[1] not in options.promoted:
                 options.promoted.add(site[1])
+            elif promote(error, attempt):
+                continue
+            elif attempt.stores or attempt.list_in(error):  # With plain lists, its loops may still unroll.
+                options.stores, options.may_store, with_stores = {}, False, error
             elif attempt.has_rolled and not isinstance(error, NeedsRank | UndecidedMismatch):
                 # What follows a loop may need a number that it computes.
                 options.rolls, options.obstacle = False, attempt.obstacle or str(error)
+            elif isinstance(error, Unfit) and with_stores is not None:
+                raise with_stores from None
             else:
                 raise
             continue

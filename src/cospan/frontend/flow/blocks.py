@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 from cospan.frontend import aliasing
 from cospan.frontend.aliasing import Memory, OuterWrite, PlainWrite
-from cospan.frontend.flow.lists import GROWS
+from cospan.frontend.flow.lists import Unfit
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place, State
 from cospan.frontend.flow.values import is_array
 from cospan.frontend.tracer import Tracer, current
 from cospan.frontend.wire import Wire, lift
-from cospan.support.errors import TraceError
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -84,8 +83,9 @@ class Surroundings:
         """What the block has left in the places that it changed, and that matter. Some lists may grow."""
         for array in self.state.written():
             raise PlainWrite(array)
-        if any(all(each is not other for other in growing) for each in self.state.resized()):
-            raise TraceError(GROWS)
+        for each in self.state.resized():
+            if all(each is not other for other in growing):
+                raise Unfit(each)
         return {place: place.get() for place in self.state.changed() if place not in self.dead}
 
     def leave(self, values: dict[Place, Any]) -> None:
@@ -125,6 +125,7 @@ def stand_in(result: Wire, leaves: Iterable[Any], memories: Iterable[Memory]) ->
         result.zero_d = "array"
         if all(isinstance(each, Wire) and aliasing.is_contiguous(each) for each in arrays):
             aliasing.mark_contiguous(result)
-    aliasing.memory_of(result).origins += [each for each in arrays if not isinstance(each, Wire)]
+    for plain in (each for each in arrays if not isinstance(each, Wire)):
+        aliasing.note_origin(result, plain)
     for memory in memories:
         aliasing.entangle(aliasing.memory_of(result), memory)

@@ -11,7 +11,7 @@ import numpy as np
 from cospan.frontend import aliasing
 from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers, stand_in
 from cospan.frontend.flow.effects import after_effects, sketched
-from cospan.frontend.flow.lists import Rows, as_array, common_form, has_rows, kept_of
+from cospan.frontend.flow.lists import Rows, common_form, has_rows, kept_of, length_of
 from cospan.frontend.flow.lists import joined as joined_rows
 from cospan.frontend.flow.session import Block, containers_in, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
@@ -38,7 +38,7 @@ from cospan.types.tensors import NatType, RecordType, ShapeType, Type, bool_
 def truth(value: Any) -> Any:
     """A Python bool, or a wire of one."""
     if has_rows(value):
-        value = as_array(value).shape[0]
+        value = length_of(value)
     if not isinstance(value, Wire) or isinstance(value.type, RecordType | ShapeType):
         return bool(value)
     if value.type.is_generic:

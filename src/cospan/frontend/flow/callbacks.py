@@ -6,7 +6,7 @@ A trial on made-up arrays gives the types of its results, and each call is teste
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ from cospan.ir.type_rules import Use
 from cospan.support.errors import CospanError
 from cospan.types.tensors import DType, TensorType, Type, as_dtype
 
+_IMPURE = ("numpy.random", "numpy.lib.format", "numpy.lib._format", "numpy.ctypeslib")
+_ORDERS: tuple[Literal["F"], Literal["C"]] = "F", "C"
 _PURE = ("linalg", "special", "signal", "fft", "ndimage", "integrate", "spatial", "stats")
 PURE_SCIPY = tuple(f"scipy.{name}" for name in _PURE)
 
@@ -52,14 +54,19 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _made_up(wire: Wire, shape: tuple[int, ...]) -> NDArray[Any]:
+def _made_up(wire: Wire, shape: tuple[int, ...], order: Literal["C", "F"]) -> NDArray[Any]:
     """Its floats rise between 0 and 1, and a square matrix is positive definite."""
     array = np.linspace(0.25, 0.75, np.prod(shape, dtype=int)).reshape(shape)
     if len(shape) > 1 and shape[-1] == shape[-2]:
         array = array + array.mT + 2 * shape[-1] * np.eye(shape[-1])
-    array = np.array(array if wire.dtype.kind in "fc" else np.ones(shape), wire.dtype)
+    array = np.array(array if wire.dtype.kind in "fc" else np.ones(shape), wire.dtype, order=order)
     array.flags.writeable = False
     return array
+
+
+def has_effects(module: str, name: str) -> bool:
+    """Even a trial of such a function would write a file, or change NumPy's state."""
+    return name.startswith(("save", "set_", "seterr", "rvs")) or module.startswith(_IMPURE)
 
 
 def _called(function: Function, call: Later) -> Any:
@@ -69,13 +76,14 @@ def _called(function: Function, call: Later) -> Any:
     may_be_size = not is_elementwise and any(is_number(x) and x.dtype.kind == "i" for x in call.wires)
     if may_be_size or any(type(size) is not int for shape in shapes for size in shape):
         return None
-    arrays = list(map(_made_up, call.wires, shapes))
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        leaves = list(_leaves(trial := call.make(iter(arrays))))
-    for leaf in leaves:
-        is_plain = is_leaf(leaf) and (type(leaf) is np.ndarray or not isinstance(leaf, np.ndarray))
-        if not is_plain or any(np.may_share_memory(leaf, array) for array in arrays):
-            return None
+    for order in _ORDERS:  # It may give a view for only one of them.
+        arrays = [_made_up(wire, shape, order) for wire, shape in zip(call.wires, shapes)]
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            leaves = list(_leaves(trial := call.make(iter(arrays))))
+        for leaf in leaves:
+            is_plain = is_leaf(leaf) and (type(leaf) is np.ndarray or not isinstance(leaf, np.ndarray))
+            if not is_plain or any(np.may_share_memory(leaf, array) for array in arrays):
+                return None
     shapes = list(map(np.shape, leaves))
     if is_elementwise:
         shapes = [dispatch.forward("broadcast_arrays", leaves[0], *call.wires)[0].shape] * len(leaves)

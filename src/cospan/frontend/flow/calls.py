@@ -19,14 +19,15 @@ from cospan.frontend.aliasing import OuterWrite, PlainWrite
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
 from cospan.frontend.flow.branches import truth
-from cospan.frontend.flow.callbacks import PURE_SCIPY, traced_or_called
+from cospan.frontend.flow.callbacks import PURE_SCIPY, has_effects, traced_or_called
 from cospan.frontend.flow.effects import Later, performed
 from cospan.frontend.flow.iterables import Counted, counted_of, positions_of, range_of
-from cospan.frontend.flow.lists import counted_out, has_rows, item_of
+from cospan.frontend.flow.lists import Unfit, counted_out, has_rows, item_of, store_of
 from cospan.frontend.flow.mapping import mapped
 from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Site, this_session
-from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift
+from cospan.frontend.flow.stores import Store
+from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift, table_of
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.ops.elementwise import common_dtype
 from cospan.support.errors import CospanError, TraceError
@@ -97,7 +98,7 @@ def identical(first: Any, second: Any) -> Any:
         other = second if wires[0] is first else first
         if type(other) is bool and is_number(wires[0]) and as_tensor(_typed(wires[0]).type).dtype is bool_:
             return wires[0] if other else emit("invert", wires[0])
-        is_open = bool(wires[0].alias) and any(other is x for x in aliasing.memory_of(wires[0]).origins)
+        is_open = bool(wires[0].alias) and id(other) in aliasing.memory_of(wires[0]).origins
     else:
         one, two = map(aliasing.memory_of, wires)
         is_open = two in one.rivals
@@ -314,9 +315,9 @@ def on_wires(function: Any) -> Function | None:
     if kind is type(len) and isinstance(owner, np.ufunc) and this_session().world:
         return functools.partial(traced_or_called, function, function)
     module = getattr(function, "__module__", None) if kind is not np.ufunc else "numpy"
-    if not isinstance(module, str) or isinstance(function, type):
+    if not isinstance(module, str) or isinstance(function, type) or has_effects(module, name):
         return None
-    if module.startswith(PURE_SCIPY) and kind is FunctionType and this_session().world:
+    if module.startswith(PURE_SCIPY) and name and this_session().world:
         return functools.partial(traced_or_called, function, function)
     if module.partition(".")[0] != "numpy":
         return None
@@ -358,7 +359,7 @@ def _in_place(function: Function, *args: Any, **options: Any) -> Any:
 def _array_method(array: Any, name: str, *args: Any, **options: Any) -> Any:
     if name in ("fill", "put"):
         raise PlainWrite(array)
-    return getattr(_constant(array), name)(*args, **options)
+    return getattr(table_of(array), name)(*args, **options)
 
 
 def _numpy(function: Function, name: str, *args: Any, **options: Any) -> Any:
@@ -420,24 +421,21 @@ def is_symbolic(value: Any) -> bool:
     )
 
 
-def _constant(array: Any) -> Wire:
-    wire = lift(array)
-    wire.zero_d = "array"
-    aliasing.memory_of(wire).origins.append(array)
-    return wire
-
-
 def made(value: Any, site: Site) -> Any:
     """Notes where a plain array is made. It is a wire instead, if an earlier attempt wrote a wire into it."""
-    if type(value) is not np.ndarray or not is_tracing() or not can_lift(value):
+    is_list = type(value) is list and this_session().may_store
+    if not (is_list or (type(value) is np.ndarray and can_lift(value))) or not is_tracing():
         return value
     # Nothing else refers to it, or to the memory that it is a view of.
-    base, session = value.base, this_session()
+    base, session = getattr(value, "base", None), this_session()
     # How many references a call adds depends on debuggers and on hooks such as torch.compile's.
     probe = object()
     is_new = _references(value) <= _unshared(object()) and (
         base is None or _references(base) <= _references(probe) + 1
     )
+    if is_new and is_list:
+        Store(value, site) if site in session.stores else session.lists.update({id(value): (value, site)})
+        return value
     if is_new and site in session.promoted:
         wire = lift(value)
         wire.zero_d = "array"
@@ -484,7 +482,7 @@ class _Table:
         if value is np.r_ or value is np.c_:
             return _side_by_side(key if type(key) is tuple else (key,), value is np.c_)
         if isinstance(value, np.ndarray | np.flatiter):
-            return (_constant(value) if isinstance(value, np.ndarray) else _constant(value.base).flat)[key]
+            return (table_of(value) if isinstance(value, np.ndarray) else table_of(value.base).flat)[key]
         if not isinstance(key, Wire) or isinstance(size_of(_typed(key).type), int):
             return value[key]
         if not all(isinstance(item, int | float | np.generic | Wire) and not np.ndim(item) for item in value):
@@ -496,12 +494,15 @@ class _Table:
         return emit("as_number", item) if are_weak else item
 
     def __setitem__(self, key: Any, item: Any) -> None:
-        if isinstance(counted_out(self.value), np.ndarray | np.flatiter) and (
-            is_symbolic(key) or has_wires(item)
-        ):
+        if not isinstance(key, slice) and (store := store_of(self.value)):
+            store.set(key, item)
+            return
+        if has_rows(self.value):
+            raise Unfit(self.value)
+        if isinstance(self.value, np.ndarray | np.flatiter) and (is_symbolic(key) or has_wires(item)):
             raise PlainWrite(self.value if isinstance(self.value, np.ndarray) else self.value.base)
         if isinstance(key, Wire) and not isinstance(size_of(key.type), int):
-            raise TraceError(f"a list cannot be written at the wire {key!r}: make it an array, with np.array")
+            raise Unfit(self.value, f"a list cannot be written at the wire {key!r}: make it an array")
         self.value[key] = item
 
     def __delitem__(self, key: Any) -> None:

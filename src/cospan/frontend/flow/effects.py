@@ -142,6 +142,8 @@ class Later:
             raise TraceError(f"a {kind.__name__} that holds wires has no text yet: print its parts")
         world.files += [value] if isinstance(value, io.IOBase) else []
         held = value.copy() if kind is np.ndarray else value
+        if kind is np.ndarray:
+            held.flags.writeable = False  # A write would not reach the array that it is a copy of.
         is_plain = isinstance(value, str | int | float | np.generic)
         self._keys.append(pickle.dumps(value) if is_plain or kind is np.ndarray else _identity(value))
         return lambda arrays: held
@@ -301,7 +303,7 @@ _ON_ONE_LINE = (lambda function, args, options: function(*args, **options)).__co
 
 
 def _writes(function: Any, owner: Any) -> bool:
-    if function is print or function is warnings.warn:
+    if any(function is each for each in (print, warnings.warn, np.save, np.savez, np.savetxt)):
         return True
     if function is getattr(sys.modules.get("pprint"), "pprint", print):
         return True

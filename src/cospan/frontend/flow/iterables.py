@@ -14,8 +14,8 @@ import numpy as np
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
 from cospan.frontend.flow.branches import require, truth
-from cospan.frontend.flow.lists import Rows, as_array, has_rows, joined
-from cospan.frontend.wire import Wire, emit, lift
+from cospan.frontend.flow.lists import Rows, as_array, has_rows, joined, store_of
+from cospan.frontend.wire import Wire, emit, lift, table_of
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.support.errors import TraceError, Undecidable
 from cospan.types.claims import decide_at_most
@@ -92,17 +92,20 @@ def stepped(start: Any, step: Any, at: Any) -> Any:
 
 def counted_of(items: Any) -> Counted | None:
     if has_rows(items):
-        array, form, length = as_array(items), joined(items).form.item, len(items)
+        array, form = as_array(items), joined(items).form.item
+
+        def version() -> tuple[int, int]:
+            return len(items), getattr(store_of(items), "writes", 0)
+
+        first = version()
         # Python would also go over what the loop appends.
-        return Counted(
-            array.shape[0], lambda at: form(array[at]) if len(items) == length else Rows().refuse()
-        )
+        return Counted(array.shape[0], lambda at: form(array[at]) if version() == first else Rows().refuse())
     if isinstance(items, range):
         return Counted(len(items), lambda at: stepped(items.start, items.step, at))
     if isinstance(items, Wire) and not isinstance(items.type, RecordType | ShapeType) and items.ndim:
         return Counted(items.shape[0], items.__getitem__)
     if type(items) is np.ndarray and items.ndim and items.dtype.kind in "biufc":
-        return Counted(len(items), lambda at: (lift(items) if isinstance(at, Wire) else items)[at])
+        return Counted(len(items), lambda at: (table_of(items) if isinstance(at, Wire) else items)[at])
     return items if isinstance(items, Counted) else None
 
 

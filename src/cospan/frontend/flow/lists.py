@@ -15,7 +15,7 @@ from cospan.types.dims import same
 
 GROWS = (
     "a list that a loop or a branch on wires changes in length can only be appended to, and outside cs.jit "
-    "only in a for loop: make the array first, with np.zeros(n), and write into it"
+    "only in a for loop; cs.jit also pops numbers. Make the array first, with np.zeros(n), and write into it"
 )
 
 
@@ -40,7 +40,7 @@ def _frozen(item: Any) -> Any:
     this_session().freeze(item)
     if isinstance(item, Wire) and item.ndim:
         item = lift(item).detached()
-        aliasing.memory_of(item).origins.append(aliasing.IN_LIST)
+        aliasing.memory_of(item).is_listed = True
     return item
 
 
@@ -60,6 +60,8 @@ class Rows:
     form: Form = field(default_factory=Form)
     last: Any = None
     """The last item of the list up to here, if that is known."""
+    store: Any = None
+    """A `stores.Store` that holds all the items, in place of the above."""
 
     def __new__(cls, *_: object, **__: object) -> "Rows":
         rows = super().__new__(cls)
@@ -76,12 +78,28 @@ _alive: WeakValueDictionary[int, Rows] = WeakValueDictionary()
 """While there are none, no list is searched for them, which would make a loop over it quadratic."""
 
 
-class LastItem(TraceError):
+class Unfit(TraceError):
+    """A list is used in a way that needs a store."""
+
+    def __init__(self, items: object = None, cause: str = GROWS) -> None:
+        super().__init__(cause)
+        self.items = items
+
+
+class LastItem(Unfit):
     """A loop reads the last item of a list that it appends to, and so has to carry that."""
 
-    def __init__(self, items: object = None) -> None:
-        super().__init__(GROWS)
-        self.items = items
+
+def store_of(items: Any) -> Any:
+    """A copy of a list would see the changes to its store, and so is refused."""
+    store = next((x.store for x in items if type(x) is Rows and x.store), None) if has_rows(items) else None
+    if store is not None and (store.owner is not items or len(items) > 1):
+        raise TraceError(GROWS)
+    return store
+
+
+def length_of(items: Sequence[Any]) -> Any:
+    return store.length() if (store := store_of(items)) else as_array(items).shape[0]
 
 
 def has_rows(value: Any) -> bool:
@@ -99,7 +117,7 @@ class _Compared:
 
     def __eq__(self, other: Any) -> Any:
         is_empty = type(other) is type(self.items) and not other
-        return as_array(self.items).shape[0] == 0 if is_empty else Rows().refuse()
+        return length_of(self.items) == 0 if is_empty else Rows().refuse()
 
     def __ne__(self, other: Any) -> Any:
         return (self == other) == 0
@@ -117,6 +135,8 @@ def item_of(items: Sequence[Any], key: Any) -> Any:
         if array.ndim > 1 and form.container is not tuple:  # The two lists would share these items.
             Rows().refuse()
         return type(items)([Rows(+array[key], None, form)])  # type: ignore[call-arg]
+    if store := store_of(items):
+        return store.get(key)
     if type(key) is int and not has_rows(items[key:] if key < 0 else items[: key + 1]):
         return items[key]
     ends_there = type(key) is int and key < 0 and not has_rows(items[key:][1:])
@@ -144,9 +164,10 @@ def _last(items: Sequence[Any]) -> Any:
 
 
 def joined(items: Sequence[Any]) -> Rows:
-    parts = [item if type(item) is Rows else _row(item) for item in items]
+    store = store_of(items)
+    parts: list[Rows] = [store.rows()] if store else [x if type(x) is Rows else _row(x) for x in items]
     if any(part.array is None for part in parts):
-        raise TraceError(GROWS)
+        raise Unfit(items)
     if len(parts) == 1:
         return parts[0]
     array, kept = dispatch.call("concatenate", [lift(part.array) for part in parts]), None

@@ -103,7 +103,7 @@ def _tried(roll: Callable[[], None]) -> bool | None:
         raise
     except Exception as error:
         site = error.is_in(this_session().made) if isinstance(error, PlainWrite) else None
-        if site is not None:
+        if site is not None or this_session().list_in(error):
             raise
         del builder.steps[count:], builder.checks[checks:], this_session().frozen[frozen:]
         this_session().obstacle = this_session().obstacle or str(error)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,10 +12,20 @@ from cospan.frontend.flow.blocks import Function
 from cospan.frontend.flow.branches import require
 from cospan.frontend.flow.comprehensions import Clause, listed
 from cospan.frontend.flow.iterables import Counted, counted_of, positions_of
-from cospan.frontend.flow.lists import Form, Rows, as_array, counted_out, has_rows, item_of, joined, stacked
+from cospan.frontend.flow.lists import (
+    Form,
+    Rows,
+    as_array,
+    counted_out,
+    has_rows,
+    item_of,
+    joined,
+    stacked,
+    store_of,
+)
 from cospan.frontend.flow.session import this_session
 from cospan.frontend.flow.state import State
-from cospan.frontend.wire import Wire, emit, has_wires, lift, method_of_array
+from cospan.frontend.wire import Wire, emit, has_wires, lift, method_of_array, table_of
 from cospan.support.errors import TraceError, Undecidable
 
 
@@ -35,10 +45,26 @@ def over_items(function: Any, callee: Callable[[Any], Function]) -> Function | N
             return function(*args, **options)
         return _vectorized(function, callee(function.pyfunc), *map(as_array, args), **options)
 
+    def append(item: Any) -> None:
+        this_session().samples[this_session().lists[id(owner)][1]] = item
+        function(item)
+
+    if (
+        type(owner) is list
+        and function.__name__ in ("append", "extend", "pop")
+        and (store := store_of(owner))
+    ):
+        return cast(Function, getattr(store, function.__name__))
+    if id(owner) in this_session().lists and function.__name__ == "append":
+        return append
     if type(owner) is list and function.__name__ == "sort":
         return lambda **options: owner.__setitem__(slice(None), ordered(owner, **options))
     if has_rows(owner) and function.__name__ == "reverse":
         return lambda: owner.__setitem__(slice(None), item_of(owner, slice(None, None, -1)))
+    if has_rows(owner) and function.__name__ == "copy":
+        return lambda: item_of(owner, slice(None))
+    if function is list:
+        return lambda items=(), /: item_of(items, slice(None)) if store_of(items) else list(items)
     if function is map or function is reduce:
         return lambda inner, *args, **options: function(callee(inner), *map(counted_out, args), **options)
     if type(function) is partial and function.func is method_of_array and function.args[0] == "tolist":
@@ -94,12 +120,16 @@ def _vectorized(outer: np.vectorize, function: Function, *args: Any, **options: 
     # It computes on Python's numbers, but learns its dtype on NumPy's.
     if not outer.otypes and any(x.dtype not in (np.int64, np.float64, np.complex128) for x in arrays):
         raise TraceError("np.vectorize needs otypes= to be traced on arrays of this dtype")
+    if not outer.otypes:
+        one((0,) * arrays[0].ndim)
     result = _at_each(arrays[0].shape, one, bool(outer.otypes))
     return dispatch.call("asarray", result, dtype=outer.otypes and np.dtype(outer.otypes[0]))
 
 
 def _along_axis(function: Function, axis: int, array: Any, *args: Any, **options: Any) -> Any:
-    rows = dispatch.call("moveaxis", lift(array) if not isinstance(array, Wire) else array, axis, -1)
+    if not isinstance(array, Wire):
+        array = table_of(array) if type(array) is np.ndarray else lift(array)
+    rows = dispatch.call("moveaxis", array, axis, -1)
     result = _at_each(rows.shape[:-1], lambda index: function(rows[index], *args, **options), False)
     own, first = range(rows.ndim - 1, result.ndim), axis % rows.ndim
     return dispatch.call("moveaxis", result, tuple(own), tuple(range(first, first + len(own))))

@@ -262,7 +262,7 @@ class _Function(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp) -> object:
         loop = self._loop(node)
-        return _ours(node, "listed", loop) if loop else self.generic_visit(node)
+        return self._made(_ours(node, "listed", loop)) if loop else self.generic_visit(node)
 
     def _loop(self, terms: ast.expr) -> ast.expr | None:
         """A comprehension as a `Clause`. A lambda in it would see the last item, which only Python can do."""
@@ -288,10 +288,10 @@ class _Function(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign | ast.Return) -> object:
         self.generic_visit(node)
         for part in getattr(node.value, "elts", ()):
-            if isinstance(part, ast.BinOp | ast.UnaryOp | ast.Compare):
+            if isinstance(part, ast.BinOp | ast.UnaryOp | ast.Compare | ast.List):
                 elements: list[ast.expr] = node.value.elts  # type: ignore[union-attr]
                 elements[elements.index(part)] = self._made(part)
-        if isinstance(node.value, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript):
+        if isinstance(node.value, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript | ast.List):
             node.value = self._made(node.value)
         if node.value and any(
             isinstance(each, ast.Tuple | ast.List) for each in getattr(node, "targets", ())

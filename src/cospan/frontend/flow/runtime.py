@@ -37,7 +37,16 @@ from cospan.frontend.flow.draws import drawing
 from cospan.frontend.flow.effects import in_place_of, text
 from cospan.frontend.flow.handlers import discarded, handling, trying
 from cospan.frontend.flow.iterables import iterating
-from cospan.frontend.flow.lists import Rows, as_array, compared, counted_out, has_rows, joined, stacked
+from cospan.frontend.flow.lists import (
+    Unfit,
+    as_array,
+    compared,
+    counted_out,
+    has_rows,
+    joined,
+    length_of,
+    stacked,
+)
 from cospan.frontend.flow.loops import for_loop, while_loop
 from cospan.frontend.flow.mapping import over_items
 from cospan.frontend.flow.rewriting import with_runtime
@@ -60,7 +69,7 @@ def callee(function: Any) -> Any:
     if other := over_items(function, callee):
         return other
     if has_rows(getattr(function, "__self__", None)) and function.__name__ not in ("append", "extend"):
-        Rows().refuse()
+        raise Unfit(function.__self__)
     if function is np.empty:  # What it leaves in memory would become a constant of the program.
         function = np.zeros
     if other := in_place_of(function) or drawing(function):
@@ -71,6 +80,8 @@ def callee(function: Any) -> Any:
 
     def call(*args: Any, **options: Any) -> Any:
         is_weak = function in (min, max, sum) and args and has_rows(args[0]) and joined(args[0]).form.is_weak
+        if function is len and args and has_rows(args[0]):
+            return length_of(args[0])
         if function is np.stack and len(args) == 1 and not options and has_rows(args[0]):
             return as_array(args[0])
         if function is not type:

@@ -48,8 +48,19 @@ class Session:
     """How often values have chosen between numbers of two dtypes."""
     frozen: list[tuple[Any, list[Any], Origin | None]] = field(default_factory=list)
     """Lists and dicts that a branch or a loop has copied, so that a change would miss the other."""
+    stores: dict[Site, Any] = field(default_factory=dict)
+    """The expressions whose lists get a store, each with its `stores.Layout`."""
+    lists: dict[int, tuple[list[Any], Site]] = field(default_factory=dict)
+    """By their ids, the lists that could get one."""
+    samples: dict[Site, Any] = field(default_factory=dict)
+    """An item that each of those has been given."""
+    may_store: bool = False
     indices: list[str] = field(default_factory=list)
     raised: list[tuple[BaseException, Origin | None]] = field(default_factory=list)
+
+    def list_in(self, error: Exception) -> Site | None:
+        """Where the list is made that a store would have spared this error."""
+        return self.lists.get(id(getattr(error, "items", None)), (None, None))[1]
 
     def freeze(self, value: Any) -> Any:
         self.frozen += [(each, _contents(each), caller()) for each in containers_in(value)]

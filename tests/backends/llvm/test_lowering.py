@@ -254,3 +254,20 @@ def test_carries_may_swap_and_transpose():
 def test_a_product_whose_transposed_copy_takes_many_pages_of_stack(m, n):
     check(lambda x, y: x @ y.T, normal(m, 300), normal(n, 300))
     check(lambda x: x @ x.T, normal(n, 300))
+
+
+@pytest.mark.parametrize("mode", ["valid", "same"])
+def test_a_complex_filter_holds_no_matrix_of_windows(mode):
+    x, taps = normal(6000, dtype="f8").view("c16"), normal(200, dtype="f8").view("c16")
+    fast = compiled(lambda x, taps: np.convolve(x, taps, mode), type_of(x), type_of(taps))
+    np.testing.assert_allclose(fast(x, taps), np.convolve(x, taps, mode), atol=1e-11)
+    assert sum(fast._machine._layouts.at({}, 2).slots) < 8 * x.nbytes
+
+
+def test_a_complex_row_times_a_transposed_or_computed_matrix():
+    def products(v, a):
+        return v @ a.mT, v @ a.conj().mT
+
+    v, a = normal(2, 1, 14, dtype="f8").view("c16"), normal(3, 1, 5, 14, dtype="f8").view("c16")
+    for got, wanted in zip(compiled(products, type_of(v), type_of(a))(v, a), products(v, a), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-13)

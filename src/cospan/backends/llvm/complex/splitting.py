@@ -89,6 +89,15 @@ def _side_by_side(planes: Planes) -> Value:
 def _product(left: Planes, right: Planes, type: TensorType) -> Planes:
     """One real product. The operand that is likely to be larger is read as it lies."""
     (c, d), rows = right, left[0].shape[-2]
+    turn = (*range(len(c.shape) - 2), len(c.shape) - 1, len(c.shape) - 2)
+    is_turned = all(part.kind == "transpose" and tuple(part.op["axes"]) == turn for part in right)
+    if rows == 1 and is_turned and _source(lying := [part.operands[0] for part in right]) is not None:
+        column = [part.reshape((*part.shape[:-2], part.shape[-1], 1)) for part in left]
+        result = _product(lying, column, type.with_shape((*type.shape[:-2], type.shape[-1], 1)))
+        return [part.reshape(type.shape) for part in result]
+    if rows == 1 and _source(right) is None:  # Pairs would be a copy, as of all the windows of a filter.
+        a, b = left
+        return [a @ c - b @ d, a @ d + b @ c]
     if isinstance(rows, int) and rows <= _FEW_ROWS:
         by_real, by_imag = (
             _unpaired((part @ _side_by_side(right)).reshape(paired(type).shape), type) for part in left
@@ -111,7 +120,8 @@ class _Splitter(Builder):
         if node.bodies:
             return _grouped(self.append(_recounted(node, args), planes, types, _bodies(node)), node.types)
         if len(planes) == len(args) and len(types) == len(node.types):
-            is_shared = len(types) == 1 and op.kind != "load" and not op.operation.is_users
+            # Folded, positions would be looked up, and windows no longer be views.
+            is_shared = len(types) == 1 and op.kind not in ("load", "arange") and not op.operation.is_users
             return _grouped(
                 [self.emit(op, planes, *types)] if is_shared else self.append(op, planes, types), types
             )

@@ -106,7 +106,10 @@ def _stretch(scope: Scope, node: Node, source: Formula, indices: Formula) -> For
     if len(steps) == 1:
         return source.sliced(axis, view.offset, indices.shape[0], steps[0])
     if not converted_view(source):  # Windows overlap.
-        source = load(scope.settle(node.inputs[0]), source.shape)
+        source = load(stored := scope.settle(node.inputs[0]), source.shape)
+        has_gaps = 1 not in stored.strides and 0 not in stored.strides
+        if has_gaps and set(steps) == {1} and ends == (0, extent - 1) and not scope.depth:
+            source = load(scope.contiguous(source), source.shape)
 
     def windows(old: View) -> View:
         stride, first = old.strides[axis], old.sliced(axis, view.offset, 1)

@@ -264,6 +264,14 @@ def test_a_complex_filter_holds_no_matrix_of_windows(mode):
     assert sum(fast._machine._layouts.at({}, 2).slots) < 8 * x.nbytes
 
 
+def test_windows_are_converted_once_for_each_sample():
+    fast = compiled(lambda x, taps: np.convolve(x, taps, "valid"), f32["n"], cs.f64["k"])
+    for n, k in (1, 1), (9, 9), (40, 1), (3000, 200):
+        x, taps = normal(n), normal(k, dtype="f8")
+        np.testing.assert_allclose(fast(x, taps), np.convolve(x, taps, "valid"), atol=1e-11)
+    assert sum(fast._machine._layouts.at({"n": n, "k": k}, 2).slots) < 8 * x.nbytes
+
+
 def test_a_complex_row_times_a_transposed_or_computed_matrix():
     def products(v, a):
         return v @ a.mT, v @ a.conj().mT

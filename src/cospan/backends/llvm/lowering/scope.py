@@ -17,6 +17,7 @@ from cospan.backends.llvm.kernel_ir import (
     apply,
     cost,
     cost_per_element,
+    has_seams,
     load,
     views_of,
 )
@@ -25,11 +26,11 @@ from cospan.backends.llvm.lowering.in_place import Aliases
 from cospan.backends.llvm.lowering.ranges import Range, range_of
 from cospan.backends.llvm.products.weights import Slabs
 from cospan.backends.llvm.steps import SYMBOL_PREFIX, Failure, Read, Require, Stage, Step, stage_of, touched
-from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, is_whole, whole
+from cospan.backends.llvm.views import Buffer, Shape, View, contiguous_strides, is_whole, replaced, whole
 from cospan.ir.program import Node, Program
 from cospan.types.blocks import BlockFormat
 from cospan.types.claims import decide_at_most
-from cospan.types.dims import Dim, Size, bounds, limited, maximum, symbols
+from cospan.types.dims import Dim, Size, bounds, limited, maximum, minimum, symbols
 from cospan.types.ranges import largest
 from cospan.types.tensors import DType, i64
 
@@ -291,9 +292,16 @@ class Scope:
         return target
 
     def in_memory(self, formula: Formula, order: tuple[int, ...] | None = None) -> View:
-        """The formula as a view. What it repeats along an axis is computed once."""
+        """The formula as a view. What an axis or overlapping windows repeat is computed once."""
         if view := formula.view:
             return view
+        if axes := _overlapping(formula):
+            (first, second), (a, b) = axes, (formula.shape[axis] for axis in axes)
+            is_full = decide_at_most(1, a) and decide_at_most(1, b)
+            length = a + b - 1 if is_full else maximum(minimum(a + b - 1, a * b), 0)
+            line = formula.sliced(first, 0, 1).sliced(second, 0, length)
+            view = self.in_memory(line, order)
+            return view.restrided(replaced(view.strides, first, view.strides[second]))
         views = list(views_of(formula.code))
         shape = tuple(
             size if _may_be_empty(size, views) or any(view.strides[axis] != 0 for view in views) else 1
@@ -429,6 +437,17 @@ def _moved(old: Buffer | None, new: Buffer | None, formula: Formula) -> Formula:
     return formula.mapped(
         formula.shape, lambda view: view._replace(buffer=new) if view.buffer is old else view
     )
+
+
+def _overlapping(formula: Formula) -> tuple[int, int] | None:
+    """Two axes on whose sum alone the formula depends, as those of sliding windows."""
+    if has_seams(formula.code):
+        return None
+    seen: dict[Shape, int] = {}
+    for axis, strides in enumerate(zip(*(view.strides for view in views_of(formula.code)))):
+        if any(stride != 0 for stride in strides) and seen.setdefault(strides, axis) != axis:
+            return seen[strides], axis
+    return None
 
 
 def _may_be_empty(size: Size, views: Sequence[View]) -> bool:

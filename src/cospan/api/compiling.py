@@ -16,6 +16,7 @@ from cospan.backends.llvm.runtime.threads import set_thread_count, thread_count
 from cospan.check.arguments import Array, Entry
 from cospan.dialects.dialect import Source
 from cospan.dialects.secure import SECURE
+from cospan.graph.collector import paused_collector
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.support.errors import CheckError
@@ -42,7 +43,8 @@ def compile_for(device: object, source: Source, name: str | None, options: Optio
         from cospan.backends.array_api.compiled import backend_for
 
         return pipeline.compile(source, backend_for(device), options)
-    compiled = pipeline.compile(source, NATIVE, options)
+    with paused_collector():  # Between the stages, it would scan programs that are about to be dropped.
+        compiled = pipeline.compile(source, NATIVE, options)
     if not options.state and not SECURE.applies(source):  # Secrets never travel.
         arrays = Entry(compiled.signature).bind_params(options.params)
         checksums = {path: checksum(array) for path, array in arrays.items()}

@@ -108,7 +108,7 @@ def moved(marks: Iterable[Mark], dx: float, dy: float) -> list[Mark]:
     for mark in marks:
         if isinstance(mark, Path):
             segments = tuple([tuple([(x + dx, y + dy) for x, y in segment]) for segment in mark.segments])
-            result.append(mark._replace(start=(mark.start[0] + dx, mark.start[1] + dy), segments=segments))
+            result.append(Path((mark.start[0] + dx, mark.start[1] + dy), segments, *mark[2:]))
         else:
             result.append(mark._replace(x=mark.x + dx, y=mark.y + dy))
     return result
@@ -170,4 +170,4 @@ def rounded(points: Sequence[Point], radius: float) -> list[Segment]:
 
 def number(value: float) -> str:
     """A coordinate as text, to a tenth of a pixel."""
-    return f"{round(value, 1) + 0.0:.1f}".removesuffix(".0")
+    return f"{value:z.1f}".removesuffix(".0")

@@ -129,8 +129,12 @@ def _settle(grid: Grid) -> None:
     for group in groups:
         group.y = pull(group, left[group])
     _separate(stack)
+    linked, last = [(group, left[group] + right[group]) for group in groups], None
     for _ in range(max(4, min(80, 60_000 // (len(groups) + 1)))):
-        wanted = [(group.y + pull(group, left[group] + right[group])) / 2 for group in groups]
+        wanted = [(group.y + pull(group, neighbours)) / 2 for group, neighbours in linked]
+        if wanted == last:  # Every later round would give the same.
+            break
+        last = wanted
         for group, y in zip(groups, wanted):
             group.y = y
         _separate(stack)

@@ -172,8 +172,9 @@ class _Reading:
         written = [self.written.get(wire) for wire in step.inputs]
         inputs = tuple(wire for wire, inline in zip(step.inputs, written) if not inline)
         params = _parameters(item, written)
-        tied = frozenset(path for path in params if self.identity(path) in self.shown)
-        self.shown.update(map(self.identity, params))
+        identities = list(map(self.identity, params))
+        tied = frozenset(path for path, identity in zip(params, identities) if identity in self.shown)
+        self.shown.update(identities)
         sizes = [_count(type) for path, type in params.items() if path not in tied and not is_statistic(path)]
         name, caption, role = _words(item, written)
         if (failure := item.failure) and failure.port is not None:

@@ -161,6 +161,9 @@ def parameter_names(function: Function) -> list[str]:
     """The positional parameters with no default, which are the inputs. The others are static."""
     if (count := getattr(function, "nin", None)) is not None:
         return [f"x{position}" for position in range(count)]
+    if inspect.isfunction(function) and not vars(function):  # Each layer asks, and `signature` is slow.
+        code = function.__code__
+        return list(code.co_varnames[: code.co_argcount - len(function.__defaults__ or ())])
     positional = (p for p in _parameters(function) if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
     return [parameter.name for parameter in positional if parameter.default is parameter.empty]
 

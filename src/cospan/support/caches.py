@@ -4,7 +4,7 @@ import functools
 from collections import UserDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -30,10 +30,11 @@ def memoized(function: Callable[Concatenate[S, P], V]) -> Callable[Concatenate[S
     @functools.wraps(function)
     def remembering(subject: S, /, *args: P.args, **keywords: P.kwargs) -> V:
         key = (function, *args, *keywords.items()) if args or keywords else function
-        memo = subject.memo
+        memo: dict[Hashable, Any] = subject.memo
         if key not in memo:
             memo[key] = function(subject, *args, **keywords)
-        return cast(V, memo[key])
+        result: V = memo[key]
+        return result
 
     return remembering
 

@@ -1,12 +1,16 @@
 """What a function under `cs.jit` prints, logs and draws, against the function itself."""
 
+import array
+import io
 import logging
 import math
+import queue
 import random
 import warnings
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import cospan as cs
 from tests.api.test_jit import assert_agrees, assert_same, compilations
@@ -129,3 +133,45 @@ def test_a_print_in_a_derivative_is_not_lost(rounds):
 
     with pytest.raises(cs.TraceError, match="return the values"):
         slope(np.ones(2))
+
+
+def counted_calls(x):
+    def square(value):
+        square.calls += 1
+        return value * value
+
+    square.calls = 0
+    return sum(square(value) for value in x), square.calls
+
+
+def other_containers(x):
+    numbers, waiting, matrix, total = array.array("d", [0]), queue.Queue(), sparse.lil_array((1, 1)), 0
+    for value in x:
+        numbers[0] += 1
+        waiting.put(1)
+        matrix[0, 0] += 1
+        total += value
+    return total * numbers[0], waiting.qsize(), matrix.toarray()
+
+
+@pytest.mark.parametrize("function", [counted_calls, other_containers])
+def test_each_round_changes_any_kind_of_object(function):
+    assert_agrees(cs.jit(function), np.arange(20.0))
+
+
+def test_a_sparse_matrix_is_never_stale():
+    matrix = sparse.csr_array(np.eye(2))
+    fast = cs.jit(lambda x: matrix.toarray() @ x)
+    for _ in range(2):
+        matrix.data *= 2
+        assert_agrees(fast, np.ones(2))
+
+
+def test_what_is_written_later_cannot_be_read_back():
+    def describe(x):
+        text = io.StringIO()
+        print(x, file=text)
+        return text.getvalue()
+
+    with pytest.raises(cs.TraceError, match="written only when the program runs"):
+        cs.jit(describe)(np.ones(2))

@@ -276,6 +276,8 @@ def in_place_of(function: Any) -> Function | None:
     session, owner = this_session(), getattr(function, "__self__", None)
     if any(function is each for each in (str, repr, format)) or type(owner) is str:
         return partial(text, function)
+    if session.world and any(owner is file for file in session.world.files) and not _writes(function, owner):
+        raise TraceError("this file is written only when the program runs: read or close it outside cs.jit")
     if not _writes(function, owner) or (
         session.world is None and not session.blocks and not session.is_under_jit
     ):

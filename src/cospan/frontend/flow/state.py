@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import sysconfig
+from array import array as TypedArray
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -159,9 +160,10 @@ class State:
             self.has_wires = True
         elif issubclass(kind, np.ndarray):
             self.arrays += [(value, value.copy("K"))] if self._copies_arrays else []
+            self._waiting += value.flat if value.dtype == object else ()
         elif kind is FunctionType:
             self._visit_function(value)
-        elif issubclass(kind, dict | list | set | deque | bytearray | tuple):
+        elif issubclass(kind, dict | list | set | deque | bytearray | TypedArray | tuple):
             parts = list(value.values() if isinstance(value, dict) else value)
             if not isinstance(value, tuple):
                 self.containers.append((value, dict(value) if isinstance(value, dict) else parts))
@@ -202,6 +204,8 @@ class State:
             for name, slot in (pair for base in kind.__mro__ for pair in vars(base).items()):
                 if isinstance(slot, MemberDescriptorType) and not name.startswith("__"):
                     self._note(Place(value, name))
+        elif hasattr(kind, "__setitem__") or hasattr(kind, "put"):  # A package's own kind of container.
+            self._waiting.append(getattr(value, "__dict__", None))
 
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__
@@ -218,7 +222,7 @@ class State:
         self.is_random |= "random" in names_in(code)
         for name in _globals_in(code):
             self._note(Place(function.__globals__, name))
-        self._waiting += (function.__defaults__, function.__kwdefaults__)
+        self._waiting += (function.__defaults__, function.__kwdefaults__, vars(function) or None)
 
     def changed(self) -> dict[Place, Any]:
         """What each place that holds something else held before. A dict's new keys count."""
@@ -256,7 +260,7 @@ class State:
         resized, written = set(map(id, self.resized())), set(map(id, self.written()))
         for holder, old in self.containers:
             if id(holder) in resized:
-                holder.clear()
+                holder.__delitem__(slice(None)) if isinstance(holder, TypedArray) else holder.clear()
                 holder.update(old) if isinstance(holder, set) else holder.extend(old)
         for array, before in self.arrays:
             if id(array) in written and array.flags.writeable and array.shape == before.shape:

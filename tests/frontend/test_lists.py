@@ -49,6 +49,14 @@ def swapped(x):
     return first, second
 
 
+def searched(x):
+    items, total = large(x), 0
+    for k in range(len(x)):
+        total += (k in (0, len(x) - 1)) + 2 * (x[k] not in items)
+    first = [x[0], x[1], x[2]]
+    return total, items.index(max(items)), first.index(min(first))
+
+
 def own_lists(x):
     pair = [x[1], x[2]] if x[0] > 0.5 else [x[3], x[4]]
     pair[0] += 1
@@ -83,7 +91,7 @@ def mapped(x):
 
 
 @pytest.mark.parametrize(
-    "function", [common_length, one_row, previous_row, swapped, own_lists, reordered, mapped]
+    "function", [common_length, one_row, previous_row, swapped, searched, own_lists, reordered, mapped]
 )
 def test_it_agrees_with_python(function):
     assert_agrees(cs.jit(function), X)

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from cospan.frontend import dispatch
+from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
 from cospan.frontend.flow.branches import require
 from cospan.frontend.flow.comprehensions import Clause, listed
@@ -25,6 +26,7 @@ from cospan.frontend.flow.lists import (
 )
 from cospan.frontend.flow.session import this_session
 from cospan.frontend.flow.state import State
+from cospan.frontend.flow.values import is_leaf
 from cospan.frontend.wire import Wire, emit, has_wires, lift, method_of_array, table_of
 from cospan.support.errors import TraceError, Undecidable
 
@@ -63,6 +65,8 @@ def over_items(function: Any, callee: Callable[[Any], Function]) -> Function | N
         return lambda: owner.__setitem__(slice(None), item_of(owner, slice(None, None, -1)))
     if has_rows(owner) and function.__name__ == "copy":
         return lambda: item_of(owner, slice(None))
+    if type(owner) is list and function.__name__ == "index":
+        return partial(_index, owner)
     if function is list:
         return lambda items=(), /: item_of(items, slice(None)) if store_of(items) else list(items)
     if function is map or function is reduce:
@@ -76,6 +80,31 @@ def over_items(function: Any, callee: Callable[[Any], Function]) -> Function | N
 
 def _reaches_wires(*values: object) -> bool:
     return State(values, copies_arrays=False).has_wires
+
+
+def _matches(items: Any, value: Any) -> Any:
+    """Which of some numbers equal a number, if wires decide that. Otherwise None."""
+    if type(items) not in (list, tuple) or not items or not is_leaf(value) or np.ndim(value):
+        return None
+    if has_rows(items):
+        return None if (array := as_array(items)).ndim > 1 else array == value
+    if not has_wires([items, value]) or not all(is_leaf(x) and not np.ndim(x) for x in items):
+        return None
+    flags = [item is value or item == value for item in items]
+    return lift(flags) if has_wires(flags) else None
+
+
+def contains(value: Any, items: Any) -> Any:
+    """`value in items`"""
+    found = _matches(items, value) if is_tracing() else None
+    return value in items if found is None else found.any().item()
+
+
+def _index(items: list[Any], value: Any, *bounds: Any) -> Any:
+    if bounds or (found := _matches(items, value)) is None:
+        return counted_out(items).index(value, *bounds)
+    require(found.any(), ValueError("the value is not in the list"))
+    return found.argmax().item()
 
 
 def _as_list(array: Wire) -> Any:

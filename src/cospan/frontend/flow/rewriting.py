@@ -21,6 +21,8 @@ _ITERATORS = ("enumerate", "zip", "reversed", "count", "product", "combinations"
 _OUR_ERRORS = ("CospanError", "CheckError", "TraceError", "Undecidable")
 """Code that names one of these means to catch it."""
 _LOOPS = (ast.For, ast.While)
+_ASKED = {ast.Is: "identical", ast.IsNot: "identical", ast.In: "contains", ast.NotIn: "contains"}
+"""The comparisons that Python turns into a bool itself."""
 
 
 def with_runtime(function: FunctionType) -> FunctionType:
@@ -181,13 +183,13 @@ class _Function(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> object:
-        if len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot):
-            same = _ours(node, "identical", self._value(node.left), self._value(node.comparators[0]))
-            return same if isinstance(node.ops[0], ast.Is) else _ours(node, "negation", same)
+        if len(node.ops) == 1 and (name := _ASKED.get(type(node.ops[0]))):
+            holds = _ours(node, name, self._value(node.left), self._value(node.comparators[0]))
+            return _ours(node, "negation", holds) if isinstance(node.ops[0], ast.IsNot | ast.NotIn) else holds
         if len(node.ops) == 1 or _binds(node):
             self.generic_visit(node)
             sides = node.left, node.comparators[0]
-            if not isinstance(node.ops[0], ast.In | ast.NotIn) and ast.Constant not in map(type, sides):
+            if ast.Constant not in map(type, sides):
                 node.left, node.comparators[0] = (_ours(side, "compared", side) for side in sides)
             return node
         # `a < b < c` is `(lambda a, b: a < b and b < c)(a, b)`.

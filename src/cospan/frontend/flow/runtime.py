@@ -48,14 +48,14 @@ from cospan.frontend.flow.lists import (
     stacked,
 )
 from cospan.frontend.flow.loops import for_loop, while_loop
-from cospan.frontend.flow.mapping import over_items
+from cospan.frontend.flow.mapping import contains, over_items
 from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.state import is_installed, is_users, package_of
 from cospan.frontend.wire import emit
 
 __all__ = [
-    "Block", "Clause", "as_array", "assertion", "both", "branch", "callee", "choose", "compared",
+    "Block", "Clause", "as_array", "assertion", "both", "branch", "callee", "choose", "compared", "contains",
     "counted_out", "defined", "discarded", "either", "for_loop", "handling", "identical", "if_assigned",
     "indexed", "iterating", "listed", "made", "matched", "negation", "raised", "returned", "stacked", "text",
     "total", "truth", "trying", "updating", "while_loop",

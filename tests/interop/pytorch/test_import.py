@@ -169,6 +169,17 @@ def test_a_branch_on_a_size_becomes_a_condition():
         diagram(floats(1, 6))
 
 
+def test_a_module_of_volumes_is_tried_on_small_ones():
+    seen = []
+
+    def doubled(x):
+        seen.append(x.numel())
+        return 2 * x
+
+    cs.from_torch(Function(doubled), f32["b", 1, "d", "h", "w"])
+    assert 0 < max(count for count in seen if isinstance(count, int)) < 1_000_000
+
+
 def test_a_slice_that_nothing_uses_sets_no_limit():
     diagram, _ = cs.from_torch(Function(lambda x: (x[-100:], -x)[1]), f32["t"])
     assert not diagram.check().conditions

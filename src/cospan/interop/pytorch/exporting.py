@@ -26,7 +26,7 @@ from cospan.types.dims import Dim, substitute, symbols
 from cospan.types.patterns import is_generic, share_bounds, symbols_of
 from cospan.types.tensors import DType, RecordType, TensorType, Type, as_type
 
-_IMAGES, _SEQUENCES = (224, 256, 64, 16), (12, 4096, 64, 4)
+_IMAGES, _VOLUMES, _SEQUENCES = (224, 256, 64, 16), (32, 64, 224, 16), (12, 4096, 64, 4)
 """Example lengths, in the order of trying: a module may need a least length, or have a limit."""
 
 
@@ -133,11 +133,13 @@ def _examples(types: Sequence[TensorType]) -> list[dict[str, int]]:
         str(dim) for type in types if len(type.shape) > 3 for size in type.shape for dim in symbols(size)
     }
     found: list[dict[str, int]] = []
-    for image, sequence in zip(_IMAGES, _SEQUENCES):
+    # The module may be run at these sizes, and three axes as long as an image's take gigabytes.
+    has_volume = any(len(type.shape) > 4 and all(map(symbols, type.shape[-3:])) for type in types)
+    for image, sequence in zip(_VOLUMES if has_volume else _IMAGES, _SEQUENCES):
         sizes: dict[str, int] = {}
         for name, dim in symbols_of(types).items():
             length = 3 if name in batches else image if name in of_images else sequence
-            step = 2 if name in batches else 32 if length >= 64 else 2
+            step = 2 if name in batches else 32 if length >= 64 else 16 if length >= 32 else 2
             while length in sizes.values():
                 length += step
             length = max(length, dim.min or 0)

@@ -178,3 +178,10 @@ def test_an_untyped_update_keeps_the_dtype_or_is_refused(update):
     assert diagram(np.ones(2, "f4")).dtype == np.float32
     with pytest.raises(TypeError, match="cast"):
         diagram(np.ones(2, int))
+
+
+def test_a_size_prints_as_its_name_which_has_no_digits(capsys):
+    cs.trace(lambda x: print(x.shape[0], f"{x.shape[0]}") or x, cs.f32["n"])
+    assert capsys.readouterr().out == "n n\n"
+    with pytest.raises(cs.TraceError, match="no text"):
+        cs.trace(lambda x: x * len(str(x.shape[0])), cs.f32["n"])

@@ -68,15 +68,18 @@ def wants_dims(frame: FrameType) -> bool:
 
 def is_users(frame: FrameType) -> bool:
     """Whether this is code that is being traced, and not a tool that looks at objects."""
-    package = _package(frame)
-    return building.is_tracing() and package != "cospan" and package not in sys.stdlib_module_names
+    return building.is_tracing() and _package(frame) != "cospan" and not is_standard(frame)
 
 
 def is_for_user(frame: FrameType) -> bool:
     """Whether traced code asks, directly or through the standard library. A debugger is not such code."""
-    while frame.f_back and (package := _package(frame)) in sys.stdlib_module_names and package != "pdb":
+    while frame.f_back and is_standard(frame) and _package(frame) != "pdb":
         frame = frame.f_back
     return is_users(frame) or frame.f_code.co_qualname == "text"
+
+
+def is_standard(frame: FrameType) -> bool:
+    return _package(frame) in sys.stdlib_module_names
 
 
 def _package(frame: FrameType) -> str:

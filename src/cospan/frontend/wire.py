@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cospan.check.arguments import as_array
 from cospan.frontend import aliasing, classes, dispatch
-from cospan.frontend.building import GraphBuilder, insisting, open_builder
+from cospan.frontend.building import GraphBuilder, insisting, is_tracing, open_builder
 from cospan.frontend.dispatch import FUNCTIONS, NAMESPACE, forward
 from cospan.frontend.methods import ArrayMethods
 from cospan.ir.op import Constant, NumpyFloat, Op, Operand, Operation, lookup, make_op, registry
@@ -38,6 +38,7 @@ from cospan.types.tensors import (
     has_rank,
 )
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ARITHMETIC = frozenset(
@@ -592,7 +593,26 @@ class Wire(aliasing.Array, ArrayMethods):
         if getattr(open_builder.get(), "is_jit", False) and classes.is_for_user(sys._getframe(2)):
             # The error names a size, so `cs.jit` gives it its value and traces again.
             return repr(self._number(_NO_TEXT, _NO_TEXT))
-        return str(self.type.size) if isinstance(self.type, NatType) else f"Wire({self.type})"
+        name = str(self.type.size) if isinstance(self.type, NatType) else f"Wire({self.type})"
+        is_unknown = is_number(self) and not isinstance(size_of(self.type), int)
+        return _SizeName(name) if is_unknown and classes.is_for_user(sys._getframe(2)) else name
+
+
+def _unless_traced(method: Callable[..., T]) -> Callable[..., T]:
+    def guarded(*args: object) -> T:
+        if is_tracing() and not classes.is_standard(sys._getframe(1)):
+            raise TraceError(_NO_TEXT)
+        return method(*args)
+
+    return guarded
+
+
+class _SizeName(str):
+    """What a size prints as. Traced code must not take its letters for the digits of the value."""
+
+    __slots__ = ()
+    __len__, __iter__ = _unless_traced(str.__len__), _unless_traced(str.__iter__)
+    __getitem__ = _unless_traced(str.__getitem__)
 
 
 class _FlatWire(Wire):

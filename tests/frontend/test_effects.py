@@ -4,8 +4,10 @@ import array
 import io
 import logging
 import math
+import os
 import queue
 import random
+import secrets
 import warnings
 
 import numpy as np
@@ -175,3 +177,17 @@ def test_what_is_written_later_cannot_be_read_back():
 
     with pytest.raises(cs.TraceError, match="written only when the program runs"):
         cs.jit(describe)(np.ones(2))
+
+
+def test_a_file_is_read_at_each_call(tmp_path):
+    path = tmp_path / "scale.txt"
+    fast = cs.jit(lambda x: x * np.loadtxt(path))
+    for text in "1", "2":
+        path.write_text(text)
+        assert_agrees(fast, np.ones(2))
+
+
+@pytest.mark.parametrize("draw", [lambda: secrets.randbits(60), lambda: int.from_bytes(os.urandom(7))])
+def test_the_systems_random_numbers_never_become_constants(draw):
+    with pytest.raises(cs.TraceError, match="another program each time"):
+        cs.jit(lambda x: x * draw())(np.ones(2))

@@ -209,7 +209,8 @@ class Jitted(Generic[P, R]):
             before.restore()
             family.too_large[numbers] = error.cause
             raise
-        if not before.is_intact():  # It has changed Python's objects, as only another trace can do again.
+        # Only another trace can change Python's objects again, or see that a file has changed.
+        if variant.reads_files or not before.is_intact():
             if compiles:
                 self._retraced.append(variant)
             else:

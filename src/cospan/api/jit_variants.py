@@ -83,6 +83,7 @@ class Variant:
     has_effects: bool
     """If so, the graph takes and gives a `World`'s count, and takes its room."""
     views: Sequence[View]
+    reads_files: bool
     compiled: Compiled | None = None
 
     def inputs(self, leaves: list[Any], room: int = 1) -> list[Any]:
@@ -179,6 +180,7 @@ class Tracing:
             self.strides,
             world.is_used,
             views,
+            world.reads_files,
         )
         return graph
 

@@ -74,6 +74,7 @@ class World:
         self.objects: dict[int, tuple[int, Any, bytes]] = {}
         """By its id, each stand-in for a generator: its number in a `Run`, itself, and its state."""
         self.files: list[io.IOBase] = []
+        self.reads_files = False
 
     def stand_in(self, generator: Any) -> Any:
         own = copy.deepcopy(generator)
@@ -276,6 +277,8 @@ def in_place_of(function: Any) -> Function | None:
     session, owner = this_session(), getattr(function, "__self__", None)
     if any(function is each for each in (str, repr, format)) or type(owner) is str:
         return partial(text, function)
+    if session.world and _reads(function):
+        session.world.reads_files = True
     if session.world and any(owner is file for file in session.world.files) and not _writes(function, owner):
         raise TraceError("this file is written only when the program runs: read or close it outside cs.jit")
     if not _writes(function, owner) or (
@@ -302,6 +305,11 @@ def in_place_of(function: Any) -> Function | None:
 
 
 _ON_ONE_LINE = (lambda function, args, options: function(*args, **options)).__code__
+
+
+def _reads(function: Any) -> bool:
+    is_listed = any(function is each for each in (open, np.load, np.loadtxt, np.genfromtxt, np.fromfile))
+    return is_listed or getattr(function, "__name__", None) in ("read_text", "read_bytes", "read_csv", "open")
 
 
 def _writes(function: Any, owner: Any) -> bool:

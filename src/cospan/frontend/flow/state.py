@@ -27,6 +27,7 @@ from cospan.frontend.wire import Wire
 UNDEFINED: Any = object()
 
 _NUMBERS = (int, float, complex, bool, str, bytes, type(None))
+_VARYING = ("time", "datetime", "secrets", "uuid")
 _FLOW = os.path.join(os.path.dirname(__file__), "")
 _NUMPY = os.path.join(np.__path__[0], "")
 
@@ -174,7 +175,7 @@ class State:
             if self._enters(getattr(module, "__file__", None), name.partition(".")[0]):
                 self._namespaces.append(value)
                 self._waiting += getattr(value, "__bases__", ()) if isinstance(value, type) else ()
-            self.is_opaque |= name == "time"
+            self.is_opaque |= name in _VARYING or "urandom" in self._names
             self.is_random |= name in ("random", "numpy.random") or (
                 name == "numpy" and "random" in self._names
             )
@@ -206,12 +207,15 @@ class State:
                     self._note(Place(value, name))
         elif hasattr(kind, "__setitem__") or hasattr(kind, "put"):  # A package's own kind of container.
             self._waiting.append(getattr(value, "__dict__", None))
+        else:
+            self.is_opaque |= any(callable(getattr(kind, name, None)) for name in ("update", "step"))
 
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__
         is_block = code.co_filename.startswith((_FLOW, _NUMPY))  # Ours, or a part of NumPy's own source.
         if not self._enters(code.co_filename, package_of(function)) and not is_block:
             self._waiting.append(getattr(function, "__wrapped__", None))
+            self.is_opaque |= package_of(function) in _VARYING
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             if name != RUNTIME:

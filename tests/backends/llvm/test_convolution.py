@@ -22,7 +22,8 @@ METHODS = {  # The image, the filters, and the stride, padding, dilation and gro
     "large filters": ((1, 300, 11, 30), (130, 300, 1, 3), 1, 1, 2, 1),
     "groups": ((3, 24, 5, 6, 7), (36, 8, 2, 3, 2), 3, 2, 2, 3),
     "narrow groups": ((2, 44, 7, 10), (44, 4, 3, 3), 1, 1, 1, 11),
-    "planes with strides": ((2, 2, 5, 8, 9), (3, 2, 2, 3, 1), 2, 3, 2, 1),
+    "planes with strides": ((2, 4, 5, 8, 9), (6, 2, 2, 3, 1), 2, 3, 2, 2),
+    "few channels with strides": ((2, 2, 8, 9), (3, 2, 4, 3), 2, 1, 1, 1),
     "planes with many taps": ((1, 2, 1200), (2, 2, 1030), 1, 7, 1, 1),
     "long lines": ((1, 16, 700), (16, 1, 31), 1, 15, 1, 16),
 }

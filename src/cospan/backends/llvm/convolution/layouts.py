@@ -113,6 +113,8 @@ def _suits_tiles(node: Node, args: Sequence[_Held], weight: Shape) -> bool:
         return False
     if share * groups == filters and share <= 2 <= groups:
         return filters >= _FEWEST_FILTERS
+    if node.op.kind == "convolution" and groups == 1 and node.op["stride"][-1] > 1:
+        return filters * share > 1  # Pixels that lie apart are slow to load as vectors.
     given, taken = (share, filters // groups)[:: 1 if node.op.kind in _TRANSPOSED else -1]
     return (given >= _FEWEST_FILTERS and given * taken >= 2 * _FEWEST_FILTERS) or taken >= _FEWEST_CHANNELS
 

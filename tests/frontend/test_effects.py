@@ -1,6 +1,7 @@
 """What a function under `cs.jit` prints, logs and draws, against the function itself."""
 
 import array
+import hashlib
 import io
 import logging
 import math
@@ -8,11 +9,15 @@ import os
 import queue
 import random
 import secrets
+import sqlite3
+import threading
 import warnings
 
 import numpy as np
 import pytest
 from scipy import sparse
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.interpolate import CubicSpline
 
 import cospan as cs
 from tests.api.test_jit import assert_agrees, assert_same, compilations
@@ -156,7 +161,38 @@ def other_containers(x):
     return total * numbers[0], waiting.qsize(), matrix.toarray()
 
 
-@pytest.mark.parametrize("function", [counted_calls, other_containers])
+def objects_that_hide_their_state(x):
+    digest, tickets, seeds, total = hashlib.sha256(), threading.Semaphore(0), np.random.SeedSequence(0), 0
+    for value in x:
+        digest.update(b"round")
+        tickets.release()
+        total += value * seeds.spawn(1)[0].generate_state(1)[0]
+    return total * digest.digest()[0], sum(tickets.acquire(blocking=False) for _ in range(30))
+
+
+def objects_of_packages(x):
+    groups, total = DisjointSet([0]), 0
+    for value in x:
+        groups.add(len(groups))
+        total += value
+    return total * len(groups)
+
+
+def new_keys(x):
+    counts, seen, total = {}, {}, 0
+    for value in x:
+        counts["all"] = counts.get("all", 0) + 1
+        total += value * len(counts)
+    for value in x:
+        seen[len(seen)] = True
+        total += value
+    return total, counts["all"], len(seen)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [counted_calls, other_containers, objects_that_hide_their_state, objects_of_packages, new_keys],
+)
 def test_each_round_changes_any_kind_of_object(function):
     assert_agrees(cs.jit(function), np.arange(20.0))
 
@@ -167,6 +203,18 @@ def test_a_sparse_matrix_is_never_stale():
     for _ in range(2):
         matrix.data *= 2
         assert_agrees(fast, np.ones(2))
+
+
+def test_a_packages_object_is_never_stale():
+    spline, database = CubicSpline([0, 1, 2], [0, 1, 4]), sqlite3.connect(":memory:")
+    database.execute("create table rows (x)")
+    scaled = cs.jit(lambda x: x * spline(1.5))
+    counted = cs.jit(lambda x: x * database.execute("select count(*) from rows").fetchone()[0])
+    for _ in range(2):
+        spline.c = spline.c * 2
+        database.execute("insert into rows values (1)")
+        assert_agrees(scaled, np.ones(2))
+        assert_agrees(counted, np.ones(2))
 
 
 def test_what_is_written_later_cannot_be_read_back():

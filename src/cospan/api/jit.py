@@ -209,8 +209,8 @@ class Jitted(Generic[P, R]):
             before.restore()
             family.too_large[numbers] = error.cause
             raise
-        # Only another trace can change Python's objects again, or see that a file has changed.
-        if variant.reads_files or not before.is_intact():
+        # Only another trace can change Python's objects again, or see that a file or a database has.
+        if variant.uses_outside or not before.is_intact():
             if compiles:
                 self._retraced.append(variant)
             else:

@@ -83,7 +83,7 @@ class Variant:
     has_effects: bool
     """If so, the graph takes and gives a `World`'s count, and takes its room."""
     views: Sequence[View]
-    reads_files: bool
+    uses_outside: bool
     compiled: Compiled | None = None
 
     def inputs(self, leaves: list[Any], room: int = 1) -> list[Any]:
@@ -115,6 +115,7 @@ class Tracing:
             promoted=promoted,
             expects_real=bool(self.hopes and self.hopes.is_real),
             may_store=True,
+            sealed=state.sealed,
         )
         with without_draws([self.function, *self.call.others], session.draws):
             trace_rewritten(self.function, self._run, session)
@@ -180,7 +181,7 @@ class Tracing:
             self.strides,
             world.is_used,
             views,
-            world.reads_files,
+            world.uses_outside,
         )
         return graph
 

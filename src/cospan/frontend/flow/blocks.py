@@ -62,6 +62,7 @@ class Surroundings:
         """Runs a block in a tracer of its own, in which the held arrays start with these contents."""
         outcome, session = Outcome(tracer), this_session()
         session.blocks += 1
+        sealed, session.sealed = session.sealed, self.state.sealed
         tracer.tests_sizes = True
         try:
             with tracer.open(), ExitStack() as loans:
@@ -73,6 +74,7 @@ class Surroundings:
                 outcome.writes = [a.index != lift(b).index for a, b in zip(outcome.contents, starts)]
         finally:
             session.blocks -= 1
+            session.sealed = sealed
             self.state.restore()
 
     def grown(self) -> list[tuple[list[Any], int]]:

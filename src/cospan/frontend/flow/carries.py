@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import combinations
+from types import CellType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from cospan.frontend.flow.blocks import Surroundings, sharers, stand_in
 from cospan.frontend.flow.extents import Extents
 from cospan.frontend.flow.lists import GROWS, LastItem, Rows, item_of, kept_of
 from cospan.frontend.flow.lists import joined as joined_rows
-from cospan.frontend.flow.session import this_session
+from cospan.frontend.flow.session import Unsettled, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
 from cospan.frontend.flow.values import (
     at_run_time,
@@ -251,6 +252,9 @@ class Body:
                 is_settled &= carry.type == type and _keeps_order(carry)
         before = self._around.state.changed()
         for place in [place for place in changes if place not in self._patterns]:
+            is_variable = isinstance(place.holder, CellType)
+            if not is_variable and (before[place] is UNDEFINED) != (changes[place] is UNDEFINED):
+                raise Unsettled(f"a round of this loop adds or removes {place.key!r}: give it a value first")
             if not paired(place, before[place], changes[place]):
                 self._patterns[place] = changes[place]
                 continue

@@ -74,7 +74,7 @@ class World:
         self.objects: dict[int, tuple[int, Any, bytes]] = {}
         """By its id, each stand-in for a generator: its number in a `Run`, itself, and its state."""
         self.files: list[io.IOBase] = []
-        self.reads_files = False
+        self.uses_outside = False
 
     def stand_in(self, generator: Any) -> Any:
         own = copy.deepcopy(generator)
@@ -277,8 +277,14 @@ def in_place_of(function: Any) -> Function | None:
     session, owner = this_session(), getattr(function, "__self__", None)
     if any(function is each for each in (str, repr, format)) or type(owner) is str:
         return partial(text, function)
-    if session.world and _reads(function):
-        session.world.reads_files = True
+    is_sealed = id(owner) in session.sealed and getattr(function, "__module__", None) != "logging"
+    if is_sealed and session.blocks:
+        cause = (
+            f"{function.__name__} may change this {type(owner).__name__}, and would run only while tracing"
+        )
+        raise TraceError(f"{cause}: call it outside the loop or the branch")
+    if session.world and (is_sealed or _reads(function)):
+        session.world.uses_outside = True
     if session.world and any(owner is file for file in session.world.files) and not _writes(function, owner):
         raise TraceError("this file is written only when the program runs: read or close it outside cs.jit")
     if not _writes(function, owner) or (

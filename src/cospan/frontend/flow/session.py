@@ -34,6 +34,8 @@ class Session:
     """Whether the code that is running is under a `try` with handlers."""
     blocks: int = 0
     """How many branches and loops that are boxes lie around the code that is running."""
+    sealed: dict[int, Any] = field(default_factory=dict)
+    """The `State.sealed` of the innermost of them, or else of a function under `cs.jit`."""
     copies: int = 1
     """How often the code that is running is being unrolled."""
     draws: list[Origin | None] = field(default_factory=list)

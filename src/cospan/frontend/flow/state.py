@@ -28,6 +28,7 @@ UNDEFINED: Any = object()
 
 _NUMBERS = (int, float, complex, bool, str, bytes, type(None))
 _VARYING = ("time", "datetime", "secrets", "uuid")
+_HOLDERS = ("SimpleNamespace", "Namespace", "_lru_cache_wrapper")
 _FLOW = os.path.join(os.path.dirname(__file__), "")
 _NUMPY = os.path.join(np.__path__[0], "")
 
@@ -109,7 +110,7 @@ def is_same(first: Any, second: Any) -> bool:
 class State:
     """What some values reach now, to tell later what has changed and to put it back.
 
-    Of installed packages it enters only those of the functions that it starts from.
+    It enters the objects of all installed packages, but the code only of those that it starts from.
     """
 
     def __init__(self, roots: Iterable[Any], copies_arrays: bool = True) -> None:
@@ -121,6 +122,8 @@ class State:
         """Whether it reaches an iterator or a clock, which cannot be put back."""
         self.is_random = False
         """Likewise, a random generator."""
+        self.sealed: dict[int, Any] = {}
+        """By their ids, the objects that may change out of its sight, such as a hash or a lock."""
         self._copies_arrays, self._waiting = copies_arrays, deque(roots)
         self._packages = {package_of(root) for root in self._waiting if isinstance(root, FunctionType)}
         self._names: set[str] = {"__call__"}
@@ -186,6 +189,7 @@ class State:
             self._waiting.append(value.pyfunc)
         elif isinstance(value, random.Random) or kind.__module__.startswith("numpy.random"):
             self.is_random = True
+            self.sealed |= {} if hasattr(kind, "random") else {id(value): value}  # A seed sequence.
         elif isinstance(value, Iterator):
             self.is_opaque = True
         elif kind.__module__.startswith("cospan."):  # A function under `cs.jit`, a loop's items, or a text.
@@ -198,16 +202,17 @@ class State:
         if hasattr(kind, "__array__"):  # A tensor or a table, which usually lends NumPy its memory.
             with suppress(TypeError, ValueError, RuntimeError):
                 self._waiting.append(np.asarray(value))
-        module = sys.modules.get(kind.__module__)
-        is_namespace = kind.__name__ in ("SimpleNamespace", "Namespace", "_lru_cache_wrapper")
-        if is_namespace or self._enters(getattr(module, "__file__", None), kind.__module__.partition(".")[0]):
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        is_standard = not is_users(file) if file else kind.__module__ in sys.stdlib_module_names
+        is_holder = kind.__name__ in _HOLDERS or hasattr(kind, "__setitem__") or hasattr(kind, "put")
+        has_attributes = hasattr(value, "__dict__") or hasattr(kind, "__slots__")
+        if has_attributes and (is_holder or not is_standard):
             self._waiting += (kind, getattr(value, "__dict__", None))
             for name, slot in (pair for base in kind.__mro__ for pair in vars(base).items()):
                 if isinstance(slot, MemberDescriptorType) and not name.startswith("__"):
                     self._note(Place(value, name))
-        elif hasattr(kind, "__setitem__") or hasattr(kind, "put"):  # A package's own kind of container.
-            self._waiting.append(getattr(value, "__dict__", None))
-        else:
+        elif kind.__hash__ in (object.__hash__, None) and kind is not np.ufunc:  # Any other is immutable.
+            self.sealed[id(value)] = value
             self.is_opaque |= any(callable(getattr(kind, name, None)) for name in ("update", "step"))
 
     def _visit_function(self, function: FunctionType) -> None:

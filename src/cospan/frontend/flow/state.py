@@ -107,6 +107,12 @@ def is_same(first: Any, second: Any) -> bool:
     return is_number and type(first) is type(second) and repr(first) == repr(second)
 
 
+def _is_immutable(kind: type) -> bool:
+    """By Python's convention, only such objects are hashed by their value."""
+    method: object = kind.__hash__
+    return method not in (object.__hash__, None) or kind is np.ufunc
+
+
 class State:
     """What some values reach now, to tell later what has changed and to put it back.
 
@@ -211,7 +217,7 @@ class State:
             for name, slot in (pair for base in kind.__mro__ for pair in vars(base).items()):
                 if isinstance(slot, MemberDescriptorType) and not name.startswith("__"):
                     self._note(Place(value, name))
-        elif kind.__hash__ in (object.__hash__, None) and kind is not np.ufunc:  # Any other is immutable.
+        elif not _is_immutable(kind):
             self.sealed[id(value)] = value
             self.is_opaque |= any(callable(getattr(kind, name, None)) for name in ("update", "step"))
 

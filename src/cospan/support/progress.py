@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and elsewhere a plain line for work that has a status."""
+"""Progress on standard error: a bar on a terminal, a line in a notebook, and in a log only a status."""
 
 import sys
 import time
@@ -15,6 +15,7 @@ class Bar:
     def __init__(self, stack: ExitStack, delay: float) -> None:
         self._stack, self._due = stack, time.monotonic() + delay
         self._progress: Any = None
+        self._width = 0
 
     def begin(self, stage: str, total: object = None, done: int = 0) -> None:
         """A total that is not a number is one that the run itself decides."""
@@ -24,17 +25,30 @@ class Bar:
     def advance(self, amount: int = 1) -> None:
         self._done += amount
         if self._progress is None and time.monotonic() >= self._due:
-            from rich.console import Console
-            from rich.progress import Progress
-
-            console = Console(stderr=True)
-            bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-            self._progress = self._stack.enter_context(bar)
-            self._task = bar.add_task(self._stage, total=self._total, completed=self._done)
+            self._show_line() if "ipykernel" in sys.modules else self._open()
         if self._progress is not None:
             self._progress.update(
                 self._task, description=self._stage, total=self._total, completed=self._done
             )
+
+    def _open(self) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        console = Console(stderr=True)
+        bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+        self._progress = self._stack.enter_context(bar)
+        self._task = bar.add_task(self._stage, total=self._total, completed=self._done)
+
+    def _show_line(self) -> None:
+        """A notebook has one line, which is rewritten and at last wiped."""
+        if not self._width:
+            self._stack.callback(
+                lambda: print(f"\r{'':{self._width}}", end="\r", file=sys.stderr, flush=True)
+            )
+        line = f"{self._stage}  {self._done:,}" + (f" of {self._total:,}" if self._total else "")
+        self._due, self._width = time.monotonic() + _SECONDS_LIVE, max(self._width, len(line))
+        print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from cospan.backends.llvm.runtime.jit import compile_unit, library_unit
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.backends.llvm.runtime.target import Target
 from cospan.types.tensors import bf16, f16, f32, f64, u64
+from tests.backends.llvm.compiled_tools import compiled
 from tests.backends.llvm.kernel_tools import DTYPES, FOREIGN_TARGETS, TARGETS, build, guarded, kernel, name_of
 
 pytestmark = pytest.mark.emulated
@@ -120,6 +121,40 @@ def test_other_tiles_on_every_target(dtype, stored, target):
         check(dtype, stored, "rows", right, SMALL + LARGE[:4], target)
 
 
+THIN = [
+    *itertools.product([1, 4, 9, 21], [1, 3, 16], [0, 1, 5, 131]),
+    (3001, 3, 3),
+    (3, 3001, 3),
+    (301, 300, 2),
+    (1, 3, 9001),
+    (13, 14, 4101),
+    (1203, 2, 4101),
+]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=name_of)
+@pytest.mark.parametrize(
+    "dtype, left, right", [(f32, "rows", "rows"), (f64, "columns", "rows"), (f64, "strided", "columns")]
+)
+def test_thin_tiles(dtype, left, right, target):
+    check(dtype, dtype, left, right, THIN, target)
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+@pytest.mark.parametrize("epilogue", [np.asarray, np.abs], ids=["plain", "fused"])
+def test_what_a_thin_tile_reads_past_a_row_is_in_no_result(epilogue, is_fixed):
+    def function(x, y):
+        return x @ y if epilogue is np.asarray else epilogue(x @ y)
+
+    general = compiled(function, f32["m", "k"], f32["k", "n"])
+    for m, n, k in [(3, 11001, 3), (1203, 7, 5001)] if is_fixed else THIN:
+        x, y = operand(f32, (m, k), 0), operand(f32, (k, n), 1)
+        x[m // 2, : k // 2], y[k // 2 :, 0] = np.inf, np.nan if n > 1 else 1
+        fast = compiled(function, f32[m, k], f32[k, n]) if is_fixed else general
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(fast(x, y), epilogue(np.einsum("ik,kj", x, y)))
+
+
 @pytest.mark.parametrize("m, n, k", [(1, 50, 9), (20, 1, 30), (9, 10, 8), (70, 83, 600)])
 @pytest.mark.parametrize("lanes", [None, 64])
 def test_static_sizes_broadcast_batches_and_a_residual_in_place(m, n, k, lanes):
@@ -172,12 +207,13 @@ def test_the_tiles_of_machines_with_32_registers(vector_bytes, monkeypatch):
     monkeypatch.setattr(jit, "_shared", {"pool/host": jit.shared_library("pool/host")})
     for dtype, stored, right in [(f32, bf16, "packed"), (f32, f32, "columns"), (u64, u64, "rows")]:
         check(dtype, stored, "columns" if right == "rows" else "rows", right, SMALL + LARGE[:4])
+    check(f32, f32, "rows", "rows", THIN)
 
 
 @pytest.mark.parametrize("target", FOREIGN_TARGETS, ids=name_of)
 @pytest.mark.heavy
 def test_libraries_for_other_machines_are_emitted(target):
-    for dtype, stored, right in [(f32, bf16, "packed"), (u64, u64, "columns")]:
+    for dtype, stored, right in [(f32, bf16, "packed"), (u64, u64, "columns"), (f64, f64, "rows")]:
         code = compile_unit(build(*product(dtype, stored, "rows", right), target))
         for name in set(code.imports) - {"pool/host"}:
             assert compile_unit(library_unit(name)).exports == (name,)

@@ -179,3 +179,11 @@ def test_cutting_a_chain_of_several_values_repeats_no_work():
     kernels, launches = fast._machine.plan.kernels, fast._machine.plan.launches
     stages = [stage for launch in launches for stage in kernels[launch.kernel].stages]
     assert sum(step.kind == "tanh" for stage in stages for step in stage.code) == 15
+
+
+def test_a_product_with_one_column_gets_a_variant():
+    fast = compiled(lambda x, w: np.tanh(x @ w), f32["n", "k"], f32["k", "m"])
+    x, w = normal(100_001, 3), normal(3, 1)
+    for _ in range(12):
+        assert_same(fast(x, w), np.tanh(x @ w))
+    assert list(map(dict, fast._variants._machines)) == [{"k": 3, "m": 1}]

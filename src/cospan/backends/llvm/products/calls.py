@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 from cospan.backends.llvm.elementwise import emit_cast
 from cospan.backends.llvm.products.driver import library_name
-from cospan.backends.llvm.products.job import DEEP, FEW_ROWS, THIN, Job, Kernel, work_dtype
+from cospan.backends.llvm.products.job import DEEP, FEW_ROWS, Job, Kernel, work_dtype
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Closure, Index, Int
+from cospan.backends.llvm.runtime.instructions import Condition
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.types.blocks import BlockFormat
@@ -18,6 +20,9 @@ from cospan.types.tensors import DType, f32, f64
 # epilogue(batch indices, row, column, value, count) stores `value`, a vector of finished elements of one row.
 # It sees each element once. Where `count` is not None, only that many lanes are real.
 Epilogue = Callable[[tuple[Index, ...], Index, Index, ir.Value, "Index | None"], object]
+
+_THIN, _FEW_TERMS = 16, 8
+_MOST_COPIED = 2048
 
 
 class Matrix(NamedTuple):
@@ -104,6 +109,18 @@ def _streamable_layout(left: Matrix, right: Matrix | Packed) -> str | None:
     return "columns" if right.row_stride == 1 and left.column_stride == 1 else None
 
 
+def _is_thin(b: Builder, kernel: Kernel, job: Job) -> Condition:
+    m, n, k = job.m, job.n, job.k
+    if job.right_column_stride == 1:
+        cases = [[n <= kernel.lanes], [k <= _FEW_TERMS], [m <= _THIN, n <= _THIN, k >= DEEP]]
+    else:
+        cases = [[n <= kernel.lanes, k <= _MOST_COPIED, m >= _THIN]]
+    possible = [[test for test in case if not isinstance(test, bool)] for case in cases if False not in case]
+    return bool(possible) and (
+        not all(possible) or reduce(b.or_, (reduce(b.and_, case) for case in possible))
+    )
+
+
 def emit_matmul(
     b: Builder,
     dtype: DType,
@@ -127,9 +144,41 @@ def emit_matmul(
     """
     if 0 in (m, n, *batch):
         return
-    if n == 1 and isinstance(right, Matrix) and isinstance(out, Matrix) and right.dtype in (None, dtype):
+    call = partial(_emit_call, b, dtype, k=k, batch=batch, threads=threads, lanes=lanes, format=format)
+    if not (isinstance(right, Matrix) and isinstance(out, Matrix) and right.dtype in (None, dtype)):
+        call(left, right, out, m=m, n=n)
+    elif n == 1:
         # A matrix times a column is a row times a matrix, which streams.
-        left, right, out, m, n = right.transposed(), left.transposed(), out.transposed(), n, m
+        call(right.transposed(), left.transposed(), out.transposed(), m=1, n=m)
+    elif isinstance(n, Int) and m != 1 and not batch:
+        row, result = (Matrix(each.pointer, 0, 1) for each in (right, out))
+        is_column = reduce(
+            b.and_, (b.icmp("==", b.i64(size), I64(1)) for size in (n, right.row_stride, out.row_stride))
+        )
+        streamed, plain = b.if_else(is_column)
+        with streamed:
+            call(row, left.transposed(), result, m=1, n=m)
+        with plain:
+            call(left, right, out, m=m, n=n)
+    else:
+        call(left, right, out, m=m, n=n)
+
+
+def _emit_call(
+    b: Builder,
+    dtype: DType,
+    left: Matrix,
+    right: Matrix | Packed,
+    out: Matrix | Epilogue,
+    *,
+    m: Index,
+    n: Index,
+    k: Index,
+    batch: Sequence[Index],
+    threads: Index | None,
+    lanes: int | None,
+    format: BlockFormat | None,
+) -> None:
     kernel = Kernel(b.target, dtype, right.dtype or dtype, format)
     assert format or work_dtype(kernel.stored) == kernel.work, "the right operand must widen to the sums"
     matrix = right if isinstance(right, Matrix) else Matrix(right.pointer, 0, 0)
@@ -149,7 +198,10 @@ def emit_matmul(
     strides = left.row_stride, left.column_stride, matrix.row_stride, matrix.column_stride
     callbacks = *locate, finish.function, finish.environment
     threads = b.thread_count() if threads is None else threads
-    job = Job(left.pointer, matrix.pointer, *callbacks, *strides, m, n, k, batches, threads)
+    result = (
+        (out.pointer, out.row_stride) if isinstance(out, Matrix) and out.column_stride == 1 else (PTR.zero, 0)
+    )
+    job = Job(left.pointer, matrix.pointer, *callbacks, *result, *strides, m, n, k, batches, threads)
 
     def library(method: str, layout: str) -> ir.Value:
         name = library_name(kernel, method, layout)
@@ -161,18 +213,21 @@ def emit_matmul(
     if format and layout:
         tiled_layout = layout
         layout = None if layout == "rows" else layout
-    if layout is not None and isinstance(m, Int):
-        function = b.select(m <= few, library("streamed", layout), library("tiled", tiled_layout))
-    elif layout is not None and m <= few:
-        function = library("streamed", layout)
-    else:
-        function = library("tiled", tiled_layout)
-    sides = [side for side in (m, n) if not isinstance(side, int) or side <= THIN]
-    is_plain = dtype in (f32, f64) and kernel.stored == dtype and not batch and len(sides) == 2
-    is_across = left.row_stride == matrix.column_stride == 1 and not (isinstance(k, int) and k < DEEP)
-    if is_plain and is_across and isinstance(longest := b.most(m, n), Int):  # Else lowering has seen to it.
-        is_thin = b.and_(longest <= THIN, b.index(b.i64(k)) >= DEEP)
-        function = b.select(is_thin, library("thin", "strided"), function)
+    is_plain = dtype in (f32, f64) and kernel.stored == dtype and not batch and isinstance(right, Matrix)
+    choices = [
+        (is_plain and _is_thin(b, kernel, job), "thin", "strided"),
+        (layout is not None and m <= few, "streamed", layout or ""),
+    ]
+
+    def chosen(choices: Sequence[tuple[Condition, str, str]]) -> ir.Value:
+        """Only the libraries that may be called are named, and so compiled."""
+        if not choices:
+            return library("tiled", tiled_layout)
+        (test, *name), *rest = choices
+        if isinstance(test, bool):
+            return library(*name) if test else chosen(rest)
+        return b.select(test, library(*name), chosen(rest))
+
     elements = batches * m * n
     with b.if_then(elements > 0 if isinstance(elements, Int) else I1(1)):
-        b.call_with(function, job.write(b))
+        b.call_with(chosen(choices), job.write(b))

@@ -29,7 +29,8 @@ def _build_product(unit: Unit, dtype: str, stored: str, method: str, layout: str
     # Imported here, since the cache usually has the library.
     from cospan.backends.llvm.products.quantised import define_quantised
     from cospan.backends.llvm.products.streamed import define_streamed
-    from cospan.backends.llvm.products.tiled import define_thin, define_tiled
+    from cospan.backends.llvm.products.thin import define_thin
+    from cospan.backends.llvm.products.tiled import define_tiled
 
     format = FORMATS.get(stored)
     kernel = Kernel(unit.target, as_dtype(dtype), as_dtype("u8" if format else stored), format)

@@ -11,15 +11,15 @@ from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Int, ceil_div
 from cospan.backends.llvm.runtime.halves import is_half
 from cospan.backends.llvm.runtime.ir import I64, PTR
-from cospan.backends.llvm.runtime.memory import itemsize, load
+from cospan.backends.llvm.runtime.memory import address, itemsize, load
 from cospan.backends.llvm.runtime.target import Target
 from cospan.types.blocks import BlockFormat
 from cospan.types.tensors import DType, f32, i16
 
 # The most rows for which streaming the right operand once a row beats tiling it, by its layout.
 FEW_ROWS = {"packed": 1, "rows": 3, "columns": 4}
-DEEP, THIN = 4096, 16
-"""From this depth on, threads share out the sums of a small result. With no longer side, it has no tiles."""
+DEEP = 4096
+"""From this depth on, threads share out the sums of a small result."""
 
 
 def work_dtype(dtype: DType) -> DType:
@@ -86,6 +86,7 @@ class Job:
 
     `locate(its environment, batch, out)` writes the two operands' addresses, and is null without batches.
     `finish(its environment, batch, row, rows, column, columns, sums, their row stride)` takes finished sums.
+    If it would only copy them, `result` may say where to, and is otherwise null.
     """
 
     left: ir.Value
@@ -94,6 +95,8 @@ class Job:
     locate_environment: ir.Value
     finish: ir.Value
     finish_environment: ir.Value
+    result: ir.Value
+    result_stride: Index
     left_row_stride: Index
     left_step: Index
     right_step: Index
@@ -126,6 +129,12 @@ class Job:
         with b.if_then(b.icmp("!=", self.locate, PTR.zero)):
             b.call_with(self.locate, self.locate_environment, batch, pair)
         return b.load(pair, PTR), b.load(b.offset(pair, 8), PTR)
+
+    def deeper(self, b: Builder, kernel: Kernel, first: Index, depth: Index) -> Job:
+        """Some of the terms of each sum."""
+        left = address(b, self.left, kernel.dtype, first * self.left_step)
+        right = address(b, self.right, kernel.stored, first * self.right_step)
+        return dataclasses.replace(self, left=left, right=right, k=depth)
 
     def team(self, b: Builder, cost: Index, worth_a_thread: int) -> Index:
         return b.most(1, b.least(self.threads, self.batches * cost // worth_a_thread))

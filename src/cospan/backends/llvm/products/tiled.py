@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from cospan.backends.llvm.elementwise.lanes import Lanes
@@ -13,13 +14,13 @@ from cospan.backends.llvm.products.panels import (
     is_paired,
     read_panel_row,
 )
-from cospan.backends.llvm.products.tiles import define_tile, multiply_add
+from cospan.backends.llvm.products.tiles import define_tile
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.halves import is_half
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
-from cospan.backends.llvm.runtime.memory import address, constant, itemsize, load, store
+from cospan.backends.llvm.runtime.memory import address, itemsize, load, store
 
 # A block of the right operand. Packed weights take less, as the next block is fetched beside them.
 _RIGHT_BYTES = 256 << 10
@@ -37,11 +38,10 @@ _STREAMED_COLUMNS = 2048
 _STRIPS_A_GROUP = 16
 _PACKED_STRIPS = 24
 _STRIPS_WORTH_WIDENING = 6
-_PRODUCTS_WORTH_A_THREAD = 1 << 18
+PRODUCTS_WORTH_A_THREAD = 1 << 18
 _PRODUCTS_WORTH_A_TASK = 1 << 26
-_TASKS_A_THREAD = 4
+TASKS_A_THREAD = 4
 # A small result of long sums is cut along them. The cuts depend on the sizes alone, so its rounding does too.
-_THIN_ROWS, _THIN_DEPTH = 8, 128
 _PARTIAL_BYTES = 256 << 10
 _FEWEST_CUTS, _MOST_CUTS = 4, 16
 
@@ -182,37 +182,32 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
 
 
 def _define_keep(unit: Unit, kernel: Kernel) -> ir.Function:
-    """A `finish` whose environment is a matrix with the sums' own stride, into which it copies them."""
+    """A `finish` whose environment is a job, into whose result it copies whole vectors."""
     b = unit.function("keep", VOID, [PTR] + [I64] * 5 + [PTR, I64])
-    partial, _, first_row, rows, _, _, sums, stride = b.args
-    with b.loop(0, rows * stride, kernel.lanes) as i:
-        value = load(b, address(b, sums, kernel.work, i), kernel.work, kernel.lanes)
-        store(b, value, address(b, partial, kernel.work, first_row * stride + i), kernel.work)
+    record, _, first_row, rows, first_column, columns, sums, stride = b.args
+    job, work = Job.read(b, record), kernel.work
+    with b.loop(0, rows) as row, b.loop(0, columns, kernel.lanes) as column:
+        value = load(b, address(b, sums, work, row * stride + column), work, kernel.lanes)
+        place = (first_row + row) * job.result_stride + first_column + column
+        store(b, value, address(b, job.result, work, place), work)
     b.ret_void()
     return b.function
 
 
-def _emit_deep(b: Builder, kernel: Kernel, job: Job, block: ir.Function, team: Index) -> None:
-    """Finishes a product such as a tall `x.T @ x`: threads share out its depth, so each reads a part once."""
+def emit_deep(b: Builder, kernel: Kernel, job: Job, team: Index, compute: Callable[[Job], object]) -> None:
+    """Finishes a product such as a tall `x.T @ x`: threads share out its depth, so each reads a part once.
+
+    `compute` fills the result of the job that it is given.
+    """
     work, lanes, padded = kernel.work, kernel.lanes, ceil_div(job.n, kernel.width) * kernel.width
-    area, keep = job.m * padded, _define_keep(b.unit, kernel)
+    area = job.m * padded
     is_deep = b.and_(job.k >= DEEP, area <= _PARTIAL_BYTES // _FEWEST_CUTS // kernel.size)
     with b.if_then(b.and_(b.and_(is_deep, job.n <= _MOST_COLUMNS // 2), b.equal(job.batches, 1))):
         cuts = b.least(_MOST_CUTS, _PARTIAL_BYTES // kernel.size // area // _FEWEST_CUTS * _FEWEST_CUTS)
         partials = b.stack(cuts * area * kernel.size)
         with b.parallel_for(cuts, team) as (cut, _):
-            first, depth = part(b, job.k, lanes, cuts, cut)
-            own = replace(
-                job,
-                left=address(b, job.left, kernel.dtype, first * job.left_step),
-                right=address(b, job.right, kernel.stored, first * job.right_step),
-                k=depth,
-                locate=PTR.zero,
-                finish=keep,
-                finish_environment=address(b, partials, work, cut * area),
-            )
-            pass_depth = b.least(_DEPTH_BYTES // kernel.size // 2, _RIGHT_BYTES // kernel.size // padded)
-            b.call_with(block, own.write(b), 0, 0, job.m, 0, job.n, pass_depth)
+            own = job.deeper(b, kernel, *part(b, job.k, lanes, cuts, cut))
+            compute(replace(own, result=address(b, partials, work, cut * area), result_stride=padded))
         with b.loop(1, cuts) as cut, b.loop(0, area, lanes) as i:
             total, term = (
                 Lanes(b, load(b, address(b, partials, work, at), work, lanes)) for at in (i, cut * area + i)
@@ -222,43 +217,6 @@ def _emit_deep(b: Builder, kernel: Kernel, job: Job, block: ir.Function, team: I
         b.ret_void()
 
 
-def _define_thin_block(unit: Unit, kernel: Kernel) -> ir.Function:
-    """A `block` for `_emit_deep` that copies nothing. Both operands lie with their depth outermost."""
-    b = unit.function("thin", VOID, [PTR] + [I64] * 6)
-    job, work, lanes = Job.read(b, b.args[0]), kernel.work, kernel.lanes
-    padded, zeros = ceil_div(job.n, kernel.width) * kernel.width, constant(work, 0, lanes)
-    with b.loop(0, job.m * padded, lanes) as at:
-        store(b, zeros, address(b, job.finish_environment, work, at), work)
-    with (
-        b.loop(0, job.k, _THIN_DEPTH) as done,
-        b.loop(0, job.n, lanes) as column,
-        b.loop(0, job.m, _THIN_ROWS) as row,
-    ):
-        count, rows = b.least(lanes, job.n - column), [b.least(row + i, job.m - 1) for i in range(_THIN_ROWS)]
-        with b.carrying(done, b.least(done + _THIN_DEPTH, job.k), 1, [zeros] * _THIN_ROWS) as (p, totals):
-            left = address(b, job.left, work, p * job.left_step)
-            right = address(b, job.right, work, p * job.right_step + column)
-            b.prefetch(address(b, left, work, _THIN_DEPTH * job.left_step + row))
-            y = load(b, right, work, lanes, count)
-            for i, own in enumerate(rows):
-                totals[i] = multiply_add(
-                    b, b.splat(load(b, address(b, left, work, own), work), lanes), y, totals[i]
-                )
-        for i, total in enumerate(totals):
-            with b.if_then(row + i < job.m):
-                place = address(b, job.finish_environment, work, (row + i) * padded + column)
-                store(b, b.fadd(total, load(b, place, work, lanes)), place, work)
-    b.ret_void()
-    return b.function
-
-
-def define_thin(unit: Unit, name: str, kernel: Kernel) -> None:
-    block, b = _define_thin_block(unit, kernel), unit.function(name, VOID, [PTR], export=True)
-    job = Job.read(b, b.args[0])
-    _emit_deep(b, kernel, job, block, job.team(b, job.m * kernel.lanes * job.k, _PRODUCTS_WORTH_A_THREAD))
-    b.ret_void()
-
-
 def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
     block, packed = _define_block(unit, kernel, layout), layout == "packed"
     b = unit.function(name, VOID, [PTR], export=True)
@@ -266,7 +224,7 @@ def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
     job = Job.read(b, record)
     height, width, size = kernel.height, kernel.width, kernel.size
     k = b.most(job.k, 1)
-    team = job.team(b, b.most(job.m, 2 * height) * job.n * k * size, 4 * _PRODUCTS_WORTH_A_THREAD)
+    team = job.team(b, b.most(job.m, 2 * height) * job.n * k * size, 4 * PRODUCTS_WORTH_A_THREAD)
 
     # Planning takes a dozen divisions, which a small product would notice.
     is_small = b.and_(k <= _DEPTH_BYTES // size // 2, (job.n + width) * k <= _PACKED_BYTES // size)
@@ -275,8 +233,15 @@ def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
             b.call_with(block, record, batch, 0, job.m, 0, job.n, k)
         b.ret_void()
 
+    def compute(own: Job) -> None:
+        own = replace(
+            own, locate=PTR.zero, finish=_define_keep(unit, kernel), finish_environment=own.write(b)
+        )
+        pass_depth = b.least(_DEPTH_BYTES // size // 2, _RIGHT_BYTES // size // own.result_stride)
+        b.call_with(block, own.write(b), 0, 0, own.m, 0, own.n, pass_depth)
+
     if layout == "strided":
-        _emit_deep(b, kernel, job, block, team)
+        emit_deep(b, kernel, job, team, compute)
 
     # A shallower, wider block spreads the cost of copying the left operand over more columns.
     deepest = (min(_PACKED_DEPTH_BYTES, _PACKED_BYTES // width) if packed else _DEPTH_BYTES) // size
@@ -294,7 +259,7 @@ def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
     down = ceil_div(strips, b.least(block_strips, _PACKED_STRIPS) if packed else block_strips)
 
     # Threads need more tasks. Cutting columns comes first, as every block of rows copies the right again.
-    each: Index = _TASKS_A_THREAD
+    each: Index = TASKS_A_THREAD
     if not packed:
         # Every task copies its operands, so only long ones are worth cutting up for balance.
         affordable = job.batches * job.m * job.n * k // (team * _PRODUCTS_WORTH_A_TASK)

@@ -12,6 +12,7 @@ from cospan.backends.llvm.running.layout import value_of
 from cospan.backends.llvm.running.machine import Machine
 from cospan.backends.llvm.scheduling.fusion import MANY_ROWS
 from cospan.backends.llvm.scheduling.plan import Action, Choice, Inline, Loop
+from cospan.backends.llvm.steps import Stage
 from cospan.ir.program import Program, nodes_of, substituted
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CheckError
@@ -20,7 +21,7 @@ from cospan.types.dims import Dim, Size, symbols
 SHORT = 256
 TINY = 8
 """In a nest of loops, an axis or a count must be as short as this."""
-_WORK_OF_A_LOOP, _WORK_OF_A_ROW = 100, 30
+_WORK_OF_A_LOOP, _WORK_OF_A_ROW, _WORK_OF_A_FACTOR = 100, 30, 6
 LEAST_WORK = 2_000_000
 """A call that does less is not counted. The unit is that of a kernel's work."""
 PATIENCE = 40_000_000
@@ -54,7 +55,10 @@ class Variants:
         self._nests = Counter[tuple[Size, ...]]()
         """The work of a round, by the counts of the loops around it."""
         self._note(general.plan.actions, ())
+        self._columns: set[str] = set()
+        """Those of products. With one, a product is a reduction, which other work fuses with."""
         for kernel in general.plan.kernels:
+            self._note_product(kernel.stages[0])
             # Tiles may also cut the innermost axis, as of an image's colours. Each row starts a loop.
             if len(kernel.outer) > 1 and kernel.row == 1 and str(kernel.outer[-1]) in dims:
                 self._tiny.add(str(kernel.outer[-1]))
@@ -81,11 +85,22 @@ class Variants:
                     self._tiny.update(map(str, stage.shape))
                     self._nests[counts] += len(stage.code) + _WORK_OF_A_LOOP * len(stage.shape)
 
+    def _note_product(self, stage: Stage) -> None:
+        """However few its columns, a general product spends a vector on each factor from the left."""
+        if stage.product and all(
+            str(symbol) in self._names for size in stage.shape for symbol in symbols(size)
+        ):
+            *rows, columns, depth = stage.shape
+            self._columns.add(str(columns))
+            self._nests[tuple(rows)] += _WORK_OF_A_ROW
+            self._nests[(*rows, depth)] += _WORK_OF_A_FACTOR
+
     def _key(self, sizes: Mapping[str, int]) -> _Key:
         long = {name: dim for name, dim in self._long.items() if sizes.get(name, 0) >= MANY_ROWS}
         short = {name: sizes[name] for name in self._dims if 1 < sizes.get(name, 0) <= SHORT}
         tiny = {name: sizes[name] for name in sorted(self._tiny) if 1 < sizes.get(name, 0) <= TINY}
-        return tuple((long | short | tiny).items())
+        single = {name: 1 for name in sorted(self._columns) if sizes.get(name) == 1}
+        return tuple((long | short | tiny | single).items())
 
     def machine_for(self, sizes: Mapping[str, int]) -> Machine:
         key = self._key(sizes)

@@ -13,7 +13,7 @@ import pytest
 
 import cospan as cs
 from cospan import f32, f64
-from cospan.frontend.flow.runtime import converted
+from cospan.frontend.flow.objects import converted
 from tests.random_programs import flow
 
 X = np.array([0.5, -1.0, 2.0, -0.25, 1.5])

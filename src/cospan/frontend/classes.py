@@ -19,6 +19,7 @@ from cospan.support.errors import TraceError
 from cospan.types.tensors import DType, NatType, ScalarType, ShapeType, TensorType
 
 OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_PASS_ON = [os.path.join(OUR_FOLDER, "frontend", *path) for path in (["wire.py"], ["flow", "objects.py"])]
 
 _TELL_SCALARS_FROM_ARRAYS = frozenset(
     ("ndarray", "generic", "number", "floating", "integer", "float", "Number", "Real", "Integral")
@@ -59,6 +60,13 @@ def _class(wire: aliasing.Array, frame: FrameType) -> type:
     if is_asking and (aliasing.may_be_scalar(wire) or isinstance(wire.type, TensorType)):
         raise NeedsRank("the type of its input")
     return type(wire)
+
+
+def asking(frame: FrameType) -> FrameType:
+    """The code that uses an operator or an attribute, beyond ours that only passes that on."""
+    while frame.f_back and frame.f_code.co_filename in _PASS_ON:
+        frame = frame.f_back
+    return frame
 
 
 def wants_dims(frame: FrameType) -> bool:

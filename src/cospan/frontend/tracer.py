@@ -212,9 +212,7 @@ class Tracer(Recorder):
         wires = [x for x in (left, right) if isinstance(x, Wire)]
         if self.definition or not all(is_number(x) or _size_boxes(x) for x in wires):
             return
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename == emit.__code__.co_filename:
-            frame = frame.f_back
+        frame = classes.asking(sys._getframe(1))
         plain = {type(x) for x in (left, right) if not isinstance(x, Wire)}
         if frame.f_code.co_filename.startswith(classes.OUR_FOLDER) or plain - {bool, int, float, complex}:
             return

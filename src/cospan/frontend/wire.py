@@ -362,7 +362,7 @@ class Wire(aliasing.Array, ArrayMethods):
                 return self[name]
             if callable(getattr(np.ndarray, name, None)):
                 return cast(Wire, partial(method_of_array, name, self))  # ArrayMethods has its true type.
-            if name in classes.OF_MEMORY and classes.is_users(sys._getframe(1)):
+            if name in classes.OF_MEMORY and classes.is_users(classes.asking(sys._getframe(1))):
                 raise TraceError(f"a wire has no memory while it is traced, so its .{name} cannot be read")
         raise AttributeError(f"a wire has no attribute {name!r}")
 

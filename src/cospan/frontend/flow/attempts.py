@@ -7,7 +7,7 @@ from typing import Any
 
 from cospan.frontend.aliasing import PlainWrite
 from cospan.frontend.flow.lists import Unfit
-from cospan.frontend.flow.runtime import converted
+from cospan.frontend.flow.objects import converted
 from cospan.frontend.flow.session import Session, session, this_session
 from cospan.frontend.flow.state import State, package_of
 from cospan.frontend.flow.stores import promote

@@ -13,6 +13,7 @@ from cospan.frontend.flow.blocks import Function, Outcome, Surroundings, sharers
 from cospan.frontend.flow.effects import after_effects, sketched
 from cospan.frontend.flow.lists import Rows, common_form, has_rows, kept_of, length_of
 from cospan.frontend.flow.lists import joined as joined_rows
+from cospan.frontend.flow.objects import special
 from cospan.frontend.flow.session import Block, containers_in, this_session
 from cospan.frontend.flow.state import UNDEFINED, Place
 from cospan.frontend.flow.values import (
@@ -37,6 +38,8 @@ from cospan.types.tensors import NatType, RecordType, ShapeType, Type, bool_
 
 def truth(value: Any) -> Any:
     """A Python bool, or a wire of one."""
+    if own := special(value, "bool") or (not hasattr(type(value), "__bool__") and special(value, "len")):
+        value = own()
     if has_rows(value):
         value = length_of(value)
     if not isinstance(value, Wire) or isinstance(value.type, RecordType | ShapeType):

@@ -24,6 +24,7 @@ from cospan.frontend.flow.effects import Later, performed
 from cospan.frontend.flow.iterables import Counted, counted_of, positions_of, range_of
 from cospan.frontend.flow.lists import Unfit, counted_out, has_rows, item_of, store_of
 from cospan.frontend.flow.mapping import mapped
+from cospan.frontend.flow.objects import special
 from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Site, this_session
 from cospan.frontend.flow.stores import Store
@@ -461,18 +462,20 @@ _TABLES = (np.ndarray, list, tuple, np.flatiter, range, *map(type, (np.mgrid, np
 
 def indexed(value: Any) -> Any:
     """What is subscripted in place of a value."""
-    is_table = type(value) in _TABLES
+    is_table = type(value) in _TABLES or special(value, "getitem")
     return _Table(value) if is_table else value
 
 
 class _Table:
-    """A plain array or a list, which wires may index."""
+    """A plain array or a list, which wires may index, or an object that the user's methods index."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def __getitem__(self, key: Any) -> Any:
         value = self.value
+        if own := special(value, "getitem"):
+            return own(key)
         if has_rows(value):
             return item_of(value, key)
         if not is_symbolic(key):
@@ -494,6 +497,9 @@ class _Table:
         return emit("as_number", item) if are_weak else item
 
     def __setitem__(self, key: Any, item: Any) -> None:
+        if type(self.value) not in _TABLES:
+            (special(self.value, "setitem") or functools.partial(operator.setitem, self.value))(key, item)
+            return
         if not isinstance(key, slice) and (store := store_of(self.value)):
             store.set(key, item)
             return

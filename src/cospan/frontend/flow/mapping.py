@@ -10,7 +10,7 @@ import numpy as np
 from cospan.frontend import dispatch
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
-from cospan.frontend.flow.branches import require
+from cospan.frontend.flow.branches import require, truth
 from cospan.frontend.flow.comprehensions import Clause, listed
 from cospan.frontend.flow.iterables import Counted, counted_of, positions_of
 from cospan.frontend.flow.lists import (
@@ -24,6 +24,7 @@ from cospan.frontend.flow.lists import (
     stacked,
     store_of,
 )
+from cospan.frontend.flow.objects import special
 from cospan.frontend.flow.session import this_session
 from cospan.frontend.flow.state import State
 from cospan.frontend.flow.values import is_leaf
@@ -96,6 +97,8 @@ def _matches(items: Any, value: Any) -> Any:
 
 def contains(value: Any, items: Any) -> Any:
     """`value in items`"""
+    if own := special(items, "contains"):
+        return truth(own(value))
     found = _matches(items, value) if is_tracing() else None
     return value in items if found is None else found.any().item()
 

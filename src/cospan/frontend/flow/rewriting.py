@@ -5,9 +5,9 @@ Each block becomes a closure over the function's own variables. On Python's valu
 
 import ast
 import inspect
-import sys
 from collections.abc import Iterable
 from functools import lru_cache
+from importlib import import_module
 from types import CellType, CodeType, FunctionType
 
 from cospan.frontend.flow.definite import with_assignment_flags
@@ -15,7 +15,7 @@ from cospan.frontend.flow.exits import WithoutExits, at
 from cospan.frontend.flow.liveness import Liveness, Names, assigned, own_nodes, updated
 from cospan.frontend.flow.source import RUNTIME, compiled, definition_of, function_node
 
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEE_THEIR_FRAME = frozenset(("locals", "eval", "exec"))
 _ITERATORS = ("enumerate", "zip", "reversed", "count", "product", "combinations", "ndenumerate")
 _OUR_ERRORS = ("CospanError", "CheckError", "TraceError", "Undecidable")
@@ -23,6 +23,12 @@ _OUR_ERRORS = ("CospanError", "CheckError", "TraceError", "Undecidable")
 _LOOPS = (ast.For, ast.While)
 _ASKED = {ast.Is: "identical", ast.IsNot: "identical", ast.In: "contains", ast.NotIn: "contains"}
 """The comparisons that Python turns into a bool itself."""
+_OPERATORS: dict[type, str] = {
+    **{ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul", ast.USub: "neg", ast.UAdd: "pos"},
+    **{ast.NotEq: "ne", ast.LtE: "le", ast.GtE: "ge"},
+}
+"""The names of their methods, where Python's syntax tree has others."""
+_MAKING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.List)
 
 
 def with_runtime(function: FunctionType) -> FunctionType:
@@ -30,7 +36,7 @@ def with_runtime(function: FunctionType) -> FunctionType:
     if (code := _rewritten(function.__code__, function.__code__.co_filename)) is None:
         return function
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    cells[RUNTIME] = CellType(sys.modules[f"{__package__}.runtime"])
+    cells[RUNTIME] = CellType(import_module(f"{__package__}.runtime"))
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
@@ -40,18 +46,28 @@ def with_runtime(function: FunctionType) -> FunctionType:
 @lru_cache(maxsize=1024)
 def _rewritten(code: CodeType, filename: str) -> CodeType | None:
     """Equal code objects may come from different files."""
-    if code.co_flags & _SUSPENDS or _SEE_THEIR_FRAME & set(code.co_names) or RUNTIME in code.co_freevars:
+    if code.co_flags & _AWAITS or _SEE_THEIR_FRAME & set(code.co_names) or RUNTIME in code.co_freevars:
         return None
-    if (node := definition_of(code)) is None:
+    if (node := definition_of(code)) is None and not code.co_flags & inspect.CO_GENERATOR:
         from cospan.frontend.flow.bytecode import decompiled
 
         node = decompiled(code)
-    return None if node is None else compiled(_Function(node, code.co_filename).node, code)
+    return None if node is None else compiled(_definition(node, code.co_filename), code)
+
+
+def _definition(node: ast.FunctionDef, filename: str) -> ast.FunctionDef:
+    suspends = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in own_nodes(node.body))
+    return (_Generator if suspends else _Function)(node, filename).node
 
 
 def _ours(place: ast.AST, name: str, *args: ast.expr) -> ast.expr:
     call = ast.Call(ast.Attribute(ast.Name(RUNTIME, ast.Load()), name, ast.Load()), list(args), [])
     return at(place, call)
+
+
+def _operated(place: ast.AST, op: ast.AST, *operands: ast.expr, prefix: str = "") -> ast.expr:
+    name = _OPERATORS.get(type(op), type(op).__name__.lower().removeprefix("bit"))
+    return _ours(place, "operated", ast.Constant(prefix + name), *operands)
 
 
 def _thunk(value: ast.expr) -> ast.expr:
@@ -78,6 +94,10 @@ class _Function(ast.NodeTransformer):
         self._stacked: set[ast.expr] = set()
         """The comprehensions whose items become the rows of an array."""
         self._unread = assigned(node.body) - read - outer
+        self._rewrite(declared, outer)
+
+    def _rewrite(self, declared: list[ast.Global | ast.Nonlocal], outer: set[str]) -> None:
+        node = self.node
         plain = WithoutExits(with_assignment_flags(node))
         self._stops, self._live = plain.stops, Liveness(plain.body, plain.stops).live
         # An annotation makes a name local without giving it a value.
@@ -180,7 +200,9 @@ class _Function(ast.NodeTransformer):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> object:
         if isinstance(node.op, ast.Not):
             return _ours(node, "negation", self._test(node.operand))
-        return self.generic_visit(node)
+        if isinstance(node.operand, ast.Constant):
+            return node
+        return _operated(node, node.op, self._value(node.operand))
 
     def visit_Compare(self, node: ast.Compare) -> object:
         if len(node.ops) == 1 and (name := _ASKED.get(type(node.ops[0]))):
@@ -188,10 +210,10 @@ class _Function(ast.NodeTransformer):
             return _ours(node, "negation", holds) if isinstance(node.ops[0], ast.IsNot | ast.NotIn) else holds
         if len(node.ops) == 1 or _binds(node):
             self.generic_visit(node)
-            sides = node.left, node.comparators[0]
+            sides = [node.left, *node.comparators]
             if ast.Constant not in map(type, sides):
-                node.left, node.comparators[0] = (_ours(side, "compared", side) for side in sides)
-            return node
+                sides = [_ours(side, "compared", side) for side in sides]
+            return _operated(node, node.ops[0], *sides) if len(sides) == 2 else node
         # `a < b < c` is `(lambda a, b: a < b and b < c)(a, b)`.
         self._count += 1
         names = [f"{RUNTIME}{side}{self._count}" for side in ("left", "right")]
@@ -260,6 +282,11 @@ class _Function(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str):
             return _ours(node, "text", ast.Attribute(node.left, "__mod__", ast.Load()), node.right)
+        return _operated(node, node.op, node.left, node.right)
+
+    def visit_Attribute(self, node: ast.Attribute) -> object:
+        if not isinstance(node.ctx, ast.Del) and getattr(node.value, "id", "") != RUNTIME:
+            node.value = _ours(node.value, "having", self._value(node.value), ast.Constant(node.attr))
         return node
 
     def visit_ListComp(self, node: ast.ListComp) -> object:
@@ -288,12 +315,12 @@ class _Function(ast.NodeTransformer):
         return term
 
     def visit_Assign(self, node: ast.Assign | ast.Return) -> object:
+        makes = isinstance(node.value, (*_MAKING, ast.Subscript))
+        elements: list[ast.expr] = getattr(node.value, "elts", [])
+        making = [isinstance(part, _MAKING) for part in elements]
         self.generic_visit(node)
-        for part in getattr(node.value, "elts", ()):
-            if isinstance(part, ast.BinOp | ast.UnaryOp | ast.Compare | ast.List):
-                elements: list[ast.expr] = node.value.elts  # type: ignore[union-attr]
-                elements[elements.index(part)] = self._made(part)
-        if isinstance(node.value, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript | ast.List):
+        elements[:] = [self._made(part) if is_new else part for part, is_new in zip(elements, making)]
+        if node.value and makes:
             node.value = self._made(node.value)
         if node.value and any(
             isinstance(each, ast.Tuple | ast.List) for each in getattr(node, "targets", ())
@@ -330,6 +357,9 @@ class _Function(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.target, ast.Subscript):
             node.target.value = _ours(node, "updating", node.target.value)
+        if isinstance(node.target, ast.Name):
+            old = at(node, ast.Name(node.target.id, ast.Load()))
+            return at(node, ast.Assign([node.target], _operated(node, node.op, old, node.value, prefix="i")))
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> object:
@@ -363,10 +393,32 @@ class _Function(ast.NodeTransformer):
     visit_Nonlocal = visit_Global
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> object:
-        suspends = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in own_nodes(node.body))
-        return node if suspends else _Function(node, self._filename).node
+        return _definition(node, self._filename)
 
     def _as_it_is(self, node: ast.AST) -> object:
         return node
 
-    visit_ClassDef = visit_AsyncFunctionDef = _as_it_is
+    visit_ClassDef = visit_AsyncFunctionDef = visit_MatchValue = visit_MatchClass = _as_it_is
+    visit_MatchMapping = _as_it_is
+
+
+class _Generator(_Function):
+    """A block that yields cannot become a closure, so only the expressions are rewritten."""
+
+    def _rewrite(self, declared: list[ast.Global | ast.Nonlocal], outer: set[str]) -> None:
+        self.node.body = [*declared, *self._block(self.node.body)]
+
+    def visit_If(self, node: ast.If | ast.While) -> object:
+        self.generic_visit(node)
+        node.test = _ours(node.test, "truth", node.test)
+        return node
+
+    def visit_For(self, node: ast.For) -> object:
+        self.generic_visit(node)
+        node.iter = _ours(node.iter, "counted_out", node.iter)
+        return node
+
+    def visit_Try(self, node: ast.Try | ast.With) -> object:
+        return self.generic_visit(node)
+
+    visit_While, visit_With = visit_If, visit_Try

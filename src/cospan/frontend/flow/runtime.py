@@ -1,10 +1,9 @@
 """All that rewritten code calls, and the rewriting of the user's functions as it calls them."""
 
-import functools
-import inspect
 import marshal
 import math
-from types import FunctionType, MethodType
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -49,16 +48,17 @@ from cospan.frontend.flow.lists import (
 )
 from cospan.frontend.flow.loops import for_loop, while_loop
 from cospan.frontend.flow.mapping import contains, over_items
-from cospan.frontend.flow.rewriting import with_runtime
+from cospan.frontend.flow.objects import attribute, constructor, converted, having, operated, special
 from cospan.frontend.flow.session import Block, this_session
-from cospan.frontend.flow.state import is_installed, is_users, package_of
+from cospan.frontend.flow.source import RUNTIME
+from cospan.frontend.flow.state import is_users
 from cospan.frontend.wire import emit
 
 __all__ = [
     "Block", "Clause", "as_array", "assertion", "both", "branch", "callee", "choose", "compared", "contains",
-    "counted_out", "defined", "discarded", "either", "for_loop", "handling", "identical", "if_assigned",
-    "indexed", "iterating", "listed", "made", "matched", "negation", "raised", "returned", "stacked", "text",
-    "total", "truth", "trying", "updating", "while_loop",
+    "counted_out", "defined", "discarded", "either", "for_loop", "handling", "having", "identical",
+    "if_assigned", "indexed", "iterating", "listed", "made", "matched", "negation", "operated", "raised",
+    "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
 
 
@@ -72,13 +72,20 @@ def callee(function: Any) -> Any:
         raise Unfit(function.__self__)
     if function is np.empty:  # What it leaves in memory would become a constant of the program.
         function = np.zeros
-    if other := in_place_of(function) or drawing(function):
+    if other := in_place_of(function) or drawing(function) or constructor(function):
         return other
+    if function is getattr or function is abs:
+        return attribute if function is getattr else partial(operated, "abs")
     if (other := on_wires(function)) is None:
         own = converted(function, this_session().package)
         return _without_rows(function) if own is function and _reads_lists(function) else own
 
     def call(*args: Any, **options: Any) -> Any:
+        if function in (len, float, int) and len(args) == 1 and (own := special(args[0], function.__name__)):
+            args = (own(),)
+            return args[0] if function is len else call(*args)
+        if function is bool and len(args) == 1:
+            args = (truth(args[0]),)
         is_weak = function in (min, max, sum) and args and has_rows(args[0]) and joined(args[0]).form.is_weak
         if function is len and args and has_rows(args[0]):
             return length_of(args[0])
@@ -100,9 +107,9 @@ def callee(function: Any) -> Any:
 def _reads_lists(function: Any) -> bool:
     """Whether it may go over a list, and has not been rewritten."""
     if type(function) is FunctionType:
-        return inspect.isgeneratorfunction(function)
+        return is_users(function.__code__.co_filename) and RUNTIME not in function.__code__.co_freevars
     is_builtin = any(function is each for each in (reversed, enumerate, zip, filter, iter, set, math.prod))
-    return is_builtin or (type(function) is type and function.__module__ in ("itertools", "collections"))
+    return is_builtin or getattr(function, "__module__", None) in ("itertools", "collections", "_operator")
 
 
 def _without_rows(function: Any) -> Any:
@@ -118,21 +125,3 @@ def defined(code: bytes, outer: FunctionType, defaults: Any, keyword_defaults: A
     )
     function.__kwdefaults__ = keyword_defaults
     return function
-
-
-def converted(function: Any, package: str | None = None) -> Any:
-    """The function rewritten, if it is the user's: not in an installed package, other than this one."""
-    kind = type(function)
-    if kind is MethodType:
-        inner = converted(function.__func__, package)
-        return function if inner is function.__func__ else MethodType(inner, function.__self__)
-    if kind is functools.partial:
-        inner = converted(function.func, package)
-        return function if inner is function.func else kind(inner, *function.args, **function.keywords)
-    if kind is not FunctionType:
-        method: Any = getattr(kind, "__call__", None)  # noqa: B004
-        inner = converted(method, package) if type(method) is FunctionType else method
-        return function if inner is method else MethodType(inner, function)
-    filename = function.__code__.co_filename
-    is_foreign = is_installed(filename) and package not in (None, package_of(function))
-    return function if not is_users(filename) or is_foreign else with_runtime(function)

@@ -85,4 +85,6 @@ def _fingerprint(code: CodeType) -> list[object]:
 
 def _told(instruction: dis.Instruction) -> tuple[str, object]:
     value = None if instruction.opname.startswith("FOR_") else instruction.argval
+    if isinstance(value, str):  # A class's qualified name has that of its function.
+        value = value.rpartition("<locals>")[2]
     return instruction.opname.split("_")[0], value if isinstance(value, frozenset) else repr(value)

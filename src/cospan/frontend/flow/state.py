@@ -189,7 +189,7 @@ class State:
                 name == "numpy" and "random" in self._names
             )
         elif kind in (MethodType, functools.partial, property, staticmethod, classmethod, type(len)):
-            fields = ("__func__", "__self__", "func", "args", "keywords", "fget")
+            fields = ("__func__", "__self__", "func", "args", "keywords", "fget", "fset")
             self._waiting += (getattr(value, field, None) for field in fields)
         elif kind is np.vectorize:
             self._waiting.append(value.pyfunc)

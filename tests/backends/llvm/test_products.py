@@ -155,6 +155,32 @@ def test_what_a_thin_tile_reads_past_a_row_is_in_no_result(epilogue, is_fixed):
             np.testing.assert_array_equal(fast(x, y), epilogue(np.einsum("ik,kj", x, y)))
 
 
+def check_symmetric(dtype, layout, target=None):
+    run = kernel(*product(dtype, dtype, layout, "columns" if layout == "rows" else "rows"), target)
+    for n, k in [(0, 130), (1, 130), (17, 129), (65, 130), (128, 128), (71, 4101), (203, 601), (701, 131)]:
+        x, out = laid_out(operand(dtype, (n, k), 0), layout), guarded(np.ones((n, n), dtype.numpy))
+        strides = [stride // x.itemsize for stride in x.strides]
+        run(x, x, out, n, n, k, *strides, *strides[::-1])
+        assert np.array_equal(out, expected(x, x.T)), (n, k)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=name_of)
+@pytest.mark.parametrize("dtype, layout", [(f32, "rows"), (f64, "columns")])
+def test_a_matrix_times_its_transpose(dtype, layout, target):
+    check_symmetric(dtype, layout, target)
+
+
+@pytest.mark.parametrize("threads", [1, None])
+@pytest.mark.parametrize("sizes", [(300, 603), (4100, 67), ("k", "n")], ids=str)
+def test_each_half_of_a_symmetric_product_has_its_own_epilogue(sizes, threads):
+    fast = compiled(lambda x, y: y + x.T @ x, f32[sizes], f32[sizes[1], sizes[1]], threads=threads)
+    k, n = (200, 333) if "k" in sizes else sizes
+    x, y = operand(f32, (k, n), 0), operand(f32, (n, n), 1)
+    x[3, 5], x[7, -2] = np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(fast(x, y), y + np.einsum("ki,kj", x, x))
+
+
 @pytest.mark.parametrize("m, n, k", [(1, 50, 9), (20, 1, 30), (9, 10, 8), (70, 83, 600)])
 @pytest.mark.parametrize("lanes", [None, 64])
 def test_static_sizes_broadcast_batches_and_a_residual_in_place(m, n, k, lanes):
@@ -208,6 +234,7 @@ def test_the_tiles_of_machines_with_32_registers(vector_bytes, monkeypatch):
     for dtype, stored, right in [(f32, bf16, "packed"), (f32, f32, "columns"), (u64, u64, "rows")]:
         check(dtype, stored, "columns" if right == "rows" else "rows", right, SMALL + LARGE[:4])
     check(f32, f32, "rows", "rows", THIN)
+    check_symmetric(f32, "columns")
 
 
 @pytest.mark.parametrize("target", FOREIGN_TARGETS, ids=name_of)

@@ -140,7 +140,7 @@ class Job:
         return b.most(1, b.least(self.threads, self.batches * cost // worth_a_thread))
 
 
-def part(b: Builder, total: Index, unit: int, parts: Index, which: Index) -> tuple[Index, Index]:
+def part(b: Builder, total: Index, unit: Index, parts: Index, which: Index) -> tuple[Index, Index]:
     """The start and length of one of `parts` nearly equal runs of whole units, cut off at `total`."""
     units = ceil_div(total, unit)
     start = units * which // parts * unit

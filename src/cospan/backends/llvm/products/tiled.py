@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, reduce
 
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.blocks import define_unpack_right
@@ -13,12 +14,13 @@ from cospan.backends.llvm.products.panels import (
     define_pack_right,
     is_paired,
     read_panel_row,
+    transposed,
 )
 from cospan.backends.llvm.products.tiles import define_tile
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.halves import is_half
-from cospan.backends.llvm.runtime.instructions import CACHE_LINE
+from cospan.backends.llvm.runtime.instructions import CACHE_LINE, Condition
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, itemsize, load, store
 
@@ -44,6 +46,8 @@ TASKS_A_THREAD = 4
 # A small result of long sums is cut along them. The cuts depend on the sizes alone, so its rounding does too.
 _PARTIAL_BYTES = 256 << 10
 _FEWEST_CUTS, _MOST_CUTS = 4, 16
+_DEPTH_WORTH_MIRRORING = 16
+"""For each byte of a sum."""
 
 
 def _spans_little(b: Builder, depth: Index, step: Index, size: int) -> ir.Value:
@@ -54,6 +58,51 @@ def _copies_left(b: Builder, kernel: Kernel, job: Job) -> ir.Value:
     if kernel.dtype != kernel.work:
         return I1(1)
     return b.not_(b.or_(b.equal(job.left_step, 1), _spans_little(b, job.k, job.left_step, kernel.size)))
+
+
+def _is_symmetric(b: Builder, kernel: Kernel, layout: str, job: Job) -> Condition:
+    """Whether the operands are one matrix and its transpose, so that half of the sums give the others."""
+    if layout != "strided" or not kernel.work.is_float or kernel.stored != kernel.work:
+        return False
+    same = [
+        (job.left, job.right),
+        (job.locate, PTR.zero),
+        (job.m, job.n),
+        (job.left_row_stride, job.right_column_stride),
+        (job.left_step, job.right_step),
+    ]
+    is_large = b.and_(job.n > kernel.width, job.k >= _DEPTH_WORTH_MIRRORING * kernel.size)
+    return reduce(b.and_, (b.icmp("==", b.i64(x), b.i64(y)) for x, y in same), is_large)
+
+
+def _emit_mirrored(
+    b: Builder,
+    kernel: Kernel,
+    job: Job,
+    region: tuple[Index, Index, Index, Index],
+    sums: ir.Value,
+    stride: Index,
+) -> None:
+    """Finishes the squares of a block from the diagonal on, and the transposes of those past it."""
+    (first_row, rows, first_column, columns), work, width, lanes = (
+        region,
+        kernel.work,
+        kernel.width,
+        kernel.lanes,
+    )
+    finish = partial(b.call_with, job.finish, job.finish_environment, 0)
+    with b.loop(0, rows, width) as row:
+        skipped = b.most(first_row + row - first_column, 0)
+        square = first_row + row, b.least(width, rows - row), first_column + skipped, columns - skipped
+        finish(*square, address(b, sums, work, row * stride + skipped), stride)
+    side, turned = min(lanes, 16 // kernel.size), b.stack(lanes * rows * kernel.size)
+    with b.loop(0, columns, lanes) as column:
+        above = b.least(rows, (first_column + column) // width * width - first_row)
+        with b.loop(0, above, lanes) as row, b.loop(0, lanes, side) as piece:
+            places = (address(b, sums, work, (row + i) * stride + column + piece) for i in range(lanes))
+            for i, vector in enumerate(transposed(b, [load(b, place, work, side) for place in places])):
+                store(b, vector, address(b, turned, work, (piece + i) * above + row), work)
+        finish(first_column + column, b.least(lanes, columns - column), first_row, above, turned, above)
 
 
 class _Tiles:
@@ -95,10 +144,17 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
     job = Job.read(b, record)
     work, stored, height, width, size = kernel.work, kernel.stored, kernel.height, kernel.width, kernel.size
     left, right = job.operands(b, batch)
+    if (is_symmetric := _is_symmetric(b, kernel, layout, job)) is not False:
+        end = first_column + columns
+        first_column = b.pick(is_symmetric, b.most(first_column, first_row), first_column)
+        rows, columns = b.pick(is_symmetric, b.least(rows, end - first_row), rows), end - first_column
+        with b.if_then(rows <= 0):
+            b.ret_void()
     padded, strips, group = ceil_div(columns, width) * width, ceil_div(rows, height), _STRIPS_A_GROUP * height
 
     # After a single pass each strip is finished at once, so all of them share one strip of sums.
-    one_pass = job.k <= pass_depth
+    is_by_strips = I1(1) if isinstance(is_symmetric, bool) else b.not_(is_symmetric)
+    one_pass = b.and_(job.k <= pass_depth, is_by_strips)
     sums = b.stack(b.pick(one_pass, 1, strips) * height * padded * size)
     copies_left = _copies_left(b, kernel, job)
     copy_stride = pass_depth + CACHE_LINE // size  # Rows a power of two apart would share cache sets.
@@ -154,7 +210,8 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
                 strip_rows,
             )
             strip_sums = address(b, sums, work, b.pick(one_pass, 0, row * padded))
-            with b.loop(0, columns, width) as column:
+            diagonal = b.most((first_row + row) // width * width - first_column, 0)
+            with b.loop(b.pick(is_symmetric, diagonal, 0), columns, width) as column:
                 if packed:
                     panel, panel_step = address(b, block, stored, column * job.k), b.index(width)
                     ahead = b.offset(address(b, panel, stored, onward), strip * depth * pace), pace
@@ -174,9 +231,12 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
                     panel = b.select(widens, address(b, right_copy, work, column * depth), panel)
                 place = address(b, strip_sums, work, column)
                 b.call_with(tile, *strip_left, panel, panel_step, depth, place, padded, done > 0, *ahead)
-            with b.if_then(is_last):
+            with b.if_then(b.and_(is_last, is_by_strips)):
                 region = (first_row + row, strip_rows, first_column, columns)
                 b.call_with(job.finish, job.finish_environment, batch, *region, strip_sums, padded)
+    if is_symmetric is not False:
+        with b.if_then(is_symmetric):
+            _emit_mirrored(b, kernel, job, (first_row, rows, first_column, columns), sums, padded)
     b.ret_void()
     return b.function
 
@@ -228,7 +288,9 @@ def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
 
     # Planning takes a dozen divisions, which a small product would notice.
     is_small = b.and_(k <= _DEPTH_BYTES // size // 2, (job.n + width) * k <= _PACKED_BYTES // size)
-    with b.if_then(b.and_(b.and_(is_small, job.n <= _MOST_COLUMNS), b.equal(team, 1))):
+    is_symmetric = _is_symmetric(b, kernel, layout, job)
+    widest = b.pick(is_symmetric, 2 * width, _MOST_COLUMNS)  # A symmetric block keeps all of its sums.
+    with b.if_then(b.and_(b.and_(is_small, job.n <= widest), b.equal(team, 1))):
         with b.loop(0, job.batches) as batch:
             b.call_with(block, record, batch, 0, job.m, 0, job.n, k)
         b.ret_void()
@@ -263,7 +325,7 @@ def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
     if not packed:
         # Every task copies its operands, so only long ones are worth cutting up for balance.
         affordable = job.batches * job.m * job.n * k // (team * _PRODUCTS_WORTH_A_TASK)
-        each = b.pick(is_streamed, 1, b.most(1, b.least(each, affordable)))
+        each = b.pick(is_symmetric, each, b.pick(is_streamed, 1, b.most(1, b.least(each, affordable))))
     wanted = b.pick(team > 1, ceil_div(team * each, job.batches), 1)
     across = b.most(across, b.least(ceil_div(wanted, down), panels // 4))
     down = b.most(down, b.least(ceil_div(wanted, across), strips // 4))
@@ -271,7 +333,7 @@ def define_tiled(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
         panels, b.pick(across * down * job.batches < 8 * team, ceil_div(across, team) * team, across)
     )
     with b.parallel_for(job.batches * down * across, team) as (task, _):
-        rows = part(b, job.m, height, down, task // across % down)
+        rows = part(b, job.m, b.pick(is_symmetric, width, height), down, task // across % down)
         columns = part(b, job.n, width, across, task % across)
         b.call_with(block, record, task // across // down, *rows, *columns, depth)
     b.ret_void()

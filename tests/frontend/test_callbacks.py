@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from scipy import linalg, ndimage, special
+from scipy import interpolate, linalg, ndimage, optimize, sparse, special
+from scipy.sparse.linalg import splu, spsolve
 
 import cospan as cs
 from tests.api.test_jit import assert_agrees, compilations
@@ -61,3 +62,14 @@ def test_an_array_is_saved_at_each_call(tmp_path):
     for x in X, -X:
         fast(x, tmp_path / "x.npy")
         assert np.array_equal(np.load(tmp_path / "x.npy"), x * 2)
+
+
+def test_splines_and_sparse_solvers_are_called():
+    spline, matrix = interpolate.CubicSpline(np.arange(12.0), X), sparse.csc_array(np.tri(12))
+    factors = splu(matrix)
+    assert_agrees(cs.jit(lambda x: spline(x) + spsolve(matrix, x) * factors.solve(x)), X)
+
+
+def test_a_refusal_inside_scipy_names_the_function_and_the_users_line():
+    with pytest.raises(cs.TraceError, match=r"SciPy's brentq needs values.*\n.*test_callbacks.py"):
+        cs.jit(lambda x: optimize.brentq(lambda m: (x - m).sum(), 0, 1))(X)

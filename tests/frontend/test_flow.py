@@ -1,5 +1,6 @@
 """Python's loops, branches, built-ins and writes in a trace, against Python."""
 
+import bisect
 import contextlib
 import itertools
 import math
@@ -54,6 +55,60 @@ def built_ins(x):
     return np.array(
         [*numbers, TABLE[at], [1, 2, 3, 4][at], np.float32(x[0]), math.log(len(x), 2), x[0].item()]
     )
+
+
+@case
+def walruses(x):
+    total, last = 0.0, 7.0
+    for value in x:
+        if value > 0 and (square := value * value) > 0.3:
+            total += square
+    is_both = x[1] > 0 and (last := x[0]) > 0
+    any((hit := value) > 1 for value in x)
+    return np.array([total, last, is_both, hit, (side := x[2]) if x[0] > 0 else (side := x[3]), side])
+
+
+@case
+def matching(x):
+    total = 0.0
+    for value in x:
+        match int(value):
+            case 0 if value > 0:
+                total += 1
+            case -1 | 2:
+                total *= 3
+            case 1:
+                break
+            case _:
+                total -= 5
+    return total
+
+
+@case
+def searches(x):
+    at, _ = max(enumerate(x), key=lambda pair: -pair[1])
+    found = next(i for i, value in enumerate(x) if value > 1), next((v for v in x if v > 9), -1.0)
+    return np.array([at, *found, bisect.bisect([-1, 0.5, 1], x[0]), bisect.bisect_left(np.sort(x), 0.5)])
+
+
+@case
+def tables(x):
+    moves, row, column = {-1: (1, 0), 0: (0, 1), 1: (-1, 0), 2: (0, -2)}, 0, 0
+    for value in x:
+        down, right = moves[int(value)]
+        row, column = row + down, column + right * [[1, 2], [3, 4]][int(value > 0)][1]
+    return np.array([row, column])
+
+
+@case
+def from_iterables(x):
+    return np.fromiter((v * v for v in x), float) + np.fromiter(range(len(x)), int) + np.fromiter(x, "f4", 1)
+
+
+@case
+def polynomials(x):
+    own = np.poly1d(x)
+    return own(x) + own.deriv(2)(x) + own.deriv(9)(x) + np.polynomial.Chebyshev([1, 2, 3], [0, 4])(x)
 
 
 @case

@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import pytest
@@ -33,6 +34,22 @@ class Log:
         return len(self.items) == len(other.items)
 
     __hash__ = None
+
+    def __iter__(self):
+        return iter([len(self.items)])
+
+    def __enter__(self):
+        return len(self.items)
+
+    def __exit__(self, *_):
+        pass
+
+    def __getattr__(self, name):
+        return len(self.items) if name == "size" else object.__getattribute__(self, name)
+
+    @cached_property
+    def kept(self):
+        return len(self.items)
 
     @property
     def count(self):
@@ -72,6 +89,21 @@ def turned(x):
     return abs(angle)
 
 
+def entered(x):
+    with Log(x) as count:
+        (again,) = Log(x)
+        return count, again
+
+
+def best_angle(x):
+    best = angle = Angle(0.0)
+    for value in x:
+        angle = angle + value
+        if abs(angle) > abs(best):
+            best = angle
+    return best.value, angle.value
+
+
 def in_a_generator(x):
     def facts(items):
         yield len(items)
@@ -94,6 +126,9 @@ def of_a_local_class(x):
         lambda x: (len(Log(x)), Log(x).count, getattr(Log(x), "count", 0), Log(abs(x))[1]),
         lambda x: (1 if Log(-abs(x)) else 2, bool(Log(x)), x[1] in Log(x)),
         lambda x: (Log(x) == Log(abs(x)), Log(x) != Log(abs(x))),
+        lambda x: (Log(x).size, Log(x).kept, [n + 1 for n in Log(x)], partial(len, Log(x).items)()),
+        entered,
+        best_angle,
         turned,
         in_a_generator,
         of_a_local_class,
@@ -108,3 +143,23 @@ def test_they_do_what_python_does(function):
 def test_code_that_is_not_rewritten_gets_no_list_of_unknown_length():
     with pytest.raises(cs.TraceError, match="changes in length"):
         cs.jit(lambda x: operator.length_hint(Log(x).items))(X)
+
+
+@pytest.mark.parametrize("kind", [Angle, lambda x: [x], lambda x: (x,)])
+def test_a_copy_where_ways_meet_does_not_pass_for_another_object(kind):
+    def is_first(x):
+        first, second = kind(x[0]), kind(x[1])
+        return (first if x[0] > 0 else second) is first
+
+    with pytest.raises(cs.TraceError, match="in place of `is`"):
+        cs.jit(is_first)(X)
+
+
+def test_a_change_that_would_miss_such_a_copy_is_refused():
+    def changes(x):
+        first, second = Angle(x[0]), Angle(x[1])
+        (first if x[0] > 0 else second).value = 1.0
+        return first.value
+
+    with pytest.raises(cs.TraceError, match="which dict or dataclass"):
+        cs.jit(changes)(X)

@@ -15,6 +15,7 @@ Origin = tuple[str, int]
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NOT_THE_USER = (
     *(os.path.join(folder, "") for folder in (_PACKAGE, *numpy.__path__)),
+    os.path.join(os.path.dirname(numpy.__path__[0]), "scipy", ""),
     functools.__file__,
     contextlib.__file__,
 )
@@ -54,7 +55,7 @@ for _error in (CospanError, CheckError, Undecidable, TraceError, FormatError):
 
 
 def caller() -> Origin | None:
-    """The innermost line on the stack that is not in cospan or NumPy. A command has none."""
+    """The innermost line on the stack that is not in cospan, NumPy or SciPy. A command has none."""
     frame: FrameType | None = sys._getframe(1)
     inner = ""
     while frame is not None:

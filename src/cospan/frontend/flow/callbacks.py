@@ -15,17 +15,29 @@ from cospan.frontend import dispatch
 from cospan.frontend.aliasing import OuterWrite, PlainWrite
 from cospan.frontend.flow.effects import Function, Label, Later
 from cospan.frontend.flow.session import this_session
+from cospan.frontend.flow.sparse import is_sparse
 from cospan.frontend.flow.values import is_leaf, rebuilt
 from cospan.frontend.wire import Wire, emit, emit_many, is_number
 from cospan.ir.op import REQUIRED, USER, Primitive
 from cospan.ir.traits import Trait
 from cospan.ir.type_rules import Use
-from cospan.support.errors import CospanError
+from cospan.support.errors import CospanError, TraceError
 from cospan.types.tensors import DType, TensorType, Type, as_dtype
 
 _IMPURE = ("numpy.random", "numpy.lib.format", "numpy.lib._format", "numpy.ctypeslib")
 _ORDERS: tuple[Literal["F"], Literal["C"]] = "F", "C"
-_PURE = ("linalg", "special", "signal", "fft", "ndimage", "integrate", "spatial", "stats")
+_PURE = (
+    "linalg",
+    "special",
+    "signal",
+    "fft",
+    "ndimage",
+    "integrate",
+    "interpolate",
+    "spatial",
+    "stats",
+    "sparse.linalg",
+)
 PURE_SCIPY = tuple(f"scipy.{name}" for name in _PURE)
 
 
@@ -36,7 +48,7 @@ def traced_or_called(traced: Function, function: Function, *args: Any, **options
         raise
     except (CospanError, TypeError, ValueError):
         is_plain = all(
-            is_leaf(x) or isinstance(x, str | np.dtype | type | None)
+            is_leaf(x) or is_sparse(x) or isinstance(x, str | np.dtype | type | None)
             for x in _leaves([*args, *options.values()])
         )
         if getattr(this_session().world, "count", None) is not None and is_plain and "out" not in options:
@@ -44,6 +56,22 @@ def traced_or_called(traced: Function, function: Function, *args: Any, **options
                 if (result := _called(function, Later(function, args, options))) is not None:
                     return result
         raise
+
+
+def explained(function: Function, call: Function) -> Function:
+    """A refusal from inside SciPy names the function, since advice about its source is of no use."""
+
+    def named(*args: object, **options: object) -> object:
+        try:
+            return call(*args, **options)
+        except TraceError as error:
+            if not error.cause.startswith("a wire has no value"):
+                raise
+            name = getattr(function, "__name__", type(function).__name__)
+            advice = "call it outside, and pass its results in. A function that it takes can be under cs.jit"
+            raise TraceError(f"SciPy's {name} needs values, which wires do not have: {advice}") from error
+
+    return named if str(getattr(function, "__module__", "")).startswith("scipy.") else call
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -89,9 +117,8 @@ def _called(function: Function, call: Later) -> Any:
         shapes = [dispatch.forward("broadcast_arrays", leaves[0], *call.wires)[0].shape] * len(leaves)
     dtypes = tuple(as_dtype(np.asarray(leaf).dtype) for leaf in leaves)
     label = Label(call.key, call.make)
-    results = emit_many(
-        _CALLED, *call.wires, call=label, name=function.__name__, dtypes=dtypes, shapes=shapes
-    )
+    name = getattr(function, "__name__", type(function).__name__)
+    results = emit_many(_CALLED, *call.wires, call=label, name=name, dtypes=dtypes, shapes=shapes)
     for result, leaf in zip(results, leaves):
         result.zero_d = "array" if type(leaf) is np.ndarray else "scalar"
     numbers = (bool, int, float, complex)

@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+import bisect
 import builtins
 import cmath
 import functools
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from cospan.frontend import aliasing, dispatch
 from cospan.frontend.aliasing import OuterWrite, PlainWrite
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
-from cospan.frontend.flow.branches import truth
+from cospan.frontend.flow.branches import require, truth
 from cospan.frontend.flow.callbacks import PURE_SCIPY, has_effects, traced_or_called
 from cospan.frontend.flow.effects import Later, performed
-from cospan.frontend.flow.iterables import Counted, counted_of, positions_of, range_of
+from cospan.frontend.flow.iterables import Counted, counted_of, is_tensor, positions_of, range_of
 from cospan.frontend.flow.lists import Unfit, counted_out, has_rows, item_of, store_of
 from cospan.frontend.flow.mapping import mapped
-from cospan.frontend.flow.objects import special
+from cospan.frontend.flow.objects import operated, special
 from cospan.frontend.flow.rewriting import with_runtime
-from cospan.frontend.flow.session import Site, this_session
+from cospan.frontend.flow.session import Site, is_record, this_session
+from cospan.frontend.flow.sparse import is_sparse
 from cospan.frontend.flow.stores import Store
 from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift, table_of
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
@@ -93,9 +96,14 @@ def _hasattr(x: Any, name: str) -> bool:
 def identical(first: Any, second: Any) -> Any:
     """`first is second`"""
     wires = [x for x in (first, second) if isinstance(x, Wire)]
-    if first is second or not wires:
-        return first is second
-    if len(wires) == 1:
+    if first is second:
+        return True
+    if not wires:
+        copied = {id(container) for container, _, _ in this_session().frozen}
+        ids = {id(vars(x) if is_record(x) else x) for x in (first, second)}
+        are_tuples = isinstance(first, tuple) and has_wires(first) and has_wires(second)
+        is_open = type(first) is type(second) and (ids <= copied or are_tuples)
+    elif len(wires) == 1:
         other = second if wires[0] is first else first
         if type(other) is bool and is_number(wires[0]) and as_tensor(_typed(wires[0]).type).dtype is bool_:
             return wires[0] if other else emit("invert", wires[0])
@@ -109,7 +117,7 @@ def identical(first: Any, second: Any) -> Any:
             raise aliasing.UnknownLayout("the strides decide whether these are one array: do not ask by `is`")
     if is_open:
         raise TraceError(
-            "a branch or a loop decides whether these are one array: keep a flag in place of `is`"
+            "a branch or a loop decides whether these are one array or object: keep a flag in place of `is`"
         )
     return False
 
@@ -256,6 +264,15 @@ def _on_integers(name: str, *args: Any) -> Wire:
     )
 
 
+def _bisection(side: str) -> Function:
+    def position(a: object, x: object, *bounds: object, **options: object) -> Wire:
+        if bounds or options or np.ndim(lift(x)):
+            raise TraceError("bisect can be traced with numbers and a number alone: use np.searchsorted")
+        return _number(dispatch.call("searchsorted", lift(a), x, side=side), i64)
+
+    return position
+
+
 def _complex(real: Any, imag: Any = 0.0) -> Any:
     return real + imag * 1j
 
@@ -291,6 +308,7 @@ _ON_WIRES: dict[Any, Function] = {
     **{builtin: functools.partial(_over_rows, builtin) for builtin in (sum, builtins.any, builtins.all)},
     **{getattr(math, name): functools.partial(_on_floats, name) for name in _MATH},
     **{getattr(cmath, name): functools.partial(_on_complex, name) for name in _CMATH},
+    **{bisect.bisect_left: _bisection("left"), bisect.bisect_right: _bisection("right")},
     math.isqrt: _isqrt,
     math.dist: lambda p, q: _on_floats("sqrt", ((lift(p) - lift(q)) ** 2).sum()),
     math.isclose: _is_close,
@@ -315,10 +333,15 @@ def on_wires(function: Any) -> Function | None:
         return functools.partial(_in_place, function)
     if kind is type(len) and isinstance(owner, np.ufunc) and this_session().world:
         return functools.partial(traced_or_called, function, function)
+    if name == "dot" and is_sparse(owner):
+        return lambda x: operated("matmul" if np.ndim(x) else "mul", owner, x)
+    if function is np.poly1d:
+        return _Polynomial
     module = getattr(function, "__module__", None) if kind is not np.ufunc else "numpy"
+    module = "scipy.sparse.linalg" if type(owner).__name__ == "SuperLU" else module  # It names none.
     if not isinstance(module, str) or isinstance(function, type) or has_effects(module, name):
         return None
-    if module.startswith(PURE_SCIPY) and name and this_session().world:
+    if module.startswith(PURE_SCIPY) and this_session().world:
         return functools.partial(traced_or_called, function, function)
     if module.partition(".")[0] != "numpy":
         return None
@@ -329,6 +352,10 @@ def on_wires(function: Any) -> Function | None:
     full = f"{module}.{name}".removeprefix("numpy.")
     if full in dispatch.FUNCTIONS:
         return functools.partial(traced_or_called, functools.partial(_numpy, function, full), function)
+    if module.startswith("numpy.polynomial") and not name:
+        return functools.partial(
+            _from_source, cast(FunctionType, kind.__call__), f"polynomial.{kind.__name__}", function
+        )
     source = getattr(function, "__wrapped__", function)
     is_python = type(source) is FunctionType and not module.startswith(("numpy.ma", "numpy.testing"))
     # A wire answers isscalar through its class, and says why if it cannot.
@@ -404,7 +431,37 @@ def _logspace(
     return values if dtype is None else values.astype(dtype)
 
 
+def _from_iterable(iter: object, dtype: DTypeLike, count: int = -1) -> Wire:
+    array = lift(mapped(lambda item: item, iter) if isinstance(iter, Counted) else iter)
+    if isinstance(count, Wire) or count >= 0:
+        if (is_enough := truth(count <= array.shape[0])) is not True:
+            require(lift(is_enough), ValueError("iterator too short"))
+        array = array[: emit("where", count < 0, array.shape[0], count) if is_tensor(count) else count]
+    return array.astype(dtype)
+
+
+class _Polynomial:
+    """An `np.poly1d` of wires. That drops leading zeros, so it has only what those do not change."""
+
+    def __init__(self, c_or_r: object) -> None:
+        self.wires = dispatch.call("atleast_1d", c_or_r)
+
+    def __call__(self, x: object) -> object:
+        return dispatch.call("polyval", self.wires, x)
+
+    def deriv(self, m: int = 1) -> _Polynomial:
+        padded = dispatch.call("pad", self.wires, (1, 0))
+        slopes = padded[:-1] * dispatch.call("arange", self.wires.shape[0], 0, -1)
+        return _Polynomial(slopes).deriv(m - 1) if m else self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if not hasattr(np.poly1d, name) or name.startswith("_"):
+            raise AttributeError(name)
+        raise TraceError(f"an np.poly1d of wires has no {name}: keep its coefficients, and use np.polyval")
+
+
 _WRITTEN_OUT: dict[str, Function] = {
+    "fromiter": _from_iterable,
     "indices": _indices,
     "logspace": _logspace,
     "fromfunction": lambda function, shape, dtype=float: function(*_indices(shape, dtype)),
@@ -462,7 +519,7 @@ _TABLES = (np.ndarray, list, tuple, np.flatiter, range, *map(type, (np.mgrid, np
 
 def indexed(value: Any) -> Any:
     """What is subscripted in place of a value."""
-    is_table = type(value) in _TABLES or special(value, "getitem")
+    is_table = type(value) in _TABLES or type(value) is dict or special(value, "getitem")
     return _Table(value) if is_table else value
 
 
@@ -480,6 +537,8 @@ class _Table:
             return item_of(value, key)
         if not is_symbolic(key):
             return value[key]
+        if type(value) is dict:
+            return _looked_up(value, key)
         if value is np.mgrid or value is np.ogrid:
             return _grid(key, sparse=value is np.ogrid)
         if value is np.r_ or value is np.c_:
@@ -488,13 +547,7 @@ class _Table:
             return (table_of(value) if isinstance(value, np.ndarray) else table_of(value.base).flat)[key]
         if not isinstance(key, Wire) or isinstance(size_of(_typed(key).type), int):
             return value[key]
-        if not all(isinstance(item, int | float | np.generic | Wire) and not np.ndim(item) for item in value):
-            raise TraceError("a wire can index a list of numbers only: make it an array, with np.stack")
-        item = lift(list(value))[key]
-        are_weak = all(
-            is_number(each) if isinstance(each, Wire) else not isinstance(each, np.generic) for each in value
-        )
-        return emit("as_number", item) if are_weak else item
+        return _picked(value, key)
 
     def __setitem__(self, key: Any, item: Any) -> None:
         if type(self.value) not in _TABLES:
@@ -506,6 +559,8 @@ class _Table:
         if has_rows(self.value):
             raise Unfit(self.value)
         if isinstance(self.value, np.ndarray | np.flatiter) and (is_symbolic(key) or has_wires(item)):
+            if isinstance(self.value, np.ndarray) and not can_lift(self.value):
+                raise TraceError(f"an array of {self.value.dtype} cannot hold wires: use arrays of numbers")
             raise PlainWrite(self.value if isinstance(self.value, np.ndarray) else self.value.base)
         if isinstance(key, Wire) and not isinstance(size_of(key.type), int):
             raise Unfit(self.value, f"a list cannot be written at the wire {key!r}: make it an array")
@@ -513,6 +568,31 @@ class _Table:
 
     def __delitem__(self, key: Any) -> None:
         del counted_out(self.value)[key]
+
+
+def _picked(items: Sequence[object], at: Wire) -> object:
+    """One of some numbers, or of tuples or lists of them that are all alike."""
+    rows = [item for item in items if isinstance(item, tuple | list)]
+    if len(rows) == len(items) and len({(type(row), len(counted_out(row))) for row in rows}) == 1:
+        kind, parts = type(rows[0]), [_picked(column, at) for column in zip(*rows)]
+        this_session().freeze(tuple(rows))
+        return this_session().freeze(getattr(kind, "_make", kind)(parts))
+    if rows or not all(isinstance(x, int | float | np.generic | Wire) and not np.ndim(x) for x in items):
+        raise TraceError(
+            "a wire can choose among numbers, or rows of them, only: make an array, with np.stack"
+        )
+    item = lift(list(items))[at]
+    are_weak = all(is_number(x) if isinstance(x, Wire) else not isinstance(x, np.generic) for x in items)
+    return emit("as_number", item) if are_weak else item
+
+
+def _looked_up(table: dict[object, object], key: object) -> object:
+    are_numbers = all(type(each) in (int, float, bool) for each in table)
+    if not (table and are_numbers and is_tensor(key) and aliasing.is_scalar(lift(key))):
+        return table[key]
+    found = lift(list(table)) == key
+    require(found.any(), KeyError("the key is not in the dict"))
+    return _picked(list(table.values()), found.argmax())
 
 
 def _side_by_side(key: tuple[Any, ...], as_columns: bool) -> Any:

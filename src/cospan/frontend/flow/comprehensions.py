@@ -1,11 +1,11 @@
-"""Comprehensions as loops: those that make a list, and those in `sum`, `any`, `all`, `min` and `max`."""
+"""Comprehensions as loops: those that make a list, and those in `sum`, `next`, `min` and the like."""
 
 import operator
 from typing import Any, NamedTuple
 
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
-from cospan.frontend.flow.branches import branch, negation, truth
+from cospan.frontend.flow.branches import branch, choose, negation, require, truth
 from cospan.frontend.flow.iterables import counted_of
 from cospan.frontend.flow.loops import Stop, for_loop, nothing, unrolled
 from cospan.frontend.flow.session import Block, this_session
@@ -57,6 +57,25 @@ def total(function: Function, clause: Clause) -> Any:
 
     _run(clause, take, {any: lambda: result, all: lambda: negation(result)}.get(function))
     return emit("as_number", result) if function is not sum and isinstance(result, Wire) else result
+
+
+def first(function: Function, clause: Clause, *default: object) -> object:
+    """`next` of a generator expression."""
+    if function is not next:
+        return function(iter(listed(clause)), *default)
+    result: object
+    is_found: object = False
+
+    def take(value: object) -> None:
+        nonlocal result, is_found
+        result, is_found = value, True
+
+    _run(clause, take, lambda: is_found)
+    if default or is_found is False:
+        return choose(is_found, lambda: result, lambda: next(iter(default)))
+    if isinstance(is_found, Wire):
+        require(is_found, StopIteration("no item passes the test"))
+    return result
 
 
 _FOLDS: dict[Function, tuple[Any, Function]] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from cospan.frontend.flow.branches import both, branch, negation, require, truth
 from cospan.frontend.flow.carries import Body
 from cospan.frontend.flow.iterables import Counted, counted_of, is_tensor, stepped
 from cospan.frontend.flow.lists import GROWS, Rows
+from cospan.frontend.flow.objects import special
 from cospan.frontend.flow.session import Block, Unsettled, this_session
 from cospan.frontend.flow.state import Place, State
 from cospan.frontend.repeating import require_repeatable
@@ -60,7 +61,7 @@ def _goes_on(stop: Stop) -> Any:
 
 def unrolled(facts: Block, items: Iterable[Any], stop: Stop, body: Function) -> None:
     guarded = 0
-    for item in items:
+    for item in cast(Iterable[object], own()) if (own := special(items, "iter")) else items:
         if type(item) is Rows:
             item.refuse()
         if stop is None:

@@ -2,15 +2,17 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType, MethodType
 from typing import TypeVar, cast
 
 import numpy as np
 
 from cospan.frontend.building import is_tracing
+from cospan.frontend.flow.lists import counted_out
 from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import this_session
+from cospan.frontend.flow.sparse import sparse_product
 from cospan.frontend.flow.state import is_installed, is_users, package_of
 from cospan.frontend.wire import Wire
 
@@ -84,6 +86,8 @@ def operated(name: str, left: object, *right: object) -> object:
     if name.startswith("i") and right and _in_class(type(left), f"__{name}__") is None:
         method = special(left, name[1:])
     for other in right:
+        if (product := sparse_product(name, left, other)) is not None:
+            return product
         if type(other) is not type(left) and issubclass(type(other), type(left)):
             method = None  # A subclass may go first.
         elif type(left) in (Wire, int, float) and not issubclass(type(other), _OPERANDS):
@@ -93,18 +97,40 @@ def operated(name: str, left: object, *right: object) -> object:
     return getattr(operator, f"__{name}__")(left, *right)
 
 
+def iterated(value: object) -> object:
+    """What Python itself is about to go over or unpack."""
+    return own() if (own := special(value, "iter")) else counted_out(value)
+
+
+def managed(value: object) -> object:
+    """What `with` enters."""
+    enter, leave = special(value, "enter"), special(value, "exit")
+    if enter is None or leave is None:
+        return value
+    return type("Managed", (), {"__enter__": staticmethod(enter), "__exit__": staticmethod(leave)})()
+
+
 def having(value: object, name: str) -> object:
     """What the attribute of this name is looked up in."""
-    found = _in_class(type(value), name) if type(value) is not Wire and is_tracing() else None
-    if type(found) is not property:
+    if type(value) is Wire or not is_tracing():
         return value
-    get, put = (_own(each, this_session().package) for each in (found.fget, found.fset))
+    found, package = _in_class(type(value), name), this_session().package
+    get: Method | None = None
+    put: Method = partial(setattr, value, name)
+    if type(found) is property and (getter := _own(found.fget, package)):
+        get = partial(getter, value)
+        put = partial(setter, value) if (setter := _own(found.fset, package)) else put
+    elif type(found) is cached_property and name not in vars(value) and (getter := _own(found.func, package)):
+        get = partial(_cached, getter, value, name)
+    elif (missing := special(value, "getattr")) and name not in object.__dir__(value):
+        get = partial(missing, name)
     if get is None:
         return value
-    write: Method = partial(put, value) if put else partial(setattr, value, name)
-    return type(
-        type(value).__name__, (), {name: property(lambda _: get(value), lambda _, x: cast(None, write(x)))}
-    )()
+    return type("Owner", (), {name: property(lambda _: get(), lambda _, new: cast(None, put(new)))})()
+
+
+def _cached(get: Method, value: object, name: str) -> object:
+    return vars(value).setdefault(name, get(value))
 
 
 def attribute(value: object, name: str, *default: object) -> object:

@@ -11,8 +11,8 @@ from importlib import import_module
 from types import CellType, CodeType, FunctionType
 
 from cospan.frontend.flow.definite import with_assignment_flags
-from cospan.frontend.flow.exits import WithoutExits, at
-from cospan.frontend.flow.liveness import Liveness, Names, assigned, own_nodes, updated
+from cospan.frontend.flow.exits import WithoutExits, assign, at
+from cospan.frontend.flow.liveness import Liveness, Names, assigned, blocks_of, own_nodes, updated
 from cospan.frontend.flow.source import RUNTIME, compiled, definition_of, function_node
 
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -74,9 +74,31 @@ def _thunk(value: ast.expr) -> ast.expr:
     return at(value, ast.Lambda(function_node("", [], []).args, value))
 
 
-def _binds(node: ast.AST) -> bool:
-    """Whether it would mean something else inside a lambda."""
-    return any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom) for part in ast.walk(node))
+def _without_matches(block: list[ast.stmt]) -> None:
+    """A `match` on values alone becomes an `if`, which wires may decide."""
+    for position, node in reversed(list(enumerate(block))):
+        for inner in blocks_of(node):
+            _without_matches(inner)
+        if not isinstance(node, ast.Match):
+            continue
+        name, rest = f"{RUNTIME}subject{node.lineno}", list[ast.stmt]()
+        for case in reversed(node.cases):
+            if (test := _test_of(case.pattern, name)) is None:
+                break
+            test = ast.BoolOp(ast.And(), [test, case.guard]) if case.guard else test
+            is_sure = isinstance(test, ast.Constant)
+            rest = case.body if is_sure else [at(case.pattern, ast.If(test, list(case.body), rest))]
+        else:
+            block[position : position + 1] = [assign(node, [name], node.subject), *rest]
+
+
+def _test_of(pattern: ast.pattern, subject: str) -> ast.expr | None:
+    if isinstance(pattern, ast.MatchValue):
+        return ast.Compare(ast.Name(subject, ast.Load()), [ast.Eq()], [pattern.value])
+    if isinstance(pattern, ast.MatchOr):
+        tests = [test for part in pattern.patterns if (test := _test_of(part, subject))]
+        return ast.BoolOp(ast.Or(), tests) if len(tests) == len(pattern.patterns) else None
+    return ast.Constant(True) if isinstance(pattern, ast.MatchAs) and not pattern.name else None
 
 
 class _Function(ast.NodeTransformer):
@@ -93,17 +115,41 @@ class _Function(ast.NodeTransformer):
         }
         self._stacked: set[ast.expr] = set()
         """The comprehensions whose items become the rows of an array."""
+        self._walruses: set[ast.NamedExpr] = set()
         self._unread = assigned(node.body) - read - outer
         self._rewrite(declared, outer)
 
     def _rewrite(self, declared: list[ast.Global | ast.Nonlocal], outer: set[str]) -> None:
         node = self.node
+        _without_matches(node.body)
         plain = WithoutExits(with_assignment_flags(node))
         self._stops, self._live = plain.stops, Liveness(plain.body, plain.stops).live
         # An annotation makes a name local without giving it a value.
         own = sorted(assigned(plain.body) - outer)
         local = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(0), None, 1) for name in own]
-        node.body = [*declared, *(at(node, each) for each in local), *self._block(plain.body)]
+        self._walruses = {each for each in own_nodes(plain.body) if isinstance(each, ast.NamedExpr)}
+        setters = list(map(self._setter, sorted({each.target.id for each in self._walruses})))
+        node.body = [*declared, *(at(node, each) for each in local), *setters, *self._block(plain.body)]
+
+    def _setter(self, name: str) -> ast.stmt:
+        """`:=` calls this, and so means the same inside a lambda."""
+        scope = ast.Global if name in self._globals else ast.Nonlocal
+        body: list[ast.stmt] = [
+            scope([name]),
+            ast.Assign([ast.Name(name, ast.Store())], ast.Name(f"{RUNTIME}value", ast.Load())),
+            ast.Return(ast.Name(name, ast.Load())),
+        ]
+        return at(self.node, function_node(f"{RUNTIME}set_{name}", [f"{RUNTIME}value"], body))
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> object:
+        self.generic_visit(node)
+        call = ast.Call(ast.Name(f"{RUNTIME}set_{node.target.id}", ast.Load()), [node.value], [])
+        return at(node, call) if node in self._walruses else node
+
+    def _binds(self, node: ast.AST) -> bool:
+        """Whether it would mean something else inside a lambda."""
+        parts = (part for part in ast.walk(node) if part not in self._walruses)
+        return any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom) for part in parts)
 
     def _block(self, block: Iterable[ast.stmt]) -> list[ast.stmt]:
         changed = [self.visit(node) for node in block]
@@ -174,7 +220,7 @@ class _Function(ast.NodeTransformer):
 
     def _test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
-        if isinstance(node, ast.BoolOp) and not _binds(node):
+        if isinstance(node, ast.BoolOp) and not self._binds(node):
             return self._chain(node, [_ours(each, "truth", self._test(each)) for each in node.values])
         return self._value(node)
 
@@ -187,12 +233,12 @@ class _Function(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> object:
         return (
             self.generic_visit(node)
-            if _binds(node)
+            if self._binds(node)
             else self._chain(node, list(map(self._value, node.values)))
         )
 
     def visit_IfExp(self, node: ast.IfExp) -> object:
-        if _binds(node):
+        if self._binds(node):
             return self.generic_visit(node)
         sides = (_thunk(self._value(side)) for side in (node.body, node.orelse))
         return _ours(node, "choose", self._test(node.test), *sides)
@@ -208,7 +254,7 @@ class _Function(ast.NodeTransformer):
         if len(node.ops) == 1 and (name := _ASKED.get(type(node.ops[0]))):
             holds = _ours(node, name, self._value(node.left), self._value(node.comparators[0]))
             return _ours(node, "negation", holds) if isinstance(node.ops[0], ast.IsNot | ast.NotIn) else holds
-        if len(node.ops) == 1 or _binds(node):
+        if len(node.ops) == 1 or self._binds(node):
             self.generic_visit(node)
             sides = [node.left, *node.comparators]
             if ast.Constant not in map(type, sides):
@@ -239,6 +285,17 @@ class _Function(ast.NodeTransformer):
             return _ours(node, "total", node.func, loop)
         if is_plain and name in ("min", "max") and (loop := self._loop(node.args[0])):
             return at(node, ast.Call(_ours(node, "callee", node.func), [_ours(node, "listed", loop)], []))
+        takes_items = bool(node.args) and isinstance(node.args[0], ast.GeneratorExp)
+        if takes_items and name == "next" and not node.keywords and (loop := self._loop(node.args[0])):
+            return _ours(node, "first", node.func, loop, *map(self._value, node.args[1:]))
+        # Without a count, `fromiter` takes all the items.
+        if getattr(node.func, "attr", name) == "fromiter" and len(node.args) + len(node.keywords) == 2:
+            items = node.args[0] if node.args else None
+            if isinstance(items, ast.GeneratorExp):
+                node.args[0] = ast.copy_location(ast.ListComp(items.elt, items.generators), node)
+        if name in ("min", "max") and len(node.args) == 1 and [x.arg for x in node.keywords] == ["key"]:
+            key = ast.keyword("key", self._value(node.keywords[0].value))
+            return at(node, ast.Call(_ours(node, "callee", node.func), [self._iterable(node.args[0])], [key]))
         rows = (
             node.args[0] if node.args and getattr(node.func, "attr", name) in ("array", "asarray") else None
         )
@@ -248,13 +305,13 @@ class _Function(ast.NodeTransformer):
         self.generic_visit(node)
         for each in node.args:
             if isinstance(each, ast.Starred):
-                each.value = _ours(each, "counted_out", each.value)
+                each.value = _ours(each, "iterated", each.value)
         node.func = _ours(node.func, "callee", node.func)
         return self._made(node)
 
     def visit_comprehension(self, node: ast.comprehension) -> object:
         self.generic_visit(node)
-        node.iter = _ours(node.iter, "counted_out", node.iter)
+        node.iter = _ours(node.iter, "iterated", node.iter)
         return node
 
     def visit_Match(self, node: ast.Match) -> object:
@@ -295,7 +352,7 @@ class _Function(ast.NodeTransformer):
 
     def _loop(self, terms: ast.expr) -> ast.expr | None:
         """A comprehension as a `Clause`. A lambda in it would see the last item, which only Python can do."""
-        if not isinstance(terms, ast.GeneratorExp | ast.ListComp) or _binds(terms):
+        if not isinstance(terms, ast.GeneratorExp | ast.ListComp) or self._binds(terms):
             return None
         targets = [getattr(clause.target, "elts", [clause.target]) for clause in terms.generators]
         groups = [[each.id for each in group if isinstance(each, ast.Name)] for group in targets]
@@ -325,7 +382,8 @@ class _Function(ast.NodeTransformer):
         if node.value and any(
             isinstance(each, ast.Tuple | ast.List) for each in getattr(node, "targets", ())
         ):
-            node.value = _ours(node, "counted_out", node.value)
+            is_kept = len(getattr(node, "targets", ())) > 1  # As by `pair = a, b = value`.
+            node.value = _ours(node, "counted_out" if is_kept else "iterated", node.value)
         if node.value and assigned([node]) & self._unread:
             node.value = _ours(node, "discarded", node.value)
         return node
@@ -353,6 +411,11 @@ class _Function(ast.NodeTransformer):
 
     visit_With = visit_Try
 
+    def visit_withitem(self, node: ast.withitem) -> object:
+        self.generic_visit(node)
+        node.context_expr = _ours(node.context_expr, "managed", node.context_expr)
+        return node
+
     def visit_AugAssign(self, node: ast.AugAssign) -> object:
         self.generic_visit(node)
         if isinstance(node.target, ast.Subscript):
@@ -377,7 +440,7 @@ class _Function(ast.NodeTransformer):
         return node
 
     def visit_Assert(self, node: ast.Assert) -> object:
-        if _binds(node):
+        if self._binds(node):
             return self.generic_visit(node)
         message = [_thunk(self._value(node.msg))] if node.msg else []
         check = ast.Expr(_ours(node, "assertion", self._test(node.test), *message))
@@ -415,7 +478,7 @@ class _Generator(_Function):
 
     def visit_For(self, node: ast.For) -> object:
         self.generic_visit(node)
-        node.iter = _ours(node.iter, "counted_out", node.iter)
+        node.iter = _ours(node.iter, "iterated", node.iter)
         return node
 
     def visit_Try(self, node: ast.Try | ast.With) -> object:

@@ -3,6 +3,8 @@
 import marshal
 import math
 from functools import partial
+from inspect import unwrap
+from itertools import islice
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +23,7 @@ from cospan.frontend.flow.branches import (
     returned,
     truth,
 )
+from cospan.frontend.flow.callbacks import explained
 from cospan.frontend.flow.calls import (
     best_by,
     identical,
@@ -31,7 +34,7 @@ from cospan.frontend.flow.calls import (
     on_wires,
     updating,
 )
-from cospan.frontend.flow.comprehensions import Clause, listed, total
+from cospan.frontend.flow.comprehensions import Clause, first, listed, total
 from cospan.frontend.flow.draws import drawing
 from cospan.frontend.flow.effects import in_place_of, text
 from cospan.frontend.flow.handlers import discarded, handling, trying
@@ -48,7 +51,16 @@ from cospan.frontend.flow.lists import (
 )
 from cospan.frontend.flow.loops import for_loop, while_loop
 from cospan.frontend.flow.mapping import contains, over_items
-from cospan.frontend.flow.objects import attribute, constructor, converted, having, operated, special
+from cospan.frontend.flow.objects import (
+    attribute,
+    constructor,
+    converted,
+    having,
+    iterated,
+    managed,
+    operated,
+    special,
+)
 from cospan.frontend.flow.session import Block, this_session
 from cospan.frontend.flow.source import RUNTIME
 from cospan.frontend.flow.state import is_users
@@ -56,9 +68,9 @@ from cospan.frontend.wire import emit
 
 __all__ = [
     "Block", "Clause", "as_array", "assertion", "both", "branch", "callee", "choose", "compared", "contains",
-    "counted_out", "defined", "discarded", "either", "for_loop", "handling", "having", "identical",
-    "if_assigned", "indexed", "iterating", "listed", "made", "matched", "negation", "operated", "raised",
-    "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
+    "counted_out", "defined", "discarded", "either", "first", "for_loop", "handling", "having", "identical",
+    "if_assigned", "indexed", "iterated", "iterating", "listed", "made", "managed", "matched", "negation",
+    "operated", "raised", "returned", "stacked", "text", "total", "truth", "trying", "updating", "while_loop",
 ]  # fmt: skip
 
 
@@ -74,11 +86,14 @@ def callee(function: Any) -> Any:
         function = np.zeros
     if other := in_place_of(function) or drawing(function) or constructor(function):
         return other
+    if type(function) is partial:
+        return partial(callee(function.func), *function.args, **function.keywords)
     if function is getattr or function is abs:
         return attribute if function is getattr else partial(operated, "abs")
     if (other := on_wires(function)) is None:
         own = converted(function, this_session().package)
-        return _without_rows(function) if own is function and _reads_lists(function) else own
+        own = _without_rows(function) if own is function and _reads_lists(function) else own
+        return explained(function, own)
 
     def call(*args: Any, **options: Any) -> Any:
         if function in (len, float, int) and len(args) == 1 and (own := special(args[0], function.__name__)):
@@ -97,17 +112,21 @@ def callee(function: Any) -> Any:
             return emit("as_number", other(*args))
         if function in (min, max) and len(args) == 1 and hasattr(args[0], "__next__"):
             args = (list(args[0]),)
+        if function is np.fromiter and args and hasattr(args[0], "__next__"):
+            count = args[2] if args[2:] else options.get("count", -1)
+            args = (list(islice(args[0], count if type(count) is int and count >= 0 else None)), *args[1:])
         if function in (min, max) and len(args) == 1 and options.keys() == {"key"}:
             return best_by(function, args[0], callee(options["key"]))
         return (other if is_symbolic((*args, *options.values())) else function)(*args, **options)
 
-    return call
+    return explained(function, call)
 
 
 def _reads_lists(function: Any) -> bool:
     """Whether it may go over a list, and has not been rewritten."""
-    if type(function) is FunctionType:
-        return is_users(function.__code__.co_filename) and RUNTIME not in function.__code__.co_freevars
+    if type(function) is FunctionType:  # Python's decorators, such as `contextmanager`, hide the user's code.
+        code = getattr(unwrap(function), "__code__", function.__code__)
+        return is_users(code.co_filename) and RUNTIME not in function.__code__.co_freevars
     is_builtin = any(function is each for each in (reversed, enumerate, zip, filter, iter, set, math.prod))
     return is_builtin or getattr(function, "__module__", None) in ("itertools", "collections", "_operator")
 

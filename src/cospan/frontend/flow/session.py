@@ -71,7 +71,8 @@ class Session:
     def require_unchanged(self) -> None:
         for container, before, origin in self.frozen:
             if len(now := _contents(container)) != len(before) or any(map(operator.is_not, now, before)):
-                cause = f"a branch or a loop decides which {type(container).__name__} is changed"
+                kind = "dict or dataclass" if type(container) is dict else "list"
+                cause = f"a branch or a loop decides which {kind} is changed"
                 raise TraceError(f"{cause}: make it an array, or build a new one for each change", origin)
 
 
@@ -79,7 +80,13 @@ def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if type(container) is dict else list(container)
 
 
+def is_record(value: object) -> bool:
+    """Whether it is a dataclass, which ways that meet take apart like the dict of its fields."""
+    return hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__")
+
+
 def containers_in(value: Any) -> Iterator[Any]:
+    value = vars(value) if is_record(value) else value
     if type(value) is dict or isinstance(value, list | tuple):
         yield from () if isinstance(value, tuple) else (value,)
         for part in value.values() if type(value) is dict else value:

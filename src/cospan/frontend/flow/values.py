@@ -1,5 +1,6 @@
 """Python values where two ways meet: the leaves that wires carry, and the one type that both can have."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from cospan.frontend import aliasing
 from cospan.frontend.flow.exits import RESULT
-from cospan.frontend.flow.session import Unsettled
-from cospan.frontend.flow.state import UNDEFINED, Place, is_same
+from cospan.frontend.flow.session import Unsettled, is_record
+from cospan.frontend.flow.state import UNDEFINED, Place, State, is_same
 from cospan.frontend.wire import Wire, emit, is_number, lift
 from cospan.ir.type_rules import NeedsRank, as_tensor
 from cospan.ops.elementwise import common_dtype
@@ -46,6 +47,8 @@ def is_array(value: Any) -> bool:
 def _parts(value: Any) -> list[Any] | None:
     if type(value) is dict:
         return list(value.values())
+    if is_record(value):
+        return list(vars(value).values())
     return list(value) if isinstance(value, tuple | list) else None
 
 
@@ -57,8 +60,10 @@ def paired(place: Place, first: Any, second: Any) -> list[tuple[Any, Any]]:
     sides = [[UNDEFINED] * len(_parts(known) or ()) if x is UNDEFINED else _parts(x) for x in (first, second)]
     is_alike = UNDEFINED is first or UNDEFINED is second or type(first) is type(second)
     if is_alike and sides[0] is not None and sides[1] is not None and _parts(known) is not None:
-        has_keys = type(first) is dict and type(second) is dict
-        if len(sides[0]) == len(sides[1]) and (not has_keys or list(first) == list(second)):
+        keys = [
+            list(vars(x) if is_record(x) else x) for x in (first, second) if type(x) is dict or is_record(x)
+        ]
+        if len(sides[0]) == len(sides[1]) and keys[:1] == keys[-1:]:
             return [pair for a, b in zip(sides[0], sides[1]) for pair in paired(place, a, b)]
     elif first is UNDEFINED or second is UNDEFINED or is_same(first, second):
         return []
@@ -73,11 +78,16 @@ def rebuilt(pattern: Any, leaves: Iterator[Any]) -> Any:
     new = [rebuilt(part, leaves) for part in parts]
     if type(pattern) is dict:
         return dict(zip(pattern, new))
+    if is_record(pattern):
+        vars(record := copy.copy(pattern)).update(zip(vars(pattern), new))
+        return record
     return getattr(type(pattern), "_make", type(pattern))(new)
 
 
 def unsettled(place: Place, first: Any, second: Any) -> Unsettled:
     def shown(value: Any) -> str:
+        if not isinstance(value, Wire | tuple | list | dict) and State([value], False).has_wires:
+            return f"a {type(value).__name__}"
         return str(value.type) if isinstance(value, Wire) else f"{value!r:.60}"
 
     name = "the result" if place.key == RESULT else f"the value of {place.key!r}"

@@ -551,3 +551,22 @@ def each_row_of_a_table(x):
 @pytest.mark.parametrize("function", [row_of_a_table, one_of_two_tables, each_row_of_a_table])
 def test_a_plain_array_shares_its_memory_with_the_views_that_wires_choose(function):
     assert_agrees(cs.jit(function), np.arange(1.0, 4))
+
+
+def test_a_repeated_call_still_sees_what_has_changed():
+    scale = 2
+
+    @cs.jit
+    def picked(x, y, places, shift):
+        return {"sum": (x + y)[places] * scale + shift, "same": x is y}
+
+    x, y, places = np.arange(3.0), np.ones(3), np.array([2])
+    for _ in range(3):
+        assert picked(x, y, places, 0.5) == {"sum": [6.5], "same": False}
+    assert picked(x, x, places, 0.5) == {"sum": [8.5], "same": True}
+    assert picked(x[::-1], y, places, 1.5)["sum"] == 3.5
+    with pytest.raises(IndexError, match="index 3"):
+        picked(x, y, places + 1, 0.5)
+    assert picked(x, y, places, 0.5)["sum"] == 6.5
+    scale = 3
+    assert picked(x, y, places, 0.5)["sum"] == 9.5

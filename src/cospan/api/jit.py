@@ -7,10 +7,10 @@ import inspect
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -70,6 +70,8 @@ class Jitted(Generic[P, R]):
         self._families: BoundedCache[Hashable, _Family] = BoundedCache(_REMEMBERED)
         self._retraced = deque[Variant](maxlen=_RETRACED)
         self._hopes: BoundedCache[Hashable, Hopes] = BoundedCache(_REMEMBERED)
+        self._shortcuts: BoundedCache[object, tuple[State, Variant]] = BoundedCache(_REMEMBERED)
+        """For calls with only arrays and numbers, of code that only gives results."""
         self._opens_objects = True
         self._lock = threading.RLock()
 
@@ -87,6 +89,13 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, *args: P.args, **keywords: P.kwargs) -> R:
         result: R
+        if not keywords and not is_tracing() and (known := self._shortcuts.get(key := _outline(args))):
+            state, variant = known
+            if state.is_intact():
+                try:
+                    return cast("R", variant.results(args))
+                except (IndexError, ValueError, IntOverflow, TooLarge):  # The long way knows what to do.
+                    self._shortcuts.pop(key, None)
         if is_tracing() or has_wires(args):
             result = callee(self._reads)(*args, **keywords)
             return result
@@ -142,6 +151,8 @@ class Jitted(Generic[P, R]):
             else:
                 if hopes is not _ALL_HOPES:
                     self._hopes[call.sizes] = Hopes(hopes.tightness, room=hopes.room)
+                elif variant.is_pure and call.is_flat and family.chosen.get(call.sizes) is variant:
+                    self._shortcuts[_outline(call.leaves)] = family.state, variant
                 return call, variant, given
 
     def diagram(self, *args: P.args, **keywords: P.kwargs) -> Diagram:
@@ -169,6 +180,7 @@ class Jitted(Generic[P, R]):
         with self._lock:
             family = self._families.get(key)
             if family is None or not family.state.is_intact():
+                self._shortcuts.clear()
                 family = self._families[key] = _Family(call.others, State([self._reads, *call.others]))
             variant = family.chosen.get(sizes)
             if variant is None or not variant.has_constants(leaves):
@@ -233,6 +245,19 @@ class Jitted(Generic[P, R]):
             if each.types == variant.types and each.graph == variant.graph:
                 return each.compiled if each.fits(leaves) else None
         return None
+
+
+def _outline(args: Sequence[object]) -> tuple[object, ...]:
+    """All that chooses the code for plain arrays and numbers, if no array comes twice."""
+    parts = [
+        (x.dtype, x.shape, x.flags.c_contiguous)
+        if type(x) is np.ndarray
+        else x
+        if type(x) is int
+        else type(x)
+        for x in args
+    ]
+    return len(args) < 2 or len({*map(id, args)}) == len(args), *parts
 
 
 def _names(function: Callable[..., Any], call: Call) -> list[str]:

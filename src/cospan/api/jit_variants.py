@@ -46,6 +46,13 @@ class Call(Parted):
         """For each leaf, the first that is the same array."""
         self.sizes = tuple([x if type(x) is int else getattr(x, "shape", None) for x in self.leaves])
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the arguments are distinct plain arrays and numbers, by position."""
+        args, keywords = self.value
+        are_plain = all(type(x) in (np.ndarray, int, float) or isinstance(x, np.number) for x in args)
+        return are_plain and not keywords and len({*map(id, args)}) == len(args)
+
 
 class Hopes(NamedTuple):
     tightness: int = 0
@@ -88,6 +95,21 @@ class Variant:
 
     def inputs(self, leaves: list[Any], room: int = 1) -> list[Any]:
         return [*leaves, np.zeros((), np.int64), room] if self.has_effects else leaves
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether shapes and dtypes alone choose it, and a call only gives new results."""
+        return not (
+            self.floats or self.strides or self.has_effects or self.written or self.views or self.places
+        )
+
+    def results(self, args: Sequence[object]) -> object:
+        """Of a pure variant, on a flat call."""
+        assert self.compiled is not None
+        given, leaves = self.compiled(*args), list(args)
+        outputs = iter((given,) if len(self.graph.outputs) == 1 else given)
+        made = [make(outputs, leaves) for make in self.makers]
+        return made[0] if type(self.result.value[0]) is Wire else self.result.rebuilt(made, {})[0]
 
     def has_constants(self, leaves: list[Any]) -> bool:
         if self.strides and any(leaves[port].strides != own for port, own in self.strides.items()):

@@ -198,3 +198,29 @@ def test_python_loops_on_complex_scalars():
     angles, compiled = draw(50, dtype=float), cs.jit(orbit)
     np.testing.assert_allclose(compiled(angles), orbit(angles))
     assert not isinstance(compiled.diagram(angles).check().inputs[0].shape[0], int)
+
+
+def with_vectors(z, u, v):
+    matrices = z, z.conj()
+    adjoints = z.mT, z.conj().mT, z.mT.conj()
+    few = np.stack([u, 2j * u])
+    return (
+        *(product for m in matrices for product in (u @ m, m @ v, few @ m)),
+        *(product for m in adjoints for product in (m @ u, v @ m)),
+        few.conj() @ (z * z),
+        np.stack([v, v * v]) @ z.conj().mT,
+    )
+
+
+@pytest.mark.parametrize("batch, dtype", [((), cs.c128), ((2,), cs.c64)], ids=str)
+def test_products_with_vectors_however_the_matrix_lies(batch, dtype):
+    def compiled(n, k):
+        types = dtype[(*batch, n, k)], dtype[n], dtype[k]
+        return cs.trace(with_vectors, *types).compile(*types)
+
+    general = compiled("n", "k")
+    for n, k in [(19, 37), (1, 1), (0, 3), (3, 0), (131, 130)]:
+        args = [draw(*shape, dtype=dtype.numpy) for shape in ((*batch, n, k), (n,), (k,))]
+        for fast in (general, compiled(n, k)) if n > 100 else (general,):
+            for got, wanted in zip(fast(*args), with_vectors(*args), strict=True):
+                np.testing.assert_allclose(got, wanted, 1e-3, 1e-3)

@@ -7,7 +7,7 @@ which is how NumPy lays it out.
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import cospan.library  # noqa: F401 (the formulas call NumPy on wires)
 from cospan.backends.llvm.complex.formulas import FORMULAS, WHOLE_POWERS
@@ -86,23 +86,60 @@ def _side_by_side(planes: Planes) -> Value:
     return _interleaved(planes).reshape((*others, 2 * width))
 
 
+def _turned(matrix: Value) -> Value:
+    *batch, rows, columns = range(len(matrix.shape))
+    return matrix.transpose((*batch, columns, rows))
+
+
+class _Lying(NamedTuple):
+    """Complex matrices as they lie in memory, and what is done to them on the way to a product."""
+
+    planes: Planes
+    is_turned: bool = False
+    is_conjugated: bool = False
+
+
+def _lying(planes: Planes) -> _Lying | None:
+    if _source(planes) is not None:
+        return _Lying(planes)
+    (real, imag), rank = planes, len(planes[0].shape)
+    if imag.kind == "negative" and (inner := _lying([real, imag.operands[0]])):
+        return inner._replace(is_conjugated=not inner.is_conjugated)
+    turn = (*range(rank - 2), rank - 1, rank - 2)
+    is_turned = all(part.kind == "transpose" and tuple(part.op["axes"]) == turn for part in planes)
+    if is_turned and (inner := _lying([part.operands[0] for part in planes])):
+        return inner._replace(is_turned=not inner.is_turned)
+    return None
+
+
+def _few_rows(left: Planes, right: _Lying, type: TensorType) -> Planes:
+    """Both parts of the left are rows of one product, so the right is read once."""
+    (a, b), rows, matrix = left, type.shape[-2], _side_by_side(right.planes)
+
+    def halves(x: Value, y: Value, matrix: Value) -> list[Value]:
+        both = x.join(y, -2) @ matrix
+        return [both.slice(-2, start, rows) for start in (0, rows)]
+
+    if right.is_turned:
+        real, imag = ([a, b], [b, -a]) if right.is_conjugated else ([a, -b], [b, a])
+        return halves(_side_by_side(real), _side_by_side(imag), _turned(matrix))
+    (ac, ad), (bc, bd) = (_unpaired(half.reshape(paired(type).shape), type) for half in halves(a, b, matrix))
+    return [ac + bd, bc - ad] if right.is_conjugated else [ac - bd, ad + bc]
+
+
 def _product(left: Planes, right: Planes, type: TensorType) -> Planes:
     """One real product. The operand that is likely to be larger is read as it lies."""
-    (c, d), rows = right, left[0].shape[-2]
-    turn = (*range(len(c.shape) - 2), len(c.shape) - 1, len(c.shape) - 2)
-    is_turned = all(part.kind == "transpose" and tuple(part.op["axes"]) == turn for part in right)
-    if rows == 1 and is_turned and _source(lying := [part.operands[0] for part in right]) is not None:
-        column = [part.reshape((*part.shape[:-2], part.shape[-1], 1)) for part in left]
-        result = _product(lying, column, type.with_shape((*type.shape[:-2], type.shape[-1], 1)))
+    (c, d), (*batch, rows, columns) = right, type.shape
+    if columns == 1 and rows != 1 and (lying := _lying(left)):
+        lying = lying._replace(is_turned=not lying.is_turned)
+        result = _few_rows(list(map(_turned, right)), lying, type.with_shape((*batch, 1, rows)))
         return [part.reshape(type.shape) for part in result]
-    if rows == 1 and _source(right) is None:  # Pairs would be a copy, as of all the windows of a filter.
+    lying = _lying(right)
+    if rows == 1 and lying is None:  # Pairs would be a copy, as of all the windows of a filter.
         a, b = left
         return [a @ c - b @ d, a @ d + b @ c]
     if isinstance(rows, int) and rows <= _FEW_ROWS:
-        by_real, by_imag = (
-            _unpaired((part @ _side_by_side(right)).reshape(paired(type).shape), type) for part in left
-        )
-        return [by_real[0] - by_imag[1], by_real[1] + by_imag[0]]
+        return _few_rows(left, lying or _Lying(right), type)
     *batch, depth, width = c.shape
     even, odd = (_side_by_side(each).reshape((*batch, depth, 1, 2 * width)) for each in ([c, d], [-d, c]))
     blocks = even.join(odd, -2).reshape((*batch, 2 * depth, 2 * width))

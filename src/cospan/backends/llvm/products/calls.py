@@ -216,7 +216,7 @@ def _emit_call(
     is_plain = dtype in (f32, f64) and kernel.stored == dtype and not batch and isinstance(right, Matrix)
     choices = [
         (is_plain and _is_thin(b, kernel, job), "thin", "strided"),
-        (layout is not None and m <= few, "streamed", layout or ""),
+        (layout is not None and m <= few, "paired" if m in (2, 4) else "streamed", layout or ""),
     ]
 
     def chosen(choices: Sequence[tuple[Condition, str, str]]) -> ir.Value:

@@ -42,7 +42,7 @@ def _build_product(unit: Unit, dtype: str, stored: str, method: str, layout: str
     elif method == "tiled":
         define_tiled(unit, name, kernel, layout)
     else:
-        define_streamed(unit, name, kernel, layout)
+        define_streamed(unit, name, kernel, layout, 2 if method == "paired" else 1)
 
 
 def _build_packer(unit: Unit, name: str) -> None:

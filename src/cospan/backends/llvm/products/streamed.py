@@ -33,6 +33,8 @@ class _Task(NamedTuple):
     right: ir.Value
     columns: Index
     sums: ir.Value
+    height: int
+    """The rows that share each load. The job has a multiple of it."""
 
     def factor(self, row: Index, p: Index) -> ir.Value:
         b, kernel, job = self.b, self.kernel, self.job
@@ -100,17 +102,19 @@ def _along_rows(task: _Task) -> None:
 
     def accumulate(p: Index, together: int) -> None:
         starts = [address(b, task.right, stored, (p + i) * job.right_step) for i in range(together)]
-        with b.loop(0, job.m) as row:
-            factors = [task.factor(row, p + i) for i in range(together)]
+        with b.loop(0, job.m, task.height) as first:
+            rows = [first + i for i in range(task.height)]
+            factors = [[task.factor(row, p + i) for row in rows] for i in range(together)]
 
             def vector(column: Index, count: Index | None) -> None:
-                total = load(b, task.place(row, column), work, lanes)
-                for x, start in zip(factors, starts):
+                totals = [load(b, task.place(row, column), work, lanes) for row in rows]
+                for xs, start in zip(factors, starts):
                     # A task's part of a row is too short for the processor to see the next one coming.
                     b.prefetch(address(b, start, stored, column + together * job.right_step))
                     y = kernel.read(b, address(b, start, stored, column), stored, lanes, count)
-                    total = multiply_add(b, x, y, total)
-                store(b, total, task.place(row, column), work)
+                    totals = [multiply_add(b, x, y, total) for x, total in zip(xs, totals)]
+                for row, total in zip(rows, totals):
+                    store(b, total, task.place(row, column), work)
 
             b.vector_loop(0, task.columns, lanes, vector)
 
@@ -124,26 +128,30 @@ def _along_columns(task: _Task) -> None:
     """Takes dot products of contiguous rows of the left with several contiguous columns of the right."""
     b, kernel, job = task.b, task.kernel, task.job
     dtype, stored, lanes = kernel.dtype, kernel.stored, kernel.lanes
-    together = min(lanes, _SUMS_IN_FLIGHT)
-    with b.loop(0, task.columns, together) as column, b.loop(0, job.m) as row:
+    together = min(lanes, _SUMS_IN_FLIGHT // (task.height if kernel.target.registers < 32 else 1))
+    with b.loop(0, task.columns, together) as column, b.loop(0, job.m, task.height) as first:
         clamped = [b.least(column + i, task.columns - 1) for i in range(together)]
         starts = [address(b, task.right, stored, c * job.right_column_stride) for c in clamped]
-        left, sums = address(b, task.left, dtype, row * job.left_row_stride), task.zeros(together)
+        rows = [first + i for i in range(task.height)]
+        lefts = [address(b, task.left, dtype, row * job.left_row_stride) for row in rows]
+        sets = [task.zeros(together) for _ in rows]
 
         def vector(p: Index, count: Index | None) -> None:
-            x = kernel.read(b, address(b, left, dtype, p), dtype, lanes, count)
-            for start, running in zip(starts, sums):
+            xs = [kernel.read(b, address(b, left, dtype, p), dtype, lanes, count) for left in lefts]
+            for start, sums in zip(starts, zip(*sets)):
                 y = kernel.read(b, address(b, start, stored, p), stored, lanes, count)
-                running.set(multiply_add(b, x, y, running.get()))
+                for x, running in zip(xs, sums):
+                    running.set(multiply_add(b, x, y, running.get()))
 
         b.vector_loop(0, job.k, lanes, vector)
-        # Adding neighbouring lanes, and joining vectors as they shrink, leaves one lane for each column.
-        totals = [running.get() for running in sums]
-        while len(totals) > 1 or totals[0].type.count > together:
-            pairs = list(zip(totals[::2], totals[1::2])) or [(totals[0], None)]
-            span = totals[0].type.count * min(len(totals), 2)
-            totals = [task.add(*(b.shuffle(x, range(i, span, 2), y) for i in (0, 1))) for x, y in pairs]
-        store(b, totals[0], task.place(row, column), kernel.work)
+        for row, sums in zip(rows, sets):
+            # Adding neighbouring lanes, and joining vectors as they shrink, leaves one lane for each column.
+            totals = [running.get() for running in sums]
+            while len(totals) > 1 or totals[0].type.count > together:
+                pairs = list(zip(totals[::2], totals[1::2])) or [(totals[0], None)]
+                span = totals[0].type.count * min(len(totals), 2)
+                totals = [task.add(*(b.shuffle(x, range(i, span, 2), y) for i in (0, 1))) for x, y in pairs]
+            store(b, totals[0], task.place(row, column), kernel.work)
 
 
 _READERS: dict[str, Callable[[_Task], None]] = {
@@ -160,7 +168,7 @@ def expect_next_weights(b: Builder, link: ir.Value, worker: Index, team: Index) 
     b.expect(worker, start + first * panel_bytes, count * panel_bytes)
 
 
-def define_streamed(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
+def define_streamed(unit: Unit, name: str, kernel: Kernel, layout: str, height: int) -> None:
     b = unit.function(name, VOID, [PTR], export=True)
     job, width = Job.read(b, b.args[0]), kernel.width
     team = job.team(b, job.n * job.k * itemsize(kernel.stored), _BYTES_WORTH_A_THREAD)
@@ -180,7 +188,7 @@ def define_streamed(unit: Unit, name: str, kernel: Kernel, layout: str) -> None:
             b, right, kernel.stored, first * (job.k if layout == "packed" else job.right_column_stride)
         )
         sums = b.stack(FEW_ROWS[layout] * _MOST_COLUMNS * kernel.size)
-        _READERS[layout](_Task(b, kernel, job, left, right, columns, sums))
+        _READERS[layout](_Task(b, kernel, job, left, right, columns, sums, height))
         b.call_with(job.finish, job.finish_environment, batch, 0, job.m, first, columns, sums, _MOST_COLUMNS)
         if layout == "packed":
             link = address(b, job.right, kernel.stored, ceil_div(job.n, width) * width * job.k)

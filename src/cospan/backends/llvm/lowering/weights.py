@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cospan.backends.llvm.products.blocks import block_panel_width, panel_runs
 from cospan.backends.llvm.products.weights import Slabs, pack_into, pack_weights, panel_width
-from cospan.backends.llvm.running.memory import aligned
+from cospan.backends.llvm.running.memory import aligned, rounded
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.target import host_target
 from cospan.types.blocks import BlockFormat
@@ -25,6 +25,8 @@ Array = NDArray[Any]
 _COPIES: "weakref.WeakValueDictionary[tuple[object, ...], Owned]" = weakref.WeakValueDictionary()
 _COMPARED_BYTES = 1 << 20
 _STRETCH_BYTES = 4 << 20
+_MAPPED_AT_ONCE = 2 << 20
+"""Reading one byte of a file may map so many around it."""
 
 
 class Owned(np.ndarray[Any, Any]):
@@ -200,5 +202,6 @@ def release_pages(array: Array) -> None:
     is_file = isinstance(mapping, mmap.mmap) and memoryview(mapping).readonly
     if is_file and hasattr(mmap, "MADV_DONTNEED") and array.size:
         low, high = np.lib.array_utils.byte_bounds(array)
-        start = low - np.frombuffer(mapping, np.uint8).ctypes.data
-        mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, high - low + start % mmap.PAGESIZE)
+        origin = np.frombuffer(mapping, np.uint8).ctypes.data
+        start = (low - origin) // _MAPPED_AT_ONCE * _MAPPED_AT_ONCE
+        mapping.madvise(mmap.MADV_DONTNEED, start, rounded(high - origin, _MAPPED_AT_ONCE) - start)

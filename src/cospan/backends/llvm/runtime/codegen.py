@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import threading
 from collections import defaultdict
 from contextlib import ExitStack
@@ -39,6 +40,15 @@ def _machine(target: Target, optimises: bool) -> llvm.TargetMachine:
         reloc="pic",
         codemodel="small" if USES_JITLINK else "large",
     )
+
+
+def release_memory() -> None:
+    """glibc would keep what LLVM's threads have freed, in a heap for each of them that nothing else uses."""
+    while _idle_machines:
+        for machine in _idle_machines.popitem()[1]:
+            machine.close()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(ctypes.c_size_t(0))
 
 
 def _passes(

@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 from cospan.backends.llvm.runtime import pool, threads
 from cospan.backends.llvm.runtime.builder import POOL, Unit
 from cospan.backends.llvm.runtime.cache import ObjectCode, cache_key, read_entry, write_entry
-from cospan.backends.llvm.runtime.codegen import USES_JITLINK, Translation, initialise
+from cospan.backends.llvm.runtime.codegen import USES_JITLINK, Translation, initialise, release_memory
 from cospan.backends.llvm.runtime.target import named_target
 from cospan.backends.llvm.runtime.threads import LOCK
 
@@ -29,6 +29,8 @@ FAMILIES: dict[str, Callable[..., None]] = {"pool": pool.build_library}
 _FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
 # Units in translation for each thread. More than one keeps a short unit from waiting on a long one.
 _AHEAD = 3
+# After this many units, giving their memory back is a small part of the time.
+_MANY_UNITS = 8
 
 _serial_numbers = itertools.count()
 _shared: dict[str, Library] = {}
@@ -109,6 +111,7 @@ class _Build:
     def __init__(self) -> None:
         self._libraries: dict[str, ObjectCode | _Pending] = {}
         self._running: list[Translation] = []
+        self.translated = 0
 
     def start(self, description: str, units: Callable[[], Iterable[Unit]]) -> ObjectCode | _Pending:
         key = cache_key(description)
@@ -120,6 +123,7 @@ class _Build:
             if len(self._running) >= _AHEAD * threads.thread_count():
                 self._running.pop(0).wait()
             self._running.append(Translation(unit))
+            self.translated += 1
             pending.translations.append(self._running[-1])
             pending.exports.extend(unit.exports)
             pending.imports.update(unit.imports)
@@ -155,7 +159,10 @@ def load_cached(description: str, units: Callable[[], Iterable[Unit]]) -> Librar
         build = _Build()
         code = build.start(description, units)
         build.load_libraries()
-        return load_code(_finished(code))
+        library = load_code(_finished(code))
+        if build.translated >= _MANY_UNITS:
+            release_memory()
+        return library
 
 
 def shared_library(name: str) -> Library:

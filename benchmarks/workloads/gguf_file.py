@@ -1,4 +1,4 @@
-"""A Llama checkpoint as a GGUF file with no vocabulary, for a peer that is given token ids."""
+"""A SmolLM checkpoint as a GGUF file."""
 
 import ctypes
 
@@ -45,7 +45,12 @@ def _write_f32(name, path):
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_tokenizer_model("none")
+    vocabulary = checkpoint.json("tokenizer.json")["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary["vocab"], key=vocabulary["vocab"].get))
+    writer.add_token_merges(vocabulary["merges"])
+    writer.add_eos_token_id(config["eos_token_id"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for key, array in checkpoint.weights.items():
         heads = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}.get(key.split(".")[-2])

@@ -36,7 +36,6 @@ class Ours:
         import cospan as cs
 
         self.model = cs.models.load(gguf_path(MODEL, format), cache_dtype=cache_dtype)
-        self.model.tokenizer = _tokenizer()
 
     def write(self, prompt, count):
         """What the prompt shares with the text before it is not read again."""

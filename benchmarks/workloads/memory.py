@@ -63,6 +63,8 @@ def generating(source, peer):
     import cospan as cs
 
     model, random = cs.models.load(name), np.random.default_rng(0)
+    if source is not _mixture:  # The tokenizer counts too.
+        assert model.decode(model.encode("Once")) == "Once"
 
     def write():
         return list(model.tokens(random.integers(0, 30_000, PROMPT).tolist(), NEW_TOKENS, ignore_eos=True))

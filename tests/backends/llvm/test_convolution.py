@@ -107,6 +107,28 @@ def test_a_transposed_convolution_and_its_gradients(window):
         assert_allclose((gradient * operand).sum(), (layer(x, weight) * d).sum(), atol=1e-3)
 
 
+@pytest.mark.parametrize("is_fixed", [True, False])
+@pytest.mark.parametrize(
+    "filters, window",  # The stride, padding, output padding and groups.
+    [
+        ((5, 1, 4, 6), ((2, 3), (1, 2), (1, 0), 5)),
+        ((2, 3, 16), (8, 7, 7, 1)),
+        pytest.param((4, 1, 2, 3, 2), ((2, 1, 2), 0, 0, 2), marks=SLOW),
+    ],
+)
+def test_upsampling_keeps_the_channels_first(filters, window, is_fixed, monkeypatch):
+    monkeypatch.setenv("COSPAN_GUARD_PAGES", "after")
+    weight, axes = normal(*filters), len(filters) - 2
+    layer = cs.trace(lambda x: getattr(cs, f"conv_transpose{axes}d")(x, weight, None, *window))
+    shapes = [(2, filters[0], *[19, 3, 4][:axes]), (1, filters[0], *[1] * axes), (0, filters[0], *[2] * axes)]
+    fast = layer.compile(f32[shapes[0] if is_fixed else ("b", filters[0], *"dhw"[:axes])])
+    for shape in shapes[: 1 if is_fixed else None]:
+        x = normal(*shape)
+        x.reshape(-1)[5::41], x.reshape(-1)[7::53] = np.inf, np.nan
+        with np.errstate(invalid="ignore"):
+            assert_same(fast(x), layer(x))
+
+
 @SLOW
 @pytest.mark.parametrize("conv", [cs.conv1d, cs.conv_transpose1d])
 def test_an_image_that_where_leaves_out_adds_nothing_to_a_gradient(conv):

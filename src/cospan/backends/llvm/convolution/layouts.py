@@ -130,7 +130,9 @@ def _suits_planes(node: Node, args: Sequence[_Held], weight: Shape) -> bool:
     if op.kind not in _TRANSPOSED:
         most = 1 if op.kind == "convolution_by_weight" else _MOST_PLANAR_FILTERS
         return sizes[0] // int(op["groups"]) <= most
-    return sizes[1] <= _MOST_PLANAR_FILTERS and max(op["stride"]) == 1 and _has_pixels(op, weight[2:])
+    steps = zip(sizes[2:], op["stride"], op["dilation"])
+    is_even = all(stride == 1 or (taps % stride == 0 and dilation == 1) for taps, stride, dilation in steps)
+    return sizes[1] <= _MOST_PLANAR_FILTERS and is_even and _has_pixels(op, weight[2:])
 
 
 def _has_pixels(op: Op, kernel: Shape) -> bool:
@@ -162,8 +164,11 @@ class _Propagation(Builder):
         op, (type,), axes = node.op, node.types, len(node.op["stride"])
         by_weight = op.kind == "convolution_by_weight"
         weight = type.shape if by_weight else args[1].shape
-        if not _suits_tiles(node, args, weight):
-            if not _suits_planes(node, args, weight):
+        suits_planes = _suits_planes(node, args, weight)
+        # Turning the larger result back would take longer than making it.
+        is_upsampling = op.kind in _TRANSPOSED and max(op["stride"]) > 1 and weight[:2] == (op["groups"], 1)
+        if not _suits_tiles(node, args, weight) or (suits_planes and is_upsampling and args[0].is_plain):
+            if not suits_planes:
                 return None
             planar = Op(Operation("planar_convolution"), 2, 1, {**op.attrs, "of": op.kind})
             return _plain(self.append(planar, [arg.logical for arg in args], node.types)[0])

@@ -4,7 +4,7 @@ Their images keep the channels first. Terms have the axes `[*batch, group, filte
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from operator import mul
 
 from cospan.backends.llvm.convolution.window import Axis
 from cospan.backends.llvm.kernel_ir import Formula, apply, load
@@ -31,6 +31,41 @@ def _windows(scope: Scope, x: Formula, axes: Sequence[Axis[Size]], weight: Shape
     return load(view.restrided(0 if size == 1 else step for size, step in zip(shape, strides)), shape)
 
 
+def _transposed(
+    scope: Scope, x: Formula, weight: Formula, axes: Sequence[Axis[Size]], shape: Shape
+) -> Formula:
+    """A plain convolution with the taps reversed, for each remainder of the position by the stride.
+
+    Each axis of windows is followed by one of remainders, so that the two make an axis of the result.
+    """
+    count, batch = len(axes), len(shape) - len(axes) - 1
+    turned = []
+    for axis in axes:
+        taps, skipped = axis.taps // axis.stride, axis.before // axis.stride
+        windows = (axis.before + axis.length + axis.stride - 1) // axis.stride - skipped
+        turned.append(
+            Axis(taps, 1, axis.dilation, (taps - 1) * axis.dilation - skipped, axis.windows, windows)
+        )
+    groups, share, filters = weight.shape[:3]
+    split = [size for old, new in zip(axes, turned) for size in (new.taps, old.stride)]
+    weight = reshaped(scope, weight, (groups, share, filters, *split))
+    for place, axis in enumerate(turned):
+        weight = weight.sliced(3 + 2 * place, axis.taps - 1, axis.taps, -1)
+    windows_of_x = _windows(scope, x, turned, (groups, filters, share, *split[::2]))
+    pixels = [size for old, new in zip(axes, turned) for size in (new.windows, old.stride)]
+    whole = (*windows_of_x.shape[: batch + 2], *pixels, share, *split[::2])
+    own = iter(range(batch + 2, len(windows_of_x.shape)))
+    left = [*range(batch + 2), *(each for _ in axes for each in (next(own), None)), *own]
+    remainders = (each for place in range(count) for each in (None, 4 + 2 * place))
+    right = [*[None] * batch, 0, 2, *remainders, 1, *range(3, 3 + 2 * count, 2)]
+    terms = apply("multiply", x.dtype, windows_of_x.picking(left, whole), weight.picking(right, whole))
+    total = reduced(scope, "sum", terms, tuple(range(len(whole) - count - 1, len(whole))))
+    result = reshaped(scope, total, (*shape[: batch + 1], *map(mul, pixels[::2], pixels[1::2])))
+    for place, axis in enumerate(axes, batch + 1):
+        result = result.sliced(place, axis.before % axis.stride, axis.length)
+    return result
+
+
 def planar_convolution(scope: Scope, node: Node) -> list[Formula]:
     x, other = (load(scope.settle(wire), scope.wires[wire].shape) for wire in node.inputs)
     op, shape, count = node.op, node.types[0].shape, len(node.op["stride"])
@@ -46,11 +81,8 @@ def planar_convolution(scope: Scope, node: Node) -> list[Formula]:
     else:
         factors = grouped(other, op["groups"])
         axes = axes_of(op, other.shape[2:], x.shape, shape)
-        if op["of"] != "convolution":  # At a stride of 1, its transpose is one with the taps reversed.
-            factors = factors.transposed([0, 2, 1, *range(3, count + 3)])
-            for place, axis in enumerate(axes):
-                factors = factors.sliced(3 + place, axis.taps - 1, axis.taps, -1)
-                axes[place] = replace(axis, before=axis.span - 1 - axis.before)
+        if op["of"] != "convolution":
+            return [_transposed(scope, x, factors, axes_of(op, other.shape[2:], shape, x.shape), shape)]
         windows = _windows(scope, x, axes, factors.shape)
         places = [*[None] * batch, 0, 1, *[None] * count, *range(2, count + 3)]
         summed = tuple(range(batch + 2 + count, len(windows.shape)))

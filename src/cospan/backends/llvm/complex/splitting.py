@@ -134,7 +134,7 @@ def _product(left: Planes, right: Planes, type: TensorType) -> Planes:
         lying = lying._replace(is_turned=not lying.is_turned)
         result = _few_rows(list(map(_turned, right)), lying, type.with_shape((*batch, 1, rows)))
         return [part.reshape(type.shape) for part in result]
-    lying = _lying(right)
+    lying = None if rows == columns == 1 else _lying(right)
     if rows == 1 and lying is None:  # Pairs would be a copy, as of all the windows of a filter.
         a, b = left
         return [a @ c - b @ d, a @ d + b @ c]

@@ -187,3 +187,11 @@ def test_a_product_with_one_column_gets_a_variant():
     for _ in range(12):
         assert_same(fast(x, w), np.tanh(x @ w))
     assert list(map(dict, fast._variants._machines)) == [{"k": 3, "m": 1}]
+
+
+def test_both_sides_of_many_small_matrices_get_code_of_their_own():
+    fast = compiled(lambda a, x: np.einsum("nij,nj->ni", a, x), f32["n", "i", "j"], f32["n", "j"])
+    a, x = normal(20_001, 3, 4), normal(20_001, 4)
+    for _ in range(4):
+        assert_same(fast(a, x), np.einsum("nij,nj->ni", a, x))
+    assert list(map(dict, fast._variants._machines)) == [{"i": 3, "j": 4}]

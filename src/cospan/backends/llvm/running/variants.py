@@ -60,7 +60,8 @@ class Variants:
         for kernel in general.plan.kernels:
             self._note_product(kernel.stages[0])
             # Tiles may also cut the innermost axis, as of an image's colours. Each row starts a loop.
-            if len(kernel.outer) > 1 and kernel.row == 1 and str(kernel.outer[-1]) in dims:
+            is_innermost = kernel.row == 1 or kernel.stages[0].free == len(kernel.outer)
+            if len(kernel.outer) > 1 and is_innermost and str(kernel.outer[-1]) in dims:
                 self._tiny.add(str(kernel.outer[-1]))
                 if all(str(symbol) in dims for size in kernel.outer for symbol in symbols(size)):
                     self._nests[tuple(kernel.outer[:-1])] += _WORK_OF_A_ROW

@@ -88,7 +88,7 @@ NEVER_MIX = """
     adamw sgd binary_cross_entropy_with_logits cross_entropy huber_loss l1_loss mse_loss softmax_cross_entropy
     applied_at attn_mask indexed_dropout key_padding_mask seeds_for_rows
     own_batch_norm running_batch_norm training_batch_norm with_statistics in_training no_derivative
-    count_before is_among
+    common_divisor count_before is_among
     attention_heads attention_scores lora lora_weight merge_groups patch split_groups
 """
 

@@ -397,21 +397,25 @@ def _integers(a: Wire, b: Wire) -> list[Wire]:
     return [cast(a, dtype), cast(b, dtype)]
 
 
-@defined(BINARY)
-def gcd(a: Wire, b: Wire) -> Wire:
+@definition
+def common_divisor(a: Wire, b: Wire) -> Wire:
     """Euclid's algorithm, for as many rounds as the dtype can need, so that no element waits on another."""
 
     def step(pair: list[Wire], _: Wire) -> tuple[list[Wire], None]:
         a, b = pair
         return [where(equals(b, 0), a, b), a % b], None
 
+    # Neighbouring Fibonacci numbers take longest, at 1.44 rounds a bit. The first rounds only order the pair.
+    (divisor, _), _ = control.scan(step, [a, b], positions(dtype_of(a).bits * 3 // 2 + 2))
+    return absolute(divisor)
+
+
+@defined(BINARY)
+def gcd(a: Wire, b: Wire) -> Wire:
     a, b = _integers(a, b)
     shape = broadcast_shape(ranked(a), ranked(b))
-    # Neighbouring Fibonacci numbers take longest, at 1.44 rounds a bit. The first rounds only order the pair.
-    (divisor, _), _ = control.scan(
-        step, [broadcast(x, shape) for x in (a, b)], positions(dtype_of(a).bits * 3 // 2 + 2)
-    )
-    return absolute(divisor)
+    divisor: Wire = common_divisor(broadcast(a, shape), broadcast(b, shape))
+    return divisor
 
 
 @defined(BINARY)

@@ -22,6 +22,8 @@ ULPS = {
     "expm1": 2.5,
     "log": 1,
     "log1p": 1.5,
+    "log2": 1,
+    "log10": 1,
     "tanh": 4,
     "erf": 2,
     "sin": 2.5,
@@ -34,6 +36,7 @@ REFERENCES = {
     "erf": lambda x: np.vectorize(math.erf)(x.astype("f8")).astype(x.dtype),
     "multiply_high": lambda x, y: (x.astype(object) * y.astype(object) >> 64).astype("u8"),
     "where": lambda x, y: np.where(x > y, x, y),
+    "common_divisor": np.gcd,
 }
 
 
@@ -208,6 +211,16 @@ def test_landmarks_are_exact(dtype):
     for target in TARGETS:
         for kind, got in zip(kinds, evaluate(dtype, [primitive(k, dtype) for k in kinds], x, x, target)):
             assert_same(got, reference(kind)(x), kind)
+
+
+@pytest.mark.parametrize("dtype", [f32, f64], ids=name_of)
+@pytest.mark.parametrize("base", [2, 10])
+def test_the_logarithm_of_a_power_of_its_base_is_whole(base, dtype):
+    limit = int(-math.log(np.finfo(dtype.numpy).tiny, base))
+    wanted = np.arange(-limit, limit + 1)
+    x = np.array([2.0**k if base == 2 else float(f"1e{k}") for k in wanted.tolist()], dtype.numpy)
+    for target in TARGETS:
+        assert np.array_equal(evaluate(dtype, [primitive(f"log{base}", dtype)], x, x, target)[0], wanted)
 
 
 @pytest.mark.parametrize("dtype", [f32, f64])

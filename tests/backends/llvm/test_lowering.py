@@ -11,7 +11,16 @@ import pytest
 
 import cospan as cs
 from cospan import f32, i64
-from tests.backends.llvm.compiled_tools import assert_same, check, compiled, normal, rng, softmax, type_of
+from tests.backends.llvm.compiled_tools import (
+    assert_same,
+    check,
+    compiled,
+    loops_of,
+    normal,
+    rng,
+    softmax,
+    type_of,
+)
 from tests.backends.llvm.kernel_tools import TARGETS, name_of
 
 pytestmark = pytest.mark.emulated
@@ -279,3 +288,15 @@ def test_a_complex_row_times_a_transposed_or_computed_matrix():
     v, a = normal(2, 1, 14, dtype="f8").view("c16"), normal(3, 1, 5, 14, dtype="f8").view("c16")
     for got, wanted in zip(compiled(products, type_of(v), type_of(a))(v, a), products(v, a), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-13)
+
+
+def test_definitions_with_routines_of_their_own_fuse():
+    def function(x, whole):
+        return (
+            np.log10(x * x) + np.log2(whole + 9) * np.log2(len(x)),
+            np.gcd(whole, -12),
+            np.lcm(whole, whole.T),
+        )
+
+    fast = check(function, normal(37), np.arange(-8, 29)[:, None])
+    assert "log10" in str(loops_of(fast)) and "power" not in str(loops_of(fast))

@@ -24,9 +24,10 @@ SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | SORTS | {"store", "attend", "places
 _COSTS = {
     **dict.fromkeys(("load", "index", "literal", "store", "bitcast", "choose", *SEAMS, *PRODUCTS), 0),
     **dict.fromkeys(("divide", "sqrt", "take", "multiply_high"), 4),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 14),
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "erf"), 14),
     **dict.fromkeys(("sin", "cos", "power", "arctan2", "floor_divide", "remainder"), 30),
     "search": 60,
+    "common_divisor": 300,
     **dict.fromkeys(SORTS, 100),
     "attend": 60,
 }

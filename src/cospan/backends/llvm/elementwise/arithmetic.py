@@ -34,6 +34,18 @@ def integer_divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     return overshot.choose(quotient - 1, quotient), overshot.choose(remainder + divisor, remainder)
 
 
+def gcd(x: Lanes, y: Lanes) -> Lanes:
+    """Euclid's algorithm on the magnitudes, until every lane is done."""
+    b = x.b
+    pair = [b.variable(abs(each).value) for each in (x, y)]
+    with b.repeat() as leave_unless:
+        first, second = (Lanes(b, each.get(), signed=False) for each in pair)
+        leave_unless(second.differs(0).any())
+        pair[0].set(second.equals(0).choose(first, second).value)
+        pair[1].set(integer_divmod(first, second)[1].value)
+    return Lanes(b, pair[0].get())
+
+
 def whole_quotient(x: Lanes, y: Lanes) -> Lanes:
     """The bits of x / y, by a reciprocal and one correction. With so short a y, no quotient is near a tie."""
     if not x.b.target.has_fma:

@@ -1,4 +1,4 @@
-"""Branch-free exp, expm1, tanh, erf, log and log1p, for f32 and f64."""
+"""Branch-free exp, expm1, tanh, erf and logarithms, for f32 and f64."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ from cospan.backends.llvm.elementwise.lanes import Lanes, Operand
 from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import lanes_of
 from cospan.backends.llvm.runtime.ir import I32
+
+_LOGS_OF_E_AND_TWO = {  # Each is the nearest double, and what that leaves.
+    2: ((1.4426950408889634, 2.0355273740931033e-17), (1.0, 0.0)),
+    10: ((0.4342944819032518, 1.098319650216765e-17), (0.3010299956639812, -2.8037281277851704e-18)),
+}
 
 
 class Format(NamedTuple):
@@ -128,12 +133,17 @@ def mantissa_and_exponent(x: Lanes, exponent_shift: Operand) -> tuple[Lanes, Lan
     return ((moved & (1 << form.mantissa) - 1) + form.sqrt_half_bits).as_float() - 1, k
 
 
+def _log_series(f: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """h, s and t, where log(1 + f) is f - h + s t."""
+    s = f / (f + 2)
+    z, half_square = s * s, f * f * 0.5
+    return half_square, s, z.times_plus(z.polynomial(coefficients.LOG[f.bits]), half_square)
+
+
 def log_of_normal(x: Lanes, exponent_shift: Operand = 0, correction: Operand = 0) -> Lanes:
     """log(x) + exponent_shift ln(2) + correction, for a positive normal x and a tiny correction."""
     form, (f, k) = FORMATS[x.bits], mantissa_and_exponent(x, exponent_shift)
-    s = f / (f + 2)
-    z, half_square = s * s, f * f * 0.5
-    tail = z.times_plus(z.polynomial(coefficients.LOG[x.bits]), half_square)
+    half_square, s, tail = _log_series(f)
     small = s.times_plus(tail, k.times_plus(form.ln2_low, correction))
     return k.times_plus(form.ln2_high, f - (half_square - small))
 
@@ -143,11 +153,34 @@ def with_log_limits(x: Lanes, result: Lanes) -> Lanes:
     return ((x > 0) & (x < math.inf)).choose(result, limit)
 
 
-def log(x: Lanes) -> Lanes:
+def _normalised(x: Lanes) -> tuple[Lanes, Lanes]:
+    """A normal number, and the power of two that takes it back to x."""
     form = FORMATS[x.bits]
     subnormal = x < 2.0 ** (1 - form.bias)
-    normal = x * subnormal.choose(x.like(2.0**form.mantissa), 1)
-    return with_log_limits(x, log_of_normal(normal, subnormal.choose(x.like(-form.mantissa), 0)))
+    return x * subnormal.choose(x.like(2.0**form.mantissa), 1), subnormal.choose(x.like(-form.mantissa), 0)
+
+
+def log(x: Lanes) -> Lanes:
+    return with_log_limits(x, log_of_normal(*_normalised(x)))
+
+
+def log_to_base(base: int, x: Lanes) -> Lanes:
+    """The large terms are exact products of short numbers, so a power of the base gives a whole number."""
+    half = FORMATS[x.bits].mantissa // 2
+
+    def in_parts(nearest: float, rest: float) -> tuple[float, float]:
+        short = round(nearest * 2**half) / 2**half
+        return short, nearest - short + rest
+
+    (of_e, of_e_low), (of_two, of_two_low) = (in_parts(*each) for each in _LOGS_OF_E_AND_TWO[base])
+    f, k = mantissa_and_exponent(*_normalised(x))
+    half_square, s, tail = _log_series(f)
+    high = ((f - half_square).as_bits() & -(2 << half)).as_float()
+    low = s.times_plus(tail, f - high - half_square)
+    first, second = k * of_two, high * of_e
+    large = first + second
+    small = k.times_plus(of_two_low, (low + high).times_plus(of_e_low, low * of_e))
+    return with_log_limits(x, small + (first - large + second) + large)
 
 
 def log1p(x: Lanes) -> Lanes:

@@ -32,7 +32,8 @@ _WINDOWED = (
     "pooling",
     "pooling_by_input",
 )
-KEPT = (*_WINDOWED, "count_before", "is_among", "running_extreme", "true_places")
+_FUNCTIONS = ("log2", "log10", "common_divisor")
+KEPT = (*_WINDOWED, *_FUNCTIONS, "count_before", "is_among", "running_extreme", "true_places")
 """The definitions that reach this back end closed."""
 
 
@@ -45,6 +46,7 @@ def _windowed(scope: Scope, node: Node) -> Sequence[Formula]:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys((*ELEMENTWISE, "cast", "bitcast"), tensors.elementwise),
+    **dict.fromkeys(_FUNCTIONS, tensors.defined_function),
     **dict.fromkeys(REDUCTIONS, tensors.reduction),
     **dict.fromkeys(("cumsum", "cumprod", "running_extreme"), tensors.cumulative),
     "constant": tensors.constant,

@@ -72,6 +72,16 @@ def elementwise(scope: Scope, node: Node) -> list[Formula]:
     return [formula._replace(boxes=formula.boxes | scope.box)]
 
 
+def defined_function(scope: Scope, node: Node) -> list[Formula]:
+    """An elementwise definition with a routine of its own. On complex or Python numbers, it is its body."""
+    result, *others = node.types
+    if others or not node.inputs:
+        return scope.run_inside(node.bodies[0], [scope.wires[wire] for wire in node.inputs])
+    operands = (scope.spread(wire, result.shape).cast(result.dtype) for wire in node.inputs)
+    formula = apply(node.op.kind, result.dtype, *operands)
+    return [formula._replace(boxes=formula.boxes | scope.box)]
+
+
 def _is_whole_by_constant(dividend: Formula, divisor: Formula) -> bool:
     last = dividend.code[-1]
     if (

@@ -88,6 +88,10 @@ def compile(source: Source, backend: Backend[T], options: Options) -> T:
     program = _lowering(target, dialects)(source)
     if options.optimize and not any(dialect.is_final for dialect in dialects):
         program, options = simplified(program, options)
+        if target.binds_sizes and not dialects and any(node.op.kind == "scan" for node in program.steps):
+            from cospan.passes.batching.grouping import grouped
+
+            program = grouped(program, target.keeps)
     if target.binds_sizes and any(node.op.kind == "with_size" for node in nodes_of(program)):
         from cospan.backends.room import growing
 

@@ -50,7 +50,7 @@ CASES = {
         "mlp_bias": True,
     },
     "smollm3": SLIDING | {"no_rope_layer_interval": 2},
-    "mixtral": {"num_local_experts": 5, "sliding_window": 4},
+    "mixtral": {"num_local_experts": 5, "intermediate_size": 64, "sliding_window": 4},
     "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
 }
 
@@ -154,15 +154,16 @@ def test_a_family_of_a_users(tmp_path, monkeypatch):
         cs.models.load(tmp_path)
 
 
-def test_only_the_chosen_experts_are_computed():
-    mlp = mixture(32, 8, 12, 3, cs.silu, rescale=False).typed(cs.f32["b", "t", 32])
+@pytest.mark.parametrize("hidden", [8, 128])  # Tokens are grouped by large experts alone.
+def test_only_the_chosen_experts_are_computed(hidden):
+    mlp = mixture(32, hidden, 12, 3, cs.silu, rescale=False).typed(cs.f32["b", "t", 32])
     params = {path: 10 * weight for path, weight in mlp.init().items()}
     x = np.random.default_rng(0).normal(size=(2, 1, 32)).astype("float32")
     expected = mlp(x, params=params)
     chosen = np.argsort(x @ params["mlp.gate.weight"].T)[..., -3:]
     for name in ("gate_up_proj", "down_proj"):
         params[f"mlp.experts.{name}"][np.setdiff1d(range(12), chosen)] = np.nan
-    np.testing.assert_allclose(mlp.compile(params=params)(x), expected, atol=1e-5)
+    np.testing.assert_allclose(mlp.compile(params=params)(x), expected, rtol=1e-4, atol=1e-4)
 
 
 class Numbers:

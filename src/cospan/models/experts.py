@@ -1,7 +1,7 @@
 """A mixture of experts, of which each token runs only those that its router chooses."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
@@ -32,25 +32,19 @@ def mixture(width: int, hidden: int, count: int, chosen: int, activation: Diagra
         widen = weight("gate_up_proj", count, 2 * hidden, width)
         narrow = weight("down_proj", count, width, hidden)
 
-        def expert(token: Wire, pick: Wire) -> Wire:
+        def expert(nothing: tuple[()], choice: tuple[Wire, Wire]) -> tuple[tuple[()], Wire]:
+            token, pick = choice
             gate, up = cs.split(cs.linear(token, widen[pick]), 2, axis=-1)
-            return cs.linear(activation(gate) * up, narrow[pick])
+            return nothing, cs.linear(activation(gate) * up, narrow[pick])
 
-        # Loops read one expert in place, where a gather for all tokens would copy one for each.
-        def each_pick(token: Wire, own: Wire) -> Wire:
-            return _mapped(lambda pick: expert(token, pick), own)
-
-        by_position = _mapped(
-            lambda *batch: _mapped(each_pick, *batch), x.swapaxes(0, 1), picks.swapaxes(0, 1)
-        )
-        return (by_position.swapaxes(0, 1) * shares[..., None]).sum(axis=-2)
+        # A loop reads one expert in place, where a gather for all tokens would copy one for each.
+        picks = picks.swapaxes(0, 1)
+        tokens = np.broadcast_to(x.swapaxes(0, 1)[:, :, None], (*picks.shape, width))
+        results = cast(Wire, cs.scan(expert, (), (tokens.reshape(-1, width), picks.reshape(-1)))[1])
+        return (results.reshape(tokens.shape).swapaxes(0, 1) * shares[..., None]).sum(axis=-2)
 
     router = Linear(width, count, False, name="gate") >> cs.trace(route, outputs=2)
     return (cs.Copy() >> cs.Id() @ router >> cs.trace(experts).named("experts")).named("mlp")
-
-
-def _mapped(function: Callable[..., Wire], *sequences: Wire) -> Wire:
-    return cast(Wire, cs.scan(lambda nothing, items: (nothing, function(*items)), (), sequences)[1])
 
 
 def stacked(stored: Mapping[str, Array]) -> dict[str, Array]:

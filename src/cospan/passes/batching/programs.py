@@ -11,7 +11,7 @@ from cospan.ir.dce import live_steps
 from cospan.ir.op import Op
 from cospan.ir.program import Node, Program
 from cospan.ir.traits import Trait
-from cospan.library.basics import cast, moved, peak, where
+from cospan.library.basics import cast, moved, peak, reshape, shape_of, where
 from cospan.passes.batching.rules import Batch, aligned, batched, can_batch, stacked
 from cospan.passes.derivatives.activity import around_loop, flags_of
 from cospan.passes.derivatives.checkpoint import box_like
@@ -29,11 +29,13 @@ from cospan.passes.derivatives.nodes import (
 )
 from cospan.passes.derivatives.rules import Flags, chosen, spread
 from cospan.support.caches import memoized
-from cospan.types.dims import Size
+from cospan.types.dims import Size, product
 from cospan.types.tensors import Type
 
 _NEED_THEIR_GUARD = Trait.CONTRACTS | Trait.CUSTOM_RULE
 """On a row that a branch does not take, these could put NaN into a gradient."""
+_LARGE_MATRIX = 4096
+"""With fewer elements, a product takes less time than sorting its round into a group."""
 
 
 def row_program(body: Graph[Op], types: Sequence[Type]) -> Program:
@@ -156,10 +158,38 @@ def _entering(args: Sequence[Wire], mapped: Flags, settled: Flags, size: Size) -
     return [stacked(x, had or not needs, size) for x, had, needs in zip(args, mapped, settled)]
 
 
+def choosing_port(node: Node) -> int | None:
+    """In a scan with no carries: the sequence of integers that choose a large matrix for the others."""
+    if node.op.kind != "scan" or node.op["carries"]:
+        return None
+    body, sequences = node.bodies[0], range(node.op["sequences"])
+    if any(each.op.kind == "load" or each.bodies or not can_batch(each.op) for each in body.steps):
+        return None
+    for port, type in zip(sequences, types_of(body, body.inputs)):
+        if type.shape or not type.dtype.is_integer:
+            continue
+        own = _varied(body, tuple(at == port for at in range(len(body.inputs))))
+        others = _varied(body, tuple(at != port and at in sequences for at in range(len(body.inputs))))
+        for factors in (each.inputs for each in body.steps if each.op.kind == "matmul"):
+            for matrix, rows in factors, factors[::-1]:
+                elements = product(body.types[matrix].shape)
+                is_large = isinstance(elements, int) and elements >= _LARGE_MATRIX
+                if is_large and matrix in own and matrix not in others and rows in others:
+                    return port
+    return None
+
+
 def _scan(node: Node, args: Sequence[Wire], mapped: Flags, size: Size) -> Sequence[Wire]:
     body, carries, settled = node.bodies[0], node.op["carries"], _carried(node, mapped)
+    sequences, port = node.op["sequences"], choosing_port(node)
+    if port is not None and mapped[port] and not any(mapped[sequences:]):
+        # More rounds, since a batch in each would copy the matrices that it chooses.
+        rows = [stacked(x, flag, size) for x, flag in zip(args[:sequences], mapped)]
+        rounds = [reshape(x, (product(shape_of(x)[:2]), *shape_of(x)[2:])) for x in rows]
+        results = emit_again(node, [*rounds, *args[sequences:]])
+        return [reshape(ys, (size, *type.shape)) for ys, type in zip(results, node.types)]
     operands = _entering(args, mapped, settled, size)
-    for port in range(carries, carries + node.op["sequences"]):
+    for port in range(carries, carries + sequences):
         operands[port] = moved(operands[port], [0], [1]) if mapped[port] else operands[port]
     graph = _graph(body, settled, size, settled[:carries] + _every(body)[carries:])
     results = current().add(node.op.replace(body=graph), operands)

@@ -8,7 +8,7 @@ import einops
 import einops.array_api
 import numpy as np
 import pytest
-from scipy import special
+from scipy import linalg, special
 
 import cospan as cs
 
@@ -62,3 +62,35 @@ def test_scipys_array_api_mode():
     environment = os.environ | {"SCIPY_ARRAY_API": "1"}
     done = subprocess.run([sys.executable, "-c", SCIPY], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("function", [special.gammaln, special.digamma])
+def test_the_gamma_functions(function):
+    x = np.array(
+        [0, 1e-300, 0.3, 0.5, 1, 1.46, 2, 7.5, 1e5, 1e300, np.inf, -1e-9, -2.5, -3, -1e4 - 0.2, np.nan]
+    )
+    np.testing.assert_allclose(cs.trace(lambda x: function(x))(x), function(x), rtol=1e-13, atol=2e-14)
+
+
+def test_the_slope_of_gammaln_is_digamma():
+    x = np.array([0.1, 0.5, 1, 2, 30, -1.5])
+    slope = cs.grad(lambda x: special.gammaln(x).sum())
+    np.testing.assert_allclose(slope(x), special.digamma(x), rtol=1e-12)
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_what_a_likelihood_needs_of_scipy(lower):
+    def terms(a, b):
+        return (
+            linalg.cho_solve(linalg.cho_factor(a, lower), b),
+            linalg.solve_triangular(linalg.cholesky(a, lower=lower), b, "T", lower, unit_diagonal=True),
+            linalg.solve(a, b) + special.logsumexp(a.real, axis=0),
+            special.softmax(a.real) + special.log_softmax(a.real, 1),
+        )
+
+    a, b = np.random.default_rng(0).random((3, 3)) * (1 + 0.5j) + 3 * np.eye(3), np.arange(3.0)
+    a[np.diag_indices(3)] = 4
+    for ours, theirs in zip(cs.trace(terms, a, b)(a, b), terms(a, b), strict=True):
+        np.testing.assert_allclose(ours, theirs, strict=True)
+    with pytest.raises(cs.TraceError, match=r"logsumexp cannot be traced with these arguments.*'b'"):
+        cs.trace(lambda x: special.logsumexp(x, b=x), b)

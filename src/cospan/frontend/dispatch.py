@@ -1,6 +1,7 @@
 """The NumPy functions that wires understand, by name, and as the Array API's namespace."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -39,9 +40,20 @@ _OBSTACLES = {
 _INSTEAD = {name: advice for names, advice in _OBSTACLES.items() for name in names.split()}
 
 
+SCIPY: dict[str, dict[str, Callable[..., object]]] = {}
+"""By module and name, what a diagram has in place of a function of SciPy's."""
+
+
+def in_place_of_scipy(function: object) -> Callable[..., object] | None:
+    FUNCTIONS.complete()
+    pairs = ((sys.modules.get(module), *pair) for module, own in SCIPY.items() for pair in own.items())
+    return next((ours for module, name, ours in pairs if getattr(module, name, None) is function), None)
+
+
 def untraceable(name: str) -> TraceError:
     advice = _INSTEAD.get(name, "write it with other NumPy functions, or declare it with cs.primitive")
-    return TraceError(f"np.{name} cannot be traced: {advice}")
+    shown = f"np.{name}" if hasattr(np, name.partition(".")[0]) else name
+    return TraceError(f"{shown} cannot be traced: {advice}")
 
 
 def _function(name: str) -> NumpyFunction:

@@ -32,6 +32,7 @@ def _import_the_rest() -> None:
         random,
         recurrent,
         resampling,
+        scipy,
         sequences,
         sorting,
         special,

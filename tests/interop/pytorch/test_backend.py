@@ -73,8 +73,8 @@ def test_a_write_to_an_input_reaches_the_caller():
 
 
 def test_an_unknown_operator_is_refused_by_name():
-    with pytest.raises(Exception, match=r"aten\.digamma\.default .* cospan does not have"):
-        torch.compile(lambda x: x.digamma(), backend="cospan")(torch.ones(3))
+    with pytest.raises(Exception, match=r"aten\.erfinv\.default .* cospan does not have"):
+        torch.compile(lambda x: x.erfinv(), backend="cospan")(torch.ones(3))
 
 
 def test_backward_operators_with_no_decomposition():
@@ -98,3 +98,15 @@ def test_sizes_that_cannot_be_proved_are_compiled_as_they_come():
     fast = torch.compile(folded, backend="cospan", dynamic=True)
     for x in (torch.randn(3, 4, 4), torch.randn(5, 4, 4)):
         assert_same(fast(x), folded(x))
+
+
+def test_the_density_of_a_multivariate_normal():
+    def density(x):
+        covariance = x @ x.mT + torch.eye(3)
+        return torch.distributions.MultivariateNormal(x[:, 0], covariance, validate_args=False).log_prob(
+            x[:, 1]
+        )
+
+    x = torch.randn(3, 4, requires_grad=True)
+    results = [each(x) for each in (torch.compile(density, backend="cospan"), density)]
+    assert_same(*([y, *torch.autograd.grad(y, x)] for y in results))

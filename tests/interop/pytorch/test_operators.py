@@ -111,6 +111,23 @@ LAYERS = {
         torch.linalg.solve(square, x),
         *(f(square) for f in (torch.inverse, torch.det, torch.linalg.cholesky, torch.linalg.svdvals)),
     ),
+    "factors": lambda x, i: (
+        torch.cholesky_solve(x, lower := torch.linalg.cholesky_ex(square := x @ x.mT + torch.eye(4)).L),
+        torch.cholesky_inverse(lower.mT, upper=True),
+        torch.linalg.solve_triangular(square, x, upper=False),
+        torch.linalg.solve_triangular(square, x.mT, upper=True, left=False, unitriangular=True),
+        *torch.linalg.slogdet(x[..., :4]), torch.logdet(x[..., :4]), torch.linalg.eigvalsh(square),
+        *(part.abs() for part in (*torch.linalg.eigh(square), *torch.linalg.qr(x))),
+        torch.linalg.svd(x, full_matrices=False).Vh.abs(),
+    ),
+    "ranks": lambda x, i: (
+        x.median(), *x.median(1), *x.kthvalue(2, -1, keepdim=True), x.log().median(2).values,
+        *i.cummax(1), *x.log().cummin(-1),
+        *(torch.searchsorted(i.sort().values.contiguous(), i, right=side) for side in (False, True)),
+    ),
+    "gamma": lambda x, i: [
+        f(y) for f in (torch.lgamma, torch.digamma) for y in (x * 9, i - 1, x.double().exp() ** 9, x / 0)
+    ],
     "pools": lambda x, i: (
         *F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
         *F.adaptive_max_pool2d(x, (3, 4), return_indices=True),

@@ -3,6 +3,7 @@
 A trial on made-up arrays gives the types of its results, and each call is tested against those.
 """
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -51,11 +52,19 @@ def traced_or_called(traced: Function, function: Function, *args: Any, **options
             is_leaf(x) or is_sparse(x) or isinstance(x, str | np.dtype | type | None)
             for x in _leaves([*args, *options.values()])
         )
-        if getattr(this_session().world, "count", None) is not None and is_plain and "out" not in options:
+        if this_session().can_call_back and is_plain and "out" not in options:
             with suppress(Exception):
                 if (result := _called(function, Later(function, args, options))) is not None:
                     return result
         raise
+
+
+def with_known_options(ours: Function, name: str, *args: object, **options: object) -> object:
+    try:
+        inspect.signature(ours).bind(*args, **options)
+    except TypeError as error:
+        raise TraceError(f"SciPy's {name} cannot be traced with these arguments: {error}") from None
+    return ours(*args, **options)
 
 
 def explained(function: Function, call: Function) -> Function:

@@ -21,7 +21,7 @@ from cospan.frontend.aliasing import OuterWrite, PlainWrite
 from cospan.frontend.building import is_tracing
 from cospan.frontend.flow.blocks import Function
 from cospan.frontend.flow.branches import require, truth
-from cospan.frontend.flow.callbacks import PURE_SCIPY, has_effects, traced_or_called
+from cospan.frontend.flow.callbacks import PURE_SCIPY, has_effects, traced_or_called, with_known_options
 from cospan.frontend.flow.effects import Later, performed
 from cospan.frontend.flow.iterables import Counted, counted_of, is_tensor, positions_of, range_of
 from cospan.frontend.flow.lists import Unfit, counted_out, has_rows, item_of, store_of
@@ -250,7 +250,7 @@ def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any
 
 def _in_python(function: Function, *args: Any) -> Any:
     """A function of `math` that has no kernel. Only `cs.jit` can call back for it."""
-    if getattr(this_session().world, "count", None) is None:
+    if not this_session().can_call_back:
         raise TraceError(
             f"math.{function.__name__} cannot be traced: use cs.jit, or declare it with cs.primitive"
         )
@@ -341,6 +341,9 @@ def on_wires(function: Any) -> Function | None:
     module = "scipy.sparse.linalg" if type(owner).__name__ == "SuperLU" else module  # It names none.
     if not isinstance(module, str) or isinstance(function, type) or has_effects(module, name):
         return None
+    is_scipys = module.startswith(PURE_SCIPY) or (kind is np.ufunc and not hasattr(np, name))
+    if is_scipys and not this_session().can_call_back and (ours := dispatch.in_place_of_scipy(function)):
+        return functools.partial(with_known_options, ours, name)
     if module.startswith(PURE_SCIPY) and this_session().world:
         return functools.partial(traced_or_called, function, function)
     if module.partition(".")[0] != "numpy":

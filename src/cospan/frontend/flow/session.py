@@ -60,6 +60,10 @@ class Session:
     indices: list[str] = field(default_factory=list)
     raised: list[tuple[BaseException, Origin | None]] = field(default_factory=list)
 
+    @property
+    def can_call_back(self) -> bool:
+        return self.world is not None and self.world.count is not None
+
     def list_in(self, error: Exception) -> Site | None:
         """Where the list is made that a store would have spared this error."""
         return self.lists.get(id(getattr(error, "items", None)), (None, None))[1]

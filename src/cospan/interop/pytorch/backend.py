@@ -196,6 +196,7 @@ class _Native:
         return lambda tensors, values: layout.view(tensors[place], values)
 
     def __call__(self, args: list[Any], values: Values) -> list[Any]:
+        args = [torch.empty(0) if arg is None else arg for arg in args]  # The token that orders effects.
         arrays = [_array(args[place].permute(order)) for place, order in self.orders.items()]
         draws = [_array(draw(values)) for draw in self.draws]
         results: Any = self.run(*arrays, *values.values(), *draws) if self.run else ()

@@ -62,7 +62,7 @@ _QUESTIONS = frozenset((
 ))  # fmt: skip
 _ASSERTIONS = frozenset((
     "_assert_async", "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range",
-    "sym_constrain_range_for_size", "_functional_assert_async",
+    "sym_constrain_range_for_size", "_functional_assert_async", "_linalg_check_errors",
 ))  # fmt: skip
 _UNWRITTEN = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
@@ -217,6 +217,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
             if args[2] and args[0] == "cpu":
                 raise Refusal("chooses dtypes as it runs: convert the module with .to(dtype) instead")
             return self.graph(args[4], args[5:])
+        if name == "with_effects" and args[1] is aten._linalg_check_errors.default:
+            return args[0], None  # Our factorisations raise by themselves.
         if name != "cond":
             raise Refusal("is an operator that cospan does not have")
         test, *branches, operands = args

@@ -3,21 +3,26 @@
 from typing import Any
 
 from cospan.frontend.control import scan
+from cospan.frontend.dispatch import forward
 from cospan.frontend.wire import Wire, emit, emit_many
 from cospan.interop.pytorch.table import as_dtype_of, rule
 from cospan.library import sorting
 from cospan.library.basics import (
+    back_axis,
     broadcast,
     cast,
     flattened,
     gather,
     least,
+    moved,
     positions,
     reshape,
     shape_of,
+    sliced,
     where,
 )
 from cospan.library.indexing import take_along_axis
+from cospan.types.dims import Size
 from cospan.types.tensors import TensorType, bool_, i64
 
 
@@ -115,7 +120,10 @@ def _isin(x: Wire, test_elements: Wire, assume_unique: bool, invert: bool) -> Wi
 @rule("searchsorted.Tensor")
 def _searchsorted(edges: Wire, self: Wire, out_int32: bool, right: bool, side: str | None) -> Any:
     side = side or ("right" if right else "left")
-    return sorting.searchsorted(edges, self, side=side) if len(shape_of(edges)) == 1 else NotImplemented
+    if len(shape_of(edges)) == 1:
+        return sorting.searchsorted(edges, self, side=side)
+    is_before = emit("less" if side == "right" else "less_equal", self[..., None], edges[..., None, :])
+    return emit("sum", ~is_before, axis=-1)
 
 
 @rule("_grouped_mm transformers::grouped_mm_fallback")
@@ -149,6 +157,44 @@ def _cdist(x1: Wire, x2: Wire, p: float, compute_mode: Any) -> Wire:
 def _sort(x: Wire, dim: int, descending: bool, stable: Any = None) -> tuple[Wire, Wire]:
     order = sorting.argsort(x, axis=dim, descending=descending)
     return take_along_axis(x, order, axis=dim), order
+
+
+@rule("kthvalue")
+def _kthvalue(x: Wire, k: Size, dim: int, keepdim: bool, spreads_nan: bool = False) -> tuple[Wire, ...]:
+    if not shape_of(x):
+        return x, cast(0, i64)
+    index = sliced(sorting.argsort(x, axis=dim), back_axis(x, dim), k - 1, 1)
+    if spreads_nan:
+        is_nan = emit("isnan", x)
+        first = emit("argmax", is_nan, axis=dim, keepdims=True)
+        index = where(emit("any", is_nan, axis=dim, keepdims=True), first, index)
+    pair = take_along_axis(x, index, axis=dim), index
+    return pair if keepdim else tuple(emit("squeeze", each, axis=dim) for each in pair)
+
+
+@rule("median.dim")
+def _median(x: Wire, dim: int, keepdim: bool) -> tuple[Wire, ...]:
+    """The lower of the two in the middle."""
+    return _kthvalue(x, ((shape_of(x) or (1,))[dim] + 1) // 2, dim, keepdim, True)
+
+
+rule("median.default")(lambda x: _median(flattened(x), 0, False)[0])
+
+
+def _running(kind: str) -> None:
+    @rule(f"cum{kind}")
+    def extremes(x: Wire, dim: int) -> tuple[Wire, Wire]:
+        """Each index is that of the last entry to have reached the extreme so far."""
+        if not shape_of(x):
+            return x, cast(0, i64)
+        rows = moved(x, (dim,), (-1,))
+        reaches = (rows == forward(f"{kind}imum.accumulate", rows, axis=-1)) | emit("isnan", rows)
+        index = forward("maximum.accumulate", where(reaches, positions(shape_of(rows)[-1]), 0), axis=-1)
+        return take_along_axis(x, index := moved(index, (-1,), (dim,)), axis=dim), index
+
+
+_running("max")
+_running("min")
 
 
 @rule("topk")

@@ -115,3 +115,8 @@ def test_a_function_still_counts_its_own_traces():
 
     counting(X), counting(np.ones((2, 2)))
     assert traces == [2]
+
+
+def test_a_ufunc_may_be_an_outer_variable():
+    exp = np.exp
+    np.testing.assert_array_equal(cs.trace(lambda x: exp(x) * x.ndim)(X), np.exp(X))

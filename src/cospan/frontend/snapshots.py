@@ -152,7 +152,11 @@ def _is_plain(kind: type) -> bool:
     new: object = kind.__new__
     if new is not object.__new__ or kind is object or kind.__module__.startswith("cospan."):
         return False
-    return not hasattr(kind, "__slots__") and not hasattr(kind, "__del__") and bool(kind.__dictoffset__)
+    if hasattr(kind, "__slots__") or hasattr(kind, "__del__") or not kind.__dictoffset__:
+        return False
+    with suppress(TypeError):  # A class in C that Python may not make, as a ufunc's, has no `__new__` either.
+        return object.__new__(kind) is not None
+    return False
 
 
 def _is_same(first: Any, second: Any) -> bool:

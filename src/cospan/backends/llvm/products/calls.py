@@ -111,6 +111,8 @@ def _streamable_layout(left: Matrix, right: Matrix | Packed) -> str | None:
 
 def _is_thin(b: Builder, kernel: Kernel, job: Job) -> Condition:
     m, n, k = job.m, job.n, job.k
+    if m == 1 and isinstance(n, Int):
+        return False  # One row streams well enough not to wait for another library.
     if job.right_column_stride == 1:
         cases = [[n <= kernel.lanes], [k <= _FEW_TERMS], [m <= _THIN, n <= _THIN, k >= DEEP]]
     else:

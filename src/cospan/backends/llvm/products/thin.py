@@ -17,6 +17,8 @@ _HEIGHTS = (8, 4, 1)
 _SUMS_IN_FLIGHT = 4
 _DEPTH, _DEPTH_OF_LONG_ROWS = 128, 4096
 _FETCHED_AHEAD = 1024
+_COST_OF_A_VECTOR = 8
+"""Of its products here, against one product in a wide tile."""
 _SUMS_BYTES, _MOST_COLUMNS = 16 << 10, 256
 
 
@@ -108,7 +110,7 @@ def define_thin(unit: Unit, name: str, kernel: Kernel) -> None:
     job, work, height = _with_rows(b, kernel, Job.read(b, b.args[0])), kernel.work, _HEIGHTS[0]
     padded = ceil_div(job.n, kernel.width) * kernel.width
     vectors = b.most(job.m, _SUMS_IN_FLIGHT) * ceil_div(job.n, kernel.lanes) * (job.k + 2)
-    team = job.team(b, vectors * 8, PRODUCTS_WORTH_A_THREAD)
+    team = job.team(b, vectors * _COST_OF_A_VECTOR, PRODUCTS_WORTH_A_THREAD)
     emit_deep(b, kernel, job, team, lambda own: b.call_with(block, own.write(b)))
 
     tasks = b.pick(team > 1, team * TASKS_A_THREAD, 1)

@@ -93,7 +93,7 @@ class Variants:
         ):
             *rows, columns, depth = stage.shape
             self._columns.add(str(columns))
-            self._nests[tuple(rows)] += _WORK_OF_A_ROW
+            self._nests[tuple(rows) or (depth,)] += _WORK_OF_A_ROW
             self._nests[(*rows, depth)] += _WORK_OF_A_FACTOR
 
     def _key(self, sizes: Mapping[str, int]) -> _Key:

@@ -195,3 +195,12 @@ def test_both_sides_of_many_small_matrices_get_code_of_their_own():
     for _ in range(4):
         assert_same(fast(a, x), np.einsum("nij,nj->ni", a, x))
     assert list(map(dict, fast._variants._machines)) == [{"i": 3, "j": 4}]
+
+
+def test_the_extremes_of_indices_come_from_their_check():
+    def function(places, table):
+        return table[places], places.min() * 3, places[::-2].max(keepdims=True) // 2, places.max() < 0
+
+    fast = compiled(function, cs.i64[cs.Dim("n", min=1)], f32[9])
+    for places in ([-4], [-9, -2, -3], rng.integers(-9, 9, 100_003)):
+        assert_same(fast(np.array(places), table := normal(9)), function(np.array(places), table))

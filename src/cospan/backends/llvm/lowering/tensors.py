@@ -229,6 +229,13 @@ def _as_result(formula: Formula, node: Node, axes: tuple[int, ...]) -> list[Form
 
 def reduction(scope: Scope, node: Node) -> list[Formula]:
     operand, axes = scope.wires[node.inputs[0]], tuple(node.op["axis"])
+    buffer = (
+        operand.view.buffer if operand.view and operand.dtype == i64 and len(operand.shape) == 1 else None
+    )
+    if node.op.kind in ("min", "max") and axes and buffer and buffer.role == "input" and not scope.depth:
+        # Such an argument is likely to be indices, whose check finds the same. The copy is no size.
+        end = kernel_ir.size_value(scope.extremes(operand)[node.op.kind == "max"], (1,))
+        return _as_result(load(scope.copy(end), (1,)), node, axes)
     return _as_result(reduced(scope, node.op.kind, operand, axes), node, axes) if axes else [operand]
 
 

@@ -148,7 +148,7 @@ def arguments(seed, size):
 
 def compare(seed):
     """Runs one program under `cs.jit`. It may be refused only if its arrays change names."""
-    function, source = program(seed, has_source=seed % 2 == 0)
+    function, source = program(seed, has_source=seed % 2 == 0 or sys.version_info >= (3, 13))
     fast = cs.jit(function)
     for size in 4, 7:
         ours, theirs = arguments(seed, size), arguments(seed, size)

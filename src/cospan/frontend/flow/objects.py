@@ -19,6 +19,7 @@ from cospan.frontend.wire import Wire
 F = TypeVar("F")
 Method = Callable[..., object]
 
+_POST_INIT = "__post_init__"
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _OPERANDS = (int, float, list, tuple, np.ndarray)
 """Numbers and wires leave an operator to any other class."""
@@ -65,13 +66,26 @@ def constructor(kind: object) -> Method | None:
     """What calls a class with its `__init__` rewritten."""
     if not isinstance(kind, type) or _in_class(type(kind), "__call__") is not vars(type)["__call__"]:
         return None
-    if not _own(_in_class(kind, "__init__"), this_session().package):
+    init, post_init = (
+        _own(_in_class(kind, name), this_session().package) for name in ("__init__", _POST_INIT)
+    )
+    if init is None and post_init is None:
         return None
 
     def construct(*args: object, **options: object) -> object:
         new = cast(Method, kind.__new__)(kind, *args, **options)
-        if isinstance(new, kind):
-            (special(new, "init") or new.__init__)(*args, **options)  # type: ignore[misc]
+        if not isinstance(new, kind):
+            return new
+        if own := special(new, "init"):
+            own(*args, **options)
+            return new
+        # A dataclass's `__init__` has no source, and finds this in place of the class's method.
+        if post_init and hasattr(new, "__dict__"):
+            vars(new)[_POST_INIT] = lambda *given: (vars(new).pop(_POST_INIT), post_init(new, *given))
+        else:
+            list(map(counted_out, (*args, *options.values())))
+        cast(Method, _in_class(type(new), "__init__"))(new, *args, **options)
+        getattr(new, "__dict__", {}).pop(_POST_INIT, None)
         return new
 
     return construct

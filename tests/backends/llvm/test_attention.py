@@ -64,6 +64,20 @@ def test_what_is_not_finite_spreads_as_in_numpy(grouped, queries):
         np.testing.assert_allclose(grouped(q, k, v), causal(q, k, v), rtol=1e-5, atol=5e-6)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e16, 1e18, 3e37])
+def test_sharp_scores_and_values_of_any_size(grouped, scale):
+    q, k, v = 40 * normal(2, 3, 70, 24), normal(2, 1, 200, 24), normal(2, 1, 200, 20) * np.float32(scale)
+    q[0] = 0  # Every key then weighs the most that it can.
+    for values in v, abs(v):
+        np.testing.assert_allclose(grouped(q, k, values), causal(q, k, values), atol=2e-4 * scale)
+
+
+def test_a_tiny_weight_counts(grouped):
+    q, k, v = np.zeros((2, 3, 70, 24), "f4"), np.zeros((2, 1, 70, 24), "f4"), np.zeros((2, 1, 70, 20), "f4")
+    q[..., 0], k[..., 1:, 0], v[..., 1, :] = 24**0.5, -90, 1e10
+    np.testing.assert_allclose(grouped(q, k, v), causal(q, k, v), rtol=1e-4)
+
+
 def test_a_window_hides_all_but_values_that_are_not_finite():
     attend = cs.attention(causal=True, window=40)
     q, k, v = normal(2, 1, 8), normal(700, 8), normal(700, 6)

@@ -24,6 +24,10 @@ _PRODUCTS_WORTH_A_THREAD = 1 << 18
 _TASKS_A_THREAD = 3
 _WEIGHTLESS = {32: -110.0, 64: -750.0}
 """The exponential of less is 0."""
+_LIFT = {32: 2.0**64, 64: 2.0**512}
+"""A tile's weights are this much larger until it is summed, since subnormal ones are ten times as slow."""
+_ROOM = 256
+"""Values are moderate if they are finite times this and the lift, so that a tile's sums cannot overflow."""
 
 
 class _Strip:
@@ -119,9 +123,9 @@ def _define_score(unit: Unit, head: Head, vectors: int) -> ir.Function:
 
 
 def _define_mix(unit: Unit, head: Head, vectors: int) -> ir.Function:
-    """mix(strip, values, their count, scores, all the keys, whether the values are finite)."""
+    """mix(strip, values, their count, scores, all the keys, whether the values are moderate)."""
     b = unit.function("mix", VOID, [PTR, PTR, I64, PTR, I64, I1])
-    start, values, count, scores, all_keys, is_finite = b.args
+    start, values, count, scores, all_keys, is_moderate = b.args
     kernel, strip = head.kernel, _Strip(b, head, start)
     old = strip.read(strip.peaks, 0, vectors)
     with b.carrying(0, count, 1, [old[0].like(-math.inf).value] * vectors) as (key, tops):
@@ -135,7 +139,7 @@ def _define_mix(unit: Unit, head: Head, vectors: int) -> ir.Function:
             counts[0] |= other
         return b.not_(counts[0].any())
 
-    with b.if_then(b.and_(is_finite, are_weightless([Lanes(b, top) for top in tops])), likely=False):
+    with b.if_then(b.and_(is_moderate, are_weightless([Lanes(b, top) for top in tops])), likely=False):
         with b.carrying(0, count, 1, [I1(1)]) as (key, holds):
             holds[0] = b.and_(holds[0], are_weightless(strip.read(scores, key, vectors)))
         with b.if_then(holds[0]):
@@ -143,21 +147,28 @@ def _define_mix(unit: Unit, head: Head, vectors: int) -> ir.Function:
 
     peaks = [(Lanes(b, top) > peak).choose(Lanes(b, top), peak) for top, peak in zip(tops, old)]
     shifts, unit_weight = list(map(shift_for, peaks)), headroom(b, head, all_keys)
+    lift = Lanes(b, b.select(is_moderate, unit_weight.like(_LIFT[unit_weight.bits]).value, unit_weight.value))
+    back = unit_weight / lift
     kept = [exp(peak - shift) for peak, shift in zip(old, shifts)]
     strip.write(strip.peaks, 0, peaks)
     with b.carrying(0, count, 1, [old[0].like(0).value] * vectors) as (key, sums):
-        weights = [exp(x - shift) * unit_weight for x, shift in zip(strip.read(scores, key, vectors), shifts)]
+        gaps = [x - shift for x, shift in zip(strip.read(scores, key, vectors), shifts)]
+        weights = [exp((x < _WEIGHTLESS[x.bits]).choose(-math.inf, x), times=lift) for x in gaps]
         strip.write(scores, key, weights)
         sums[:] = [b.fadd(total, weight.value) for total, weight in zip(sums, weights)]
     totals = zip(strip.read(strip.totals, 0, vectors), kept, sums)
-    strip.write(strip.totals, 0, [total.times_plus(share, Lanes(b, new)) for total, share, new in totals])
+    strip.write(
+        strip.totals, 0, [Lanes(b, new).times_plus(back, total * share) for total, share, new in totals]
+    )
 
     def features(first: Index, height: int) -> None:
         left, strides = address(b, values, kernel.dtype, first), (1, _Strip.padded(head, head.value_size))
         for row, line in enumerate(strip.products(left, strides, height, scores, count, vectors)):
             before = strip.read(strip.sums, first + row, vectors)
             strip.write(
-                strip.sums, first + row, [x.times_plus(*rest) for x, *rest in zip(before, kept, line)]
+                strip.sums,
+                first + row,
+                [new.times_plus(back, x * share) for x, share, new in zip(before, kept, line)],
             )
 
     rest = head.value_size % kernel.height
@@ -212,7 +223,7 @@ def _end(strip: _Strip, head: Head, results: ir.Value, stride: Index, rows: Inde
 def _copy(
     b: Builder, head: Head, source: ir.Value, stride: Index, count: Index, size: int, to: ir.Value
 ) -> Lanes:
-    """Rows that lie far apart would share cache sets. It gives zeros, or NaN if some number is not finite."""
+    """Rows that lie far apart would share cache sets. It gives zeros, or NaN unless all are moderate."""
     dtype, stored, lanes = head.kernel.dtype, head.kernel.stored, head.kernel.lanes
     with b.carrying(0, count, 1, [constant(dtype, 0, lanes)]) as (key, check):
         row, place = (
@@ -223,8 +234,8 @@ def _copy(
         for first, length in head.pieces(size):
             vector = load(b, address(b, row, stored, first), stored, lanes, length)
             store(b, vector, address(b, place, dtype, first), dtype)
-            own = Lanes(b, vector).times_plus(0, own)
-        check[0] = b.fadd(check[0], own.value)
+            own = Lanes(b, vector).times_plus(_ROOM * _LIFT[dtype.bits], own)
+        check[0] = own.times_plus(0, Lanes(b, check[0])).value
     return Lanes(b, check[0])
 
 
@@ -258,12 +269,12 @@ def _emit_task(b: Builder, head: Head, job: Job, first_row: Index, rows: Index) 
         _copy(b, head, own_keys, job.key_stride, some, head.key_size, key_tile)
         check = _copy(b, head, own_values, job.value_stride, some, head.value_size, value_tile)
         # A weight of zero still makes NaN of a value that is not finite, so such a tile is never skipped.
-        is_finite, fetched = b.not_(check.is_nan().any()), b.variable(0)
+        is_moderate, fetched = b.not_(check.is_nan().any()), b.variable(0)
         with b.loop(0, count) as number:
             strip, row, length = strip_of(number)
             region = first_row + row, length, key, some
             b.store(I64(0), flag)
-            with b.if_then(b.and_(is_finite, b.icmp("!=", job.is_hidden, PTR.zero))):
+            with b.if_then(b.and_(is_moderate, b.icmp("!=", job.is_hidden, PTR.zero))):
                 b.store(I64(1), flag)
                 b.call_with(job.is_hidden, job.is_hidden_environment, *region, flag)
             with b.if_then(b.icmp("==", b.load(flag, I64), I64(0))):
@@ -279,7 +290,7 @@ def _emit_task(b: Builder, head: Head, job: Job, first_row: Index, rows: Index) 
                 )
                 b.call_with(score, strip.queries, key_tile, some, scores, *ahead)
                 b.call_with(job.adjust, job.adjust_environment, *region, scores)
-                b.call_with(mix, strip.queries, value_tile, some, scores, job.keys, is_finite)
+                b.call_with(mix, strip.queries, value_tile, some, scores, job.keys, is_moderate)
     with b.loop(0, count) as number:
         strip, row, length = strip_of(number)
         _end(

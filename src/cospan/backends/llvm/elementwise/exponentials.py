@@ -70,10 +70,14 @@ def _scaled(x: Lanes, exponent: Lanes) -> Lanes:
     return Lanes(b, b.joined(parts))
 
 
-def exp(x: Lanes, precision: int | None = None) -> Lanes:
-    return times_exp(
-        x, lambda n, r: _corrected(n, r).polynomial((1, 1, *coefficients.EXP[precision or x.bits]))
-    )
+def exp(x: Lanes, precision: int | None = None, times: Lanes | None = None) -> Lanes:
+    """A factor `times` comes before the result can underflow."""
+
+    def series(n: Lanes, r: Lanes) -> Lanes:
+        near_one = _corrected(n, r).polynomial((1, 1, *coefficients.EXP[precision or x.bits]))
+        return near_one if times is None else near_one * times
+
+    return times_exp(x, series)
 
 
 def times_exp(x: Lanes, series: Callable[[Lanes, Lanes], Lanes]) -> Lanes:

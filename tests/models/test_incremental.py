@@ -77,12 +77,13 @@ def decoder(mix):
     return LanguageModel(diagram, diagram.init(1))
 
 
-def assert_follows(model, prompts, source=None):
+def assert_follows(model, prompts, sources=()):
     """The logits of each step are those of the interpreter on the whole text."""
-    texts, others = [list(prompt) for prompt in prompts], [] if source is None else [np.array([source])]
-    with model._runner().writing(texts, CONTEXT, source) as following:
+    texts = [list(prompt) for prompt in prompts]
+    with model._runner().writing(texts, CONTEXT, sources) as following:
         while max(map(len, texts)) <= CONTEXT:
-            for text, logits in zip(texts, following(texts), strict=True):
+            for row, (text, logits) in enumerate(zip(texts, following(texts), strict=True)):
+                others = [np.array([source]) for source in sources[row:][:1]]
                 if len(text) in (*range(12), 33, CONTEXT):
                     expected = model.diagram(*others, np.array([text]), params=model.params)[0, -1]
                     np.testing.assert_allclose(logits, expected, atol=1e-4)
@@ -142,8 +143,9 @@ def test_an_encoder_decoder():
 
     diagram = cs.trace(logits).typed(cs.i64["b", "s"], cs.i64["b", "t"])
     model = LanguageModel(diagram, diagram.init(2), start=5)
-    for source in [1, 2, 3], [4]:
-        assert_follows(model, [[5]], source)
+    for sources in [[1, 2, 3]], [[4]], [[1, 2], [4], [3, 3, 0, 1]]:
+        assert model._runner().takes_batches
+        assert_follows(model, [[5]] * len(sources), sources)
     assert model.why_uncached is None
     text = [5, *model.tokens([1, 2], 6)]
     assert (

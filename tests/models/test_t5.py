@@ -8,6 +8,8 @@ from safetensors.numpy import save_file
 
 import cospan as cs
 from cospan.models import t5
+from cospan.models.codec import as_codec
+from tests.models.test_families import Numbers
 
 pytestmark = pytest.mark.frameworks
 
@@ -45,6 +47,9 @@ def test_logits_and_greedy_tokens(tmp_path, options):
     written = theirs.generate(torch.tensor(source[:1]), max_new_tokens=14)[0, 1:].tolist()
     assert list(ours.tokens(source[0].tolist(), 14)) == written
     assert ours.why_uncached is None
+    ours.tokenizer = as_codec(Numbers())
+    prompts = [Numbers().decode(source[1, :length]) for length in (9, 1, 17)]
+    assert ours.generate(prompts, 14) == [ours.generate(prompt, 14) for prompt in prompts]
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

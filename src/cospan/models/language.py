@@ -227,7 +227,8 @@ class LanguageModel:
             texts.append(self._text(ids, max_new_tokens, ignore_eos, seen[tuple(ids)], **options))
             seen[tuple(ids)] += 1
         # Texts of like lengths go together, so that little is padding.
-        ordered, size = sorted(texts, key=lambda text: len(text.ids)), _BATCH if self._start is None else 1
+        ordered = sorted(texts, key=lambda text: len(text.ids))
+        size = _BATCH if len(texts) > 1 and self._runner().takes_batches else 1
         with progress_bar("Writing", len(texts) * max_new_tokens) as bar:
             for first in range(0, len(texts), size):
                 batch = ordered[first : first + size]
@@ -302,7 +303,8 @@ class LanguageModel:
     def _write(self, texts: Sequence[Text], count: int) -> Iterator[list[int]]:
         """Adds a token to each text that is not done, and yields those."""
         rows = [text.ids for text in texts]
-        with self._runner().writing(rows, count, texts[0].source) as following:
+        sources = [text.source for text in texts if text.source is not None]
+        with self._runner().writing(rows, count, sources) as following:
             while not all(text.is_done for text in texts):
                 # One that is done does its last step again: its final token may lie past the context.
                 logits = following([text.ids[: text.read] if text.is_done else text.ids for text in texts])

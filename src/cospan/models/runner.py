@@ -20,9 +20,12 @@ from cospan.models.pretrained import Weights
 from cospan.models.tables import Tables
 from cospan.nn.layer import body_of
 from cospan.pipeline import opened
-from cospan.types.tensors import DType
+from cospan.types.patterns import Bindings, symbols_of
+from cospan.types.tensors import DType, Type, map_parts
 
 Texts = Sequence[Sequence[int]]
+Others = Sequence[Sequence[NDArray[np.generic]]]
+"""For each text, the model's inputs before it."""
 Logits = Sequence[NDArray[np.float32]] | NDArray[np.float32]
 
 _PREFILL = 512
@@ -91,21 +94,21 @@ class Runner:
             self.why_uncached = str(error)
 
     @contextmanager
-    def writing(
-        self, prompts: Texts, count: int, source: Sequence[int] | None = None
-    ) -> Iterator[Callable[[Texts], Logits]]:
+    def writing(self, prompts: Texts, count: int, sources: Texts = ()) -> Iterator[Callable[[Texts], Logits]]:
         """A function to call on the prompts, and then up to `count` times as they grow by a token at most."""
-        others = [] if source is None else [_array(self._types[0], source)]
+        others = [[_array(self._types[0], source)] for source in sources] or [[]] * len(prompts)
         step = self._step
         if step is None:
             yield lambda texts: self._recomputed(texts, others)
             return
         cache = self._take(step, prompts)
-        held = [self._prepare(*others)] if others else []
+        held = []
+        if sources:
+            held.append(_joined(self._prepare, others) if cache.is_batched else self._prepare(*others[0]))
         longest = max(map(len, prompts))
         limit, roomy = self._rounded(longest + count), self._rounded(longest + _FIRST_ROOM)
         filled, is_first = min(cache.shared_with(prompts[0]), longest - 1), True
-        is_kept = not others and not cache.is_batched
+        is_kept = not sources and not cache.is_batched
         if not filled:
             cache.capacity = 0
 
@@ -162,14 +165,32 @@ class Runner:
             if fitting := [cache for cache in self._idle if cache.is_batched == is_batched]:
                 self._idle.remove(best := max(fitting, key=lambda cache: cache.shared_with(prompts[0])))
                 return best
-        diagram = step.diagram
-        if is_batched:
-            cache, *rest = diagram.check(params=self._params).inputs
-            rows = Dim("rows", min=1)
-            caches = cs.RecordType({name: _stacked(type, rows) for name, type in cache.fields.items()})
-            types = caches, *(_stacked(type, rows) for type in rest[:3]), rest[3]
-            diagram = cs.vmap(diagram, in_axes=(0, 0, 0, 0, None)).typed(*types)
+        diagram = self._batched if is_batched else step.diagram
         return _Cache(diagram.compile(params=self._params, state={0: 0}, device=self._device), is_batched)
+
+    @cached_property
+    def _batched(self) -> Diagram:
+        """The step for several texts. What follows from their sources is ragged, so it needs no mask."""
+        assert self._step is not None
+        cache, ids, start, last, keys, *held = self._step.diagram.check(params=self._params).inputs
+        rows, lengths = Dim("rows", min=1), cs.RaggedDim("source", min=1)
+
+        def stacked(type: Type) -> Type:
+            return cast(TensorType, type).with_shape((rows, *cast(TensorType, type).shape))
+
+        sizes = Bindings(dict.fromkeys(symbols_of(held), lengths))
+        types = [map_parts(stacked, type) for type in (cache, ids, start, last, *map(sizes.apply, held))]
+        types.insert(4, keys)
+        return cs.vmap(self._step.diagram, in_axes=(0, 0, 0, 0, None, 0)[: len(types)]).typed(*types)
+
+    @cached_property
+    def takes_batches(self) -> bool:
+        """Sources of different lengths need native code, and a step that can be ragged."""
+        if self._step is None or self._step.prepare is None:
+            return True
+        with suppress(CheckError):
+            return self._device in (None, "cpu") and bool(self._batched.check(params=self._params))
+        return False
 
     @cached_property
     def _prepare(self) -> Compiled:
@@ -181,8 +202,9 @@ class Runner:
         last = self._diagram >> body_of(lambda logits: logits[..., -1, :].reshape(-1))
         return last.compile(*self._types, params=self._params, device=self._device)
 
-    def _recomputed(self, texts: Texts, others: Sequence[NDArray[np.generic]]) -> Logits:
-        return [np.asarray(self._whole(*others, _array(self._types[-1], text))) for text in texts]
+    def _recomputed(self, texts: Texts, others: Others) -> Logits:
+        rows = zip(others, texts, strict=True)
+        return [np.asarray(self._whole(*own, _array(self._types[-1], text))) for own, text in rows]
 
     def _rounded(self, count: int) -> int:
         window = _WINDOW if self._device in (None, "cpu") else _DEVICE_WINDOW
@@ -205,9 +227,16 @@ def _prefilled(
     return [found[row] for row in range(len(texts))]
 
 
+def _joined(prepare: Compiled, others: Others) -> dict[str, object]:
+    """What follows from each text's sources, as one batch."""
+    rows, (record,) = [prepare(*own) for own in others], prepare.signature.outputs
+    joined: dict[str, object] = {}
+    for name, type in cast(cs.RecordType, record).fields.items():
+        parts, shape = [row[name] for row in rows], cast(TensorType, type).shape
+        axes = tuple(axis for axis, size in enumerate(shape) if not isinstance(size, int))
+        joined[name] = cs.Ragged.from_rows(parts, axes=axes) if axes else np.stack(parts)
+    return joined
+
+
 def _array(type: TensorType, ids: Sequence[int]) -> NDArray[np.generic]:
     return np.array(ids, type.dtype.numpy, ndmin=len(type.shape))
-
-
-def _stacked(type: TensorType, rows: Dim) -> TensorType:
-    return type.with_shape((rows, *type.shape))

@@ -18,6 +18,8 @@ from cospan.models.runner import Logits, Runner, Texts
 class SwitchingRunner:
     """A `Runner` for texts of at most `short` tokens, and another for longer ones."""
 
+    takes_batches = True
+
     def __init__(self, diagram: Diagram, short: int, runner: Callable[[Diagram], Runner]) -> None:
         def fixed(is_long: bool) -> Runner:
             answer = cs.trace(lambda places: cs.constant(np.bool_(is_long)))
@@ -34,9 +36,7 @@ class SwitchingRunner:
         return self._runner(False).why_uncached
 
     @contextmanager
-    def writing(
-        self, prompts: Texts, count: int, source: object = None
-    ) -> Iterator[Callable[[Texts], Logits]]:
+    def writing(self, prompts: Texts, count: int, sources: Texts = ()) -> Iterator[Callable[[Texts], Logits]]:
         rows: dict[bool, list[int]] = {}
         steps: dict[bool, Callable[[Texts], Logits]] = {}
 

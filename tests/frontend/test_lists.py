@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -225,3 +226,33 @@ def test_what_has_no_one_meaning_is_refused():
         cs.jit(lambda x: np.vectorize(lambda value: 0 if value > 0.5 else value)(x))(X)
     with pytest.raises(ValueError, match="no order for NaN"):
         cs.jit(lambda x: sorted(x))(np.array([2, np.nan, 1]))
+
+
+class Bag:
+    __slots__ = ("items", "rank")
+
+    def __init__(self, items, rank=0):
+        self.items, self.rank = items, rank
+
+    def __iter__(self):
+        return iter([len(self.items)])
+
+    def __index__(self):
+        return len(self.items)
+
+    def __lt__(self, other):
+        return self.rank < other.rank
+
+
+@pytest.mark.parametrize(
+    "read", [lambda bag: list(bag), lambda bag: [0] * bag, lambda bag: np.ones(20)[:bag]]
+)
+def test_a_method_that_python_calls_unasked_does_not_miscount_a_list(read):
+    hooks = sys.gettrace(), sys.getprofile()
+    with pytest.raises(cs.TraceError, match=r"(?s)Bag.__\w+__ is called where.*test_lists.py"):
+        cs.jit(lambda x: read(Bag(large(x))))(X)
+    assert hooks == (sys.gettrace(), sys.getprofile())
+
+
+def test_such_a_method_may_read_other_attributes():
+    assert_agrees(cs.jit(lambda x: np.array(min(Bag(large(x), 2), Bag(large(x * 2), 1)).items)), X)

@@ -3,6 +3,7 @@
 import cProfile
 import numbers
 import operator
+import statistics
 import sys
 from collections.abc import Iterable
 
@@ -185,3 +186,19 @@ def test_a_size_prints_as_its_name_which_has_no_digits(capsys):
     assert capsys.readouterr().out == "n n\n"
     with pytest.raises(cs.TraceError, match="no text"):
         cs.trace(lambda x: x * len(str(x.shape[0])), cs.f32["n"])
+
+
+@pytest.mark.parametrize("value", [0, 1, -37, 2**62, -(2**63)])
+def test_the_methods_of_numbers(value):
+    def methods(x, y):
+        whole = int(x[0]).bit_length(), int.bit_count(int(x[0])), len(y).bit_length()
+        return *whole, y[0].is_integer(), float.is_integer(float(y[1])), y[2].is_integer()
+
+    args = np.array([value]), np.array([value / 2, 3.0, np.inf])
+    assert cs.jit(methods)(*args) == methods(*args)
+
+
+@pytest.mark.parametrize("function", [lambda x: statistics.mean(x), lambda x: x[0].as_integer_ratio()])
+def test_exact_arithmetic_is_refused_at_the_users_line(function):
+    with pytest.raises(cs.TraceError, match=r"(?s)needs (a )?value.*test_wire.py"):
+        cs.jit(function)(np.ones(3))

@@ -73,6 +73,24 @@ def _is_real(wire: Wire) -> bool:
     )
 
 
+_OF_NUMBERS = ("is_integer", "bit_length", "bit_count", "as_integer_ratio", "hex", "to_bytes")
+_BITS = np.arange(64, dtype=np.uint64)
+
+
+def method_of_number(name: str, x: Wire, *args: object, **options: object) -> object:
+    """A method of Python's ints or floats."""
+    if isinstance(x.type, NatType):
+        return getattr(operator.index(x), name)(*args, **options)
+    if x.ndim or x.dtype.kind not in ("iu" if name.startswith("bit") else "iuf"):
+        raise TraceError(f"{x.type} has no method {name}")
+    if name == "is_integer":
+        return emit("as_number", forward("isfinite", x) & (forward("floor", x) == x))
+    if name not in ("bit_length", "bit_count"):
+        raise TraceError(f"{name} needs a value, which a wire does not have: return the number first")
+    shifted = abs(x.astype(np.int64) if x.dtype.kind == "i" else x).astype(np.uint64) >> _BITS
+    return emit("as_number", ((shifted if name == "bit_length" else shifted & 1) != 0).sum())
+
+
 def method_of_array(name: str, wire: Wire, /, *args: Any, **options: Any) -> Any:
     """Calls a method of arrays, which is the function of that name but for these."""
     if name == "item" and not args:
@@ -362,6 +380,8 @@ class Wire(aliasing.Array, ArrayMethods):
                 return self[name]
             if callable(getattr(np.ndarray, name, None)):
                 return cast(Wire, partial(method_of_array, name, self))  # ArrayMethods has its true type.
+            if name in _OF_NUMBERS and classes.is_users(classes.asking(sys._getframe(1))):
+                return cast(Wire, partial(method_of_number, name, self))
             if name in classes.OF_MEMORY and classes.is_users(classes.asking(sys._getframe(1))):
                 raise TraceError(f"a wire has no memory while it is traced, so its .{name} cannot be read")
         raise AttributeError(f"a wire has no attribute {name!r}")

@@ -11,6 +11,7 @@ from cospan.frontend.flow.objects import converted
 from cospan.frontend.flow.session import Session, session, this_session
 from cospan.frontend.flow.state import State, package_of
 from cospan.frontend.flow.stores import promote
+from cospan.frontend.flow.unseen import watched
 from cospan.graph.hypergraph import Graph
 from cospan.ir.op import Op
 from cospan.ir.type_rules import NeedsRank, UndecidedMismatch
@@ -37,7 +38,8 @@ def trace_rewritten(function: Function, trace: Callable[[Function], Graph[Op]], 
             attempt := replace(options, made={}, indices=[], raised=[], frozen=[], lists={}, samples={})
         )
         try:
-            graph = trace(rewritten)
+            with watched(attempt):
+                graph = trace(rewritten)
             attempt.require_unchanged()
         except Exception as error:
             state.restore()

@@ -31,7 +31,7 @@ from cospan.frontend.flow.rewriting import with_runtime
 from cospan.frontend.flow.session import Site, is_record, this_session
 from cospan.frontend.flow.sparse import is_sparse
 from cospan.frontend.flow.stores import Store
-from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift, table_of
+from cospan.frontend.wire import Wire, can_lift, emit, has_wires, is_number, lift, method_of_number, table_of
 from cospan.ir.type_rules import NeedsRank, as_tensor, size_of
 from cospan.ops.elementwise import common_dtype
 from cospan.support.errors import CospanError, TraceError
@@ -335,10 +335,14 @@ def on_wires(function: Any) -> Function | None:
         return functools.partial(traced_or_called, function, function)
     if name == "dot" and is_sparse(owner):
         return lambda x: operated("matmul" if np.ndim(x) else "mul", owner, x)
+    if getattr(function, "__objclass__", None) in (int, float):
+        return lambda x, *args: getattr(x, name)(*args) if name[0] == "_" else method_of_number(name, x)
     if function is np.poly1d:
         return _Polynomial
     module = getattr(function, "__module__", None) if kind is not np.ufunc else "numpy"
     module = "scipy.sparse.linalg" if type(owner).__name__ == "SuperLU" else module  # It names none.
+    if module in ("statistics", "fractions", "decimal"):
+        return functools.partial(_on_values, function, f"{module}.{name}")
     if not isinstance(module, str) or isinstance(function, type) or has_effects(module, name):
         return None
     is_scipys = module.startswith(PURE_SCIPY) or (kind is np.ufunc and not hasattr(np, name))
@@ -366,6 +370,15 @@ def on_wires(function: Any) -> Function | None:
         return None
     traced = functools.partial(_from_source, source, full) if is_python else function
     return functools.partial(traced_or_called, traced, function)
+
+
+def _on_values(function: Function, name: str, *args: object, **options: object) -> object:
+    """Python's exact arithmetic, which tests the classes of its numbers."""
+    try:
+        return function(*args, **options)
+    except (TypeError, AttributeError, TraceError) as error:
+        advice = "compute with NumPy, as by np.mean, np.median or np.std"
+        raise TraceError(f"{name} needs values, which wires do not have: {advice}") from error
 
 
 def _from_source(source: FunctionType, name: str, *args: Any, **options: Any) -> Any:

@@ -66,6 +66,7 @@ class Rows:
     def __new__(cls, *_: object, **__: object) -> "Rows":
         rows = super().__new__(cls)
         _alive[id(rows)] = rows
+        this_session().watch()
         return rows
 
     def refuse(self, *_: object, **__: object) -> NoReturn:

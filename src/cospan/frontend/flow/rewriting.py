@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from importlib import import_module
 from types import CellType, CodeType, FunctionType
+from weakref import WeakValueDictionary
 
 from cospan.frontend.flow.definite import with_assignment_flags
 from cospan.frontend.flow.exits import WithoutExits, assign, at
@@ -29,6 +30,9 @@ _OPERATORS: dict[type, str] = {
 }
 """The names of their methods, where Python's syntax tree has others."""
 _MAKING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.List)
+
+REWRITTEN: WeakValueDictionary[int, CodeType] = WeakValueDictionary()
+"""By its id, all the code that has been rewritten, with the functions inside it."""
 
 
 def with_runtime(function: FunctionType) -> FunctionType:
@@ -52,7 +56,15 @@ def _rewritten(code: CodeType, filename: str) -> CodeType | None:
         from cospan.frontend.flow.bytecode import decompiled
 
         node = decompiled(code)
-    return None if node is None else compiled(_definition(node, code.co_filename), code)
+    return None if node is None else _noted(compiled(_definition(node, code.co_filename), code))
+
+
+def _noted(code: CodeType) -> CodeType:
+    REWRITTEN[id(code)] = code
+    for part in code.co_consts:
+        if isinstance(part, CodeType):
+            _noted(part)
+    return code
 
 
 def _definition(node: ast.FunctionDef, filename: str) -> ast.FunctionDef:

@@ -128,6 +128,7 @@ def _reads_lists(function: Any) -> bool:
         code = getattr(unwrap(function), "__code__", function.__code__)
         return is_users(code.co_filename) and RUNTIME not in function.__code__.co_freevars
     is_builtin = any(function is each for each in (reversed, enumerate, zip, filter, iter, set, math.prod))
+    is_builtin |= getattr(function, "__objclass__", None) is list
     return is_builtin or getattr(function, "__module__", None) in ("itertools", "collections", "_operator")
 
 

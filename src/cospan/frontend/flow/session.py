@@ -1,7 +1,7 @@
 """One attempt at tracing a rewritten function: the choices that it is made with, and what it finds."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -59,6 +59,9 @@ class Session:
     may_store: bool = False
     indices: list[str] = field(default_factory=list)
     raised: list[tuple[BaseException, Origin | None]] = field(default_factory=list)
+    watch: Callable[[], None] = lambda: None
+    """Starts `unseen`'s hook, which leaves its refusal below."""
+    misread: TraceError | None = None
 
     @property
     def can_call_back(self) -> bool:

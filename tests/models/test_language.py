@@ -2,6 +2,7 @@
 
 import json
 import signal
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import cospan as cs
 from cospan.models.config import Config
-from cospan.models.generation import until
+from cospan.models.generation import in_batches, until
 from cospan.models.registry import FAMILIES
 from cospan.models.sampling import Sampler
 
@@ -302,6 +303,12 @@ def test_a_batch_gives_what_each_prompt_gives_alone(tiny, options):
     assert tiny.generate(prompts, 260, **options) == [tiny.generate(each, 260, **options) for each in prompts]
     assert len(set(tiny.generate(["a"] * 34, 8, temperature=50.0, seed=0))) == 34
     assert tiny.generate([]) == []
+
+
+def test_a_long_prompt_does_not_pad_the_short_ones():
+    texts = [SimpleNamespace(ids=[0] * length) for length in (9, 400, 5, 8, 410, 7)]
+    lengths = [[len(text.ids) for text in batch] for batch in in_batches(texts, 3, 100)]
+    assert lengths == [[5, 7, 8], [9], [400, 410]]
 
 
 def test_a_stop_text_may_span_pieces():

@@ -196,3 +196,15 @@ def until(pieces: Iterable[str], strings: Sequence[str]) -> Iterator[str]:
             text = text[safe:]
     if text:
         yield text
+
+
+def in_batches(texts: Sequence[Text], size: int, padding: int) -> list[list[Text]]:
+    """Texts of like lengths, in batches of at most this size that need at most so many tokens of padding."""
+    batches: list[list[Text]] = []
+    for text in sorted(texts, key=lambda text: len(text.ids)):
+        last = batches[-1] if batches else []
+        if 0 < len(last) < size and sum(len(text.ids) - len(each.ids) for each in last) <= padding:
+            last.append(text)
+        else:
+            batches.append([text])
+    return batches

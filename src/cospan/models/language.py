@@ -26,6 +26,7 @@ from cospan.models.generation import (
     Stop,
     Text,
     generation_config,
+    in_batches,
     split_stops,
     start_token,
     until,
@@ -43,6 +44,9 @@ Prompt = str | Messages
 
 _BATCH = 32
 """The most texts that are written at once, which bounds the memory of their caches."""
+
+_TOKENS_A_STEP = 12
+"""Reading about so many tokens of a prompt takes as long as one step of writing."""
 
 _HEAD = "lm_head.weight"
 
@@ -226,12 +230,9 @@ class LanguageModel:
             ids = self.encode(each, chat=chat) if each else []
             texts.append(self._text(ids, max_new_tokens, ignore_eos, seen[tuple(ids)], **options))
             seen[tuple(ids)] += 1
-        # Texts of like lengths go together, so that little is padding.
-        ordered = sorted(texts, key=lambda text: len(text.ids))
         size = _BATCH if len(texts) > 1 and self._runner().takes_batches else 1
         with progress_bar("Writing", len(texts) * max_new_tokens) as bar:
-            for first in range(0, len(texts), size):
-                batch = ordered[first : first + size]
+            for batch in in_batches(texts, size, _TOKENS_A_STEP * max_new_tokens):
                 for _ in self._write(batch, max_new_tokens):
                     bar.advance(len(batch))
         pieces = (until(self.tokenizer.pieces(text.prompt, text.written), text.strings) for text in texts)

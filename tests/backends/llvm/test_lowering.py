@@ -300,3 +300,18 @@ def test_definitions_with_routines_of_their_own_fuse():
 
     fast = check(function, normal(37), np.arange(-8, 29)[:, None])
     assert "log10" in str(loops_of(fast)) and "power" not in str(loops_of(fast))
+
+
+@pytest.mark.parametrize("search", [np.any, np.all, np.argmax, np.argmin])
+def test_a_search_of_bools_stops_at_the_first_that_decides(search):
+    def searches(x):
+        return search(x, axis=1), search(x[0]), search(x[:, ::-1] * 2.0 > 1, axis=1), search(x.astype("u1"))
+
+    symbolic = compiled(searches, cs.bool_["m", "n"])
+    for length in (1, 63, 64, 65, 256, 333, 200_001):
+        fast = compiled(searches, cs.bool_[3, length]) if length == 333 else symbolic
+        for place in {0, length // 2, length - 1, length}:
+            x = np.zeros((3, length), bool)
+            x[0, place::70] = x[2, place:] = True
+            for flags in (x, ~x):
+                assert_same(fast(flags), searches(flags))

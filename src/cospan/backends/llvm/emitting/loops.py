@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import reduce
+from operator import and_, or_
 from typing import NamedTuple
 
 from cospan.backends.llvm.elementwise import emit_cast
+from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.emitting import transposing
 from cospan.backends.llvm.emitting.points import Nest, Point, guarded, varying_axes
 from cospan.backends.llvm.emitting.totals import COMBINE, Total, identity, total_for
@@ -26,7 +29,7 @@ from cospan.backends.llvm.runtime.builder import Builder, Index, ceil_div
 from cospan.backends.llvm.runtime.target import Target
 from cospan.backends.llvm.steps import Stage
 from cospan.backends.llvm.views import View, element_count, quotient
-from cospan.types.tensors import DType, f32, f64
+from cospan.types.tensors import DType, f32, f64, u8
 
 # A float sum adds at most this many terms in one lane before it moves them to an f64 total.
 _CHAIN = 256
@@ -36,6 +39,8 @@ _FEWEST_GATHERED = 6
 _TURN_COST = 0.3
 _FOLD_COST = 8
 _SEAM_COST = 30
+_SEARCHED = 64
+"""So many stored bools are looked through in one vector."""
 
 
 class _Piece(NamedTuple):
@@ -119,6 +124,22 @@ def _seams_along(code: Code, axis: int | None) -> list[tuple[str, View, int]]:
         if isinstance(slope := view.strides[axis], int) and slope
     )
     return list(dict.fromkeys(found))
+
+
+def _verdict(stage: Stage) -> tuple[int, bool] | None:
+    """If the stage only looks along long rows for a bool of some value: its instruction, and that value."""
+    if isinstance(stage.shape[-1], int) and stage.shape[-1] < 4 * _SEARCHED:
+        return None
+    sought = set()
+    for sink in stage.sinks:
+        if sink.kind not in ("max", "min", "argmax", "argmin"):
+            return None
+        flag, decides = sink.args[0], sink.kind.endswith("max")
+        if decides and stage.code[flag].kind == "cast" and stage.code[flag].dtype == u8:
+            flag = stage.code[flag].args[0]
+        sought.add((flag, decides))
+    verdict = sought.pop()
+    return verdict if stage.code[verdict[0]].dtype.is_bool and not sought else None
 
 
 class _Loops:
@@ -260,6 +281,8 @@ class _Loops:
                 start = chunks.enter_context(b.loop(0, extent, chunk))
                 stop = b.least(start + chunk, extent)
             hoisted, pieces = chunks.enter_context(self._between_seams(hoisted, axis, start, stop))
+            if (verdict := _verdict(self.nest.stage)) and pieces[0].lanes and not self.seams:
+                pieces = [self._first_deciding(hoisted, axis, *verdict)]
             parts = self._partial_results(hoisted, axis, pieces)
             for total, part in zip(totals, parts, strict=True):
                 first, *others = part.result()
@@ -268,6 +291,24 @@ class _Loops:
             if sink.kind in REDUCTIONS:
                 value = total.result()[-1]
                 point.store(emit_cast(b, value, f64, sink.dtype) if wanted else value, sink.views[0])
+
+    def _first_deciding(self, row: Point, axis: int, flag: int, decides: bool) -> _Piece:
+        """The first stretch in which the flag has the value that decides, or else the ragged end."""
+        b, extent, passed = self.b, self.nest.extents[axis], self.b.variable(0)
+        code = self.nest.stage.code[: flag + 1]
+        is_cheap = len(code) < 4 and all(step.dtype.is_bool for step in code)
+        is_dense = all(view.strides[axis] == 1 for step in code for view in step.views)
+        lanes = _SEARCHED if is_cheap and is_dense else self.wide
+        for together in (4, 1) if is_cheap and is_dense else (1,):
+            with b.repeat() as leave_unless:
+                start = passed.get()
+                leave_unless(start + together * lanes <= extent)
+                points = (row.across(axis, start + k * lanes, lanes, None) for k in range(together))
+                flags = reduce(or_ if decides else and_, (Lanes(b, point.vector(flag)) for point in points))
+                leave_unless(b.not_((flags if decides else ~flags).any()))
+                passed.set(start + together * lanes)
+        start = passed.get()
+        return _Piece(start, b.least(start + lanes, extent), self.narrow, partial=True)
 
     def _total(
         self, sink: Instruction, lanes: int | None, dtype: DType | None, is_inner: bool = False

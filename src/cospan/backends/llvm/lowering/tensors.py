@@ -242,10 +242,13 @@ def reduction(scope: Scope, node: Node) -> list[Formula]:
 def arg_extremum(scope: Scope, node: Node) -> list[Formula]:
     operand, axis = scope.wires[node.inputs[0]], node.op["axis"]
     shape, kept = operand.shape, _without(operand.shape, (axis,))
+    kind = node.op.kind
+    if operand.dtype.is_bool and kind == "argmin":  # A search for a true one can stop early.
+        kind, operand = "argmax", apply("invert", bool_, operand)
     values = operand.cast(u8 if operand.dtype.is_bool else _working_dtype(operand.dtype))
     place = kernel_ir.index(0, replaced((0,) * len(shape), axis, int(shape[axis] != 1)), shape)
     target = scope.allocate(i64, kept)
-    sink = apply(node.op.kind, i64, values, place, views=(target,))
+    sink = apply(kind, i64, values, place, views=(target,))
     scope.emit(sink._replace(boxes=sink.boxes | scope.box).transposed(_last((axis,), len(shape))), 1)
     scope.lowering.ranges[target.buffer] = 0, shape[axis] - 1
     return _as_result(load(target, kept), node, (axis,))

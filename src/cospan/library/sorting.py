@@ -49,7 +49,7 @@ from cospan.library.indexing import take_along_axis
 from cospan.library.joining import padded
 from cospan.library.pointwise import isnan
 from cospan.library.signatures import box, defined, offered
-from cospan.types.dims import Size, minimum, product
+from cospan.types.dims import Size, maximum, minimum, product
 from cospan.types.tensors import bool_, f64, i64
 
 
@@ -75,19 +75,35 @@ def sort(x: Wire, *, axis: int | None = -1, descending: bool = False) -> Wire:
     return take_along_axis(x, argsort(x, axis=axis), axis=axis)
 
 
+@definition
+def partitioned(x: Wire, *, first: Size, last: Size, axis: int, positions: bool) -> Wire:
+    """A full sort is one of the answers that NumPy allows. Native code sorts from `first` up to `last`."""
+    return argsort(x, axis=axis) if positions else sort(x, axis=axis)
+
+
+def _partition(x: Wire, kth: Size | tuple[Size, ...], axis: int | None, positions: bool) -> Wire:
+    x, axis = along(x, axis)
+    length = shape_of(x)[axis]
+    first: Size = length
+    last: Size = 0
+    for place in as_tuple(kth):
+        cause = f"has kth={place}, which is out of bounds for an axis of {length}"
+        insist(sized("kth", place, None) + 1, length, cause)
+        insist(-place, length, cause)
+        place -= length * maximum(minimum(place, 0), -1)
+        first, last = minimum(first, place), maximum(last, place + 1)
+    axis %= len(shape_of(x))
+    return partitioned(x, first=minimum(first, last), last=last, axis=axis, positions=positions)
+
+
 @defined("a; kth axis kind order")
 def argpartition(x: Wire, *, kth: Any, axis: int | None = -1) -> Wire:
-    x, axis = along(x, axis)
-    for place in as_tuple(kth):
-        cause = f"has kth={place}, which is out of bounds for an axis of {shape_of(x)[axis]}"
-        insist(sized("kth", place, None) + 1, shape_of(x)[axis], cause)
-        insist(-place, shape_of(x)[axis], cause)
-    return argsort(x, axis=axis)  # A full sort is one of the answers that NumPy allows.
+    return _partition(x, kth, axis, positions=True)
 
 
 @defined("a; kth axis kind order")
 def partition(x: Wire, *, kth: Any, axis: int | None = -1) -> Wire:
-    return take_along_axis(x, argpartition(x, kth=kth, axis=axis), axis=axis)
+    return _partition(x, kth, axis, positions=False)
 
 
 @defined("x; k axis largest", outputs=2)

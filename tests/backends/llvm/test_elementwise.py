@@ -28,6 +28,8 @@ ULPS = {
     "erf": 2,
     "sin": 2.5,
     "cos": 2.5,
+    "tan": 4,
+    "cbrt": 1,
     "power": 1,
     "arctan2": 2.5,
 }
@@ -221,6 +223,14 @@ def test_the_logarithm_of_a_power_of_its_base_is_whole(base, dtype):
     x = np.array([2.0**k if base == 2 else float(f"1e{k}") for k in wanted.tolist()], dtype.numpy)
     for target in TARGETS:
         assert np.array_equal(evaluate(dtype, [primitive(f"log{base}", dtype)], x, x, target)[0], wanted)
+
+
+@pytest.mark.parametrize("dtype", [f32, f64], ids=name_of)
+def test_the_root_of_a_cube_is_exact(dtype):
+    wanted = np.outer(np.arange(-255, 256), 2.0 ** np.array([-49, 0, 34])).ravel().astype(dtype.numpy)
+    x = (wanted.astype("f8") ** 3).astype(dtype.numpy)
+    for target in TARGETS:
+        assert np.array_equal(evaluate(dtype, [primitive("cbrt", dtype)], x, x, target)[0], wanted)
 
 
 @pytest.mark.parametrize("dtype", [f32, f64])

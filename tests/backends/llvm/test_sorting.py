@@ -67,6 +67,42 @@ def test_sorts_are_stable_and_stay_in_their_arrays(target, dtype, monkeypatch):
                 _assert_bits(got, wanted)
 
 
+def _assert_partitioned(got, x, *places):
+    wanted = np.sort(x)
+    _assert_bits(*(np.sort(each.view(f"u{x.itemsize}")) for each in (got, x)))
+    for place in places:
+        sides = [np.sort(part) for part in np.split(got, [place % x.shape[-1], place % x.shape[-1] + 1], -1)]
+        np.testing.assert_array_equal(np.concatenate(sides, -1), wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(name) for name in ("f4", "f8", "i8")])
+def test_a_partition_has_every_element_on_its_side(dtype):
+    def partitions(x):
+        middle, top = np.argpartition(x, len(x) // 2), np.argpartition(x, -1)
+        return x[middle], np.partition(x, len(x) // 2), np.partition(x, (0, -1)), middle, top[-1:]
+
+    fast, alone = (compiled(partitions, as_dtype(dtype)["n"], threads=threads) for threads in (3, 1))
+    rng = np.random.default_rng(0)
+    with np.errstate(all="ignore"):
+        for length in LENGTHS[1:]:
+            for x in (*_rows(rng, dtype, length), rng.permutation(length).astype(dtype)):
+                taken, values, ends, middle, top = results = fast(x)
+                _assert_partitioned(taken, x, length // 2)
+                _assert_partitioned(values, x, length // 2)
+                _assert_partitioned(ends, x, 0, -1)
+                _assert_bits(taken, x[middle])
+                np.testing.assert_array_equal(x[top], np.sort(x)[-1:])
+                for got, wanted in zip(results, alone(x)):
+                    _assert_bits(got, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "c8"])
+def test_a_partition_of_columns(dtype):
+    x = normal(700, 3).astype(dtype)
+    got = cs.jit(lambda x: np.partition(x, -300, axis=0))(x)
+    _assert_partitioned(np.ascontiguousarray(got.T), np.ascontiguousarray(x.T), -300)
+
+
 def test_a_sort_of_values_finds_no_positions():
     fast = compiled(lambda x: np.sort(x, axis=0), cs.f32["n", 3])
     kinds = [

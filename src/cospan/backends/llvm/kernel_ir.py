@@ -24,8 +24,8 @@ SINKS = REDUCTIONS | CUMULATIVE | SCATTERS | SORTS | {"store", "attend", "places
 _COSTS = {
     **dict.fromkeys(("load", "index", "literal", "store", "bitcast", "choose", *SEAMS, *PRODUCTS), 0),
     **dict.fromkeys(("divide", "sqrt", "take", "multiply_high"), 4),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "erf"), 14),
-    **dict.fromkeys(("sin", "cos", "power", "arctan2", "floor_divide", "remainder"), 30),
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "erf", "cbrt"), 14),
+    **dict.fromkeys(("sin", "cos", "tan", "power", "arctan2", "floor_divide", "remainder"), 30),
     "search": 60,
     "common_divisor": 300,
     **dict.fromkeys(SORTS, 100),
@@ -39,7 +39,7 @@ class Instruction(NamedTuple):
     The kind is an elementwise primitive, or a source: `load`, `index` (a view's own position),
     `literal`, `take` (a load displaced by its argument), a product of its two views. Or it is one
     of the `SINKS`, which write their first view: `put` and `put_add` take a value and a
-    displacement, and `SORTS` view their result, their keys and the range of places to get right.
+    displacement, and `SORTS` view their result, their keys, the places to get right and those read.
     The right operand of a product is quantised blocks if `value` names their format.
     `scores` is the product of the rows at its first two views, and `attend` mixes the rows at its
     second by the softmax of its argument.

@@ -1,8 +1,9 @@
-"""sin, cos and arctan2, for f32 and f64."""
+"""sin, cos, tan and arctan2, for f32 and f64."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from cospan.backends.llvm.elementwise import coefficients
 from cospan.backends.llvm.elementwise.exponentials import FORMATS
@@ -13,18 +14,26 @@ from cospan.backends.llvm.runtime.ir import F32, F64, I32
 # Up to this size the count of quarter turns has 20 bits, so its products with 33-bit parts are exact.
 _LARGEST_REDUCED = 2.0**20
 _QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
+# tan(r) = r P(r²) / Q(r²), for |r| <= π / 4: Lambert's continued fraction, cut after 5 and 9 terms.
+_TANGENT = {
+    32: ((945, -105, 1), (945, -420, 15)),
+    64: ((34459425, -4729725, 135135, -990, 1), (34459425, -16216200, 945945, -13860, 45)),
+}
 
 
-def _sine(x: Lanes, quarter_turns: int) -> Lanes:
-    """sin(x + quarter_turns π/2). The argument is reduced in f64 whatever its type."""
+def _reduced(x: Lanes, quarter_turns: int) -> tuple[Lanes, Lanes]:
+    """r and the low bits of n, where x + quarter_turns π/2 = r + n π/2. It works in f64 for either type."""
     r = x.convert("fpext", F64)
     shifter = FORMATS[64].shifter + quarter_turns
     shifted = r.times_plus(2 / math.pi, shifter)
     n, quadrant = shifted - shifter, shifted.as_bits()
     for part in _QUARTER_TURN[: 4 if x.bits == 64 else 2]:
         r = n.times_plus(-part, r)
-    if x.bits == 32:
-        r, quadrant = r.convert("fptrunc", F32), quadrant.convert("trunc", I32)
+    return (r.convert("fptrunc", F32), quadrant.convert("trunc", I32)) if x.bits == 32 else (r, quadrant)
+
+
+def _sine(x: Lanes, quarter_turns: int) -> Lanes:
+    r, quadrant = _reduced(x, quarter_turns)
     z = r * r
     sine = (r * z).times_plus(z.polynomial(coefficients.SIN[x.bits]), r).call("copysign", r)
     cosine = z.polynomial((1, *coefficients.COS[x.bits]))
@@ -32,25 +41,34 @@ def _sine(x: Lanes, quarter_turns: int) -> Lanes:
     return (result.as_bits() ^ ((quadrant & 2) << (x.bits - 2))).as_float()
 
 
-def _with_huge_lanes(x: Lanes, result: Lanes, name: str) -> Lanes:
-    """Hands the rare huge arguments, which need hundreds of bits of π, to the C library's function."""
+def _with_huge_lanes(x: Lanes, result: Lanes, exactly: Callable[[Lanes], Lanes]) -> Lanes:
+    """Hands the rare huge arguments, which need hundreds of bits of π, to the C library."""
     b, element = x.b, x.value.type.element
     huge, outcome = abs(x) > _LARGEST_REDUCED, b.variable(result.value)
     with b.if_then(huge.any(), likely=False):
         spare = b.variable(x.value)
         with b.loop(0, lanes_of(x.value) or 1) as lane:
             place = b.offset(spare.pointer, lane * (x.bits // 8))
-            b.store(Lanes(b, b.load(place, element)).call(name).value, place)
+            b.store(exactly(Lanes(b, b.load(place, element))).value, place)
         outcome.set(huge.choose(Lanes(b, spare.get()), result).value)
     return Lanes(b, outcome.get())
 
 
 def sin(x: Lanes) -> Lanes:
-    return _with_huge_lanes(x, _sine(x, 0), "sin")
+    return _with_huge_lanes(x, _sine(x, 0), lambda x: x.call("sin"))
 
 
 def cos(x: Lanes) -> Lanes:
-    return _with_huge_lanes(x, _sine(x, 1), "cos")
+    return _with_huge_lanes(x, _sine(x, 1), lambda x: x.call("cos"))
+
+
+def tan(x: Lanes) -> Lanes:
+    r, quadrant = _reduced(x, 0)
+    z, is_even = r * r, (quadrant & 1).equals(0)
+    above, below = (z.polynomial([term / terms[0] for term in terms]) for terms in _TANGENT[x.bits])
+    above *= r
+    result = is_even.choose(above, below) / is_even.choose(below, -above)
+    return _with_huge_lanes(x, result, lambda x: x.call("sin") / x.call("cos"))
 
 
 def arctan2(y: Lanes, x: Lanes) -> Lanes:

@@ -1,4 +1,4 @@
-"""Powers, as exp(y log(x)) with more bits in between than the operands have."""
+"""Powers, as exp(y log(x)) with more bits in between than the operands have, and cube roots."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from cospan.backends.llvm.elementwise.exponentials import (
     with_log_limits,
 )
 from cospan.backends.llvm.elementwise.lanes import Lanes, Operand
+from cospan.backends.llvm.runtime import ir
 from cospan.backends.llvm.runtime.builder import lanes_of
-from cospan.backends.llvm.runtime.ir import F32, F64
+from cospan.backends.llvm.runtime.ir import F32, F64, I32
 
 _Pair = tuple[Lanes, Lanes]
 """A double, and what it leaves of a number."""
 
 _TWO_THIRDS_LOW = 2.0**-53 / 3
+_INVERSE_ROOT = (1 / 3, 2 / 9, 14 / 81, 35 / 243)
+"""(1 - t)^(-1/3) = 1 + t P(t)."""
 
 
 def _fma(x: Lanes, y: Operand, z: Operand) -> Lanes:
@@ -92,3 +95,22 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     result = is_odd.choose(result.call("copysign", x), result)
     result = ((x < 0) & (x > -math.inf) & ~is_whole).choose(math.nan, result)
     return (x.equals(1) | y.equals(0)).choose(1, result)
+
+
+def cbrt(x: Lanes) -> Lanes:
+    """It corrects a root so short that its cube is exact, so only the last addition rounds much."""
+    form, size, low_bits = FORMATS[x.bits], abs(x), x.bits - 32
+    is_tiny = size < 2.0 ** (form.mantissa - form.bias)
+    size = is_tiny.choose(size * 2.0 ** (3 * form.mantissa), size)
+    # The leading bits are nearly a logarithm, which gives size^(-1/3) within 4%.
+    leading = (size.as_bits() >> low_bits).convert("trunc", I32).convert("sitofp", F32)
+    guess = leading.times_plus(-1 / 3, (4 / 3 * form.bias - 0.066) * 2 ** (form.mantissa - low_bits))
+    inverse = (guess.convert("fptosi", I32).convert("zext", ir.integer(x.bits)) << low_bits).as_float()
+    miss = (size * inverse).times_plus(-inverse * inverse, 1)
+    inverse = (inverse * miss).times_plus(miss.polynomial(_INVERSE_ROOT[:3]), inverse)
+    dropped = form.mantissa + 1 - (form.mantissa + 1) // 3
+    short = ((size * inverse * inverse).as_bits() & -(1 << dropped)).as_float()
+    miss = (short * short).times_plus(-short, size) / size
+    root = (short * miss).times_plus(miss.polynomial(_INVERSE_ROOT), short)
+    root = is_tiny.choose(root * 2.0**-form.mantissa, root).call("copysign", x)
+    return root.is_nan().choose(x, root)  # Zeros and infinities divide by themselves above.

@@ -104,6 +104,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "rint": _rounding("rint"),
     "trunc": _rounding("trunc"),
     "sqrt": Rule(lambda x: x.call("sqrt")),
+    "cbrt": Rule(powers.cbrt),
     "exp": Rule(exponentials.exp),
     "expm1": Rule(exponentials.expm1),
     "log": Rule(exponentials.log),
@@ -114,6 +115,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "erf": Rule(exponentials.erf),
     "sin": Rule(angles.sin),
     "cos": Rule(angles.cos),
+    "tan": Rule(angles.tan),
     "invert": Rule(None, operator.invert, operator.invert),
     "where": Rule(Lanes.choose, Lanes.choose, Lanes.choose, exact=True),
 }

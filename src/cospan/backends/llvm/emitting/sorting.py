@@ -14,13 +14,13 @@ from cospan.types.tensors import as_dtype
 def emit_sort(nest: Nest, threads: Index) -> None:
     b, (sink,) = nest.b, nest.stage.code
     name = f"{sink.kind}/{b.target.name}/{sink.dtype.name}"
-    sort = b.unit.declare(name, VOID, [PTR, PTR, *[I64] * 4], name)
+    sort = b.unit.declare(name, VOID, [PTR, PTR, *[I64] * 6], name)
     point = Point(nest)
     with ExitStack() as loops:
         for axis, extent in enumerate(nest.extents[:-1]):
             point = point.at(axis, loops.enter_context(b.loop(0, extent)))
-        arrays, wanted = map(point.address, sink.views[:2]), map(point.position, sink.views[2:])
-        b.call_with(sort, *arrays, nest.extents[-1], *wanted, b.least(threads, b.thread_count()))
+        arrays, (first, last, *read) = map(point.address, sink.views[:2]), map(point.position, sink.views[2:])
+        b.call_with(sort, *arrays, nest.extents[-1], first, last, b.least(threads, b.thread_count()), *read)
 
 
 def _build_sort(unit: Unit, dtype: str) -> None:

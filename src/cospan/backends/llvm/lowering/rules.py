@@ -32,8 +32,8 @@ _WINDOWED = (
     "pooling",
     "pooling_by_input",
 )
-_FUNCTIONS = ("log2", "log10", "common_divisor")
-KEPT = (*_WINDOWED, *_FUNCTIONS, "count_before", "is_among", "running_extreme", "true_places")
+_FUNCTIONS = ("log2", "log10", "tan", "cbrt", "common_divisor")
+KEPT = (*_WINDOWED, *_FUNCTIONS, "count_before", "is_among", "partitioned", "running_extreme", "true_places")
 """The definitions that reach this back end closed."""
 
 
@@ -61,6 +61,7 @@ RULES: dict[str, Rule] = {
     "argmax": tensors.arg_extremum,
     "argmin": tensors.arg_extremum,
     "argsort": sorting.argsort,
+    "partitioned": sorting.partition,
     "count_before": sorting.count_before,
     "is_among": sorting.is_among,
     "true_places": indexing.true_places,

@@ -1,5 +1,7 @@
 """Sorts and searches. A gather by an argsort of the same rows is a sort of their values."""
 
+from collections.abc import Callable
+
 from cospan.backends.llvm.kernel_ir import SORTS, Formula, Instruction, apply, literal, load, size_value
 from cospan.backends.llvm.lowering.ranges import span
 from cospan.backends.llvm.lowering.scope import Scope
@@ -10,6 +12,8 @@ from cospan.types.claims import decide_at_most
 from cospan.types.dims import Size, maximum, minimum, symbols
 from cospan.types.tensors import DType, bool_, f32, i32, i64, u64
 
+_Range = tuple[Size, Size]
+
 _FEW = 64
 """Up to so many values are compared with one by one, and not searched."""
 
@@ -18,16 +22,36 @@ def _widened(dtype: DType) -> DType:
     return dtype if dtype.bits >= 32 else f32 if dtype.is_float else i32
 
 
-def argsort(scope: Scope, node: Node) -> list[Formula]:
-    operand, axis = scope.wires[node.inputs[0]], node.op["axis"]
+def _along(operand: Formula, axis: int, change: Callable[[Formula], Formula]) -> list[Formula]:
     order = [*(other for other in range(len(operand.shape)) if other != axis), axis]
-    rows, dtype = operand.transposed(order), operand.dtype
-    keys = rows.cast(_widened(dtype) if dtype.is_float else u64 if dtype == u64 else i64)
-    result = _sorted(scope, "argsort", keys, i64)
+    return [change(operand.transposed(order)).transposed([order.index(each) for each in range(len(order))])]
+
+
+def _positions(scope: Scope, rows: Formula, pivots: _Range | None = None) -> Formula:
+    keys = rows.cast(_widened(rows.dtype) if rows.dtype.is_float else u64 if rows.dtype == u64 else i64)
+    result = _sorted(scope, "argsort", keys, i64, pivots)
     assert result.view
     scope.lowering.ranges[result.view.buffer] = 0, rows.shape[-1] - 1
-    scope.lowering.orders[result.view] = rows
-    return [result.transposed([order.index(each) for each in range(len(order))])]
+    if pivots is None:
+        scope.lowering.orders[result.view] = rows
+    return result
+
+
+def _values(scope: Scope, rows: Formula, pivots: _Range | None = None) -> Formula:
+    dtype = _widened(rows.dtype)
+    return _sorted(scope, "sort", rows.cast(dtype), dtype, pivots).cast(rows.dtype)
+
+
+def argsort(scope: Scope, node: Node) -> list[Formula]:
+    return _along(scope.wires[node.inputs[0]], node.op["axis"], lambda rows: _positions(scope, rows))
+
+
+def partition(scope: Scope, node: Node) -> list[Formula]:
+    operand, *others = (scope.wires[wire] for wire in node.inputs)
+    if others:  # Complex numbers.
+        return scope.run_inside(node.bodies[0], [operand, *others])
+    change, pivots = _positions if node.op["positions"] else _values, (node.op["first"], node.op["last"])
+    return _along(operand, node.op["axis"], lambda rows: change(scope, rows, pivots))
 
 
 def as_sort(scope: Scope, node: Node) -> Formula | None:
@@ -37,17 +61,20 @@ def as_sort(scope: Scope, node: Node) -> Formula | None:
         return None
     if rows.code != table.code or not rows.shape == table.shape == indices.shape:
         return None
-    dtype = _widened(table.dtype)
-    return _sorted(scope, "sort", table.cast(dtype), dtype).cast(table.dtype)
+    return _values(scope, table)
 
 
-def _sorted(scope: Scope, kind: str, keys: Formula, dtype: DType) -> Formula:
-    """The stage waits until it is known which places of each row are read, if any."""
+def _sorted(scope: Scope, kind: str, keys: Formula, dtype: DType, pivots: _Range | None) -> Formula:
+    """The stage waits until it is known which places of each row are read, if any.
+
+    With `pivots`, only those places are sorted, and the others are on their proper sides.
+    """
     shape, source, box = keys.shape, scope.contiguous(keys), scope.box
     result = scope.temporary(dtype, shape)
 
     def fill() -> list[Step]:
-        wanted = (View(None, i64, end, (0,) * len(shape)) for end in _places_read(scope, result))
+        read = _places_read(scope, result)
+        wanted = (View(None, i64, end, (0,) * len(shape)) for end in (*(pivots or read), *read))
         sink = Instruction(kind, keys.dtype, views=(whole(result), source, *wanted))
         return [] if 0 in shape else [stage_of(Formula(shape, (sink,), box), 1)]
 
@@ -55,7 +82,7 @@ def _sorted(scope: Scope, kind: str, keys: Formula, dtype: DType) -> Formula:
     return load(whole(result), shape)
 
 
-def _places_read(scope: Scope, rows: Buffer) -> tuple[Size, Size]:
+def _places_read(scope: Scope, rows: Buffer) -> _Range:
     length = rows.shape[-1]
     readers: list[Formula | Stage] = list(scope.results)
     for leaf in leaves(scope.steps):
@@ -103,7 +130,7 @@ def is_among(scope: Scope, node: Node) -> list[Formula]:
         return scope.run_inside(node.bodies[0], [values, known])
     # One more entry gives a value that is past the end something to read.
     table = scope.allocate(dtype, (count + 1,))
-    scope.store(_sorted(scope, "sort", known.cast(dtype), dtype), table.sliced(0, 0, count))
+    scope.store(_values(scope, known.cast(dtype)), table.sliced(0, 0, count))
     scope.store(literal(0, dtype, (1,)), table.sliced(0, count, 1))
     place = _search(scope, table, count, values, "left")
     entry = apply("take", dtype, place, views=place.code[-1].views[:1])

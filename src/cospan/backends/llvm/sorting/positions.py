@@ -11,7 +11,7 @@ from cospan.backends.llvm.emitting.sizes import WORD, set_word, word_at
 from cospan.backends.llvm.runtime import ir, memory
 from cospan.backends.llvm.runtime.builder import Builder, Index, Unit
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
-from cospan.backends.llvm.sorting.quicksort import IN_PLACE
+from cospan.backends.llvm.sorting.quicksort import COPYING, IN_PLACE
 from cospan.types.tensors import DType, i64
 
 _PAYLOAD, _NORMAL = 62, 1 << 52
@@ -86,6 +86,16 @@ def _emit(
                 start.set(0)
                 stop.set(length)
     positions = b.sub(b.shl(I64(1), b.i64(low_bits)), I64(1))
+
+    def unpack(at: Index, count: Index | None) -> None:
+        place = b.offset(words, at * WORD)
+        word = Lanes(b, memory.load(b, place, i64, lanes, count))
+        memory.store(b, ((word - _NORMAL) & spread(b.index(positions))).value, place, i64, count)
+
+    if not is_run:  # A partition is also read where it is not sorted.
+        read_from, read_to = b.args[6:]
+        b.vector_loop(read_from, b.most(b.least(start.get(), read_to), read_from), lanes, unpack)
+        b.vector_loop(b.least(b.most(stop.get(), read_from), read_to), read_to, lanes, unpack)
     with b.repeat() as leave_unless:
         begin, end = start.get(), stop.get()
         leave_unless(begin < end)
@@ -105,5 +115,5 @@ def _emit(
 def define_argsort(unit: Unit, name: str, dtype: DType, in_place: ir.Function) -> None:
     run = unit.function("run", VOID, [PTR, *IN_PLACE, I64])
     _emit(run, dtype, in_place, run.function, run.args[-1], is_run=True)
-    b = unit.function(name, VOID, [PTR, *IN_PLACE], export=True)
+    b = unit.function(name, VOID, COPYING, export=True)
     _emit(b, dtype, in_place, run.function, _width(b, b.args[2]), is_run=False)

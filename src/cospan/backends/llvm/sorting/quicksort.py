@@ -15,6 +15,8 @@ from cospan.types.tensors import DType, integer_limits
 
 IN_PLACE = [PTR, I64, I64, I64, I64]
 """The array, its length, `first`, `last`, and a number of threads. No element is NaN."""
+COPYING = [PTR, *IN_PLACE, I64, I64]
+"""The result, the source and so on, and then the range of places that are read."""
 
 _SHARE = 4096
 """A thread is given no fewer elements, on average."""
@@ -179,9 +181,9 @@ def _define_copy(unit: Unit, dtype: DType) -> ir.Function:
 
 
 def define_sort(unit: Unit, name: str, dtype: DType, in_place: ir.Function) -> None:
-    """`(result, source, ...)`. A NaN is sorted as infinity. Then NaNs and zeros are put as they came."""
-    b = unit.function(name, VOID, [PTR, *IN_PLACE], export=True)
-    result, source, length, first, last, threads = b.args
+    """A NaN is sorted as infinity. Then NaNs and zeros are put as they came."""
+    b = unit.function(name, VOID, COPYING, export=True)
+    result, source, length, first, last, threads, begin, end = b.args
     copy, needs_order = _define_copy(unit, dtype), b.stack(WORD)
     set_word(b, needs_order, 0, 0)
     if_short, otherwise = b.if_else(b.or_(threads < 2, length < 4 * _SHARE))
@@ -189,9 +191,10 @@ def define_sort(unit: Unit, name: str, dtype: DType, in_place: ir.Function) -> N
         b.call_with(copy, result, source, 0, length, needs_order)
     with otherwise, b.parallel_for(ceil_div(length, _SHARE), threads) as (task, _):
         b.call_with(copy, result, source, task * _SHARE, b.least((task + 1) * _SHARE, length), needs_order)
-    b.call_with(in_place, result, length, first, last, threads)
+    is_odd = word_at(b, needs_order, 0) > 0  # They are put back where a sort would have them.
+    b.call_with(in_place, result, length, b.pick(is_odd, begin, first), b.pick(is_odd, end, last), threads)
     if dtype.is_float:
-        with b.if_then(word_at(b, needs_order, 0) > 0):
+        with b.if_then(is_odd):
             _restore_order(b, dtype, result, source, length)
     b.ret_void()
 

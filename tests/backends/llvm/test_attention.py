@@ -65,15 +65,17 @@ def test_what_is_not_finite_spreads_as_in_numpy(grouped, queries):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e16, 1e18, 3e37])
-def test_sharp_scores_and_values_of_any_size(grouped, scale):
-    q, k, v = 40 * normal(2, 3, 70, 24), normal(2, 1, 200, 24), normal(2, 1, 200, 20) * np.float32(scale)
+@pytest.mark.parametrize("queries", [2, 70])
+def test_sharp_scores_and_values_of_any_size(grouped, scale, queries):
+    q, k, v = 40 * normal(2, 3, queries, 24), normal(2, 1, 200, 24), normal(2, 1, 200, 20) * np.float32(scale)
     q[0] = 0  # Every key then weighs the most that it can.
     for values in v, abs(v):
         np.testing.assert_allclose(grouped(q, k, values), causal(q, k, values), atol=2e-4 * scale)
 
 
-def test_a_tiny_weight_counts(grouped):
-    q, k, v = np.zeros((2, 3, 70, 24), "f4"), np.zeros((2, 1, 70, 24), "f4"), np.zeros((2, 1, 70, 20), "f4")
+@pytest.mark.parametrize("queries", [2, 70])
+def test_a_tiny_weight_counts(grouped, queries):
+    q, k, v = (np.zeros(shape, "f4") for shape in ((2, 3, queries, 24), (2, 1, 70, 24), (2, 1, 70, 20)))
     q[..., 0], k[..., 1:, 0], v[..., 1, :] = 24**0.5, -90, 1e10
     np.testing.assert_allclose(grouped(q, k, v), causal(q, k, v), rtol=1e-4)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+from cospan.backends.llvm.elementwise.exponentials import exp
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import Kernel
 from cospan.backends.llvm.runtime import ir
@@ -13,6 +15,11 @@ from cospan.backends.llvm.runtime.memory import address, constant, load, store
 
 NEVER, WHEN_HIDDEN, WHEN_NAN = range(3)
 """When the weights of a row are zeros, where a plain softmax gives NaN."""
+
+WEIGHTLESS = {32: -110.0, 64: -750.0}
+"""The exponential of less is 0."""
+LIFT = {32: 2.0**64, 64: 2.0**512}
+"""Weights are this much larger until they are summed, since subnormal ones are ten times as slow."""
 
 
 class Head(NamedTuple):
@@ -70,6 +77,10 @@ PARAMETERS = [PTR] * 6 + [I64] * 9
 def shift_for(peak: Lanes) -> Lanes:
     """What to take from scores before `exp`. While all are -inf, they weigh nothing."""
     return peak.equals(float("-inf")).choose(0, peak)
+
+
+def weight(gap: Lanes, unit: Lanes) -> Lanes:
+    return exp((gap < WEIGHTLESS[gap.bits]).choose(-math.inf, gap), times=unit)
 
 
 def headroom(b: Builder, head: Head, keys: Index) -> Lanes:

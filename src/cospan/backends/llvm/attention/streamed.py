@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cospan.backends.llvm.attention.job import Head, Job, emit_zero_weights, headroom, shift_for
+from cospan.backends.llvm.attention.job import LIFT, Head, Job, emit_zero_weights, headroom, shift_for, weight
 from cospan.backends.llvm.elementwise.exponentials import exp
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import part
@@ -165,9 +165,9 @@ def _emit_weights(
     kept = exp(old - shift)
     total = own[own.TOTAL] * kept
     for x, place in zip(vectors, places):
-        weight = exp(x - shift) * unit
-        store(b, weight.value, place, dtype)
-        total += weight
+        share = weight(x - shift, unit)
+        store(b, share.value, place, dtype)
+        total += share
     own[own.TOTAL] = total
     return kept
 
@@ -181,12 +181,38 @@ def _emit_part(
     partials: ir.Value,
     together: int,
 ) -> None:
-    """`rows` and `keys` are each the first and their count."""
+    """`rows` and `keys` are each the first and their count. If lifted weights overflow, it starts again."""
+    wanted = headroom(b, head, job.keys)
+    unit, is_lifted = b.variable(wanted.like(LIFT[wanted.bits]).value), b.variable(1)
+    with b.repeat() as leave_unless:
+        _emit_sums(b, head, job, rows, keys, partials, together, Lanes(b, unit.get()))
+        leave_unless(is_lifted.get() > 0)
+        back, check = wanted * (1 / LIFT[wanted.bits]), b.variable(wanted.like(0).value)
+        vectors = _Partial.SUMS + len(head.pieces(head.value_size))
+        with b.loop(0, rows[1]) as row, b.loop(_Partial.TOTAL, vectors) as vector:
+            own = _Partial(b, head, partials, row)
+            check.set(own[vector].times_plus(0, Lanes(b, check.get())).value)
+            own[vector] *= back
+        leave_unless(Lanes(b, check.get()).is_nan().any())
+        unit.set(wanted.value)
+        is_lifted.set(0)
+
+
+def _emit_sums(
+    b: Builder,
+    head: Head,
+    job: Job,
+    rows: Sequence[Index],
+    keys: Sequence[Index],
+    partials: ir.Value,
+    together: int,
+    unit: Lanes,
+) -> None:
     (first_row, row_count), (first_key, key_count) = rows, keys
     dtype, stored, lanes = head.kernel.dtype, head.kernel.stored, head.kernel.lanes
     queries, zeros = b.stack(8 * _MOST_ROWS), Lanes(b, constant(dtype, 0, lanes))
     scores = [b.stack(_KEYS * head.kernel.size) for _ in range(together)]
-    (_, all_keys, all_values, _), unit = job.addresses(b, first_row), headroom(b, head, job.keys)
+    _, all_keys, all_values, _ = job.addresses(b, first_row)
     with b.loop(0, row_count) as row:
         b.store(job.addresses(b, first_row + row)[0], b.offset(queries, 8 * row))
         own = _Partial(b, head, partials, row)

@@ -5,7 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from cospan.backends.llvm.attention.job import Head, Job, emit_zero_weights, headroom, shift_for
+from cospan.backends.llvm.attention.job import (
+    LIFT,
+    WEIGHTLESS,
+    Head,
+    Job,
+    emit_zero_weights,
+    headroom,
+    shift_for,
+    weight,
+)
 from cospan.backends.llvm.elementwise.exponentials import exp
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import part
@@ -22,10 +31,6 @@ _KEYS = 48
 _STRIPS_BYTES = 288 << 10
 _PRODUCTS_WORTH_A_THREAD = 1 << 18
 _TASKS_A_THREAD = 3
-_WEIGHTLESS = {32: -110.0, 64: -750.0}
-"""The exponential of less is 0."""
-_LIFT = {32: 2.0**64, 64: 2.0**512}
-"""A tile's weights are this much larger until it is summed, since subnormal ones are ten times as slow."""
 _ROOM = 256
 """Values are moderate if they are finite times this and the lift, so that a tile's sums cannot overflow."""
 
@@ -134,7 +139,7 @@ def _define_mix(unit: Unit, head: Head, vectors: int) -> ir.Function:
 
     # A mask that is added hides a tile too, though only its scores can tell. NaN does not hide.
     def are_weightless(line: Sequence[Lanes]) -> ir.Value:
-        counts = [~(x - peak < _WEIGHTLESS[x.bits]) for x, peak in zip(line, old)]
+        counts = [~(x - peak < WEIGHTLESS[x.bits]) for x, peak in zip(line, old)]
         for other in counts[1:]:
             counts[0] |= other
         return b.not_(counts[0].any())
@@ -147,15 +152,15 @@ def _define_mix(unit: Unit, head: Head, vectors: int) -> ir.Function:
 
     peaks = [(Lanes(b, top) > peak).choose(Lanes(b, top), peak) for top, peak in zip(tops, old)]
     shifts, unit_weight = list(map(shift_for, peaks)), headroom(b, head, all_keys)
-    lift = Lanes(b, b.select(is_moderate, unit_weight.like(_LIFT[unit_weight.bits]).value, unit_weight.value))
+    lift = Lanes(b, b.select(is_moderate, unit_weight.like(LIFT[unit_weight.bits]).value, unit_weight.value))
     back = unit_weight / lift
     kept = [exp(peak - shift) for peak, shift in zip(old, shifts)]
     strip.write(strip.peaks, 0, peaks)
     with b.carrying(0, count, 1, [old[0].like(0).value] * vectors) as (key, sums):
         gaps = [x - shift for x, shift in zip(strip.read(scores, key, vectors), shifts)]
-        weights = [exp((x < _WEIGHTLESS[x.bits]).choose(-math.inf, x), times=lift) for x in gaps]
+        weights = [weight(gap, lift) for gap in gaps]
         strip.write(scores, key, weights)
-        sums[:] = [b.fadd(total, weight.value) for total, weight in zip(sums, weights)]
+        sums[:] = [b.fadd(total, each.value) for total, each in zip(sums, weights)]
     totals = zip(strip.read(strip.totals, 0, vectors), kept, sums)
     strip.write(
         strip.totals, 0, [Lanes(b, new).times_plus(back, total * share) for total, share, new in totals]
@@ -234,7 +239,7 @@ def _copy(
         for first, length in head.pieces(size):
             vector = load(b, address(b, row, stored, first), stored, lanes, length)
             store(b, vector, address(b, place, dtype, first), dtype)
-            own = Lanes(b, vector).times_plus(_ROOM * _LIFT[dtype.bits], own)
+            own = Lanes(b, vector).times_plus(_ROOM * LIFT[dtype.bits], own)
         check[0] = own.times_plus(0, Lanes(b, check[0])).value
     return Lanes(b, check[0])
 

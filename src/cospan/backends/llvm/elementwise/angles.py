@@ -65,8 +65,8 @@ def cos(x: Lanes) -> Lanes:
 def tan(x: Lanes) -> Lanes:
     r, quadrant = _reduced(x, 0)
     z, is_even = r * r, (quadrant & 1).equals(0)
-    above, below = (z.polynomial([term / terms[0] for term in terms]) for terms in _TANGENT[x.bits])
-    above *= r
+    p, q = ([term / terms[0] for term in terms] for terms in _TANGENT[x.bits])
+    above, below = (r * z).times_plus(z.polynomial(p[1:]), r).call("copysign", r), z.polynomial(q)
     result = is_even.choose(above, below) / is_even.choose(below, -above)
     return _with_huge_lanes(x, result, lambda x: x.call("sin") / x.call("cos"))
 

@@ -40,6 +40,8 @@ FORMATS = {
     64: Format(52, 1023, 0.6931471803691238, 1.9082149292705877e-10, 0x3FE6A09E667F3BCD, 20.0, 6.0),
 }
 LN2 = math.log(2)
+_LOG_LIMITS = 0x03530422
+"""For `fixupimm`, a digit for each class of x: NaN stays, 0 gives -inf, inf stays, and below 0 is NaN."""
 
 
 def _split(x: Lanes, offset: int) -> tuple[Lanes, Lanes, Lanes]:
@@ -58,15 +60,20 @@ def _power_of_two(biased: Lanes) -> Lanes:
     return (biased << FORMATS[biased.bits].mantissa).as_float()
 
 
-def _scaled(x: Lanes, exponent: Lanes) -> Lanes:
-    """x * 2^exponent with one rounding, by AVX-512's instruction for it, one register at a time."""
+def _fills_avx512(x: Lanes) -> bool:
+    return x.b.target.has("avx512f") and (lanes_of(x.value) or 0) * x.bits >= 512
+
+
+def _avx512(instruction: str, x: Lanes, *others: Lanes | int) -> Lanes:
+    """One of AVX-512's instructions on the parts of floats, one register at a time."""
     b, lanes = x.b, 512 // x.bits
-    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.bits == 32 else 'pd'}.512"
+    name = f"llvm.x86.avx512.mask.{instruction}.{'ps' if x.bits == 32 else 'pd'}.512"
     parts = []
     for first in range(0, x.value.type.count, lanes):
-        value, power = (b.shuffle(each.value, range(first, first + lanes)) for each in (x, exponent))
+        own = range(first, first + lanes)
+        args = [I32(each) if isinstance(each, int) else b.shuffle(each.value, own) for each in (x, *others)]
         every_lane, current_rounding = ir.integer(lanes)(-1), I32(4)
-        parts.append(b.intrinsic(name, value.type, [value, power, value, every_lane, current_rounding]))
+        parts.append(b.intrinsic(name, args[0].type, [*args, every_lane, current_rounding]))
     return Lanes(b, b.joined(parts))
 
 
@@ -85,9 +92,9 @@ def times_exp(x: Lanes, series: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
     form = FORMATS[x.bits]
     # Far below the subnormals the result is an exact zero, so that masked scores meet no slow arithmetic.
     lowest, highest = -2 * form.bias * LN2, (form.bias + 2) * LN2
-    if x.b.target.has("avx512f") and (lanes_of(x.value) or 0) * x.bits >= 512:
+    if _fills_avx512(x):
         _, n, r = _split(x.at_most(highest), 0)
-        return (x < lowest).choose(0, _scaled(series(n, r), n))
+        return (x < lowest).choose(0, _avx512("scalef", near_one := series(n, r), n, near_one))
     biased, n, r = _split(x.at_least(lowest).at_most(highest), 2 * form.bias)
     # Scaling in two halves reaches the subnormals and infinity with one rounding.
     half = biased.apply("lshr", 1)
@@ -128,7 +135,7 @@ def erf(x: Lanes) -> Lanes:
     return (size > 1).choose(far, near).call("copysign", x)
 
 
-def mantissa_and_exponent(x: Lanes, exponent_shift: Operand) -> tuple[Lanes, Lanes]:
+def parts_of_normal(x: Lanes, exponent_shift: Operand = 0) -> tuple[Lanes, Lanes]:
     """f and k + exponent_shift, where x = 2^k (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)."""
     form = FORMATS[x.bits]
     moved = x.as_bits() + ((form.bias << form.mantissa) - form.sqrt_half_bits)
@@ -144,28 +151,34 @@ def _log_series(f: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     return half_square, s, z.times_plus(z.polynomial(coefficients.LOG[f.bits]), half_square)
 
 
-def log_of_normal(x: Lanes, exponent_shift: Operand = 0, correction: Operand = 0) -> Lanes:
-    """log(x) + exponent_shift ln(2) + correction, for a positive normal x and a tiny correction."""
-    form, (f, k) = FORMATS[x.bits], mantissa_and_exponent(x, exponent_shift)
-    half_square, s, tail = _log_series(f)
+def log_of_parts(f: Lanes, k: Lanes, correction: Operand = 0) -> Lanes:
+    """log(2^k (1 + f)) + correction, for a tiny correction."""
+    form, (half_square, s, tail) = FORMATS[f.bits], _log_series(f)
     small = s.times_plus(tail, k.times_plus(form.ln2_low, correction))
     return k.times_plus(form.ln2_high, f - (half_square - small))
 
 
 def with_log_limits(x: Lanes, result: Lanes) -> Lanes:
+    if _fills_avx512(x):
+        return _avx512("fixupimm", result, x, x.as_bits().like(_LOG_LIMITS), 0)
     limit = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(result, limit)
 
 
-def _normalised(x: Lanes) -> tuple[Lanes, Lanes]:
-    """A normal number, and the power of two that takes it back to x."""
+def parts_of(x: Lanes) -> tuple[Lanes, Lanes]:
+    """The f and k of `parts_of_normal`, for subnormal numbers too."""
     form = FORMATS[x.bits]
+    if _fills_avx512(x):
+        mantissa, k = _avx512("getmant", x, 0, x), _avx512("getexp", x, x)
+        is_large = mantissa >= math.sqrt(2)
+        return is_large.choose(mantissa * 0.5, mantissa) - 1, is_large.choose(k + 1, k)
     subnormal = x < 2.0 ** (1 - form.bias)
-    return x * subnormal.choose(x.like(2.0**form.mantissa), 1), subnormal.choose(x.like(-form.mantissa), 0)
+    normal = x * subnormal.choose(x.like(2.0**form.mantissa), 1)
+    return parts_of_normal(normal, subnormal.choose(x.like(-form.mantissa), 0))
 
 
 def log(x: Lanes) -> Lanes:
-    return with_log_limits(x, log_of_normal(*_normalised(x)))
+    return with_log_limits(x, log_of_parts(*parts_of(x)))
 
 
 def log_to_base(base: int, x: Lanes) -> Lanes:
@@ -177,17 +190,18 @@ def log_to_base(base: int, x: Lanes) -> Lanes:
         return short, nearest - short + rest
 
     (of_e, of_e_low), (of_two, of_two_low) = (in_parts(*each) for each in _LOGS_OF_E_AND_TWO[base])
-    f, k = mantissa_and_exponent(*_normalised(x))
+    f, k = parts_of(x)
     half_square, s, tail = _log_series(f)
     high = ((f - half_square).as_bits() & -(2 << half)).as_float()
     low = s.times_plus(tail, f - high - half_square)
     first, second = k * of_two, high * of_e
     large = first + second
-    small = k.times_plus(of_two_low, (low + high).times_plus(of_e_low, low * of_e))
+    small = (low + high).times_plus(of_e_low, low * of_e)
+    small = k.times_plus(of_two_low, small) if of_two_low else small
     return with_log_limits(x, small + (first - large + second) + large)
 
 
 def log1p(x: Lanes) -> Lanes:
     whole = x + 1
-    result = log_of_normal(whole, correction=(x - (whole - 1)) / whole)
+    result = log_of_parts(*parts_of_normal(whole), correction=(x - (whole - 1)) / whole)
     return x.equals(0).choose(x, with_log_limits(whole, result))

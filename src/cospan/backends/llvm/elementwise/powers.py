@@ -7,8 +7,9 @@ import math
 from cospan.backends.llvm.elementwise.exponentials import (
     FORMATS,
     exp,
-    log_of_normal,
-    mantissa_and_exponent,
+    log_of_parts,
+    parts_of,
+    parts_of_normal,
     times_exp,
     with_log_limits,
 )
@@ -41,8 +42,7 @@ def _product(x: _Pair, y: _Pair) -> _Pair:
 
 def _long_log(x: Lanes) -> _Pair:
     """With s = f / (2 + f), log(1 + f) is 2s + s^3 (2/3 + 2/5 s^2 + ...)."""
-    form, subnormal = FORMATS[64], x < 2.0**-1022
-    f, k = mantissa_and_exponent(x * subnormal.choose(x.like(2.0**52), 1), subnormal.choose(x.like(-52), 0))
+    form, (f, k) = FORMATS[64], parts_of(x)
     divisor, divisor_low = _sum(f.like(2), f)
     inverse = f.like(1) / divisor
     high = f * inverse
@@ -72,7 +72,7 @@ def _long_exp(x: Lanes, low: Lanes) -> Lanes:
 def _of_size(size: Lanes, y: Lanes) -> Lanes:
     if size.bits == 32:
         wide = size.convert("fpext", F64)
-        logarithm = with_log_limits(wide, log_of_normal(wide))
+        logarithm = with_log_limits(wide, log_of_parts(*parts_of_normal(wide)))
         return exp(logarithm * y.convert("fpext", F64), precision=32).convert("fptrunc", F32)
     high, low = _long_log(size)
     exponent = with_log_limits(size, high) * y

@@ -17,6 +17,7 @@ from cospan.backends.llvm.runtime.memory import address, constant, itemsize, loa
 _MOST_COLUMNS = 1536
 _BYTES_WORTH_A_THREAD = 64 << 10
 _SUMS_IN_FLIGHT = 8
+_FEWEST_DOTS = 4
 _STREAMS = 6
 _PARTS = 8
 _FETCHED_AHEAD = 768
@@ -174,7 +175,8 @@ def define_streamed(unit: Unit, name: str, kernel: Kernel, layout: str, height: 
     team = job.team(b, job.n * job.k * itemsize(kernel.stored), _BYTES_WORTH_A_THREAD)
     # As few tasks as keep every thread equally busy, since each cut shortens the runs of memory.
     across = ceil_div(ceil_div(job.n, _MOST_COLUMNS) * job.batches, team) * team
-    across = b.least(ceil_div(across, job.batches), ceil_div(job.n, width))
+    least = _FEWEST_DOTS if layout == "columns" else width
+    across = b.least(ceil_div(across, job.batches), ceil_div(job.n, least))
     if layout == "packed" and _has_wide_panels(kernel):
         # A few panels do not divide evenly, so a thread that is ahead takes over some of the others'.
         across = b.pick(
@@ -183,7 +185,7 @@ def define_streamed(unit: Unit, name: str, kernel: Kernel, layout: str, height: 
     with b.parallel_for(job.batches * across, team) as (task, worker):
         batch = task // across
         left, right = job.operands(b, batch)
-        first, columns = part(b, job.n, width, across, task % across)
+        first, columns = part(b, job.n, least, across, task % across)
         right = address(
             b, right, kernel.stored, first * (job.k if layout == "packed" else job.right_column_stride)
         )

@@ -18,6 +18,13 @@ def test_a_ufunc_serves_all_sizes():
     assert compilations(fast) == 1
 
 
+def test_numpys_functions_get_no_copies_and_still_raise():
+    fast = cs.jit(lambda x, at: (np.add.reduceat(x * 2, at), np.insert(x * 1j, 3, 7), np.bitwise_count(at)))
+    assert_agrees(fast, X, np.array([0, 5]))
+    with pytest.raises(IndexError):
+        fast(X, np.array([0, 50]))
+
+
 def test_they_are_called_in_each_round_of_a_loop():
     def implicit(a, u, steps):
         factors = linalg.cho_factor(a)

@@ -83,3 +83,5 @@ class Trait:
     """A definition that derivatives and batching open. Any other stays one box, as does its derivative."""
     CHOOSES = 1 << 40
     """A `where` in it is the user's choice of values. In any other definition it is part of a formula."""
+    BORROWS = 1 << 41
+    """Its `impl` neither keeps nor writes its operands, tests its own results, and may be run again."""

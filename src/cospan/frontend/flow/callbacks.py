@@ -7,6 +7,7 @@ import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -127,7 +128,11 @@ def _called(function: Function, call: Later) -> Any:
     dtypes = tuple(as_dtype(np.asarray(leaf).dtype) for leaf in leaves)
     label = Label(call.key, call.make)
     name = getattr(function, "__name__", type(function).__name__)
-    results = emit_many(_CALLED, *call.wires, call=label, name=name, dtypes=dtypes, shapes=shapes)
+    is_numpys = isinstance(getattr(function, "__self__", function), np.ufunc) or (
+        getattr(np, name, None) is function
+    )
+    primitive = _BORROWING if is_numpys else _CALLED  # SciPy may overwrite even what is read-only.
+    results = emit_many(primitive, *call.wires, call=label, name=name, dtypes=dtypes, shapes=shapes)
     for result, leaf in zip(results, leaves):
         result.zero_d = "array" if type(leaf) is np.ndarray else "scalar"
     numbers = (bool, int, float, complex)
@@ -159,3 +164,4 @@ _CALLED = Primitive(
     dict.fromkeys(("call", "name", "dtypes", "shapes"), REQUIRED), Trait.MAY_RAISE,
     infer=_types, impl=_calling,
 )  # fmt: skip
+_BORROWING = replace(_CALLED, traits=_CALLED.traits | Trait.BORROWS)

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +12,17 @@ from cospan.backends.llvm.lowering.scope import Scope
 from cospan.backends.llvm.steps import ExternalCall
 from cospan.backends.llvm.views import whole
 from cospan.backends.numpy.interpreter import Interpreter
+from cospan.ir.attributes import with_sizes
 from cospan.ir.op import Primitive, flat
 from cospan.ir.program import Node, Program
+from cospan.ir.traits import Trait
 from cospan.support.caches import BoundedCache
 from cospan.support.errors import CospanError
 from cospan.types.dims import Dim
 from cospan.types.patterns import symbols_of
 from cospan.types.tensors import NatType, TensorType, Type
+
+_Prepared = tuple[Interpreter, list[tuple[int, ...]], Callable[..., object] | None]
 
 _SIZES_KEPT = 256
 _memory_at = (ctypes.c_char * sys.maxsize).from_address
@@ -38,7 +42,7 @@ def call_back(scope: Scope, node: Node) -> list[Formula]:
 
 
 class Callback:
-    """One node as a program. It works on copies, since an `impl` or a traceback may keep its arrays."""
+    """One node as a program. It works on copies, which an `impl` may keep, unless that only borrows."""
 
     def __init__(self, node: Node, takes: Sequence[TensorType]) -> None:
         types = [*takes, *node.types]
@@ -46,20 +50,35 @@ class Callback:
         self.program = Program([replace(node, inputs=inputs, outputs=outputs)], inputs, outputs, types)
         parts = [NatType(p) if isinstance(p, Dim) else p for p in flat(tuple(node.op.attrs.values()))]
         self.dims = symbols_of([*types, *(part for part in parts if isinstance(part, Type))])
-        self._prepared = BoundedCache[tuple[int, ...], tuple[Interpreter, list[tuple[int, ...]]]](_SIZES_KEPT)
+        self._prepared = BoundedCache[tuple[int, ...], _Prepared](_SIZES_KEPT)
 
     def __call__(self, *words: int) -> None:
         program = self.program
         sizes = words[program.wire_count :][: len(self.dims)]
         if (prepared := self._prepared.get(sizes)) is None:
             interpreter = Interpreter(program, dict(zip(self.dims, sizes, strict=True)))
-            prepared = self._prepared[sizes] = interpreter, list(map(interpreter.shape, program.types))
-        interpreter, shapes = prepared
+            op, direct = with_sizes(program.steps[0].op, interpreter.sizes), None
+            if op.has(Trait.BORROWS) and isinstance(op.operation, Primitive) and op.operation.impl:
+                direct = op.operation.impl(**op.attrs)
+            prepared = interpreter, list(map(interpreter.shape, program.types)), direct
+            self._prepared[sizes] = prepared
+        interpreter, shapes, direct = prepared
 
         def tensor(wire: int) -> np.ndarray:
             memory = memoryview(_memory_at(words[wire]))
             return np.ndarray(shapes[wire], program.types[wire].dtype.numpy, memory)
 
+        if direct is not None:
+            try:
+                with np.errstate(all="ignore"):
+                    lent = direct(*(np.broadcast_to(tensor(wire), shapes[wire]) for wire in program.inputs))
+                for wire, result in zip(program.outputs, lent if isinstance(lent, tuple) else (lent,)):
+                    tensor(wire)[...] = result
+                return
+            except Exception:
+                pass  # It fails again below, with a traceback that holds only copies.
+            except BaseException as interrupt:
+                raise interrupt.with_traceback(None) from None
         results = interpreter([tensor(wire).copy() for wire in program.inputs])
         for wire, result in zip(program.outputs, results, strict=True):
             tensor(wire)[...] = result

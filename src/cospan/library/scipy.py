@@ -18,17 +18,20 @@ _SHIFT = 10
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 
 
-def _by_stirling(formula: Callable[[Wire, Wire, Wire], Wire]) -> Callable[[Wire], Wire]:
-    """The formula gets `x` in f64, the greater of it and `1 - x`, and the angle `pi * x`, reduced."""
-
+def _in_f64(formula: Callable[[Wire], Wire]) -> Callable[[Wire], Wire]:
     def computed(given: Wire) -> Wire:
         if (given := lift(given)).dtype.kind == "c":
-            raise TraceError("the gamma functions can be traced for real numbers only")
-        x = cast(given, f64)
-        y = formula(x, where(x < 0.5, 1 - x, x), math.pi * (x - emit("rint", x)))
+            raise TraceError("the gamma and error functions can be traced for real numbers only")
+        y = formula(cast(given, f64))
         return cast(y, f32) if given.dtype == "float32" else y
 
     return computed
+
+
+def _by_stirling(formula: Callable[[Wire, Wire, Wire], Wire]) -> Callable[[Wire], Wire]:
+    """The formula gets `x` in f64, the greater of it and `1 - x`, and the angle `pi * x`, reduced."""
+
+    return _in_f64(lambda x: formula(x, where(x < 0.5, 1 - x, x), math.pi * (x - emit("rint", x))))
 
 
 @_by_stirling
@@ -49,6 +52,31 @@ def digamma(x: Wire, z: Wire, angle: Wire) -> Wire:
     y = y - sum(1 / (z + k) for k in range(_SHIFT))
     reflected = where(x == 0, -1 / x, where(angle == 0, math.nan, y - math.pi / emit("tan", angle)))
     return where(x < 0.5, reflected, y)
+
+
+@_in_f64
+def erfc(x: Wire) -> Wire:
+    """Laplace's continued fraction, where `1 - erf(x)` would cancel."""
+    fraction = far = emit("clip", x, 2.0, 30.0)
+    for k in range(50, 0, -1):
+        fraction = far + k / 2 / fraction
+    return where(x > 2, emit("exp", -far * far) / (math.sqrt(math.pi) * fraction), 1 - emit("erf", x))
+
+
+@_in_f64
+def erfinv(x: Wire) -> Wire:
+    """Winitzki's estimate, and then Halley's steps, through which the derivatives go."""
+    sign = where(x < 0, -1.0, 1.0)
+    a = sign * x
+    spread = emit("log1p", -a * a)
+    middle = 2 / (math.pi * 0.147) + spread / 2
+    y = emit("stop_gradient", emit("sqrt", abs(emit("sqrt", middle**2 - spread / 0.147) - middle)))
+    for _ in range(3):
+        step = (
+            where(a < 0.5, emit("erf", y) - a, 1 - a - erfc(y)) * emit("exp", y * y) * math.sqrt(math.pi) / 2
+        )
+        y = y - step / (1 + y * step)
+    return sign * where(a == 1, math.inf, y)
 
 
 def _over_axes(kind: str) -> Callable[..., Wire]:
@@ -109,6 +137,8 @@ def cho_solve(c_and_lower: tuple[Wire, bool], b: Wire, *, check_finite: bool = T
 SCIPY["scipy.special"] = {
     "gammaln": gammaln,
     "digamma": digamma,
+    "erfc": erfc,
+    "erfinv": erfinv,
     "logsumexp": logsumexp,
     **{kind: _over_axes(kind) for kind in ("softmax", "log_softmax")},
 }

@@ -73,8 +73,8 @@ def test_a_write_to_an_input_reaches_the_caller():
 
 
 def test_an_unknown_operator_is_refused_by_name():
-    with pytest.raises(Exception, match=r"aten\.erfinv\.default .* cospan does not have"):
-        torch.compile(lambda x: x.erfinv(), backend="cospan")(torch.ones(3))
+    with pytest.raises(Exception, match=r"aten\.i0\.default .* cospan does not have"):
+        torch.compile(lambda x: x.i0(), backend="cospan")(torch.ones(3))
 
 
 def test_backward_operators_with_no_decomposition():
@@ -109,4 +109,22 @@ def test_the_density_of_a_multivariate_normal():
 
     x = torch.randn(3, 4, requires_grad=True)
     results = [each(x) for each in (torch.compile(density, backend="cospan"), density)]
+    assert_same(*([y, *torch.autograd.grad(y, x)] for y in results))
+
+
+def test_the_operators_that_autograd_puts_in_place_of_the_public_ones():
+    indices, offsets = torch.tensor([1, 2, 0, 3, 3, 1]), torch.tensor([0, 2, 2, 5])
+
+    def many(x):
+        results = (
+            torch.linalg.solve(x, x.mT + 1), torch.linalg.solve(x, x[:, 0]), x.det(), x.slogdet()[1],
+            torch.linalg.solve(x, x.mT + 1, left=False), F.bilinear(x[0], x[1], x, x[0, 0, :2]),
+            F.embedding_bag(indices, x[0], offsets, padding_idx=1),
+            F.embedding_bag(indices, x[1], offsets, mode="sum", per_sample_weights=x.flatten()[:6]),
+            x.mT.det(), x.mT.slogdet()[1], torch.linalg.solve(x.mT, x + 1),
+        )  # fmt: skip
+        return sum(each.sin().sum() for each in results)
+
+    x = (3 * torch.eye(4).roll(1, 0) + torch.rand(2, 4, 4)).double().requires_grad_()
+    results = [each(x) for each in (torch.compile(many, backend="cospan"), many)]
     assert_same(*([y, *torch.autograd.grad(y, x)] for y in results))

@@ -205,7 +205,7 @@ class Counter(nn.Module):
 @pytest.mark.parametrize(
     ("inner", "message"),
     [
-        (Function(torch.erfinv), r"aten\.erfinv\.default in the module '1\.0'"),
+        (Function(torch.i0), r"aten\.i0\.default in the module '1\.0'"),
         (Function(torch.nonzero), r"aten\.nonzero\.default in the module '1\.0'.*depends on the values"),
         (Function(F.dropout), r"aten\.dropout\.default in the module '1\.0' draws random numbers"),
         (Function(lambda x: x if x.sum() > 0 else -x), r"torch\.export cannot follow Sequential"),

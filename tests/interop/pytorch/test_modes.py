@@ -199,12 +199,12 @@ def test_a_function_keeps_its_own_backward():
 
 def test_a_backward_that_cannot_be_imported_refuses_only_the_gradient():
     class Odd(Reversal):
-        backward = staticmethod(lambda ctx, d: d.erfinv())
+        backward = staticmethod(lambda ctx, d: d.i0())
 
     diagram, _ = cs.from_torch(Modal(lambda module, x: Odd.apply(x)), f32[3])
     diagram = cs.from_text(diagram.to_text())
     assert_same(diagram.compile()(floats(3)), floats(3))
-    with pytest.raises(cs.CheckError, match=r"backward of Odd.*erfinv"):
+    with pytest.raises(cs.CheckError, match=r"backward of Odd.*i0"):
         cs.grad(diagram >> cs.sum)(floats(3))
 
 

@@ -128,6 +128,14 @@ LAYERS = {
     "gamma": lambda x, i: [
         f(y) for f in (torch.lgamma, torch.digamma) for y in (x * 9, i - 1, x.double().exp() ** 9, x / 0)
     ],
+    "tails": lambda x, i: (
+        (x * 3).erfc().log(), (x.double() * 8).erfc().log(), (x.double() * 6).tanh().erfinv(),
+        (i - 1).erfinv(), (x * 90).logcumsumexp(0), x.relu().log().logcumsumexp(-1),
+    ),
+    "matrix functions": lambda x, i: (
+        torch.linalg.pinv(x), torch.linalg.pinv(x, rtol=0.4), x.mT.pinverse(), x[..., :4].matrix_exp(),
+        (9 * (x[..., :4] - x[..., :4].mT)).double().matrix_exp(), torch.linalg.pinv(x, atol=1.0),
+    ),
     "pools": lambda x, i: (
         *F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
         *F.adaptive_max_pool2d(x, (3, 4), return_indices=True),

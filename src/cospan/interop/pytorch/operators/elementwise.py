@@ -8,7 +8,7 @@ from cospan.frontend.wire import Wire, emit
 from cospan.interop.pytorch.sizes import dtype_of_torch
 from cospan.interop.pytorch.table import as_dtype_of, rule
 from cospan.library.basics import cast, dtype_of, gather, greatest, least, trunc, where, working
-from cospan.library.scipy import digamma, gammaln
+from cospan.library.scipy import digamma, erfc, erfinv, gammaln
 from cospan.types.tensors import DType, TensorType, bool_
 
 _UNARY = (
@@ -210,3 +210,5 @@ def _softplus(x: Wire) -> Wire:
 
 rule("lgamma")(gammaln)
 rule("digamma")(digamma)
+rule("erfc")(erfc)
+rule("erfinv")(erfinv)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cospan.frontend.dispatch import forward
 from cospan.frontend.wire import Wire, emit
+from cospan.interop.importing.facts import Refusal
 from cospan.interop.pytorch.table import rule
 from cospan.library.assignment import setitem
 from cospan.library.basics import (
@@ -24,7 +26,7 @@ from cospan.library.indexing import take_along_axis
 from cospan.library.sorting import argsort, searchsorted
 from cospan.library.subscripts import getitem
 from cospan.types.dims import product, same
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, i64
 
 
 @rule("embedding")
@@ -36,23 +38,58 @@ def _embedding(weight: Wire, indices: Wire, padding_idx: int) -> Wire:
     return where(is_padding, emit("stop_gradient", rows), rows)
 
 
-@rule("embedding_bag")
+def _bags(indices: Wire, offsets: Wire, padding_idx: int | None) -> Wire:
+    """The bag of each index. Padding goes in one beyond the last."""
+    bags = searchsorted(offsets, positions(shape_of(indices)[0]), side="right") - 1
+    return bags if padding_idx in (None, -1) else where(indices == padding_idx, offsets.shape[0], bags)
+
+
+@rule("embedding_bag _embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(
-    weight: Wire, out: list[TensorType], indices: Wire, offsets: Wire, mode: int, per_sample_weights: Any,
-    include_last_offset: bool, scale_grad_by_freq: bool,
+    weight: Wire, out: list[TensorType], indices: Wire, offsets: Wire, mode: int,
+    per_sample_weights: Wire | None, include_last_offset: bool, scale_grad_by_freq: bool,
+    padding_idx: int | None = None,
 ) -> Any:  # fmt: skip
-    """The modes are sum, mean and max. The other results are only for torch's backward pass."""
+    """The modes are sum, mean and max. The other results are only for the backward pass, which is ours."""
     if scale_grad_by_freq:
         return NotImplemented
     rows, (count, width) = gather(weight, indices, 0), out[0].shape
-    rows = rows if per_sample_weights is None else rows * reshape(per_sample_weights, (*shape_of(indices), 1))
-    bags = searchsorted(offsets, positions(shape_of(indices)[0]), side="right") - 1
-    bags, type = (
-        broadcast(reshape(bags, (*shape_of(bags), 1)), shape_of(rows)),
-        out[0].with_shape((count + 1, width)),
-    )
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    bags = broadcast(_bags(indices, offsets, padding_idx)[:, None], shape_of(rows))
+    type = out[0].with_shape((count + 2, width))
     zeros, reduce = broadcast(cast(0, type.dtype), type.shape), ("sum", "mean", "amax")[mode]
-    return sliced(_scatter_reduce(zeros, type, 0, bags, rows, reduce, False), 0, 0, count), None, None, None
+    results = _scatter_reduce(zeros, type, 0, bags, rows, reduce, False)
+    unused = [broadcast(cast(0, each.dtype), each.shape) for each in out[1:]]
+    return sliced(results, 0, 0, count), *unused
+
+
+@rule("_embedding_bag_backward")
+def _embedding_bag_backward(
+    grad: Wire, out: TensorType, indices: Wire, offsets: Wire, mode: int, per_sample_weights: Wire | None,
+    padding_idx: int, **_: object,
+) -> Wire:  # fmt: skip
+    if mode == 2:
+        raise Refusal("is the gradient of bags with mode='max', which only from_torch gives")
+    bags, grad = _bags(indices, offsets, padding_idx), forward("pad", grad, ((0, 2), (0, 0)))
+    rows = gather(grad, bags, 0)
+    if mode == 1:
+        sizes = emit(
+            "scatter",
+            broadcast(cast(0, i64), shape_of(grad)[:1]),
+            bags,
+            forward("ones_like", bags, dtype=i64),
+        )
+        rows = rows / cast(gather(sizes, bags, 0), out.dtype)[:, None]
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    return emit("scatter", broadcast(cast(0, out.dtype), out.shape), indices, rows)
+
+
+@rule("_embedding_bag_per_sample_weights_backward")
+def _bag_weights_backward(
+    grad: Wire, weight: Wire, indices: Wire, offsets: Wire, padding_idx: int, **_: object
+) -> Wire:
+    rows = gather(forward("pad", grad, ((0, 2), (0, 0))), _bags(indices, offsets, padding_idx), 0)
+    return emit("sum", rows * gather(weight, indices, 0), axis=1)
 
 
 @rule("index_select")

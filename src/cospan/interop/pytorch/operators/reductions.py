@@ -1,5 +1,7 @@
 """Reductions, scans, sorting and products."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from cospan.frontend.control import scan
@@ -11,6 +13,7 @@ from cospan.library.basics import (
     back_axis,
     broadcast,
     cast,
+    dtype_of,
     flattened,
     gather,
     least,
@@ -20,6 +23,7 @@ from cospan.library.basics import (
     shape_of,
     sliced,
     where,
+    working,
 )
 from cospan.library.indexing import take_along_axis
 from cospan.types.dims import Size
@@ -197,6 +201,15 @@ _running("max")
 _running("min")
 
 
+@rule("logcumsumexp")
+def _logcumsumexp(x: Wire, dim: int) -> Wire:
+    if not shape_of(x):
+        return x
+    rows = moved(cast(x, working(dtype_of(x))), (dim,), (0,))
+    start = broadcast(cast(-math.inf, dtype_of(rows)), shape_of(rows)[1:])
+    return moved(scan(lambda total, row: (emit("logaddexp", total, row),) * 2, start, rows)[1], (0,), (dim,))
+
+
 @rule("topk")
 def _topk(x: Wire, k: Any, dim: int, largest: bool, sorted: bool) -> list[Wire]:
     return emit_many("top_k", x, k=k, axis=dim, largest=largest)
@@ -234,3 +247,17 @@ def _einsum(equation: str, tensors: tuple[Wire, ...], path: Any) -> Any:
 def _bilinear(x: Wire, input2: Wire, weight: Wire, bias: Wire | None) -> Wire:
     y = emit("einsum", x, weight, input2, subscripts="...i,oij,...j->...o")
     return y if bias is None else y + bias
+
+
+@rule("_trilinear")
+def _trilinear(
+    i1: Wire, i2: Wire, i3: Wire, expand1: Sequence[int], expand2: Sequence[int], expand3: Sequence[int],
+    sumdim: Sequence[int],
+) -> Wire:  # fmt: skip
+    """What `bilinear` and its gradients are under `torch.compile`. Each list names the axes left out."""
+    letters = "abcdefgh"[: len(shape_of(i1)) + len(expand1)]
+    *inputs, output = (
+        "".join(letter for axis, letter in enumerate(letters) if axis not in lacking)
+        for lacking in (expand1, expand2, expand3, sumdim)
+    )
+    return emit("einsum", i1, i2, i3, subscripts=f"{','.join(inputs)}->{output}")

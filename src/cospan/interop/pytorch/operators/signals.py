@@ -1,14 +1,32 @@
 """Fourier transforms and linear algebra."""
 
-from collections.abc import Sequence
-from functools import partial
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from cospan.frontend.control import cond, scan
 from cospan.frontend.dispatch import forward
 from cospan.frontend.wire import Wire, emit
 from cospan.interop.pytorch.table import rule
-from cospan.library.basics import broadcast, conjugated, reshape, shape_of
+from cospan.library.basics import (
+    broadcast,
+    cast,
+    conjugated,
+    greatest,
+    moved,
+    positions,
+    reshape,
+    shape_of,
+    where,
+)
+from cospan.library.indexing import take_along_axis
+from cospan.library.linalg import hermitian_from_lower
 from cospan.library.scipy import triangle
-from cospan.types.tensors import TensorType
+from cospan.types.tensors import TensorType, c128, f64
 
 
 def _transform(name: str, x: Wire, dim: Sequence[int], normalization: int, **options: object) -> Wire:
@@ -34,8 +52,10 @@ def _to_real(x: Wire, out: TensorType, dim: Sequence[int], normalization: int, *
 
 
 @rule("linalg_solve")
-def _solve(a: Wire, out: TensorType, B: Wire) -> Wire:
+def _solve(a: Wire, out: TensorType, B: Wire, left: bool) -> Wire:
     """torch also takes a batch of vectors, where NumPy would see one matrix."""
+    if not left:
+        return reshape(forward("linalg.solve", a.mT, B.mT).mT, out.shape)
     is_vectors = len(out.shape) < len(shape_of(a))
     return reshape(forward("linalg.solve", a, B[..., None] if is_vectors else B), out.shape)
 
@@ -106,3 +126,82 @@ def _svd(a: Wire, full_matrices: bool, compute_uv: bool) -> tuple[Wire, ...]:
 def _qr(a: Wire, mode: str) -> tuple[Wire, ...]:
     factors = forward("linalg.qr", a, mode=mode)
     return (broadcast(0, (0,)), factors) if mode == "r" else tuple(factors)
+
+
+@rule("linalg_pinv.atol_rtol_tensor")
+def _pinv(a: Wire, atol: Wire | None, rtol: Wire | None, hermitian: bool) -> Wire:
+    """An absolute tolerance above 0 takes the place of the default relative one."""
+    if atol is not None:
+        largest = forward("linalg.svdvals", hermitian_from_lower(a) if hermitian else a)[..., 0]
+        usual = greatest(*a.shape[-2:]) * float(np.finfo(a.dtype).eps)
+        rtol = emit("fmax", where(atol > 0, 0.0, usual) if rtol is None else rtol, atol / largest)
+    result: Wire = forward("linalg.pinv", a, hermitian=hermitian, rtol=rtol)
+    return result
+
+
+@rule("linalg_matrix_exp")
+def _matrix_exp(a: Wire) -> Wire:
+    """Taylor's series of `a / 2**k`, squared `k` times. Beyond `2**64` it is NaN."""
+    a = cast(a, c128 if a.dtype.kind == "c" else f64)
+    norm = emit("stop_gradient", abs(a).sum((-2, -1), keepdims=True))
+    halvings = emit("ceil", emit("log2", emit("maximum", norm, 1.0)))
+    y = eye = forward("eye", shape_of(a)[-1])
+    for k in range(18, 0, -1):
+        y = eye + a / (k * 2**halvings) @ y
+
+    def step(y: Wire, k: Wire) -> tuple[Wire, None]:
+        return cond((k < halvings).any(), lambda y: where(k < halvings, y @ y, y), lambda y: y, y), None
+
+    return where(halvings > 64, math.nan, scan(step, y, positions(64))[0])
+
+
+def _swapped(rows: Wire, k: Wire, other: Wire) -> Wire:
+    at, other = positions(shape_of(rows)[-2]), other[..., None]
+    return take_along_axis(rows, where(at == k, other, where(at == other, k, at))[..., None], axis=-2)
+
+
+def _lu(a: Wire) -> tuple[Wire, Wire]:
+    """LAPACK's factors and pivots, which torch keeps for its backward pass. Unused, they cost nothing."""
+    at = positions(shape_of(a)[-1])
+
+    def step(a: Wire, k: Wire) -> tuple[Wire, Wire]:
+        a = _swapped(a, k, pivot := where(at < k, -1, abs(a[..., k])).argmax(-1))
+        lead = a[..., k, k][..., None]
+        factors = where(at > k, a[..., k] / where(lead == 0, 1, lead), 0)[..., None]
+        rest = a - factors * where(at > k, a[..., k, :], 0)[..., None, :]
+        return where((at == k) & (at > k)[:, None], factors, rest), pivot + 1
+
+    factors, pivots = scan(step, a, at)
+    return factors, moved(pivots, (0,), (-1,))
+
+
+@rule("linalg_lu_solve")
+def _lu_solve(lu: Wire, out: TensorType, pivots: Wire, B: Wire, left: bool, adjoint: bool) -> Wire:
+    swaps = positions(shape_of(lu)[-1]), moved(pivots, (-1,), (0,)) - 1
+    product = triangle(lu, True, True) @ triangle(lu, False)
+    a = scan(lambda a, swap: (_swapped(a, *swap), None), product, swaps, reverse=True)[0]
+    return _solve(conjugated(a.mT) if adjoint else a, out, B, left)
+
+
+@cache
+def _transposes(name: str) -> bool:
+    """Whether this version of torch factors the transpose of a matrix in C order, to spare a copy."""
+    with _disable_current_modes():
+        a, solves = torch.tensor([[2.0, 1.0], [0.0, 2.0]], dtype=torch.float32, device="cpu"), "solve" in name
+        return bool(getattr(torch.ops.aten, name)(*[a] * (1 + solves))[-2 - solves][0, 1] == 0)
+
+
+def _kept(name: str, a: Wire, given: Mapping[str, torch.Tensor]) -> tuple[Wire, Wire]:
+    is_transposed = given["A"].is_contiguous() and a.dtype.kind != "c" and _transposes(name)
+    return _lu(a.mT if is_transposed else a)
+
+
+@rule("_linalg_solve_ex")
+def _solve_ex(
+    a: Wire, out: list[TensorType], given: Mapping[str, torch.Tensor], B: Wire, left: bool, check_errors: bool
+) -> tuple[Wire, ...]:
+    return _solve(a, out[0], B, left), *_kept("_linalg_solve_ex", a, given), broadcast(0, out[3].shape)
+
+
+rule("_linalg_det")(lambda a, given: (forward("linalg.det", a), *_kept("_linalg_det", a, given)))
+rule("_linalg_slogdet")(lambda a, given: (*_slogdet(a), *_kept("_linalg_slogdet", a, given)))

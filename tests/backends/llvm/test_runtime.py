@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from cospan.backends.llvm.runtime.codegen import Translation
 from cospan.backends.llvm.runtime.jit import compile_unit, library_unit, load_code
 from cospan.backends.llvm.runtime.memory import address, load, store
 from cospan.backends.llvm.runtime.target import host_target, named_target
@@ -134,3 +135,12 @@ def test_dropped_code_is_unmapped():
     del library
     gc.collect()
     assert not is_executable(place)
+
+
+def test_an_abandoned_translation_is_freed_in_order():
+    unit = build(lambda b: None, 0)
+    cycle = [Translation(unit)]
+    cycle[0].wait()
+    cycle.append(cycle)
+    del cycle
+    gc.collect()

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections import defaultdict
 from contextlib import ExitStack
 
@@ -72,6 +73,8 @@ class Translation:
         self._kind = unit.target, unit.is_optimised
         self._machine = _machine(*self._kind)
         self._owner = owner = ExitStack()
+        # If the build is interrupted, the cycle collector might free the context before its module.
+        weakref.finalize(self, owner.close)
         context = owner.enter_context(llvm.create_context())
         module = owner.enter_context(llvm.parse_assembly(unit.text(str(self._machine.target_data)), context))
         module.verify()

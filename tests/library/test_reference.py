@@ -7,7 +7,7 @@ import numpy as np
 
 from cospan import nn
 from cospan.api import operations
-from cospan.frontend.dispatch import FUNCTIONS
+from cospan.frontend.dispatch import FUNCTIONS, SCIPY
 
 DOCS = Path(__file__).parents[2] / "docs"
 PROSE = re.sub(r"(?s)```.*?```", "", (DOCS / "operations.md").read_text("utf-8"))
@@ -33,9 +33,8 @@ def test_every_numpy_function_is_listed():
 
 
 def test_what_is_listed_exists_with_that_signature():
-    assert {name for name in names(ON_WIRES) if not name.startswith((".", "np", "cs.", "wire."))} <= {
-        *FUNCTIONS
-    }
+    known = {*FUNCTIONS}.union(*SCIPY.values())
+    assert {name for name in names(ON_WIRES) if not name.startswith((".", "np", "cs.", "wire."))} <= known
     calls = {name: call for call, name in re.findall(r"`((\w+)\([^`]*\))`", PUBLIC) if name in FUNCTIONS}
     assert len(calls) > 100
     assert calls == {name: FUNCTIONS[name].usage for name in calls}

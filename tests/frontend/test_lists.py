@@ -234,6 +234,9 @@ class Bag:
     def __init__(self, items, rank=0):
         self.items, self.rank = items, rank
 
+    def __setattr__(self, name, value):
+        object.__setattr__(self, name, value)
+
     def __iter__(self):
         return iter([len(self.items)])
 

@@ -130,7 +130,8 @@ def having(value: object, name: str) -> object:
         return value
     found, package = _in_class(type(value), name), this_session().package
     get: Method | None = None
-    put: Method = partial(setattr, value, name)
+    assign = special(value, "setattr")
+    put: Method = partial(assign or partial(setattr, value), name)
     if type(found) is property and (getter := _own(found.fget, package)):
         get = partial(getter, value)
         put = partial(setter, value) if (setter := _own(found.fset, package)) else put
@@ -138,6 +139,8 @@ def having(value: object, name: str) -> object:
         get = partial(_cached, getter, value, name)
     elif (missing := special(value, "getattr")) and name not in object.__dir__(value):
         get = partial(missing, name)
+    elif assign:
+        get = partial(getattr, value, name)
     if get is None:
         return value
     return type("Owner", (), {name: property(lambda _: get(), lambda _, new: cast(None, put(new)))})()

@@ -94,3 +94,9 @@ def test_what_a_likelihood_needs_of_scipy(lower):
         np.testing.assert_allclose(ours, theirs, strict=True)
     with pytest.raises(cs.TraceError, match=r"logsumexp cannot be traced with these arguments.*'b'"):
         cs.trace(lambda x: special.logsumexp(x, b=x), b)
+
+
+def test_the_slope_of_erfinv_up_to_its_poles():
+    x = np.array([-1, -0.9, 0, 0.5, 1])
+    slope = cs.grad(lambda x: special.erfinv(x).sum())
+    np.testing.assert_allclose(slope(x), np.sqrt(np.pi) / 2 * np.exp(special.erfinv(x) ** 2), rtol=1e-10)

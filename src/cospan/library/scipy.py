@@ -76,7 +76,7 @@ def erfinv(x: Wire) -> Wire:
             where(a < 0.5, emit("erf", y) - a, 1 - a - erfc(y)) * emit("exp", y * y) * math.sqrt(math.pi) / 2
         )
         y = y - step / (1 + y * step)
-    return sign * where(a == 1, math.inf, y)
+    return sign * where(a == 1, 1 / (1 - a), y)  # Its slope is infinite there too.
 
 
 def _over_axes(kind: str) -> Callable[..., Wire]:

@@ -250,11 +250,16 @@ class Bag:
 @pytest.mark.parametrize(
     "read", [lambda bag: list(bag), lambda bag: [0] * bag, lambda bag: np.ones(20)[:bag]]
 )
-def test_a_method_that_python_calls_unasked_does_not_miscount_a_list(read):
-    hooks = sys.gettrace(), sys.getprofile()
-    with pytest.raises(cs.TraceError, match=r"(?s)Bag.__\w+__ is called where.*test_lists.py"):
-        cs.jit(lambda x: read(Bag(large(x))))(X)
-    assert hooks == (sys.gettrace(), sys.getprofile())
+@pytest.mark.parametrize("debugger", [None, lambda *event: None])
+def test_a_method_that_python_calls_unasked_does_not_miscount_a_list(read, debugger):
+    before = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        with pytest.raises(cs.TraceError, match=r"(?s)Bag.__\w+__ is called where.*test_lists.py"):
+            cs.jit(lambda x: read(Bag(large(x))))(X)
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
 
 
 def test_such_a_method_may_read_other_attributes():

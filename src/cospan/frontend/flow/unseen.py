@@ -23,16 +23,13 @@ _ANY_ATTRIBUTE = frozenset(("getattr", "vars", "__dict__"))
 
 @contextmanager
 def watched(attempt: Session) -> Iterator[None]:
-    # A debugger or a coverage tool may hold the first, which is the cheaper.
-    hooks = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)
-    free = [] if any(get() is _look for get, _ in hooks) else [hook for hook in hooks if hook[0]() is None]
-    if free:
-        attempt.watch = partial(free[0][1], _look)
+    before = sys.gettrace()  # A debugger's or a coverage tool's, which waits meanwhile.
+    attempt.watch = partial(sys.settrace, _look)
     try:
         yield
     finally:
-        if free and free[0][0]() is _look:
-            free[0][1](None)
+        if sys.gettrace() is not before and (attempt.misread or sys.gettrace() is _look):
+            sys.settrace(before)
         if attempt.misread:  # Whatever came of it, even if it was caught.
             raise attempt.misread
 

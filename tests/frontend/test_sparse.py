@@ -35,3 +35,12 @@ def test_a_changed_matrix_is_not_used_stale():
     fast(a, X)
     a.data *= 2
     np.testing.assert_allclose(fast(a, X), 2 * DENSE @ X)
+
+
+def test_a_product_of_wires_does_not_wait_for_types_because_scipy_is_loaded():
+    def fourth_power(x):
+        for _ in range(2):
+            x = x * x
+        return x
+
+    assert cs.trace(fourth_power) == cs.trace(lambda x: (y := x * x) * y)

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 def is_sparse(value: object) -> bool:
-    return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(value))
+    """SciPy is never asked about a wire, which would wait for its type to answer."""
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and not isinstance(value, Wire) and bool(sparse.issparse(value))
 
 
 def sparse_product(name: str, left: object, right: object) -> Wire | None:

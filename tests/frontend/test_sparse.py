@@ -38,9 +38,5 @@ def test_a_changed_matrix_is_not_used_stale():
 
 
 def test_a_product_of_wires_does_not_wait_for_types_because_scipy_is_loaded():
-    def fourth_power(x):
-        for _ in range(2):
-            x = x * x
-        return x
-
-    assert cs.trace(fourth_power) == cs.trace(lambda x: (y := x * x) * y)
+    with pytest.raises(cs.CheckError, match="with respect to input 1"):
+        cs.trace(lambda a, b: cs.grad(lambda x: x * b, 1)(a))

@@ -16,9 +16,9 @@ from cospan.backends.llvm.products.panels import (
     read_panel_row,
     transposed,
 )
-from cospan.backends.llvm.products.tiles import define_tile
+from cospan.backends.llvm.products.tiles import Runs, define_tile
 from cospan.backends.llvm.runtime import ir
-from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
+from cospan.backends.llvm.runtime.builder import Builder, Index, Int, Unit, ceil_div
 from cospan.backends.llvm.runtime.halves import is_half
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE, Condition
 from cospan.backends.llvm.runtime.ir import I1, I64, PTR, VOID
@@ -113,10 +113,12 @@ class _Tiles:
         self.panel_dtype = kernel.stored if packed else kernel.work
         # A tile with fewer than eight vectors of sums would wait on their latency, and be no quicker.
         heights = [h for h in (2, 4) if h < kernel.height and h * kernel.vectors >= 8] + [kernel.height]
-        self.wide = {h: define_tile(unit, kernel, self.panel_dtype, h, kernel.vectors) for h in heights}
+        self.wide = {
+            h: define_tile(unit, kernel, self.panel_dtype, h, kernel.vectors, not packed) for h in heights
+        }
         has_narrow = kernel.vectors > (2 if is_paired(self.panel_dtype) else 1)
         self.narrow = has_narrow and define_tile(
-            unit, kernel, self.panel_dtype, kernel.height, kernel.vectors // 2
+            unit, kernel, self.panel_dtype, kernel.height, kernel.vectors // 2, not packed
         )
 
     def choose(self, b: Builder, rows: Index, columns: Index) -> ir.Value:
@@ -192,6 +194,18 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
                 rest, strides = address(b, block, stored, in_place), (job.right_step, job.right_column_stride)
                 b.call_with(pack, rest, *strides, depth, columns - in_place, right_copy)
 
+        if not packed:
+            # The next block arrives during this one: the next pass, or the first of the next columns.
+            step, across = job.right_step * itemsize(stored), job.right_column_stride * itemsize(stored)
+            onward = b.pick(is_last, columns * across - done * step, depth * step)
+            in_rows, in_columns = (b.equal(each, itemsize(stored)) for each in (across, step))
+            is_fetched = not kernel.format and b.and_(columns > in_place, b.or_(in_rows, in_columns))
+            next_block = Runs(
+                Int(b, b.convert("ptrtoint", block, I64)) + onward,
+                b.pick(is_fetched, b.pick(in_rows, depth, columns), 0),
+                b.pick(in_rows, columns, depth) * itemsize(stored),
+                b.pick(in_rows, step, across),
+            )
         with b.loop(0, strips) as strip:
             row = strip * height
             strip_rows = b.least(height, rows - row)
@@ -212,6 +226,7 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
             strip_sums = address(b, sums, work, b.pick(one_pass, 0, row * padded))
             diagonal = b.most((first_row + row) // width * width - first_column, 0)
             with b.loop(b.pick(is_symmetric, diagonal, 0), columns, width) as column:
+                ahead: tuple[ir.Value | int, ...]
                 if packed:
                     panel, panel_step = address(b, block, stored, column * job.k), b.index(width)
                     ahead = b.offset(address(b, panel, stored, onward), strip * depth * pace), pace
@@ -225,6 +240,7 @@ def _define_block(unit: Unit, kernel: Kernel, layout: str) -> ir.Function:
                     next_row = address(b, start, kernel.dtype, following * job.left_row_stride)
                     is_shallow = pass_depth <= _STREAMED_DEPTH
                     ahead = b.select(is_shallow, below, next_row), b.pick(is_shallow, panel_step, 1) * size
+                    ahead = (*ahead, *next_block.share(b, depth, (strip * padded + column) // width))
                 tile = tiles.choose(b, strip_rows, columns - column)
                 if widens is not None:
                     tile = b.select(widens, on_copy, tile)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from cospan.backends.llvm.elementwise.lanes import Lanes
 from cospan.backends.llvm.products.job import Kernel
 from cospan.backends.llvm.products.panels import read_panel_row
 from cospan.backends.llvm.runtime import ir
-from cospan.backends.llvm.runtime.builder import Builder, Index, Unit
+from cospan.backends.llvm.runtime.builder import Builder, Index, Unit, ceil_div
 from cospan.backends.llvm.runtime.instructions import CACHE_LINE
 from cospan.backends.llvm.runtime.ir import I1, I32, I64, PTR, VOID
 from cospan.backends.llvm.runtime.memory import address, constant, load, store
@@ -57,13 +59,37 @@ class _SplitSum(_Sum):
         return (low + (cross << 32) + (cross & -(1 << 32))).value
 
 
-def define_tile(unit: Unit, kernel: Kernel, panel_dtype: DType, height: int, vectors: int) -> ir.Function:
+class Runs(NamedTuple):
+    """Memory that tiles take turns to fetch: an address, and so many runs of bytes a stride apart."""
+
+    start: Index
+    runs: Index
+    length: Index
+    stride: Index
+
+    def share(self, b: Builder, depth: Index, turn: Index) -> list[Index]:
+        """A tile's last arguments: its first line, the end of that run, and the runs' length and stride."""
+        lines, line = ceil_div(self.length, CACHE_LINE) + 1, turn * (depth // _UNROLL)
+        run, length = self.start + line // lines * self.stride, lines * CACHE_LINE
+        busy = run + line % lines * CACHE_LINE, run + length, length, self.stride
+        idle = self.start, self.start, 0, 0
+        return [b.pick(line < self.runs * lines, *pair) for pair in zip(busy, idle)]
+
+
+def define_tile(
+    unit: Unit, kernel: Kernel, panel_dtype: DType, height: int, vectors: int, fetches_runs: bool = False
+) -> ir.Function:
     """Multiplies up to `height` rows by one panel, into `sums` or onto them. It always writes a whole tile.
 
     As it goes it fetches memory from `ahead` on, which is how the next block arrives during this one.
+    Where that block is not packed, the tile `fetches_runs` of it too.
     """
-    b = unit.function("tile", VOID, [PTR, I64, I64, I64, PTR, I64, I64, PTR, I64, I1, PTR, I64])
-    left, row_stride, step, rows, panel, panel_step, depth, sums, sums_stride, adds, ahead, pace = b.args
+    b = unit.function(
+        "tile", VOID, [PTR, I64, I64, I64, PTR, I64, I64, PTR, I64, I1, PTR, I64] + [I64] * 4 * fetches_runs
+    )
+    left, row_stride, step, rows, panel, panel_step, depth, sums, sums_stride, adds, ahead, pace, *runs = (
+        b.args
+    )
     work, lanes = kernel.work, kernel.lanes
     starts = [left] + [address(b, left, work, b.least(i, rows - 1) * row_stride) for i in range(1, height)]
     new_sum = _SplitSum if kernel.splits_words else _Sum
@@ -82,7 +108,14 @@ def define_tile(unit: Unit, kernel: Kernel, panel_dtype: DType, height: int, vec
     if (height, vectors) == (kernel.height, kernel.vectors) and work.is_float:
         is_dense = b.and_(b.equal(step, 1), b.equal(panel_step, kernel.width))
         unrolled = b.pick(b.and_(is_dense, pace <= CACHE_LINE // _UNROLL), depth - depth % _UNROLL, 0)
+        cursor = [b.variable(each) for each in runs[:2]]
         with b.loop(0, unrolled, _UNROLL) as p:
+            if runs:
+                (at, end), (length, stride) = (each.get() for each in cursor), runs[2:]
+                b.prefetch(b.convert("inttoptr", at, PTR), nearest=False)
+                goes_on = at + CACHE_LINE < end
+                cursor[1].set(end := b.pick(goes_on, end, end + stride))
+                cursor[0].set(b.pick(goes_on, at + CACHE_LINE, end - length))
             b.prefetch(b.offset(ahead, p * pace), nearest=False)
             for i in range(_UNROLL):
                 advance(p + i, 1, kernel.width)

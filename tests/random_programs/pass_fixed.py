@@ -44,6 +44,8 @@ class Rounded(Reference):
         if not is_float(np.asarray(x).dtype):
             return x
         self.note(x)
+        if self.noise is not None and self.noise.random() < 0.25:  # Noise alone would never make two equal.
+            return np.rint(x / np.float64(self.format.last_place)) * self.format.last_place
         return self.off_by(x, self.format.last_place * (x % self.format.last_place != 0))
 
     def apply(self, name, /, *args, **attrs):

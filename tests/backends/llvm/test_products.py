@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import cospan as cs
 from cospan.backends.llvm.elementwise import emit_elementwise
 from cospan.backends.llvm.products.calls import Matrix, Packed, emit_matmul
 from cospan.backends.llvm.products.weights import Slabs, pack_weights
@@ -244,3 +245,14 @@ def test_libraries_for_other_machines_are_emitted(target):
         code = compile_unit(build(*product(dtype, stored, "rows", right), target))
         for name in set(code.imports) - {"pool/host"}:
             assert compile_unit(library_unit(name)).exports == (name,)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(3, 70), (2, 40), (1, 100)])
+def test_threads_cut_a_few_long_dot_products_inside_a_vector(rows, columns):
+    random, before = np.random.default_rng(0), cs.thread_count()
+    x, y = (random.integers(-3, 4, (count, 2048)).astype("f8") for count in (rows, columns))
+    cs.set_thread_count(3)
+    try:
+        np.testing.assert_array_equal(cs.trace(lambda x, y: x @ y.T, x, y).compile()(x, y), x @ y.T)
+    finally:
+        cs.set_thread_count(before)

@@ -72,8 +72,9 @@ def _storing(b: Builder, out: Matrix, dtype: DType) -> Epilogue:
 
 
 def _finisher(
-    b: Builder, kernel: Kernel, epilogue: Epilogue, batch: Sequence[Index], n: Index, lanes: int
+    b: Builder, kernel: Kernel, epilogue: Epilogue, batch: Sequence[Index], n: Index | None, lanes: int
 ) -> Closure:
+    """The columns `n` are given if every block starts on a whole panel."""
     work = kernel.work
     with b.closure("finish", [I64] * 5 + [PTR, I64]) as closure:
         flat, first_row, rows, first_column, columns, sums, stride = closure.args
@@ -88,7 +89,7 @@ def _finisher(
                 epilogue(indices, first_row + row, first_column + column, value, count)
 
             if isinstance(n, int) and kernel.width % lanes == 0:
-                # Blocks start on whole panels, so the only partial vector is the row's last, of known length.
+                # The only partial vector is the row's last, of known length.
                 whole = columns - columns % lanes
                 if n >= lanes:
                     with b.loop(0, whole, lanes) as column:
@@ -185,7 +186,11 @@ def _emit_call(
     assert format or work_dtype(kernel.stored) == kernel.work, "the right operand must widen to the sums"
     matrix = right if isinstance(right, Matrix) else Matrix(right.pointer, 0, 0)
     epilogue = _storing(b, out, dtype) if isinstance(out, Matrix) else out
-    finish = _finisher(b, kernel, epilogue, batch, n, lanes or kernel.lanes * min(kernel.vectors, 2))
+    layout = _streamable_layout(left, right)
+    may_be_dots = layout == "columns" and not (isinstance(m, int) and m > FEW_ROWS[layout])
+    finish = _finisher(
+        b, kernel, epilogue, batch, None if may_be_dots else n, lanes or kernel.lanes * min(kernel.vectors, 2)
+    )
 
     locate = PTR.zero, PTR.zero
     if batch:
@@ -209,7 +214,6 @@ def _emit_call(
         name = library_name(kernel, method, layout)
         return b.unit.declare(name, VOID, [PTR], library=name)
 
-    layout = _streamable_layout(left, right)
     tiled_layout = "packed" if layout == "packed" else "strided"
     few = 1 if format or layout is None else FEW_ROWS[layout]
     if format and layout:

@@ -246,3 +246,12 @@ def test_a_ragged_batch_is_computed_and_tested_row_by_row(native):
     np.testing.assert_allclose(run(cs.Ragged.from_rows(rows)), wanted, atol=3 * NARROW.last_place)
     with pytest.raises(cs.OutOfRange, match="multiply"):
         run(cs.Ragged.from_rows([rows[0], np.full((2, 2), 1e5)]))
+
+
+@pytest.mark.parametrize("use", [np.isfinite, lambda y: y < np.inf, lambda y: np.maximum(y[::-1], np.inf)])
+def test_a_constant_infinity_does_not_hide_an_argument_out_of_the_domain(use):
+    diagram = cs.trace(lambda x: use(np.log(x)).astype(np.float64), NARROW["n"])
+    for each in diagram, diagram.compile():
+        np.testing.assert_array_equal(each(np.array([1.0, 2])), use(np.ones(2)))
+        with pytest.raises(cs.OutOfRange, match="log"):
+            each(np.array([1.0, -2]))

@@ -265,10 +265,22 @@ def _softmax(use: _Use, x: Extended) -> Extended:
 _SCALING = ("multiply", "divide", "matmul", "power")
 """A public factor that is not a constant must be finite: flags would cost the sign of every secret."""
 
+_PARTIAL = ("log", "log1p", "sqrt", "divide", "power")
+
 _State = tuple[bool, bool]
 """Of a wire that enters a body: whether it has flags, and whether it is floats that may not be finite."""
 
 _Wire = Value | Extended
+
+
+def _still_read(x: _Wire, y: _Wire) -> list[_Wire]:
+    """A constant infinity would decide the result alone, and `log(x) < inf` would then skip the test of x."""
+    pair = [x, y]
+    for at, (own, other) in enumerate(((x, y), (y, x))):
+        if isinstance(own, Extended) and isinstance(other, Extended) and is_always(own.special, True):
+            true = other.finite.apply("less_equal", other.finite)
+            pair[at] = Extended(own.finite, both(own.up, true), both(own.down, true))
+    return pair
 
 
 def _is_special(node: Node) -> bool:
@@ -308,6 +320,8 @@ class _Rewriter(Rewriter[_Wire]):
         self.builder, self.format_of = PlacingBuilder(), format_of
         self.doubtful: set[Value] = set()
         """Ordinary floats that may not be finite."""
+        self._partial: set[Value] = set()
+        """What follows, element by element, from a function that has no result for some arguments."""
         self._decided: dict[_Wire, bool] = {}
         """Comparisons with an infinity that are the same for every finite number."""
 
@@ -343,6 +357,9 @@ class _Rewriter(Rewriter[_Wire]):
         )
         if format is None or not (is_flagged or (is_doubted and not stays_public)):
             results = builder.copy(node, plain)
+            is_passed = node.op.has(Trait.ELEMENTWISE | Trait.LAYOUT) and not self._partial.isdisjoint(plain)
+            if format and (kind in _PARTIAL or is_passed):
+                self._partial.update(x for x in results if x.dtype.is_real)
             doubted = _is_special(node) or any(x in self.doubtful for x in plain)
             is_ordinary = format is None or stays_public or _is_special(node)
             for x in results if is_ordinary else ():
@@ -355,6 +372,8 @@ class _Rewriter(Rewriter[_Wire]):
         if kind not in _RULES or to_integers or isinstance(where, Additive):
             what = f"an operand of {box_name(node, builder)}"
             return builder.copy(node, [self.finite(x, what) for x in operands])
+        if node.op.has(Trait.ELEMENTWISE) and len(operands) == 2 and not self._partial.isdisjoint(plain):
+            operands = _still_read(*operands)
         return [self._fitted(_RULES[kind](_Use(builder, node, format), *operands), node.types[0])]
 
     def _operand(self, x: _Wire, node: Node) -> _Wire:

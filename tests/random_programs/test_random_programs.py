@@ -124,3 +124,8 @@ def test_a_wrong_result_or_a_needless_refusal_in_fixed_point_is_caught():
     ]:
         with pytest.raises(AssertionError):
             require_legal(program, format, args, run)
+
+
+def test_a_sum_in_blocks_is_not_inlined_in_its_loop():
+    native = PASSES["native"]
+    assert native.disagreement(native.program(409892)) is None

@@ -59,7 +59,7 @@ def _are_small(steps: Sequence[Step], depth: int) -> bool:
 
 def is_small(stage: Stage, depth: int) -> bool:
     """A row of a matrix counts, and so does a window in a nest of loops: threads would not repay either."""
-    if stage.product or stage.code[-1].kind in (*SORTS, "attend", "places"):
+    if stage.product or stage.is_in_blocks or stage.code[-1].kind in (*SORTS, "attend", "places"):
         return False
     if isinstance(count := element_count(stage.shape), int) and count <= _SMALL:
         return True

@@ -255,3 +255,11 @@ def test_a_constant_infinity_does_not_hide_an_argument_out_of_the_domain(use):
         np.testing.assert_array_equal(each(np.array([1.0, 2])), use(np.ones(2)))
         with pytest.raises(cs.OutOfRange, match="log"):
             each(np.array([1.0, -2]))
+
+
+def test_an_added_mask_does_not_hide_an_argument_out_of_the_domain():
+    diagram = cs.trace(lambda p: (np.log(p) + np.array([0, -np.inf])).astype(np.float64), NARROW[2])
+    for each in diagram, diagram.compile():
+        assert each(np.array([1.0, 2])).tolist() == [0, -np.inf]
+        with pytest.raises(cs.OutOfRange, match="log"):
+            each(np.array([1.0, -2]))

@@ -274,13 +274,19 @@ _Wire = Value | Extended
 
 
 def _still_read(x: _Wire, y: _Wire) -> list[_Wire]:
-    """A constant infinity would decide the result alone, and `log(x) < inf` would then skip the test of x."""
+    """An infinity would decide the result alone, and `log(x) + mask` would then skip the test of x."""
     pair = [x, y]
     for at, (own, other) in enumerate(((x, y), (y, x))):
-        if isinstance(own, Extended) and isinstance(other, Extended) and is_always(own.special, True):
+        if isinstance(own, Extended) and isinstance(other, Extended) and not is_always(own.special, False):
             true = other.finite.apply("less_equal", other.finite)
             pair[at] = Extended(own.finite, both(own.up, true), both(own.down, true))
     return pair
+
+
+def _is_nonzero(x: Value) -> bool:
+    while x.kind and x.op.has(Trait.LAYOUT | Trait.CONVERSION | Trait.TRANSFER):
+        x = x.operands[0]
+    return x.known is not None and bool(x.known.all())
 
 
 def _is_special(node: Node) -> bool:
@@ -358,7 +364,8 @@ class _Rewriter(Rewriter[_Wire]):
         if format is None or not (is_flagged or (is_doubted and not stays_public)):
             results = builder.copy(node, plain)
             is_passed = node.op.has(Trait.ELEMENTWISE | Trait.LAYOUT) and not self._partial.isdisjoint(plain)
-            if format and (kind in _PARTIAL or is_passed):
+            is_total = kind not in _PARTIAL or (kind == "divide" and _is_nonzero(plain[1]))
+            if format and (is_passed or not is_total):
                 self._partial.update(x for x in results if x.dtype.is_real)
             doubted = _is_special(node) or any(x in self.doubtful for x in plain)
             is_ordinary = format is None or stays_public or _is_special(node)
